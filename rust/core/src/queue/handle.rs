@@ -4,7 +4,6 @@ use std::cell::Cell;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
-use std::thread::{self, ThreadId};
 
 use rustc_hash::FxHashMap;
 
@@ -73,7 +72,8 @@ pub(crate) struct Local {
     /// The open readers, by number, each with its group.
     pub readers: Mutex<FxHashMap<u64, JournalId>>,
     pub watches: Mutex<Vec<Weak<Watch>>>,
-    closer: OnceLock<ThreadId>,
+    /// The thread that closes it.
+    closer: OnceLock<u64>,
     has_left: AtomicBool,
 }
 
@@ -99,7 +99,8 @@ impl Local {
     }
 
     fn close(&self, patience: Patience<'_>) -> Result<()> {
-        let (us, wait) = (thread::current().id(), Wait::new(self.store.control.sys(), patience));
+        let sys = self.store.control.sys();
+        let (us, wait) = (sys.thread(), Wait::new(sys, patience));
         if self.closer.set(us).is_err() {
             // A return means that the commit is done, unless this interrupts the first call.
             while self.closer.get() != Some(&us) && !self.has_left.load(SeqCst) {

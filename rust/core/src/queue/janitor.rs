@@ -1,8 +1,8 @@
 //! The chores that happen by themselves: syncing, recording marks, pruning, and letting go of
 //! files that others have deleted.
 
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::state::State;
 use super::store::Store;
@@ -11,7 +11,7 @@ use crate::control::{Wait, Word};
 use crate::error::{Error, Result};
 use crate::journal::{ITEMS, Journals, Role, marks};
 use crate::notices;
-use crate::sys::{Access, MILLISECOND, Micros, SECOND, unpoisoned};
+use crate::sys::{Access, MILLISECOND, Micros, SECOND, lock_in_turn};
 
 pub const TICK: Micros = 400 * MILLISECOND;
 const MAX_REST: Micros = 5 * SECOND;
@@ -38,13 +38,6 @@ struct Memory {
 pub struct Janitor {
     pub is_queued: AtomicBool,
     memory: Mutex<Memory>,
-}
-
-impl Janitor {
-    /// The store's `stopping` is raised, so no new round does anything.
-    pub fn wait_until_done(&self) {
-        drop(unpoisoned(&self.memory));
-    }
 }
 
 impl State {
@@ -76,6 +69,16 @@ impl State {
 }
 
 impl Store {
+    fn janitor_memory(&self) -> MutexGuard<'_, Memory> {
+        lock_in_turn(self.control.sys(), &self.janitor.memory)
+            .unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// `stopping` is raised, so no new round does anything.
+    pub fn wait_for_the_janitor(&self) {
+        drop(self.janitor_memory());
+    }
+
     /// Changes with the manifest, and with every append. It needs no lock.
     fn pulse(&self, slots: &[u32]) -> (u64, u64) {
         let ends = slots.iter().map(|&slot| self.control.slot(slot).tail().next);
@@ -93,14 +96,14 @@ impl Store {
             Ok(()) | Err(Error::Busy(_) | Error::Stalled(_) | Error::Closed) => return,
             Err(error) => format!("background upkeep failed: {error}"),
         };
-        let last = unpoisoned(&self.janitor.memory).last_complaint.replace(complaint.clone());
+        let last = self.janitor_memory().last_complaint.replace(complaint.clone());
         if last.as_ref() != Some(&complaint) {
             notices::post(complaint);
         }
     }
 
     pub fn maintain(&self) -> Result<()> {
-        let (sys, memory) = (self.control.sys(), &mut *unpoisoned(&self.janitor.memory));
+        let (sys, memory) = (self.control.sys(), &mut *self.janitor_memory());
         let wait = || Wait::strict(sys, TICK).unless(&self.stopping);
         memory.rests_until = 0;
         let (items, pulse, tidies, rest) = self.locked(&wait(), |state| {

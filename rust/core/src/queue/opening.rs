@@ -157,7 +157,7 @@ impl Store {
         }
         self.stopping.store(true, SeqCst);
         self.leave_the_rounds();
-        self.janitor.wait_until_done();
+        self.wait_for_the_janitor();
         self.stop_watching();
         // Nothing that was promised depends on this: the next open recovers from its absence.
         let door = self.put_in_order(patience);

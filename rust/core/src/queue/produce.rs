@@ -1,6 +1,7 @@
 //! Storing: publish under the lock, then wait without it for the disk.
 
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{MutexGuard, PoisonError};
 
 use super::handle::{Durability, Local, Queue};
 use super::item::{Item, Write, check_size};
@@ -13,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::journal::options::Overflow;
 use crate::journal::{ITEMS, Journals, Receipt, marks};
 use crate::notices;
-use crate::sys::{MILLISECOND, Micros, unpoisoned};
+use crate::sys::{MILLISECOND, Micros, lock_in_turn};
 
 /// What a handle has taken, and has yet to put on disk. Locked after the main lock, if with it.
 #[derive(Default)]
@@ -39,9 +40,13 @@ pub(super) struct Manner {
 }
 
 impl Local {
+    fn outbox(&self) -> MutexGuard<'_, Outbox> {
+        lock_in_turn(self.store.control.sys(), &self.outbox).unwrap_or_else(PoisonError::into_inner)
+    }
+
     fn try_publish(&self, state: &mut State, write: &mut Write, syncs: bool) -> Result<Tried> {
         let gated = self.durability == Durability::Disk;
-        let outbox = &mut *unpoisoned(&self.outbox);
+        let outbox = &mut *self.outbox();
         if !outbox.buffer.is_empty() {
             state.append(&mut outbox.buffer, gated)?;
             outbox.buffer.clear();
@@ -189,8 +194,8 @@ impl Local {
         // The write is published, so `Closed` would be a lie.
         let outcome = self.store.await_durable(receipt, &wait.regardless());
         match outcome {
-            Ok(()) => _ = unpoisoned(&self.outbox).unsynced.take_if(|owed| owed.end() <= end),
-            Err(Error::Poisoned(_)) => unpoisoned(&self.outbox).unsynced = None,
+            Ok(()) => _ = self.outbox().unsynced.take_if(|owed| owed.end() <= end),
+            Err(Error::Poisoned(_)) => self.outbox().unsynced = None,
             Err(Error::Stalled(text)) => {
                 let warning = "The write may still be delivered, so repeat it with a dedup_id";
                 return Err(Error::Stalled(format!("{text}. {warning}")));
@@ -206,7 +211,7 @@ impl Local {
 
     /// Puts on disk all that the handle has taken, whatever its durability.
     pub(super) fn flush(&self, wait: &Wait<'_>) -> Result<()> {
-        let outbox = unpoisoned(&self.outbox);
+        let outbox = self.outbox();
         let is_kept = |owed: &Receipt| owed.is_kept(&self.store.control);
         if outbox.buffer.is_empty() && outbox.unsynced.as_ref().is_none_or(is_kept) {
             return Ok(());

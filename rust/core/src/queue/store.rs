@@ -10,7 +10,7 @@ use super::watcher::Roster;
 use crate::control::{Control, Patience, Wait, Word};
 use crate::error::{Error, Result};
 use crate::journal::{ITEMS, Journals, Receipt, Synced};
-use crate::sys::{MILLISECOND, Micros};
+use crate::sys::{MILLISECOND, Micros, lock_in_turn};
 
 /// Between two steps of a long job, long enough for a sleeper to wake and take the lock.
 const GIVE_WAY: Micros = 50;
@@ -91,7 +91,7 @@ impl Store {
 
     /// Without the main lock, only what belongs to this process may be touched.
     pub fn private_state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(|poisoned| {
+        lock_in_turn(self.control.sys(), &self.state).unwrap_or_else(|poisoned| {
             let mut state = poisoned.into_inner();
             state.forget();
             self.state.clear_poison();

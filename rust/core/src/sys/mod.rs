@@ -11,7 +11,7 @@ use std::io;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{LockResult, Mutex, MutexGuard, PoisonError, TryLockError};
 
 pub(crate) use dir::{Dir, DirFile};
 pub use fork::PerProcess;
@@ -83,12 +83,22 @@ pub trait Sys: Send + Sync {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         NEXT.fetch_add(1, Relaxed)
     }
+    /// A number for the calling thread, which no other thread of this process has had.
+    fn thread(&self) -> u64 {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        thread_local!(static NUMBER: u64 = NEXT.fetch_add(1, Relaxed));
+        NUMBER.with(|number| *number)
+    }
     /// Sleeps while `word` holds `expected`, for `duration` at most.
     fn sleep(&self, word: &AtomicU32, expected: u32, duration: Micros) -> Slept;
     /// Wakes all that sleep on `word`.
     fn wake(&self, word: &AtomicU32);
     /// Marks a point between two changes to shared words, where a simulator may switch or kill.
     fn preempt(&self) {}
+    /// Lets a simulator run the thread that holds a mutex. False if the caller may block on it.
+    fn yield_to_holder(&self) -> bool {
+        false
+    }
 }
 
 pub trait File: Send + Sync {
@@ -99,6 +109,21 @@ pub trait File: Send + Sync {
     /// Reserves space, and lengthens the file with zeros. `Unsupported` if the system cannot.
     fn allocate(&self, range: Range<u64>) -> io::Result<()>;
     fn sync(&self) -> io::Result<()>;
+}
+
+/// Locks a mutex that is held across calls on `sys`, during which a simulator may switch threads.
+pub(crate) fn lock_in_turn<'a, T>(
+    sys: &dyn Sys,
+    mutex: &'a Mutex<T>,
+) -> LockResult<MutexGuard<'a, T>> {
+    loop {
+        match mutex.try_lock() {
+            Ok(guard) => return Ok(guard),
+            Err(TryLockError::Poisoned(poisoned)) => return Err(poisoned),
+            Err(TryLockError::WouldBlock) if sys.yield_to_holder() => {}
+            Err(TryLockError::WouldBlock) => return mutex.lock(),
+        }
+    }
 }
 
 /// Locks a mutex whose contents no panic can leave half-changed.
