@@ -6,12 +6,28 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from stowq._closing import Closing
+from stowq._native import Item
+from stowq.tasks import _ids
 from stowq.tasks._app import DEFAULT_KEEP_RESULTS
 from stowq.tasks._job import Job, find_job
-from stowq.tasks._storage import Storage, opener
+from stowq.tasks._storage import NAME_HEADER, NONCE_HEADER, TASK_HEADER, Storage, opener
 
 if TYPE_CHECKING:
     from stowq._seam.queue import Record
+
+
+def as_new_job(item: Item[bytes]) -> Item[bytes]:
+    """An exported job with an id of its own, so that no worker takes it for the original's twin.
+
+    A message that is no job comes back as it is.
+    """
+    headers = dict(item.headers or {})
+    name = headers.pop(NAME_HEADER, "")
+    if TASK_HEADER not in headers:
+        return item
+    headers[NONCE_HEADER] = _ids.new_nonce()
+    dedup_id = None if item.dedup_id == name else item.dedup_id
+    return Item(item.value, key=item.key, headers=headers, delay=item.delay, dedup_id=dedup_id)
 
 
 class JobIds(Closing):

@@ -143,7 +143,8 @@ class Job(Generic[R_co]):
             # once the job is settled, and a worker that wins the race replaces it.
             body = _outcome.encode(status.cancelled(storage.now()))
             expires = storage.now() + storage.keep_results
-            storage.put_results([Result(self.queue, position, expires, body)], replace=False)
+            result = Result(self.queue, position, expires, body)
+            storage.put_results([result], replace=status.stale_result)
             if not storage.queue(self.queue).cancel(position):
                 return False
         storage.store.results.announce(self.queue, [position])
@@ -159,7 +160,7 @@ class Job(Generic[R_co]):
         return isinstance(other, Job) and self.id == other.id
 
     def __hash__(self) -> int:
-        return hash((self.queue, self._place))
+        return hash(self.id)
 
     def __repr__(self) -> str:
         return f"<stowq.Job {self.id}>"
@@ -213,7 +214,7 @@ def find_job(
 ) -> Job[Any]:
     if not isinstance(job_id, str):
         raise TypeError(f"a job id is text, not {type(job_id).__name__}")
-    parsed = _ids.parse(storage.store.secret, job_id.strip())
+    parsed = _ids.parse(storage.store.secret, job_id.strip(), storage.store.queue_names)
     if parsed is None:
         raise NotFound(f"unknown job id {job_id[:100]!r}: {storage.shown} never issued it")
     job: Job[Any] = Job(storage, *parsed, find_task)

@@ -19,6 +19,8 @@ class Outcome(msgspec.Struct, array_like=True, gc=False):
     started: float | None
     finished: float
     value: msgspec.Raw = NOTHING
+    identity: str | None = None
+    """See `_ids.identity`. None in a result that stowq 0.1 stored."""
 
 
 encode = msgspec.msgpack.Encoder().encode

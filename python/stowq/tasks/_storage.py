@@ -18,6 +18,17 @@ if TYPE_CHECKING:
 TASK_HEADER: Final = "task"
 NAME_HEADER: Final = "job"
 """Only on a job that was named before it was stored."""
+NONCE_HEADER: Final = "job-nonce"
+OWN_HEADERS: Final = frozenset({TASK_HEADER, NAME_HEADER, NONCE_HEADER})
+
+
+def place_of(record: Record[Any]) -> _ids.Place:
+    headers = record.headers
+    if NAME_HEADER in headers:
+        return headers[NAME_HEADER]
+    if NONCE_HEADER in headers:
+        return _ids.Stamped(record.position, headers[NONCE_HEADER])
+    return record.position
 
 
 def opener(location: str | os.PathLike[str], *, create: bool) -> Callable[[], Store]:
@@ -89,7 +100,7 @@ class Storage:
         return _ids.job_id(self.store.secret, queue, place)
 
     def id_of(self, queue: str, record: Record[Any]) -> str:
-        return self.job_id(queue, record.headers.get(NAME_HEADER, record.position))
+        return self.job_id(queue, place_of(record))
 
     def put_results(self, results: Sequence[Result], *, replace: bool) -> None:
         if self.keep_results and self.max_results != 0:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
@@ -101,7 +100,7 @@ def _inserts(
     driver: Driver, storage: Storage, queue: str, items: Sequence[Item[msgspec.Raw]]
 ) -> tuple[list[str], list[Statement]]:
     now, store = storage.now(), _ids.fingerprint(storage.store.secret)
-    rows = {_ids.name_for(now, os.urandom(16)): _row(item, now) for item in items}
+    rows = {_ids.new_name(now): _row(item, now) for item in items}
     # What the queue would refuse must be refused now, while the caller can still roll back.
     storage.queue(queue)._prepare_raw(("msgpack", _as_bytes(r.item(n))) for n, r in rows.items())
     values = [(store, queue, name, msgspec.msgpack.encode(row)) for name, row in rows.items()]

@@ -16,10 +16,11 @@ from msgspec import Raw
 
 from stowq._reports import describe
 from stowq._seam.tasks import Result
-from stowq.tasks import _outcome
+from stowq.tasks import _ids, _outcome
 from stowq.tasks._context import RunningJob, running
 from stowq.tasks._errors import GiveUp, JobTimeout, RetryLater
 from stowq.tasks._status import real_failures
+from stowq.tasks._storage import place_of
 from stowq.tasks._worker.completions import Completions
 from stowq.tasks._worker.log import duration, insist, log, one_line, say
 
@@ -118,6 +119,7 @@ class Attempts:
         outcome = _outcome.Outcome(
             "succeeded", job.task, message.attempt, [], message.timestamp, job._started, now
         )
+        outcome.identity = _ids.identity(place_of(message))
         if message.attempt > 1:
             insist(f"read the failures of job {job.id}", partial(self._add_failures, job, outcome))
         try:

@@ -12,7 +12,7 @@ from stowq._errors import Corrupt
 from stowq._native import Retry
 from stowq.tasks._context import RunningJob
 from stowq.tasks._errors import WorkerDied
-from stowq.tasks._status import NO_ATTEMPTS_LEFT, real_failures, stored_outcome
+from stowq.tasks._status import NO_ATTEMPTS_LEFT, has_succeeded, real_failures
 from stowq.tasks._storage import NAME_HEADER, TASK_HEADER
 from stowq.tasks._worker.attempts import Attempts
 from stowq.tasks._worker.log import insist, log, one_line, say
@@ -131,8 +131,17 @@ class Intake:
             message.reject(f"this is not a job: it has no header {TASK_HEADER!r}")
             log.error("message %s in %s is dead: it is not a job", message.position, queue)
             return None
-        is_copy = NAME_HEADER in headers and self._is_copy(queue, headers[NAME_HEADER], message)
-        if is_copy or (message.attempt > 1 and self._has_succeeded(queue, message)):
+        if NAME_HEADER in headers and self._is_copy(queue, headers[NAME_HEADER], message):
+            message.ack()
+            job_id = one_line(self._storage.id_of(queue, message))
+            log.info(
+                "message %s is dropped: job %s is cancelled or stored twice",
+                message.position,
+                job_id,
+            )
+            return None
+        # Its last holder may have died between storing the result and acking.
+        if message.attempt > 1 and has_succeeded(self._storage, queue, message):
             message.ack()
             return None
         name = headers[TASK_HEADER]
@@ -155,11 +164,6 @@ class Intake:
         if position is None:
             position = marks.bind(queue, {name: message.position})[name]
         return position != message.position
-
-    def _has_succeeded(self, queue: str, message: Message[Any]) -> bool:
-        """Whether its last holder died between storing the result and acking."""
-        outcome = stored_outcome(self._storage, queue, message.position)
-        return outcome is not None and outcome.state == "succeeded"
 
     def _bury(self, job: RunningJob) -> None:
         """Any other last attempt would have made it dead, so this one ended with its process."""

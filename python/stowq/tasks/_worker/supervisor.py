@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from stowq._errors import Error
 from stowq.tasks._context import RunningJob
 from stowq.tasks._errors import WorkerFailed
+from stowq.tasks._status import place_at
 from stowq.tasks._storage import TASK_HEADER
 from stowq.tasks._worker import forking
 from stowq.tasks._worker.attempts import record_failure
@@ -260,7 +261,12 @@ class Supervisor:
                 os.waitpid(ended.si_pid, 0)
 
     def _job_id(self, child: _Child, entry: Entry) -> str:
-        return self._storage.job_id(child.queue_of(entry), entry.position)
+        queue, place = child.queue_of(entry), None
+        with suppress(Error, OSError):
+            place = place_at(self._storage, queue, entry.position)
+        if place is None:
+            return f"at position {entry.position} of {queue}"
+        return self._storage.job_id(queue, place)
 
     @contextmanager
     def _handling_signals(self) -> Iterator[None]:
