@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 NOWHERE = -1
 """Stands for a position where a job has none. It can be bound, watched and announced."""
+PRUNE_SECONDS = 60
+"""How often a worker calls `Store.prune`."""
 
 
 class Result(NamedTuple):

@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from stowq._seam.tasks import PRUNE_SECONDS
 from stowq.tasks._context import RunningJob
 from stowq.tasks._outbox.relay import Relay
 from stowq.tasks._worker import forking
@@ -27,7 +28,6 @@ from stowq.tasks._worker.loop import LoopThread
 from stowq.tasks._worker.plan import Plan, every_queue
 from stowq.tasks._worker.slate import Slate
 
-_PRUNE_SECONDS = 60
 _NEW_QUEUES_SECONDS = 1
 _CHORE_END_SECONDS = 1
 # For the shutdown hooks of a process that must leave, but has no job to cut short.
@@ -120,7 +120,7 @@ class _Process:
 
     def _prune(self) -> float:
         self._storage.store.prune(time.time())
-        return time.time() + _PRUNE_SECONDS
+        return time.time() + PRUNE_SECONDS
 
     def _obey(self) -> None:
         while order := self._channel.receive(None):
