@@ -39,6 +39,12 @@ def seconds(name: str, value: float | timedelta) -> float:
 def timeout_seconds(value: float | timedelta | None) -> float | None:
     """A timeout in seconds, or None if it is as good as for ever."""
 
+def check_file_system(path: str) -> None:
+    """Raise `Unsupported` if a queue in the existing directory `path` would be refused."""
+
+def share(path: str, directory: str) -> None:
+    """Open a file or folder to exactly those who may write `directory`, if the caller may."""
+
 def verify(path: str, progress: Callable[[int, int], object] | None = None) -> dict[str, Any]:
     """Read a whole queue, changing nothing. Gives `files`, `bytes`, `messages` and `damage`."""
 

@@ -4,6 +4,7 @@
 mod arguments;
 mod calls;
 mod detached;
+mod files;
 mod item;
 mod message;
 mod queue;
@@ -31,6 +32,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<record::DeadLetter>()?;
     module.add_class::<record::Record>()?;
     module.add_class::<retry::Retry>()?;
+    module.add_function(wrap_pyfunction!(files::check_file_system, module)?)?;
+    module.add_function(wrap_pyfunction!(files::share, module)?)?;
     module.add_function(wrap_pyfunction!(time::seconds, module)?)?;
     module.add_function(wrap_pyfunction!(time::timeout_seconds, module)?)?;
     module.add_function(wrap_pyfunction!(tools::backup, module)?)?;

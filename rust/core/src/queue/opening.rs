@@ -25,13 +25,7 @@ fn no_queue(dir: &Dir) -> Error {
 
 /// Refuses a directory that is no queue and may not become one. It changes nothing.
 pub fn check_directory(dir: &Dir, create: bool) -> Result<()> {
-    if let Some(kind) = dir.checked("inspect", dir.sys.network_file_system())? {
-        return Err(Error::Unsupported(format!(
-            "{} is on a network file system ({kind}), whose locks and syncs cannot be relied on. \
-             Put the queue on a local disk, or use stowq.nats to span machines",
-            dir.shown()
-        )));
-    }
+    dir.check_file_system()?;
     let names = dir.list()?;
     if let Some(bytes) = Manifest::read_bytes(dir).ok().flatten()
         && Manifest::envelope(&bytes).is_some()
@@ -92,6 +86,9 @@ fn open_cold(dir: &Dir, create: Option<&Options>) -> Result<Journals> {
     // The last to rename a manifest may have died before this. Nothing may be deleted on its word
     // until it is on disk, and a `control` that outlived the first one would pass for damage.
     dir.sync()?;
+    // The directory's rights may have changed, or an earlier release made the files.
+    manifest.file_names().for_each(|name| dir.sys.share(&name));
+    [MANIFEST, MARKS, RESERVE].iter().for_each(|name| dir.sys.share(name));
     let control = match Control::rebuild(dir, manifest.slots()) {
         Err(Error::DiskFull(_)) => {
             dir.discard(RESERVE);

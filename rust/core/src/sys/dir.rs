@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
+use super::real::TRUST_SWITCH;
 use super::{Access, File, Sys};
 use crate::error::{Error, Result};
 
@@ -48,6 +49,19 @@ impl Dir {
     /// Names the directory in the error of a call on it.
     pub fn checked<T>(&self, action: &str, result: io::Result<T>) -> Result<T> {
         result.map_err(|error| failure(action, self.sys.path(), &error))
+    }
+
+    /// Refuses a file system on which two processes may not see the same locks and pages.
+    pub fn check_file_system(&self) -> Result<()> {
+        match self.checked("inspect", self.sys.network_file_system())? {
+            None => Ok(()),
+            Some(kind) => Err(Error::Unsupported(format!(
+                "{} is on a network file system, or one that may be ({kind}), where processes can \
+                 overwrite each other's messages. Use a local disk, or stowq.nats to span machines. \
+                 If you know that only one kernel and one mount use it, set {TRUST_SWITCH}=1",
+                self.shown()
+            ))),
+        }
     }
 
     /// None if the file is missing.

@@ -6,6 +6,7 @@ mod memory;
 mod pipe;
 mod platform;
 mod real;
+mod rights;
 
 use std::io;
 use std::ops::Range;
@@ -19,6 +20,7 @@ pub use memory::Memory;
 pub(crate) use pipe::Pipe;
 pub use real::{Real, random, wall_clock};
 pub(crate) use real::{link, most_words, sleep_on_any};
+pub use rights::{Inode, share};
 
 /// A time or a duration, in microseconds.
 pub type Micros = i64;
@@ -53,8 +55,10 @@ pub enum Slept {
 /// One process's view of one queue's directory, and of the clocks.
 pub trait Sys: Send + Sync {
     fn path(&self) -> &Path;
-    /// The name of the network file system that the directory is on, if it is on one.
-    fn network_file_system(&self) -> io::Result<Option<&'static str>>;
+    /// The name of the directory's file system, if other machines or mounts may be using it too.
+    fn network_file_system(&self) -> io::Result<Option<String>>;
+    /// Opens a file to exactly those who may write the directory, as a new file is, if it can.
+    fn share(&self, _name: &str) {}
     fn open(&self, name: &str, access: Access) -> io::Result<Box<dyn File>>;
     fn rename(&self, from: &str, to: &str) -> io::Result<()>;
     fn remove(&self, name: &str) -> io::Result<()>;
@@ -75,6 +79,7 @@ pub trait Sys: Send + Sync {
     fn release(&self);
 
     fn wall(&self) -> Micros;
+    /// The same in all processes of the machine, since leases are stored by it.
     fn monotonic(&self) -> Micros;
     fn random(&self) -> u64;
     fn pid(&self) -> u32;

@@ -14,10 +14,17 @@ mod imp {
     use rustix::thread::futex::{self, Flags, Timespec, WaitFlags, WaitPtr, WaitvFlags};
     use rustix::time::{ClockId, clock_gettime};
 
+    use crate::sys::rights::{Acl, Inode, Who};
     use crate::sys::{Micros, SECOND, Slept};
 
+    const FUSE: u32 = 0x6573_5546;
     /// `statfs` types whose locks or mappings are not coherent between machines.
-    const NETWORK_FILE_SYSTEMS: [(u32, &str); 11] = [
+    const NETWORK_FILE_SYSTEMS: [(u32, &str); 16] = [
+        (0x0116_1970, "GFS2"),
+        (0x7461_636f, "OCFS2"),
+        (0x1983_0326, "BeeGFS"),
+        (0x2003_0528, "OrangeFS"),
+        (0x786f_4256, "a VirtualBox shared folder"),
         (0x6969, "NFS"),
         (0x517b, "SMB"),
         (0xfe53_4d42, "SMB"),
@@ -31,9 +38,88 @@ mod imp {
         (0x4750_4653, "GPFS"),
     ];
 
-    pub fn network_file_system(dir: BorrowedFd<'_>) -> io::Result<Option<&'static str>> {
+    pub fn network_file_system(dir: BorrowedFd<'_>) -> io::Result<Option<String>> {
         let kind = fs::fstatfs(dir)?.f_type as u32;
-        Ok(NETWORK_FILE_SYSTEMS.iter().find(|known| known.0 == kind).map(|known| known.1))
+        if kind != FUSE {
+            let known = NETWORK_FILE_SYSTEMS.iter().find(|known| known.0 == kind);
+            return Ok(known.map(|known| known.1.to_owned()));
+        }
+        // Any program can serve FUSE, so only those that are local by nature pass.
+        let name = mount_type(fs::fstat(dir)?.st_dev).unwrap_or_else(|| "FUSE".to_owned());
+        let is_local = name.starts_with("fuseblk") || name == "fuse.fuse-overlayfs";
+        Ok((!is_local).then_some(name))
+    }
+
+    /// In `mountinfo` a line's third field is the device, and the type follows a lone dash.
+    fn mount_type(device: fs::Dev) -> Option<String> {
+        let device = format!("{}:{}", fs::major(device), fs::minor(device));
+        let mounts = std::fs::read("/proc/self/mountinfo").ok()?;
+        let mounts = String::from_utf8_lossy(&mounts);
+        let line = mounts.lines().find(|line| line.split(' ').nth(2) == Some(&device))?;
+        line.split(' ').skip_while(|&field| field != "-").nth(1).map(str::to_owned)
+    }
+
+    /// How far a time namespace has set this process's monotonic clock ahead of the machine's.
+    pub fn monotonic_offset() -> Micros {
+        let read = || {
+            let offsets = std::fs::read_to_string("/proc/self/timens_offsets").ok()?;
+            // The file describes the namespace of future children, which `unshare` has changed.
+            let namespace = |name| std::fs::read_link(format!("/proc/self/ns/{name}")).ok();
+            (namespace("time") == namespace("time_for_children")).then_some(())?;
+            let line = offsets.lines().find_map(|line| line.strip_prefix("monotonic"))?;
+            let mut numbers = line.split_whitespace().map(str::parse::<i64>);
+            Some(numbers.next()?.ok()? * SECOND + numbers.next()?.ok()? / 1000)
+        };
+        read().unwrap_or(0)
+    }
+
+    /// Its value is the version in four bytes, then for each entry a tag, the rights and an id.
+    const ACL: &str = "system.posix_acl_access";
+    const ACL_VERSION: [u8; 4] = 2u32.to_le_bytes();
+
+    /// None if the file has only its mode.
+    pub fn read_acl(file: Inode<'_>) -> Option<Acl> {
+        let mut value = [0; 4096];
+        let length = match file {
+            Inode::Open(file) => fs::fgetxattr(file, ACL, &mut value[..]),
+            Inode::Named(path) => fs::lgetxattr(path, ACL, &mut value[..]),
+        };
+        let entries = value[..length.ok()?].strip_prefix(&ACL_VERSION)?.as_chunks().0;
+        let entry = |&[tag, _, rights, _, a, b, c, d]: &[u8; 8]| {
+            let id = u32::from_le_bytes([a, b, c, d]);
+            let who = match tag {
+                0x01 => Who::Owner,
+                0x02 => Who::User(id),
+                0x04 => Who::OwningGroup,
+                0x08 => Who::Group(id),
+                0x10 => Who::Mask,
+                _ => Who::Others,
+            };
+            (who, rights.into())
+        };
+        Some(entries.iter().map(entry).collect())
+    }
+
+    /// Sets the mode too, and stores no list if the mode says it all.
+    pub fn write_acl(file: Inode<'_>, acl: &Acl) -> io::Result<()> {
+        let mut value = ACL_VERSION.to_vec();
+        for (who, rights) in acl {
+            let (tag, id): (u16, u32) = match *who {
+                Who::Owner => (0x01, u32::MAX),
+                Who::User(id) => (0x02, id),
+                Who::OwningGroup => (0x04, u32::MAX),
+                Who::Group(id) => (0x08, id),
+                Who::Mask => (0x10, u32::MAX),
+                Who::Others => (0x20, u32::MAX),
+            };
+            value.extend(
+                [&tag.to_le_bytes()[..], &rights.to_le_bytes(), &id.to_le_bytes()].concat(),
+            );
+        }
+        Ok(match file {
+            Inode::Open(file) => fs::fsetxattr(file, ACL, &value, fs::XattrFlags::empty()),
+            Inode::Named(path) => fs::lsetxattr(path, ACL, &value, fs::XattrFlags::empty()),
+        }?)
     }
 
     /// Otherwise the first read after each write updates the inode. Only a file's owner may ask.
@@ -97,11 +183,25 @@ mod imp {
 
     use rustix::fs;
 
+    use crate::sys::rights::{Acl, Inode};
     use crate::sys::{Micros, Slept};
 
-    pub fn network_file_system(dir: BorrowedFd<'_>) -> io::Result<Option<&'static str>> {
+    pub fn network_file_system(dir: BorrowedFd<'_>) -> io::Result<Option<String>> {
         let local = fs::fstatfs(dir)?.f_flags & libc::MNT_LOCAL as u32 != 0;
-        Ok((!local).then_some("a remote volume"))
+        Ok((!local).then(|| "a remote volume".to_owned()))
+    }
+
+    pub fn monotonic_offset() -> Micros {
+        0
+    }
+
+    /// Access control lists here are of another kind, so only the mode is used.
+    pub fn read_acl(_: Inode<'_>) -> Option<Acl> {
+        None
+    }
+
+    pub fn write_acl(_: Inode<'_>, _: &Acl) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
     }
 
     pub fn spare_access_time(_: BorrowedFd<'_>) {}

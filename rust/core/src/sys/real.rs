@@ -1,6 +1,7 @@
 //! `Sys` on the real machine. Files are reached through the directory's descriptor, so `chdir`
 //! and renaming change nothing.
 
+use std::convert::Infallible;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -15,11 +16,17 @@ use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
 
 use super::dir::failure;
-use super::fork::Descriptor;
+use super::fork::{Descriptor, PerProcess};
+use super::rights::{self, Inode};
 use super::{Access, DirLock, File, Memory, Micros, SECOND, Slept, Sys, platform, unpoisoned};
 use crate::error::{Error, Result};
 
 const DIRECTORY: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
+
+/// The environment variable with which a user vouches for a file system that would be refused.
+pub(super) const TRUST_SWITCH: &str = "STOWQ_TRUST_FILESYSTEM";
+
+static MONOTONIC_OFFSET: PerProcess<Micros> = PerProcess::new();
 
 pub fn wall_clock() -> Micros {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_micros() as Micros)
@@ -52,8 +59,7 @@ pub fn sleep_on_any(words: &[(&AtomicU32, u32)], duration: Micros) {
 pub struct Real {
     path: PathBuf,
     identity: (u64, u64),
-    /// Who is to own new files: when root works on another's queue, that user.
-    owner: Option<(u32, u32)>,
+    monotonic_offset: Micros,
     /// None once released.
     dir: Mutex<Option<Arc<Descriptor>>>,
     locks: Mutex<Option<Descriptor>>,
@@ -64,7 +70,7 @@ impl Real {
         let open = || Descriptor::new(|| fs::open(path, DIRECTORY, Mode::empty()));
         let dir = match open() {
             Err(error) if create && error.kind() == ErrorKind::NotFound => {
-                std::fs::create_dir_all(path).and_then(|()| open())
+                rights::make_directories(path).and_then(|()| open())
             }
             other => other,
         };
@@ -82,9 +88,9 @@ impl Real {
         #[allow(clippy::unnecessary_cast)] // Their types differ between systems.
         let identity = (stat.st_dev as u64, stat.st_ino as u64);
         let dir = Mutex::new(Some(Arc::new(dir)));
-        let is_roots_favour = stat.st_uid != 0 && rustix::process::geteuid().is_root();
-        let owner = is_roots_favour.then_some((stat.st_uid, stat.st_gid));
-        Ok(Self { path: path.to_owned(), identity, owner, dir, locks: Mutex::default() })
+        let Ok(&monotonic_offset) =
+            MONOTONIC_OFFSET.get_or_try(|| Ok::<_, Infallible>(platform::monotonic_offset()));
+        Ok(Self { path: path.to_owned(), identity, monotonic_offset, dir, locks: Mutex::default() })
     }
 
     /// The same for every path to the directory.
@@ -105,17 +111,20 @@ impl Real {
         };
         let dir = self.dir()?;
         let flags = flags | OFlags::CLOEXEC | OFlags::NOFOLLOW;
-        let open =
-            |flags| Descriptor::new(|| fs::openat(&*dir, name, flags, Mode::from_raw_mode(0o666)));
-        // Only a file that this very call makes is given away.
-        if let Some((user, group)) = self.owner.filter(|_| flags.contains(OFlags::CREATE))
-            && let Ok(made) = open(flags | OFlags::EXCL)
-        {
-            // A container's root may not be allowed to, and can use the file all the same.
-            let _ = std::os::unix::fs::fchown(&made, Some(user), Some(group));
-            return Ok(made);
+        let open = || Descriptor::new(|| fs::openat(&*dir, name, flags, Mode::RUSR | Mode::WUSR));
+        let file = match open() {
+            // Another user's process died between making the file and sharing it.
+            Err(error)
+                if access == Access::Replace && error.kind() == ErrorKind::PermissionDenied =>
+            {
+                self.remove(name).map_err(|_| error).and_then(|()| open())
+            }
+            opened => opened,
+        }?;
+        if flags.contains(OFlags::CREATE) {
+            rights::share(Inode::Open(file.as_fd()), Inode::Open(dir.as_fd()))?;
         }
-        open(flags)
+        Ok(file)
     }
 
     fn byte_lock(&self, command: i32, kind: i32, range: Range<u64>) -> io::Result<libc::flock> {
@@ -158,8 +167,17 @@ impl Sys for Real {
         &self.path
     }
 
-    fn network_file_system(&self) -> io::Result<Option<&'static str>> {
+    fn network_file_system(&self) -> io::Result<Option<String>> {
+        if std::env::var_os(TRUST_SWITCH).is_some_and(|value| value == "1") {
+            return Ok(None);
+        }
         platform::network_file_system(self.dir()?.as_fd())
+    }
+
+    fn share(&self, name: &str) {
+        if let (Ok(file), Ok(dir)) = (self.descriptor(name, Access::Read), self.dir()) {
+            let _ = rights::share(Inode::Open(file.as_fd()), Inode::Open(dir.as_fd()));
+        }
     }
 
     fn open(&self, name: &str, access: Access) -> io::Result<Box<dyn File>> {
@@ -247,7 +265,7 @@ impl Sys for Real {
 
     fn monotonic(&self) -> Micros {
         let time = clock_gettime(ClockId::Monotonic);
-        time.tv_sec * SECOND + time.tv_nsec / 1000
+        time.tv_sec * SECOND + time.tv_nsec / 1000 - self.monotonic_offset
     }
 
     fn random(&self) -> u64 {

@@ -48,6 +48,11 @@ impl<'a> Meter<'a> {
     }
 }
 
+/// Refuses a directory whose file system a queue would refuse.
+pub fn check_file_system(path: &Path) -> Result<()> {
+    Dir { sys: Arc::new(Real::open(path, false)?) }.check_file_system()
+}
+
 fn existing_queue(path: &Path) -> Result<Dir> {
     let dir = Dir { sys: Arc::new(Real::open(path, false)?) };
     check_directory(&dir, false).map(|()| dir)

@@ -84,8 +84,8 @@ impl Sys for System {
         Path::new("queue")
     }
 
-    fn network_file_system(&self) -> io::Result<Option<&'static str>> {
-        call(format_args!("statfs"), 1, |world| Ok(world.network_file_system))
+    fn network_file_system(&self) -> io::Result<Option<String>> {
+        call(format_args!("statfs"), 1, |world| Ok(world.network_file_system.map(str::to_owned)))
     }
 
     fn open(&self, name: &str, access: Access) -> io::Result<Box<dyn File>> {
