@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
-from stowq.tasks._storage import NAME_HEADER, TASK_HEADER, Storage
+from stowq.tasks._storage import OWN_HEADERS, Storage
 
 if TYPE_CHECKING:
     from stowq._seam.queue import Message
@@ -61,7 +61,7 @@ class RunningJob:
     def headers(self) -> dict[str, str]:
         """What `using(headers=...)` and the `around_enqueue` hooks gave it."""
         stored = self._message.headers
-        return {name: stored[name] for name in stored.keys() - {TASK_HEADER, NAME_HEADER}}
+        return {name: stored[name] for name in stored.keys() - OWN_HEADERS}
 
     @property
     def enqueued_at(self) -> datetime:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from datetime import datetime
 from functools import update_wrapper
@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 from stowq._native import Item, Retry, seconds
 from stowq._units import Duration, whole_number
 from stowq.tasks._context import OutgoingJob
-from stowq.tasks._ids import QUEUE_NAME, Place
+from stowq.tasks._ids import QUEUE_NAME, Place, Stamped, new_nonce
 from stowq.tasks._job import Job
 from stowq.tasks._rates import parse_rate
 from stowq.tasks._signature import Signature
-from stowq.tasks._storage import NAME_HEADER, TASK_HEADER
+from stowq.tasks._status import place_at
+from stowq.tasks._storage import NONCE_HEADER, OWN_HEADERS, TASK_HEADER
 
 if TYPE_CHECKING:
     from collections.abc import Coroutine
@@ -75,10 +76,11 @@ class Enqueuer(Generic[P, R]):
         with self._hooks(headers):
             if self._outbox is not None:
                 return self._to_outbox([self._item(body, headers)])[0]
+            nonce = headers[NONCE_HEADER] = new_nonce()
             position = self._task._app._storage.queue(self._queue).enqueue(
                 body, key=self._key, headers=headers, delay=self._delay, dedup_id=self._dedup_id
             )
-        return self._job(position)
+        return self._stored([position], nonce)[0]
 
     async def enqueue_async(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         """`enqueue` without blocking the loop."""
@@ -87,30 +89,34 @@ class Enqueuer(Generic[P, R]):
         with self._hooks(headers):
             if self._outbox is not None:
                 return (await self._to_outbox_async([self._item(body, headers)]))[0]
+            nonce = headers[NONCE_HEADER] = new_nonce()
             position = await queue.enqueue_async(
                 body, key=self._key, headers=headers, delay=self._delay, dedup_id=self._dedup_id
             )
-        return self._job(position)
+        return (await self._stored_async([position], nonce))[0]
 
     def enqueue_many(self, calls: Iterable[tuple[Any, ...]]) -> list[Job[R]]:
         """Store a job for each tuple of arguments, with one sync. One wrong tuple stores none."""
         bodies, headers = self._bodies(calls), dict(self._headers)
         with self._hooks(headers, len(bodies)):
+            nonce = headers[NONCE_HEADER] = new_nonce()
             items = [self._item(body, headers) for body in bodies]
             if self._outbox is not None:
                 return self._to_outbox(items)
             queue = self._task._app._storage.queue(self._queue)
-            return list(map(self._job, queue.enqueue_many(items, atomic=False)))
+            return self._stored(queue.enqueue_many(items, atomic=False), nonce)
 
     async def enqueue_many_async(self, calls: Iterable[tuple[Any, ...]]) -> list[Job[R]]:
         """`enqueue_many` without blocking the loop."""
         bodies, headers = self._bodies(calls), dict(self._headers)
         queue = await self._task._app._storage.queue_async(self._queue)
         with self._hooks(headers, len(bodies)):
+            nonce = headers[NONCE_HEADER] = new_nonce()
             items = [self._item(body, headers) for body in bodies]
             if self._outbox is not None:
                 return await self._to_outbox_async(items)
-            return list(map(self._job, await queue.enqueue_many_async(items, atomic=False)))
+            positions = await queue.enqueue_many_async(items, atomic=False)
+            return await self._stored_async(positions, nonce)
 
     def _bodies(self, calls: Iterable[tuple[Any, ...]]) -> list[Raw]:
         listed = list(calls)
@@ -134,6 +140,21 @@ class Enqueuer(Generic[P, R]):
     def _job(self, place: Place) -> Job[R]:
         app = self._task._app
         return Job(app._storage, self._queue, place, app._find_task)
+
+    def _stored(self, positions: Sequence[int], nonce: str) -> list[Job[R]]:
+        if self._dedup_id is not None and positions:
+            # The position may be that of an earlier job, which has a nonce of its own.
+            place = place_at(self._task._app._storage, self._queue, positions[0])
+            if place is not None:
+                return [self._job(place)]
+        return [self._job(Stamped(position, nonce)) for position in positions]
+
+    async def _stored_async(self, positions: Sequence[int], nonce: str) -> list[Job[R]]:
+        if self._dedup_id is None:
+            return self._stored(positions, nonce)
+        from asyncio import to_thread
+
+        return await to_thread(self._stored, positions, nonce)
 
     def _to_outbox(self, items: list[Item[Raw]]) -> list[Job[R]]:
         from stowq.tasks._outbox.table import insert
@@ -211,8 +232,8 @@ class Task(Enqueuer[P, R]):
             raise TypeError(f"dedup_id must be text, not {type(dedup_id).__name__}")
         if dedup_id == "":
             raise ValueError("dedup_id must not be empty")
-        if headers and headers.keys() & {TASK_HEADER, NAME_HEADER}:
-            raise ValueError(f"the headers {TASK_HEADER!r} and {NAME_HEADER!r} are stowq's own")
+        if headers and headers.keys() & OWN_HEADERS:
+            raise ValueError(f"the headers {sorted(OWN_HEADERS)} are stowq's own")
         if outbox is not None and self._app._outbox is None:
             raise ValueError(
                 "no worker would find this job: give Tasks(outbox=...) a function that connects "

@@ -14,12 +14,13 @@ from typing import TYPE_CHECKING, Any, Self
 from stowq._native import seconds
 from stowq._paging import paged
 from stowq._queue import Queue
+from stowq._seam.tasks import PRUNE_SECONDS
 from stowq._units import Duration
 from stowq.tasks._context import RunningJob
 from stowq.tasks._directory.store import DirectoryStore
 from stowq.tasks._job import Job
 from stowq.tasks._outbox.relay import Relay
-from stowq.tasks._storage import NAME_HEADER, Storage
+from stowq.tasks._storage import Storage, place_of
 from stowq.tasks._worker.attempts import Attempts, Ending
 from stowq.tasks._worker.intake import Intake
 from stowq.tasks._worker.loop import LoopThread
@@ -62,6 +63,7 @@ class Testing:
         self._app = app
         self._start = float(int(time.time())) if now is None else now.timestamp()
         self._ticks = 0
+        self._next_prune = 0.0
         self._dues: dict[tuple[str, int], float] = {}
         self._cleanup = ExitStack()
         self._caller_loop: asyncio.AbstractEventLoop | None = None
@@ -158,7 +160,7 @@ class Testing:
         """The jobs that are queued or scheduled, each queue's in the order of their enqueueing."""
         self._gather()
         found = [
-            (queue, record.position, record.headers.get(NAME_HEADER, record.position))
+            (queue, record.position, place_of(record))
             for queue in self._app._queue_names
             for state in ("ready", "delayed")
             for record in self._records(queue, state)
@@ -214,6 +216,9 @@ class Testing:
     def _move_to(self, ticks: int) -> None:
         self._ticks = ticks
         self._store.move(self._start + ticks / _TICKS_PER_SECOND)
+        if self._store.now >= self._next_prune:
+            self._store.prune(self._store.now)
+            self._next_prune = self._store.now + PRUNE_SECONDS
 
     def _wait(self, awaitable: Awaitable[Any]) -> Any:
         async def awaiting() -> Any:
