@@ -15,46 +15,24 @@ from stowq.tasks._errors import WorkerDied
 from stowq.tasks._status import NO_ATTEMPTS_LEFT, has_succeeded, real_failures
 from stowq.tasks._storage import NAME_HEADER, TASK_HEADER
 from stowq.tasks._worker.attempts import Attempts
+from stowq.tasks._worker.line import Line
 from stowq.tasks._worker.log import insist, log, one_line, say
 
 if TYPE_CHECKING:
     from stowq._seam.queue import Message, Queue, Reader
     from stowq.tasks._app import Tasks
 
-# Each pair is the wait of the first job in line, and the gap between those behind it. The gap
-# bounds what a backlog of jobs that cannot run costs each second.
-_FOR_A_SLOT = 0.025, 0.005
-_FOR_A_NEWER_WORKER = 2.0, 0.002
-# Jobs come back at least this often, in case those ahead of them were cancelled.
-_LONGEST_LINE = 600
+# Each pair is the wait of the first job in line, and the longest gap between those behind it.
+_FOR_A_SLOT = 0.025, 0.01
+_FOR_A_NEWER_WORKER = 2.0, 0.004
 # Jobs that come back go before fresh ones. However slow the store, they get a quarter of the time.
-_GAP_IN_ROUNDS = 4
+_PACE_IN_ROUNDS = 4
 _SHORTEST_ROUND = 0.00001
 
 
 def open_reader(queue: Queue[Any]) -> Reader[Any]:
     """Tasks share a queue but not a retry policy, so the queue itself gives up on none."""
     return queue.reader(retry=Retry(attempts=None))
-
-
-class _Line:
-    """When the jobs of one task that this process has put off come back."""
-
-    def __init__(self) -> None:
-        self._first = 0.0
-        self._last = 0.0
-        self._joined = 0.0
-
-    def join(self, now: float, wait: float, gap: float) -> float:
-        """The Unix time for one more job, which cannot start for `wait` seconds."""
-        if now < self._joined - 1:  # the clock was set back
-            self._first = self._last = 0.0
-        self._joined = now
-        if self._first <= now:
-            self._first = now + wait
-            return self._first
-        self._last = max(self._first, self._last, now + wait) + gap
-        return min(self._last, now + max(wait, _LONGEST_LINE))
 
 
 class Intake:
@@ -65,7 +43,8 @@ class Intake:
         self._storage = app._storage
         self._attempts = attempts
         self._takes_turns = not by_priority
-        self._lines: dict[str, _Line] = {}
+        self._lines: dict[tuple[str, str, str], Line] = {}
+        self._checked: set[Line] = set()
         self._round = _SHORTEST_ROUND
         """How long it takes to receive a job and put it off."""
         self._lock = threading.Lock()
@@ -91,6 +70,7 @@ class Intake:
     def take(self) -> RunningJob | None:
         """The next job that may start, with no wait."""
         last = None
+        self._checked.clear()
         while not self.stopped and (received := self._receive()):
             queue, message = received
             try:
@@ -147,9 +127,10 @@ class Intake:
         name = headers[TASK_HEADER]
         task = self._app._find_task(name)
         if task is None:
-            if name not in self._lines:
+            if (queue, name, "task") not in self._lines:
                 log.warning("jobs of %s wait for a worker that has that task", one_line(name))
-            self._put_off(name, message, *_FOR_A_NEWER_WORKER)
+            line = self._line(queue, name, "task")
+            self._put_off(line, queue, message, *self._at_our_pace(*_FOR_A_NEWER_WORKER))
             return None
         job = RunningJob(self._storage, queue, message, task)
         if task._attempts is not None and message.attempt > task._attempts:
@@ -177,26 +158,52 @@ class Intake:
 
     def _fits_limits(self, job: RunningJob) -> bool:
         task, limits = job._task, self._storage.store.limits
-        free_slot, wait, gap = None, 0.0, 0.0
-        if task.concurrency and not (free_slot := limits.take_slot(task.name, task.concurrency)):
-            wait, gap = _FOR_A_SLOT
+        line, free_slot = self._line(job.queue, task.name, "rate"), None
+        wait, gap = line.wait_left(self._storage.now()), 0.0
         try:
-            if task._rate and not wait:
-                wait, gap = limits.take_turn(task.name, *task._rate), task._rate.gap
+            if task.concurrency and not wait:
+                free_slot = limits.take_slot(task.name, task.concurrency)
+                if not free_slot:
+                    line = self._line(job.queue, task.name, "slot")
+                    wait, gap = self._at_our_pace(*_FOR_A_SLOT)
+            if task._rate and not gap:
+                wait, gap = wait or limits.take_turn(task.name, *task._rate), task._rate.gap
             if not wait:
                 job._free_slot, free_slot = free_slot, None
                 return True
         finally:
             if free_slot:
                 free_slot()
-        due = self._put_off(task.name, job._message, wait, gap)
+        due = self._put_off(line, job.queue, job._message, wait, gap)
         self.limited_until = max(self.limited_until, due)
         return False
 
-    def _put_off(self, task: str, message: Message[Any], wait: float, gap: float) -> float:
-        now, least = self._storage.now(), _GAP_IN_ROUNDS * self._round
+    def _line(self, queue: str, task: str, waits_for: str) -> Line:
+        key = queue, task, waits_for
+        return self._lines.get(key) or self._lines.setdefault(key, Line())
+
+    def _at_our_pace(self, wait: float, gap: float) -> tuple[float, float]:
+        pace = _PACE_IN_ROUNDS * self._round
+        return max(wait, pace), max(gap, pace)
+
+    def _put_off(
+        self, line: Line, queue: str, message: Message[Any], wait: float, gap: float
+    ) -> float:
+        def is_gone(position: int) -> bool:
+            progress = self._storage.queue(queue)._progress(position)
+            return progress is None or progress.state == "settled"
+
+        # To keep up with its limit, a line may take half of the time instead of a quarter.
+        now, pace = (
+            self._storage.now(),
+            min(_PACE_IN_ROUNDS * self._round, max(gap, 2 * self._round)),
+        )
         with self._lock:
-            due = self._lines.setdefault(task, _Line()).join(now, max(wait, least), max(gap, least))
+            # Once for a run of jobs, since on a server each look is a round trip.
+            if line not in self._checked:
+                self._checked.add(line)
+                line.check(now, message.position, is_gone)
+            due = line.join(now, message.position, wait=wait, gap=gap, pace=pace)
         # Never so short that it rounds to nothing, and comes straight back.
-        message.release(delay=max(due - now, 0.001))
+        message.release(delay=max(due - self._storage.now(), 0.001))
         return due
