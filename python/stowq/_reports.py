@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 from datetime import datetime
-from traceback import format_exception
+from traceback import format_exception, format_tb
+from types import TracebackType
 from typing import Literal
 
 
@@ -75,9 +76,44 @@ def describe(error: object) -> tuple[str, str | None]:
         return error, None
     if not isinstance(error, BaseException):
         raise TypeError(f"error must be an exception or text, not {type(error).__name__}")
+    headline = _headline(error)
+    try:
+        return headline, "".join(format_exception(error))
+    except BaseException:
+        frames = "".join(format_tb(_traceback(error)))
+        return headline, f"Traceback (most recent call last):\n{frames}{headline}\n"
+
+
+class UnprintableError(Exception):
+    """Stands in a log record for an exception that raises when it is described."""
+
+
+def exc_info(
+    error: BaseException,
+) -> tuple[type[BaseException], BaseException, TracebackType | None]:
+    """`error` for a log call's `exc_info`, or a stand-in with its traceback if it cannot be shown.
+
+    A tuple, because logging ignores an exception that is false, as one with a length of 0 is.
+    """
+    traceback = _traceback(error)
+    try:
+        str(error), repr(error), format_exception(error)
+    except BaseException:
+        error = UnprintableError(_headline(error)).with_traceback(traceback)
+    return type(error), error, traceback
+
+
+def _headline(error: BaseException) -> str:
     name = type(error).__name__
     try:
-        text = str(error)
-    except Exception:
+        text = str.__str__(str(error))  # `__str__` may return a subclass of its own
+    except BaseException:
         text = "<unprintable>"
-    return f"{name}: {text}" if text else name, "".join(format_exception(error))
+    # A file name that is not UTF-8 has lone surrogates, which no store or log can encode.
+    return f"{name}: {text.encode(errors='backslashreplace').decode()}" if text else name
+
+
+def _traceback(error: BaseException) -> TracebackType | None:
+    # Past any `__getattribute__` or property of the exception's own.
+    traceback: TracebackType | None = vars(BaseException)["__traceback__"].__get__(error)
+    return traceback

@@ -13,6 +13,7 @@ from typing import Protocol
 
 from stowq._errors import missing_extra
 from stowq._native import __version__
+from stowq._reports import describe, exc_info
 
 try:
     from opentelemetry import context, propagate, trace
@@ -93,10 +94,19 @@ def _span(
         **{key: fact for key, fact in facts.items() if fact is not None},
     }
     with _tracer.start_as_current_span(
-        f"{operation} {name}", kind=kind, attributes=attributes, links=links
+        f"{operation} {name}",
+        kind=kind,
+        attributes=attributes,
+        links=links,
+        # OpenTelemetry's own recording raises if describing the exception does.
+        record_exception=False,
+        set_status_on_exception=False,
     ) as span:
         try:
             yield span
         except Exception as error:
-            span.set_attribute("error.type", type(error).__qualname__)
+            if span.is_recording():
+                span.set_attribute("error.type", type(error).__qualname__)
+                span.record_exception(exc_info(error)[1])
+                span.set_status(trace.StatusCode.ERROR, describe(error)[0])
             raise
