@@ -1,4 +1,7 @@
-"""The worker loop: ack on a return, and on an exception log, nack and go on."""
+"""The worker loop: ack on a return, and on an exception log, nack and go on.
+
+Each message is handled in its own copy of the caller's context.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +10,10 @@ import logging
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
 from typing import Any, Self, TypeVar
 
+from stowq._contexts import await_in, private_copy
 from stowq._errors import Closed, Corrupt, LeaseLost
 from stowq._native import Message
+from stowq._reports import exc_info
 
 T = TypeVar("T")
 
@@ -26,7 +31,8 @@ class _Handling:
 
     def failed(self, error: Exception) -> None:
         self._failure, message = error, self._message
-        _log.exception("message %d failed at attempt %d", message.position, message.attempt)
+        template = "message %d failed at attempt %d"
+        _log.error(template, message.position, message.attempt, exc_info=exc_info(error))
 
     def __enter__(self) -> Self:
         return self
@@ -64,13 +70,13 @@ def consume(reader: Iterable[Message[T]], handler: Callable[[Message[T]], object
     while True:
         try:
             for message in reader:
-                misuse = None
+                misuse, context = None, private_copy()
                 with _Handling(message) as handling, message:
                     try:
-                        if (result := handler(message)) is not None:
+                        if (result := context.run(handler, message)) is not None:
                             misuse = _refuse_unrun(result, message)
                     except Exception as error:
-                        handling.failed(error)
+                        context.run(handling.failed, error)
                         raise
                 if misuse:
                     raise misuse
@@ -86,16 +92,16 @@ async def consume_async(
     while True:
         try:
             async for message in reader:
-                misuse = None
+                misuse, context = None, private_copy()
                 with _Handling(message) as handling:
                     async with message:
                         try:
-                            if inspect.isawaitable(result := handler(message)):
-                                await result
+                            if inspect.isawaitable(result := context.run(handler, message)):
+                                await await_in(context, result)
                             else:
                                 misuse = _refuse_unrun(result, message)
                         except Exception as error:
-                            handling.failed(error)
+                            context.run(handling.failed, error)
                             raise
                 if misuse:
                     raise misuse

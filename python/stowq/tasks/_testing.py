@@ -7,10 +7,12 @@ import tempfile
 import time
 from collections.abc import Awaitable, Iterator
 from contextlib import ExitStack, closing
+from contextvars import Context, copy_context
 from datetime import UTC, datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
+from stowq._contexts import clean_context, private_copy
 from stowq._native import seconds
 from stowq._paging import paged
 from stowq._queue import Queue
@@ -23,7 +25,7 @@ from stowq.tasks._outbox.relay import Relay
 from stowq.tasks._storage import Storage, place_of
 from stowq.tasks._worker.attempts import Attempts, Ending
 from stowq.tasks._worker.intake import Intake
-from stowq.tasks._worker.loop import LoopThread
+from stowq.tasks._worker.loop import LoopThread, wait_through
 
 if TYPE_CHECKING:
     from stowq.tasks._app import Tasks
@@ -84,6 +86,7 @@ class Testing:
             self._storage.has_workers = False
             app._storage = self._storage
             cleanup.callback(setattr, app, "_storage", real)
+            self._context = clean_context()
             self._loop = cleanup.enter_context(closing(LoopThread()))
             self._attempts = Attempts(app, self._wait)
             self._intake = Intake(app, self._attempts, by_priority=False)
@@ -115,11 +118,12 @@ class Testing:
         """
         count = 0
         for count, job in enumerate(self._due_jobs(), start=1):  # noqa: B007
+            context = private_copy(self._context)
             if job._task._is_async:
-                ending = self._loop.wait(self._attempts.call_async(job))
+                ending, context = context.run(self._wait, self._call_async(job))
             else:
-                ending = self._attempts.call(job)
-            self._conclude(job, ending)
+                ending = context.run(self._attempts.call, job)
+            context.run(self._conclude, job, ending)
         return count
 
     async def drain_async(self) -> int:
@@ -128,12 +132,14 @@ class Testing:
         self._caller_loop = asyncio.get_running_loop()
         try:
             for job in self._due_jobs():
-                count += 1
+                count, context = count + 1, private_copy(self._context)
                 if job._task._is_async:
-                    ending = await asyncio.create_task(self._attempts.call_async(job))
+                    ending, context = await asyncio.create_task(
+                        self._call_async(job), context=context
+                    )
                 else:
-                    ending = await asyncio.to_thread(self._attempts.call, job)
-                await asyncio.to_thread(self._conclude, job, ending)
+                    ending = await asyncio.to_thread(context.run, self._attempts.call, job)
+                await asyncio.to_thread(context.run, self._conclude, job, ending)
         finally:
             self._caller_loop = None
         return count
@@ -181,6 +187,10 @@ class Testing:
             "one enqueue itself, or retry for ever, with no delay?"
         )
 
+    async def _call_async(self, job: RunningJob) -> tuple[Ending, Context]:
+        """Also returns the context as the job has left it, for its hooks."""
+        return await self._attempts.call_async(job), copy_context()
+
     def _conclude(self, job: RunningJob, ending: Ending) -> None:
         if isinstance(ending.error, KeyboardInterrupt):
             job._message.release()
@@ -221,9 +231,7 @@ class Testing:
             self._next_prune = self._store.now + PRUNE_SECONDS
 
     def _wait(self, awaitable: Awaitable[Any]) -> Any:
-        async def awaiting() -> Any:
-            return await awaitable
-
         if self._caller_loop is None:
             return self._loop.wait(awaitable)
-        return asyncio.run_coroutine_threadsafe(awaiting(), self._caller_loop).result()
+        submit = partial(asyncio.run_coroutine_threadsafe, loop=self._caller_loop)
+        return wait_through(submit, awaitable)

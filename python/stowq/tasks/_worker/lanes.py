@@ -9,8 +9,11 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
+from functools import partial
 from typing import Any
 
+from stowq._contexts import clean_context, private_copy
 from stowq._errors import Closed, Error, Poisoned
 from stowq.tasks._context import RunningJob
 from stowq.tasks._worker.attempts import Attempts
@@ -57,11 +60,16 @@ class Lanes:
         self._idle_polls = 0
         self._unflushed = threading.Event()
         self._last_error = ""
+        self._before_startup = copy_context()
+        self._context = clean_context()
+        """Each attempt, with its hooks, runs in a copy of this."""
         self.running: dict[int, tuple[RunningJob, int]] = {}
         """By lane: each job, and the thread that it is in."""
 
     def run(self, refill: Callable[[], object]) -> None:
         """Until `stop` and the end of the running jobs. A burst calls `refill` before it ends."""
+        # What the start-up hooks have set is meant for the jobs.
+        self._context = clean_context(since=self._before_startup)
         threading.Thread(target=self._flush_leftovers, name="stowq-flush", daemon=True).start()
         while not self._intake.stopped:
             if not self._free:
@@ -137,10 +145,10 @@ class Lanes:
                 self._begin(lane, job, _CANCEL_SECONDS)
                 self._loop.submit(self._serve_async(lane, job)).add_done_callback(_exit_on_error)
                 return
-            started = self._begin(lane, job, 0)
-            ending = self._attempts.call(job)
+            started, context = self._begin(lane, job, 0), private_copy(self._context)
+            ending = context.run(self._attempts.call, job)
             ended = self._end(lane, job, started)
-            self._attempts.conclude(job, ending)
+            context.run(self._attempts.conclude, job, ending)
             if (
                 self._streaks[job.task] < _QUICK_STREAK
                 or ended > self._flushed + _SHARED_SYNC_SECONDS
@@ -157,12 +165,15 @@ class Lanes:
 
     async def _serve_async(self, lane: int, job: RunningJob) -> None:
         self.running[lane] = job, threading.get_ident()
-        started = time.monotonic()
+        started, context = time.monotonic(), private_copy(self._context)
         # In a task of its own, so that a job that cancels its task cannot cancel this.
-        ending = await asyncio.create_task(self._attempts.call_async(job), name=job.task)
+        attempt = self._attempts.call_async(job)
+        ending = await asyncio.create_task(attempt, name=job.task, context=context)
         self._end(lane, job, started)
         if self._attempts.needs_waiting(job, ending):
-            await asyncio.wrap_future(self._threads.submit(self._attempts.conclude, job, ending))
+            # A copy, since a callback that the job has left on the loop may be in the original.
+            conclude = partial(context.copy().run, self._attempts.conclude, job, ending)
+            await asyncio.wrap_future(self._threads.submit(conclude))
         else:
             self._attempts.conclude(job, ending)
         self._unflushed.set()

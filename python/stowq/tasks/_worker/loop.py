@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import threading
-from collections.abc import Awaitable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -13,6 +13,21 @@ T = TypeVar("T")
 
 # A job that was cancelled may have left a thread that never ends, and the loop waits for those.
 _CLOSE_SECONDS = 5
+
+
+def wait_through(
+    submit: Callable[[Coroutine[Any, Any, T]], Future[T]], awaitable: Awaitable[T]
+) -> T:
+    """Block until the loop behind `submit` has awaited `awaitable`, in the caller's context."""
+
+    async def awaiting() -> T:
+        return await awaitable
+
+    future = submit(awaiting())
+    # `result` alone returns None for an exception that is false, as one with a length of 0 is.
+    if (error := future.exception()) is not None:
+        raise error
+    return future.result()
 
 
 class LoopThread:
@@ -37,10 +52,7 @@ class LoopThread:
         return future
 
     def wait(self, awaitable: Awaitable[T]) -> T:
-        async def awaiting() -> T:
-            return await awaitable
-
-        return self.submit(awaiting()).result()
+        return wait_through(self.submit, awaitable)
 
     def close(self) -> None:
         """Cancel whatever jobs have left running, and end the thread."""
