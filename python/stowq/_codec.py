@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import Any, Protocol, cast
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from stowq._errors import DecodeError
+
+if TYPE_CHECKING:
+    from typing_extensions import Buffer
 
 RAW = "bytes"
 _BUILT_IN = ("msgpack", "json")
@@ -14,11 +17,14 @@ _MAX_NAME_BYTES = 255
 
 
 class Codec(Protocol):
-    """A codec of your own. Its `name` is stored with each record that it encodes."""
+    """A codec of your own. Its `name` is stored with each record that it encodes.
+
+    `encode` returns `bytes` or any other buffer, such as a `bytearray` or a `memoryview`.
+    """
 
     @property
     def name(self) -> str: ...
-    def encode(self, value: Any, /) -> bytes: ...
+    def encode(self, value: Any, /) -> Buffer: ...
     def decode(self, data: bytes, /) -> Any: ...
 
 
@@ -37,13 +43,24 @@ def _to_plain(value: Any) -> Any:
     )
 
 
+def _to_plain_or_built_in(value: Any) -> Any:
+    from stowq._lossless import built_in
+
+    plain = built_in(value)
+    return _to_plain(value) if plain is value else plain
+
+
 def _from_plain(kind: Any, plain: Any) -> Any:
     if _is_model(kind):
         import msgspec
 
         # Strict models take their dates and decimals from JSON only.
         return kind.model_validate_json(msgspec.json.encode(plain))
-    raise TypeError(f"values cannot be decoded as {kind!r}")
+    from stowq._lossless import as_subclass
+
+    if (value := as_subclass(kind, plain)) is None:
+        raise TypeError(f"values cannot be decoded as {kind!r}")
+    return value
 
 
 class Values:
@@ -98,9 +115,11 @@ class Values:
     def _make_encoder(self) -> Callable[[Any], bytes]:
         encode: Callable[[Any], bytes]
         if self._custom is not None:
-            encode = self._custom.encode
+            encode = _returning_bytes(self._custom)
         else:
-            encode = _format(self.name).Encoder(enc_hook=_to_plain).encode
+            # With a type, whatever needs converting takes the slower way below, which knows it.
+            hook = _to_plain if self.typed else _to_plain_or_built_in
+            encode = _format(self.name).Encoder(enc_hook=hook).encode
             if self.name == "json":
                 encode = _refusing_nan(encode)
         if not self.typed:
@@ -113,7 +132,20 @@ class Values:
             self._check(lambda: decode(body))
             return body
 
-        return encode_and_check
+        def encode_or_convert(value: Any) -> bytes:
+            try:
+                return encode_and_check(value)
+            except (TypeError, ValueError):
+                if (converted := self._converted(value)) is value:
+                    raise
+            return encode_and_check(converted)
+
+        return encode_or_convert
+
+    def _converted(self, value: Any) -> Any:
+        from stowq._lossless import converted, type_info
+
+        return converted(value, type_info(self._type))
 
     def _make_decoder(self, name: str) -> Callable[[bytes], Any]:
         if name in _BUILT_IN:
@@ -143,6 +175,21 @@ class Values:
             raise TypeError(f"the value is not a valid {name}: {error}") from None
 
 
+def _returning_bytes(codec: Codec) -> Callable[[Any], bytes]:
+    def encode(value: Any) -> bytes:
+        body = codec.encode(value)
+        if isinstance(body, bytes):
+            return body
+        try:
+            return memoryview(body).tobytes()
+        except TypeError:
+            raise TypeError(
+                f"what a codec encodes must be bytes or another buffer, not {type(body).__name__}"
+            ) from None
+
+    return encode
+
+
 def _refusing_nan(encode: Callable[[Any], bytes]) -> Callable[[Any], bytes]:
     """msgspec writes NaN and the infinities as null, and they would come back as None."""
     import json
@@ -152,7 +199,7 @@ def _refusing_nan(encode: Callable[[Any], bytes]) -> Callable[[Any], bytes]:
     def encode_exactly(value: Any) -> bytes:
         body = encode(value)
         if b"null" in body:
-            plain = msgspec.to_builtins(value, enc_hook=_to_plain, str_keys=True)
+            plain = msgspec.to_builtins(value, enc_hook=_to_plain_or_built_in, str_keys=True)
             try:
                 json.dumps(plain, allow_nan=False)
             except ValueError:

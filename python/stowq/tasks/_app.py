@@ -83,6 +83,7 @@ class Tasks(Closing):
         self._outbox = outbox
         self._queue_names = dict.fromkeys([*map(checked_queue, queues), "default"])
         self._tasks: dict[str, Task[..., Any]] = {}
+        self._definitions: dict[str, _naming.Definition] = {}
         self._script_names: dict[str, Task[..., Any] | None] = {}
         self._schedules: dict[str, Schedule] = {}
         self._hooks = Hooks()
@@ -154,7 +155,7 @@ class Tasks(Closing):
                 raise TypeError(f"{function.name} is a task already: give it {set(options)} there")
             task = function if isinstance(function, Task) else self.task(**options)(function)
             try:
-                inspect.signature(task.function).bind()
+                task._signature.check_takes_nothing()
             except TypeError as error:
                 raise TypeError(f"cron gives {task.name} no arguments: {error}") from None
             schedule = Schedule(task, timetable)
@@ -244,9 +245,10 @@ class Tasks(Closing):
         return f"<stowq.Tasks {self._storage.shown!r}>"
 
     def _add(self, task: Task[..., Any], script_name: str | None) -> None:
-        earlier = self._tasks.get(task.name)
-        if earlier and not _naming.same_definition(earlier.function, task.function):
+        earlier, definition = self._tasks.get(task.name), _naming.Definition.here(task.function)
+        if not definition.repeats(self._definitions.get(task.name, definition)):
             raise ValueError(f"two tasks have the name {task.name!r}: give one another with name=")
+        self._definitions[task.name] = definition
         self._tasks[task.name] = task
         self._queue_names[task.queue] = None
         if script_name:

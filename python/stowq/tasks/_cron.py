@@ -79,7 +79,7 @@ class Schedule:
         # Whoever read the same mark makes the same name, and a name runs once.
         name, task = _ids.name_for(tick, self.name.encode()), self.task
         position = storage.queue(task.queue).enqueue(
-            task._signature.encode_arguments((), {}),
+            task._signature.encode_call((), {})[0],
             headers={TASK_HEADER: task.name, NAME_HEADER: name},
             dedup_id=name,
         )

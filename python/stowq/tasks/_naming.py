@@ -1,11 +1,16 @@
-"""A task's default name, the same whether its module is imported or run as a script."""
+"""A task's default name, the same whether its module is imported or run as a script,
+and whether two functions may share one.
+"""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
+from types import CodeType
+from typing import Any, NamedTuple
 
 
 def default_name(function: Callable[..., Any]) -> str:
@@ -36,14 +41,58 @@ def script_name(function: Callable[..., Any]) -> str | None:
     return ".".join([*parts, function.__qualname__])
 
 
-def same_definition(one: Callable[..., Any], other: Callable[..., Any]) -> bool:
-    """Whether these are one function, or what it became when its module was run again."""
-    if one is other:
-        return True
-    name = script_name(one) if hasattr(one, "__qualname__") else None
-    if name is None or "<" in name or not hasattr(other, "__qualname__"):
+class Definition(NamedTuple):
+    """A function, and the run of a module's code that made it a task."""
+
+    function: Callable[..., Any]
+    module_run: CodeType | None
+
+    @classmethod
+    def here(cls, function: Callable[..., Any]) -> Definition:
+        frame = inspect.currentframe()
+        while frame and frame.f_code.co_name != "<module>":
+            frame = frame.f_back
+        # Each import or reload of a file has a code object of its own.
+        return cls(function, frame.f_code if frame and "__file__" in frame.f_globals else None)
+
+    def repeats(self, earlier: Definition) -> bool:
+        """Whether this is `earlier`, or what that became when its module was run again."""
+        one, other = self.function, earlier.function
+        if one is other or (inspect.ismethod(one) and one == other):
+            return True
+        if (
+            self.module_run
+            and earlier.module_run
+            and _is_rerun(self.module_run, earlier.module_run)
+        ):
+            return True
+        # The function's own module may have been reloaded, apart from the code that registers it.
+        new, old = _code(one), _code(other)
+        if not (new and old and _is_rerun(new, old) and new.co_qualname == old.co_qualname):
+            return False
+        return not (self.module_run and self.module_run.co_filename == new.co_filename)
+
+
+def layers(function: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
+    """`function`, and then each that it wraps, through decorators and partials."""
+    seen: list[Any] = []
+    layer: Any = function
+    while layer is not None and not any(layer is each for each in seen):
+        seen.append(layer)
+        yield layer
+        layer = getattr(layer, "__wrapped__", layer.func if isinstance(layer, partial) else None)
+
+
+def _code(function: Callable[..., Any]) -> CodeType | None:
+    *_, inner = layers(function)
+    code: CodeType | None = getattr(inner, "__code__", None)
+    return None if code is None or "<" in code.co_qualname else code
+
+
+def _is_rerun(one: CodeType, other: CodeType) -> bool:
+    if one is other or one.co_filename.startswith("<"):  # such as "<string>", which is no file
         return False
-    return name == script_name(other)
+    return os.path.realpath(one.co_filename) == os.path.realpath(other.co_filename)
 
 
 def _namespace(function: Callable[..., Any]) -> dict[str, Any]:

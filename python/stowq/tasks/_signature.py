@@ -1,21 +1,53 @@
-"""A task's signature as the codec of its jobs. A job's body maps parameters' names to values."""
+"""A task's signature as the codec of its jobs. A job's body maps parameters' names to values.
+
+A decorator made with `functools.wraps` shows the signature of the function inside it, but may
+supply some of those arguments, and may care which come by position. So the job of a decorated
+function has a header that says which did, and is called exactly as `enqueue` was.
+"""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
-from functools import cached_property
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cached_property, partial
 from inspect import Parameter
 from types import SimpleNamespace
-from typing import Any, get_type_hints
+from typing import TYPE_CHECKING, Any, Final, get_type_hints
 
 import msgspec
 
 from stowq._errors import DecodeError
 from stowq.tasks import _values
+from stowq.tasks._naming import layers
+
+if TYPE_CHECKING:
+    from stowq._seam.queue import Record
+
+POSITIONAL_HEADER: Final = "job-positional"
+"""The names under which a decorated function's positional arguments are stored, with commas."""
 
 _BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+_BY_POSITION = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+_STARRED = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 _PLAIN = (int, float, str, bytes)
+_UNSTORABLE = (OverflowError, RecursionError, UnicodeError)
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+if sys.version_info >= (3, 14):
+    from annotationlib import Format
+
+    # Annotations are evaluated when they are read, and may name what does not exist yet.
+    _read_signature = partial(inspect.signature, annotation_format=Format.FORWARDREF)
+else:
+    _read_signature = inspect.signature
+
+
+def signature_of(task: str, function: Callable[..., Any]) -> Signature:
+    is_decorated = any(hasattr(layer, "__wrapped__") for layer in layers(function))
+    return (DecoratedSignature if is_decorated else Signature)(task, function)
 
 
 class Signature:
@@ -24,7 +56,7 @@ class Signature:
     def __init__(self, task: str, function: Callable[..., Any]) -> None:
         self._task = task
         self._function = function
-        self._signature = inspect.signature(function)
+        self._signature = _read_signature(function)
         self._parameters = self._signature.parameters
         self._all_by_name = all(each.kind in _BY_NAME for each in self._parameters.values())
         self._has_optional = not self._all_by_name or any(
@@ -35,60 +67,71 @@ class Signature:
         """Raise `TypeError` now if the parameters' types cannot be stored."""
         self._decode_fields  # noqa: B018
 
-    def encode_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> msgspec.Raw:
+    def check_takes_nothing(self) -> None:
+        """Raise `TypeError` if a call with no arguments cannot work."""
+        self._signature.bind()
+
+    def encode_call(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[msgspec.Raw, dict[str, str]]:
+        """A job's body, and the headers that go with it."""
         self.check()
         try:
-            sent = self._signature.bind(*args, **kwargs).arguments
-            return msgspec.Raw(self._encode(sent, self._decode))
-        except (TypeError, msgspec.ValidationError) as error:
+            body, headers = self._encode_call(args, kwargs)
+        except TypeError as error:
             raise TypeError(f"wrong arguments for the task {self._task}: {error}") from None
-        except (OverflowError, RecursionError, UnicodeError) as error:
+        except ValueError as error:
             raise ValueError(f"the arguments for {self._task} cannot be stored: {error}") from None
+        return msgspec.Raw(body), headers
 
-    def decode_arguments(self, body: bytes) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        try:
-            arguments = self._decode(body)
-        except msgspec.DecodeError as error:
-            raise DecodeError(f"the job's arguments do not fit {self._task}: {error}") from None
-        if self._all_by_name:
-            return (), arguments
-        bound = self._signature.bind_partial()
-        bound.arguments.update(arguments)
-        bound.apply_defaults()
-        return bound.args, bound.kwargs
+    def decode_call(self, job: Record[Any]) -> Call:
+        return self._by_name(self._decode_stored(job.raw))
+
+    def decode_arguments(self, body: bytes) -> Call:
+        return self._by_name(self._decode_stored(body))
 
     def encode_result(self, value: Any) -> bytes:
         """Unlike an argument, a result that only loses its type is stored: the work is done."""
-        if isinstance(value, _PLAIN):
+        kind = self._result_type
+        if type(value) in _PLAIN and (kind is Any or kind is type(value)):
             return _values.encode(value)
-        try:
-            return self._encode(value, self.result_decoder)
-        except (TypeError, msgspec.ValidationError):
-            return _values.encode(value)
+        with suppress(TypeError):
+            return _values.encode_exactly(value, self._decode_result, kind)
+        return _values.encode_loosely(value)
 
-    @cached_property
+    @property
     def result_decoder(self) -> Callable[[bytes | msgspec.Raw], Any]:
-        try:
-            kind = self._resolved(self._signature.return_annotation)
-            return _values.decoder(Any if kind is type(None) else kind)
-        except TypeError:
-            return _values.decoder(Any)
+        return self._decode_result
 
-    @staticmethod
-    def _encode(sent: Any, decode: Callable[[bytes], Any]) -> bytes:
-        """The first encoding that brings `sent` back. Else it raises the plainest one's error."""
-        errors: list[Exception] = []
-        for encode in (_values.encode_with_offsets, _values.encode, _values.encode_by_fields):
+    def _encode_call(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[bytes, dict[str, str]]:
+        return self._encode(self._signature.bind(*args, **kwargs).arguments), {}
+
+    def _encode(self, arguments: dict[str, Any]) -> bytes:
+        try:
+            return _values.encode_exactly(arguments, self._decode, self._struct)
+        except (TypeError, ValueError, *_UNSTORABLE) as error:
+            name, cause = self._culprit(arguments) or (None, error)
+        kind = TypeError if isinstance(cause, TypeError) else ValueError
+        raise kind(cause if name is None else f"argument {name!r}: {cause}")
+
+    def _culprit(self, arguments: dict[str, Any]) -> tuple[str, Exception] | None:
+        """The first argument that cannot be stored by itself, and why."""
+        for name, value in arguments.items():
+            struct = msgspec.defstruct("Arguments", [(name, self._types[name])])
+            decode = partial(_decode_as_dict, _values.decoder(struct))
             try:
-                body = encode(sent)
-                received = decode(body)
-            except (TypeError, ValueError, msgspec.ValidationError) as error:
-                errors.append(error)
-                continue
-            if received == sent or not (altered := _values.alteration(sent, received)):
-                return body
-            errors.append(TypeError(f"{altered}; annotate it with its exact type, or convert it"))
-        raise errors[1]
+                _values.encode_exactly({name: value}, decode, struct)
+            except (TypeError, ValueError, *_UNSTORABLE) as error:
+                return name, error
+        return None
+
+    def _decode_stored(self, body: bytes) -> dict[str, Any]:
+        try:
+            return self._decode(body)
+        except msgspec.DecodeError as error:
+            raise DecodeError(f"the job's arguments do not fit {self._task}: {error}") from None
 
     def _decode(self, body: bytes) -> dict[str, Any]:
         fields = msgspec.structs.asdict(self._decode_fields(body))
@@ -96,34 +139,73 @@ class Signature:
             return fields
         return {name: value for name, value in fields.items() if value is not msgspec.UNSET}
 
+    def _by_name(self, arguments: dict[str, Any]) -> Call:
+        if self._all_by_name:
+            return (), arguments
+        bound = self._signature.bind_partial()
+        bound.arguments.update(arguments)
+        bound.apply_defaults()
+        return bound.args, bound.kwargs
+
     @cached_property
     def _decode_fields(self) -> Callable[[bytes], Any]:
         try:
-            fields = [self._field(each) for each in self._parameters.values()]
-            # An unknown field comes from a newer producer, and dropping it would be a wrong call.
-            return _values.decoder(
-                msgspec.defstruct("Arguments", fields, kw_only=True, forbid_unknown_fields=True)
-            )
+            return _values.decoder(self._struct)
         except (NameError, TypeError) as error:
             raise TypeError(
                 f"the parameters of the task {self._task} cannot be stored: {error}"
             ) from None
 
-    def _field(self, parameter: Parameter) -> Any:
-        kind = self._resolved(parameter.annotation)
-        if parameter.kind is Parameter.VAR_POSITIONAL:
-            return parameter.name, tuple[kind, ...], msgspec.UNSET  # type: ignore[valid-type]
-        if parameter.kind is Parameter.VAR_KEYWORD:
-            return parameter.name, dict[str, kind], msgspec.UNSET  # type: ignore[valid-type]
-        if parameter.default is Parameter.empty:
-            return parameter.name, kind
-        # Left out of the job, so that the function's own default applies.
-        return parameter.name, kind, msgspec.UNSET
+    @cached_property
+    def _struct(self) -> Any:
+        # What is optional is left out of the job, so that the function's own default applies.
+        fields: list[Any] = [
+            (name, kind) if self._is_required(name) else (name, kind, msgspec.UNSET)
+            for name, kind in self._types.items()
+        ]
+        # An unknown field comes from a newer producer, and dropping it would be a wrong call.
+        return msgspec.defstruct("Arguments", fields, kw_only=True, forbid_unknown_fields=True)
+
+    def _is_required(self, name: str) -> bool:
+        parameter = self._parameters[name]
+        return parameter.default is Parameter.empty and parameter.kind not in _STARRED
+
+    @cached_property
+    def _types(self) -> dict[str, Any]:
+        return self._read_types()
+
+    def _read_types(self) -> dict[str, Any]:
+        types: dict[str, Any] = {}
+        for name, parameter in _read_signature(self._function).parameters.items():
+            kind = self._parameter_type(parameter.annotation)
+            if parameter.kind is Parameter.VAR_POSITIONAL:
+                kind = tuple[kind, ...]  # type: ignore[valid-type]
+            elif parameter.kind is Parameter.VAR_KEYWORD:
+                kind = dict[str, kind]  # type: ignore[valid-type]
+            types[name] = kind
+        return types
+
+    def _parameter_type(self, annotation: Any) -> Any:
+        return self._resolved(annotation)
+
+    @cached_property
+    def _result_type(self) -> Any:
+        with suppress(NameError, TypeError):
+            kind = self._resolved(_read_signature(self._function).return_annotation)
+            _values.decoder(kind)
+            return Any if kind is type(None) else kind
+        return Any
+
+    @cached_property
+    def _decode_result(self) -> Callable[[bytes | msgspec.Raw], Any]:
+        return _values.decoder(self._result_type)
 
     def _resolved(self, annotation: Any) -> Any:
         if annotation is Parameter.empty:
             return Any
-        namespace = getattr(inspect.unwrap(self._function), "__globals__", {})
+        *_, inner = layers(self._function)
+        module = sys.modules.get(getattr(inner, "__module__", ""))
+        namespace = getattr(inner, "__globals__", vars(module) if module else {})
         holder: Any = SimpleNamespace(__annotations__={"value": annotation})
         try:
             return get_type_hints(holder, namespace, include_extras=True)["value"]
@@ -131,3 +213,135 @@ class Signature:
             raise TypeError(
                 f"{error}; a task's types must exist at run time, at the top level of its module"
             ) from None
+
+
+class DecoratedSignature(Signature):
+    """Any parameter may be left out, since a decorator may supply it."""
+
+    def __init__(self, task: str, function: Callable[..., Any]) -> None:
+        super().__init__(task, function)
+        self._has_optional = True
+        self._starred = {p.kind: p.name for p in self._parameters.values() if p.kind in _STARRED}
+        self._positional = [p.name for p in self._parameters.values() if p.kind in _BY_POSITION]
+        self._keywords = {p.name for p in self._parameters.values() if p.kind in _BY_NAME}
+        self._outer = _own_signature(function)
+        self._own_positional: list[str] = []
+        """The positional parameters of the outermost wrapper that names any."""
+        for wrapper in layers(function):
+            if not hasattr(wrapper, "__wrapped__"):
+                continue
+            own = _own_signature(wrapper).parameters.values()
+            if not self._own_positional:
+                self._own_positional = [each.name for each in own if each.kind in _BY_POSITION]
+            # A wrapper may also take a keyword out of `**kwargs`, by a name in its code.
+            constants = getattr(getattr(wrapper, "__code__", None), "co_consts", ())
+            named = {each for each in constants if isinstance(each, str) and each.isidentifier()}
+            named |= {each.name for each in own if each.kind in _BY_NAME}
+            self._keywords |= named - self._parameters.keys()
+
+    def check_takes_nothing(self) -> None:
+        self._outer.bind()
+
+    def decode_call(self, job: Record[Any]) -> Call:
+        arguments = self._decode_stored(job.raw)
+        if (header := job.headers.get(POSITIONAL_HEADER)) is None:
+            return self._by_name(arguments)
+        names = header.split(",") if header else []
+        if not arguments.keys() >= set(names) or self._were_reordered(names, arguments):
+            return self._by_name(arguments)
+        args = [arguments.pop(name) for name in names]
+        args += arguments.pop(self._starred.get(Parameter.VAR_POSITIONAL, ""), ())
+        more = arguments.pop(self._starred.get(Parameter.VAR_KEYWORD, ""), {})
+        return tuple(args), arguments | more
+
+    @property
+    def result_decoder(self) -> Callable[[bytes | msgspec.Raw], Any]:
+        def decode(body: bytes | msgspec.Raw) -> Any:
+            # A decorator may return something else than the function inside it.
+            with suppress(msgspec.ValidationError):
+                return self._decode_result(body)
+            return _values.decoder(Any)(body)
+
+        return decode
+
+    def _were_reordered(self, names: list[str], arguments: dict[str, Any]) -> bool:
+        """Whether a whole call was stored for parameters that have since changed places."""
+        required = {name for name in self._parameters if Signature._is_required(self, name)}
+        is_whole = bool(required) and required <= arguments.keys() <= self._parameters.keys()
+        return is_whole and names != self._positional[: len(names)]
+
+    def _encode_call(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[bytes, dict[str, str]]:
+        self._outer.bind(*args, **kwargs)
+        keywords = {name: value for name, value in kwargs.items() if name in self._keywords}
+        if others := {name: value for name, value in kwargs.items() if name not in keywords}:
+            if Parameter.VAR_KEYWORD not in self._starred:
+                raise TypeError(
+                    f"got an unexpected keyword argument {next(iter(others))!r}; if a decorator "
+                    "takes it, name it among the wrapper's parameters"
+                )
+            keywords[self._starred[Parameter.VAR_KEYWORD]] = others
+        # Nothing tells which parameters a decorator supplies, and so which types the positional
+        # arguments have. The best guess is the one under which they arrive as they were sent.
+        fitting, errors = [], []
+        for names in self._namings(len(args), kwargs):
+            arguments = dict(zip(names, args, strict=False)) | keywords
+            if surplus := args[len(names) :]:
+                arguments[self._starred[Parameter.VAR_POSITIONAL]] = surplus
+            try:
+                body = self._encode(arguments)
+            except TypeError as error:
+                errors.append(error)
+                continue
+            fitting.append((body, {POSITIONAL_HEADER: ",".join(names)}))
+            if self._is_whole(names, args, kwargs) or self._arrives_unconverted(arguments, body):
+                return fitting[-1]
+        if fitting:
+            return fitting[0]
+        raise errors[0] if errors else TypeError("too many positional arguments")
+
+    def _namings(self, count: int, kwargs: dict[str, Any]) -> Iterator[list[str]]:
+        """The parameters that `count` positional arguments may be meant for, likeliest first."""
+        taken = kwargs.keys() & self._keywords
+        takes_any = Parameter.VAR_POSITIONAL in self._starred
+        for head in dict.fromkeys([(), tuple(self._own_positional[:count])]):
+            rest = [name for name in self._positional if name not in taken and name not in head]
+            needed = count - len(head)
+            for supplied in range(len(rest) + 1 if needed else 1):
+                if takes_any or supplied + needed <= len(rest):
+                    yield [*head, *rest[supplied : supplied + needed]]
+
+    def _is_whole(self, names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether the function inside takes the call as it is, with these names."""
+        with suppress(TypeError):
+            self._signature.bind(*args, **kwargs)
+            return names == self._positional[: len(names)]
+        return False
+
+    def _arrives_unconverted(self, arguments: dict[str, Any], body: bytes) -> bool:
+        return all(repr(arguments[name]) == repr(each) for name, each in self._decode(body).items())
+
+    def _is_required(self, name: str) -> bool:
+        return False
+
+    def _read_types(self) -> dict[str, Any]:
+        return dict.fromkeys([*self._own_positional, *self._keywords], Any) | super()._read_types()
+
+    def _parameter_type(self, annotation: Any) -> Any:
+        """A type that no job can hold, such as a connection's, is the decorator's to supply."""
+        with suppress(NameError, TypeError):
+            if _values.can_hold(kind := self._resolved(annotation)):
+                return kind
+        return Any
+
+
+def _own_signature(wrapper: Callable[..., Any]) -> inspect.Signature:
+    """What the wrapper itself takes. One that is written in C may not say."""
+    with suppress(TypeError, ValueError):
+        return _read_signature(wrapper, follow_wrapped=False)
+    return inspect.signature(lambda *args, **kwargs: None)
+
+
+def _decode_as_dict(decode: Callable[[bytes], Any], body: bytes) -> dict[str, Any]:
+    return msgspec.structs.asdict(decode(body))

@@ -16,7 +16,7 @@ from stowq.tasks._context import OutgoingJob
 from stowq.tasks._ids import QUEUE_NAME, Place, Stamped, new_nonce
 from stowq.tasks._job import Job
 from stowq.tasks._rates import parse_rate
-from stowq.tasks._signature import Signature
+from stowq.tasks._signature import signature_of
 from stowq.tasks._status import place_at
 from stowq.tasks._storage import NONCE_HEADER, OWN_HEADERS, TASK_HEADER
 
@@ -72,7 +72,8 @@ class Enqueuer(Generic[P, R]):
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         """Check the arguments and store a job. It is on disk when this returns."""
-        body, headers = self._task._signature.encode_arguments(args, kwargs), dict(self._headers)
+        body, shape = self._task._signature.encode_call(args, kwargs)
+        headers = self._headers | shape
         with self._hooks(headers):
             if self._outbox is not None:
                 return self._to_outbox([self._item(body, headers)])[0]
@@ -84,7 +85,8 @@ class Enqueuer(Generic[P, R]):
 
     async def enqueue_async(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         """`enqueue` without blocking the loop."""
-        body, headers = self._task._signature.encode_arguments(args, kwargs), dict(self._headers)
+        body, shape = self._task._signature.encode_call(args, kwargs)
+        headers = self._headers | shape
         queue = await self._task._app._storage.queue_async(self._queue)
         with self._hooks(headers):
             if self._outbox is not None:
@@ -100,7 +102,7 @@ class Enqueuer(Generic[P, R]):
         bodies, headers = self._bodies(calls), dict(self._headers)
         with self._hooks(headers, len(bodies)):
             nonce = headers[NONCE_HEADER] = new_nonce()
-            items = [self._item(body, headers) for body in bodies]
+            items = [self._item(body, headers | shape) for body, shape in bodies]
             if self._outbox is not None:
                 return self._to_outbox(items)
             queue = self._task._app._storage.queue(self._queue)
@@ -112,19 +114,19 @@ class Enqueuer(Generic[P, R]):
         queue = await self._task._app._storage.queue_async(self._queue)
         with self._hooks(headers, len(bodies)):
             nonce = headers[NONCE_HEADER] = new_nonce()
-            items = [self._item(body, headers) for body in bodies]
+            items = [self._item(body, headers | shape) for body, shape in bodies]
             if self._outbox is not None:
                 return await self._to_outbox_async(items)
             positions = await queue.enqueue_many_async(items, atomic=False)
             return await self._stored_async(positions, nonce)
 
-    def _bodies(self, calls: Iterable[tuple[Any, ...]]) -> list[Raw]:
+    def _bodies(self, calls: Iterable[tuple[Any, ...]]) -> list[tuple[Raw, dict[str, str]]]:
         listed = list(calls)
         if not all(isinstance(call, tuple) for call in listed):
             raise TypeError("enqueue_many takes a tuple of arguments for each job: [(1,), (2,)]")
         if self._dedup_id is not None and len(listed) > 1:
             raise ValueError("one dedup_id cannot serve several jobs: enqueue them one by one")
-        return [self._task._signature.encode_arguments(call, {}) for call in listed]
+        return [self._task._signature.encode_call(call, {}) for call in listed]
 
     def _hooks(
         self, headers: dict[str, str], count: int | None = None
@@ -205,7 +207,7 @@ class Task(Enqueuer[P, R]):
         self._rate = None if rate_limit is None else parse_rate(rate_limit)
         self._attempts = retry.attempts
         self._is_async = inspect.iscoroutinefunction(function)
-        self._signature = Signature(name, function)
+        self._signature = signature_of(name, function)
         super().__init__(self, self.queue)
 
     def using(

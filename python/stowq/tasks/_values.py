@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import datetime
 from pathlib import PurePath
 from typing import Any
 
 import msgspec
 
+from stowq import _lossless
 from stowq._codec import _from_plain, _is_model, _to_plain
 
 _BINARY = (bytes, bytearray, memoryview)
@@ -70,6 +71,53 @@ def decoder(kind: Any) -> Callable[[bytes | msgspec.Raw], Any]:
     return msgspec.msgpack.Decoder(kind, dec_hook=_decode_other).decode
 
 
+def can_hold(kind: Any) -> bool:
+    """Whether any value arrives as `kind`. Raises `TypeError` for a union that is ambiguous."""
+    options = _lossless.alternatives(_lossless.type_info(kind))
+    classes = [each.cls for each in options if isinstance(each, msgspec.inspect.CustomType)]
+    decoder(kind)
+    return all(
+        _is_model(each) or issubclass(each, PurePath) or _lossless.base_of(each) for each in classes
+    )
+
+
+def encode_exactly(sent: Any, decode: Callable[[bytes], Any], kind: Any) -> bytes:
+    """Bytes that `decode` turns back into `sent`, or into its equal of the type `kind`."""
+    with suppress(TypeError):
+        return _first_faithful(sent, decode)
+    return _first_faithful(_lossless.converted(sent, _lossless.type_info(kind)), decode)
+
+
+def encode_loosely(value: Any) -> bytes:
+    """Bytes with all of the value's data, which may come back as plainer types."""
+    with suppress(TypeError, ValueError):
+        return encode(value)
+    return encode(_lossless.converted(value, _lossless.ANY, any_array=True))
+
+
+def _first_faithful(sent: Any, decode: Callable[[bytes], Any]) -> bytes:
+    """The first encoding that brings `sent` back. Else it raises the plainest one's error."""
+    errors: list[Exception] = []
+    for encoding in (encode_with_offsets, encode, encode_by_fields):
+        try:
+            body = encoding(sent)
+            received = decode(body)
+        except (TypeError, ValueError, msgspec.ValidationError) as error:
+            errors.append(error)
+            continue
+        if _equal(sent, received) or not (altered := alteration(sent, received)):
+            return body
+        errors.append(TypeError(f"{altered}; annotate it with its exact type, or convert it"))
+    raise errors[1] if isinstance(errors[1], UnicodeError) else TypeError(errors[1])
+
+
+def _equal(sent: Any, received: Any) -> bool:
+    try:
+        return bool(received == sent)
+    except ValueError:  # an array compares item by item
+        return False
+
+
 def alteration(sent: Any, received: Any) -> str | None:
     """How `received` has lost something of `sent`, if it has.
 
@@ -106,8 +154,10 @@ def alteration(sent: Any, received: Any) -> str | None:
     if isinstance(sent, PurePath) and isinstance(received, PurePath):
         return alteration(str(sent), str(received))
     if kind is not type(received):
+        if _lossless.base_of(type(received)) is kind:  # such as a Timestamp for a datetime
+            return alteration(sent, _lossless.built_in(received))
         return f"a {kind.__name__} would arrive as a {type(received).__name__}"
-    if names := _field_names(kind):
+    if names := _lossless.field_names(kind):
         return _first((getattr(sent, name), getattr(received, name)) for name in names)
     if isinstance(sent, datetime) and sent.tzinfo and received.tzinfo:
         # A time in an hour that repeats equals none in another zone.
@@ -122,12 +172,3 @@ def _differ(sent: Any, received: Any) -> bool:
 
 def _first(pairs: Any) -> str | None:
     return next(filter(None, (alteration(*pair) for pair in pairs)), None)
-
-
-def _field_names(kind: Any) -> list[str]:
-    if dataclasses.is_dataclass(kind):
-        return [field.name for field in dataclasses.fields(kind)]
-    if _is_model(kind):
-        return list(kind.model_fields)
-    attributes = [field.name for field in getattr(kind, "__attrs_attrs__", ())]
-    return attributes or list(getattr(kind, "__struct_fields__", ()))
