@@ -67,10 +67,11 @@ def serve(tmp_path, new_receiver):
 
 
 @pytest.fixture
-def certificate(tmp_path):
-    """The paths of a self-signed certificate for 127.0.0.1, and of its key."""
+def certificate(tmp_path, request):
+    """The paths of a self-signed certificate, by default for 127.0.0.1, and of its key."""
     cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
-    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
-    names = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", cert, "-keyout", key]
-    subprocess.run([needs.program("openssl"), *request.split(), *names], check=True)
+    subjects = getattr(request, "param", "IP:127.0.0.1")
+    command = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    names = ["-addext", f"subjectAltName={subjects}", "-out", cert, "-keyout", key]
+    subprocess.run([needs.program("openssl"), *command.split(), *names], check=True)
     return cert, key

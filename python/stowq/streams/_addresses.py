@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import suppress
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
+from urllib.parse import quote
 
 from yarl import URL
 
@@ -20,6 +22,9 @@ _REFUSED = {
 }
 # IPv6 addresses whose last 32 bits are an IPv4 address: mapped, compatible, and NAT64's two.
 _CARRIERS = [ip_network(n) for n in ("::ffff:0:0/96", "::/96", "64:ff9b::/96", "64:ff9b:1::/48")]
+_PARTS = re.compile(r"[^/]*//(?:(?P<login>[^/?#]*)@)?[^/?#]*(?P<target>[^#]*)")
+# What RFC 3986 allows in no path or query, and a percent sign that starts no escape.
+_NEEDS_ESCAPE = re.compile(r"[^A-Za-z0-9._~!$&'()*+,;=:@/?\[\]%-]|%(?![0-9A-Fa-f]{2})")
 
 
 def objection(address: str) -> str | None:
@@ -58,3 +63,26 @@ def checked_url(text: str) -> str:
     if problem:
         raise ValueError(problem)
     return text
+
+
+def request_url(text: str) -> URL:
+    """The checked URL `text` without its login, and with its path and query as they are written.
+
+    A signature covers those exact characters, and `URL(text)` would tidy them.
+    """
+    target = _NEEDS_ESCAPE.sub(lambda found: quote(found[0]), _parts(text)["target"])
+    origin = URL(text).origin()
+    # All of it goes as the path, since an empty query would lose its question mark.
+    path = target if target.startswith("/") else f"/{target}"
+    return URL.build(scheme=origin.scheme, authority=origin.raw_authority, path=path, encoded=True)
+
+
+def login_of(text: str) -> str | None:
+    """The login in the checked URL `text`, as it is written."""
+    return _parts(text)["login"]
+
+
+def _parts(text: str) -> re.Match[str]:
+    parts = _PARTS.match(text)
+    assert parts, "a URL with a host has two slashes"
+    return parts

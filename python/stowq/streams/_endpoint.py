@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import math
 import os
 import socket
@@ -14,13 +15,13 @@ from datetime import UTC
 from email.utils import parsedate_to_datetime
 from http.client import responses
 from typing import Any, NamedTuple
+from urllib.parse import unquote_to_bytes
 
 import aiohttp
 from multidict import CIMultiDict
-from yarl import URL
 
 from stowq._native import __version__
-from stowq.streams._addresses import objection
+from stowq.streams._addresses import login_of, objection, request_url
 from stowq.streams._settings import RelaySettings
 from stowq.streams._signatures import Signer
 
@@ -42,15 +43,15 @@ class Endpoint:
     """Has its own connections, so that no other endpoint can use them up."""
 
     def __init__(self, settings: RelaySettings) -> None:
-        url = URL(settings.endpoint_url)
-        self._url = url.with_user(None)
+        self._url = request_url(settings.endpoint_url)
         self._method = settings.http_method
         self._timeout_ms = settings.timeout_ms
         self._signer = Signer(settings.signing_secret)
         self._headers = CIMultiDict({"User-Agent": f"stowq/{__version__}"})
-        if url.user or url.password:
-            login = f"{url.user or ''}:{url.password or ''}"
-            self._headers["Authorization"] = f"Basic {b64encode(login.encode()).decode()}"
+        user, _, password = (login_of(settings.endpoint_url) or "").partition(":")
+        if user or password:
+            login = unquote_to_bytes(f"{user}:{password}")
+            self._headers["Authorization"] = f"Basic {b64encode(login).decode()}"
         self._headers.update(settings.headers)
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(
@@ -65,7 +66,10 @@ class Endpoint:
         )
 
     async def send(self, delivery_id: str, body: bytes, own: Mapping[str, str]) -> Setback | None:
-        """None means success. The relay's configured headers win over the message's `own`."""
+        """None means success. The relay's configured headers win over the message's `own`.
+
+        Raises `OSError` if this process has no descriptor to spare, which is no failed attempt.
+        """
         now = str(int(time.time()))
         headers = CIMultiDict(own)
         headers.update(self._headers)
@@ -80,6 +84,9 @@ class Endpoint:
         except TimeoutError:
             return Setback(f"no answer in {self._timeout_ms} ms")
         except (aiohttp.ClientError, OSError, ValueError) as error:
+            if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+                advice = "no descriptor is left for a connection: raise `ulimit -n`"
+                raise OSError(error.errno, advice) from None
             return Setback(_described(error))
         try:
             if not reply.content.is_eof():

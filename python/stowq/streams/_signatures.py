@@ -26,9 +26,10 @@ def new_secret() -> str:
 
 
 def standard_key(secret: str) -> bytes:
-    """The key in a Standard Webhooks secret."""
+    """The key in a Standard Webhooks secret. Many senders leave out the padding."""
+    text = secret.removeprefix(_PREFIX).rstrip("=")
     try:
-        key = b64decode(secret.removeprefix(_PREFIX), validate=True)
+        key = b64decode(text + "=" * (-len(text) % 4), validate=True)
     except ValueError:
         key = b""
     if len(key) < 16:

@@ -8,10 +8,10 @@ from typing import Any, Self
 from msgspec.structs import asdict
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
-from yarl import URL
 
 from stowq._errors import Corrupt
 from stowq._native import DeadLetter, Record
+from stowq.streams._addresses import login_of
 from stowq.streams._admin.forms import HIDDEN
 from stowq.streams._settings import Backoff, OnDead, RelaySettings, Scheme, Start, StreamSettings
 
@@ -21,8 +21,8 @@ class Answer(BaseModel):
 
 
 def without_login(url: str) -> str:
-    parsed = URL(url)
-    return str(parsed.with_user(HIDDEN).with_password(None)) if "@" in parsed.raw_authority else url
+    login = login_of(url)
+    return url if login is None else url.replace(f"//{login}@", f"//{HIDDEN}@", 1)
 
 
 class RelayDetails(Answer):
