@@ -134,9 +134,10 @@ def test_a_topic_is_filled_steered_and_configured_as_a_whole(path):
         assert sh("put", path, "second", "--key", "k", "--positions").out[0] == str(partition)
         with orders.consumer():
             assert len(sh("pause", path, "--topic", "orders", "--json").json["paused"]) == 2
-        assert sh("get", path).out == ""
+        assert sh("get", path, "--group", "billing").out == ""
         sh("resume", path)
-        assert sorted(sh("get", path).lines) == ["first", "needle", "other", "second"]
+        got = sh("get", path, "--group", "billing").lines
+        assert sorted(got) == ["first", "needle", "other", "second"]
         sh("configure", path, "--topic", "orders", "--max-items", 50, "--max-age", "1h")
     with stowq.Bus(path) as bus:
         options = bus.topic("orders").options

@@ -3,6 +3,9 @@
 The copy is not of one moment, so the order keeps it whole. Settings and cron marks go before the
 queues: whatever they speak of was stored earlier. Results go after: a job's result is stored
 before its ack. So in the copy a job may run again, but none is lost and none lacks its result.
+
+Streams and relays can be deleted, so their settings are read before and after, and the copy has
+those that were there throughout.
 """
 
 from __future__ import annotations
@@ -10,24 +13,38 @@ from __future__ import annotations
 import os
 import shutil
 import sqlite3
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+
+from msgspec.structs import replace
 
 import stowq
 from stowq import _native
-from stowq._disk import sync_path
+from stowq._disk import (
+    RESERVE,
+    check_file_system,
+    disk_errors,
+    make_subfolder,
+    replace_durably,
+    sync_path,
+)
+from stowq._errors import Error
 from stowq._operations import databases
 from stowq._operations.kinds import (
     MARKERS,
     Kind,
-    hand_over,
+    copy_file,
     local_root,
     loose_files,
+    make_like,
     queue_directories,
 )
 from stowq._operations.progress import Advance, in_turn
-from stowq._operations.settings import promised_queues
+from stowq._operations.settings import Listing
+from stowq.streams import _catalog
 
+_TRUST = "STOWQ_TRUST_FILESYSTEM"
 _RESULTS = "results.sqlite3"
 _UNFINISHED = "unfinished-backup"
 
@@ -35,7 +52,8 @@ _UNFINISHED = "unfinished-backup"
 def backup(location: str, destination: Path, advance: Advance) -> tuple[int, int]:
     """Returns how many files and bytes the copy has. A failure leaves none of it behind."""
     root, kind = local_root(location, "backup")
-    promised_queues(root, kind)  # refuses settings that are damaged, or of a newer format
+    check_file_system(root)
+    Listing(root, kind)  # refuses settings that are damaged, or of a newer format
     destination = destination.resolve()
     if destination.is_relative_to(root):
         raise ValueError(f"{destination} is inside the directory that is to be copied")
@@ -43,14 +61,13 @@ def backup(location: str, destination: Path, advance: Advance) -> tuple[int, int
     # A file system of its own is never quite empty.
     if existed and set(os.listdir(destination)) - {"lost+found"}:
         raise ValueError(f"{destination} is not empty: name a new directory for the copy")
-    destination.parent.mkdir(parents=True, exist_ok=True)
     # Staged one level down, so that a copy that was cut short cannot be taken for a whole one.
     stage = destination / _UNFINISHED
-    destination.mkdir(mode=0o700, exist_ok=True)
     try:
-        destination.chmod(root.stat().st_mode & 0o7777)
-        _copy(root, kind, stage, advance)
-        hand_over(root, destination, stage, *stage.rglob("*"))
+        with disk_errors(destination):
+            make_like(destination, root)
+            make_subfolder(stage, durable=False)
+            _copy(root, kind, stage, advance)
         sizes = _synced_sizes(stage)
     except BaseException:
         shutil.rmtree(stage, ignore_errors=True)
@@ -69,21 +86,44 @@ def backup(location: str, destination: Path, advance: Advance) -> tuple[int, int
 def _copy(root: Path, kind: Kind, stage: Path, advance: Advance) -> None:
     def place(path: Path) -> Path:
         target = stage / path.relative_to(root)
-        target.parent.mkdir(parents=True, exist_ok=True)
+        make_subfolder(target.parent, durable=False)
         return target
 
+    streams = _catalog.read(root) if kind == "streams" else None
     for path in loose_files(root, kind):
         if path.suffix == databases.SUFFIX:
             if path != root / _RESULTS:
                 databases.copy(path, place(path))
         elif not path.name.endswith(databases.SIDE_FILES):
             with suppress(FileNotFoundError):  # the draft of a file that has since been replaced
-                shutil.copy2(path, place(path))
-    for queue, within in in_turn(queue_directories(root, kind), advance):
-        _native.backup(str(queue), str(place(queue)), within)
+                copy_file(path, place(path))
+    listing = Listing(root, kind)
+    for queue, within in in_turn(listing.present, advance):
+        make_subfolder(copy := stage / queue.relative_to(root), durable=False)
+        try:
+            _native.backup(str(queue), str(copy), within)
+        except (Error, OSError):
+            if queue not in listing.deleted_since():
+                raise
+            shutil.rmtree(copy)
+    if streams is not None:
+        _keep_lasting_streams(stage, streams, _catalog.read(root))
     if kind == "tasks" and (root / _RESULTS).exists():
         databases.copy(root / _RESULTS, place(root / _RESULTS))
         _drop_later_results(stage)
+
+
+def _keep_lasting_streams(stage: Path, before: _catalog.Contents, after: _catalog.Contents) -> None:
+    lasting = {}
+    for name, stream in after.streams.items():
+        if name in before.streams and before.streams[name].uid == stream.uid:
+            relays = {n: r for n, r in stream.relays.items() if n in before.streams[name].relays}
+            lasting[name] = replace(stream, relays=relays)
+    for name in {*before.streams, *after.streams, *after.deleted} - lasting.keys():
+        with suppress(FileNotFoundError):
+            shutil.rmtree(stage / "streams" / name)
+    settings = _catalog.encoded(replace(after, streams=lasting, deleted={}))
+    replace_durably(stage / MARKERS["streams"], settings, draft=stage / "draft")
 
 
 def _drop_later_results(stage: Path) -> None:
@@ -93,12 +133,27 @@ def _drop_later_results(stage: Path) -> None:
             return
         ends = {}
         for path in queue_directories(stage, "tasks"):
-            with stowq.Queue(path, create=False) as queue:
+            with _on_any_file_system(), stowq.Queue(path, create=False) as queue:
                 ends[path.name] = queue._locate("latest")
+            (path / RESERVE).unlink(missing_ok=True)
         for (name,) in results.execute("SELECT DISTINCT queue FROM results").fetchall():
             results.execute(
                 "DELETE FROM results WHERE queue = ? AND position >= ?", (name, ends.get(name, 0))
             )
+
+
+@contextmanager
+def _on_any_file_system() -> Iterator[None]:
+    """A backup may well go to another machine's disk, and no other process has the copy open."""
+    given = os.environ.get(_TRUST)
+    os.environ[_TRUST] = "1"
+    try:
+        yield
+    finally:
+        if given is None:
+            del os.environ[_TRUST]
+        else:
+            os.environ[_TRUST] = given
 
 
 def _synced_sizes(stage: Path) -> list[int]:

@@ -56,8 +56,13 @@ def oldest_first(
     lanes: Sequence[Lane], states: Sequence[State], start: int, limit: int
 ) -> list[Sighting]:
     """The first `limit` sightings of several lanes together."""
-    streams = [sightings(lane, states, start) for lane in lanes]
-    return list(islice(merge(*streams, key=lambda each: each.record.timestamp), limit))
+    first: list[Sighting] = []
+    # One lane at a time, so that one queue at a time is open.
+    for lane in lanes:
+        with lane.unless_deleted():
+            found = merge(first, sightings(lane, states, start), key=lambda s: s.record.timestamp)
+            first = list(islice(found, limit))
+    return first
 
 
 def waiting_before(lane: Lane, end: int) -> int:

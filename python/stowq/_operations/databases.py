@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import os
-import shutil
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from stowq._errors import Corrupt, StorageError
+from stowq._disk import make_subfolder, open_file, share
+from stowq._errors import Corrupt, DiskFull, StorageError
+from stowq._operations.kinds import copy_file
 
 SUFFIX = ".sqlite3"
 SIDE_FILES = ("-wal", "-shm", "-journal")
@@ -18,17 +19,25 @@ _BUSY_SECONDS = 30
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
-def _reading(path: Path) -> closing[sqlite3.Connection]:
+@contextmanager
+def _reading(path: Path) -> Iterator[sqlite3.Connection]:
     # Read-only leaves a log as it is, but would make one and leave it behind if there were none.
     mode = "ro" if Path(f"{path}-wal").exists() else "rw"
     uri = f"{path.absolute().as_uri()}?mode={mode}"
-    return closing(sqlite3.connect(uri, uri=True, timeout=_BUSY_SECONDS))
+    with closing(sqlite3.connect(uri, uri=True, timeout=_BUSY_SECONDS)) as database:
+        # The first read makes the side files, which a worker of another user may need meanwhile.
+        database.execute("PRAGMA schema_version")
+        for end in SIDE_FILES:
+            share(f"{path}{end}")
+        yield database
 
 
-def _translated(path: Path, error: sqlite3.Error) -> Corrupt | StorageError:
+def _translated(path: Path, error: sqlite3.Error) -> Corrupt | DiskFull | StorageError:
     code = getattr(error, "sqlite_errorcode", 0) & 0xFF
     if code in _DAMAGE:
         return Corrupt(f"{path} is damaged ({error}): run `stowq repair`")
+    if code == sqlite3.SQLITE_FULL:
+        return DiskFull(f"the disk has no room for a copy of {path}")
     advice = ": stop what uses it" if code == sqlite3.SQLITE_BUSY else ""
     return StorageError(f"{path}: {error}{advice}")
 
@@ -47,12 +56,16 @@ def damage(path: Path) -> str | None:
 
 def copy(path: Path, destination: Path) -> None:
     """A snapshot of one moment, which holds up no writer."""
-    destination.touch(path.stat().st_mode & 0o777, exist_ok=False)
+    _make_empty(destination)
     try:
         with _reading(path) as source, closing(sqlite3.connect(destination)) as target:
             source.backup(target)
     except sqlite3.Error as error:
         raise _translated(path, error) from None
+
+
+def _make_empty(path: Path) -> None:
+    os.close(open_file(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL))
 
 
 def salvage(path: Path, aside: Path) -> dict[str, int]:
@@ -62,12 +75,12 @@ def salvage(path: Path, aside: Path) -> dict[str, int]:
     its owner makes a new one.
     """
     originals = [each for end in ("", *SIDE_FILES) if (each := Path(f"{path}{end}")).exists()]
-    aside.mkdir(parents=True, exist_ok=True)
+    make_subfolder(aside)
     for original in originals:
-        shutil.copy2(original, aside)
+        copy_file(original, aside / original.name)
     fresh = path.with_suffix(".salvaged")
     fresh.unlink(missing_ok=True)
-    fresh.touch(path.stat().st_mode & 0o777)
+    _make_empty(fresh)
     try:
         with closing(sqlite3.connect(path, 0)) as old, closing(sqlite3.connect(fresh)) as new:
             # Fails at the first read if any other process has the file open.
@@ -82,8 +95,6 @@ def salvage(path: Path, aside: Path) -> dict[str, int]:
     for end in SIDE_FILES:
         Path(f"{path}{end}").unlink(missing_ok=True)
     if saved:
-        with suppress(PermissionError):
-            os.chown(fresh, path.stat().st_uid, path.stat().st_gid)
         fresh.replace(path)
     else:
         fresh.unlink()

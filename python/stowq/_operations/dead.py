@@ -124,15 +124,17 @@ def causes(letters: Iterable[Dead]) -> list[Cause]:
 def scan(store: Store, lanes: Sequence[Lane]) -> Iterator[Dead]:
     """Every dead letter of `lanes`."""
     for lane in lanes:
-        for letter in lane.queue.dead_letters(lane.group):
-            yield _described(store, lane, letter)
+        with lane.unless_deleted():
+            for letter in lane.queue.dead_letters(lane.group):
+                yield _described(store, lane, letter)
 
 
 def at(store: Store, lane: Lane, position: int) -> Dead | None:
     """The dead letter at `position`, if there is one."""
-    for letter in lane.queue._dead_letters(lane.group, position, 1):
-        if letter.position == position:
-            return _described(store, lane, letter)
+    with lane.unless_deleted():
+        for letter in lane.queue._dead_letters(lane.group, position, 1):
+            if letter.position == position:
+                return _described(store, lane, letter)
     return None
 
 

@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from stowq._errors import NotFound, Unsupported
 from stowq._native import Item
-from stowq._operations.kinds import Kind
+from stowq._operations.kinds import MARKERS, Kind
 from stowq._operations.store import Store, listed, open_queue
+from stowq._seam.location import remote
+from stowq.streams import _catalog
+from stowq.streams._settings import ORDERED_KEY
 
 T = TypeVar("T")
 
@@ -29,6 +33,21 @@ def kind_at(location: str) -> Kind | None:
             return store.kind
     except NotFound:
         return None
+
+
+def holds_jobs(location: str) -> bool:
+    """Whether `location` is a tasks store, or a queue inside a tasks directory."""
+    kind = kind_at(location)
+    if kind != "queue" or remote(location):
+        return kind == "tasks"
+    return (Path(location).resolve().parent.parent / MARKERS["tasks"]).exists()
+
+
+def ordering_key(location: str, name: str | None) -> str | None:
+    """The key that every message of the stream `name` has, if it is an ordered one."""
+    with Store(location) as store:
+        stream = _catalog.read(Path(store.location)).streams.get(store.one_name(name))
+    return ORDERED_KEY if stream and stream.ordering_required else None
 
 
 @contextmanager

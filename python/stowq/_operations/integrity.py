@@ -3,27 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from stowq import _native
-from stowq._errors import Corrupt
+from stowq._disk import check_file_system, make_subfolder
+from stowq._errors import Corrupt, DiskFull, Error
 from stowq._operations import databases
 from stowq._operations.kinds import (
     ASIDE,
     MARKERS,
     Kind,
-    hand_over,
     local_root,
     loose_files,
+    make_like,
     queue_directories,
 )
 from stowq._operations.progress import Advance, in_turn
-from stowq._operations.settings import promised_queues
+from stowq._operations.settings import Listing
 from stowq._operations.store import short_name
 from stowq._queue import Queue
+
+_MISSING = "the whole queue is missing"
 
 
 @dataclass(frozen=True)
@@ -72,13 +76,22 @@ class Repair:
 def verify(location: str, advance: Advance) -> Verdict:
     """Read everything, and change nothing."""
     root, kind = local_root(location, "verify")
-    verdict = Verdict(kind, damage=_against_settings(root, kind))
-    for queue, within in in_turn(queue_directories(root, kind), advance):
-        found = _native.verify(str(queue), within)
-        verdict.files += found["files"]
-        verdict.bytes += found["bytes"]
-        verdict.messages += found["messages"]
-        verdict.damage += _located(root, queue, found)
+    survey = _Survey(root, kind)
+    verdict, findings = Verdict(kind), {}
+    for queue, within in in_turn(survey.queues, advance):
+        try:
+            findings[queue] = _native.verify(str(queue), within)
+        except (Error, OSError):
+            if queue not in survey.deleted_since():
+                raise
+    deleted = survey.deleted_since()
+    verdict.damage = [each for each in survey.mismatches if root / each.file not in deleted]
+    for queue, found in findings.items():
+        if queue not in deleted:
+            verdict.files += found["files"]
+            verdict.bytes += found["bytes"]
+            verdict.messages += found["messages"]
+            verdict.damage += _located(root, queue, found)
     for path in loose_files(root, kind):
         if path.suffix in (databases.SUFFIX, ".json"):
             verdict.files += 1
@@ -93,8 +106,34 @@ def repair(location: str, aside: Path | None, done: Repair, advance: Advance) ->
     aside = (aside or root / ASIDE / f"{datetime.now(UTC):%Y%m%dT%H%M%S.%fZ}").resolve()
     if aside.exists() and any(aside.iterdir()):
         raise ValueError(f"{aside} is not empty: name a new directory for the damaged originals")
-    mismatches = _against_settings(root, kind)
-    for queue, within in in_turn(queue_directories(root, kind), advance):
+    check_file_system(root)
+    survey = _Survey(root, kind)
+    with _made_for_now(aside, root):
+        _repair(root, kind, survey, aside, done, advance)
+
+
+@contextmanager
+def _made_for_now(aside: Path, root: Path) -> Iterator[None]:
+    """`aside`, as private as `root`. The folders that were made for it go if they stay empty."""
+    missing = [folder for folder in (aside, *aside.parents) if not folder.exists()]
+    try:
+        # A full disk must not keep a repair from finding that there is nothing to do.
+        with suppress(DiskFull):
+            if aside.is_relative_to(root):
+                make_subfolder(aside)
+            else:
+                make_like(aside, root)
+        yield
+    finally:
+        with suppress(OSError):
+            for folder in missing:
+                folder.rmdir()
+
+
+def _repair(
+    root: Path, kind: Kind, survey: _Survey, aside: Path, done: Repair, advance: Advance
+) -> None:
+    for queue, within in in_turn(survey.queues, advance):
         relative = queue.relative_to(root)
         outcome = _native.repair(str(queue), str(aside / relative), within)
         name = _name(root, queue)
@@ -112,13 +151,13 @@ def repair(location: str, aside: Path | None, done: Repair, advance: Advance) ->
         done.notes.append(f"{damage.file}: saved {rows or 'nothing'}; any other rows are gone.")
         done.aside = aside
         done.kept_aside.append(damage.file)
-    for damage in mismatches:
+    for damage in survey.mismatches:
         done.damage.append(damage)
         if damage.queue is None:
             done.remaining.append(damage)
         else:
-            Queue(made := root / damage.file).close()
-            hand_over(root, made.parent, made, *made.iterdir())
+            make_subfolder(root / damage.file)
+            Queue(root / damage.file).close()
             done.notes.append(f"{damage.queue}: made anew; all its messages and groups are gone.")
 
 
@@ -132,18 +171,26 @@ def _located(root: Path, queue: Path, found: Mapping[str, Any]) -> Iterator[Dama
         yield Damage(**{**each, "file": file, "queue": _name(root, queue)})
 
 
-def _against_settings(root: Path, kind: Kind) -> list[Damage]:
-    """A settings file that cannot be read, or else each queue that it names and that is gone."""
-    try:
-        promised = promised_queues(root, kind)
-    except Corrupt as error:
-        return [Damage(MARKERS[kind], str(error))]
-    present = set(queue_directories(root, kind))
-    return [
-        Damage(queue.relative_to(root).as_posix(), "the whole queue is missing", _name(root, queue))
-        for queue in promised
-        if queue not in present
-    ]
+class _Survey:
+    """A directory's queues, held against its settings, even if those cannot be read."""
+
+    def __init__(self, root: Path, kind: Kind) -> None:
+        self._listing: Listing | None = None
+        try:
+            self._listing = listing = Listing(root, kind)
+        except Corrupt as error:
+            self.queues = queue_directories(root, kind)
+            self.mismatches = [Damage(MARKERS[kind], str(error))]
+            return
+        self.queues, present = listing.present, set(listing.present)
+        self.mismatches = [
+            Damage(each.relative_to(root).as_posix(), _MISSING, _name(root, each))
+            for each in listing.promised
+            if each not in present
+        ]
+
+    def deleted_since(self) -> set[Path]:
+        return self._listing.deleted_since() if self._listing else set()
 
 
 def _damaged_databases(root: Path, kind: Kind) -> list[Damage]:

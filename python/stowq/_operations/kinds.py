@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import os
+import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
+from stowq._disk import RESERVE, disk_errors, open_file
 from stowq._errors import NotFound, Unsupported
 from stowq._seam.location import remote, shown
 from stowq._seam.queue import Record
@@ -89,22 +92,48 @@ def loose_files(root: Path, kind: Kind) -> Iterator[Path]:
         return
     folders = [root]
     while folders:
-        for path in sorted(folders.pop().iterdir()):
+        try:
+            entries = sorted((folder := folders.pop()).iterdir())
+        except FileNotFoundError:
+            if folder == root:
+                raise
+            continue  # deleted meanwhile
+        for path in entries:
             if path.is_file():
-                yield path
+                if path.name != RESERVE:
+                    yield path
             elif path.is_dir() and path not in (root / _TRANSIENT, root / ASIDE):
                 queue_depth = len(path.relative_to(root).parts) > _HOMES[kind][1]
                 if not queue_depth and not _is_queue(path):
                     folders.append(path)
 
 
-def hand_over(root: Path, *made: Path) -> None:
-    """Under sudo, give what was `made` to the owner of `root`, whose workers must write there."""
-    if os.geteuid() == 0:
-        owner = root.stat()
-        for path in made:
-            with suppress(PermissionError):  # a file system that has no owners
-                os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)
+def make_like(folder: Path, root: Path) -> None:
+    """Make `folder`, or take an empty one, for copies of `root`'s files: open to the same users."""
+    with disk_errors(folder):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(0o700, exist_ok=True)
+    wanted = root.stat()
+    # Only root can give a folder away, and some file systems have no owners.
+    for owner in (wanted.st_uid, -1):
+        with suppress(PermissionError):
+            os.chown(folder, owner, wanted.st_gid)
+            break
+    if folder.stat().st_gid == wanted.st_gid:
+        shutil.copystat(root, folder)  # With its access control list.
+    else:
+        folder.chmod(stat.S_IMODE(wanted.st_mode) & ~(stat.S_IRWXG | stat.S_ISGID))
+
+
+def copy_file(path: Path, destination: Path) -> None:
+    """The copy is open to those who may write its folder, whoever could read the original."""
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    with (
+        disk_errors(destination),
+        path.open("rb") as source,
+        open(open_file(destination, flags), "wb") as target,
+    ):
+        shutil.copyfileobj(source, target)
 
 
 def task_name(kind: Kind, record: Record[Any]) -> str | None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from stowq._operations.store import DEFAULT_GROUP, Store
+from stowq._operations.store import DEFAULT_GROUP, Lane, Store
 from stowq._reports import Stats
 
 _PER_GROUP = ("ready", "delayed", "in_flight", "dead", "dropped", "acked", "dead_lettered")
@@ -34,18 +34,26 @@ class Measure:
 
 
 def measure_queue(store: Store, name: str) -> list[Measure]:
-    """The counts of each group of the queue `name`."""
-    queue = store.queue(name)
-    measures = [Measure(name, group, queue.stats(group)) for group in store.groups(name)]
-    return measures or [Measure(name, None, queue.stats(DEFAULT_GROUP))]
+    """The counts of each group of the queue `name`, or none if it has been deleted."""
+    with store.unless_deleted(name):
+        measures = _of_lanes([Lane(name, group, store) for group in store.groups(name)])
+        return measures or [Measure(name, None, store.queue(name).stats(DEFAULT_GROUP))]
+    return []
+
+
+def _of_lanes(lanes: Sequence[Lane]) -> list[Measure]:
+    measures = []
+    for lane in lanes:
+        with lane.unless_deleted():
+            measures.append(Measure(lane.name, lane.group, lane.queue.stats(lane.group)))
+    return measures
 
 
 def measure(store: Store, wanted: str | None = None, group: str | None = None) -> list[Measure]:
     """The counts of every group, or only of those asked for."""
     if group is None:
         return [each for name in store.names(wanted) for each in measure_queue(store, name)]
-    lanes = store.lanes(wanted, group)
-    return [Measure(lane.name, group, lane.queue.stats(group)) for lane in lanes]
+    return _of_lanes(store.lanes(wanted, group))
 
 
 def survey(store: Store) -> tuple[list[Measure], dict[str, Exception]]:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import os
-import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import stowq
 from stowq._closing import Closing
-from stowq._errors import NotFound
-from stowq._operations.kinds import Kind, kind_of, queue_directories
-from stowq._operations.settings import promised_queues
+from stowq._errors import Error, NotFound
+from stowq._operations.handles import Handles
+from stowq._operations.kinds import Kind, kind_of
+from stowq._operations.settings import Listing
 from stowq._seam.location import remote, shown
 from stowq._seam.queue import Queue
 
@@ -35,7 +36,15 @@ class Lane:
 
     name: str
     group: str
-    queue: Queue[Any]
+    store: Store
+
+    @property
+    def queue(self) -> Queue[Any]:
+        return self.store.queue(self.name)
+
+    def unless_deleted(self) -> AbstractContextManager[None]:
+        """Ends its block quietly if the queue or the group turns out to have been deleted."""
+        return self.store.unless_deleted(self.name, self.group)
 
     @property
     def label(self) -> str:
@@ -58,9 +67,9 @@ class Store(Closing):
         self.noun = {"bus": "topic", "streams": "stream"}.get(self.kind, "queue")
         if not self._remote:
             self.location = os.path.realpath(self.location)
-        self._open: dict[str, Queue[Any]] = {}
-        self._lock = threading.Lock()
+        self._handles = Handles(self.open, bounded=not self._remote)
         self._places: dict[str, str] = {}
+        self._listing: Listing | None = None
         self.refresh()
 
     def _find_kind(self) -> Kind:
@@ -79,12 +88,30 @@ class Store(Closing):
         else:
             # One that is promised but missing stays in the list, and fails when it is opened.
             root = Path(self.location)
-            paths = [*promised_queues(root, self.kind), *queue_directories(root, self.kind)]
+            before, listing = self._listing, Listing(root, self.kind)
+            paths = [*listing.promised, *listing.present]
             places = {path.relative_to(root).as_posix(): str(path) for path in paths}
+            for path in before.deleted_since(listing) if before else ():
+                self.forget(short_name(path.relative_to(root).as_posix()))
+            self._listing = listing
         named = {short_name(relative): place for relative, place in places.items()}
         self._places = {name: named[name] for name in sorted(named, key=_natural_order)}
-        for name in set(self._open) - named.keys():
+        for name in self._handles.names() - named.keys():
             self.forget(name)
+
+    @contextmanager
+    def unless_deleted(self, name: str, group: str | None = None) -> Iterator[None]:
+        """Ends its block quietly at an error, if the queue or its `group` has been deleted."""
+        listing, place = self._listing, self._places.get(name)
+        try:
+            yield
+        except BrokenPipeError:
+            raise
+        except (Error, OSError) as error:
+            if place is None or (listing and Path(place) in listing.deleted_since()):
+                self.forget(name)
+            elif not (group and isinstance(error, NotFound)) or group in self.queue(name).groups:
+                raise
 
     def names(self, wanted: str | None = None) -> list[str]:
         """The queues' names: all of them, or the one `wanted`, or that topic's partitions."""
@@ -108,21 +135,17 @@ class Store(Closing):
 
     def queue(self, name: str) -> Queue[Any]:
         """The shared handle on the queue `name`."""
-        with self._lock:
-            if name not in self._open:
-                self._open[name] = self.open(name)
-            return self._open[name]
+        return self._handles.get(name)
 
     def open(self, name: str, codec: Literal["msgpack", "json"] = "msgpack") -> Queue[Any]:
         """A handle of the caller's own on the queue `name`."""
-        return open_queue(self._places[name], create=False, codec=codec)
+        if (place := self._places.get(name)) is None:
+            raise NotFound(f"{self.shown} no longer has {name!r}")
+        return open_queue(place, create=False, codec=codec)
 
     def forget(self, name: str) -> None:
         """Close the shared handle, so that the next use opens the queue afresh."""
-        with self._lock:
-            queue = self._open.pop(name, None)
-        if queue is not None:
-            queue.close()
+        self._handles.close(name)
 
     def groups(self, name: str) -> list[str]:
         """A queue's groups. Where readers will make the default group, it counts as there."""
@@ -134,11 +157,10 @@ class Store(Closing):
 
     def lanes(self, wanted: str | None = None, group: str | None = None) -> list[Lane]:
         """Every group of every queue, or only those asked for. A mistyped name is an error."""
-        lanes = [
-            Lane(name, each, self.queue(name))
-            for name in self.names(wanted)
-            for each in self.groups(name)
-        ]
+        lanes = []
+        for name in self.names(wanted):
+            with self.unless_deleted(name):
+                lanes += [Lane(name, each, self) for each in self.groups(name)]
         if group is None:
             return lanes
         if chosen := [lane for lane in lanes if lane.group == group]:
@@ -159,7 +181,7 @@ class Store(Closing):
         return self.one_group(self.one_name(wanted), group)[0]
 
     def close(self) -> None:
-        for name in list(self._open):
+        for name in self._handles.names():
             self.forget(name)
 
 

@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 import msgspec
 
 from stowq._codec import RAW
+from stowq._errors import NotFound
 from stowq._native import Item
 from stowq._operations.browse import OnDamage, State, legible, record_fields, sightings
 from stowq._operations.lines import BadLine, Line
 from stowq._operations.payloads import CODECS, parse_json_line, untagged
-from stowq._operations.store import Lane
+from stowq._operations.store import Lane, Store
 from stowq._seam.queue import Queue, Record
 
 _BODIES = ("value", "text", "base64")
@@ -24,27 +25,58 @@ _PART_ITEMS = 1000
 _PART_BYTES = 2**20
 
 
-def export_stored(name: str, queue: Queue[Any], on_damage: OnDamage) -> Iterator[dict[str, Any]]:
-    """A line for every message that the queue has now, settled or not."""
-    end = queue._locate("latest")
-    with queue.replay("earliest") as replay:
+def export_queue(
+    store: Store,
+    name: str,
+    group: str | None,
+    states: Sequence[State] | None,
+    on_damage: OnDamage,
+) -> Iterator[dict[str, Any]]:
+    """A line for each message in one of `states` in any group or in `group`. None is all stored.
+
+    When a group is deleted meanwhile it goes on without it, and when the queue is, it ends.
+    """
+    with store.unless_deleted(name):
+        queue = store.queue(name)
+        start, end = 0, queue._locate("latest")
+        while True:
+            lanes = [Lane(name, g, store) for g in store.groups(name) if group in (None, g)]
+            if lanes and states is not None:
+                lines = _unsettled(lanes, states, start, end, on_damage)
+            elif group is None and (states is None or "ready" in states):
+                lines = _stored(name, queue, start, end, on_damage)
+            else:
+                return
+            try:
+                for fields in lines:
+                    yield fields
+                    start = fields["position"] + 1
+                return
+            except NotFound:
+                if {lane.group for lane in lanes} <= set(store.groups(name)):
+                    raise
+
+
+def _stored(
+    name: str, queue: Queue[Any], start: int, end: int, on_damage: OnDamage
+) -> Iterator[dict[str, Any]]:
+    with queue.replay(start or "earliest") as replay:
         for record in legible(replay, on_damage):
             if record.position >= end:
                 return
             yield record_fields(name, record)
 
 
-def export_unsettled(
-    lanes: Sequence[Lane], states: Sequence[State], on_damage: OnDamage
+def _unsettled(
+    lanes: Sequence[Lane], states: Sequence[State], start: int, end: int, on_damage: OnDamage
 ) -> Iterator[dict[str, Any]]:
     """A line for each message of one queue that is in one of `states` in any of its `lanes`."""
     name, queue = lanes[0].name, lanes[0].queue
-    end = queue._locate("latest")
     # A group's own view has the values that were mended. But it is read state by state, and live
     # workers can move a message past that, so the journal is read beside it.
-    start = end if set(states) == {"dead"} else min(map(_first_unsettled, lanes))
-    with queue.replay(start) as replay:
-        views = [((s.record, s.state) for s in sightings(lane, states)) for lane in lanes]
+    first = end if set(states) == {"dead"} else min(map(_first_unsettled, lanes))
+    with queue.replay(max(start, first)) as replay:
+        views = [((s.record, s.state) for s in sightings(lane, states, start)) for lane in lanes]
         stored = ((record, None) for record in legible(replay, on_damage))
         found: Iterable[tuple[Record[Any], str | None]] = merge(*views, stored, key=_position)
         for position, same in groupby(found, _position):
@@ -147,6 +179,13 @@ def _body(form: str, fields: _Fields) -> tuple[str, bytes]:
         return fields.codec or RAW, b64decode(fields.base64, validate=True)
     except ValueError as error:
         raise ValueError(f'"base64" is not base64: {error}') from None
+
+
+def as_new_jobs(entries: Sequence[Entry]) -> list[Entry]:
+    """Each with an id of its own, or a worker would take it for a repeat of the original."""
+    from stowq.tasks._inspect import as_new_job
+
+    return [entry._replace(item=as_new_job(entry.item)) for entry in entries]
 
 
 def prepare(queue: Queue[Any], entries: Sequence[Entry]) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from datetime import UTC, datetime
@@ -13,7 +14,9 @@ from typing import Any, get_args
 
 import click
 
+from stowq._descriptors import raise_limit
 from stowq._operations.browse import OnDamage, Sighting, State, legible, oldest_first, record_fields
+from stowq._operations.handles import descriptor_budget
 from stowq._operations.kinds import task_name
 from stowq._operations.payloads import one_line, preview
 from stowq._operations.store import Store
@@ -37,6 +40,8 @@ from stowq.cli._terminal import (
 
 _PREVIEW = 200
 _MAILBOX = 64
+_DESCRIPTORS_TO_FOLLOW = 4
+_BETWEEN_ROUNDS = 0.2
 
 
 @click.command(
@@ -134,20 +139,58 @@ def tail(location: str, count: int, follow: bool, as_json: bool, queue_name: str
             place = f"{name}:{record.position}" if name else record.position
             say(f"{cell(record.timestamp)}  {place}  {one_line(record)}")
 
+    raise_limit()
     with passing_damage() as on_damage, Store(location) as store, ExitStack() as stack:
-        ends = {name: store.queue(name)._locate("latest") for name in store.names(queue_name)}
-        newest = [_newest(store, name, count, end, on_damage) for name, end in ends.items()]
-        together = list(merge(*newest, key=lambda named: named[1].timestamp))
-        for name, record in together[max(len(together) - count, 0) :]:
+        ends: dict[str, int] = {}
+        newest: list[tuple[str, Record[Any]]] = []
+        for name in store.names(queue_name):
+            with store.unless_deleted(name):
+                ends[name] = end = store.queue(name)._locate("latest")
+                own = _newest(store, name, count, end, on_damage)
+                together = list(merge(newest, own, key=lambda named: named[1].timestamp))
+                newest = together[max(len(together) - count, 0) :]
+        for name, record in newest:
             show(name, record)
-        if follow:
+        if not follow:
+            return
+        if len(ends) * _DESCRIPTORS_TO_FOLLOW > descriptor_budget():
+            arrivals = _in_rounds(store, ends, on_damage)
+        else:
             replays = {
                 name: stack.enter_context(store.queue(name).replay(end, follow=True))
                 for name, end in ends.items()
             }
-            followed = {name: legible(replay, on_damage) for name, replay in replays.items()}
-            for name, record in _as_they_come(followed):
-                show(name, record)
+            arrivals = _as_they_come(
+                {name: _followed(store, name, each, on_damage) for name, each in replays.items()}
+            )
+        for name, record in arrivals:
+            show(name, record)
+
+
+def _followed(
+    store: Store, name: str, replay: Iterator[Record[Any]], on_damage: OnDamage
+) -> Iterator[Record[Any]]:
+    with store.unless_deleted(name):
+        yield from legible(replay, on_damage)
+
+
+def _in_rounds(
+    store: Store, ends: dict[str, int], on_damage: OnDamage
+) -> Iterator[tuple[str, Record[Any]]]:
+    """New records, from more queues than can be open at once."""
+    while ends:
+        time.sleep(_BETWEEN_ROUNDS)
+        ends, starts = {}, ends
+        for name, start in starts.items():
+            with store.unless_deleted(name):
+                queue = store.queue(name)
+                if (end := queue._locate("latest")) > start:
+                    with queue.replay(start) as replay:
+                        for record in legible(replay, on_damage):
+                            if record.position >= end:
+                                break
+                            yield name, record
+                ends[name] = end
 
 
 def _newest(

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
-from typing import Any, NamedTuple, get_args
+from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
 import click
 
-from stowq import Unsupported
+import stowq
+from stowq import NotFound, Unsupported
 from stowq._operations.browse import waiting_before
 from stowq._operations.measures import measure_queue
 from stowq._operations.store import DEFAULT_GROUP, Lane, Store
@@ -31,6 +33,12 @@ from stowq.cli._terminal import (
     print_table,
     size_text,
 )
+from stowq.streams import _changes, _retention
+from stowq.streams._catalog import Catalog
+from stowq.streams._settings import MAX_RETENTION_HOURS, relay_number
+
+if TYPE_CHECKING:
+    from stowq.bus import Topic
 
 
 class _Unit(NamedTuple):
@@ -115,6 +123,7 @@ def configure(
     changes = {name: given[0] for name, given in options.items() if given}
     with Store(location) as store:
         _check_changeable(store, queue_name, changes)
+        _check_groups(store, queue_name, add_group, remove_group)
         names = store.names(queue_name)
         leaving = store.lanes(queue_name, remove_group) if remove_group is not None else []
         losses = [_loss_of_group(lane) for lane in leaving]
@@ -122,43 +131,104 @@ def configure(
             losses += _losses(store, name, changes)
         if losses:
             confirm("\n".join(losses), yes=yes)
-        if changes and store.kind == "bus":
-            _configure_topic(store, str(queue_name), changes)
+        if store.kind == "bus":
+            _configure_topics(store, names, changes, add_group, leaving)
+        else:
+            # What frees space comes first, for a disk that is full.
+            for lane in leaving:
+                _remove_group(lane)
+            for name in names:
+                _configure_queue(store, name, changes)
+                if add_group is not None:
+                    store.queue(name).add_group(add_group)
         for name in names:
-            if changes and store.kind != "bus":
-                store.queue(name).configure(**changes)
-            if add_group is not None:
-                store.queue(name).add_group(add_group)
-        for lane in leaving:
-            lane.queue.remove_group(lane.group)
-        for name in names:
-            _show(store, name, as_json)
+            with store.unless_deleted(name):
+                _show(store, name, as_json)
 
 
 def _check_changeable(store: Store, queue_name: str | None, changes: dict[str, Any]) -> None:
-    if changes and store.kind == "streams":
-        raise Unsupported("a stream's settings are changed through the server's admin routes")
+    if changes and store.kind == "streams" and not queue_name:
+        raise ValueError("name one stream with --stream")
     if changes and store.kind == "bus":
         if not queue_name or "/" in queue_name:
             raise ValueError("name one whole topic with --topic")
         if changes.keys() - _OF_A_TOPIC.keys():
             raise Unsupported(
-                "a topic takes only --max-items, --max-age, --max-dead and --overflow"
+                "a topic takes only --max-items, --max-age, --max-dead and --overflow; "
+                "--max-age is its retention"
             )
 
 
-def _configure_topic(store: Store, name: str, changes: dict[str, Any]) -> None:
-    from stowq.bus import Bus, Retention
+def _check_groups(
+    store: Store, queue_name: str | None, added: str | None, removed: str | None
+) -> None:
+    if store.kind == "bus" and "/" in (queue_name or "") and (added, removed) != (None, None):
+        raise ValueError("a group reads all partitions: name the whole topic with --topic")
+    if store.kind == "tasks" and removed == DEFAULT_GROUP:
+        raise ValueError(
+            "workers would make the default group again, and run finished jobs a second time: "
+            "`stowq cancel --all` gives up its backlog"
+        )
+    if store.kind == "streams" and added is not None and relay_number(added) is not None:
+        raise ValueError(f"{added} is a relay's name: add a relay through the server")
+
+
+def _configure_queue(store: Store, name: str, changes: dict[str, Any]) -> None:
+    if store.kind == "streams" and "keep" in changes:
+        # A server writes the stream's retention over the queue's `keep`.
+        if (hours := (changes["keep"] or 0) / 3600) > MAX_RETENTION_HOURS:
+            raise ValueError(f"a stream keeps messages for at most {MAX_RETENTION_HOURS:,} hours")
+        _changes.change_stream(Catalog(store.location), name, {"retentionHours": hours})
+    if changes:
+        store.queue(name).configure(**changes)
+    if store.kind == "streams" and "keep" in changes:
+        with stowq.Queue(store.queue(name).path, create=False) as queue:
+            _retention.apply(queue, timedelta(seconds=changes["keep"] or 0))
+
+
+def _remove_group(lane: Lane) -> None:
+    if lane.store.kind == "streams" and (number := relay_number(lane.group)) is not None:
+        # A server would make the group of a relay again, and send it all that is kept.
+        with suppress(NotFound):
+            return _changes.delete_relay(Catalog(lane.store.location), lane.name, number)
+    with lane.unless_deleted():
+        lane.queue.remove_group(lane.group)
+
+
+def _configure_topics(
+    store: Store,
+    names: list[str],
+    changes: dict[str, Any],
+    added: str | None,
+    leaving: list[Lane],
+) -> None:
+    """Through the bus, which knows a group's live members and what retention has dropped."""
+    from stowq.bus import Bus
+
+    removed = {lane.name.partition("/")[0]: lane.group for lane in leaving}
+    for name in dict.fromkeys(each.partition("/")[0] for each in names):
+        if changes or added is not None or name in removed:
+            # One for each topic, since a bus keeps all of its topics open.
+            with Bus(store.location, create=False) as bus:
+                topic = bus.topic(name)
+                if name in removed:
+                    topic.remove_group(removed[name])
+                if changes:
+                    topic.configure(**_topic_settings(topic, changes))
+                if added is not None:
+                    topic.add_group(added)
+
+
+def _topic_settings(topic: Topic[Any], changes: dict[str, Any]) -> dict[str, Any]:
+    from stowq.bus import Retention
 
     settings = {_OF_A_TOPIC[option]: value for option, value in changes.items()}
-    with Bus(store.location, create=False) as bus:
-        topic = bus.topic(name)
-        if "max_age" in changes:
-            count = topic.options.retention.count if topic.options.retention else None
-            bounds = {"count": count, "age": changes["max_age"]}
-            limited = any(bound is not None for bound in bounds.values())
-            settings["retention"] = Retention(**bounds) if limited else None
-        topic.configure(**settings)
+    if "max_age" in changes:
+        count = topic.options.retention.count if topic.options.retention else None
+        bounds = {"count": count, "age": changes["max_age"]}
+        limited = any(bound is not None for bound in bounds.values())
+        settings["retention"] = Retention(**bounds) if limited else None
+    return settings
 
 
 def _show(store: Store, name: str, as_json: bool) -> None:
@@ -177,7 +247,9 @@ def _show(store: Store, name: str, as_json: bool) -> None:
 def _loss_of_group(lane: Lane) -> str:
     stats = lane.queue.stats(lane.group)
     unsettled = counted(stats.ready + stats.delayed + stats.in_flight, "unsettled message")
-    return f"This deletes {lane.label}, with {unsettled} and {counted(stats.dead, 'dead letter')}."
+    is_relay = lane.store.kind == "streams" and relay_number(lane.group) is not None
+    what = f"{lane.label} and its relay" if is_relay else lane.label
+    return f"This deletes {what}, with {unsettled} and {counted(stats.dead, 'dead letter')}."
 
 
 def _losses(store: Store, name: str, changes: dict[str, Any]) -> Iterator[str]:
@@ -190,7 +262,7 @@ def _losses(store: Store, name: str, changes: dict[str, Any]) -> Iterator[str]:
         "max_bytes",
     }
     lanes = store.lanes(name)
-    for lane in lanes or [Lane(name, DEFAULT_GROUP, queue)]:
+    for lane in lanes or [Lane(name, DEFAULT_GROUP, store)]:
         stats = queue.stats(lane.group)
         doomed = {"dead letter": 0, "waiting message": 0}
         if changes.get("max_dead") is not None:
@@ -206,8 +278,8 @@ def _losses(store: Store, name: str, changes: dict[str, Any]) -> Iterator[str]:
     size = measure_queue(store, name)[0].stats.disk_bytes
     if drops and new["max_bytes"] is not None and size > new["max_bytes"]:
         yield f"This drops the oldest messages, up to {size_text(size - new['max_bytes'])} of them."
-    if (keep := changes.get("keep")) is not None and keep < queue.options["keep"]:
-        end = min(queue._locate(_ago(keep)), *(queue._backlog(lane.group)[0] for lane in lanes))
+    if "keep" in changes and (keep := changes["keep"] or 0) < queue.options["keep"]:
+        end = min([queue._locate(_ago(keep)), *(queue._backlog(lane.group)[0] for lane in lanes)])
         if kept := queue._count(0, end):
             yield f"This deletes up to {counted(kept, 'settled message')} kept for replay."
 

@@ -8,7 +8,7 @@ import click
 
 from stowq import NotFound
 from stowq._operations.browse import waiting_before
-from stowq._operations.store import Lane, Store, listed
+from stowq._operations.store import DEFAULT_GROUP, Lane, Store, listed
 from stowq._operations.times import parse_moment
 from stowq._seam.queue import Place
 from stowq.cli._parameters import (
@@ -54,7 +54,8 @@ def cancel(
         else:
             lane = store.one_lane(queue_name, group)
             chosen = [_waiting(lane, position) for position in sorted(set(positions))]
-            confirm(f"This cancels {counted(len(chosen), 'waiting message')} for good.", yes=yes)
+            doomed = counted(len(chosen), "waiting message")
+            confirm(f"This cancels {doomed} for good.{_whose(lane)}", yes=yes)
             missed = [each for each in chosen if not lane.queue.cancel(each, group=lane.group)]
             done = len(chosen) - len(missed)
     report(as_json, f"Cancelled {counted(done, 'message')}.", cancelled=done, missed=missed)
@@ -70,13 +71,19 @@ def _cancel_all(lanes: list[Lane], *, yes: bool) -> int:
     if not (total := sum(map(waiting, lanes))):
         return 0
     doomed = counted(total, "waiting message")
-    confirm(f"This cancels {doomed} for good, and any that come before you answer.", yes=yes)
+    consequence = f"This cancels {doomed} for good, and any that come before you answer."
+    confirm(consequence + _whose(lanes[0]), yes=yes)
     done = 0
     for lane in lanes:
         done += waiting(lane)
         # One write however many wait, where `cancel` would sync for each.
         lane.queue.seek("latest", group=lane.group)
     return done
+
+
+def _whose(lane: Lane) -> str:
+    """The only group need not have been named, and may be an application's."""
+    return "" if lane.group == DEFAULT_GROUP else f" The group is {lane.group}."
 
 
 def _waiting(lane: Lane, position: int) -> int:
@@ -183,7 +190,8 @@ def seek(
         # Fixed now, so that what arrives during the question is not skipped uncounted.
         targets = {lane: lane.queue._locate(to) for lane in lanes}
         if skipped := sum(waiting_before(lane, target) for lane, target in targets.items()):
-            confirm(f"This skips up to {counted(skipped, 'waiting message')}.", yes=yes)
+            doomed = counted(skipped, "waiting message")
+            confirm(f"This skips up to {doomed}.{_whose(lanes[0])}", yes=yes)
         moved = []
         for lane, target in targets.items():
             lane.queue.seek(target, group=lane.group)

@@ -11,6 +11,7 @@ from urllib.parse import quote
 
 import click
 
+from stowq._descriptors import raise_limit
 from stowq._errors import missing_extra
 from stowq.cli._parameters import location_argument
 from stowq.cli._terminal import note, say
@@ -51,6 +52,7 @@ def ui(location: str, host: str, port: int | None) -> None:
         raise click.BadParameter("it is empty", param_hint="--host")
     token = os.environ.get("STOWQ_UI_TOKEN") or secrets.token_urlsafe(24)
     metrics_token = os.environ.get("STOWQ_METRICS_TOKEN") or None
+    raise_limit()
     app = create_app(location, token=token, metrics_token=metrics_token)
     with _listener(host, port) as listener:
         address, port = listener.getsockname()[:2]

@@ -7,23 +7,29 @@ import os
 import select
 import stat
 import sys
-from collections.abc import Iterator, Sequence
+import termios
+from array import array
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import click
 
 from stowq import Corrupt
-from stowq._operations.browse import record_fields
+from stowq._descriptors import raise_limit
+from stowq._operations.browse import OnDamage, record_fields
+from stowq._operations.handles import descriptor_budget
 from stowq._operations.payloads import exact_bytes, one_line
-from stowq._operations.store import Store
+from stowq._operations.sources import Source, sources
+from stowq._operations.store import Store, listed
 from stowq._operations.text import json_text
 from stowq._seam.queue import Message
 from stowq.cli._parameters import group_option, json_option, location_argument, queue_option
-from stowq.cli._terminal import passing_damage
+from stowq.cli._terminal import note, passing_damage
 
 _FILE_BATCH = 1000
-_BATCH_BYTES = 4 * 2**20
+# The wait between looks at what has no descriptor to wake us.
+_POLL_MS = 50
 
 
 @click.command(
@@ -31,7 +37,8 @@ _BATCH_BYTES = 4 * 2**20
 Examples:
   stowq get data/jobs --count 1
   stowq get data/jobs --follow --json | jq .value
-  stowq get data/jobs --count 1 --raw > photo.jpg"""
+  stowq get data/jobs --count 1 --raw > photo.jpg
+  stowq get data/bus --topic orders --group audit"""
 )
 @location_argument
 @click.option("--count", "-n", type=click.IntRange(0), metavar="N", help="Take at most this many.")
@@ -51,7 +58,8 @@ def get(
 ) -> None:
     """Print messages, one a line, and ack each once it is written out.
 
-    Text with control characters is printed as a JSON string. To look without taking, use peek.
+    Text with control characters is printed as a JSON string. To look without taking, use tail.
+    Outside a plain queue it needs --group, and on a bus it joins that group as a member.
     """
     if raw and as_json:
         raise click.UsageError("choose one of --raw and --json")
@@ -68,35 +76,76 @@ def get(
             return f"{json_text(fields)}\n".encode()
         return f"{one_line(message)}\n".encode()
 
-    left = sys.maxsize if count is None else count
-    with passing_damage() as on_damage, Store(location) as store, ExitStack() as stack:
-        output = stack.enter_context(_standard_output())
-        lanes = store.one_group(queue_name, group)
-        readers = [stack.enter_context(lane.queue.reader(lane.group)) for lane in lanes]
-        while left:
-            idle = True
-            for lane, reader in zip(lanes, readers, strict=True):
-                try:
-                    most = min(left, output.batch)
-                    batch = reader.recv_many(most, max_bytes=_BATCH_BYTES, timeout=0)
-                except Corrupt as error:
-                    # Damaged messages become dead letters, but a damaged ledger stays in the way.
-                    if not error.positions:
-                        raise
-                    on_damage(str(error))
-                    idle = False
-                    continue
-                if len(batch):
-                    # On an error the reader closes, which releases the batch free of charge.
-                    output.write(b"".join(rendered(lane.name, each) for each in batch))
-                    batch.ack()
-                    left, idle = left - len(batch), False
-                if not left:
-                    break
-            if idle and not follow:
-                break
-            if idle:
-                output.wait_for_any([reader.fileno() for reader in readers])
+    raise_limit()
+    with passing_damage() as on_damage, Store(location) as store, _standard_output() as output:
+        if group is None and store.kind != "queue":
+            groups = sorted({lane.group for lane in store.lanes(queue_name)})
+            raise ValueError(
+                "get takes messages away from a group, so name one with --group; "
+                f"{store.shown} has {listed(groups)}. `stowq tail` shows messages and takes none"
+            )
+        printer = _Printer(output, rendered, sys.maxsize if count is None else count, on_damage)
+        printer.run(sources(store, queue_name, group), follow=follow)
+
+
+class _Printer:
+    def __init__(
+        self,
+        output: _Output,
+        rendered: Callable[[str, Message[Any]], bytes],
+        count: int,
+        on_damage: OnDamage,
+    ) -> None:
+        self._output = output
+        self._rendered = rendered
+        self._left = count
+        self._on_damage = on_damage
+
+    def run(self, sources: Sequence[Source], *, follow: bool) -> None:
+        if not follow:
+            self._one_by_one(sources, tell=True)
+        elif len(sources) == 1 or sum(each.descriptors for each in sources) <= descriptor_budget():
+            self._together(sources)
+        else:
+            while self._left:
+                self._one_by_one(sources, tell=False)
+                self._output.wait_for_any([None])
+
+    def _one_by_one(self, sources: Sequence[Source], *, tell: bool) -> None:
+        for source in sources:
+            if not self._left:
+                return
+            with source.opened():
+                while self._left and self._print(source, patient=True):
+                    pass
+                if tell and self._left and (others := source.left_to_others()):
+                    note(f"Other members of the group have {listed(others)}.")
+
+    def _together(self, sources: Sequence[Source]) -> None:
+        with ExitStack() as stack:
+            for source in sources:
+                stack.enter_context(source.opened())
+            while self._left:
+                busy = [self._left and self._print(each, patient=False) for each in sources]
+                if not any(busy):
+                    self._output.wait_for_any([each.fileno() for each in sources])
+
+    def _print(self, source: Source, *, patient: bool) -> bool:
+        """Print and settle one batch. False if none was ready."""
+        try:
+            taken = source.take(min(self._left, self._output.batch), patient=patient)
+        except Corrupt as error:
+            # Damaged messages become dead letters, but a damaged ledger stays in the way.
+            if not error.positions:
+                raise
+            self._on_damage(str(error))
+            return True
+        if taken.messages:
+            # On an error the source closes, which releases the batch free of charge.
+            self._output.write(b"".join(self._rendered(*each) for each in taken.messages))
+            taken.settle()
+            self._left -= len(taken.messages)
+        return bool(taken.messages)
 
 
 class _Output:
@@ -106,8 +155,9 @@ class _Output:
     when its reader has taken a message: so `get | head -1` acks one, not a buffer's worth.
     """
 
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, *, is_pipe: bool) -> None:
         self._descriptor = descriptor
+        self._is_pipe = is_pipe
         self._is_file = stat.S_ISREG(os.fstat(descriptor).st_mode)
         self.batch = _FILE_BATCH if self._is_file else 1
 
@@ -119,6 +169,17 @@ class _Output:
             self._wait_until_writable()
         if self._is_file:
             os.fsync(self._descriptor)
+        # A pipe that could not be made small is writable while it still holds the message.
+        while self._is_pipe and self._unread():
+            poll = select.poll()
+            poll.register(self._descriptor, 0)
+            if poll.poll(1) and self._unread():
+                raise BrokenPipeError
+
+    def _unread(self) -> int:
+        count = array("i", [0])
+        fcntl.ioctl(self._descriptor, termios.FIONREAD, count)
+        return count[0]
 
     def _wait_until_writable(self) -> None:
         poll = select.poll()
@@ -127,13 +188,17 @@ class _Output:
         if not events & (select.POLLOUT | select.POLLNVAL):
             raise BrokenPipeError
 
-    def wait_for_any(self, descriptors: Sequence[int]) -> None:
-        """Sleep until one of `descriptors` is readable, or nobody reads the output any more."""
+    def wait_for_any(self, descriptors: Sequence[int | None]) -> None:
+        """Sleep until one of `descriptors` is readable, or nobody reads the output any more.
+
+        None stands for something that has no descriptor, and makes the sleep short.
+        """
         poll = select.poll()
         poll.register(self._descriptor, 0)
         for descriptor in descriptors:
-            poll.register(descriptor, select.POLLIN)
-        if self._descriptor in dict(poll.poll()):
+            if descriptor is not None:
+                poll.register(descriptor, select.POLLIN)
+        if self._descriptor in dict(poll.poll(_POLL_MS if None in descriptors else None)):
             raise BrokenPipeError
 
 
@@ -141,10 +206,12 @@ class _Output:
 def _standard_output() -> Iterator[_Output]:
     descriptor = sys.stdout.fileno()
     with ExitStack() as stack:
+        is_pipe = False
         if sys.platform == "linux" and stat.S_ISFIFO(os.fstat(descriptor).st_mode):
+            is_pipe = True
             size = fcntl.fcntl(descriptor, fcntl.F_GETPIPE_SZ)
             # Refused while the pipe holds more than a page of another program's output.
             with suppress(OSError):
                 fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, 1)
                 stack.callback(fcntl.fcntl, descriptor, fcntl.F_SETPIPE_SZ, size)
-        yield _Output(descriptor)
+        yield _Output(descriptor, is_pipe=is_pipe)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import click
 
 from stowq import Error, Item, TooLarge
-from stowq._operations.destinations import Destination, destination, kind_at
+from stowq._operations.destinations import Destination, destination, kind_at, ordering_key
 from stowq._operations.lines import MAX_LINE, BadLine, Line, read_lines
 from stowq._operations.payloads import CODECS, parse_json_line
 from stowq.cli._parameters import (
@@ -102,6 +102,8 @@ def put(
         raise click.UsageError("--dedup-id names one message: give one VALUE, or --bytes")
     # A relay sends the stored bytes as they are.
     verbatim = kind_at(location) == "streams"
+    if verbatim:
+        key = ordering_key(location, queue_name) or key
     if verbatim and not as_bytes:
         content_type = "application/json" if as_json else "text/plain; charset=utf-8"
         headers = {"content-type": content_type} | {k.lower(): v for k, v in headers.items()}

@@ -5,16 +5,17 @@ from __future__ import annotations
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
-from typing import Any, BinaryIO, get_args
+from functools import partial
+from typing import Any, BinaryIO, TypeAlias, get_args
 
 import click
 
 from stowq import Error, TooLarge, Unsupported
 from stowq._operations import transfer
 from stowq._operations.browse import State
-from stowq._operations.destinations import kind_at
+from stowq._operations.destinations import holds_jobs, kind_at
 from stowq._operations.lines import BadLine, read_lines
 from stowq._operations.store import Store, listed, open_queue
 from stowq._operations.text import json_text
@@ -30,6 +31,9 @@ from stowq.cli._parameters import (
 )
 from stowq.cli._progress import progress_bar
 from stowq.cli._terminal import counted, note, passing_damage, report
+
+# A queue is asked for when it is needed, since there may be more than can be open at once.
+_Target: TypeAlias = Callable[[], Queue[Any]]
 
 
 @click.command(
@@ -66,20 +70,17 @@ def export(
         raise click.UsageError("--all is every stored message, so it takes no --state or --group")
     count = 0
     with passing_damage() as on_damage, Store(location) as store, ExitStack() as stack:
-        names, lanes = store.names(queue_name), store.lanes(queue_name, group)
-        queues = [store.queue(name) for name in names]
-        total = sum(queue._count(0, queue._locate("latest")) for queue in queues)
+        names, total = store.names(queue_name), 0
+        if group is not None:
+            names = [lane.name for lane in store.lanes(queue_name, group)]
+        for name in names:
+            with store.unless_deleted(name):
+                total += store.queue(name)._count(0, store.queue(name)._locate("latest"))
+        wanted = None if everything else states or get_args(State)
         to_terminal = sys.stdout.isatty()
         advance = stack.enter_context(nullcontext() if to_terminal else progress_bar("Exporting"))
-        for name, queue in zip(names, queues, strict=True):
-            lines: Iterator[dict[str, Any]]
-            if own := [lane for lane in lanes if lane.name == name and not everything]:
-                lines = transfer.export_unsettled(own, states or get_args(State), on_damage)
-            elif group is None and (not states or "ready" in states):
-                lines = transfer.export_stored(name, queue, on_damage)
-            else:
-                continue
-            for fields in lines:
+        for name in names:
+            for fields in transfer.export_queue(store, name, group, wanted, on_damage):
                 sys.stdout.buffer.write(f"{json_text(fields)}\n".encode())
                 count += 1
                 if advance:
@@ -119,12 +120,14 @@ def import_(
     """
     try:
         entries = _read(file, encoding)
+        if holds_jobs(location):
+            entries = transfer.as_new_jobs(entries)
         with ExitStack() as stack:
             routes = _routes(stack, location, queue_name, entries)
             writes = [
-                (queue, part, transfer.prepare(queue, part))
-                for queue, own in routes
-                for part in (transfer.parts(queue, own) if in_parts else [own])
+                (target, part, transfer.prepare(target(), part))
+                for target, own in routes
+                for part in (transfer.parts(target(), own) if in_parts else [own])
             ]
             new = _store(writes, timeout)
     except BadLine as error:
@@ -148,7 +151,7 @@ def _read(file: BinaryIO, encoding: str) -> list[Entry]:
 
 def _routes(
     stack: ExitStack, location: str, queue_name: str | None, entries: list[Entry]
-) -> list[tuple[Queue[Any], list[Entry]]]:
+) -> list[tuple[_Target, list[Entry]]]:
     """Each queue that gets lines, with its lines."""
     kind = kind_at(location)
     if kind in (None, "queue") and not queue_name:
@@ -157,26 +160,28 @@ def _routes(
                 f"these lines come from several queues ({listed(sorted(sources))}): import them "
                 "into a bus, tasks or streams directory that has those, or export one with --queue"
             )
-        return [(stack.enter_context(open_queue(location)), entries)]
+        queue = stack.enter_context(open_queue(location))
+        return [(lambda: queue, entries)]
     store = stack.enter_context(Store(location))
     names = store.names(queue_name)
     if queue_name and len(names) == 1:
-        return [(store.queue(names[0]), entries)]
+        return [(partial(store.queue, names[0]), entries)]
     by_name, known = defaultdict(list), set(names)
     for entry in entries:
         if entry.queue not in known:
             problem = f"there is no {entry.queue!r} here" if entry.queue else 'it has no "queue"'
             raise BadLine(entry.number, f"{problem}; choose from {listed(names)} with --queue")
         by_name[entry.queue].append(entry)
-    return [(store.queue(str(name)), own) for name, own in by_name.items()]
+    return [(partial(store.queue, str(name)), own) for name, own in by_name.items()]
 
 
-def _store(writes: Sequence[tuple[Queue[Any], Sequence[Entry], Any]], timeout: float | None) -> int:
+def _store(writes: Sequence[tuple[_Target, Sequence[Entry], Any]], timeout: float | None) -> int:
     """Returns how many messages were new."""
     new = 0
-    for index, (queue, part, prepared) in enumerate(writes):
-        end = queue._locate("latest")
+    for index, (target, part, prepared) in enumerate(writes):
         try:
+            queue = target()
+            end = queue._locate("latest")
             positions = queue._store(prepared, timeout)
         except Error as error:
             advice = " Try --in-parts." if isinstance(error, TooLarge | Unsupported) else ""

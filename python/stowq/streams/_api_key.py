@@ -7,7 +7,7 @@ import re
 import secrets
 from typing import NamedTuple
 
-from stowq._disk import replace_durably
+from stowq._disk import replace_durably, share
 from stowq.streams._catalog import Catalog
 
 VARIABLE = "STOWQ_API_KEY"
@@ -26,15 +26,16 @@ class ApiKey(NamedTuple):
 
 def find_api_key(catalog: Catalog, given: str | None) -> ApiKey:
     """`given`, else the environment's, else the directory's, which is made if it is missing."""
+    path = catalog.root / FILE
+    share(path)
     if given is not None:
         return _checked(given, "api_key")
     if os.environ.get(VARIABLE):
         return _checked(os.environ[VARIABLE], VARIABLE)
-    path = catalog.root / FILE
     with catalog.lock():
         if not path.exists():
             key = f"stowq_{secrets.token_urlsafe(32)}\n"
-            replace_durably(path, key.encode(), draft=catalog.run / "key-draft", private=True)
+            replace_durably(path, key.encode(), draft=catalog.run / "key-draft")
         return _checked(path.read_text("utf-8-sig", errors="replace"), str(path))
 
 

@@ -9,21 +9,35 @@ from __future__ import annotations
 import mmap
 import os
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO, TypeVar
 
 import msgspec
 
-from stowq._disk import make_folders, other_kind, replace_durably
-from stowq._errors import Corrupt, NotFound, Unsupported
-from stowq.streams._files import locked, open_private
+from stowq._disk import (
+    Reserve,
+    check_file_system,
+    make_folders,
+    make_subfolder,
+    other_kind,
+    replace_durably,
+    share,
+)
+from stowq._errors import Corrupt, DiskFull, NotFound, Unsupported
+from stowq.streams._files import locked, open_for_update, try_lock
 from stowq.streams._settings import STREAM_ID, RelaySettings, StreamSettings
+
+T = TypeVar("T")
 
 FORMAT = 1
 _MARKER = "streams.json"
 _REVISION_BYTES = 8
 _SPARE_BYTES = 4096
+# The reserve has this much, and room for the settings several times over.
+_RESERVE_BYTES = 256 * 1024
 
 
 class _Version(msgspec.Struct):
@@ -49,6 +63,10 @@ def relay_of(stream: StreamSettings, config_id: int) -> RelaySettings:
     if config_id not in stream.relays:
         raise NotFound(f"the stream {stream.stream_id!r} has no relay {config_id}")
     return stream.relays[config_id]
+
+
+def encoded(contents: Contents) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(contents)) + b"\n"
 
 
 def read(root: Path) -> Contents:
@@ -80,29 +98,52 @@ class Catalog:
         self.run = self.root / "run"
         if kind := other_kind(self.root, _MARKER):
             raise ValueError(f"{path} holds {kind}; give streams a directory of their own")
-        make_folders(self.run)
+        self._marker = self.root / _MARKER
+        self._reserve = Reserve(self.run)
+        check_file_system(self.root)
+        if not self._marker.exists():
+            make_folders(self.root)
+        make_subfolder(self.run, durable=False)
         with self.lock():
-            self.revision = self._map_revision()
-            """One word that all processes share. It differs once the settings may have changed."""
-            if not (self.root / _MARKER).exists():
+            if not self._marker.exists():
                 self._begin()
+            self.revision = self._with_room(self._map_revision)
+            """One word that all processes share. It differs once the settings may have changed."""
             read(self.root)
+            share(self._marker)
+            share(self.root / "streams")
 
     def _map_revision(self) -> memoryview:
-        with open_private(self.run / "revision") as file:
-            # Written, not truncated to size: a store into a hole is SIGBUS on a full disk.
+        with open_for_update(self.run / "revision") as file:
+            # Written, not truncated to size: on a full tmpfs, even reading a hole is SIGBUS.
             if len(file.read(_REVISION_BYTES)) < _REVISION_BYTES:
                 file.write(bytes(_REVISION_BYTES))
-            return memoryview(mmap.mmap(file.fileno(), _REVISION_BYTES)).cast("Q")
+            mapped = mmap.mmap(file.fileno(), _REVISION_BYTES, access=mmap.ACCESS_READ)
+            return memoryview(mapped).cast("Q")
+
+    def _raise_revision(self) -> None:
+        # Not through the mapping: a store to it is SIGBUS on a full copy-on-write file system.
+        with open_for_update(self.run / "revision") as file:
+            file.write(((self.revision[0] + 1) % 2**64).to_bytes(_REVISION_BYTES, sys.byteorder))
+
+    def _with_room(self, step: Callable[[], T]) -> T:
+        return self._reserve.run(step, self._reserve_bytes())
+
+    def _reserve_bytes(self) -> int:
+        return _RESERVE_BYTES + 4 * self._marker.stat().st_size
+
+    def refill_reserve(self) -> None:
+        """Only under the lock."""
+        self._reserve.fill(self._reserve_bytes())
 
     def _begin(self) -> None:
-        (self.root / "streams").mkdir(exist_ok=True)
+        make_subfolder(self.root / "streams")
         if any((self.root / "streams").iterdir()):
             raise Corrupt(
                 f"{self.root} has streams but no {_MARKER}: restore it from a backup, or write "
                 f'{{"format": {FORMAT}}} to it and create the streams again to keep their messages'
             )
-        self.save(Contents(FORMAT))
+        replace_durably(self._marker, encoded(Contents(FORMAT)), draft=self.run / "draft")
 
     def queue_path(self, stream_id: str) -> Path:
         return self.root / "streams" / stream_id
@@ -110,6 +151,14 @@ class Catalog:
     def run_path(self, uid: str, name: str) -> Path:
         """A transient file that belongs to one stream."""
         return self.run / f"{uid}.{name}"
+
+    def try_lock(self, uid: str, name: str, *, shared: bool = False) -> BinaryIO | None:
+        """One stream's lock file, held until it is closed, or None if that would mean waiting."""
+        path = self.run_path(uid, name)
+        try:
+            return try_lock(path, shared=shared)
+        except DiskFull:
+            return self._with_room(lambda: try_lock(path, shared=shared))
 
     @contextmanager
     def lock(self) -> Iterator[None]:
@@ -128,10 +177,14 @@ class Catalog:
 
     def save(self, contents: Contents) -> None:
         """Only under the lock."""
-        text = msgspec.json.format(msgspec.json.encode(contents)) + b"\n"
-        draft = self.run / "draft"
-        self.revision[0] = (self.revision[0] + 1) % 2**64
-        replace_durably(self.root / _MARKER, text, draft=draft, private=True)
-        # Room for the next change, so that a stream can be deleted when the disk is full.
-        with suppress(OSError), open_private(draft) as spare:
+        text, draft = encoded(contents), self.run / "draft"
+
+        def write() -> None:
+            self._raise_revision()
+            replace_durably(self._marker, text, draft=draft)
+
+        self._with_room(write)
+        # Where a file is written over in place, this room is safe from other programs, which
+        # can take the reserve's as soon as that is spent.
+        with suppress(DiskFull, OSError), open_for_update(draft) as spare:
             spare.write(bytes(len(text) + _SPARE_BYTES))

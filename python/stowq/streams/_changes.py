@@ -2,26 +2,30 @@
 
 Settings never name a queue or a group that does not exist: those are made before the settings are
 saved, and removed after. `tidy` and `purge` finish what a death in between has left.
+
+Settings that were lost, or restored from an older copy, must cost no message. So a queue's longer
+retention wins over theirs, and a relay's group that they do not know waits for a relay.
 """
 
 from __future__ import annotations
 
+import errno
 import secrets
 import shutil
 from collections.abc import Mapping
 from datetime import UTC, datetime
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 import msgspec
 from msgspec.structs import replace
 
-from stowq._disk import sync_path
+from stowq._disk import make_subfolder, sync_path
 from stowq._errors import Error
 from stowq._queue import Queue
 from stowq.streams import _retention
 from stowq.streams._catalog import Catalog, Contents, relay_of
-from stowq.streams._files import try_lock
-from stowq.streams._settings import RelaySettings, StreamSettings, is_relay_group
+from stowq.streams._settings import MAX_RETENTION_HOURS, RelaySettings, StreamSettings, relay_number
 from stowq.streams._signatures import new_secret
 
 Fields = Mapping[str, Any]
@@ -34,8 +38,8 @@ class Conflict(Error):
     """The change does not fit what is there."""
 
 
-def create_stream(catalog: Catalog, fields: Fields) -> StreamSettings:
-    """A queue that is already in the stream's place is adopted with its messages."""
+def create_stream(catalog: Catalog, fields: Fields, *, retention_given: bool) -> StreamSettings:
+    """A queue that is already in the stream's place is adopted with all that it keeps."""
     born = {"uid": secrets.token_hex(8), "createdAt": datetime.now(UTC)}
     stream = msgspec.convert({**fields, **born}, StreamSettings)
     with catalog.editing() as contents:
@@ -45,7 +49,11 @@ def create_stream(catalog: Catalog, fields: Fields) -> StreamSettings:
             if name.lower() == stream.stream_id.lower():
                 state = "is still being deleted" if name in contents.deleted else "exists already"
                 raise Conflict(f"the stream {name!r} {state}")
-        with Queue(catalog.queue_path(stream.stream_id)) as queue:
+        make_subfolder(path := catalog.queue_path(stream.stream_id))
+        with Queue(path) as queue:
+            if not retention_given and _kept_hours(queue) > stream.retention_hours:
+                hours = min(_kept_hours(queue), MAX_RETENTION_HOURS)
+                stream = replace(stream, retention_hours=hours)
             queue.configure(keep=stream.retention)
         _save(catalog, contents, stream)
     return stream
@@ -55,10 +63,15 @@ def change_stream(catalog: Catalog, stream_id: str, fields: Fields) -> StreamSet
     with catalog.editing() as contents:
         before = contents.stream(stream_id)
         stream = msgspec.convert({**msgspec.to_builtins(before), **fields}, StreamSettings)
-        _save(catalog, contents, stream)
-        if stream.retention != before.retention:
-            with _open(catalog, stream) as queue:
+        if "retentionHours" not in fields:
+            _save(catalog, contents, stream)
+            return stream
+        with _open(catalog, stream) as queue:
+            # In this order, no death leaves the queue with the longer retention of the two.
+            if _kept_hours(queue) > stream.retention_hours:
                 queue.configure(keep=stream.retention)
+            _save(catalog, contents, stream)
+            _match(catalog, contents, stream, queue)
     return stream
 
 
@@ -74,16 +87,17 @@ def purge(catalog: Catalog) -> list[str]:
     """Remove the files of deleted streams. Returns the ids of those that are still open."""
     with catalog.editing() as contents:
         _purge(catalog, contents)
+        catalog.refill_reserve()
         return list(contents.deleted)
 
 
 def _purge(catalog: Catalog, contents: Contents) -> None:
     for stream_id, uid in list(contents.deleted.items()):
-        if (unused := try_lock(catalog.run_path(uid, "open"))) is None:
+        if (unused := catalog.try_lock(uid, "open")) is None:
             continue
         with unused:
-            if (path := catalog.queue_path(stream_id)).exists():
-                shutil.rmtree(path)
+            if not _removed(path := catalog.queue_path(stream_id)):
+                continue
             sync_path(path.parent)
             del contents.deleted[stream_id]
             catalog.save(contents)
@@ -91,24 +105,38 @@ def _purge(catalog: Catalog, contents: Contents) -> None:
                 transient.unlink()
 
 
+def _removed(path: Path) -> bool:
+    """False if a command or a program that has the queue open made or deleted a file meanwhile."""
+    try:
+        shutil.rmtree(path)
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENOTEMPTY):
+            raise
+    return not path.exists()
+
+
 def add_relay(catalog: Catalog, stream_id: str, fields: Fields) -> RelaySettings:
     with catalog.editing() as contents:
         stream = contents.stream(stream_id)
         if len(stream.relays) >= MAX_RELAYS:
             raise Conflict(f"the stream {stream_id!r} has {MAX_RELAYS} relays, which is the limit")
-        number = stream.relays_added + 1
-        chosen = {
-            "configId": number,
-            "start": fields["start"] or ("earliest" if number == 1 else "latest"),
-            "signingSecret": fields["signingSecret"] or new_secret(),
-        }
-        relay = msgspec.convert({**fields, **chosen}, RelaySettings)
         with _open(catalog, stream) as queue:
-            _match(queue, stream)
+            stream = _match(catalog, contents, stream, queue)
+            waiting = [n for n in _relay_groups(queue).values() if n > stream.relays_added]
+            number = min(waiting, default=stream.relays_added + 1)
+            chosen = {
+                "configId": number,
+                "start": fields["start"] or ("earliest" if number == 1 else "latest"),
+                "signingSecret": fields["signingSecret"] or new_secret(),
+            }
+            relay = msgspec.convert({**fields, **chosen}, RelaySettings)
+            start: int | Literal["latest"] = "latest"
             if relay.start == "earliest":
-                queue.add_group(relay.group, start=_retention.first_kept(queue, stream.retention))
-            else:
-                queue.add_group(relay.group, start="latest")
+                start = _retention.first_kept(queue, stream.retention)
+            if not waiting:
+                queue.add_group(relay.group, start=start)
+            elif fields["start"]:
+                queue.seek(start, group=relay.group)
         relays = stream.relays | {number: relay}
         _save(catalog, contents, replace(stream, relays=relays, relays_added=number))
     return relay
@@ -128,7 +156,7 @@ def delete_relay(catalog: Catalog, stream_id: str, config_id: int) -> None:
         stream = contents.stream(stream_id)
         group = relay_of(stream, config_id).group
         with _open(catalog, stream) as queue:
-            _match(queue, stream)
+            stream = _match(catalog, contents, stream, queue)
             counts = queue.stats(group)
             stream = replace(
                 stream,
@@ -147,27 +175,50 @@ def tidy(catalog: Catalog, known: StreamSettings, queue: Queue[Any]) -> None:
     with catalog.editing() as contents:
         stream = contents.streams.get(known.stream_id)
         if stream is not None and stream.uid == known.uid:
-            _match(queue, stream)
+            _match(catalog, contents, stream, queue)
 
 
 def _agrees(queue: Queue[Any], stream: StreamSettings) -> bool:
-    present = set(filter(is_relay_group, queue.groups))
-    return present == {relay.group for relay in stream.relays.values()} and _keeps(queue, stream)
+    wanted = {relay.group for relay in stream.relays.values()}
+    return _relay_groups(queue).keys() == wanted and _keeps(queue, stream)
+
+
+def _relay_groups(queue: Queue[Any]) -> dict[str, int]:
+    return {group: n for group in queue.groups if (n := relay_number(group)) is not None}
 
 
 def _keeps(queue: Queue[Any], stream: StreamSettings) -> bool:
     return bool((queue.options["keep"] or 0) == stream.retention.total_seconds())
 
 
-def _match(queue: Queue[Any], stream: StreamSettings) -> None:
-    present = set(filter(is_relay_group, queue.groups))
+def _kept_hours(queue: Queue[Any]) -> float:
+    return float(queue.options["keep"] or 0) / 3600
+
+
+def _match(
+    catalog: Catalog, contents: Contents, stream: StreamSettings, queue: Queue[Any]
+) -> StreamSettings:
+    """Make `queue` and `stream` agree, and return the settings that then hold."""
+    present = _relay_groups(queue)
     wanted = {relay.group for relay in stream.relays.values()}
-    for group in wanted - present:
+    for group in wanted - present.keys():
         queue.add_group(group)
-    for group in present - wanted:
-        queue.remove_group(group)
+    for group in present.keys() - wanted:
+        if present[group] <= stream.relays_added or not _was_used(queue, group):
+            queue.remove_group(group)
     if not _keeps(queue, stream):
+        # More than any stream can have is from a repair that found no options.
+        if stream.retention_hours < _kept_hours(queue) <= MAX_RETENTION_HOURS:
+            stream = replace(stream, retention_hours=_kept_hours(queue))
+            _save(catalog, contents, stream)
         queue.configure(keep=stream.retention)
+    return stream
+
+
+def _was_used(queue: Queue[Any], group: str) -> bool:
+    """False for the group of a relay whose adding was cut short."""
+    stats = queue.stats(group)
+    return any((stats.acked, stats.dead_lettered, stats.delayed, stats.in_flight, stats.paused))
 
 
 def _open(catalog: Catalog, stream: StreamSettings) -> Queue[Any]:

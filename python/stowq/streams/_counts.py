@@ -25,7 +25,7 @@ def read_counts(stream: Stream) -> Counts:
     for number, relay in settings.relays.items():
         with suppress(NotFound):  # Deleted just now.
             relays[number] = queue.stats(relay.group)
-    whole = next(iter(relays.values()), None) or queue.stats(*queue.groups[:1])
+    whole = next(iter(relays.values()), None) or queue.stats()
     return Counts(
         received=whole.enqueued,
         relayed=settings.past_relayed + sum(each.acked for each in relays.values()),

@@ -9,18 +9,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from stowq._disk import OWNER_ONLY
+from stowq._disk import open_file
 
 
-def open_private(path: Path) -> BinaryIO:
+def open_for_update(path: Path) -> BinaryIO:
     """`path` open for update, made if need be, never truncated and never buffered."""
-    return open(os.open(path, os.O_RDWR | os.O_CREAT, OWNER_ONLY), "r+b", buffering=0)
+    return open(open_file(path, os.O_RDWR | os.O_CREAT), "r+b", buffering=0)
 
 
 @contextmanager
 def locked(path: Path) -> Iterator[BinaryIO]:
     """`path`, once no other thread or process has it."""
-    with open_private(path) as file:
+    with open_for_update(path) as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         try:
             yield file
@@ -31,7 +31,7 @@ def locked(path: Path) -> Iterator[BinaryIO]:
 
 def try_lock(path: Path, *, shared: bool = False) -> BinaryIO | None:
     """`path`, locked until it is closed, or None if that would mean waiting."""
-    file = open_private(path)
+    file = open_for_update(path)
     try:
         fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -14,15 +14,13 @@ from stowq.streams._bodies import Bodies
 from stowq.streams._catalog import no_such_stream
 from stowq.streams._ndjson import split_lines
 from stowq.streams._replies import JSON, Refusal, unauthorized
-from stowq.streams._settings import StreamSettings
+from stowq.streams._settings import ORDERED_KEY, StreamSettings
 from stowq.streams._signatures import is_signed
 from stowq.streams._stream import Stream
 from stowq.streams._view import View
 
 Headers = Mapping[bytes, bytes]
 
-ORDERED_KEY = "ordered"
-"""The queue key of the messages that are in order with one another and name no key."""
 MAX_KEY_BYTES = 256
 _MAX_HEADER_BYTES = 1024
 # Room for the longest key on each line of the longest batch.

@@ -16,7 +16,6 @@ from stowq._errors import Corrupt, Error, LeaseLost
 from stowq._native import Message, Record
 from stowq._reader import Reader
 from stowq.streams._endpoint import Endpoint, Setback
-from stowq.streams._files import try_lock
 from stowq.streams._log import Complaints
 from stowq.streams._settings import RelaySettings
 
@@ -55,10 +54,10 @@ class Relay:
         self._vacancy.set()
 
     async def _run(self) -> None:
-        turn_path = self._stream.run_path(self.settings.group)
+        catalog, uid = self._stream.view.catalog, self._stream.settings.uid
         while not self._stopping:
             try:
-                if (turn := try_lock(turn_path)) is None:
+                if (turn := catalog.try_lock(uid, self.settings.group)) is None:
                     await asyncio.sleep(_TAKEOVER_POLL)
                     continue
                 with turn:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import errno
 import gc
-import resource
 import signal
 import socket
 from collections.abc import Callable
@@ -19,11 +18,11 @@ from granian.log import LogLevels
 from granian.server.embed import Server
 from starlette.types import ASGIApp
 
+from stowq import _descriptors
 from stowq._errors import Error
 
 _BACKLOG = 4096
 _MAX_CONNECTIONS = 16_384
-_DESCRIPTORS = 65_536
 _LISTEN_POLL = 0.005
 # Requests that wait for the disk are alive, and no garbage. At Python's own threshold the collector
 # walks them again and again, which takes a fifth of the loop's time.
@@ -53,11 +52,7 @@ def run(
     on_listening: Callable[[], None] = lambda: None,
 ) -> None:
     """Serve until SIGINT or SIGTERM."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _DESCRIPTORS)
-    if 0 <= soft < wanted:
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    _descriptors.raise_limit()
     gc.set_threshold(_NEW_OBJECTS_PER_COLLECTION)
 
     async def serve() -> None:
@@ -71,7 +66,7 @@ def run(
             websockets=False,
             backlog=_BACKLOG,
             # Half of the descriptors are left for the queues and the relays.
-            backpressure=min(_MAX_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2),
+            backpressure=min(_MAX_CONNECTIONS, _descriptors.limit() // 2),
             log_level=LogLevels.error,
             log_dictconfig=_LOGGING,
             ssl_cert=tls[0] if tls else None,

@@ -17,7 +17,10 @@ Start: TypeAlias = Literal["earliest", "latest"]
 
 # Safe as a file name, in a URL and in a shell, and never taken for an option.
 STREAM_ID = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$"
-_RELAY_GROUP = re.compile(r"relay-\d+")
+ORDERED_KEY = "ordered"
+"""The queue key of the messages that are in order with one another and name no key."""
+MAX_RETENTION_HOURS = 24 * 365 * 50
+_RELAY_GROUP = re.compile(r"relay-([0-9]+)")
 _ATTEMPTS = 3
 _BACKOFF_MS = 1000
 
@@ -97,5 +100,7 @@ class StreamSettings(_Stored, frozen=True):
         return timedelta(hours=self.retention_hours)
 
 
-def is_relay_group(name: str) -> bool:
-    return _RELAY_GROUP.fullmatch(name) is not None
+def relay_number(group: str) -> int | None:
+    """The relay whose group is named `group`, or None if that is not a relay's name."""
+    found = _RELAY_GROUP.fullmatch(group)
+    return int(found[1]) if found else None

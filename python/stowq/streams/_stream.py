@@ -8,15 +8,16 @@ import math
 import time
 from collections.abc import Coroutine
 from contextlib import suppress
+from datetime import timedelta
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
+from stowq._disk import share
 from stowq._errors import Closed, DiskFull, Error, Poisoned, TooLarge
 from stowq._queue import Queue
 from stowq._reader import Reader
 from stowq.streams import _changes, _retention
-from stowq.streams._files import try_lock
 from stowq.streams._intake import Intake
 from stowq.streams._log import Complaints
 from stowq.streams._relay import GRACE, Relay
@@ -26,6 +27,9 @@ from stowq.streams._timings import Sums, Timings
 if TYPE_CHECKING:
     from stowq.streams._spans import Spans
     from stowq.streams._view import View
+
+# How long a commit that found the disk full counts as news.
+_FULL_FOR = 2.0
 
 
 class Stream:
@@ -40,7 +44,7 @@ class Stream:
         self.spans: Spans | None = None
         self.problem: str | None = "it is being opened"
         """Why the queue cannot be used. The view keeps opening it again until this is None."""
-        self.last_found_full = -math.inf
+        self._found_full = -math.inf
         self._queue: Queue[Any] | None = None
         self._in_use: BinaryIO | None = None
         self._relays: dict[int, Relay] = {}
@@ -54,12 +58,17 @@ class Stream:
             raise Closed(f"the stream {self.id!r} is unavailable: {self.problem}")
         return self._queue
 
+    @property
+    def lately_found_full(self) -> bool:
+        return time.monotonic() - self._found_full < _FULL_FOR
+
     def run_path(self, name: str) -> Path:
         return self.view.catalog.run_path(self.settings.uid, name)
 
     async def follow(self, settings: StreamSettings) -> None:
         """Act on `settings` from now on."""
         self.settings = settings
+        self.view.allowance.update(settings)
         self._match_relays()
         if settings.otel_endpoint != (self.spans and self.spans.endpoint):
             self._close_spans()
@@ -73,6 +82,9 @@ class Stream:
     async def mend(self) -> None:
         """Open the queue, which also recovers it after a failed sync."""
         await self._close_queue(grace=0)
+        if shortage := self.view.allowance.grant(self.settings):
+            self.problem = shortage
+            return
         try:
             self._queue = await asyncio.to_thread(self._open_queue)
         except (Error, OSError) as error:
@@ -84,11 +96,13 @@ class Stream:
 
     def _open_queue(self) -> Queue[Any]:
         # Under the lock, or the stream could be deleted and another made in its place meanwhile.
-        with self.view.catalog.editing() as contents:
+        catalog = self.view.catalog
+        with catalog.editing() as contents:
             if contents.stream(self.id).uid != self.settings.uid:
                 raise Closed("it was deleted")
-            self._in_use = self._in_use or try_lock(self.run_path("open"), shared=True)
-        return Queue(self.view.catalog.queue_path(self.id), create=False)
+            self._in_use = self._in_use or catalog.try_lock(self.settings.uid, "open", shared=True)
+        share(catalog.queue_path(self.id))
+        return Queue(catalog.queue_path(self.id), create=False)
 
     async def open_reader(self, relay: RelaySettings) -> Reader[Any]:
         def open_reader(queue: Queue[Any]) -> Reader[Any]:
@@ -136,13 +150,14 @@ class Stream:
         if not isinstance(error, TooLarge):
             self._complaints.about(error)
         if isinstance(error, DiskFull):
-            self.last_found_full = time.monotonic()
+            self._found_full = time.monotonic()
         self.notice(error)
 
     def apply_retention(self) -> None:
         """It blocks."""
         _changes.tidy(self.view.catalog, self.settings, self.queue)
-        _retention.apply(self.queue, self.settings.retention)
+        # The queue's own, since `settings` may be out of date.
+        _retention.apply(self.queue, timedelta(seconds=self.queue.options["keep"] or 0))
 
     async def share_timings(self) -> Sums:
         # One at a time, or the answer could lack what another call has taken and not yet added.
@@ -157,6 +172,7 @@ class Stream:
         if self._in_use is not None:
             await self.share_timings()
             self._in_use.close()
+        self.view.allowance.give_back(self.settings)
 
     async def _close_queue(self, grace: float) -> None:
         relays = [relay.task for relay in self._relays.values()]

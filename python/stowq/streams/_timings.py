@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from stowq._errors import DiskFull
 from stowq.streams._files import locked
 
 _LAYOUT = struct.Struct("<QdQd")
@@ -46,7 +47,7 @@ class Timings:
 
     def share(self, own: Sums) -> Sums:
         """Add `own` to the sums of all processes, and return those. It blocks."""
-        with suppress(OSError), locked(self._path) as file:
+        with suppress(DiskFull, OSError), locked(self._path) as file:
             if len(stored := file.read()) == _LAYOUT.size:
                 own = Sums(*(a + b for a, b in zip(own, _LAYOUT.unpack(stored), strict=True)))
             file.seek(0)

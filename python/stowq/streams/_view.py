@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 
 from stowq._errors import Closed, Error
 from stowq.streams import _changes
+from stowq.streams._allowance import Allowance
 from stowq.streams._catalog import Catalog, no_such_stream
 from stowq.streams._log import Complaints
 from stowq.streams._relay import GRACE
@@ -22,6 +23,8 @@ class View:
     def __init__(self, catalog: Catalog) -> None:
         self.catalog = catalog
         self.streams: dict[str, Stream] = {}
+        self.allowance = Allowance(str(catalog.root))
+        self.changes_under_way = 0
         self._revision = catalog.revision
         self._seen = -1
         self._closed = False
@@ -104,8 +107,9 @@ class View:
                 if stream.problem is None:
                     await asyncio.to_thread(stream.apply_retention)
             except Error as error:
-                stream.notice(error)
-                self._complaints.about(error)
+                if self.streams.get(stream.id) is stream:
+                    stream.notice(error)
+                    self._complaints.about(error)
         await asyncio.to_thread(_changes.purge, self.catalog)
 
     async def close(self) -> None:

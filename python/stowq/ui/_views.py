@@ -12,10 +12,11 @@ from stowq._errors import Corrupt, NotFound
 from stowq._operations import dead
 from stowq._operations.browse import legible, sightings
 from stowq._operations.kinds import task_name
-from stowq._operations.measures import survey, totals
+from stowq._operations.measures import measure, survey, totals
 from stowq._operations.payloads import editable_text, one_line, preview
 from stowq._operations.store import Lane, Store
 from stowq._operations.text import shortened, visible
+from stowq._reports import Holding
 from stowq._seam.queue import Record
 from stowq.ui._history import History, Key
 from stowq.ui._requests import Members, One, Page, Scope, Search, Since
@@ -52,14 +53,16 @@ def overview(store: Store, history: History, asked: Since) -> dict[str, Any]:
 
 
 def holdings(store: Store, asked: Scope) -> dict[str, Any]:
-    lanes = store.lanes(asked.queue, asked.group)
-    held = [(lane, run) for lane in lanes for run in lane.queue._holdings(2**31, lane.group)]
+    held: list[tuple[Lane, Holding]] = []
+    for lane in store.lanes(asked.queue, asked.group):
+        with lane.unless_deleted():
+            held += [(lane, run) for run in lane.queue._holdings(2**31, lane.group)]
     held.sort(key=lambda each: each[1].since)
-    rows = [
-        _place(lane) | _summary(store, record) | asdict(run)
-        for lane, run in held[:_MOST_HOLDINGS]
-        if (record := lane.queue._record(run.position, lane.group)) is not None
-    ]
+    rows = []
+    for lane, run in held[:_MOST_HOLDINGS]:
+        with lane.unless_deleted():
+            if (record := lane.queue._record(run.position, lane.group)) is not None:
+                rows.append(_place(lane) | _summary(store, record) | asdict(run))
     return {"holdings": rows, "more": max(len(held) - _MOST_HOLDINGS, 0)}
 
 
@@ -116,8 +119,7 @@ def first_dead(store: Store, asked: Search) -> Iterator[dead.Dead]:
 
 
 def causes(store: Store, asked: Search) -> dict[str, Any]:
-    lanes = store.lanes(asked.queue, asked.group)
-    total = sum(lane.queue.stats(lane.group).dead for lane in lanes)
+    total = sum(each.stats.dead for each in measure(store, asked.queue, asked.group))
     found = dead.causes(first_dead(store, asked))
     return {
         "total": total,

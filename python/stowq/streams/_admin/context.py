@@ -43,6 +43,10 @@ async def changed(
     view: View, change: Callable[Concatenate[Catalog, P], T], /, *args: P.args, **options: P.kwargs
 ) -> T:
     """Make `change`, and return once this process acts on it."""
-    result = await asyncio.to_thread(change, view.catalog, *args, **options)
+    view.changes_under_way += 1
+    try:
+        result = await asyncio.to_thread(change, view.catalog, *args, **options)
+    finally:
+        view.changes_under_way -= 1
     await view.refresh()
     return result

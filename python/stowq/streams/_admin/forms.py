@@ -18,7 +18,7 @@ from yarl import URL
 
 from stowq.streams._addresses import checked_url
 from stowq.streams._api_key import KEY
-from stowq.streams._settings import STREAM_ID, Backoff, OnDead, Scheme, Start
+from stowq.streams._settings import MAX_RETENTION_HOURS, STREAM_ID, Backoff, OnDead, Scheme, Start
 from stowq.streams._signatures import USUAL_HEADERS, standard_key
 
 HIDDEN = "***"
@@ -154,7 +154,7 @@ class StreamChange(_Form):
 
     display_name: Annotated[str, Field(max_length=200)] | None = None
     ordering_required: bool = False
-    retention_hours: float = Field(168, ge=0, le=24 * 365 * 50)
+    retention_hours: float = Field(168, ge=0, le=MAX_RETENTION_HOURS)
     channel_capacity: int = Field(10_000, ge=1, le=1_000_000)
     batch_max_size: int = Field(500, ge=1, le=100_000)
     batch_interval_ms: int = Field(50, ge=0, le=60_000)

@@ -10,9 +10,10 @@ from pathlib import Path
 
 from fastapi import APIRouter, Request
 
+from stowq._errors import DiskFull
 from stowq._native import __version__
 from stowq.streams._admin.answers import Answer
-from stowq.streams._files import open_private
+from stowq.streams._files import open_for_update
 from stowq.streams._replies import Refusal
 from stowq.streams._view import View
 
@@ -22,7 +23,6 @@ router = APIRouter(prefix="/health", tags=["health"])
 _PROBE_EVERY = 0.25
 # With less than this free, a small file can still be written but a queue cannot grow.
 _LEAST_FREE_BYTES = 2**20
-_FULL_FOR = 2.0
 _FULL = "the disk is full"
 
 
@@ -40,8 +40,7 @@ class Readiness:
         self._problem: str | None = None
 
     async def problem(self) -> str | None:
-        since = time.monotonic() - _FULL_FOR
-        if any(stream.last_found_full > since for stream in self._view.streams.values()):
+        if any(stream.lately_found_full for stream in self._view.streams.values()):
             return _FULL
         async with self._probing:
             if time.monotonic() - self._probed > _PROBE_EVERY:
@@ -54,9 +53,11 @@ def _probe(directory: Path) -> str | None:
     try:
         if shutil.disk_usage(directory).free < _LEAST_FREE_BYTES:
             return _FULL
-        with open_private(directory / "probe") as file:
+        with open_for_update(directory / "probe") as file:
             file.write(b"ready\n")
             os.fsync(file.fileno())
+    except DiskFull:
+        return _FULL
     except OSError as error:
         return f"the disk takes no writes: {error.strerror}"
     return None

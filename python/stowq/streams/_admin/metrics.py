@@ -126,7 +126,8 @@ async def show_prometheus_metrics(view: TheView) -> Response:
         try:
             readings[name] = await _read(stream)
         except Error:
-            readings[name] = None
+            if view.streams.get(name) is stream:  # Otherwise it has just been deleted.
+                readings[name] = None
     return Response(generate_latest(_Scrape(readings)), media_type=_PROMETHEUS_TEXT)
 
 

@@ -22,6 +22,8 @@ class SigningSecret(Answer):
 
 @router.post("", status_code=201)
 async def add_relay(stream: TheStream, form: NewRelay) -> RelayId:
+    if shortage := stream.view.allowance.shortage(relays=1):
+        raise Refusal(503, shortage)
     fields = form.everything() | {
         "endpointUrl": _revealed_url(form.endpoint_url, None),
         "headers": _revealed(form.headers, {}),

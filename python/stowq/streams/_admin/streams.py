@@ -10,6 +10,7 @@ from stowq.streams._admin.answers import Answer, StreamDetails
 from stowq.streams._admin.context import TheStream, TheView, changed
 from stowq.streams._admin.forms import NewStream, StreamChange
 from stowq.streams._counts import read_counts
+from stowq.streams._replies import Refusal
 from stowq.streams._stream import Stream
 
 router = APIRouter(prefix="/admin/streams", tags=["streams"])
@@ -30,7 +31,12 @@ class DeletedStream(Answer):
 
 @router.post("", status_code=201)
 async def create_stream(view: TheView, form: NewStream) -> StreamDetails:
-    return StreamDetails.of(await changed(view, _changes.create_stream, form.everything()))
+    if shortage := view.allowance.shortage(streams=1):
+        raise Refusal(503, shortage)
+    given = "retention_hours" in form.model_fields_set
+    return StreamDetails.of(
+        await changed(view, _changes.create_stream, form.everything(), retention_given=given)
+    )
 
 
 @router.get("")
