@@ -179,14 +179,14 @@ def test_a_process_that_no_longer_waits_stops_listening_to_a_busy_worker(app, lo
         eventually(lambda: task.enqueue() and not list(folder.glob("*")))
 
 
-def test_a_full_disk_keeps_a_result_waiting_and_loses_nothing(tmp_path, trail):
+def test_a_result_that_is_larger_than_the_reserve_waits_for_room(tmp_path, trail):
     with disks.tmpfs(tmp_path / "disk", "16m") as disk, stowq.Tasks(disk / "tasks") as app:
 
         @app.task
         def work() -> bytes:
             trail.note("ran")
             trail.wait_at_gate()
-            return bytes(500_000)
+            return bytes(5_000_000)
 
         job = work.enqueue()
         app.on_startup(lambda: log_to(tmp_path / "log"))
@@ -197,7 +197,7 @@ def test_a_full_disk_keeps_a_result_waiting_and_loses_nothing(tmp_path, trail):
             trail.open_gate()
             eventually(lambda: "cannot store results" in (tmp_path / "log").read_text())
             ballast.unlink()
-            assert job.result(DEADLINE) == bytes(500_000)
+            assert job.result(DEADLINE) == bytes(5_000_000)
     assert trail.notes == ["ran"]
 
 

@@ -115,6 +115,10 @@ class Store(Protocol):
         """32 random bytes, made once with the store. They sign the job ids."""
 
     @property
+    def descriptors_per_queue(self) -> int:
+        """The most that a queue and its reader keep open."""
+
+    @property
     def results(self) -> Results: ...
     @property
     def marks(self) -> Marks: ...
@@ -131,6 +135,18 @@ class Store(Protocol):
 
     def queue_names(self) -> list[str]:
         """The queues that exist, sorted."""
+
+    def make_room(self, queue: str, jobs: int, *, most: int | None) -> None:
+        """Before `jobs` more are stored, set aside room for the queue's results, or for `most`.
+
+        Raises `DiskFull` if there is none, since jobs whose results do not fit cannot drain.
+        """
+
+    def fit_room(self, jobs: Mapping[str, int]) -> None:
+        """Keep room for so many results of each of these queues and no more, if there is any."""
+
+    def check_writable(self) -> None:
+        """Raise if this process could not store results."""
 
     def prune(self, now: float) -> None:
         """Delete expired results, and bindings over a day old whose job is settled and has none.

@@ -30,6 +30,8 @@ Starts = list[tuple[float, float, int]]
 
 
 class Store:
+    descriptors_per_queue = 2
+
     def __init__(self, address: Address, create: bool) -> None:
         self._home = Home(address, "tasks", create)
         self._queues: dict[str, Queue[Any]] = {}
@@ -49,6 +51,15 @@ class Store:
 
     def queue_names(self) -> list[str]:
         return [name.removeprefix("queues/") for name in self._home.call(Place.inner_queues)]
+
+    def make_room(self, queue: str, jobs: int, *, most: int | None) -> None:
+        """The server's disk is its own to manage."""
+
+    def fit_room(self, jobs: Mapping[str, int]) -> None:
+        pass
+
+    def check_writable(self) -> None:
+        self.results.get("default", NOWHERE)  # which makes their bucket
 
     def prune(self, now: float) -> None:
         self.results.prune(now)

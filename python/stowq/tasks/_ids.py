@@ -1,4 +1,4 @@
-"""Job ids: QUEUE.PLACE.SIGNATURE, in at most 64 characters.
+"""Job ids: QUEUE.PLACE.SIGNATURE, in fewer than 64 characters.
 
 The place is the job's position and a random nonce, which is also in its headers. A restored
 directory gives its positions out again, and the nonce tells those jobs from the lost ones. A job
@@ -27,12 +27,12 @@ Place: TypeAlias = Stamped | str | int
 QUEUE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 NAME = re.compile(r"[ox][0-9a-f]{24}")
 _ID = re.compile(
-    rf"(?P<queue>{QUEUE_NAME.pattern}|_[0-9a-f]{{10}})\."
+    rf"(?P<queue>{QUEUE_NAME.pattern}|_[0-9a-f]{{8}})\."
     rf"(?:(?P<name>{NAME.pattern})\.|(?P<position>[0-9]{{1,19}})\.(?P<nonce>[0-9a-f]{{12}})?)"
     r"[0-9a-f]{20}"
 )
 # Django's limit. A queue's name that would pass it gives way to a digest.
-_LONGEST = 64
+_LONGEST = 63
 
 
 def job_id(secret: bytes, queue: str, place: Place) -> str:
@@ -91,4 +91,4 @@ def fingerprint(secret: bytes) -> str:
 
 
 def _digest(queue: str) -> str:
-    return f"_{blake2b(queue.encode(), digest_size=5).hexdigest()}"
+    return f"_{blake2b(queue.encode(), digest_size=4).hexdigest()}"

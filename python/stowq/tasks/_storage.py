@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -19,7 +20,10 @@ TASK_HEADER: Final = "task"
 NAME_HEADER: Final = "job"
 """Only on a job that was named before it was stored."""
 NONCE_HEADER: Final = "job-nonce"
-OWN_HEADERS: Final = frozenset({TASK_HEADER, NAME_HEADER, NONCE_HEADER})
+POSITIONAL_HEADER: Final = "job-positional"
+OWN_HEADERS: Final = frozenset({TASK_HEADER, NAME_HEADER, NONCE_HEADER, POSITIONAL_HEADER})
+# Room for results is set aside for this many jobs at a time, and checked at least this often.
+_JOBS_AHEAD, _ROOM_SECONDS = 1000, 1.0
 
 
 def place_of(record: Record[Any]) -> _ids.Place:
@@ -70,6 +74,8 @@ class Storage:
         self._open_store = open_store
         self._opened: dict[None, Store] = {}
         self._queues: dict[str, Queue[Any]] = {}
+        self._room: dict[str, tuple[int, float]] = {}
+        """For each queue: for how many more jobs room was set aside, and until when that counts."""
 
     @property
     def store(self) -> Store:
@@ -96,6 +102,28 @@ class Storage:
 
         return await to_thread(self.queue, name)
 
+    def queue_for(self, name: str, jobs: int) -> Queue[Any]:
+        """The queue in which to store `jobs` jobs, once there is room for their results."""
+        queue = self.queue(name)
+        if not self._takes_room(name, jobs):
+            self._room.pop(name, None)
+            self.store.make_room(name, jobs + _JOBS_AHEAD, most=self._most_results)
+            self._room[name] = _JOBS_AHEAD, time.monotonic() + _ROOM_SECONDS
+        return queue
+
+    async def queue_for_async(self, name: str, jobs: int) -> Queue[Any]:
+        if self._takes_room(name, jobs):
+            return self._queues[name]
+        from asyncio import to_thread
+
+        return await to_thread(self.queue_for, name, jobs)
+
+    def fit_room(self) -> None:
+        """Set aside what the backlogs of the open queues need, and give back the rest."""
+        most = sys.maxsize if self._most_results is None else self._most_results
+        queues = dict(self._queues)
+        self.store.fit_room({name: min(each._backlog()[1], most) for name, each in queues.items()})
+
     def job_id(self, queue: str, place: _ids.Place) -> str:
         return _ids.job_id(self.store.secret, queue, place)
 
@@ -103,10 +131,23 @@ class Storage:
         return self.job_id(queue, place_of(record))
 
     def put_results(self, results: Sequence[Result], *, replace: bool) -> None:
-        if self.keep_results and self.max_results != 0:
+        if self._most_results != 0:
             self.store.results.put(results, replace=replace, keep_newest=self.max_results)
 
     def close(self) -> None:
+        self._room.clear()
         self._queues.clear()
         if store := self._opened.pop(None, None):
             store.close()
+
+    @property
+    def _most_results(self) -> int | None:
+        return self.max_results if self.keep_results else 0
+
+    def _takes_room(self, name: str, jobs: int) -> bool:
+        """Count `jobs` against the room that this process has set aside, if that is enough."""
+        left, until = self._room.get(name, (0, 0.0))
+        if jobs > left or time.monotonic() > until:
+            return False
+        self._room[name] = left - jobs, until
+        return True

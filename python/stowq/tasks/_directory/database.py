@@ -1,65 +1,130 @@
-"""One SQLite file, shared by threads and processes."""
+"""One SQLite file, shared by threads, processes and users."""
 
 from __future__ import annotations
 
 import fcntl
+import os
 import sqlite3
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from stowq._disk import disk_errors, share
 from stowq._errors import Corrupt, DiskFull, Error, StorageError
+from stowq.tasks._directory.files import make_if_missing, open_shared
 from stowq.tasks._directory.forks import ForkSafe
+from stowq.tasks._directory.reserves import Reserves
+
+T = TypeVar("T")
 
 _BUSY_SECONDS = 30
+# On a full disk the log must fit into the reserve, to be copied to the database. And a delete must
+# not log the pages that it frees, as it does where SQLite was built to zero them.
 _SETTINGS = """
     PRAGMA synchronous = {};
     PRAGMA fullfsync = ON;
-    PRAGMA journal_size_limit = 8388608;
+    PRAGMA wal_autocheckpoint = 400;
+    PRAGMA journal_size_limit = 2097152;
+    PRAGMA secure_delete = FAST;
 """
 _LAYOUT = """
     PRAGMA auto_vacuum = INCREMENTAL;
     PRAGMA journal_mode = WAL;
     BEGIN IMMEDIATE; {schema}; PRAGMA user_version = 1; COMMIT;
 """
+_PAGES_PER_SHRINK = 64
+_PROBE_BYTES = 64 * 1024
+
+
+def files_of(database: Path) -> list[Path]:
+    """The database, its log, and the log's index."""
+    return [Path(f"{database}{suffix}") for suffix in ("", "-wal", "-shm")]
 
 
 class Database:
     """Reads have a connection of their own, so that they never wait for a write's sync."""
 
-    def __init__(self, path: Path, schema: str, synced: bool) -> None:
+    def __init__(self, path: Path, schema: str, reserves: Reserves, *, synced: bool) -> None:
+        self.path = path
+        self._reserves = reserves
         self._reading = _Connection(path, schema, synced)
         self._writing = _Connection(path, schema, synced)
 
     def rows(self, query: str, parameters: Sequence[object] = ()) -> list[Any]:
-        with self._reading.use() as connection:
-            return connection.execute(query, parameters).fetchall()
+        def read() -> list[Any]:
+            with self._reading.use() as connection:
+                return connection.execute(query, parameters).fetchall()
 
-    @contextmanager
-    def transaction(self) -> Iterator[sqlite3.Connection]:
-        """A write that is on disk when the block ends."""
-        with self._writing.use() as connection, self._writing.turn(), connection:
-            connection.execute("BEGIN IMMEDIATE")
-            yield connection
+        # Even a read writes when it is the first: it makes the log's index.
+        return read() if self._reading.is_open else self._reserves.run(read)
+
+    def write(
+        self, change: Callable[[sqlite3.Connection], T], *, stores_results: bool = False
+    ) -> T:
+        """Run `change` in a transaction, which is on disk at the return. It may be run again."""
+
+        def commit(connection: sqlite3.Connection) -> T:
+            with connection:
+                connection.execute("BEGIN IMMEDIATE")
+                return change(connection)
+
+        return self._in_turn(commit, stores_results=stores_results)
 
     def shrink(self) -> None:
         """Give free pages back to the file system."""
-        with self._writing.use() as connection, self._writing.turn():
-            connection.executescript("PRAGMA incremental_vacuum")
+        if (pages := self.rows("PRAGMA freelist_count")[0][0]) < _PAGES_PER_SHRINK:
+            return
+        vacuum = f"PRAGMA incremental_vacuum({_PAGES_PER_SHRINK})"
+        for _ in range(0, pages, _PAGES_PER_SHRINK):
+            self._in_turn(lambda connection: connection.executescript(vacuum))
+        self._in_turn(_checkpoint)
 
     def close(self) -> None:
         self._reading.close()
         self._writing.close()
 
+    def _in_turn(
+        self, act: Callable[[sqlite3.Connection], T], *, stores_results: bool = False
+    ) -> T:
+        is_retry = False
+
+        def step() -> T:
+            nonlocal is_retry
+            was_full, is_retry = is_retry, True
+            with self._writing.use() as connection, self._writing.turn():
+                if was_full:
+                    # Then the log starts again from its beginning, and need not grow.
+                    with suppress(sqlite3.OperationalError):
+                        _checkpoint(connection)
+                return act(connection)
+
+        if not self._writing.is_open:
+            self._reserves.run(self._writing.open)
+        return self._reserves.run(step, stores_results=stores_results)
+
+
+def _checkpoint(connection: sqlite3.Connection) -> None:
+    connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+
 
 class _Connection(ForkSafe):
     def __init__(self, path: Path, schema: str, synced: bool) -> None:
         self._path = path
+        self._lock_path = os.fspath(path.parent / "run" / f"{path.stem}.lock")
         self._settings = _SETTINGS.format("FULL" if synced else "OFF")
         self._schema = schema
         self._open: sqlite3.Connection | None = None
         super().__init__()
+
+    @property
+    def is_open(self) -> bool:
+        return self._open is not None
+
+    def open(self) -> None:
+        with self.use():
+            pass
 
     @contextmanager
     def use(self) -> Iterator[sqlite3.Connection]:
@@ -69,14 +134,19 @@ class _Connection(ForkSafe):
                     self._open = self._connect()
                 yield self._open
             except sqlite3.DatabaseError as error:
+                if _code(error) == sqlite3.SQLITE_READONLY:
+                    self._before_fork()  # only a new connection sees rights that were mended
                 raise self._explained(error) from error
 
     @contextmanager
     def turn(self) -> Iterator[None]:
         """Writers line up in the kernel, which is quicker than SQLite's sleeping and retrying."""
-        with open(self._path.parent / "run" / f"{self._path.stem}.lock", "ab", 0) as file:
+        file = open_shared(self._lock_path, os.O_RDONLY)
+        try:
             fcntl.flock(file, fcntl.LOCK_EX)
             yield
+        finally:
+            os.close(file)
 
     def close(self) -> None:
         with self._lock:
@@ -89,6 +159,11 @@ class _Connection(ForkSafe):
             self._open = None
 
     def _connect(self) -> sqlite3.Connection:
+        # SQLite would give its files to their maker alone. And it maps the log's index, so on btrfs
+        # a copy of that on a full disk would be SIGBUS.
+        files = files_of(self._path)
+        for file in files:
+            make_if_missing(file, in_place=file != self._path)
         connection = sqlite3.connect(
             self._path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
         )
@@ -97,17 +172,34 @@ class _Connection(ForkSafe):
             if connection.execute("PRAGMA user_version").fetchall() == [(0,)]:
                 with self.turn():
                     connection.executescript(_LAYOUT.format(schema=self._schema))
+            for file in files:  # a process that closed meanwhile has deleted the last two
+                share(file)
         except BaseException:
             connection.close()
             raise
         return connection
 
     def _explained(self, error: sqlite3.DatabaseError) -> Error:
-        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-        if code == sqlite3.SQLITE_FULL:
+        code = _code(error)
+        may_be_full = code in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
+        if code == sqlite3.SQLITE_FULL or (may_be_full and _is_full(self._path.parent)):
             return DiskFull(f"the disk has no room for {self._path}")
         if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
             damage = Corrupt(f"{self._path} is damaged ({error}): run `stowq repair`")
             damage.file = str(self._path)
             return damage
         return StorageError(f"{self._path} cannot be used: {error}")
+
+
+def _code(error: sqlite3.DatabaseError) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def _is_full(folder: Path) -> bool:
+    """SQLite reports a quota, and a full disk under the log's index, as any other I/O error."""
+    try:
+        with disk_errors(folder), tempfile.TemporaryFile(dir=folder) as probe:
+            probe.write(bytes(_PROBE_BYTES))
+    except OSError as error:
+        return isinstance(error, DiskFull)
+    return False

@@ -11,19 +11,28 @@ from functools import partial
 from hashlib import blake2b
 from pathlib import Path
 
+from stowq.tasks._directory.files import open_shared
 from stowq.tasks._directory.forks import ForkSafe
+from stowq.tasks._directory.reserves import Reserves
 
 _NUMBER = struct.Struct("<d")
 
 
 class Limits(ForkSafe):
-    def __init__(self, folder: Path, clock: Callable[[], float]) -> None:
+    def __init__(self, folder: Path, reserves: Reserves, clock: Callable[[], float]) -> None:
+        self._reserves = reserves
         self._folder = folder
         self._clock = clock
         self._slots: set[int] = set()
         super().__init__()
 
     def take_turn(self, task: str, count: int, period: float) -> float:
+        return self._reserves.run(partial(self._take_turn, task, count, period))
+
+    def take_slot(self, task: str, limit: int) -> Callable[[], object] | None:
+        return self._reserves.run(partial(self._take_slot, task, limit))
+
+    def _take_turn(self, task: str, count: int, period: float) -> float:
         # The file holds an index, and then a ring of the last `count` starts. The index names the
         # oldest, and a start is allowed once that one is a whole period ago.
         with self._lock:
@@ -37,13 +46,14 @@ class Limits(ForkSafe):
                     _write(file, 1 + index, oldest := now)
                 if oldest and oldest + period > now:
                     return oldest + period - now
-                _write(file, 1 + index, now)
+                # The index first: a failure in between must not make this start the oldest.
                 _write(file, 0, (index + 1) % count)
+                _write(file, 1 + index, now)
                 return 0
             finally:
                 os.close(file)
 
-    def take_slot(self, task: str, limit: int) -> Callable[[], object] | None:
+    def _take_slot(self, task: str, limit: int) -> Callable[[], object] | None:
         # A slot is a lock on a file, so the kernel frees it when its holder dies.
         first = random.randrange(limit)
         with self._lock:
@@ -66,7 +76,7 @@ class Limits(ForkSafe):
 
     def _open(self, task: str, suffix: str) -> int:
         name = blake2b(task.encode(), digest_size=12).hexdigest()
-        return os.open(f"{self._folder}/{name}.{suffix}", os.O_RDWR | os.O_CREAT, 0o666)
+        return open_shared(f"{self._folder}/{name}.{suffix}", os.O_RDWR)
 
     def _in_child(self) -> None:
         while self._slots:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import sqlite3
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
+from stowq._errors import DiskFull
 from stowq._seam.tasks import Result
 from stowq.tasks._directory.database import Database
+from stowq.tasks._directory.reserves import Reserves
 from stowq.tasks._directory.watchers import Watchers
 
 _SCHEMA = """
@@ -26,20 +30,24 @@ _SCHEMA = """
 # running job. Old builds of SQLite take 999 parameters.
 _ROWS_PER_INSERT = 249
 # So that a large expiry never keeps workers from storing their results for long.
-_ROWS_PER_DELETE = 5000
+_ROWS_PER_DELETE = 2000
+_EXPIRED = "expires <= ?"
+_SURPLUS = "number <= (SELECT max(number) FROM results) - ?"
 
 
 class Results:
     max_bytes = 64 * 1024 * 1024
 
-    def __init__(self, root: Path, *, synced: bool) -> None:
-        self._database = Database(root / "results.sqlite3", _SCHEMA, synced)
+    def __init__(self, root: Path, reserves: Reserves, *, synced: bool) -> None:
+        self._database = Database(root / "results.sqlite3", _SCHEMA, reserves, synced=synced)
         self._watchers = Watchers(root / "run" / "watchers")
 
     def put(self, results: Sequence[Result], *, replace: bool, keep_newest: int | None) -> None:
         # An update keeps the row's number, so that the numbers count results.
         action = "UPDATE SET expires = excluded.expires, body = excluded.body"
-        with self._database.transaction() as connection:
+        most_deleted = len(results) + _ROWS_PER_DELETE
+
+        def insert(connection: sqlite3.Connection) -> int:
             for start in range(0, len(results), _ROWS_PER_INSERT):
                 rows = results[start : start + _ROWS_PER_INSERT]
                 connection.execute(
@@ -48,11 +56,19 @@ class Results:
                     + f" ON CONFLICT (queue, position) DO {action if replace else 'NOTHING'}",
                     list(chain.from_iterable(rows)),
                 )
-            if keep_newest is not None:
-                connection.execute(
-                    "DELETE FROM results WHERE number <= (SELECT max(number) FROM results) - ?",
-                    [keep_newest],
-                )
+            if keep_newest is None:
+                return 0
+            return _delete(connection, _SURPLUS, keep_newest, most_deleted)
+
+        try:
+            deleted = self._database.write(insert, stores_results=True)
+        except DiskFull:
+            if keep_newest is None:
+                raise
+            self._delete_all(_SURPLUS, keep_newest)  # the limit may just have been lowered
+            deleted = self._database.write(insert, stores_results=True)
+        if keep_newest is not None and deleted == most_deleted:
+            self._delete_all(_SURPLUS, keep_newest)
 
     def get(self, queue: str, position: int) -> Result | None:
         rows = self._database.rows(
@@ -69,14 +85,27 @@ class Results:
         return self._watchers.watch(queue, position, wake)
 
     def prune(self, now: float) -> None:
-        while self._database.rows("SELECT 1 FROM results WHERE expires <= ? LIMIT 1", [now]):
-            with self._database.transaction() as connection:
-                connection.execute(
-                    "DELETE FROM results WHERE number IN "
-                    "(SELECT number FROM results WHERE expires <= ? LIMIT ?)",
-                    [now, _ROWS_PER_DELETE],
-                )
-            self._database.shrink()
+        self._delete_all(_EXPIRED, now)
 
     def close(self) -> None:
         self._database.close()
+
+    def _delete_all(self, condition: str, bound: float) -> None:
+        count = _ROWS_PER_DELETE
+        while self._database.rows(f"SELECT 1 FROM results WHERE {condition} LIMIT 1", [bound]):
+            try:
+                self._database.write(
+                    partial(_delete, condition=condition, bound=bound, count=count)
+                )
+            except DiskFull:
+                # Each page that a delete changes takes room in the log.
+                if not (count := count // 8):
+                    raise
+        self._database.shrink()
+
+
+def _delete(connection: sqlite3.Connection, condition: str, bound: float, count: int) -> int:
+    query = f"SELECT number FROM results WHERE {condition} LIMIT ?"
+    return connection.execute(
+        f"DELETE FROM results WHERE number IN ({query})", [bound, count]
+    ).rowcount

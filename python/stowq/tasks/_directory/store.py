@@ -6,18 +6,24 @@ import json
 import os
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from stowq._disk import make_folders, other_kind, sync_path
-from stowq._errors import Corrupt, NotFound, Unsupported
+from stowq._disk import check_file_system, make_folders, make_subfolder, other_kind, share
+from stowq._errors import Corrupt, NotFound, StorageError, Unsupported
 from stowq._options import Durability
 from stowq._queue import Queue
 from stowq._reader import Reader
+from stowq._seam.tasks import NOWHERE
+from stowq.tasks._directory.database import files_of
+from stowq.tasks._directory.files import make_if_missing
 from stowq.tasks._directory.limits import Limits
 from stowq.tasks._directory.marks import Marks
+from stowq.tasks._directory.reserves import Reserves
 from stowq.tasks._directory.results import Results
 
 if TYPE_CHECKING:
@@ -29,6 +35,8 @@ _SECRET_BYTES = 32
 
 
 class DirectoryStore:
+    descriptors_per_queue = 10
+
     def __init__(
         self,
         path: str,
@@ -40,19 +48,26 @@ class DirectoryStore:
         self._root = Path(path)
         self._durability = durability
         self._queues: dict[str, Queue[Any]] = {}
+        # A store that need not outlive a power cut is a test's, which needs no reserve either.
+        self._lasts = durability == "disk"
+        self._reserves = Reserves(self._root / "run" / "reserves")
+        check_file_system(self._root)
         if not (self._root / _MARKER).exists():
             self._make(create)
         self.secret = read_secret(self._root)
-        (self._root / "run" / "limits").mkdir(parents=True, exist_ok=True)
-        self.results = Results(self._root, synced=durability == "disk")
-        self.marks = Marks(self._root, synced=durability == "disk")
-        self.limits = Limits(self._root / "run" / "limits", clock)
+        self._reserves.run(partial(self._prepare, durable=create and self._lasts))
+        self.results = Results(self._root, self._reserves, synced=self._lasts)
+        self.marks = Marks(self._root, self._reserves, clock, synced=self._lasts)
+        self.limits = Limits(self._root / "run" / "limits", self._reserves, clock)
         self.custody = _Custody(self)
 
     def queue(self, name: str, *, create: bool = True) -> Queue[Any]:
         if name not in self._queues:
+            folder = self._root / "queues" / name
+            if create:
+                make_subfolder(folder, durable=self._lasts)
             opened: Queue[Any] = Queue(
-                self._root / "queues" / name,
+                folder,
                 create=create,
                 durability=self._durability,
                 groups=["default"] if create else [],
@@ -64,6 +79,33 @@ class DirectoryStore:
     def queue_names(self) -> list[str]:
         return sorted(file.parent.name for file in self._root.glob("queues/[!.]*/manifest"))
 
+    def make_room(self, queue: str, jobs: int, *, most: int | None) -> None:
+        if self._lasts:
+            stored = self.queue(queue)
+            jobs += stored._count(0, stored._locate("latest"))
+            self._reserves.require(queue, jobs if most is None else min(jobs, most))
+
+    def fit_room(self, jobs: Mapping[str, int]) -> None:
+        if self._lasts:
+            self._reserves.fit(jobs)
+
+    def check_writable(self) -> None:
+        for path in (
+            self._root,
+            self._root / "run",
+            self._root / "run/limits",
+            *self._written_files(),
+        ):
+            # A lock needs only to be read.
+            rights = os.R_OK if path.suffix == ".lock" else os.R_OK | os.W_OK
+            if not os.access(path, rights, effective_ids=True) and path.exists():
+                raise StorageError(
+                    f"user {os.geteuid()} may not write {path}: run the worker as a user who may "
+                    f"write {self._root}, and give the files in it that directory's owner and "
+                    "rights, as `sudo stowq job show` does"
+                )
+        self.results.get("default", NOWHERE)
+
     def prune(self, now: float) -> None:
         self.results.prune(now)
         self.marks.prune(now, self._is_gone)
@@ -73,6 +115,7 @@ class DirectoryStore:
             self._queues.popitem()[1].close()
         self.results.close()
         self.marks.close()
+        self._reserves.close()
 
     def _is_gone(self, queue: str, position: int) -> bool:
         with suppress(NotFound):
@@ -86,18 +129,27 @@ class DirectoryStore:
             raise ValueError(f"{self._root} holds {kind}: tasks need a directory of their own")
         if not create:
             raise NotFound(f"{self._root} is not a tasks directory")
-        make_folders(self._root / "queues")
-        draft = self._root / f".{secrets.token_hex(8)}"
-        try:
-            content = {"format": _FORMAT, "secret": secrets.token_hex(_SECRET_BYTES)}
-            draft.write_text(json.dumps(content) + "\n")
-            sync_path(draft)
-            # Unlike a rename, a link lets the first of two racing processes win.
-            with suppress(FileExistsError):
-                os.link(draft, self._root / _MARKER)
-        finally:
-            draft.unlink(missing_ok=True)
-        sync_path(self._root)
+        make_folders(self._root)
+        content = {"format": _FORMAT, "secret": secrets.token_hex(_SECRET_BYTES)}
+        make_if_missing(self._root / _MARKER, f"{json.dumps(content)}\n".encode())
+
+    def _prepare(self, *, durable: bool) -> None:
+        """At every open: a process may have died before its sync, or have been of stowq 0.1."""
+        if durable:
+            make_folders(self._root)
+        make_subfolder(self._root / "queues", durable=durable)  # it also syncs the marker's name
+        for folder in ("run", "run/limits", "run/watchers"):
+            make_subfolder(self._root / folder, durable=False)
+        for path in (self._root / _MARKER, *self._written_files()):
+            share(path)
+
+    def _written_files(self) -> list[Path]:
+        databases = [self._root / "results.sqlite3", self._root / "marks.sqlite3"]
+        return [
+            *chain.from_iterable(map(files_of, databases)),
+            *self._root.glob("run/*.lock"),
+            *self._root.glob("run/limits/*"),
+        ]
 
 
 def read_secret(root: Path) -> bytes:

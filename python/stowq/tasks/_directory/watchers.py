@@ -10,10 +10,11 @@ import threading
 import time
 from array import array
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from zlib import crc32
 
+from stowq._disk import make_subfolder, share
 from stowq.tasks._directory.forks import ForkSafe
 
 # A process that no longer waits removes its FIFO after this long, and costs workers nothing.
@@ -52,7 +53,9 @@ class Watchers(ForkSafe):
         [token] = _tokens(queue, [position])
         with self._lock:
             if self._fifo is None:
-                self._open()
+                # With no room or no descriptor for a FIFO, the waiter finds out at its backstop.
+                with suppress(OSError):
+                    self._open()
             wakes = self._wakes.setdefault(token, [])
             wakes.append(wake)
         try:
@@ -68,10 +71,16 @@ class Watchers(ForkSafe):
         # It gets its name only once it is open, since one that nobody reads is taken for litter.
         name = secrets.token_hex(8)
         hidden, path = self._folder / f".{name}", self._folder / name
-        self._folder.mkdir(parents=True, exist_ok=True)
-        os.mkfifo(hidden)
-        self._fifo = os.open(hidden, os.O_RDWR | os.O_NONBLOCK)
-        hidden.rename(path)
+        make_subfolder(self._folder, durable=False)
+        os.mkfifo(hidden, 0o600)
+        with ExitStack() as undo:
+            undo.callback(hidden.unlink)
+            share(hidden)
+            fifo = os.open(hidden, os.O_RDWR | os.O_NONBLOCK)
+            undo.callback(os.close, fifo)
+            hidden.rename(path)
+            undo.pop_all()
+        self._fifo = fifo
         threading.Thread(
             target=self._listen, args=(self._fifo, path), name="stowq-results", daemon=True
         ).start()

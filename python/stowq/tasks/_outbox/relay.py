@@ -93,7 +93,7 @@ class Relay:
             if store.marks.bound(checked_queue(queue), name) is None:
                 batches[queue][name] = msgspec.msgpack.decode(job, type=table.Row).item(name)
         for queue, items in batches.items():
-            positions = self._storage.queue(queue).enqueue_many(
+            positions = self._storage.queue_for(queue, len(items)).enqueue_many(
                 items.values(), atomic=False, timeout=_ROOM_TIMEOUT
             )
             store.marks.bind(queue, dict(zip(items, positions, strict=True)))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import os
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import nullcontext
@@ -14,7 +13,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec import Raw
 
-from stowq._reports import describe
+from stowq._contexts import private_copy
+from stowq._reports import exc_info
 from stowq._seam.tasks import Result
 from stowq.tasks import _ids, _outcome
 from stowq.tasks._context import RunningJob, running
@@ -22,7 +22,7 @@ from stowq.tasks._errors import GiveUp, JobTimeout, RetryLater
 from stowq.tasks._status import real_failures
 from stowq.tasks._storage import place_of
 from stowq.tasks._worker.completions import Completions
-from stowq.tasks._worker.log import duration, insist, log, one_line, say
+from stowq.tasks._worker.log import insist, log, log_failure
 
 if TYPE_CHECKING:
     from stowq.tasks._app import Tasks
@@ -50,7 +50,7 @@ class Attempts:
         token, hooks, ending = running.set(job), self._hooks, Ending()
         try:
             with hooks.running(job) if hooks.surround_jobs else _NO_HOOKS:
-                args, kwargs = job._task._signature.decode_arguments(job._message.raw)
+                args, kwargs = job._task._signature.decode_call(job._message)
                 value = job._task.function(*args, **kwargs)
                 # A plain decorator can hide that a function is async.
                 hidden = isinstance(value, CoroutineType)
@@ -68,7 +68,7 @@ class Attempts:
         token, hooks, ending = running.set(job), self._hooks, Ending()
         try:
             with hooks.running(job) if hooks.surround_jobs else _NO_HOOKS:
-                args, kwargs = job._task._signature.decode_arguments(job._message.raw)
+                args, kwargs = job._task._signature.decode_call(job._message)
                 try:
                     async with asyncio.timeout(job._task.timeout) as limit:
                         ending = Ending(await job._task.function(*args, **kwargs))
@@ -96,15 +96,17 @@ class Attempts:
             self.run_hooks(self._hooks.success, job, ending.value)
 
     def report_failure(self, job: RunningJob, error: BaseException, dead: bool) -> None:
-        self.run_hooks(self._hooks.failure + (self._hooks.dead if dead else []), job, error)
+        hooks = self._hooks.failure + (self._hooks.dead if dead else [])
+        private_copy().run(self.run_hooks, hooks, job, error)
 
     def run_hooks(self, hooks: Iterable[Callable[..., object]], *args: object) -> None:
         """A hook that raises is logged, and changes nothing about the job."""
         for hook in hooks:
             try:
                 self.run_hook(hook, *args)
-            except Exception:
-                log.exception("the hook %s raised", getattr(hook, "__qualname__", hook))
+            except Exception as error:
+                name = getattr(hook, "__qualname__", hook)
+                log.error("the hook %s raised", name, exc_info=exc_info(error))
 
     def run_hook(self, hook: Callable[..., object], *args: object) -> None:
         if isawaitable(returned := hook(*args)):
@@ -153,7 +155,7 @@ def timeout_of(job: RunningJob) -> JobTimeout:
 
 def record_failure(job: RunningJob, error: BaseException) -> bool:
     """Spend the attempt, and say whether that has left the job dead."""
-    message, attempts = job._message, job._task._attempts
+    message = job._message
     wait = None if isinstance(error, GiveUp) else job._task.retry.wait_after(message.attempt)
     if wait is None:
         insist(f"mark job {job.id} dead", partial(message.reject, error))
@@ -161,12 +163,7 @@ def record_failure(job: RunningJob, error: BaseException) -> bool:
     else:
         wait = error.delay if isinstance(error, RetryLater) else wait
         insist(f"put job {job.id} back", partial(message.nack, error, delay=wait))
-    attempt = f"attempt {message.attempt}{f' of {attempts}' if attempts else ''}"
-    reason = one_line(describe(error)[0])
-    if wait is None:
-        say(logging.ERROR, job, f"is dead after {attempt}: {reason}")
-    else:
-        say(logging.WARNING, job, f"failed {attempt}, retry in {duration(wait)}: {reason}")
+    log_failure(job, error, wait)
     return wait is None
 
 

@@ -11,7 +11,7 @@ from stowq._errors import Error
 from stowq._seam.tasks import Result
 from stowq.tasks._context import RunningJob
 from stowq.tasks._storage import Storage
-from stowq.tasks._worker.log import duration, insist, log, say
+from stowq.tasks._worker.log import insist, log, log_success
 
 Completion = tuple[RunningJob, Result, float]
 """The last is how long the job ran."""
@@ -49,5 +49,4 @@ class Completions:
             self._storage.store.results.announce(queue, ended)
         if log.isEnabledFor(logging.INFO):
             for job, _, elapsed in batch:
-                attempt = f" at attempt {job.attempt}" if job.attempt > 1 else ""
-                say(logging.INFO, job, f"succeeded in {duration(elapsed)}{attempt}")
+                log_success(job, elapsed)

@@ -9,11 +9,14 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Self
 
+from stowq._errors import DiskFull
 from stowq.tasks._errors import WorkerFailed
 from stowq.tasks._outbox.relay import Relay
 from stowq.tasks._worker.chores import Chores
 from stowq.tasks._worker.forking import Channel, fork, how_it_ended
+from stowq.tasks._worker.log import log
 from stowq.tasks._worker.plan import Plan
+from stowq.tasks._worker.readiness import ready
 from stowq.tasks._worker.supervisor import Supervisor
 
 _RELAY_END_SECONDS = 5
@@ -36,7 +39,7 @@ class Worker:
     def run(self) -> None:
         """Work until SIGTERM or Ctrl-C, or the end of a burst, as `stowq worker` does."""
         if threading.current_thread() is threading.main_thread():
-            Supervisor(self._plan.ready()).run()
+            Supervisor(ready(self._plan)).run()
         else:
             self.start()
             self.wait()
@@ -93,13 +96,16 @@ class Worker:
     def _launch(self) -> None:
         if self.pid is not None:
             raise RuntimeError("this worker is running already")
-        plan, app = self._plan.ready(), self._plan.app
+        plan, app = ready(self._plan), self._plan.app
         # The outbox is read from here. A child would inherit SQLite's notes of the locks that
         # this program holds on the same database, and wait for them for ever.
         relay = Relay(app._storage, app._outbox) if app._outbox else None
         if relay and plan.burst:
             with closing(relay):
-                relay.run()
+                try:
+                    relay.run()
+                except DiskFull as error:
+                    log.error("the outbox's jobs wait for the next worker: %s", error)
         self._failure = None
         self.pid, self._channel = fork(lambda host: _supervise(plan, host))
         if relay and not plan.burst:
@@ -108,12 +114,12 @@ class Worker:
     def _await_ready(self) -> None:
         assert self._channel is not None
         try:
-            ready = self._listen(self._channel, until="ready")
+            is_ready = self._listen(self._channel, until="ready")
         except BaseException:
             self._channel.send("abort")
             self.wait()
             raise
-        if not ready:
+        if not is_ready:
             self.wait()
 
     def _listen(self, channel: Channel, *, until: str) -> bool:

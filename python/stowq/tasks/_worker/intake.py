@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import threading
 from collections import deque
 from functools import partial
@@ -16,7 +15,7 @@ from stowq.tasks._status import NO_ATTEMPTS_LEFT, has_succeeded, real_failures
 from stowq.tasks._storage import NAME_HEADER, TASK_HEADER
 from stowq.tasks._worker.attempts import Attempts
 from stowq.tasks._worker.line import Line
-from stowq.tasks._worker.log import insist, log, one_line, say
+from stowq.tasks._worker.log import insist, log, log_failure, one_line
 
 if TYPE_CHECKING:
     from stowq._seam.queue import Message, Queue, Reader
@@ -49,6 +48,7 @@ class Intake:
         """How long it takes to receive a job and put it off."""
         self._lock = threading.Lock()
         self._order: deque[tuple[str, Reader[Any]]] = deque()
+        self._ranks: dict[str, int] = {}
         self.readers: dict[str, Reader[Any]] = {}
         self.numbers: dict[str, int] = {}
         """Each queue's place in the order of the calls to `serve`."""
@@ -56,13 +56,15 @@ class Intake:
         self.limited_until = 0.0
         """The Unix time at which the last job that a limit put off comes back."""
 
-    def serve(self, queue: str) -> None:
-        """Take jobs from `queue` too, at a lower priority than the others."""
-        reader = open_reader(self._storage.queue(queue))
+    def serve(self, queue: str, reader: Reader[Any] | None = None, rank: int = 0) -> None:
+        """Take jobs from `queue` too. Where they go by priority, the lowest `rank` is first."""
+        reader = reader or open_reader(self._storage.queue(queue))
         with self._lock:
             self.numbers[queue] = len(self.numbers)
             self.readers = {**self.readers, queue: reader}  # other threads may be iterating
-            self._order.append((queue, reader))
+            self._ranks[queue] = rank
+            order = [*self._order, (queue, reader)]
+            self._order = deque(sorted(order, key=lambda each: self._ranks[each[0]]))
 
     def filenos(self) -> list[int]:
         return [reader.fileno() for reader in self.readers.values()]
@@ -153,7 +155,7 @@ class Intake:
         error = WorkerDied(failures[-1].error if failures else "the worker's process died")
         message.reject(f"{NO_ATTEMPTS_LEFT}{error}")
         self._storage.store.results.announce(job.queue, [message.position])
-        say(logging.ERROR, job, f"is dead after attempt {job.attempt}: {one_line(str(error))}")
+        log_failure(job, error, None)
         self._attempts.report_failure(job, error, dead=True)
 
     def _fits_limits(self, job: RunningJob) -> bool:

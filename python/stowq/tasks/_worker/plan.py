@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from stowq._native import seconds
@@ -53,23 +53,6 @@ class Plan:
             seconds("grace", grace),
             burst,
         )
-
-    def ready(self) -> Plan:
-        """The plan with its queues named and open. What is wrong is raised here, before a fork."""
-        app = self.app
-        if not app._storage.has_workers:
-            raise RuntimeError("no worker runs under testing(): call drain() instead")
-        for task in app._tasks.values():
-            task._signature.check()
-        known = every_queue(app)
-        if unknown := [name for name in self.queues if name not in known]:
-            raise ValueError(
-                f"there is no queue {unknown[0]!r}: no task names it, and {app._storage.shown} "
-                f"has only {', '.join(known)}"
-            )
-        for name in self.queues or known:
-            app._storage.queue(name)
-        return replace(self, queues=self.queues or known)
 
 
 def every_queue(app: Tasks) -> tuple[str, ...]:

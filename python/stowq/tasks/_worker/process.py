@@ -12,18 +12,22 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
+from stowq._errors import DiskFull, Error
 from stowq._seam.tasks import PRUNE_SECONDS
 from stowq.tasks._context import RunningJob
+from stowq.tasks._errors import WorkerFailed
 from stowq.tasks._outbox.relay import Relay
-from stowq.tasks._worker import forking
+from stowq.tasks._worker import descriptors, forking
 from stowq.tasks._worker.attempts import Attempts, record_failure, timeout_of
 from stowq.tasks._worker.chores import Chores
 from stowq.tasks._worker.forking import Channel
-from stowq.tasks._worker.intake import Intake
+from stowq.tasks._worker.intake import Intake, open_reader
 from stowq.tasks._worker.lanes import Lanes
+from stowq.tasks._worker.log import log
 from stowq.tasks._worker.loop import LoopThread
 from stowq.tasks._worker.plan import Plan, every_queue
 from stowq.tasks._worker.slate import Slate
@@ -47,8 +51,10 @@ def run_process(
 ) -> None:
     try:
         process = _Process(plan, number, slate, channel)
-    except Exception:
-        channel.send("failed", traceback.format_exc())
+    except Exception as error:
+        channel.send(
+            "failed", str(error) if isinstance(error, WorkerFailed) else traceback.format_exc()
+        )
         forking.exit_now(1)
     process.run(overruns)
     channel.send("done")
@@ -63,13 +69,16 @@ class _Process:
         self._loop = LoopThread()
         self._attempts = Attempts(app, self._loop.wait)
         self._intake = Intake(app, self._attempts, by_priority=plan.by_priority)
+        self._other_files = descriptors.count_open()
+        self._setbacks: set[str] = set()
+        descriptors.require(plan, len(plan.queues), self._other_files)
         for queue in plan.queues:
-            self._serve(queue)
+            with suppress(DiskFull):  # the search for new queues says so, and tries again
+                self._serve(queue)
         self._lanes = Lanes(plan, self._intake, self._attempts, self._loop, slate)
         self._chores: dict[str, Callable[[], float]] = {"the expiry of results": self._prune}
         self._chores |= {s.name: partial(s.fire, self._storage) for s in app._schedules.values()}
-        if not plan.by_priority:
-            self._chores["the search for new queues"] = self._serve_new_queues
+        self._chores["the search for new queues"] = self._serve_new_queues
         # One process is enough to poll the database, but in a burst that one may be gone.
         relays = plan.relays_outbox and (number == 0 or plan.burst)
         self._relay = Relay(self._storage, app._outbox) if app._outbox and relays else None
@@ -81,8 +90,8 @@ class _Process:
         for hook in app._hooks.startup:
             self._attempts.run_hook(hook)
         if plan.burst:
-            for chore in self._chores.values():
-                chore()
+            for name, chore in self._chores.items():
+                self._in_burst(name, chore)
             self._refill()
         channel.send("ready")
 
@@ -98,28 +107,48 @@ class _Process:
         self._attempts.run_hooks(reversed(self._plan.app._hooks.shutdown))
         self._loop.close()
         self._intake.close()
+        with suppress(Error, OSError):  # the next worker does it too
+            self._storage.fit_room()
         self._storage.close()
 
     def _refill(self) -> None:
         if self._relay:
-            self._relay.run()
-        if not self._plan.by_priority:
-            self._serve_new_queues()
+            self._in_burst("the outbox", self._relay.run)
+        self._in_burst("the search for new queues", self._serve_new_queues)
+
+    def _in_burst(self, name: str, chore: Callable[[], object]) -> None:
+        """A lack of space or of descriptors must not keep a burst from the jobs that it can run."""
+        try:
+            chore()
+        except (DiskFull, WorkerFailed) as error:
+            if name not in self._setbacks:
+                log.error("%s failed: %s", name, error)
+            self._setbacks.add(name)
 
     def _serve(self, queue: str) -> None:
+        plan, reader = self._plan, open_reader(self._storage.queue(queue))
         # First, so that the supervisor knows the queue of every job on the slate.
         self._channel.send("queue", [queue, self._storage.store.custody.holder(queue)])
-        self._intake.serve(queue)
+        self._intake.serve(queue, reader, plan.queues.index(queue) if plan.by_priority else 0)
 
     def _serve_new_queues(self) -> float:
-        for queue in every_queue(self._plan.app):
-            if queue not in self._intake.readers:
+        plan, served = self._plan, self._intake.readers
+        wanted = plan.queues if plan.by_priority else every_queue(plan.app)
+        lack_of_space = None
+        for queue in [name for name in wanted if name not in served]:
+            descriptors.require(plan, len(self._intake.readers) + 1, self._other_files)
+            try:
                 self._serve(queue)
-                self._lanes.wake()
+            except DiskFull as error:
+                lack_of_space = error
+            self._lanes.wake()
+        if lack_of_space:
+            raise lack_of_space
         return time.time() + _NEW_QUEUES_SECONDS
 
     def _prune(self) -> float:
         self._storage.store.prune(time.time())
+        self._storage.fit_room()
         return time.time() + PRUNE_SECONDS
 
     def _obey(self) -> None:

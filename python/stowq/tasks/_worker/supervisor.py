@@ -15,7 +15,7 @@ from stowq.tasks._context import RunningJob
 from stowq.tasks._errors import WorkerFailed
 from stowq.tasks._status import place_at
 from stowq.tasks._storage import TASK_HEADER
-from stowq.tasks._worker import forking
+from stowq.tasks._worker import descriptors, forking
 from stowq.tasks._worker.attempts import record_failure
 from stowq.tasks._worker.bell import Bell
 from stowq.tasks._worker.forking import STOP_SIGNALS, Channel
@@ -80,6 +80,7 @@ class Supervisor:
         self._starts = dict.fromkeys(range(plan.processes), 0.0)
         self._overruns: list[Overrun] = []
         self._unready = set(self._starts)
+        self._queues = len(plan.queues)
         self._signals = 0
         self._stop_by = math.inf
 
@@ -106,8 +107,8 @@ class Supervisor:
         # A job that starts during the sleep cannot be overdue before the shortest timeout.
         longest = min(max(self._plan.app._shortest_timeout(), _SHORTEST_SLEEP), _LONGEST_SLEEP)
         channels = [self._host, *(child.channel for child in self._children.values())]
-        descriptors = [each.fileno() for each in channels if each and not each.ended]
-        self._bell.wait(descriptors, min(wake - time.monotonic(), longest))
+        watched = [each.fileno() for each in channels if each and not each.ended]
+        self._bell.wait(watched, min(wake - time.monotonic(), longest))
 
     def _heed_requests(self) -> None:
         stop, abort = self._signals > 0, self._signals > 1
@@ -161,6 +162,9 @@ class Supervisor:
 
     def _hear(self, child: _Child) -> None:
         child.listen()
+        if len(child.holders) > self._queues:  # ending its jobs opens the queues that it has found
+            self._queues = len(child.holders)
+            descriptors.make_room(self._plan, self._queues, descriptors.count_open())
         if child.ready and child.number in self._unready:
             self._note_ready(child)
 
