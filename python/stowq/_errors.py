@@ -64,5 +64,19 @@ class StorageError(Error, OSError):
 
 
 def missing_extra(extra: str, feature: str) -> ImportError:
-    """The error for a feature whose optional dependencies are not installed."""
-    return ImportError(f"{feature} needs the '{extra}' extra: pip install 'stowq[{extra}]'")
+    """The error for a feature whose optional dependencies are not installed.
+
+    It names those, since no index has stowq, and its name could fetch a stranger's package.
+    """
+    import shlex
+    from importlib import metadata
+
+    try:
+        declared = metadata.requires("stowq") or []
+    except metadata.PackageNotFoundError:
+        declared = []
+    clause = f"extra == '{extra}'"
+    wanted = [each.removesuffix(clause) for each in declared if each.endswith(clause)]
+    requirements = [each.removesuffix(" and ").removesuffix(" ; ") for each in wanted]
+    arguments = shlex.join(requirements) or f"'.[{extra}]' in a clone of stowq"
+    return ImportError(f"{feature} needs the '{extra}' extra: pip install {arguments}")

@@ -222,4 +222,4 @@ def test_without_the_extra_the_error_names_it(url, children):
         "import sys, stowq; sys.modules['nats'] = None; stowq.Bus(sys.argv[1])", url
     )
     assert child.wait() == 1
-    assert "pip install 'stowq[nats]'" in child.stderr
+    assert "the 'nats' extra: pip install " in child.stderr

@@ -189,4 +189,4 @@ def test_a_forked_child_is_refused_and_exit_commits(path, children):
 def test_a_missing_extra_names_the_install_command(children, module):
     child = children.python(f"import sys; sys.modules[{module!r}] = None; import stowq.pure")
     assert child.wait() != 0
-    assert "pip install 'stowq[pure]'" in child.stderr
+    assert "the 'pure' extra: pip install " in child.stderr

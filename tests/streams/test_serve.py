@@ -50,7 +50,7 @@ def test_a_missing_extra_is_named(children, tmp_path):
     code = "import sys; sys.modules['granian'] = None; from stowq.cli import main; main()"
     child = children.start(sys.executable, "-c", code, "serve", tmp_path)
     assert child.wait() == 1
-    assert "pip install 'stowq[server]'" in child.stderr
+    assert "the 'server' extra: pip install " in child.stderr
 
 
 @pytest.mark.parametrize(

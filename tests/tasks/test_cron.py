@@ -84,4 +84,4 @@ def test_a_missing_library_names_the_extra(children):
         "import sys, stowq; sys.modules['cronsim'] = None; stowq.Tasks('t').cron('@daily')"
     )
     assert child.wait() == 1
-    assert "stowq[cron]" in child.stderr
+    assert "the 'cron' extra: pip install " in child.stderr
