@@ -10,13 +10,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeAlias, TypeVar
 
-from stowq import _native
 from stowq._errors import DiskFull, StorageError
+from stowq._native import check_file_system as _check_file_system
+from stowq._native import make_shared
+from stowq._native import share as _share
 
 T = TypeVar("T")
 AnyPath: TypeAlias = str | os.PathLike[str]
 
-OWNER_ONLY = 0o600
 RESERVE = "reserve"
 _BLOCK = 4096
 _KINDS = {
@@ -51,7 +52,7 @@ def check_file_system(path: AnyPath) -> None:
     folder = Path(path).absolute()
     nearest = next(each for each in (folder, *folder.parents) if each.is_dir())
     with suppress(StorageError):  # A folder that cannot be read is reported when it is used.
-        _native.check_file_system(os.fspath(nearest))
+        _check_file_system(os.fspath(nearest))
 
 
 def sync_path(path: AnyPath) -> None:
@@ -70,20 +71,22 @@ def share(path: AnyPath) -> None:
     The file is not opened, so this keeps the process's locks on a database.
     """
     with suppress(FileNotFoundError):
-        _native.share(os.fspath(path), os.path.dirname(path) or ".")
+        _share(os.fspath(path), os.path.dirname(path) or ".")
 
 
 def open_file(path: AnyPath, flags: int) -> int:
     """`os.open`, for a file that `O_CREAT` makes open to those who may write its folder."""
     with disk_errors(path):
-        descriptor = os.open(path, flags, OWNER_ONLY)
-    if flags & os.O_CREAT:
-        try:
+        if not flags & os.O_CREAT:
+            return os.open(path, flags)
+        is_new = not os.path.lexists(path) and _make(Path(path), is_folder=False)
+        if not is_new:
             share(path)
-        except BaseException:
-            os.close(descriptor)
-            raise
-    return descriptor
+        return os.open(path, flags & ~os.O_EXCL if is_new else flags, 0o600)
+
+
+def _make(path: Path, *, is_folder: bool) -> bool:
+    return make_shared(os.fspath(path.parent), path.name, is_folder)
 
 
 def make_folders(path: AnyPath) -> None:
@@ -106,8 +109,8 @@ def make_subfolder(path: AnyPath, *, durable: bool = True) -> None:
     folder = Path(path).absolute()
     for each in _missing(folder) or [folder]:
         with disk_errors(each):
-            each.mkdir(0o700, exist_ok=True)
-        share(each)
+            if each.is_dir() or not _make(each, is_folder=True):
+                share(each)
         if durable:
             sync_path(each.parent)
 
@@ -117,7 +120,7 @@ def _missing(folder: Path) -> list[Path]:
     return [] if folder.is_dir() else [*_missing(folder.parent), folder]
 
 
-def replace_durably(path: Path, content: bytes, *, draft: Path, private: bool = False) -> None:
+def replace_durably(path: Path, content: bytes, *, draft: Path) -> None:
     """Write `draft`, and rename it. The caller holds a lock that keeps other writers out."""
     with disk_errors(path):
         with open(open_file(draft, os.O_WRONLY | os.O_CREAT), "wb") as file:

@@ -42,6 +42,9 @@ def timeout_seconds(value: float | timedelta | None) -> float | None:
 def check_file_system(path: str) -> None:
     """Raise `Unsupported` if a queue in the existing directory `path` would be refused."""
 
+def make_shared(directory: str, name: str, is_folder: bool) -> bool:
+    """Make an empty file or folder that has `share`'s rights from the start. False if it exists."""
+
 def share(path: str, directory: str) -> None:
     """Open a file or folder to exactly those who may write `directory`, if the caller may."""
 

@@ -60,6 +60,7 @@ _CONVERTERS: dict[str, Callable[[str, object], int]] = {
     "section_bytes": size_in_bytes,
     "items_per_section": whole_number,
     "_keep_items": whole_number,
+    "_floor": whole_number,
     "_retry_room": whole_number,
 }
 

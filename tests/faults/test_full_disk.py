@@ -1,13 +1,14 @@
-"""A tmpfs that is really full."""
+"""A queue on a disk that is really full."""
 
 import os
+import subprocess
 
 import pytest
 
 import stowq
 from rig import disks
 from rig.queues import counts, drain, take
-from rig.waiting import eventually
+from rig.waiting import DEADLINE, eventually
 
 SIZE = 8 << 20
 
@@ -110,3 +111,162 @@ def test_a_queue_that_could_not_be_made_can_be_made_later(point, path):
     with stowq.Queue(path) as queue:
         queue.enqueue(1)
         assert drain(queue.reader()) == [1]
+
+
+@pytest.fixture(params=["ext4", "btrfs"])
+def real_point(request, tmp_path):
+    kind, size = {"ext4": (disks.Ext4, 16 << 20), "btrfs": (disks.Btrfs, 48 << 20)}[request.param]
+    with kind(tmp_path, size) as disk:
+        yield disk.point
+
+
+def fill_the_disk(queue, point, item):
+    """Returns how many messages it took."""
+    stored = 0
+    with pytest.raises(stowq.DiskFull):
+        while True:
+            stored += len(queue.enqueue_many([item] * 200))
+    disks.fill_up(point)
+    return stored
+
+
+def fail_all_that_comes(reader, settle):
+    """Returns how many came. Each failure has a text of its own, and a long one."""
+    failed = 0
+    while batch := reader.recv_many(10, timeout=0):
+        for message in batch:
+            settle(message, ConnectionError(f"{message.position} " * 200))
+        failed += len(batch)
+    return failed
+
+
+def ack_all(queue, count):
+    reader = queue.reader()
+    while count:
+        batch = reader.recv_many(100, timeout=DEADLINE)
+        assert batch, f"{count} messages never came"
+        batch.ack()
+        count -= len(batch)
+
+
+def assert_space_comes_back(queue, point):
+    queue.sync()
+    assert disks.free_space(point) > 4 << 20
+    queue.enqueue("new")
+    assert drain(queue.reader()) == ["new"]
+
+
+@pytest.mark.parametrize("remedy", ["ack", "seek", "drop"])
+def test_a_full_queue_drains_however_many_of_its_messages_have_failed(real_point, caplog, remedy):
+    path = real_point / "queue"
+    with stowq.Queue(path, groups=["default"]) as queue:
+        stored = fill_the_disk(queue, real_point, bytes(500))
+        failed = fail_all_that_comes(queue.reader(), stowq.Message.reject)
+    assert 1000 < failed < stored
+    assert "too full" in caplog.text
+    disks.fill_up(real_point)
+    with stowq.Queue(path) as queue:
+        assert counts(queue) == {"ready": stored - failed, "dead": failed}
+        assert next(queue.dead_letters()).failures[0].error.startswith("ConnectionError: 0 0")
+        if remedy == "ack":
+            assert queue.retry_dead() == failed
+            ack_all(queue, stored)
+        elif remedy == "seek":
+            queue.seek("latest")
+            assert queue.drop_dead() == failed
+        else:
+            assert queue.drop_dead() == failed
+            ack_all(queue, stored - failed)
+        assert_space_comes_back(queue, real_point)
+
+
+@pytest.mark.parametrize(
+    "item",
+    [
+        stowq.Item(bytes(100), delay=1),
+        stowq.Item(bytes(500), delay=1, key="k"),
+        stowq.Item(bytes(100), key="k"),
+    ],
+    ids=["delayed", "delayed with a key", "one key"],
+)
+def test_a_full_queue_of_messages_that_wait_their_turn_drains(real_point, item):
+    with stowq.Queue(real_point / "queue", groups=["default"]) as queue:
+        stored = fill_the_disk(queue, real_point, item)
+        # While one is held, the next search passes all those behind it.
+        with queue.reader() as holder:
+            held = take(holder)
+            queue.reader().try_recv()
+            held.ack()
+        ack_all(queue, stored - queue.stats().acked)
+        assert_space_comes_back(queue, real_point)
+
+
+def test_ready_messages_flow_behind_a_full_disk_of_long_delays(real_point):
+    with stowq.Queue(real_point / "queue", groups=["default"]) as queue:
+        for _ in range(75):
+            queue.enqueue_many([stowq.Item(bytes(500), delay=86_400)] * 200)
+        queue.enqueue("ready")
+        disks.fill_up(real_point)
+        assert drain(queue.reader()) == ["ready"]
+
+
+def test_a_backlog_of_long_tracebacks_drains_once_another_program_has_filled_the_disk(real_point):
+    path = real_point / "queue"
+    with stowq.Queue(path, groups=["default"]) as queue:
+        queue.enqueue_many([bytes(500)] * 2000)
+        fail_all_that_comes(queue.reader(), stowq.Message.reject)
+        queue.enqueue_many([bytes(500)] * 10_000)
+    disks.fill_up(real_point)
+    with stowq.Queue(path) as queue:
+        reader = queue.reader()
+        for _ in range(10_000):
+            take(reader).ack()
+        assert len(next(queue.dead_letters()).failures[0].error) > 400
+        assert queue.drop_dead() == 2000
+        assert_space_comes_back(queue, real_point)
+
+
+def hold_a_large_batch(path):
+    held = stowq.Queue(path).reader().recv_many(1_000_000)
+    print(len(held))
+    input()
+
+
+def test_a_large_batch_comes_back_from_a_dead_holder_on_a_full_disk(real_point, children):
+    path = real_point / "queue"
+    with stowq.Queue(path, groups=["default"]) as queue:
+        stored = fill_the_disk(queue, real_point, bytes(100))
+    holder = children.python(hold_a_large_batch, path)
+    assert int(holder.line()) > 1000
+    holder.kill()
+    disks.fill_up(real_point)
+    with stowq.Queue(path) as queue:
+        ack_all(queue, stored)
+        assert_space_comes_back(queue, real_point)
+
+
+def work_when_told(path):
+    with stowq.Queue(path) as queue:
+        reader = queue.reader()
+        queue.enqueue_many([bytes(1000)] * 6000)
+        print("open")
+        input()
+        with pytest.raises(stowq.DiskFull):
+            queue.enqueue(bytes(5 << 20))
+        print(len(drain(reader)))
+
+
+@pytest.mark.parametrize("is_shared", [False, True], ids=["plain", "after a snapshot"])
+def test_a_full_btrfs_disk_kills_no_process_that_has_the_queue_open(tmp_path, children, is_shared):
+    with disks.Btrfs(tmp_path) as disk:
+        worker = children.python(work_when_told, disk.point / "queue")
+        worker.expect("open")
+        if is_shared:
+            control = disk.point / "queue" / "control"
+            subprocess.run(
+                ["btrfs", "subvolume", "snapshot", disk.point, disk.point / "then"], check=True
+            )
+            assert control.exists()
+        disks.fill_up(disk.point)
+        worker.tell()
+        assert worker.finish() == ["6000"]

@@ -134,7 +134,7 @@ def test_keep_items_leaves_the_newest_messages(writing, path):
             queue.enqueue(number)
         drain(queue.reader())
         queue.sync()
-        assert values_of(queue.replay()) == [4, 5, 6, 7]
+        assert values_of(queue.replay()) == [5, 6, 7]
 
 
 def test_a_dedup_id_counts_after_its_message_is_acked(writing, reading, path):

@@ -35,6 +35,8 @@ class Catalog:
         first = Listing(0, 0, (ITEMS,), _SECTION_ADVICE, [])
         self.manifest = found or Manifest([], 0, 0, 0, 0, False, 1, [first])
         has_new_options = self._adopt(options)
+        if has_new_options:
+            directory.delete_options_copy()
         self.journals = list(map(self._journal, self.manifest.journals))
         self.items = self.journals[0]
         if level := self.options["compression"]:
@@ -90,6 +92,20 @@ class Catalog:
         except BaseException:
             self.manifest.ceiling = before
             raise
+
+    def head(self) -> int:
+        """The items below this position are gone, though their files may have yet to follow."""
+        floor, left = self.options["_floor"] or 0, self.options["_keep_items"] or 0
+        for section in reversed(self.items.sections if left else []):
+            if left > section.count:
+                left -= section.count
+                continue
+            skipped = section.count - left
+            for page in self.items.pages(section.first, section.end):
+                if skipped < page.end - page.first:
+                    return max(floor, page.first + skipped)
+                skipped -= page.end - page.first
+        return floor
 
     def with_role(self, role: int) -> list[Journal]:
         return [journal for journal in self.journals if journal.listing.role[0] == role]

@@ -68,8 +68,8 @@ class Group:
             return None
         return page.damage or (page.time, page.records[position - page.first])
 
-    def fill(self, claim: Claim, holds_nothing: bool) -> None:
-        """Give `claim` what is ready at the time of its hold."""
+    def fill(self, claim: Claim, takes_suspects: bool) -> None:
+        """Give `claim` what is ready at the time of its hold. A suspect comes by itself."""
         state = self.ledger.state
         if state.totals.paused:
             return
@@ -77,7 +77,7 @@ class Group:
             if state.retries:
                 self._wake(state.retries, ev.RETRYING, claim.hold.since)
             while claim.items_left:
-                if state.suspects and holds_nothing and not claim.runs:
+                if state.suspects and takes_suspects and not claim.runs:
                     self._claim_entry(claim, state.suspects)
                 elif state.claimable:
                     self._claim_entry(claim, state.claimable)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from stowq._disk import sync_path
+from stowq._disk import check_file_system, make_folders, open_file
 from stowq._errors import Corrupt, DiskFull, Error, NotFound, Poisoned, StorageError, Unsupported
 from stowq.pure._frames import SECTION_HEADER, next_frame
 from stowq.pure._manifest import Listing, Manifest, pack_manifest, unpack_manifest, with_crc
@@ -33,8 +33,9 @@ class Directory:
         self.path = path
         self.poisoned = False
         with self.translating():
-            if create:
-                _make(path)
+            check_file_system(path)
+            if create and not (path / "manifest").exists():
+                make_folders(path)
             elif not path.is_dir():
                 raise NotFound(f"there is no queue at {path}")
             self._fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
@@ -81,7 +82,7 @@ class Directory:
     def write_file(self, name: str, data: bytes) -> None:
         with self.translating():
             try:
-                with open(self.path / name, "wb") as file:
+                with open(self.path / name, "wb", opener=open_file) as file:
                     file.write(data)
                     file.flush()
                     self.sync(file.fileno())
@@ -133,6 +134,12 @@ class Directory:
             self.poison()
             raise
 
+    def delete_options_copy(self) -> None:
+        """Before the options change, since the copy must never be out of date."""
+        with self.translating():
+            (self.path / "options").unlink(missing_ok=True)
+        self.sync()
+
     def delete_unlisted(self, manifest: Manifest) -> None:
         """`manifest` must be the one on disk."""
         listed = {each.file_name(s) for each in manifest.journals for s in each.sections}
@@ -162,15 +169,6 @@ class Directory:
         for listing in manifest.journals:
             mark = with_crc(_MARK.pack(listing.sections[-1].salt, listing.sections[-1].end))
             marks[listing.slot * _MARK_BYTES : listing.slot * _MARK_BYTES + len(mark)] = mark
-        with suppress(OSError):
-            (self.path / "marks").touch()
-            with open(self.path / "marks", "r+b") as file:
-                file.write(marks)
-
-
-def _make(path: Path) -> None:
-    """Make `path` and its parents, with their names on disk."""
-    if not path.exists():
-        _make(path.parent)
-        path.mkdir(exist_ok=True)
-        sync_path(path.parent)
+        path, flags = self.path / "marks", os.O_RDWR | os.O_CREAT
+        with suppress(OSError, DiskFull), open(open_file(path, flags), "r+b") as file:
+            file.write(marks)

@@ -39,7 +39,7 @@ class Groups:
         """The state that a first group takes over."""
         for journal in self._catalog.with_role(STANDBY):
             return Ledger(journal, "", None).state
-        return State(Totals(self._catalog.items.sections[0].first))
+        return State(Totals(max(self._catalog.items.sections[0].first, self._catalog.head())))
 
     def join(self, name: str) -> Group:
         """The group, made now if it is missing and cannot have missed anything."""
@@ -57,7 +57,8 @@ class Groups:
     def add(self, name: str, start: int | None) -> None:
         """Make it unless it exists. A `start` of None is the earliest message."""
         if name not in self.journals():
-            state = self.standby() if start is None else State(Totals(start))
+            head = self._catalog.head()
+            state = self.standby() if start is None else State(Totals(max(start, head)))
             standbys = self._catalog.with_role(STANDBY)
             self._catalog.add((GROUP, name, None), snapshot(state, name), in_place_of=standbys)
 

@@ -48,22 +48,17 @@ class Holder:
         deadline = None if timeout is None else monotonic() + timeout
         while True:
             self.begin()
-            # A claim that was made alone is its process's only one, so the first tells.
-            other = None
-            for group in store.groups.loaded.values():
-                if claims := group.ledger.state.claims:
-                    other = next(iter(claims.values()))
-            may_claim = other is None or not other.alone
+            may_claim, takes_suspects = store.isolation.rule(store.groups.loaded.values())
             if may_claim:
                 hold = Hold(
                     store.seat, self._number, now(), self._max_attempts, self._holds_key,
                     True, False,
                 )  # fmt: skip
                 claim = Claim(self.ledger.state.totals.next_token, hold, max_items, max_bytes)
-                self._group.fill(claim, other is None)
+                self._group.fill(claim, takes_suspects)
                 if claim.runs:
                     return claim.token, claim.runs
-            wait = _LONGEST_SLEEP
+            wait = min(_LONGEST_SLEEP, store.isolation.time_left())
             if deadline is not None and (wait := min(wait, deadline - monotonic())) <= 0:
                 return 0, []
             if may_claim and (due := self._group.next_due()) is not None:

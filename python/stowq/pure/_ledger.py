@@ -132,6 +132,7 @@ class Ledger:
                     self.record(ev.RELEASE, position, None)
                 continue
             note = self.note(f"its holder, process {seat % (1 << ev.PID_BITS)}, died")
+            suspects = [at for at in held if self.state.entries[at].deaths >= ev.DEATHS_TO_GO_ALONE]
             for position in sorted(held, reverse=True):
                 entry = self.state.entries[position]
                 if entry.standing[0] != ev.HELD:
@@ -141,7 +142,8 @@ class Ledger:
                 fate = ev.FATE_ORPHANED, deaths
                 if hold.max_attempts is not None and entry.attempts >= hold.max_attempts:
                     fate = ev.FATE_ORPHANED, max(deaths, ev.DEATHS_TO_GO_ALONE)
-                    if len(held) == 1:
+                    is_spent = entry.attempts >= hold.max_attempts + ev.EXTRA_ATTEMPTS
+                    if len(held) == 1 or (is_spent and suspects == [position]):
                         fate = ev.FATE_DEAD, hold.holds_key
                 self.record(ev.FAIL, position, note, fate)
             self.limit_dead_letters()

@@ -19,7 +19,7 @@ _DEFAULTS = {
     "section_bytes": 64 << 20,
 } | dict.fromkeys((
     "max_items", "max_bytes", "max_age", "max_dead", "compression", "items_per_section",
-    "_keep_items", "_retry_room",
+    "_keep_items", "_floor", "_retry_room",
 ))  # fmt: skip
 OPTION_RANGES = {
     "overflow": range(3),

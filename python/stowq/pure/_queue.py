@@ -245,7 +245,8 @@ class Queue(BlockingHandle, Generic[T]):
             refuse("follow")
         with self._store.using():
             position = locate(self._store.items, "earliest" if start is None else start)
-        return Replay(self, self._store, self._values, position or 0)
+            position = max(position or 0, self._store.catalog.head())
+        return Replay(self, self._store, self._values, position)
 
     def stats(self, group: str = "default") -> Stats:
         """Counts by state for `group`, and the queue's size."""

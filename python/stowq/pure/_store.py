@@ -17,6 +17,7 @@ from stowq.pure._dedup import DedupIds
 from stowq.pure._directory import Directory
 from stowq.pure._events import PID_BITS
 from stowq.pure._groups import Groups
+from stowq.pure._isolation import Isolation
 from stowq.pure._pruning import prune
 
 _TEND_SECONDS = 1
@@ -41,6 +42,7 @@ class Store:
         self.lock = threading.Lock()
         self.changed = threading.Condition(self.lock)
         self.sleepers = 0
+        self.isolation = Isolation(path)
         self.closed = False
         self.seat = int.from_bytes(os.urandom(5)) << PID_BITS | os.getpid() % (1 << PID_BITS)
         self.buffer: list[bytes] = []

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use pyo3::exceptions::PyValueError;
+use pyo3::exceptions::{PyOSError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyRange;
 use stowq_core::{Error, Patience, notices};
@@ -50,7 +50,11 @@ pub fn raised(py: Python<'_>, error: &Error) -> PyErr {
 
 fn log_notices(py: Python<'_>) -> PyResult<()> {
     if notices::any() {
-        let logger = py.import("logging")?.call_method1("getLogger", ("stowq",))?;
+        let logger = match py.import("logging") {
+            // With no descriptor to spare the notices wait, and the call keeps its own outcome.
+            Err(error) if error.is_instance_of::<PyOSError>(py) => return Ok(()),
+            logging => logging?.call_method1("getLogger", ("stowq",))?,
+        };
         for notice in notices::take() {
             logger.call_method1("warning", ("%s", notice))?;
         }

@@ -33,6 +33,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<record::Record>()?;
     module.add_class::<retry::Retry>()?;
     module.add_function(wrap_pyfunction!(files::check_file_system, module)?)?;
+    module.add_function(wrap_pyfunction!(files::make_shared, module)?)?;
     module.add_function(wrap_pyfunction!(files::share, module)?)?;
     module.add_function(wrap_pyfunction!(time::seconds, module)?)?;
     module.add_function(wrap_pyfunction!(time::timeout_seconds, module)?)?;

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
+use pyo3::exceptions::PyOSError;
 use pyo3::exceptions::{PyException, PyIndexError, PyStopIteration};
 use pyo3::prelude::*;
 use pyo3::types::{PyIterator, PyList, PySlice, PyString, PyTuple};
@@ -19,8 +20,15 @@ struct Description(String, Option<String>);
 
 impl Description {
     fn of(py: Python<'_>, error: Option<&Object<'_>>) -> PyResult<Self> {
+        let reports = match (py.import("stowq._reports"), error) {
+            // With no descriptor to spare, a bare text is better than a message that stays held.
+            (Err(cause), Some(error)) if cause.is_instance_of::<PyOSError>(py) => {
+                return Ok(Self(format!("{error:?}"), None));
+            }
+            (reports, _) => reports?,
+        };
         let (text, traceback): (Bound<'_, PyString>, Option<Bound<'_, PyString>>) =
-            py.import("stowq._reports")?.call_method1("describe", (error,))?.extract()?;
+            reports.call_method1("describe", (error,))?.extract()?;
         Ok(Self(text.to_string_lossy().into(), traceback.map(|text| text.to_string_lossy().into())))
     }
 

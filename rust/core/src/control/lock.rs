@@ -36,6 +36,11 @@ impl<'a> Lock<'a> {
         Self { control, word: control.memory.word(index), bell: Bell::new(control, index + 1) }
     }
 
+    /// By anyone, alive or not.
+    pub fn is_held(self) -> bool {
+        self.word.load(SeqCst) != 0
+    }
+
     fn take(self, from: u64) -> Result<Option<Held<'a>>> {
         let Control { holders, closed, seat, .. } = self.control;
         holders.fetch_add(1, SeqCst);

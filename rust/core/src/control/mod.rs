@@ -76,6 +76,7 @@ impl Control {
         let file = dir.create(CONTROL, Access::Create)?;
         // Written, so that no touch of the mapping can find the disk full; and in place, so that
         // a full disk cannot refuse it.
+        file.overwrite_in_place();
         file.zero(0..Self::bytes_for(slots))?;
         file.truncate(Self::bytes_for(slots))?;
         let memory = Self::map(dir)?;

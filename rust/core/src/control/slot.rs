@@ -9,6 +9,7 @@ use crate::sys::Micros;
 const VERSION: usize = 0;
 const TAILS: usize = 1;
 const TAIL_WORDS: usize = 9;
+const NEED: usize = 23;
 const DURABLE: usize = 24;
 const SYNC_LOCK: usize = 25;
 const FAILURES: usize = 27;
@@ -163,6 +164,11 @@ impl<'a> Slot<'a> {
     /// From here on the prepared space is only allocated. A hint, used under the main lock.
     pub fn zeroed(self) -> &'a AtomicU64 {
         self.word(ZEROED)
+    }
+
+    /// The part of the reserve that a ledger's state calls for. Under the main lock.
+    pub fn need(self) -> &'a AtomicU64 {
+        self.word(NEED)
     }
 
     /// The durable position that was last recorded outside the section.

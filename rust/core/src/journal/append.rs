@@ -2,13 +2,18 @@
 
 use std::ops::Range;
 
-use super::frame::{Header, OUT_OF_TIME};
+use super::frame::{HAS_DUE, Header, OUT_OF_TIME};
 use super::{ITEMS, JournalId, Journals, Records};
 use crate::error::Result;
 use crate::sys::Micros;
 
 /// Positions issued for each write of the manifest, and so the most that an unclean stop skips.
 pub const CEILING_STEP: u64 = 1 << 20;
+
+/// A section that has `keep_items` is full at this size, so that what has gone soon frees its space.
+const WORTH_A_SECTION: u64 = 1 << 20;
+/// The reserve grows with delayed messages in steps of this many bytes.
+const REFIT_EVERY: u64 = 256 << 10;
 
 impl Journals {
     /// Appends one batch. If it is `gated`, readers do not see it until it is on disk.
@@ -74,9 +79,14 @@ impl Journals {
         self.clear_litter(id)?;
         let tail = self.tail(id);
         let count = tail.next - self.manifest.journal(id).newest().first;
-        let is_full = tail.offset + records.byte_length() > self.section_limit(id)
-            || id == ITEMS && count + records.count() > self.limits.items_per_section;
+        let (end, limits) = (tail.offset + records.byte_length(), &self.limits);
+        let mut is_full = end > self.section_limit(id);
         if id == ITEMS {
+            is_full |= count + records.count() > limits.items_per_section
+                || (1..=count).contains(&limits.keep_items) && tail.offset >= WORTH_A_SECTION;
+            if tail.tags & HAS_DUE != 0 && end / REFIT_EVERY > tail.offset / REFIT_EVERY {
+                self.refit_reserve();
+            }
             self.require_reserve()?;
         }
         if tail.resume > tail.next || count > 0 && is_full {

@@ -136,6 +136,11 @@ impl Journals {
 
     /// Seals the newest section, and starts an empty one.
     pub fn roll(&mut self, id: JournalId) -> Result<()> {
+        self.roll_with(id, None)
+    }
+
+    /// The same, but the new one starts with `opening`.
+    pub fn roll_with(&mut self, id: JournalId, opening: Option<&mut Records>) -> Result<()> {
         self.sync(id)?;
         let (mut tail, last) = (self.tail(id), self.newest(id));
         // Bytes past a sealed section's length are never read, so this need not reach the disk.
@@ -143,7 +148,7 @@ impl Journals {
             tail.prepared = tail.offset;
             self.control.slot(self.manifest.journal(id).slot).publish(&tail);
         }
-        self.start_section(id, None, |_| Ok((last.count > 0).then_some(last)))
+        self.start_section(id, opening, |_| Ok((last.count > 0).then_some(last)))
     }
 
     /// Starts a section with `opening`. Of the last one only the records at `kept` stay, so it
@@ -205,6 +210,7 @@ impl Journals {
         };
         self.control.grow(slot + 1)?;
         self.control.slot(slot).cure();
+        self.control.slot(slot).need().store(0, SeqCst);
         // Above the slot's last journal, whose sync may still be under way.
         let first = self.control.slot(slot).tail().resume;
         let (dir, id) = (self.control.dir.clone(), JournalId(manifest.next_journal));
@@ -216,6 +222,7 @@ impl Journals {
             manifest.next_journal += 1;
             Ok(())
         })?;
+        self.refit_reserve();
         Ok(id)
     }
 

@@ -57,16 +57,13 @@ impl Receipt {
     /// One receipt for this write and an `earlier` one to the same journal.
     pub fn and(self, earlier: Option<&Self>) -> Self {
         match earlier {
-            Some(earlier) => {
-                Self { end: self.end.max(earlier.end), ..self.since(earlier.failures) }
-            }
+            Some(earlier) => Self {
+                end: self.end.max(earlier.end),
+                failures: self.failures.min(earlier.failures),
+                ..self
+            },
             None => self,
         }
-    }
-
-    /// The same, for a write that began when the journal's failure count was `failures`.
-    pub fn since(self, failures: u64) -> Self {
-        Self { failures: self.failures.min(failures), ..self }
     }
 
     /// Whether its frames are on disk, given the journal's durable mark and failure count.
@@ -77,6 +74,11 @@ impl Receipt {
     pub fn is_kept(&self, control: &Control) -> bool {
         let slot = control.slot(self.slot);
         self.is_kept_by(slot.durable(), slot.failures())
+    }
+
+    /// Whether a sync has failed since its frames were written, so that they may be lost.
+    pub fn is_in_doubt(&self, control: &Control) -> bool {
+        matches!(self.outcome(control), Some(Err(_)))
     }
 
     pub fn end(&self) -> u64 {
@@ -200,7 +202,8 @@ impl Journals {
         let file = self.newest_file(id)?;
         let slot = self.control.slot(self.manifest.journal(id).slot);
         let mut tail = slot.tail();
-        file.truncate(tail.offset)?;
+        // On a copy-on-write file system a cut within a block takes a new one.
+        self.spending(|| file.truncate(tail.offset))?;
         tail.prepared = tail.offset;
         slot.publish(&tail);
         self.sync_file(id)?;

@@ -13,6 +13,7 @@ pub(crate) mod frames;
 pub(crate) mod manifest;
 pub(crate) mod marks;
 pub(crate) mod options;
+pub(crate) mod options_copy;
 mod page;
 mod prepare;
 mod read;
@@ -40,7 +41,7 @@ pub(crate) use page::{Page, Stored};
 pub(crate) use records::Records;
 pub(crate) use rewrite::SectionWriter;
 pub(crate) use section::{Found, SectionFile};
-pub(crate) use space::{BLOCK, RESERVE};
+pub(crate) use space::{BLOCK, RESERVE, RESERVE_PER_ENTRY};
 
 use crate::control::{Control, Tail, Word};
 use crate::error::{Damage, Error, Result};

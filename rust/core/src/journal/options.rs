@@ -15,6 +15,9 @@ const MIB: i64 = 1 << 20;
 /// The highest that `max_item_bytes` can be.
 pub const MAX_ITEM_BYTES: u64 = 1 << 30;
 const ANY: i64 = i64::MAX / 4;
+/// The `keep` of a queue whose options a repair could not save. It stands for "not set".
+pub const KEEP_UNTIL_SET: i64 = ANY;
+pub const FLOOR: &str = "_floor";
 
 struct Rule {
     name: &'static str,
@@ -32,7 +35,7 @@ const fn rule(
     Rule { name, default, range, range_text }
 }
 
-const RULES: [Rule; 13] = [
+const RULES: [Rule; 14] = [
     rule("max_items", None, 1..=i64::MAX, "at least 1"),
     rule("max_bytes", None, 64_000..=i64::MAX, "at least 64KB, to hold the queue's own files"),
     rule("max_age", None, 1..=ANY, "above zero"),
@@ -45,6 +48,7 @@ const RULES: [Rule; 13] = [
     rule("section_bytes", Some(64 * MIB), 1024..=4096 * MIB, "from 1KiB to 4GiB"),
     rule("items_per_section", None, 1..=i64::MAX, "at least 1"),
     rule("_keep_items", None, 0..=i64::MAX, "zero or more"),
+    rule(FLOOR, None, 0..=ANY, "a position"),
     rule("_retry_room", None, 0..=i64::MAX, "zero or more"),
 ];
 
@@ -100,8 +104,10 @@ pub struct Limits {
     pub compression: Option<i32>,
     pub section_bytes: u64,
     pub items_per_section: u64,
-    /// The newest this many messages stay, settled or not.
+    /// Unless it is zero, the newest this many messages stay, settled or not, and no others.
     pub keep_items: u64,
+    /// What lies below this position was dropped by a limit that has been lifted since.
+    pub floor: u64,
     /// Up to this many messages that wait for a retry do not count towards `max_items`.
     pub retry_room: u64,
 }
@@ -132,6 +138,7 @@ impl Limits {
                 .min(max_bytes.unwrap_or(u64::MAX) / 16),
             items_per_section: amount("items_per_section").unwrap_or(u64::MAX).min(MAX_RECORDS / 2),
             keep_items: amount("_keep_items").unwrap_or_default(),
+            floor: amount(FLOOR).unwrap_or_default(),
             retry_room: amount("_retry_room").unwrap_or_default(),
         }
     }

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use super::{Found, ITEMS, JournalId, Journals, Place, Section};
+use super::{Found, ITEMS, JournalId, Journals, Limits, Place, Section};
 use crate::error::Result;
 use crate::sys::Micros;
 
@@ -123,6 +123,12 @@ impl Journals {
         let stored: u64 = self.sections_from(ITEMS, 0).map(|section| section.count).sum();
         let found = self.locate_nth(ITEMS, stored.saturating_sub(count))?;
         Ok(found.unwrap_or(self.tail(ITEMS).resume))
+    }
+
+    /// The items below this position are gone, though their files may have yet to follow.
+    pub fn head(&mut self) -> Result<u64> {
+        let Limits { keep_items, floor, .. } = self.limits;
+        Ok(if keep_items == 0 { floor } else { floor.max(self.locate_last(keep_items)?) })
     }
 
     /// The first position that was stored at `time` or later.

@@ -28,7 +28,11 @@ fn write_again(
 ) -> Result<Ending> {
     let length = ending.section.length;
     for offset in (ending.unvouched..length).step_by(SCAN_BYTES as usize) {
-        file.write(&file.read(offset..length.min(offset + SCAN_BYTES))?, offset)?;
+        match file.write(&file.read(offset..length.min(offset + SCAN_BYTES))?, offset) {
+            // A copy-on-write disk has no room for that. What can be read past the cache is on it.
+            Err(Error::DiskFull(_)) if file.sync().is_ok() && file.evict() => return scan_again(),
+            written => written?,
+        }
     }
     let mut frames = Frames::new(file, ending.section.salt, length, max_body, SCAN_BYTES);
     let mut offset = ending.unvouched;
@@ -41,14 +45,6 @@ fn write_again(
         }
     }
     Ok(ending)
-}
-
-/// Makes the file hold exactly what `write_again` found, on disk.
-fn secure(file: &DirFile, ending: &Ending) -> Result<()> {
-    if ending.file_length > ending.section.length {
-        file.truncate(ending.section.length)?;
-    }
-    file.sync()
 }
 
 /// An unlisted section of later messages means that the manifest was put back from an older copy.
@@ -77,6 +73,14 @@ fn note_cut(file: &DirFile, ending: &Ending) {
 }
 
 impl Journals {
+    /// Makes the file hold exactly what `write_again` found, on disk.
+    fn secure(&self, file: &DirFile, ending: &Ending) -> Result<()> {
+        if ending.file_length > ending.section.length {
+            self.spending(|| file.truncate(ending.section.length))?;
+        }
+        file.sync()
+    }
+
     /// Fills in a fresh `control` from the files. Nobody else has the queue open, and the
     /// directory has been synced.
     pub fn recover(&mut self) -> Result<()> {
@@ -85,6 +89,8 @@ impl Journals {
         if let Some(damage) = find_newer_section(dir, &self.manifest)? {
             return Err(damage.into());
         }
+        let reserve = dir.open(RESERVE, Access::Read)?.map(|file| file.length()).transpose()?;
+        control.word(Word::Reserve).store(reserve.unwrap_or(0), SeqCst);
         let mut manifest = self.manifest.clone();
         let was_clean = manifest.ceiling == manifest.journal(ITEMS).newest().end;
         for journal in &self.manifest.journals {
@@ -95,7 +101,7 @@ impl Journals {
                 && ending.file_length > journal.newest().length
             {
                 ending = write_again(file, ending, self.manifest.max_body(), look)?;
-                secure(file, &ending)?;
+                self.secure(file, &ending)?;
                 // Zeros are space that was prepared, which a clean close does not leave.
                 let has_surplus = ending.file_length > ending.section.length;
                 if ending.is_torn || has_surplus && was_clean && journal.id == ITEMS {
@@ -112,8 +118,7 @@ impl Journals {
             control.slot(journal.slot).publish(&tail);
             control.slot(journal.slot).raise_durable(tail.next);
         }
-        let reserve = dir.open(RESERVE, Access::Read)?.map(|file| file.length()).transpose()?;
-        control.word(Word::Reserve).store(reserve.unwrap_or(0), SeqCst);
+        self.guess_needs();
         self.generation = Some(0);
         self.sweep()?;
         self.refit_reserve();
@@ -161,7 +166,8 @@ impl Journals {
             slot.poison();
             note_cut(&open.file, &ending);
         }
-        secure(&open.file, &ending).map_err(poison)?;
+        let file = open.file.clone();
+        self.secure(&file, &ending).map_err(poison)?;
         // Positions that were published are never issued again.
         let resume = tail.resume.max(ending.section.end + u64::from(ending.is_damaged));
         let (gate, gated_end) = (tail.gate.min(ending.section.end), ending.section.end);

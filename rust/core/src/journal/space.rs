@@ -1,13 +1,17 @@
 //! Disk space: how much the queue takes, and the reserve that lets a full disk's queue drain.
 //!
 //! Whatever settles or prunes may spend the reserve. A producer must restore it before it writes.
+//! It is spent by cutting it short, since on a copy-on-write file system only that frees space, and
+//! a little at a time, since any program may take what is freed.
 
-use std::sync::atomic::Ordering::SeqCst;
+use std::borrow::Borrow;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use super::{ITEMS, Journals, Section};
+use super::frame::HAS_DUE;
+use super::{ITEMS, JournalId, Journals, Section};
 use crate::control::{Control, Word};
 use crate::error::{Error, Result};
-use crate::sys::Access;
+use crate::sys::{Access, DirFile};
 
 pub const RESERVE: &str = "reserve";
 /// Files are counted in whole blocks, as `du` does.
@@ -16,6 +20,14 @@ pub const BLOCK: u64 = 4096;
 const RESERVE_PER_JOURNAL: u64 = 48 * 1024;
 /// A larger backlog drains faster with more, since its snapshots can be further apart.
 const MAX_RESERVE_FOR_BACKLOG: u64 = 4 << 20;
+/// For a ledger's entry: its part of the next snapshot, and of the events until then.
+pub const RESERVE_PER_ENTRY: u64 = 110;
+/// What settling needs however light the ledgers are: for a new section, and for each one's events.
+const LEAST_RESERVE: u64 = 32 * 1024;
+const LEAST_PER_LEDGER: u64 = 16 * 1024;
+/// btrfs frees what one call has allocated only as a whole, so the reserve is made in pieces.
+const LEAST_PIECE: u64 = 32 * 1024;
+const MOST_PIECES: u64 = 32;
 
 pub fn blocks(bytes: u64) -> u64 {
     bytes.next_multiple_of(BLOCK)
@@ -35,11 +47,16 @@ impl Journals {
 
     /// What the queue takes with nothing in it: all but the sections' contents.
     pub fn overhead_bytes(&self) -> u64 {
-        let journals = &self.manifest.journals;
-        let manifest: usize =
-            journals.iter().map(|journal| 300 + 64 * journal.sections.len()).sum();
-        let reserve = self.control.word(Word::Reserve).load(SeqCst);
-        Control::bytes_for(self.manifest.slots()) + blocks(manifest as u64) + BLOCK + reserve
+        // The blocks are `marks` and `options`.
+        Control::bytes_for(self.manifest.slots())
+            + self.manifest_bytes()
+            + 2 * BLOCK
+            + self.reserve()
+    }
+
+    fn manifest_bytes(&self) -> u64 {
+        let journals = self.manifest.journals.iter();
+        blocks(journals.map(|journal| 300 + 64 * journal.sections.len() as u64).sum())
     }
 
     pub fn disk_bytes(&self) -> u64 {
@@ -52,15 +69,55 @@ impl Journals {
         self.control.word(Word::ReserveIsWhole).load(SeqCst) == 0
     }
 
-    pub fn wanted_reserve(&self) -> u64 {
-        let journals = self.manifest.journals.len().max(2) as u64;
+    pub fn reserve(&self) -> u64 {
+        self.control.word(Word::Reserve).load(SeqCst)
+    }
+
+    /// The part of the reserve that a ledger's state calls for, as its last user has said.
+    pub fn need(&self, id: JournalId) -> u64 {
+        self.control.slot(self.manifest.journal(id).slot).need().load(Relaxed)
+    }
+
+    pub fn set_need(&self, id: JournalId, bytes: u64) {
+        self.control.slot(self.manifest.journal(id).slot).need().store(bytes, Relaxed);
+    }
+
+    fn ledgers_need(&self) -> u64 {
+        self.manifest.ledgers().map(|ledger| self.need(ledger.id)).sum()
+    }
+
+    /// With less than this, settling what the groups have touched may run out of room.
+    pub fn needed_reserve(&self) -> u64 {
+        let ledgers = self.manifest.ledgers().count() as u64;
+        LEAST_RESERVE + self.manifest_bytes() + ledgers * LEAST_PER_LEDGER + self.ledgers_need()
+    }
+
+    /// The reserve that is wanted before any ledger has an entry.
+    fn basic_reserve(&self) -> u64 {
         let backlog = self.sealed_bytes + self.tail(ITEMS).offset;
-        // A ledger's newest section was listed when it held only its snapshot.
-        let snapshots: u64 = self.manifest.ledgers().map(|ledger| ledger.newest().length).sum();
-        let wanted = journals * RESERVE_PER_JOURNAL
+        self.manifest.journals.len().max(2) as u64 * RESERVE_PER_JOURNAL
+            + self.manifest_bytes()
             + (backlog / 32).min(MAX_RESERVE_FOR_BACKLOG)
-            + 2 * snapshots;
+    }
+
+    pub fn wanted_reserve(&self) -> u64 {
+        // Each delayed message gets an entry in each ledger. Only their sections are known.
+        let ledgers = self.manifest.ledgers().count().max(1) as u64;
+        let tagged = self.sections_from(ITEMS, 0).filter(|section| section.tags & HAS_DUE != 0);
+        let delayed = tagged.map(|it| (it.count * ledgers * RESERVE_PER_ENTRY).min(it.length / 4));
+        let wanted = self.basic_reserve() + (self.ledgers_need() * 3 / 2).max(delayed.sum());
         (wanted.min(self.limits.share(16)) / BLOCK).max(1) * BLOCK
+    }
+
+    /// At a cold open: keeps the reserve as it is, until the ledgers are read and say what they need.
+    pub(super) fn guess_needs(&self) {
+        let most = self.reserve().saturating_sub(self.basic_reserve()) * 2 / 3;
+        let length = |id| self.tail(id).offset;
+        let all: u64 = self.manifest.ledgers().map(|ledger| length(ledger.id)).sum();
+        for ledger in self.manifest.ledgers() {
+            let share = u128::from(most) * u128::from(length(ledger.id)) / u128::from(all);
+            self.set_need(ledger.id, share as u64);
+        }
     }
 
     /// Makes the reserve as large as is wanted, or failing that as large as the disk allows.
@@ -70,19 +127,22 @@ impl Journals {
         if size != wanted {
             self.control.word(Word::ReserveIsWhole).store(0, SeqCst);
             let file = self.control.dir.create(RESERVE, Access::Create)?;
-            let mut step = wanted.saturating_sub(size);
+            let mut step = blocks(wanted / MOST_PIECES).max(LEAST_PIECE);
             while size < wanted && step > 0 {
                 let end = wanted.min(size + step);
                 match file.allocate(size..end) {
                     Ok(()) => size = end,
                     Err(error) => {
                         file.truncate(size)?;
-                        (outcome, step) = (Err(error), step / 2 / BLOCK * BLOCK);
+                        // A refusal is slow on btrfs, so the next try is one that should fit.
+                        let free = self.control.sys().free_space();
+                        (outcome, step) = (Err(error), free.min((end - size) / 2) / BLOCK * BLOCK);
                     }
                 }
             }
-            file.truncate(size.min(wanted))?;
+            // The word first, so that after a death it never promises more than the file has.
             word.store(size.min(wanted), SeqCst);
+            file.truncate(size.min(wanted))?;
         }
         if size >= wanted {
             self.control.word(Word::ReserveIsWhole).store(1, SeqCst);
@@ -100,29 +160,52 @@ impl Journals {
         let _ = self.fill_reserve();
     }
 
-    /// False if there was none. The caller refits it soon, before other programs take the space.
-    pub fn spend_reserve(&self) -> bool {
+    /// Gives up `bytes` of it. False if there was none. The caller refits it soon.
+    pub fn spend_reserve(&self, bytes: u64) -> bool {
         self.control.word(Word::ReserveIsWhole).store(0, SeqCst);
-        let had_some = self.control.word(Word::Reserve).swap(0, SeqCst) > 0;
-        if had_some {
-            self.control.dir.discard(RESERVE);
-            // A file system may not hand the blocks out again before this.
-            let _ = self.control.dir.sync();
+        let (had, dir) = (self.reserve(), &self.control.dir);
+        let left = had.saturating_sub(bytes) / BLOCK * BLOCK;
+        if had > 0 {
+            self.control.word(Word::Reserve).store(left, SeqCst);
+            // A file system may not hand the blocks out again before the sync.
+            let cut = |file: DirFile| file.truncate(left).and_then(|()| file.sync());
+            let _ = dir.create(RESERVE, Access::Write).and_then(cut);
         }
-        had_some
+        had > 0
     }
 
-    /// Runs `step`, and on a full disk once more with the reserve's space.
-    pub fn with_reserve<T>(&mut self, mut step: impl FnMut(&mut Self) -> Result<T>) -> Result<T> {
-        match step(self) {
-            Err(Error::DiskFull(_)) if self.spend_reserve() => {
-                let result = step(self);
-                if self.is_steady() {
-                    self.refit_reserve();
-                }
-                result
-            }
-            result => result,
+    /// What a copy may take of the disk and of the reserve, and still leave room for settling.
+    pub fn spare_space(&self) -> u64 {
+        let free = self.control.sys().free_space();
+        free.saturating_add(self.reserve()).saturating_sub(self.needed_reserve())
+    }
+
+    /// Runs `step`, and on a full disk again with ever more of the reserve's space.
+    pub fn with_reserve<T>(&mut self, step: impl FnMut(&mut Self) -> Result<T>) -> Result<T> {
+        let before = self.reserve();
+        let result = spend_on(self, step);
+        // One piece is left out for the next events, until the janitor's next round.
+        if self.reserve() + LEAST_PIECE < before && self.is_steady() {
+            self.refit_reserve();
+        }
+        result
+    }
+
+    /// The same, for a step that only touches a file, and takes a block at most.
+    pub(super) fn spending<T>(&self, mut step: impl FnMut() -> Result<T>) -> Result<T> {
+        spend_on(&mut &*self, |_| step())
+    }
+}
+
+fn spend_on<J: Borrow<Journals>, T>(
+    journals: &mut J,
+    mut step: impl FnMut(&mut J) -> Result<T>,
+) -> Result<T> {
+    let mut bytes = LEAST_PIECE;
+    loop {
+        match step(journals) {
+            Err(Error::DiskFull(_)) if (*journals).borrow().spend_reserve(bytes) => bytes *= 4,
+            result => return result,
         }
     }
 }

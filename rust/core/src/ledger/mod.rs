@@ -19,6 +19,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use rustc_hash::FxHashMap;
 
 pub use event::{Entry, Event, Fate, Hold, KeyHash, Standing, Token, Totals};
+pub use snapshot::FAILED_ENTRY_WEIGHT;
 
 use self::position_map::PositionMap;
 use crate::control::Seat;

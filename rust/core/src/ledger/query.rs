@@ -59,6 +59,15 @@ impl Ledger {
         self.suspects.first().copied()
     }
 
+    pub fn suspects(&self) -> impl ExactSizeIterator<Item = u64> {
+        self.suspects.iter().copied()
+    }
+
+    /// The delayed entries that are due by `now`, soonest first.
+    pub fn due_by(&self, now: Micros) -> impl Iterator<Item = (u64, &Entry)> {
+        self.dues.range(..=(now, u64::MAX)).map(|&(_, at)| (at, &self.delayed[at]))
+    }
+
     pub fn ready_count(&self) -> u64 {
         self.ready.len() as u64
     }

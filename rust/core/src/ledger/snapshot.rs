@@ -2,6 +2,9 @@
 
 use super::{Event, Ledger};
 
+/// What a message that has failed once adds to the weight.
+pub const FAILED_ENTRY_WEIGHT: u64 = 32 + 12;
+
 impl Ledger {
     /// A little over what a snapshot takes, in bytes.
     pub fn weight(&self) -> u64 {
@@ -9,6 +12,11 @@ impl Ledger {
         let claims = self.runs.len() + self.holds.len();
         let references = self.ahead.len() + self.notes.len() + self.replacements.len();
         (32 * (entries + claims) + 12 * (references + self.forgiven.len())) as u64
+    }
+
+    /// The weight, should every message that is held in a run fail.
+    pub fn weight_if_all_fail(&self) -> u64 {
+        self.weight() + FAILED_ENTRY_WEIGHT * self.in_runs
     }
 
     pub fn snapshot(&self, group: &str, mut emit: impl FnMut(Event<'_>)) {

@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 
 use super::deliver::{Slice, Slices};
 use super::group::Group;
+use super::headroom::cut;
 use super::item::{Record, RecordView};
 use super::offer::Taken;
 use super::reader::Reader;
@@ -19,7 +20,6 @@ use crate::ledger::{Event, Fate, Token};
 use crate::sys::{Micros, unpoisoned};
 
 const MAX_ERROR_BYTES: usize = 4 * 1024;
-const BRIEF_ERROR_BYTES: usize = 80;
 const MAX_TRACEBACK_BYTES: usize = 32 * 1024;
 
 // What became of a message. It changes only under the main lock, so `Relaxed` will do.
@@ -55,13 +55,11 @@ pub struct Reason<'a> {
 
 impl Reason<'_> {
     /// Keeps an error's start, and a traceback's end.
-    fn note(&self, time: Micros, is_brief: bool) -> Event<'_> {
-        let most = if is_brief { BRIEF_ERROR_BYTES } else { MAX_ERROR_BYTES };
-        let cut_error = (0..=most).rev().find_map(|end| self.error.get(..end));
-        let traceback = self.traceback.filter(|_| !is_brief).and_then(|text| {
+    fn note(&self, time: Micros) -> Event<'_> {
+        let traceback = self.traceback.and_then(|text| {
             (text.len().saturating_sub(MAX_TRACEBACK_BYTES)..).find_map(|start| text.get(start..))
         });
-        Event::Note { time, error: cut_error.unwrap_or_default(), traceback }
+        Event::Note { time, error: cut(self.error, MAX_ERROR_BYTES), traceback }
     }
 }
 
@@ -228,11 +226,14 @@ impl Claim {
         let (dead, mut returned) = (Fate::Dead { holds_key: policy.holds_key }, Vec::new());
         let (is_crowded, random, mut recorded) = (journals.is_crowded(), sys.random(), None);
         let mut fail = |group: &mut Group, position, reason: Reason<'_>, fate| {
-            // Near `max_bytes` a message keeps only its first failure and its last.
+            // Where space is short a message keeps only its first failure and its last.
             let first =
                 group.ledger.notes_of(position).next().filter(|_| is_crowded && fate != dead);
             let note = first.unwrap_or_else(|| {
-                *recorded.get_or_insert_with(|| group.record(reason.note(now, is_crowded)))
+                *recorded.get_or_insert_with(|| match is_crowded {
+                    true => group.brief_note(journals, now, reason.error),
+                    false => group.record(reason.note(now)),
+                })
             });
             Event::Fail { position, note, fate }
         };

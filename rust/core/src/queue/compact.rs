@@ -17,15 +17,13 @@ const IDS_AT_ONCE: u64 = 256 * 1024;
 
 impl State {
     fn keep_ids(&mut self, records: &mut Records) -> Result<Receipt> {
-        let now = self.now;
-        self.journals.with_reserve(|journals| {
-            let id = match journals.manifest.with_role(&Role::Ids) {
-                Some(id) => id,
-                None => journals.add_journal(journals.manifest.clone(), Role::Ids, None)?,
-            };
-            journals.append(id, records, false, now)?;
-            Ok(journals.promise(id))
-        })
+        let Self { journals, now, .. } = self;
+        let id = match journals.manifest.with_role(&Role::Ids) {
+            Some(id) => id,
+            None => journals.add_journal(journals.manifest.clone(), Role::Ids, None)?,
+        };
+        journals.append(id, records, false, *now)?;
+        Ok(journals.promise(id))
     }
 }
 

@@ -4,8 +4,8 @@ use super::handle::Queue;
 use super::state::State;
 use crate::control::Patience;
 use crate::error::{Error, Result};
-use crate::journal::options::{self, Options, Overflow};
-use crate::journal::{ITEMS, Limits};
+use crate::journal::options::{self, FLOOR, KEEP_UNTIL_SET, Options, Overflow};
+use crate::journal::{ITEMS, Limits, options_copy};
 
 impl State {
     /// Takes the options that a handle was opened with.
@@ -13,7 +13,9 @@ impl State {
         let stored = &self.journals.manifest.options;
         let (in_effect, mut merged) = (options::in_effect(stored), stored.clone());
         for (name, &value) in given {
-            if stored.contains_key(name) && in_effect[name] != value {
+            if name == "keep" && in_effect[name] == Some(KEEP_UNTIL_SET) {
+                merged.remove(name);
+            } else if stored.contains_key(name) && in_effect[name] != value {
                 return Err(Error::Invalid(format!(
                     "the queue {} has {name}={}, not {}. Leave the option out, or change it for \
                      every process with configure",
@@ -55,10 +57,32 @@ impl State {
         Ok(held > 0)
     }
 
-    fn store_options(&mut self, options: Options) -> Result<()> {
-        if options == self.journals.manifest.options {
-            return Ok(());
+    /// Keeps gone what is gone, and leaves the option out once nothing is stored below it.
+    fn carry_floor(&mut self, options: &mut Options) -> Result<()> {
+        let (old, new) = (self.journals.limits, Limits::new(options));
+        let keeps_more = new.keep_items == 0 || new.keep_items > old.keep_items;
+        let floor = new.floor.max(if keeps_more { self.journals.head()? } else { old.floor });
+        let oldest = self.journals.manifest.journal(ITEMS).sections[0].first;
+        match floor > oldest {
+            true => options.insert(FLOOR.into(), Some(floor as i64)),
+            false => options.remove(FLOOR),
+        };
+        Ok(())
+    }
+
+    fn store_options(&mut self, mut options: Options) -> Result<()> {
+        if options != self.journals.manifest.options {
+            self.carry_floor(&mut options)?;
         }
+        if options != self.journals.manifest.options {
+            self.replace_options(options)?;
+        }
+        options_copy::write(&self.journals.control.dir, &self.journals.manifest.options);
+        Ok(())
+    }
+
+    fn replace_options(&mut self, options: Options) -> Result<()> {
+        options_copy::remove(&self.journals.control.dir)?;
         // A longer `keep` or `dedup_window` wants what a prune under way has given up.
         self.journals.rewind();
         let mut manifest = self.journals.manifest.clone();

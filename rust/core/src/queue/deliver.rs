@@ -58,6 +58,8 @@ pub enum Stop {
     /// All that was wanted is claimed; or in a peek, there is something.
     Enough,
     Drained,
+    /// The disk is too full for the cursor to move.
+    NoRoom,
     /// The lock has been held for long enough.
     Paused,
     Damaged(Damage),
@@ -177,7 +179,10 @@ impl<'a> Delivery<'a> {
                     (Found::Page(page), _)
                         if page.get(page.index_of(cursor)).position < committed =>
                     {
-                        self.scan(&page, committed)
+                        match self.room(&page, committed) {
+                            0 => self.wake_out_of_turn(),
+                            room => self.scan(&page, committed, room),
+                        }
                     }
                     (Found::Damage(damage), _) if damage.positions.start < committed => {
                         self.bury(damage, None)
@@ -258,13 +263,32 @@ impl<'a> Delivery<'a> {
         }
     }
 
-    /// Moves the cursor through `page`, until something else has to come first.
-    fn scan(&mut self, page: &Arc<Page>, committed: u64) -> Option<Stop> {
+    /// How many messages of `page` the cursor may pass before the ledger outgrows the reserve.
+    fn room(&mut self, page: &Page, committed: u64) -> usize {
+        let Search { group, journals, .. } = &mut self.search;
+        let left = page.index_of(committed) - page.index_of(group.ledger.cursor());
+        group.room_for(journals, left as u64) as usize
+    }
+
+    /// While the cursor cannot move, a due message goes first, unless it has a key's order to keep.
+    fn wake_out_of_turn(&mut self) -> Option<Stop> {
+        let keyless = |(position, entry): (u64, &Entry)| entry.key.is_none().then_some(position);
+        let due = self.search.group.ledger.due_by(self.now()).take(STEP as usize).find_map(keyless);
+        let Some(position) = due else {
+            let Search { group, journals, .. } = &mut self.search;
+            return Some(if group.find_room(journals) { Stop::Paused } else { Stop::NoRoom });
+        };
+        self.record(Event::Wake { position });
+        None
+    }
+
+    /// Moves the cursor over `room` messages of `page` at most, until something else has to come first.
+    fn scan(&mut self, page: &Arc<Page>, committed: u64, room: usize) -> Option<Stop> {
         let (now, mut run) = (self.now(), None);
         let ledger = &self.search.group.ledger;
         let (mut first_due, first_ahead) = (ledger.first_due(), ledger.first_ahead());
         let (mut stop, mut last) = (None, None);
-        for index in page.index_of(ledger.cursor())..page.len() {
+        for index in (page.index_of(ledger.cursor())..page.len()).take(room) {
             let record = page.get(index);
             let position = record.position;
             if position >= committed || self.count > 0 && self.count == self.search.want.items {

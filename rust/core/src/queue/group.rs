@@ -1,5 +1,6 @@
 //! A group's ledger, kept in step with its journal: lock, catch up, decide, append, unlock.
 
+use super::headroom::SharedNote;
 use super::state::State;
 use crate::error::{Damage, Error, Result};
 use crate::journal::{Found, JournalId, Journals, Place, Records};
@@ -23,10 +24,11 @@ pub struct Group {
     scratch: Vec<u8>,
     /// After a snapshot has failed, the next waits until the ledger has grown to here.
     snapshot_not_before: u64,
-    /// When other seats were last probed, and since when a suspect has waited for this process to
-    /// hold nothing. Both are on the monotonic clock.
+    /// When other seats were last probed, on the monotonic clock.
     pub probed_at: Option<Micros>,
-    pub suspect_since: Option<Micros>,
+    /// It lies in the newest section, where no prune can take it.
+    pub shared_note: Option<SharedNote>,
+    pub has_said_why_it_stops: bool,
 }
 
 pub fn snapshot_records(ledger: &Ledger, group: &str) -> Records {
@@ -50,7 +52,8 @@ impl Group {
             scratch: Vec::new(),
             snapshot_not_before: 0,
             probed_at: None,
-            suspect_since: None,
+            shared_note: None,
+            has_said_why_it_stops: false,
         }
     }
 
@@ -69,6 +72,7 @@ impl Group {
         if (tail.salt, failures) != (self.salt, self.failures) {
             self.folded = journals.manifest.journal(self.id).newest().start();
             (self.salt, self.failures, self.snapshot_not_before) = (tail.salt, failures, 0);
+            self.shared_note = None;
         }
         while self.folded.position < tail.next {
             let (section, from) = (journals.newest(self.id), self.folded);
@@ -101,8 +105,9 @@ impl Group {
     }
 
     /// Whether the events since the last snapshot outweigh a new one by `surplus` bytes.
-    pub fn is_worth_a_snapshot(&self, surplus: u64) -> bool {
-        self.folded.offset > 3 * self.ledger.weight() + surplus
+    pub fn is_worth_a_snapshot(&self, journals: &Journals, surplus: u64) -> bool {
+        let halves = if journals.is_reserve_short() { 3 } else { 6 };
+        self.folded.offset > halves * self.ledger.weight() / 2 + surplus
     }
 
     pub fn event_allowance(journals: &Journals) -> u64 {
@@ -120,16 +125,23 @@ impl Group {
         let mut records = snapshot_records(&self.ledger, journal.group_name().unwrap_or_default());
         let mut kept = self.ledger.referenced_events();
         kept.retain(|&event| event >= journal.newest().first);
-        journals.with_reserve(|journals| journals.restart(self.id, &mut records, &kept))?;
+        let (id, is_long) = (self.id, self.is_worth_a_snapshot(journals, 2 * FEW_EVENT_BYTES));
+        match journals.with_reserve(|journals| journals.restart(id, &mut records, &kept)) {
+            // The failures' texts are too long to copy, so they stay where they are for now.
+            Err(Error::DiskFull(_)) if is_long && !kept.is_empty() && journals.is_steady() => {
+                journals.with_reserve(|journals| journals.roll_with(id, Some(&mut records)))?;
+            }
+            restarted => restarted?,
+        }
         let tail = journals.tail(self.id);
-        (self.salt, self.snapshot_not_before) = (tail.salt, 0);
+        (self.salt, self.snapshot_not_before, self.shared_note) = (tail.salt, 0, None);
         self.folded = Place { position: tail.next, offset: tail.offset };
         Ok(())
     }
 
     fn snapshot_if_overdue(&mut self, journals: &mut Journals) -> Result<()> {
         if self.folded.offset >= self.snapshot_not_before
-            && self.is_worth_a_snapshot(Self::event_allowance(journals))
+            && self.is_worth_a_snapshot(journals, Self::event_allowance(journals))
         {
             match self.snapshot(journals) {
                 // Appending may still work, and settling must go on.

@@ -74,7 +74,8 @@ pub(crate) struct Local {
     pub watches: Mutex<Vec<Weak<Watch>>>,
     /// The thread that closes it.
     closer: OnceLock<u64>,
-    has_left: AtomicBool,
+    /// What the close came to, once it is done.
+    closed_with: OnceLock<Result<()>>,
 }
 
 impl Local {
@@ -87,7 +88,7 @@ impl Local {
             readers: Mutex::default(),
             watches: Mutex::default(),
             closer: OnceLock::new(),
-            has_left: false.into(),
+            closed_with: OnceLock::new(),
         };
         local.store.locked(&Wait::new(local.store.control.sys(), patience), |state| {
             state.journals.widen_cache(settings.page_cache);
@@ -102,9 +103,13 @@ impl Local {
         let sys = self.store.control.sys();
         let (us, wait) = (sys.thread(), Wait::new(sys, patience));
         if self.closer.set(us).is_err() {
-            // A return means that the commit is done, unless this interrupts the first call.
-            while self.closer.get() != Some(&us) && !self.has_left.load(SeqCst) {
-                wait.pause(MILLISECOND)?;
+            // A return means that the commit is done, unless this thread has had the outcome, or
+            // has interrupted its own first call.
+            while self.closer.get() != Some(&us) {
+                match self.closed_with.get() {
+                    Some(outcome) => return outcome.clone(),
+                    None => wait.pause(MILLISECOND)?,
+                }
             }
             return Ok(());
         }
@@ -122,14 +127,15 @@ impl Local {
         let readers = std::mem::take(&mut *unpoisoned(&self.readers));
         self.store.release_readers(readers.into_iter().map(|(number, id)| (id, number)), patience);
         self.store.leave(patience);
-        self.has_left.store(true, SeqCst);
-        flushed
+        self.closed_with.get_or_init(|| flushed).clone()
     }
 }
 
 impl Drop for Local {
     fn drop(&mut self) {
-        if let Err(error) = self.close(Patience::NONE) {
+        if self.closer.get().is_none()
+            && let Err(error) = self.close(Patience::NONE)
+        {
             notices::post(format!("a queue that was never closed could not be committed: {error}"));
         }
     }

@@ -26,12 +26,18 @@ pub enum Start {
 impl Journals {
     /// The first stored position from `start` on, or the next to be issued.
     pub(super) fn locate(&mut self, start: Start) -> Result<u64> {
-        let found = match start {
-            Start::Earliest => self.run_from(ITEMS, 0)?.map(|run| run.start),
+        let from = match start {
+            Start::Earliest => Some(0),
             Start::Latest => None,
-            Start::Position(position) => self.run_from(ITEMS, position)?.map(|run| run.start),
+            Start::Position(position) => Some(position),
             Start::Time(time) => self.locate_time(ITEMS, time)?,
         };
+        let head = self.head()?;
+        from.map_or(Ok(self.tail(ITEMS).resume), |from| self.first_stored(from.max(head)))
+    }
+
+    fn first_stored(&mut self, from: u64) -> Result<u64> {
+        let found = self.run_from(ITEMS, from)?.map(|run| run.start);
         Ok(found.unwrap_or(self.tail(ITEMS).resume))
     }
 }
@@ -135,7 +141,7 @@ impl Queue {
     /// The group's lowest unsettled position, or the next to be issued, and how many are unsettled.
     pub fn backlog(&self, group: &str, patience: Patience<'_>) -> Result<(u64, u64)> {
         self.view(group, patience, |View { ledger, journals, .. }| {
-            Ok(Some((journals.locate(Start::Position(ledger.floor()))?, journals.backlog(ledger)?)))
+            Ok(Some((journals.first_stored(ledger.floor())?, journals.backlog(ledger)?)))
         })
     }
 

@@ -187,8 +187,6 @@ pub struct Write {
     pub in_parts: bool,
     /// The positions of the parts that are stored.
     pub(crate) stored: Vec<u64>,
-    /// The items' failure count before the first of those parts.
-    pub(crate) failures: Option<u64>,
     /// Set if all of it is stored, and the wait for its sync was given up.
     pub(crate) unconfirmed: Option<Receipt>,
     head: Vec<u8>,
@@ -240,7 +238,7 @@ impl Write {
     pub fn clear(&mut self) {
         self.records.clear();
         self.stored.clear();
-        (self.in_parts, self.failures, self.unconfirmed) = (false, None, None);
+        (self.in_parts, self.unconfirmed) = (false, None);
         (self.packed, self.largest, self.has_ids) = (None, 0, false);
     }
 

@@ -108,6 +108,10 @@ impl Store {
         memory.rests_until = 0;
         let (items, pulse, tidies, rest) = self.locked(&wait(), |state| {
             state.notice_deletion()?;
+            // Not while a copy has the reserve's space.
+            if state.journals.is_reserve_short() && !self.control.chores_lock().is_held() {
+                state.journals.refit_reserve();
+            }
             memory.slots =
                 state.journals.manifest.journals.iter().map(|journal| journal.slot).collect();
             // A producer folds no ledger unless a limit needs it to.

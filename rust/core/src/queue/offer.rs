@@ -2,6 +2,7 @@
 
 use super::deliver::{Delivery, Search, Slices, Stop, Want};
 use super::group::Group;
+use super::isolation::{Rule, Suspect};
 use super::item::Item;
 use super::reader::Policy;
 use super::state::State;
@@ -11,17 +12,15 @@ use super::watch::Watch;
 use crate::control::{Patience, Seat, Wait};
 use crate::error::{Damage, Error, Result};
 use crate::journal::{Found, ITEMS, JournalId, Journals, Receipt};
-use crate::ledger::{Event, Hold, Ledger, Token};
-use crate::sys::{MILLISECOND, Micros, SECOND};
+use crate::ledger::{Event, Hold, Token};
+use crate::sys::{MILLISECOND, Micros};
 
 /// A death wakes nobody, so while others hold messages a waiter asks after them this often.
 const WATCH_HOLDERS: Micros = 100 * MILLISECOND;
 /// How long a reader waits for another's sync before it looks at its own timeout again.
 const WAIT_FOR_SYNC: Micros = 20 * MILLISECOND;
-/// A process that always holds something would never take a suspect. So after this long it takes
-/// nothing for as long again, then goes on for twice as long, and so on: in the end a pause
-/// outlasts its work in hand, and one that never lets go is not stopped for good.
-const FIRST_FLOW: Micros = SECOND;
+/// Nothing tells of free space, so a reader that a full disk has stopped looks this often.
+const WATCH_DISK: Micros = 500 * MILLISECOND;
 
 /// One reader, as the ledger sees it.
 pub struct Terms {
@@ -72,7 +71,7 @@ pub struct Taken {
 enum Offer {
     Taken {
         taken: Taken,
-        alone: bool,
+        suspect: Option<Suspect>,
     },
     Damaged(Damage),
     Again,
@@ -87,18 +86,14 @@ fn nothing(retry_in: Micros) -> Offer {
     Offer::Nothing { retry_in, receipt: None }
 }
 
-fn is_held_by(ledger: &Ledger, seat: Seat) -> bool {
-    ledger.seats().iter().any(|load| load.seat == seat)
-}
-
-fn conclude(delivery: Delivery<'_>, stop: Option<Stop>, alone: bool) -> Option<Offer> {
+fn conclude(delivery: Delivery<'_>, stop: Option<Stop>, suspect: Option<Suspect>) -> Option<Offer> {
     let Delivery { token, slices, .. } = delivery;
     match stop {
         Some(Stop::Damaged(damage)) => Some(Offer::Damaged(damage)),
-        Some(Stop::Drained) if slices.is_empty() => None,
+        Some(Stop::Drained | Stop::NoRoom) if slices.is_empty() => None,
         Some(Stop::Paused) | None if slices.is_empty() => Some(Offer::Again),
         _ => Some(Offer::Taken {
-            alone: alone && !slices.is_empty(),
+            suspect: suspect.filter(|_| !slices.is_empty()),
             taken: Taken { token, slices },
         }),
     }
@@ -107,107 +102,98 @@ fn conclude(delivery: Delivery<'_>, stop: Option<Stop>, alone: bool) -> Option<O
 impl Group {
     fn retry_in(&self, journals: &Journals, now: Micros) -> Micros {
         let control = &journals.control;
-        let timers = [self.ledger.first_retry(), self.ledger.first_due()].into_iter().flatten();
+        // A delayed message that is due and still waits is held up by a full disk.
+        let first_due = self.ledger.first_due().filter(|&(due, _)| due > now);
+        let timers = [self.ledger.first_retry(), first_due].into_iter().flatten();
         let lease = self.ledger.first_lease().map(|(end, _)| end - control.sys().monotonic());
         let holders = self.has_other_holders(control.seat).then_some(WATCH_HOLDERS);
         let waits = timers.map(|(due, _)| due.saturating_sub(now)).chain(lease).chain(holders);
         waits.min().unwrap_or(Micros::MAX).max(0)
     }
 
-    /// None lets the other messages flow. `holds_elsewhere` is known once a suspect has been seen.
+    /// None lets the other messages flow.
     fn offer_suspect(
         &mut self,
         journals: &mut Journals,
         (terms, now, want): (&Terms, Micros, Want),
-        holds_elsewhere: Option<bool>,
+        rule: Option<Rule>,
     ) -> Result<Option<Offer>> {
-        let Some(position) = self.ledger.first_suspect() else {
-            self.suspect_since = None;
+        let Some((position, is_out_of_attempts)) = self.next_suspect(terms.policy.retry.attempts)
+        else {
             return Ok(None);
         };
-        let monotonic = journals.control.sys().monotonic();
-        let waited = monotonic - *self.suspect_since.get_or_insert(monotonic);
-        let Some(holds_elsewhere) = holds_elsewhere else { return Ok(Some(Offer::Again)) };
-        let alone = terms.policy.isolates;
-        if alone && (holds_elsewhere || is_held_by(&self.ledger, journals.control.seat)) {
-            let drains = waited >= FIRST_FLOW && (waited / FIRST_FLOW).ilog2().is_multiple_of(2);
-            return Ok(drains.then(|| nothing(WATCH_HOLDERS)));
-        }
+        let alone = match rule {
+            None => return Ok(Some(Offer::Again)),
+            Some(Rule::PassOver | Rule::Wait) => return Ok(None),
+            Some(rule) => rule == Rule::Isolate,
+        };
+        let group = self.id;
         let mut search =
             terms.search(self, journals, now, Want { items: want.items.min(1), ..want });
         search.hold.alone = alone;
         let mut delivery = Delivery::new(search);
+        let suspect = Suspect { group, position, token: delivery.token, is_out_of_attempts };
         let stop = delivery.claim_entry(position)?;
-        Ok(conclude(delivery, stop, alone))
+        Ok(conclude(delivery, stop, Some(suspect)))
     }
 
     fn offer(
         &mut self,
         journals: &mut Journals,
         request @ (terms, now, want): (&Terms, Micros, Want),
-        holds_elsewhere: Option<bool>,
+        rule: Option<Rule>,
     ) -> Result<Offer> {
         // Read first: if a sync ends meanwhile, the receipt below makes the caller look again.
         let committed = journals.committed();
+        // A suspect that is passed over may be allowed as time passes.
+        let mut retry_in = if rule == Some(Rule::PassOver) { WATCH_HOLDERS } else { Micros::MAX };
         for probe in [Probe::IfDue, Probe::Now] {
             self.upkeep(journals, now, probe)?;
             if self.ledger.totals().paused {
                 return Ok(nothing(Micros::MAX));
             }
+            if rule == Some(Rule::Wait) {
+                return Ok(nothing(WATCH_HOLDERS));
+            }
             if !self.drop_expired(journals, now)? {
                 return Ok(Offer::Again);
             }
-            if let Some(offer) = self.offer_suspect(journals, request, holds_elsewhere)? {
+            if let Some(offer) = self.offer_suspect(journals, request, rule)? {
                 return Ok(offer);
             }
             let mut delivery = Delivery::new(terms.search(self, journals, now, want));
             let stop = delivery.run()?;
-            if let Some(offer) = conclude(delivery, Some(stop), false) {
+            let has_no_room = matches!(stop, Stop::NoRoom);
+            if let Some(offer) = conclude(delivery, Some(stop), None) {
                 return Ok(offer);
             }
             // The search has ended a suspect's wait for its retry.
-            if self.suspect_since.is_none() && self.ledger.first_suspect().is_some() {
+            if rule.is_none() && self.ledger.first_suspect().is_some() {
                 return Ok(Offer::Again);
+            }
+            if has_no_room {
+                retry_in = retry_in.min(WATCH_DISK);
             }
             if !self.has_other_holders(journals.control.seat) {
                 break;
             }
         }
         let receipt = journals.held_back(committed);
-        Ok(Offer::Nothing { retry_in: self.retry_in(journals, now), receipt })
+        Ok(Offer::Nothing { retry_in: retry_in.min(self.retry_in(journals, now)), receipt })
     }
 }
 
 impl State {
-    /// Whether this process holds a suspect, and so may take nothing else.
-    fn is_alone(&mut self) -> Result<bool> {
-        let Some(id) = self.alone_in else { return Ok(false) };
-        let (now, seat) = (self.now, self.journals.control.seat);
-        let is_alone = self.journals.manifest.find(id).is_some()
-            && self.with_group(id, |group, journals| {
-                group.end_leases(journals, now);
-                Ok(group.ledger.seats().iter().any(|load| load.seat == seat && load.alone))
-            })?;
-        self.alone_in = is_alone.then_some(id);
-        Ok(is_alone)
-    }
-
     fn offer(&mut self, terms: &Terms, want: Want) -> Result<Offer> {
-        if terms.policy.isolates && self.is_alone()? {
-            return Ok(nothing(WATCH_HOLDERS));
-        }
-        let (now, seat) = (self.now, self.journals.control.seat);
-        let has_suspect = self.groups.get(&terms.id).is_some_and(|g| g.suspect_since.is_some());
-        let holds_elsewhere = has_suspect.then(|| {
-            self.groups
-                .values()
-                .any(|group| group.id != terms.id && is_held_by(&group.ledger, seat))
-        });
+        let (now, isolates) = (self.now, terms.policy.isolates);
+        let rule = if isolates { self.isolation_rule(terms.id)? } else { Some(Rule::Mix) };
         let offer = self.with_group(terms.id, |group, journals| {
-            group.offer(journals, (terms, now, want), holds_elsewhere)
+            group.offer(journals, (terms, now, want), rule)
         })?;
-        if let Offer::Taken { alone: true, .. } = offer {
-            self.alone_in = Some(terms.id);
+        if let Offer::Taken { suspect: Some(suspect), .. } = offer
+            && isolates
+        {
+            self.isolation.held = Some(suspect);
         }
         Ok(offer)
     }

@@ -11,6 +11,7 @@ use crate::error::{Error, Result};
 use crate::journal::manifest::MANIFEST;
 use crate::journal::marks::{self, MARKS};
 use crate::journal::options::Options;
+use crate::journal::options_copy::OPTIONS;
 use crate::journal::section::{self, SECTION_HEADER_BYTES};
 use crate::journal::{ITEMS, Journals, Manifest, RESERVE, create_section};
 use crate::sys::{Access, Dir, PerProcess, Real, unpoisoned};
@@ -88,7 +89,7 @@ fn open_cold(dir: &Dir, create: Option<&Options>) -> Result<Journals> {
     dir.sync()?;
     // The directory's rights may have changed, or an earlier release made the files.
     manifest.file_names().for_each(|name| dir.sys.share(&name));
-    [MANIFEST, MARKS, RESERVE].iter().for_each(|name| dir.sys.share(name));
+    [MANIFEST, MARKS, RESERVE, OPTIONS, CONTROL, LOCK].iter().for_each(|name| dir.sys.share(name));
     let control = match Control::rebuild(dir, manifest.slots()) {
         Err(Error::DiskFull(_)) => {
             dir.discard(RESERVE);

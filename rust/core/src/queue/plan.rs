@@ -18,6 +18,8 @@ const ROLL_AFTER: Micros = 60 * SECOND;
 const SMALL: u64 = 1 << 20;
 const WORTH_A_MERGE: usize = 4;
 const MAX_SOURCES: usize = 256;
+/// About what a dedup id takes once its message is gone.
+const KEPT_ID_BYTES: u64 = 64;
 
 pub struct Rewrite {
     pub id: JournalId,
@@ -26,6 +28,8 @@ pub struct Rewrite {
     pub live: Vec<u64>,
     /// The most that may be written.
     pub allowance: u64,
+    /// The same, but for what the sources could come to.
+    pub room: u64,
 }
 
 #[derive(Default)]
@@ -91,8 +95,8 @@ impl State {
         &self,
         id: JournalId,
         candidates: &'a [Candidate],
+        (allowance, spare): (u64, u64),
     ) -> Option<&'a [Candidate]> {
-        let allowance = self.journals.copy_allowance();
         let most = allowance.min(self.journals.limits.section_bytes);
         let is_worth_it = |run: &[Candidate]| {
             run.len() >= WORTH_A_MERGE
@@ -101,16 +105,15 @@ impl State {
         let (mut start, mut bytes) = (0, 0);
         for (index, candidate) in candidates.iter().enumerate() {
             let Candidate { section, live, is_free, is_sparse } = *candidate;
+            let has_ids = self.has_recent_ids(id, &section);
+            let has_more_room = |&room: &u64| allowance / 2 > room;
             let joins = (is_free && is_sparse
                 || (is_free || live >= section.count) && section.length <= SMALL)
                 && candidate.live_bytes() <= allowance
-                && (live == 0 || !self.left_alone.contains(&section.salt));
+                && (!has_ids || candidate.live_bytes() + section.count * KEPT_ID_BYTES <= spare)
+                && (live == 0 || self.left_alone.get(&section.salt).is_none_or(has_more_room));
             // The ids in it may take as much room as it does.
-            let adds = if self.has_recent_ids(id, &section) {
-                section.length
-            } else {
-                candidate.live_bytes()
-            };
+            let adds = if has_ids { section.length } else { candidate.live_bytes() };
             if !joins || bytes + adds > most || index - start == MAX_SOURCES {
                 if is_worth_it(&candidates[start..index]) {
                     return Some(&candidates[start..index]);
@@ -126,18 +129,24 @@ impl State {
         let is_spent =
             |c: &&Candidate| c.is_free && c.live == 0 && !self.has_recent_ids(id, &c.section);
         plan.deletions.extend(candidates.iter().filter(is_spent).map(|spent| spent.section.salt));
-        if plan.rewrite.is_none()
-            && let Some(run) = self.choose_sources(id, candidates)
-        {
+        if plan.rewrite.is_some() || candidates.is_empty() {
+            return;
+        }
+        let spare = self.journals.spare_space();
+        let room = self.journals.copy_allowance().min(spare);
+        // Nothing tells of free space, so what does not fit now is tried again.
+        plan.waits_for_the_clock |=
+            candidates.iter().any(|c| c.is_sparse && c.section.length > spare);
+        if let Some(run) = self.choose_sources(id, candidates, (room, spare)) {
             let sources: Vec<Section> = run.iter().map(|source| source.section).collect();
             let live = within(live, &sources[0], &sources[sources.len() - 1]).to_vec();
             // Frames that lose their neighbours or their compression can grow.
             let at_most: u64 = sources.iter().map(|source| source.length.saturating_mul(2)).sum();
             let allowance = match self.journals.copy_allowance() {
-                u64::MAX => u64::MAX,
-                allowance => allowance.min(at_most + BLOCK),
+                u64::MAX => room,
+                _ => room.min(at_most + BLOCK),
             };
-            plan.rewrite = Some(Rewrite { id, sources, live, allowance });
+            plan.rewrite = Some(Rewrite { id, sources, live, allowance, room });
         }
     }
 
@@ -153,7 +162,7 @@ impl State {
             (Candidate::new(self.journals.newest(ITEMS), live), self.journals.limits);
         let age = self.now.saturating_sub(newest.section.created);
         let is_large = effort == Effort::Thorough && newest.section.length >= WORTH_A_ROLL;
-        let may_go = newest.is_sparse && limits.keep_items == 0;
+        let may_go = newest.is_sparse && (limits.keep_items == 0 || limits.max_age.is_some());
         let is_time = age.max(0) >= limits.keep / 8 && (is_large || age >= ROLL_AFTER);
         if may_go && is_time || lacking > 0 && newest.is_worth_squeezing() {
             return self.journals.with_reserve(|journals| journals.roll(ITEMS));
@@ -181,9 +190,10 @@ impl State {
             self.roll_if_spent(plan, effort, lacking.saturating_sub(gain), &live)?;
         }
 
-        let keep = self.journals.limits.keep;
-        let kept_from = self.journals.locate_last(self.journals.limits.keep_items)?;
-        let sealed = self.journals.manifest.journal(ITEMS).sealed().iter();
+        let (head, limits) = (self.journals.head()?, self.journals.limits);
+        // The newest `keep_items` stay however old they are, unless there is a limit on age too.
+        let may_age = limits.keep_items == 0 || limits.max_age.is_some();
+        let (keep, sealed) = (limits.keep, self.journals.manifest.journal(ITEMS).sealed().iter());
         let sealed = sealed.take_while(|section| section.end <= passed);
         let mut candidates: Vec<_> =
             sealed.map(|&section| Candidate::new(section, &live)).collect();
@@ -191,9 +201,10 @@ impl State {
             let Candidate { section, live, .. } = *candidate;
             let since =
                 section.unsettled_since.filter(|stamp| stamp.0 == live).map(|stamp| stamp.1);
-            let is_kept =
+            let is_young =
                 keep > 0 && since.is_none_or(|since| self.now.saturating_sub(since) < keep);
-            candidate.is_free = !is_kept && section.end <= kept_from;
+            let is_kept = section.end > head && may_age && is_young;
+            candidate.is_free = section.end <= head || may_age && !is_young;
             if lacking > 0 && candidate.is_worth_squeezing() {
                 (candidate.is_free, candidate.is_sparse) = (true, true);
                 lacking = lacking.saturating_sub(candidate.gain());
@@ -214,6 +225,7 @@ impl State {
 
     fn plan_ledger(&mut self, plan: &mut Plan, effort: Effort, id: JournalId) -> Result<()> {
         self.with_group(id, |group, journals| {
+            group.lower_need(journals);
             let routine = Group::event_allowance(journals) / 4;
             let is_drained = group.ledger.floor() >= journals.newest_position();
             let surplus = match effort {
@@ -221,7 +233,7 @@ impl State {
                 Effort::RoomFor(_) if is_drained => 0,
                 _ => routine,
             };
-            let is_worth_it = group.is_worth_a_snapshot(surplus.max(BLOCK));
+            let is_worth_it = group.is_worth_a_snapshot(journals, surplus.max(BLOCK));
             match is_worth_it.then(|| group.snapshot(journals)) {
                 // On a full disk, deleting comes first.
                 Some(Err(error)) if !journals.is_steady() => Err(error),

@@ -20,6 +20,8 @@ use crate::sys::{MILLISECOND, Micros, lock_in_turn};
 #[derive(Default)]
 pub(crate) struct Outbox {
     buffer: Write,
+    /// Once a failed sync has put it in doubt it stays for good, since the handle cannot tell which
+    /// of its threads or tasks have yet to hear of that.
     unsynced: Option<Receipt>,
 }
 
@@ -46,7 +48,11 @@ impl Local {
 
     fn try_publish(&self, state: &mut State, write: &mut Write, syncs: bool) -> Result<Tried> {
         let gated = self.durability == Durability::Disk;
-        let outbox = &mut *self.outbox();
+        let (outbox, control) = (&mut *self.outbox(), &self.store.control);
+        let confirms = syncs || write.is_empty();
+        if confirms && outbox.unsynced.as_ref().is_some_and(|owed| owed.is_in_doubt(control)) {
+            return Err(control.poisoned());
+        }
         if !outbox.buffer.is_empty() {
             state.append(&mut outbox.buffer, gated)?;
             outbox.buffer.clear();
@@ -134,12 +140,7 @@ impl Local {
 
     /// Publishes a write that is too large for the limits. `write.stored` keeps the progress.
     fn publish_in_parts(&self, write: &mut Write, manner: Manner, wait: &Wait<'_>) -> Result<()> {
-        let (limits, failures) = self
-            .store
-            .locked(wait, |state| Ok((state.journals.limits, state.journals.failures(ITEMS))))?;
-        if write.stored.is_empty() {
-            write.failures = Some(failures);
-        }
+        let limits = self.store.locked(wait, |state| Ok(state.journals.limits))?;
         check_size(write.largest, limits.max_item_bytes)?;
         let (most_items, most_bytes) = (limits.max_items.unwrap_or(u64::MAX) / 2, limits.share(4));
         while (write.stored.len() as u64) < write.len() {
@@ -178,13 +179,7 @@ impl Local {
                 (error, _) => error,
             }
         })?;
-        let (_, mut receipt) = self.publish(&mut Write::default(), manner, wait)?;
-        // Another thread may have heard of a failed sync first, and written off the handle's debt.
-        if let Some(failures) = write.failures.filter(|_| manner.syncs) {
-            let end = write.stored.iter().max().map_or(0, |last| last + 1);
-            let own = self.store.locked(wait, |state| Ok(state.journals.receipt(ITEMS, end)))?;
-            receipt = Some(own.since(failures).and(receipt.as_ref()));
-        }
+        let (_, receipt) = self.publish(&mut Write::default(), manner, wait)?;
         Ok((Positions::Each(std::mem::take(&mut write.stored)), receipt))
     }
 
@@ -195,7 +190,6 @@ impl Local {
         let outcome = self.store.await_durable(receipt, &wait.regardless());
         match outcome {
             Ok(()) => _ = self.outbox().unsynced.take_if(|owed| owed.end() <= end),
-            Err(Error::Poisoned(_)) => self.outbox().unsynced = None,
             Err(Error::Stalled(text)) => {
                 let warning = "The write may still be delivered, so repeat it with a dedup_id";
                 return Err(Error::Stalled(format!("{text}. {warning}")));

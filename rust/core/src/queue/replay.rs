@@ -48,7 +48,7 @@ impl Queue {
         let (local, wait) = self.enter(patience)?;
         let (next, committed) = local.store.locked(&wait, |state| {
             let next = match start {
-                Start::Position(position) => position,
+                Start::Position(position) => position.max(state.journals.head()?),
                 _ => state.journals.locate(start)?,
             };
             Ok((next, state.journals.committed()))

@@ -42,11 +42,10 @@ impl Journals {
         (self.disk_bytes() + bytes + BLOCK + kept_free).saturating_sub(cap)
     }
 
-    /// Whether the ledgers have used up their part of the headroom.
+    /// Whether the ledgers live off the reserve, or have used up their part of the headroom.
     pub(super) fn is_crowded(&self) -> bool {
-        self.limits
-            .max_bytes
-            .is_some_and(|cap| self.disk_bytes() > cap - cap / HEADROOM + cap / LEDGER_ROOM)
+        let is_near = |cap: u64| self.disk_bytes() > cap - cap / HEADROOM + cap / LEDGER_ROOM;
+        self.is_reserve_short() || self.limits.max_bytes.is_some_and(is_near)
     }
 
     /// The most that compaction may write before it deletes anything.
@@ -69,8 +68,8 @@ impl Journals {
         }
         let Some(cap) = self.limits.max_bytes else { return Ok(()) };
         let journals = self.manifest.journals.len() as u64;
-        let own_files = Control::bytes_for(self.manifest.slots()) + (4 + journals) * BLOCK;
-        let reserve = self.wanted_reserve().max(self.control.word(Word::Reserve).load(SeqCst));
+        let own_files = Control::bytes_for(self.manifest.slots()) + (5 + journals) * BLOCK;
+        let reserve = self.wanted_reserve().max(self.reserve());
         match bytes + own_files + reserve + cap / HEADROOM > cap {
             true => Err(Error::TooLarge(format!(
                 "a write of {bytes} bytes can never fit max_bytes, which is {cap} and also covers \

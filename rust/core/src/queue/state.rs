@@ -1,10 +1,11 @@
 //! What a process knows of a queue. It is touched only under the main lock.
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use super::dedup::Ids;
 use super::dues::Dues;
 use super::group::{Group, snapshot_records};
+use super::isolation::Isolation;
 use super::upkeep::Probe;
 use crate::control::Seat;
 use crate::error::{Error, Result};
@@ -24,14 +25,13 @@ pub struct State {
     pub dues: Dues,
     /// The wall clock when the lock was taken.
     pub now: Micros,
-    /// The group from which this process holds a suspect.
-    pub alone_in: Option<JournalId>,
+    pub isolation: Isolation,
     /// Whether this process has changed a ledger.
     pub has_settled: bool,
     /// Closed readers whose messages could not be released yet.
     pub unreleased: Vec<(JournalId, u64)>,
-    /// Sections, by salt, that compaction found damaged or too large to copy.
-    pub left_alone: FxHashSet<u64>,
+    /// Sections, by salt, that compaction found damaged or too large to copy, and the room it had.
+    pub left_alone: FxHashMap<u64, u64>,
 }
 
 pub fn check_group_name(name: &str) -> Result<()> {
@@ -58,10 +58,10 @@ impl State {
             ids: Ids::default(),
             dues: Dues::default(),
             now: 0,
-            alone_in: None,
+            isolation: Isolation::default(),
             has_settled: false,
             unreleased: Vec::new(),
-            left_alone: FxHashSet::default(),
+            left_alone: FxHashMap::default(),
         }
     }
 
@@ -128,11 +128,12 @@ impl State {
         }
         self.journals.rewind();
         let standby = self.journals.manifest.with_role(&Role::Standby);
+        let head = self.journals.head()?;
         let mut opening = match (standby, start) {
             (Some(standby), None) => {
                 self.with_group(standby, |group, _| Ok(snapshot_records(&group.ledger, name)))?
             }
-            _ => snapshot_records(&Ledger::starting_at(start.unwrap_or(0)), name),
+            _ => snapshot_records(&Ledger::starting_at(start.unwrap_or(head)), name),
         };
         let id = self.journals.with_reserve(|journals| {
             let mut manifest = journals.manifest.clone();
@@ -222,6 +223,7 @@ impl State {
         let now = self.now;
         self.with_group(id, |group, journals| {
             group.upkeep(journals, now, Probe::Now)?;
+            group.skip_gaps(journals)?;
             group.drop_expired(journals, now)
         })
     }

@@ -8,7 +8,7 @@ use super::lookup::{self, Lookup};
 use super::upkeep::{Probe, STEP};
 use crate::control::{Patience, Seat};
 use crate::error::{Error, Result};
-use crate::journal::{ITEMS, Journals};
+use crate::journal::{BLOCK, ITEMS, Journals};
 use crate::ledger::{Entry, Event, Standing};
 use crate::sys::Micros;
 
@@ -55,6 +55,7 @@ impl Queue {
             };
             if waits {
                 group.record(Event::Cancel { position });
+                group.skip_gaps(journals)?;
             }
             Ok(waits)
         })
@@ -168,6 +169,12 @@ impl Queue {
     ) -> Result<()> {
         self.steer(name, patience, |group, journals, time| {
             check_size(body.len() as u64, journals.limits.max_item_bytes)?;
+            if body.len() as u64 > BLOCK.max(journals.spare_space()) {
+                return Err(Error::DiskFull(format!(
+                    "the disk of the queue {} has no room for the new value: free some space",
+                    journals.control.dir.shown()
+                )));
+            }
             if !group.ledger.entry(position).is_some_and(is_dead) {
                 return Err(Error::NotFound(format!(
                     "the group {name:?} of the queue {} has no dead letter at position {position}",

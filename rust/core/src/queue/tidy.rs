@@ -85,9 +85,12 @@ impl State {
         tidied.has_room = effort.lacking(journals) == 0;
         tidied.waits_for_the_clock = plan.waits_for_the_clock;
         if plan.rewrite.is_none() && !plan.changes_the_manifest() {
+            if effort == Effort::Thorough {
+                journals.refit_reserve();
+            }
             return Ok(Next::Rest);
         }
-        if let Some(rewrite) = plan.rewrite.as_ref().filter(|rewrite| rewrite.allowance != u64::MAX)
+        if let Some(rewrite) = plan.rewrite.as_ref().filter(|_| journals.limits.max_bytes.is_some())
         {
             control.word(Word::Copying).store(rewrite.allowance, SeqCst);
         }
@@ -185,8 +188,12 @@ impl Store {
                 Next::CatchUp => return self.give_way(&self.nested(wait)).map(|()| true),
             };
         let mut outcome = self.act_on(&decision, wait);
+        let spend_the_spare = |State { journals, .. }: &mut State| {
+            let spare = journals.reserve().saturating_sub(journals.needed_reserve());
+            Ok(spare > 0 && journals.spend_reserve(spare))
+        };
         if matches!(outcome, Err(Error::DiskFull(_)))
-            && self.locked(&self.nested(wait), |state| Ok(state.journals.spend_reserve()))?
+            && self.locked(&self.nested(wait), spend_the_spare)?
         {
             outcome = self.act_on(&decision, wait);
         }
@@ -208,7 +215,7 @@ impl Store {
             match self.copy_live(&decision.manifest, rewrite, decision.ids_since, wait)? {
                 Ok(written) => copy = written,
                 Err(salt) => {
-                    self.private_state().left_alone.insert(salt);
+                    self.private_state().left_alone.insert(salt, rewrite.room);
                     return Ok(());
                 }
             }

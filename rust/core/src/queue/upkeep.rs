@@ -1,6 +1,7 @@
 //! What time and deaths do to a group. Whoever next looks at the group records it.
 
 use super::group::Group;
+use super::isolation::EXTRA_ATTEMPTS;
 use super::item::Item;
 use crate::control::Seat;
 use crate::error::Result;
@@ -55,6 +56,8 @@ impl Group {
     fn reclaim(&mut self, seat: Seat, now: Micros) {
         let held = self.ledger.held_where(|hold| hold.seat == seat);
         let was_alone = matches!(&held[..], [(range, _)] if range.end - range.start == 1);
+        let is_suspect = |at: u64| self.ledger.entry(at).is_some_and(|entry| entry.is_suspect());
+        let suspects = held.iter().filter(|(range, _)| is_suspect(range.start)).count();
         let error = format!("its holder, process {}, died", seat.pid());
         let note = (!held.is_empty() && !self.ledger.is_forgiven(seat))
             .then(|| self.record(Event::Note { time: now, error: &error, traceback: None }));
@@ -64,8 +67,14 @@ impl Group {
                 let entry = self.ledger.entry(position).filter(|e| e.token() == Some(token));
                 let Some((entry, hold)) = entry.zip(self.ledger.hold(token)) else { continue };
                 let deaths = entry.deaths.saturating_add(hold.counts_deaths.into());
+                // It kills too slowly for isolation to show it.
+                let is_blamed = suspects == 1
+                    && entry.is_suspect()
+                    && hold
+                        .max_attempts
+                        .is_some_and(|most| entry.attempts.saturating_sub(most) >= EXTRA_ATTEMPTS);
                 let fate = match self.last_fate(position) {
-                    Some(dead) if was_alone => dead,
+                    Some(dead) if was_alone || is_blamed => dead,
                     // It may be innocent, so it gets one more try, on its own.
                     Some(_) => Fate::Orphaned { deaths: deaths.max(SUSPECT_DEATHS) },
                     None => Fate::Orphaned { deaths },
@@ -101,6 +110,17 @@ impl Group {
             let position = self.ledger.oldest_dead().expect("there are too many");
             self.record(Event::Drop { position });
         }
+    }
+
+    /// Moves the cursor over positions that were never stored, so that cancels behind them settle.
+    pub fn skip_gaps(&mut self, journals: &mut Journals) -> Result<()> {
+        while self.ledger.ahead_count() > 0
+            && let Some(run) = journals.run_from(ITEMS, self.ledger.cursor())?
+            && run.start > self.ledger.cursor()
+        {
+            self.record(Event::Skip { to: run.start, dropped: 0 });
+        }
+        Ok(())
     }
 
     /// Moves the cursor to `to`, and counts what it passes as dropped.
@@ -182,6 +202,9 @@ impl Group {
                     && self.ledger.is_untouched(record.position)
                 {
                     self.drop_untouched(journals, record.position)?;
+                    if self.room_for(journals, 1) == 0 {
+                        return Ok(self.ledger.cursor() > cursor);
+                    }
                     let (position, key) = (record.position, key.map(KeyHash::of));
                     self.record(Event::Admit { position, key, since, delayed: true });
                 }

@@ -94,6 +94,14 @@ impl Dir {
         self.sys.rename(from, to).map_err(|error| failure("replace", &self.path(to), &error))
     }
 
+    /// Deletes a file, if it is there.
+    pub fn remove(&self, name: &str) -> Result<()> {
+        match self.sys.remove(name) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            result => result.map_err(|error| failure("delete", &self.path(name), &error)),
+        }
+    }
+
     /// Deletes a file that nothing refers to. One that resists is swept up later.
     pub fn discard(&self, name: &str) {
         let _ = self.sys.remove(name);
@@ -223,5 +231,14 @@ impl DirFile {
 
     pub fn sync(&self) -> Result<()> {
         self.checked("sync", |file| file.sync())
+    }
+
+    /// False if the system cannot.
+    pub fn evict(&self) -> bool {
+        self.opened.file.evict().is_ok()
+    }
+
+    pub fn overwrite_in_place(&self) {
+        self.opened.file.overwrite_in_place();
     }
 }

@@ -20,7 +20,7 @@ pub use memory::Memory;
 pub(crate) use pipe::Pipe;
 pub use real::{Real, random, wall_clock};
 pub(crate) use real::{link, most_words, sleep_on_any};
-pub use rights::{Inode, share};
+pub use rights::{Inode, make_shared, share};
 
 /// A time or a duration, in microseconds.
 pub type Micros = i64;
@@ -63,6 +63,10 @@ pub trait Sys: Send + Sync {
     fn rename(&self, from: &str, to: &str) -> io::Result<()>;
     fn remove(&self, name: &str) -> io::Result<()>;
     fn list(&self) -> io::Result<Vec<String>>;
+    /// The bytes that the file system says are free. A quota may allow fewer.
+    fn free_space(&self) -> u64 {
+        u64::MAX
+    }
     fn sync_dir(&self) -> io::Result<()>;
     /// Puts the directory's own name on disk, and those of the directories above it.
     fn sync_ancestors(&self) -> io::Result<()>;
@@ -114,6 +118,12 @@ pub trait File: Send + Sync {
     /// Reserves space, and lengthens the file with zeros. `Unsupported` if the system cannot.
     fn allocate(&self, range: Range<u64>) -> io::Result<()>;
     fn sync(&self) -> io::Result<()>;
+    /// Drops its synced pages from the cache, so that they are read from the disk.
+    fn evict(&self) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+    /// Asks a copy-on-write file system not to copy this file's blocks. That may empty the file.
+    fn overwrite_in_place(&self) {}
 }
 
 /// Locks a mutex that is held across calls on `sys`, during which a simulator may switch threads.

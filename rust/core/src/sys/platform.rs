@@ -9,7 +9,7 @@ mod imp {
     use std::os::fd::BorrowedFd;
     use std::sync::atomic::AtomicU32;
 
-    use rustix::fs::{self, FallocateFlags, OFlags};
+    use rustix::fs::{self, FallocateFlags, IFlags, OFlags};
     use rustix::io::Errno;
     use rustix::thread::futex::{self, Flags, Timespec, WaitFlags, WaitPtr, WaitvFlags};
     use rustix::time::{ClockId, clock_gettime};
@@ -17,6 +17,7 @@ mod imp {
     use crate::sys::rights::{Acl, Inode, Who};
     use crate::sys::{Micros, SECOND, Slept};
 
+    const BTRFS: u32 = 0x9123_683e;
     const FUSE: u32 = 0x6573_5546;
     /// `statfs` types whose locks or mappings are not coherent between machines.
     const NETWORK_FILE_SYSTEMS: [(u32, &str); 16] = [
@@ -142,6 +143,22 @@ mod imp {
         }
     }
 
+    pub fn evict(file: BorrowedFd<'_>) -> io::Result<()> {
+        Ok(fs::fadvise(file, 0, None, fs::Advice::DontNeed)?)
+    }
+
+    /// Only btrfs has the flag, and heeds it only on an empty file.
+    pub fn overwrite_in_place(file: BorrowedFd<'_>) {
+        if fs::fstatfs(file).is_ok_and(|system| system.f_type as u32 == BTRFS)
+            && let Ok(flags) = fs::ioctl_getflags(file)
+            && !flags.contains(IFlags::NOCOW)
+            && fs::ftruncate(file, 0).is_ok()
+        {
+            let flags = flags.difference(IFlags::COMPRESSED) | IFlags::NOCOW;
+            let _ = fs::ioctl_setflags(file, flags);
+        }
+    }
+
     fn timespec(duration: Micros) -> Timespec {
         Timespec { tv_sec: duration / SECOND, tv_nsec: duration % SECOND * 1000 }
     }
@@ -218,6 +235,12 @@ mod imp {
     pub fn allocate(_: BorrowedFd<'_>, _: Range<u64>) -> io::Result<()> {
         Err(io::ErrorKind::Unsupported.into())
     }
+
+    pub fn evict(_: BorrowedFd<'_>) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    pub fn overwrite_in_place(_: BorrowedFd<'_>) {}
 
     /// Older systems have no public futex, so this watches the word, ever less often.
     pub fn sleep(word: &AtomicU32, expected: u32, duration: Micros) -> Slept {

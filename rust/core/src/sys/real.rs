@@ -105,23 +105,23 @@ impl Real {
     fn descriptor(&self, name: &str, access: Access) -> io::Result<Descriptor> {
         let flags = match access {
             Access::Read => OFlags::RDONLY,
-            Access::Write => OFlags::RDWR,
-            Access::Create => OFlags::RDWR | OFlags::CREATE,
+            Access::Write | Access::Create => OFlags::RDWR,
             Access::Replace => OFlags::RDWR | OFlags::CREATE | OFlags::TRUNC,
         };
         let dir = self.dir()?;
         let flags = flags | OFlags::CLOEXEC | OFlags::NOFOLLOW;
         let open = || Descriptor::new(|| fs::openat(&*dir, name, flags, Mode::RUSR | Mode::WUSR));
-        let file = match open() {
+        let file = open().or_else(|error| match (access, error.kind()) {
+            (Access::Create, ErrorKind::NotFound) => {
+                rights::make_shared(dir.as_fd(), name.as_ref(), false).and_then(|_| open())
+            }
             // Another user's process died between making the file and sharing it.
-            Err(error)
-                if access == Access::Replace && error.kind() == ErrorKind::PermissionDenied =>
-            {
+            (Access::Replace, ErrorKind::PermissionDenied) => {
                 self.remove(name).map_err(|_| error).and_then(|()| open())
             }
-            opened => opened,
-        }?;
-        if flags.contains(OFlags::CREATE) {
+            _ => Err(error),
+        })?;
+        if access == Access::Replace {
             rights::share(Inode::Open(file.as_fd()), Inode::Open(dir.as_fd()))?;
         }
         Ok(file)
@@ -202,6 +202,11 @@ impl Sys for Real {
         }
         names.retain(|name| name != "." && name != "..");
         Ok(names)
+    }
+
+    fn free_space(&self) -> u64 {
+        let space = self.dir().and_then(|dir| Ok(fs::fstatvfs(&*dir)?));
+        space.map_or(u64::MAX, |space| space.f_bavail.saturating_mul(space.f_frsize))
     }
 
     fn sync_dir(&self) -> io::Result<()> {
@@ -308,5 +313,13 @@ impl File for Descriptor {
 
     fn sync(&self) -> io::Result<()> {
         platform::sync(self.as_fd())
+    }
+
+    fn evict(&self) -> io::Result<()> {
+        platform::evict(self.as_fd())
+    }
+
+    fn overwrite_in_place(&self) {
+        platform::overwrite_in_place(self.as_fd());
     }
 }

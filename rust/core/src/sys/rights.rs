@@ -4,13 +4,14 @@
 //! made the file and under whatever umask. Nobody else has any business reading messages.
 
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{DirBuilderExt, fchown, lchown};
 use std::path::Path;
 
-use rustix::fs::{self, FileType, Mode, RawMode, Stat};
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RawMode, RenameFlags, Stat};
+use rustix::io::Errno;
 
-use super::platform;
+use super::{platform, random};
 
 const WRITE: u16 = 0o2;
 const READ_WRITE: u16 = 0o6;
@@ -137,4 +138,36 @@ pub fn share(file: Inode<'_>, directory: Inode<'_>) -> io::Result<()> {
         let _ = file.chmod(stat.st_mode & 0o7000 | mode);
     }
     Ok(())
+}
+
+fn make(directory: BorrowedFd<'_>, name: &Path, is_folder: bool) -> io::Result<()> {
+    let flags = if is_folder { OFlags::DIRECTORY } else { OFlags::CREATE | OFlags::EXCL };
+    if is_folder {
+        fs::mkdirat(directory, name, Mode::RWXU)?;
+    }
+    let flags = flags | OFlags::CLOEXEC | OFlags::NOFOLLOW;
+    let made = fs::openat(directory, name, flags, Mode::RUSR | Mode::WUSR)?;
+    share(Inode::Open(made.as_fd()), Inode::Open(directory))
+}
+
+/// Makes an empty file or folder, already shared: it gets its name last, so that no other user finds
+/// it closed, even if this process dies. False if the name is taken.
+pub fn make_shared(directory: BorrowedFd<'_>, name: &Path, is_folder: bool) -> io::Result<bool> {
+    let draft = format!(".new-{:016x}", random());
+    let renamed = make(directory, draft.as_ref(), is_folder).and_then(|()| {
+        Ok(fs::renameat_with(directory, &draft, directory, name, RenameFlags::NOREPLACE)?)
+    });
+    let made = renamed.or_else(|error| {
+        let kind = if is_folder { AtFlags::REMOVEDIR } else { AtFlags::empty() };
+        let _ = fs::unlinkat(directory, &draft, kind);
+        match Errno::from_io_error(&error) {
+            // The file system has no rename that refuses to replace.
+            Some(Errno::INVAL | Errno::NOSYS | Errno::NOTSUP) => make(directory, name, is_folder),
+            _ => Err(error),
+        }
+    });
+    match made {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
+        made => made.map(|()| true),
+    }
 }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use super::{Meter, Progress};
 use crate::control::Patience;
 use crate::error::{Damage, Result};
-use crate::journal::Manifest;
+use crate::journal::{Manifest, options_copy};
 use crate::queue::{Queue, Settings};
 use crate::sys::{Access, Dir, DirFile, Real};
 
@@ -101,6 +101,7 @@ pub fn backup(
     target.sync()?;
     manifest.stage(&target)?;
     Manifest::install(&target)?;
+    options_copy::write(&target, &manifest.options);
     meter.finish()?;
     Ok(Copied { files: listed.len() as u64 + 1, bytes: meter.total.get() })
 }

@@ -6,7 +6,8 @@ use crate::error::Result;
 use crate::journal::frame::TAGS;
 use crate::journal::frames::Frames;
 use crate::journal::manifest::FIRST_SECTION_BYTES;
-use crate::journal::options::MAX_ITEM_BYTES;
+use crate::journal::options::{KEEP_UNTIL_SET, MAX_ITEM_BYTES};
+use crate::journal::options_copy;
 use crate::journal::section::{self, SECTION_HEADER_BYTES};
 use crate::journal::{Found, ITEMS, Journal, JournalId, Manifest, Role, Section, SectionFile};
 use crate::ledger::Event;
@@ -41,9 +42,13 @@ fn group_name(file: DirFile, section: &Section, max_body: u64) -> Result<Option<
     })
 }
 
-/// The options and counts are those of `stale`, if there is one.
+/// The counts are those of `stale`, if there is one. Without a copy of the options, it keeps all.
 pub fn manifest_from_files(dir: &Dir, stale: Option<Manifest>) -> Result<Manifest> {
     let mut manifest = stale.unwrap_or_else(|| Manifest::new(Default::default(), Vec::new()));
+    match options_copy::read(dir) {
+        Some(options) => manifest.options = options,
+        None => manifest.options = [("keep".into(), Some(KEEP_UNTIL_SET))].into(),
+    }
     manifest.largest_item = MAX_ITEM_BYTES;
     let (max_body, now) = (manifest.max_body(), dir.sys.wall());
     let mut by_prefix: BTreeMap<String, Vec<(Section, Option<String>)>> = BTreeMap::new();

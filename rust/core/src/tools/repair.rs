@@ -13,7 +13,7 @@ use super::backup::copy_file;
 use super::{Meter, Progress, existing_queue};
 use crate::control::{Door, Entry, Patience, Seat, Wait};
 use crate::error::{Damage, Error, Result};
-use crate::journal::options::MAX_ITEM_BYTES;
+use crate::journal::options::{KEEP_UNTIL_SET, MAX_ITEM_BYTES};
 use crate::journal::{
     CEILING_STEP, ITEMS, Journal, Limits, Manifest, Role, Section, SectionWriter, Stored,
     create_section, section,
@@ -208,10 +208,16 @@ fn mend(dir: &Dir, audit: Audit, meter: &Meter<'_>, notes: &mut Vec<String>) -> 
     if manifest_damage.is_some() {
         notes.push(
             "The manifest was made anew from the files, so a file that is missing or cut short \
-             cannot be noticed. Check the groups, and set the stored options again with `stowq \
-             configure` before any worker starts."
+             cannot be noticed. Check the groups."
                 .into(),
         );
+        if Limits::new(&manifest.options).keep == KEEP_UNTIL_SET {
+            notes.push(
+                "The stored options are lost, so no limit binds, and nothing is deleted until \
+                 `keep` is set. Set them again with `stowq configure`."
+                    .into(),
+            );
+        }
         let cursors =
             journals.iter().filter_map(|findings| Some(findings.ledger.as_ref()?.cursor()));
         let ends = journals[0].parts.iter().map(|part| part.section.end);
