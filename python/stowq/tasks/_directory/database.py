@@ -7,8 +7,9 @@ import os
 import sqlite3
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
+from shutil import disk_usage
 from typing import Any, TypeVar
 
 from stowq._disk import disk_errors, share
@@ -26,7 +27,7 @@ _SETTINGS = """
     PRAGMA synchronous = {};
     PRAGMA fullfsync = ON;
     PRAGMA wal_autocheckpoint = 400;
-    PRAGMA journal_size_limit = 2097152;
+    PRAGMA journal_size_limit = 1835008;
     PRAGMA secure_delete = FAST;
 """
 _LAYOUT = """
@@ -34,6 +35,8 @@ _LAYOUT = """
     PRAGMA journal_mode = WAL;
     BEGIN IMMEDIATE; {schema}; PRAGMA user_version = 1; COMMIT;
 """
+# A write of more makes the log outgrow the reserve, so it needs room for its copy from the start.
+_LARGE_BYTES = 192 * 1024
 _PAGES_PER_SHRINK = 64
 _PROBE_BYTES = 64 * 1024
 
@@ -60,17 +63,18 @@ class Database:
         # Even a read writes when it is the first: it makes the log's index.
         return read() if self._reading.is_open else self._reserves.run(read)
 
-    def write(
-        self, change: Callable[[sqlite3.Connection], T], *, stores_results: bool = False
-    ) -> T:
-        """Run `change` in a transaction, which is on disk at the return. It may be run again."""
+    def write(self, change: Callable[[sqlite3.Connection], T], *, result_bytes: int = 0) -> T:
+        """Run `change` in a transaction, which is on disk at the return. It may be run again.
+
+        `result_bytes` is the size of the results that it stores.
+        """
 
         def commit(connection: sqlite3.Connection) -> T:
             with connection:
                 connection.execute("BEGIN IMMEDIATE")
                 return change(connection)
 
-        return self._in_turn(commit, stores_results=stores_results)
+        return self._in_turn(commit, result_bytes)
 
     def shrink(self) -> None:
         """Give free pages back to the file system."""
@@ -85,28 +89,29 @@ class Database:
         self._reading.close()
         self._writing.close()
 
-    def _in_turn(
-        self, act: Callable[[sqlite3.Connection], T], *, stores_results: bool = False
-    ) -> T:
+    def _in_turn(self, act: Callable[[sqlite3.Connection], T], result_bytes: int = 0) -> T:
         is_retry = False
 
         def step() -> T:
             nonlocal is_retry
             was_full, is_retry = is_retry, True
             with self._writing.use() as connection, self._writing.turn():
+                # A log that cannot be copied must not grow, or no delete could ever shrink it. And
+                # the last reserve, which results may not use, gets the log's space in return.
                 if was_full:
-                    # Then the log starts again from its beginning, and need not grow.
-                    with suppress(sqlite3.OperationalError):
-                        _checkpoint(connection)
+                    _checkpoint(connection, "PASSIVE" if result_bytes else "TRUNCATE")
+                if result_bytes > _LARGE_BYTES and disk_usage(self.path).free < 2 * result_bytes:
+                    raise DiskFull(f"the disk has no room for {self.path}")
                 return act(connection)
 
         if not self._writing.is_open:
             self._reserves.run(self._writing.open)
-        return self._reserves.run(step, stores_results=stores_results)
+        return self._reserves.run(step, stores_results=result_bytes > 0)
 
 
-def _checkpoint(connection: sqlite3.Connection) -> None:
-    connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+def _checkpoint(connection: sqlite3.Connection, mode: str = "PASSIVE") -> None:
+    """Copy the log to the database, so that the next write starts it from its beginning."""
+    connection.execute(f"PRAGMA wal_checkpoint({mode})").fetchall()
 
 
 class _Connection(ForkSafe):

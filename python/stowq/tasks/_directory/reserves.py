@@ -21,7 +21,8 @@ from stowq._errors import DiskFull
 
 T = TypeVar("T")
 
-_LAST_BYTES = 512 * 1024
+# Each is enough to copy the whole of SQLite's log to its database.
+_LAST_BYTES = 2 * 1024 * 1024
 _RESULTS_BYTES = 2 * 1024 * 1024
 # A small result, with its two index entries and the slack in their pages.
 _BYTES_PER_JOB = 200

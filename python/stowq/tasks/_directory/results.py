@@ -45,6 +45,7 @@ class Results:
     def put(self, results: Sequence[Result], *, replace: bool, keep_newest: int | None) -> None:
         # An update keeps the row's number, so that the numbers count results.
         action = "UPDATE SET expires = excluded.expires, body = excluded.body"
+        size = sum(len(result.body) for result in results)
         most_deleted = len(results) + _ROWS_PER_DELETE
 
         def insert(connection: sqlite3.Connection) -> int:
@@ -61,12 +62,15 @@ class Results:
             return _delete(connection, _SURPLUS, keep_newest, most_deleted)
 
         try:
-            deleted = self._database.write(insert, stores_results=True)
-        except DiskFull:
+            deleted = self._database.write(insert, result_bytes=size)
+        except DiskFull as error:
             if keep_newest is None:
-                raise
+                raise DiskFull(
+                    f"{error}: free some space, wait until results expire, or restart the worker "
+                    "with max_results or keep_results=0"
+                ) from None
             self._delete_all(_SURPLUS, keep_newest)  # the limit may just have been lowered
-            deleted = self._database.write(insert, stores_results=True)
+            deleted = self._database.write(insert, result_bytes=size)
         if keep_newest is not None and deleted == most_deleted:
             self._delete_all(_SURPLUS, keep_newest)
 
