@@ -3,6 +3,8 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
+import stowq
+
 BERLIN = ZoneInfo("Europe/Berlin")
 SPRING = datetime(2030, 3, 30, 12, tzinfo=UTC)  # the next night skips 02:00 to 03:00
 AUTUMN = datetime(2030, 10, 26, 12, tzinfo=UTC)  # the next night has 02:00 to 03:00 twice
@@ -49,6 +51,42 @@ def test_a_jump_of_the_clock_runs_a_schedule_once(app):
         test.advance(299)
         assert test.drain() == 1
     assert runs[-1] == SPRING + timedelta(days=3, minutes=5)
+
+
+def test_a_limited_schedule_has_one_job_waiting_and_runs_at_its_limit_for_days(app):
+    app.cron("*/10 * * * *", name="often", rate_limit="1/h")(lambda: None)
+    with app.testing(now=SPRING) as test:
+        for _ in range(3):
+            assert test.run_for(timedelta(days=1)) == 24
+            assert len(test.pending()) == 1
+
+
+def test_a_failing_schedule_has_one_job_waiting_and_goes_on_after_the_outage(app):
+    runs = []
+
+    @app.cron("*/10 * * * *", retry=stowq.Retry(delays=[3600, 3600]))
+    def poll():
+        if test.now < SPRING + timedelta(days=1):
+            raise ConnectionError
+        runs.append(test.now)
+
+    with app.testing(now=SPRING) as test:
+        for _ in range(26):
+            test.run_for(3600)
+            assert len(test.pending()) <= 1
+        runs.clear()
+        test.run_for(timedelta(days=1))
+    assert len(runs) == 24 * 6
+
+
+def test_a_schedule_goes_on_after_its_waiting_job_is_cancelled(app):
+    app.cron("@hourly", name="hourly")(lambda: None)
+    with app.testing(now=SPRING) as test:
+        for _ in range(3):
+            test.advance(3600)
+            [job] = test.pending()
+        assert job.cancel()
+        assert test.run_for(7200) == 2
 
 
 def test_schedules_stack_and_the_task_can_still_be_enqueued(app):

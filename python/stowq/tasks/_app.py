@@ -22,6 +22,7 @@ from stowq.tasks._task import AsyncTask, Task, checked_queue
 
 if TYPE_CHECKING:
     from stowq.tasks._cron import Schedule
+    from stowq.tasks._outbox.drivers import Database
     from stowq.tasks._testing import Testing
     from stowq.tasks._worker.embedded import Worker
 
@@ -81,6 +82,8 @@ class Tasks(Closing):
             max_dead=None if max_dead is None else whole_number("max_dead", max_dead),
         )
         self._outbox = outbox
+        self._outbox_database: Database | None = None
+        """Which one `outbox` connects to, once a session with several has needed to know."""
         self._queue_names = dict.fromkeys([*map(checked_queue, queues), "default"])
         self._tasks: dict[str, Task[..., Any]] = {}
         self._definitions: dict[str, _naming.Definition] = {}
@@ -130,7 +133,7 @@ class Tasks(Closing):
                 self,
                 function,
                 name=_naming.default_name(function) if name is None else name,
-                queue=queue,
+                queue=self._stored_name(queue),
                 retry=retry,
                 timeout=timeout,
                 rate_limit=rate_limit,
@@ -146,7 +149,8 @@ class Tasks(Closing):
 
         `options` are those of `task`. It can be stacked on itself, and on `task`.
         """
-        from stowq.tasks._cron import Schedule, Timetable
+        from stowq.tasks._cron import Schedule
+        from stowq.tasks._timetable import Timetable
 
         timetable = Timetable(line, tz)
 
@@ -226,6 +230,8 @@ class Tasks(Closing):
         from stowq.tasks._worker.embedded import Worker
         from stowq.tasks._worker.plan import Plan
 
+        if queues is not None and not isinstance(queues, str):
+            queues = list(map(self._stored_name, queues))
         return Worker(Plan.checked(self, processes, concurrency, queues, grace, burst))
 
     def testing(self, *, now: datetime | None = None) -> Testing:
@@ -254,6 +260,10 @@ class Tasks(Closing):
         if script_name:
             ambiguous = self._script_names.get(script_name, earlier) is not earlier
             self._script_names[script_name] = None if ambiguous else task
+
+    def _stored_name(self, queue: str) -> str:
+        """A framework's queues may have names that stowq's cannot."""
+        return queue
 
     def _find_task(self, name: str) -> Task[..., Any] | None:
         return self._tasks.get(name) or self._script_names.get(name)

@@ -1,60 +1,34 @@
-"""Cron schedules. Each has a mark: the moment up to which its ticks have been enqueued."""
+"""Cron schedules. Each has two marks, on which all workers agree.
+
+One is the moment up to which its ticks have been dealt with. The other lists its jobs that have not
+ended, so that a tick adds none while one of them waits. A job is listed before it is stored, and
+whoever finds it listed but not stored stores it, so no race and no kill loses or doubles a tick.
+"""
 
 from __future__ import annotations
 
-from datetime import UTC, datetime, tzinfo
 from typing import TYPE_CHECKING, Any
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-from stowq._errors import missing_extra
+import msgspec
+
 from stowq.tasks import _ids
 from stowq.tasks._storage import NAME_HEADER, TASK_HEADER, Storage
 
-try:
-    from cronsim import CronSim, CronSimError
-except ModuleNotFoundError as error:
-    raise missing_extra("cron", "A cron schedule") from error
-
 if TYPE_CHECKING:
+    from stowq.tasks._context import RunningJob
     from stowq.tasks._task import Task
+    from stowq.tasks._timetable import Timetable
 
-_NICKNAMES = {
-    "@hourly": "0 * * * *",
-    "@daily": "0 0 * * *",
-    "@midnight": "0 0 * * *",
-    "@weekly": "0 0 * * 0",
-    "@monthly": "0 0 1 * *",
-    "@yearly": "0 0 1 1 *",
-    "@annually": "0 0 1 1 *",
-}
 # A mark that is further ahead comes from a clock that has since been mended, and starts anew.
 _CLOCK_SKEW = 3600
 
 
-class Timetable:
-    """A cron line in a time zone."""
-
-    def __init__(self, line: str, tz: str | tzinfo) -> None:
-        if not isinstance(line, str):
-            raise TypeError("cron needs a line of text, as in @app.cron('0 3 * * *')")
-        self._line = " ".join(_NICKNAMES.get(line.strip().lower(), line).split())
-        self._zone = _zone(tz)
-        try:
-            self.after(datetime.now(UTC).timestamp())
-        except (CronSimError, StopIteration) as error:
-            raise ValueError(
-                f"{line!r} is not a cron line ({str(error) or 'it never comes'}): give minute, "
-                "hour, day of month, month and day of week, as in '0 3 * * *', or such as '@daily'"
-            ) from None
-
-    def after(self, moment: float) -> float:
-        """The first tick later than `moment`. Both are Unix times."""
-        ticks = CronSim(self._line, datetime.fromtimestamp(moment, self._zone))
-        # From inside an hour that repeats, cronsim can answer with that hour's first round.
-        return next(tick.timestamp() for tick in ticks if tick.timestamp() > moment)
-
-    def __str__(self) -> str:
-        return f"{self._line} {self._zone}"
+class _Listed(msgspec.Struct, array_like=True):
+    name: str
+    position: int | None = None
+    """None until it is stored."""
+    started: int = 0
+    """The last attempt that got past the task's limits."""
 
 
 class Schedule:
@@ -62,39 +36,74 @@ class Schedule:
         self.task = task
         self.name = f"cron {task.name} {timetable}"
         self._timetable = timetable
+        # A job in a queue that the task has left may never run, and must not hold up the others.
+        self._list_name = f"{self.name} in {task.queue}"
+        self._is_limited = task.concurrency is not None or task.rate_limit is not None
 
     def fire(self, storage: Storage) -> float:
-        """Enqueue one job if any tick has come since the mark, and return when the next comes."""
+        """Deal with the ticks that have come since the mark, and return when the next comes."""
         marks, now = storage.store.marks, storage.now()
         while True:
-            mark = marks.read(self.name)
-            if mark is not None and float(mark) < now + _CLOCK_SKEW:
-                tick = self._timetable.after(float(mark))
-                if tick > now:
-                    return tick
-                self._enqueue(storage, tick)
-            marks.swap(self.name, mark, repr(now))
+            # In this order, so that the list is never of a later tick than the mark leads to.
+            listed, mark = marks.read(self._list_name), marks.read(self.name)
+            jobs = _decode(listed)
+            if mark is None or float(mark) >= now + _CLOCK_SKEW:
+                # By a clock that was fast, a listed job's retry may be years away.
+                if not jobs or self._replace(storage, listed, []):
+                    marks.swap(self.name, mark, repr(now))
+            elif jobs and jobs[-1].position is None:
+                jobs[-1].position = self._store(storage, jobs[-1].name)
+                self._replace(storage, listed, jobs)
+            elif (tick := self._timetable.after(float(mark))) > now:
+                return tick
+            elif (with_tick := self._with_job_for(tick, jobs, storage)) is not None:
+                self._replace(storage, listed, with_tick)
+            else:
+                marks.swap(self.name, mark, repr(now))
 
-    def _enqueue(self, storage: Storage, tick: float) -> None:
+    def note_start(self, job: RunningJob) -> None:
+        """A worker also holds a job while it checks its limits, so "held" is not yet "started"."""
+        if not self._is_limited:
+            return
+        storage, name = job._storage, job._message.headers.get(NAME_HEADER)
+        while name is not None:
+            jobs = _decode(listed := storage.store.marks.read(self._list_name))
+            if (own := next((each for each in jobs if each.name == name), None)) is None:
+                return
+            own.started = job.attempt
+            if self._replace(storage, listed, jobs):
+                return
+
+    def _with_job_for(
+        self, tick: float, jobs: list[_Listed], storage: Storage
+    ) -> list[_Listed] | None:
+        """The list with a new job and without those that have ended, or None if none is needed."""
         # Whoever read the same mark makes the same name, and a name runs once.
-        name, task = _ids.name_for(tick, self.name.encode()), self.task
+        name = _ids.name_for(tick, self.name.encode())
+        if any(job.name == name for job in jobs):
+            return None
+        running = []
+        for job in jobs:
+            assert job.position is not None
+            progress = storage.queue(self.task.queue)._progress(job.position)
+            if progress is None or progress.state in ("settled", "dead"):
+                continue
+            if progress.state != "held" or (self._is_limited and job.started != progress.attempts):
+                return None
+            running.append(job)
+        return [*running, _Listed(name)]
+
+    def _store(self, storage: Storage, name: str) -> int:
+        task = self.task
+        body, headers = task._signature.encode_call((), {})
         position = storage.queue(task.queue).enqueue(
-            task._signature.encode_call((), {})[0],
-            headers={TASK_HEADER: task.name, NAME_HEADER: name},
-            dedup_id=name,
+            body, headers=headers | {TASK_HEADER: task.name, NAME_HEADER: name}, dedup_id=name
         )
-        storage.store.marks.bind(task.queue, {name: position})
+        return storage.store.marks.bind(task.queue, {name: position})[name]
+
+    def _replace(self, storage: Storage, listed: str | None, jobs: list[_Listed]) -> bool:
+        return storage.store.marks.swap(self._list_name, listed, msgspec.json.encode(jobs).decode())
 
 
-def _zone(tz: str | tzinfo) -> tzinfo:
-    if isinstance(tz, tzinfo):
-        return tz
-    if not isinstance(tz, str):
-        raise TypeError(f"tz must be a name such as 'Europe/Berlin', not {tz!r}")
-    try:
-        return UTC if tz == "UTC" else ZoneInfo(tz)
-    except (ZoneInfoNotFoundError, ValueError, OSError):
-        raise ValueError(
-            f"{tz!r} is not a known time zone: give a name such as 'Europe/Berlin', and where the "
-            "system has no zones, pip install tzdata"
-        ) from None
+def _decode(listed: str | None) -> list[_Listed]:
+    return msgspec.json.decode(listed, type=list[_Listed]) if listed else []

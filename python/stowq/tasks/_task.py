@@ -158,16 +158,28 @@ class Enqueuer(Generic[P, R]):
 
         return await to_thread(self._stored, positions, nonce)
 
+    def _driver(self) -> object:
+        from stowq.tasks._outbox.drivers import Database, database_of, driver_for
+
+        app = self._task._app
+
+        def workers_database() -> Database:
+            assert app._outbox is not None
+            app._outbox_database = app._outbox_database or database_of(app._outbox)
+            return app._outbox_database
+
+        return driver_for(self._outbox, workers_database)
+
     def _to_outbox(self, items: list[Item[Raw]]) -> list[Job[R]]:
         from stowq.tasks._outbox.table import insert
 
-        names = insert(self._outbox, self._task._app._storage, self._queue, items)
+        names = insert(self._driver(), self._task._app._storage, self._queue, items)
         return list(map(self._job, names))
 
     async def _to_outbox_async(self, items: list[Item[Raw]]) -> list[Job[R]]:
         from stowq.tasks._outbox.table import insert_async
 
-        names = await insert_async(self._outbox, self._task._app._storage, self._queue, items)
+        names = await insert_async(self._driver(), self._task._app._storage, self._queue, items)
         return list(map(self._job, names))
 
 

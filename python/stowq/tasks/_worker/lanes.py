@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
 from typing import Any
@@ -16,6 +17,7 @@ from typing import Any
 from stowq._contexts import clean_context, private_copy
 from stowq._errors import Closed, Error, Poisoned
 from stowq.tasks._context import RunningJob
+from stowq.tasks._cron import Schedule
 from stowq.tasks._worker.attempts import Attempts
 from stowq.tasks._worker.bell import Bell
 from stowq.tasks._worker.forking import exit_now
@@ -60,6 +62,9 @@ class Lanes:
         self._idle_polls = 0
         self._unflushed = threading.Event()
         self._last_error = ""
+        self._schedules: dict[str, list[Schedule]] = {}
+        for schedule in plan.app._schedules.values():
+            self._schedules.setdefault(schedule.task.name, []).append(schedule)
         self._before_startup = copy_context()
         self._context = clean_context()
         """Each attempt, with its hooks, runs in a copy of this."""
@@ -181,6 +186,10 @@ class Lanes:
         self._bell.ring()
 
     def _begin(self, lane: int, job: RunningJob, allowance: float) -> float:
+        for schedule in self._schedules.get(job.task, ()):
+            # Without the note the job counts as waiting, which at worst skips a tick.
+            with suppress(Error, OSError):
+                schedule.note_start(job)
         now = time.monotonic()
         deadline = now + (job._task.timeout or math.inf) + allowance
         self.running[lane] = job, threading.get_ident()
