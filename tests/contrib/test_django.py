@@ -40,11 +40,13 @@ class Site:
         self._folder = folder
         self.database = {"ENGINE": "django.db.backends.sqlite3", "NAME": str(folder / "db")}
         self.options = {"PATH": str(folder / "tasks")}
+        self.queues = ["default", "mail"]
 
     def manage(self, *args):
         env = {
             "DATABASE": json.dumps(self.database),
             "OPTIONS": json.dumps(self.options),
+            "QUEUES": json.dumps(self.queues),
             "PYTHONDONTWRITEBYTECODE": "1",
         }
         script = Path(__file__).parent / "project/manage.py"
@@ -113,7 +115,8 @@ def test_failures_retries_timeouts_and_delays(site):
         dead = finished(flaky.enqueue(3))
         assert (dead.status, dead.attempts, dead.args) == ("FAILED", 3, [3])
         assert "in flaky" in dead.errors[-1].traceback
-        assert "not JSON data" in finished(not_json.enqueue()).errors[0].traceback
+        [error] = finished(not_json.enqueue()).errors
+        assert "not JSON data" in error.traceback and error.exception_class is TypeError
         [error] = finished(stuck.enqueue()).errors
         assert error.exception_class.__name__ == "JobTimeout"
         later.refresh()
@@ -123,6 +126,85 @@ def test_failures_retries_timeouts_and_delays(site):
     """)
     worker.signal(signal.SIGTERM)
     assert worker.finish().count("signal flaky FAILED") == 1
+
+
+def test_a_task_that_is_killed_for_the_last_time_is_announced_as_finished(site):
+    site.options |= {"RETRY": {"attempts": 1}, "TASKS": {"shop.tasks.stuck": {"TIMEOUT": 0.1}}}
+    site.shell("stuck.enqueue(), crash.enqueue()")
+    worker = site.worker()
+    announced = {worker.line() for _ in range(4)}
+    assert {"signal stuck FAILED", "signal crash FAILED"} < announced
+
+
+def test_a_running_task_has_its_start(site):
+    site.worker()
+    site.shell("""
+        result = stuck.enqueue()
+        while result.status == "READY":
+            time.sleep(0.01)
+            result.refresh()
+        assert result.started_at == result.last_attempted_at <= timezone.now()
+    """)
+
+
+def test_a_task_may_have_another_name_than_its_function(site):
+    [result] = site.shell("""
+        print(wrap_later.get_result(wrap_later.enqueue("tea").id).id)
+    """)
+    site.manage("stowq_worker", "--burst").finish()
+    site.shell(f"assert wrap_later.get_result({result!r}).return_value == 'wrapped tea'")
+
+
+def test_two_tasks_cannot_share_a_path(site):
+    site.shell("""
+        import functools
+        try:
+            tasks.task(functools.wraps(wrap)(lambda item: "another function"))
+        except exceptions.TaskException as error:
+            assert "two tasks have the path 'shop.tasks.wrap'" in str(error)
+        else:
+            raise AssertionError
+    """)
+
+
+NAMES = ["emails.high", "emails:high", "emails-high", "für später", "q" * 64, "q" * 100]
+
+
+@pytest.mark.parametrize("queues", [["default", "mail", *NAMES], []], ids=["listed", "any"])
+def test_any_text_names_a_queue_and_ids_stay_under_64_characters(site, queues):
+    site.queues = queues
+    site.options["OUTBOX"] = "default"
+    ids = site.shell(f"""
+        for name in {NAMES!r}:
+            print(surroundings.using(queue_name=name).enqueue(False).id)
+            with transaction.atomic():
+                print(surroundings.using(queue_name=name).enqueue(False).id)
+    """)
+    assert max(map(len, ids)) < 64
+    site.manage("stowq_worker", "--burst", "--queues", "emails.high").finish()
+    found = f"results = [surroundings.get_result(id) for id in {ids!r}]\n"
+    ran = site.shell(found + "print(*(r.task.queue_name for r in results if r.is_finished))")
+    assert ran == ["emails.high emails.high"]
+    site.manage("stowq_worker", "--burst").finish()
+    ran = site.shell(found + "for r in results[::2]: print(r.task.queue_name, r.status)")
+    assert ran == [f"{name} SUCCESSFUL" for name in NAMES]
+
+
+@pytest.mark.parametrize("concurrency", ["1", "2"])
+def test_each_task_starts_from_the_settings_as_a_request_does(site, concurrency):
+    site.worker("--concurrency", concurrency)
+    site.shell("""
+        for task in [surroundings, surroundings_async] * 3:
+            seen = finished(task.enqueue(True)).return_value
+            assert seen == ["en-us", "America/Chicago", "/shop/"], seen
+    """)
+
+
+def test_a_transaction_that_a_task_leaves_open_does_not_take_in_the_next(site):
+    site.migrate()
+    site.shell("place.enqueue('abandoned', True), place.enqueue('tea', False)")
+    site.manage("stowq_worker", "--burst").finish()
+    assert site.shell("print(*Order.objects.values_list('item', flat=True))") == ["tea"]
 
 
 def test_a_job_can_name_only_a_django_task(site):
@@ -175,9 +257,10 @@ def test_the_worker_outlives_a_restart_of_postgresql(site):
         site.options |= {"OUTBOX": "default", "RETRY": {"attempts": 1}}
         site.migrate()
         site.worker()
-        site.shell(ATOMIC)
+        recount = "assert recount.enqueue().result(60) == Order.objects.count()"
+        site.shell(ATOMIC + "    " + recount)
         server.drop_connections(name)
-        site.shell(ATOMIC)
+        site.shell(ATOMIC + "    " + recount)
 
 
 @pytest.mark.parametrize("options", [{}, {"OUTBOX": "default"}], ids=["plain", "outbox"])
@@ -185,7 +268,7 @@ def test_a_projects_own_tests_need_no_worker(site, options):
     site.options |= options
     run = site.manage("test", "shop")
     run.finish()
-    assert "Ran 1 test" in run.stderr
+    assert "Ran 4 tests" in run.stderr
     assert not os.path.exists(site.options["PATH"])
 
 

@@ -27,6 +27,7 @@ _NAME = _package()
 tasks: Any = import_module(_NAME)
 base: Any = import_module(f"{_NAME}.base")
 exceptions: Any = import_module(f"{_NAME}.exceptions")
+InvalidTask: Any = getattr(exceptions, "InvalidTask", None) or exceptions.InvalidTaskError
 signals: Any = import_module(f"{_NAME}.signals")
 BaseTaskBackend: Any = import_module(f"{_NAME}.backends.base").BaseTaskBackend
 normalize_json: Any = import_module(

@@ -3,28 +3,35 @@
 from __future__ import annotations
 
 import inspect
-import logging
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import UTC, datetime
-from typing import Any
+from functools import partial, wraps
+from hashlib import blake2b
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from asgiref.sync import ThreadSensitiveContext, sync_to_async
+from asgiref.sync import sync_to_async
 from django.core.exceptions import ImproperlyConfigured
-from django.db import connections, reset_queries
-from django.utils.module_loading import import_string
+from django.db import connections
 
 from stowq._native import Retry, seconds
-from stowq._reports import Failure, describe
-from stowq.contrib.django import _api
-from stowq.contrib.django._results import task_result
+from stowq._reports import Failure, describe, exc_info
+from stowq.contrib.django import _api, _definitions, _scope
+from stowq.contrib.django._results import NOT_JSON, task_result
 from stowq.tasks import GiveUp, RunningJob, Task, Tasks, current_job
-from stowq.tasks._app import DEFAULT_KEEP_RESULTS, DEFAULT_TIMEOUT
+from stowq.tasks._app import DEFAULT_KEEP_RESULTS, DEFAULT_TIMEOUT, JobHook
+from stowq.tasks._ids import QUEUE_NAME
 from stowq.tasks._status import real_failures
 
-_log = logging.getLogger("stowq.tasks")
+if TYPE_CHECKING:
+    from stowq.tasks import Testing
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_QUEUE_MARK = "django queue "
+_RENAMED = re.compile(r"-[0-9a-f]{8}$")
 _TASK_OPTIONS = {"RETRY", "TIMEOUT", "RATE_LIMIT", "CONCURRENCY"}
 _OPTIONS = {
     "PATH",
@@ -57,6 +64,10 @@ class DjangoTasks(Tasks):
         self._alias = alias
         self._options = options
         self._unimportable: set[str] = set()
+        self._django_tasks: dict[str, Any] = {}
+        self._django_queues: dict[str, str] = {}
+        """Django's name for each queue that is stored under another."""
+        self._takes_any_queue = not queues
         try:
             super().__init__(
                 options["PATH"],
@@ -64,42 +75,129 @@ class DjangoTasks(Tasks):
                 max_results=options.get("MAX_RESULTS"),
                 max_dead=options.get("MAX_DEAD"),
                 outbox=None if self.database is None else self._connect,
-                queues=queues,
+                queues=list(map(self._stored_name, queues)),
             )
             for path, own in {"any task": {}, **options.get("TASKS", {})}.items():
                 _refuse_unknown(f"{where}['TASKS'][{path!r}]", own, _TASK_OPTIONS)
                 self._make(path, lambda: None)
         except (TypeError, ValueError) as error:
             raise ImproperlyConfigured(f"{where}: {error}") from None
-        self.around_job(_fresh_connections)
+        self.around_job(self._as_a_request)
+        self.on_dead(self._announce_death)
+
+    def on_success(self, hook: JobHook) -> JobHook:
+        super().on_success(self._with_connections(hook))
+        return hook
+
+    def on_failure(self, hook: JobHook) -> JobHook:
+        super().on_failure(self._with_connections(hook))
+        return hook
+
+    def on_dead(self, hook: JobHook) -> JobHook:
+        super().on_dead(self._with_connections(hook))
+        return hook
+
+    def testing(self, *, now: datetime | None = None) -> Testing:
+        from stowq.contrib.django._testing import DjangoTesting
+
+        return DjangoTesting(self, now)
+
+    def queue_for(self, name: str) -> str:
+        """The stowq queue for a Django queue that is about to get a job."""
+        queue = self._stored_name(name)
+        self._queue_names[queue] = None
+        if queue != name and self._takes_any_queue:
+            # No setting tells other processes of this name.
+            marks = self._storage.store.marks
+            if marks.read(_QUEUE_MARK + queue) is None:
+                marks.swap(_QUEUE_MARK + queue, None, name)
+        return queue
 
     def task_for(self, definition: Any) -> Task[..., Any]:
         """The stowq task that runs a Django task."""
         path = definition.module_path
         if path not in self._tasks:
+            self._django_tasks[path] = definition
             self._tasks[path] = self._make(path, self._runner(definition))
         return self._tasks[path]
 
     def definition(self, path: str) -> Any:
-        """The Django task at `path`, or None. Nothing else that a job may name is ever called."""
+        """The Django task with the path `path`, or None."""
         if path in self._unimportable:
-            return None
-        try:
-            found = import_string(path)
-        except Exception as error:
-            _log.error("the task %r cannot be imported: %r", path, error)
-            found = None
-        if not isinstance(found, _api.base.Task):
+            return _definitions.made_at(path)
+        if (found := _definitions.imported_from(path)) is None:
             self._unimportable.add(path)
-            return None
         return found
 
     def placed(self, definition: Any, queue: str) -> Any:
         """`definition` as it was enqueued. Its queue may have left the settings since."""
+        name = self._django_queues.get(queue)
+        if name is None and self._takes_any_queue and _RENAMED.search(queue):
+            name = self._storage.store.marks.read(_QUEUE_MARK + queue)
         try:
-            return definition.using(backend=self._alias, queue_name=queue)
+            return definition.using(backend=self._alias, queue_name=name or queue)
         except _api.exceptions.TaskException:
             return definition
+
+    def _stored_name(self, queue: str) -> str:
+        """Any text names a queue in Django, but here a name is also a folder's or a subject's."""
+        stored = queue
+        if isinstance(queue, str) and not QUEUE_NAME.fullmatch(queue):
+            words = "-".join(re.findall("[A-Za-z0-9]+", queue))[:40] or "queue"
+            digest = blake2b(queue.encode(errors="surrogatepass"), digest_size=4).hexdigest()
+            stored = f"{words}-{digest}"
+            self._django_queues[stored] = queue
+        return stored
+
+    def _add(self, task: Task[..., Any], script_name: str | None) -> None:
+        super()._add(task, script_name)
+        if task._is_async:  # such as a schedule's
+            function, scoped = task.function, self._with_connections(task.function)
+
+            @wraps(function)
+            async def call(*args: Any, **kwargs: Any) -> Any:
+                is_the_job = (job := current_job()) is not None and job._task is task
+                return await (scoped if is_the_job else function)(*args, **kwargs)
+
+            task.function = call
+
+    @contextmanager
+    def _as_a_request(self, job: RunningJob) -> Iterator[None]:
+        _scope.set_defaults()
+        with nullcontext() if job._task._is_async else self._fresh_connections():
+            yield
+
+    def _fresh_connections(self) -> AbstractContextManager[None]:
+        # Under `testing()` they are the test's, and Django's test client leaves those alone too.
+        return _scope.fresh_connections() if self._storage.has_workers else nullcontext()
+
+    def _with_connections(self, function: Function) -> Function:
+        @wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with self._fresh_connections():
+                return function(*args, **kwargs)
+
+        @wraps(function)
+        async def call_async(*args: Any, **kwargs: Any) -> Any:
+            async with _scope.own_connections() if self._storage.has_workers else nullcontext():
+                return await function(*args, **kwargs)
+
+        return cast("Function", call_async if inspect.iscoroutinefunction(function) else call)
+
+    def _announce_death(self, job: RunningJob, error: BaseException) -> None:
+        """Here, since a job that is killed at its timeout or with its process sends nothing."""
+        if (definition := self._django_tasks.get(job.task)) is None:
+            return
+        now = datetime.now(UTC)
+        failures = _failures(job) or [Failure(now, *describe(error))]
+        call = job._message.value
+        attempt = _Attempt(self, job, definition, call["args"], call["kwargs"], failures)
+        _, shown, traceback = exc_info(error)
+        try:
+            raise shown  # Django's receiver logs the exception that is being handled
+        except BaseException:
+            BaseException.with_traceback(shown, traceback)
+            attempt.finish("dead", None)
 
     def _find_task(self, name: str) -> Task[..., Any] | None:
         if task := super()._find_task(name):
@@ -134,71 +232,63 @@ class DjangoTasks(Tasks):
         )
 
     def _runner(self, definition: Any) -> Callable[..., Any]:
+        def begin(args: list[Any], kwargs: dict[str, Any]) -> tuple[_Attempt, Callable[[], Any]]:
+            job = current_job()
+            assert job is not None
+            failures = _failures(job) if job.attempt > 1 else []
+            attempt = _Attempt(self, job, definition, args, kwargs, failures)
+            return attempt, attempt.start()
+
         def run(args: list[Any], kwargs: dict[str, Any]) -> Any:
-            attempt = _Attempt(self, definition, args, kwargs)
-            try:
-                return attempt.succeed(definition.func(*attempt.arguments, **attempt.keywords))
-            except BaseException as error:
-                attempt.fail(error)
-                raise
+            attempt, call = begin(args, kwargs)
+            return attempt.succeed(call())
 
         async def run_async(args: list[Any], kwargs: dict[str, Any]) -> Any:
-            # As for a request under ASGI: one thread for this job's blocking calls, and so one
-            # database connection, which must be closed with it.
-            async with ThreadSensitiveContext():
-                try:
-                    attempt = await sync_to_async(_Attempt)(self, definition, args, kwargs)
-                    try:
-                        value = await definition.func(*attempt.arguments, **attempt.keywords)
-                        return await sync_to_async(attempt.succeed)(value)
-                    except BaseException as error:
-                        await sync_to_async(attempt.fail)(error)
-                        raise
-                finally:
-                    await sync_to_async(_close_connections)(only_old=False)
+            attempt, call = await sync_to_async(begin)(args, kwargs)
+            return await sync_to_async(attempt.succeed)(await call())
 
-        return run_async if inspect.iscoroutinefunction(definition.func) else run
+        is_async = inspect.iscoroutinefunction(definition.func)
+        return self._with_connections(run_async) if is_async else run
 
 
 class _Attempt:
     """Sends Django's signals around one attempt."""
 
     def __init__(
-        self, app: DjangoTasks, definition: Any, args: list[Any], kwargs: dict[str, Any]
+        self,
+        app: DjangoTasks,
+        job: RunningJob,
+        definition: Any,
+        args: list[Any],
+        kwargs: dict[str, Any],
+        failures: list[Failure],
     ) -> None:
-        job = current_job()
-        assert job is not None
         self._job = job
         self._sender = app._backend
         self._call = args, kwargs
         self._task = app.placed(definition, job.queue)
-        self._started = datetime.now(UTC)
-        self._failures: list[Failure] = []
-        if job.attempt > 1:
-            queue = job._storage.queue(job.queue)
-            self._failures = real_failures(queue._progress(job._message.position))
+        self._started = datetime.fromtimestamp(job._started, UTC)
+        self._failures = failures
+
+    def start(self) -> Callable[[], Any]:
+        """Returns the call to make."""
         # The task gets copies, so that what it changes is not shown as what it was given.
         result = self._result("running")
-        context = [_api.base.TaskContext(task_result=result)] if definition.takes_context else []
-        self.arguments = [*context, *result.args]
-        self.keywords = result.kwargs
+        context = [_api.base.TaskContext(task_result=result)] if self._task.takes_context else []
         _api.signals.task_started.send_robust(self._sender, task_result=result)
+        return partial(self._task.func, *context, *result.args, **result.kwargs)
 
     def succeed(self, returned: Any) -> Any:
         try:
             value = _api.normalize_json(returned)
         except (TypeError, ValueError) as error:
-            raise GiveUp(f"the task ran, but its result is not JSON data: {error}") from error
-        self._finish("succeeded", value)
+            raise GiveUp(f"{NOT_JSON}{type(error).__name__}: {error}") from error
+        self.finish("succeeded", value)
         return [value, *self._call]
 
-    def fail(self, error: BaseException) -> None:
-        if self._job.is_last_attempt or isinstance(error, GiveUp):
-            self._failures.append(Failure(datetime.now(UTC), *describe(error)))
-            self._finish("dead", None)
-
-    def _finish(self, state: str, value: Any) -> None:
-        result = self._result(state, finished=datetime.now(UTC), value=value)
+    def finish(self, state: str, value: Any) -> None:
+        finished = datetime.fromtimestamp(self._job._storage.now(), UTC)
+        result = self._result(state, finished=finished, value=value)
         _api.signals.task_finished.send_robust(self._sender, task_result=result)
 
     def _result(self, state: str, **ending: Any) -> Any:
@@ -216,28 +306,8 @@ class _Attempt:
         )
 
 
-@contextmanager
-def _fresh_connections(job: RunningJob) -> Iterator[None]:
-    """What Django does around a request, so that a worker outlives a restart of its database."""
-    if job._task._is_async:
-        yield
-        return
-    reset_queries()
-    _close_connections(only_old=True)
-    try:
-        yield
-    finally:
-        _close_connections(only_old=True)
-
-
-def _close_connections(*, only_old: bool) -> None:
-    for connection in connections.all(initialized_only=True):
-        if connection.in_atomic_block:  # a test's, under `testing()`
-            continue
-        if only_old:
-            connection.close_if_unusable_or_obsolete()
-        else:
-            connection.close()
+def _failures(job: RunningJob) -> list[Failure]:
+    return real_failures(job._storage.queue(job.queue)._progress(job._message.position))
 
 
 def _refuse_unknown(where: str, options: Mapping[str, Any], known: set[str]) -> None:

@@ -13,13 +13,16 @@ from django.db import connections
 from django.utils import timezone
 
 from stowq._errors import NotFound
-from stowq.contrib.django import _api
+from stowq.contrib.django import _api, _definitions
 from stowq.contrib.django._app import DjangoTasks
 from stowq.contrib.django._results import task_result
 from stowq.tasks import Job, Tasks
 from stowq.tasks._outbox.table import find
+from stowq.tasks._status import Status
 from stowq.tasks._storage import TASK_HEADER
-from stowq.tasks._task import checked_queue
+
+# More than any worker holds at once.
+_HOLDINGS = 100_000
 
 # Django makes a back end for each thread. They share one application, until the settings change.
 _apps: dict[tuple[str, str], DjangoTasks] = {}
@@ -50,10 +53,13 @@ class Backend(_api.BaseTaskBackend):  # type: ignore[misc]
             _apps.setdefault(self._settings, app)
         return _apps[self._settings]
 
+    def validate_task(self, task: Any) -> None:
+        super().validate_task(task)
+        _definitions.remember(task)
+
     def enqueue(self, task: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.validate_task(task)
         app, due = self._app, task.run_after
-        app._queue_names[checked_queue(task.queue_name)] = None
         # Outside a transaction there is nothing to wait for, and the queue is quicker.
         database = None if app.database is None else connections[app.database]
         in_transaction = database and (database.in_atomic_block or not database.get_autocommit())
@@ -61,7 +67,7 @@ class Backend(_api.BaseTaskBackend):  # type: ignore[misc]
         job = (
             app.task_for(task)
             .using(
-                queue=task.queue_name,
+                queue=app.queue_for(task.queue_name),
                 delay=timezone.make_aware(due) if due and timezone.is_naive(due) else due,
                 outbox=database if in_transaction else None,
             )
@@ -73,7 +79,7 @@ class Backend(_api.BaseTaskBackend):  # type: ignore[misc]
 
     def get_result(self, result_id: str) -> Any:
         try:
-            return self._result_of(self._app.job(result_id))
+            return self._result_of(self._app.job(str(result_id)))
         except NotFound as error:
             raise _api.exceptions.TaskResultDoesNotExist(str(error)) from None
 
@@ -109,7 +115,7 @@ class Backend(_api.BaseTaskBackend):  # type: ignore[misc]
             attempts=info.attempts,
             failures=info.failures,
             enqueued=info.enqueued_at,
-            started=info.started_at,
+            started=info.started_at or _running_since(status),
             finished=info.finished_at,
             value=value,
         )
@@ -123,3 +129,10 @@ class Backend(_api.BaseTaskBackend):  # type: ignore[misc]
                 return row.headers[TASK_HEADER], msgspec.msgpack.decode(row.arguments)
         record = job._look().record()
         return (record.headers.get(TASK_HEADER), record.value) if record else (path, None)
+
+
+def _running_since(status: Status) -> datetime | None:
+    if status.state != "running" or status.queue is None:
+        return None
+    held = status.queue._holdings(_HOLDINGS)
+    return next((h.since for h in held if 0 <= status.position - h.position < h.count), None)

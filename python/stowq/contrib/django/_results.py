@@ -13,6 +13,9 @@ from django.utils import timezone
 from stowq._reports import Failure
 from stowq.contrib.django import _api
 
+NOT_JSON = "the task ran, but its result is not JSON data: "
+"""Starts the reason for giving up on such a job. The error that says why follows."""
+
 _STATUSES = {
     "queued": "READY",
     "scheduled": "READY",
@@ -66,7 +69,7 @@ def _task_error(failure: Failure) -> Any:
         path = "stowq.tasks.WorkerDied"
     else:
         # An error's text has the bare name of its class, and its traceback the full one.
-        name = re.escape(failure.error.partition(":")[0])
+        name = re.escape(failure.error.removeprefix(f"GiveUp: {NOT_JSON}").partition(":")[0])
         found = re.findall(rf"^[ |]*((?:[\w<>]+\.)*{name})(?::|$)", failure.traceback, re.MULTILINE)
         path = found[-1] if found else "Exception"
         path = path if "." in path else f"builtins.{path}"

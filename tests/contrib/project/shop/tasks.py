@@ -1,4 +1,9 @@
+import os
 import time
+
+from django.db import transaction
+from django.urls import get_script_prefix, set_script_prefix
+from django.utils import timezone, translation
 
 from shop.api import signals, tasks
 from shop.models import Order
@@ -51,3 +56,42 @@ def announce(signal, task_result, **kwargs):
 
 signals.task_started.connect(announce)
 signals.task_finished.connect(announce)
+
+
+def wrap(item):
+    return f"wrapped {item}"
+
+
+wrap_later = tasks.task(wrap)
+
+
+@tasks.task
+def surroundings(change):
+    seen = [translation.get_language(), timezone.get_current_timezone_name(), get_script_prefix()]
+    if change:
+        translation.activate("de")
+        timezone.activate("Asia/Tokyo")
+        set_script_prefix("/elsewhere/")
+    return seen
+
+
+@tasks.task
+async def surroundings_async(change):
+    return surroundings.func(change)
+
+
+@tasks.task
+def place(item, leave_open):
+    if leave_open:
+        transaction.atomic().__enter__()
+    Order.objects.create(item=item)
+
+
+@tasks.task
+def crash():
+    os._exit(1)
+
+
+@tasks.default_task_backend.app.task
+async def recount():
+    return await Order.objects.acount()

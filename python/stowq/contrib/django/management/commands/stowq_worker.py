@@ -37,15 +37,25 @@ class Command(BaseCommand):
         log_to_stderr("INFO" if options["verbosity"] else "WARNING")
         _close_before_forking()
         try:
+            queues = None if listed is None else _names(listed, backends[alias])
+            if not backends[alias].queues:  # any name is valid, also before its first job
+                for name in queues or ():
+                    backends[alias].app.queue_for(name)
             backends[alias].app.worker(
                 processes=options["processes"],
                 concurrency=options["concurrency"],
-                queues=None if listed is None else listed.replace(",", " ").split(),
+                queues=queues,
                 grace=options["grace"],
                 burst=options["burst"],
             ).run()
         except (stowq.Error, OSError, TypeError, ValueError) as error:
             raise CommandError(str(error)) from None
+
+
+def _names(listed: str, backend: Backend) -> list[str]:
+    """Commas separate them, and so do spaces, except inside a name that the settings have."""
+    parts = [part.strip() for part in listed.split(",")]
+    return [name for part in parts for name in ([part] if part in backend.queues else part.split())]
 
 
 def _close_before_forking() -> None:
