@@ -127,7 +127,9 @@ def built_in(value: Any) -> Any:
         plain = _from_numpy(value) if is_numpy else _rebuilt(base, value)
         has_more = any(not name.startswith("_") for name in getattr(value, "__dict__", ()))
         is_nan = isinstance(plain, float | Decimal) and plain != plain
-        if type(plain) in _BUILT_IN and (plain == value or is_nan) and not has_more:
+        # numpy compares times rightly only with its own.
+        is_same = is_nan or value == (type(value)(plain) if is_numpy else plain)
+        if type(plain) in _BUILT_IN and is_same and not has_more:
             return plain
     raise TypeError(
         f"a value of type {type(value).__name__} cannot be stored without loss: round or convert "

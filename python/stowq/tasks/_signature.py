@@ -14,19 +14,17 @@ from contextlib import suppress
 from functools import cached_property, partial
 from inspect import Parameter
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, Final, get_type_hints
+from typing import TYPE_CHECKING, Any, get_type_hints
 
 import msgspec
 
 from stowq._errors import DecodeError
 from stowq.tasks import _values
 from stowq.tasks._naming import layers
+from stowq.tasks._storage import POSITIONAL_HEADER
 
 if TYPE_CHECKING:
     from stowq._seam.queue import Record
-
-POSITIONAL_HEADER: Final = "job-positional"
-"""The names under which a decorated function's positional arguments are stored, with commas."""
 
 _BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 _BY_POSITION = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
@@ -86,9 +84,6 @@ class Signature:
 
     def decode_call(self, job: Record[Any]) -> Call:
         return self._by_name(self._decode_stored(job.raw))
-
-    def decode_arguments(self, body: bytes) -> Call:
-        return self._by_name(self._decode_stored(body))
 
     def encode_result(self, value: Any) -> bytes:
         """Unlike an argument, a result that only loses its type is stored: the work is done."""

@@ -47,10 +47,6 @@ def log_failure(job: RunningJob, error: BaseException, retry_in: float | None) -
         _log_attempt(logging.WARNING, job, event, attempt, duration(retry_in), reason, error=error)
 
 
-def say(level: int, job: RunningJob, event: str) -> None:
-    _log_attempt(level, job, "%s", event)
-
-
 def _log_attempt(
     level: int, job: RunningJob, event: str, *values: object, error: BaseException | None = None
 ) -> None:
