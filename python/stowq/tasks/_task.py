@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
     from msgspec import Raw
 
+    from stowq._seam.queue import Queue
     from stowq.tasks._app import Tasks
 
 P = ParamSpec("P")
@@ -78,7 +79,7 @@ class Enqueuer(Generic[P, R]):
             if self._outbox is not None:
                 return self._to_outbox([self._item(body, headers)])[0]
             nonce = headers[NONCE_HEADER] = new_nonce()
-            position = self._task._app._storage.queue(self._queue).enqueue(
+            position = self._task._app._storage.queue_for(self._queue, 1).enqueue(
                 body, key=self._key, headers=headers, delay=self._delay, dedup_id=self._dedup_id
             )
         return self._stored([position], nonce)[0]
@@ -87,7 +88,7 @@ class Enqueuer(Generic[P, R]):
         """`enqueue` without blocking the loop."""
         body, shape = self._task._signature.encode_call(args, kwargs)
         headers = self._headers | shape
-        queue = await self._task._app._storage.queue_async(self._queue)
+        queue = await self._queue_async(1)
         with self._hooks(headers):
             if self._outbox is not None:
                 return (await self._to_outbox_async([self._item(body, headers)]))[0]
@@ -105,13 +106,13 @@ class Enqueuer(Generic[P, R]):
             items = [self._item(body, headers | shape) for body, shape in bodies]
             if self._outbox is not None:
                 return self._to_outbox(items)
-            queue = self._task._app._storage.queue(self._queue)
+            queue = self._task._app._storage.queue_for(self._queue, len(items))
             return self._stored(queue.enqueue_many(items, atomic=False), nonce)
 
     async def enqueue_many_async(self, calls: Iterable[tuple[Any, ...]]) -> list[Job[R]]:
         """`enqueue_many` without blocking the loop."""
         bodies, headers = self._bodies(calls), dict(self._headers)
-        queue = await self._task._app._storage.queue_async(self._queue)
+        queue = await self._queue_async(len(bodies))
         with self._hooks(headers, len(bodies)):
             nonce = headers[NONCE_HEADER] = new_nonce()
             items = [self._item(body, headers | shape) for body, shape in bodies]
@@ -119,6 +120,12 @@ class Enqueuer(Generic[P, R]):
                 return await self._to_outbox_async(items)
             positions = await queue.enqueue_many_async(items, atomic=False)
             return await self._stored_async(positions, nonce)
+
+    async def _queue_async(self, jobs: int) -> Queue[Any]:
+        storage = self._task._app._storage
+        if self._outbox is not None:  # the worker that moves the jobs finds room for them
+            return await storage.queue_async(self._queue)
+        return await storage.queue_for_async(self._queue, jobs)
 
     def _bodies(self, calls: Iterable[tuple[Any, ...]]) -> list[tuple[Raw, dict[str, str]]]:
         listed = list(calls)
