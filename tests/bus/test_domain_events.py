@@ -1,4 +1,5 @@
 import asyncio
+import contextvars
 from dataclasses import dataclass
 
 import pytest
@@ -70,3 +71,27 @@ def test_mixing_up_an_event_and_its_class_is_refused(events):
         events.emit(Shipped)
     with pytest.raises(TypeError, match="function"):
         events.on(Shipped, "print")
+
+
+@pytest.mark.parametrize("emit", ["emit", "emit_async"])
+def test_each_handler_has_a_copy_of_the_emitters_context(emit):
+    tenant, seen, events = contextvars.ContextVar("tenant"), [], stowq.Bus().events
+
+    def plain(event):
+        seen.append(tenant.get())
+        tenant.set("a handler's")
+
+    async def coroutine(event):
+        await asyncio.sleep(0)
+        plain(event)
+
+    async def emitter():
+        tenant.set("the emitter's")
+        await (getattr(events, emit)(1) or asyncio.sleep(0))
+        await eventually_async(lambda: len(seen) == 4)
+        return tenant.get()
+
+    for handler in (plain, coroutine, coroutine, plain):
+        events.on(int, handler)
+    assert asyncio.run(emitter()) == "the emitter's"
+    assert seen == ["the emitter's"] * 4

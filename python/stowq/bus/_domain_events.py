@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar, overload
 
+from stowq._contexts import private_copy
 from stowq.bus._arguments import check_handler
 from stowq.bus._listeners import Listener, tell, tell_async
 
@@ -14,7 +15,10 @@ H = TypeVar("H", bound=Callable[..., object])
 
 
 class DomainEvents:
-    """Nothing is stored or retried: a handler gets each event at most once."""
+    """Nothing is stored or retried: a handler gets each event at most once.
+
+    Each handler runs in a copy of the emitter's context.
+    """
 
     def __init__(self) -> None:
         self._handlers: list[tuple[type[Any], Listener]] = []
@@ -45,11 +49,11 @@ class DomainEvents:
 
         An `async def` handler becomes a task of the running loop, or else runs to its end.
         """
-        tell(self._handlers_of(event), event)
+        tell(self._handlers_of(event), event, private_copy)
 
     async def emit_async(self, event: object) -> None:
         """`emit`, awaiting each `async def` handler in its turn."""
-        await tell_async(self._handlers_of(event), event)
+        await tell_async(self._handlers_of(event), event, private_copy)
 
     def _handlers_of(self, event: object) -> list[Listener]:
         if isinstance(event, type):

@@ -6,7 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import cached_property
 from itertools import chain
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Protocol, TypeVar, overload
+
+from stowq._codec import Codec, Values
+from stowq._errors import DecodeError
 
 if TYPE_CHECKING:
     from stowq._reports import Failure
@@ -25,7 +28,7 @@ class Receipt(NamedTuple):
 class Event(Generic[T_co]):
     """A published value, with its place in a topic. Make one yourself to test a handler."""
 
-    __slots__ = ("_headers", "_time", "_value", "key", "offset", "partition", "topic")
+    __slots__ = ("_codec", "_headers", "_time", "_value", "key", "offset", "partition", "topic")
 
     def __init__(
         self,
@@ -36,6 +39,7 @@ class Event(Generic[T_co]):
         key: str | None = None,
         headers: Mapping[str, str] | None = None,
         _time: float = 0.0,
+        _codec: Literal["msgpack", "json"] | Codec = "msgpack",
     ) -> None:
         self._value = value
         self.topic = topic
@@ -44,11 +48,20 @@ class Event(Generic[T_co]):
         self.key = key
         self._headers = headers
         self._time = _time
+        self._codec = _codec
 
     @property
     def value(self) -> T_co:
         """On a durable bus it is decoded here, and may raise `DecodeError`."""
         return self._value
+
+    @property
+    def raw(self) -> bytes:
+        """The stored bytes, which are there even if `value` cannot be decoded.
+
+        In memory nothing is stored, so the value is encoded here with the topic's codec.
+        """
+        return Values(self._codec).encode(self._value)[1]
 
     @property
     def headers(self) -> dict[str, str]:
@@ -85,6 +98,8 @@ class Contents(Protocol[T_co]):
     @property
     def value(self) -> T_co: ...
     @property
+    def raw(self) -> bytes: ...
+    @property
     def key(self) -> str | None: ...
     @property
     def headers(self) -> dict[str, str]: ...
@@ -106,7 +121,18 @@ class EventOf(Event[T_co]):
 
     @property
     def value(self) -> T_co:
-        return self._contents.value
+        try:
+            return self._contents.value
+        except DecodeError as error:
+            cause = error.__cause__ or error
+            raise DecodeError(
+                f"the event at offset {self.offset} of partition {self.partition} of topic "
+                f"{self.topic!r} cannot be decoded: {cause}. Its bytes are in `.raw`"
+            ) from cause
+
+    @property
+    def raw(self) -> bytes:
+        return self._contents.raw
 
     @property
     def headers(self) -> dict[str, str]:
@@ -148,6 +174,12 @@ class Run(Protocol[T_co]):
     def __iter__(self) -> Iterator[Event[T_co]]: ...
     @property
     def values(self) -> Sequence[T_co]: ...
+
+
+class EventList(list[Event[T]]):
+    @property
+    def values(self) -> list[T]:
+        return [event.value for event in self]
 
 
 class _MadeWhenRead(Sequence[T]):

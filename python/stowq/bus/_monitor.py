@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from stowq.bus._arguments import check_handler, checked_name
 from stowq.bus._forks import renew_after_fork
 from stowq.bus._listeners import Listener, tell
+from stowq.bus._partition import handler_context
 from stowq.bus._stats import SlowConsumer, Watermark, utilization
 
 if TYPE_CHECKING:
@@ -79,6 +80,7 @@ class Monitor:
         while self._news and self._telling.acquire(blocking=False):
             try:
                 while self._news:
-                    tell(*self._news.popleft())
+                    # The news may be of another thread's call, so it gets nobody's context.
+                    tell(*self._news.popleft(), handler_context)
             finally:
                 self._telling.release()

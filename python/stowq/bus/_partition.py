@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+
+from stowq._contexts import clean_context
 
 if TYPE_CHECKING:
     from stowq._native import Item, Retry
@@ -28,6 +30,18 @@ Going from one to the next after every event would find each one's state gone fr
 """
 
 in_handler: ContextVar[bool] = ContextVar("in_handler", default=False)
+
+
+def handler_context() -> Context:
+    """A context with none of the program's variables, which still knows if it is a handler's."""
+    context = clean_context()
+    context.run(in_handler.set, in_handler.get())
+    return context
+
+
+def from_on(first: int, runs: Iterable[range]) -> list[range]:
+    """`runs` of offsets, without those below `first`."""
+    return [range(max(run.start, first), run.stop) for run in runs if run.stop > first]
 
 
 class Publisher(NamedTuple):

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from stowq._errors import LeaseLost, NotFound, Stalled
+from stowq._errors import DecodeError, LeaseLost, NotFound, Stalled
 from stowq._native import Reader as LocalReader
 from stowq._seam.bus import PRIVATE
 from stowq.bus._event import DeadEvent, Event, EventOf
@@ -265,7 +265,11 @@ class _Run(Generic[T]):
 
     @property
     def values(self) -> Sequence[T]:
-        return self._batch.values
+        try:
+            return self._batch.values
+        except DecodeError:
+            pass
+        return [event.value for event in self]  # An event's error says which it is.
 
 
 class _QueueReader(_QueueCursor[T]):

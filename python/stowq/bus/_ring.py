@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import islice
 from time import time
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from stowq._errors import Closed, Full, TooLarge
 from stowq._native import Item
@@ -41,11 +41,14 @@ _new_object = object.__new__
 
 
 class Ring(Slots[T]):
-    def __init__(self, topic: str, index: int, options: TopicOptions, chores: Chores) -> None:
+    def __init__(
+        self, topic: str, index: int, options: TopicOptions, codec: Any, chores: Chores
+    ) -> None:
         super().__init__()
         self.topic = topic
         self.index = index
         self.chores = chores
+        self._codec = codec
         # Up to this offset an append needs no further check. Whatever takes room lowers it.
         self._room_until = 0
         # What holds room while there is no group: all from here on.
@@ -53,6 +56,7 @@ class Ring(Slots[T]):
         self._ledgers: dict[str, Ledger[T]] = {}
         self._closed = False
         self._warned = False
+        self._max_age: float | None = None
         self._after_fork()
         renew_after_fork(self)
         self.configure(options)
@@ -66,6 +70,7 @@ class Ring(Slots[T]):
 
     def configure(self, options: TopicOptions) -> None:
         count = options._max_count
+        self.expire()  # What the old age has passed stays gone.
         with self.lock:
             self.capacity = options.capacity or max(DEFAULT_CAPACITY, count or 0)
             self.max_dead = DEFAULT_MAX_DEAD if options.max_dead is None else options.max_dead
@@ -103,6 +108,7 @@ class Ring(Slots[T]):
                 event.key = key
                 event._headers = headers
                 event._time = time()
+                event._codec = self._codec
                 self.slots[offset % self.size] = event
                 self.tail = offset + 1
                 if self.readers:
@@ -168,7 +174,7 @@ class Ring(Slots[T]):
             if (allocated := len(self.slots)) < self.size and end >= allocated:
                 self.slots += [None] * (min(self.size, 2 * end) - allocated)
             for offset, (value, key, headers) in enumerate(rows, start):
-                event = Event(value, self.topic, self.index, offset, key, headers, now)
+                event = Event(value, self.topic, self.index, offset, key, headers, now, self._codec)
                 self.slots[offset % self.size] = event
             self.tail = end
             self._room_until = start + free

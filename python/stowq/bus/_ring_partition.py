@@ -30,7 +30,7 @@ class Rings:
     def open(
         self, topic: str, index: int, options: TopicOptions, typing: Typing, create: bool
     ) -> RingPartition[Any]:
-        return RingPartition(topic, index, options, self._chores)
+        return RingPartition(topic, index, options, typing.codec, self._chores)
 
     def close(self) -> None:
         pass

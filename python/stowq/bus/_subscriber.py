@@ -10,12 +10,14 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
+from stowq._contexts import await_in, private_copy
 from stowq._errors import Closed, Corrupt, LeaseLost
+from stowq._reports import exc_info
 from stowq.bus._event import Event, EventOf
 from stowq.bus._listeners import name_of
 from stowq.bus._member import Lane, Member
 from stowq.bus._parking import EVERYONE
-from stowq.bus._partition import Claim, Partition, Wake, WorkCursor, in_handler
+from stowq.bus._partition import Claim, Partition, Wake, WorkCursor, handler_context, in_handler
 
 if TYPE_CHECKING:
     from stowq._native import Retry
@@ -98,34 +100,43 @@ class Subscriber:
     def work(self, run_awaitable: Callable[[Awaitable[object]], object]) -> None:
         """A thread's loop. A `def` may wrap an `async def`, and then returns an awaitable."""
         in_handler.set(True)
+        clean = handler_context()
         while delivery := self._claim() or self.member.parking.wait(self._claim, None):
-            try:
-                result = self.subscription.handler(delivery)
-                if result is not None and inspect.isawaitable(result):
-                    run_awaitable(result)
-            except BaseException as error:
-                self._finish(delivery, error)
-            else:
-                self._finish(delivery, None)
+            private_copy(clean).run(self._handle, delivery, run_awaitable)
+
+    def _handle(
+        self, delivery: Delivery[Any], run_awaitable: Callable[[Awaitable[object]], object]
+    ) -> None:
+        try:
+            result = self.subscription.handler(delivery)
+            if result is not None and inspect.isawaitable(result):
+                run_awaitable(result)
+        except BaseException as error:
+            self._finish(delivery, error)
+        else:
+            self._finish(delivery, None)
 
     async def work_async(self) -> None:
         """A task's loop."""
         import asyncio
 
         in_handler.set(True)
-        handler: Any = self.subscription.handler
-        task: Any = asyncio.current_task()
+        clean, task = handler_context(), asyncio.current_task()
         while delivery := self._claim() or await self.member.parking.wait_async(self._claim, None):
-            try:
-                await handler(delivery)
-            except BaseException as error:
-                if task.cancelling() or isinstance(error, KeyboardInterrupt | GeneratorExit):
-                    self._finish(delivery, error, interrupted=True)
-                    raise
-                self._finish(delivery, error)
-            else:
-                self._finish(delivery, None)
+            await await_in(private_copy(clean), self._handle_async(delivery, task))
             await asyncio.sleep(0)  # A handler that never waits must not keep the loop to itself.
+
+    async def _handle_async(self, delivery: Delivery[Any], task: Any) -> None:
+        handler: Any = self.subscription.handler
+        try:
+            await handler(delivery)
+        except BaseException as error:
+            if task.cancelling() or isinstance(error, KeyboardInterrupt | GeneratorExit):
+                self._finish(delivery, error, interrupted=True)
+                raise
+            self._finish(delivery, error)
+        else:
+            self._finish(delivery, None)
 
     # Claiming
 
@@ -230,15 +241,25 @@ class Subscriber:
 
     def _fail(self, delivery: Delivery[Any], error: BaseException) -> None:
         if delivery._committed:
-            log.error("%s failed after committing %r", self, delivery, exc_info=error)
+            self._log(logging.ERROR, error, "failed after committing %r", delivery)
             return
         attempt, attempts = delivery.attempt, self.subscription.retry.attempts
-        delivery._claim.nack(error)
-        if attempts is None or attempt < attempts:
-            log.warning("%s failed attempt %d at %r", self, attempt, delivery, exc_info=error)
-        else:
-            log.error("%s gave up on %r, now a dead letter", self, delivery, exc_info=error)
+        is_last = attempts is not None and attempt >= attempts
+        try:
+            delivery._claim.nack(error)
+        except Exception:
+            self._log(logging.WARNING, error, "failed attempt %d at %r", attempt, delivery)
+            raise
+        if is_last:
+            self._log(logging.ERROR, error, "gave up on %r, now a dead letter", delivery)
             self.topic._limit_dead(self.member.group)
+        else:
+            self._log(logging.WARNING, error, "failed attempt %d at %r", attempt, delivery)
+
+    def _log(self, level: int, error: BaseException, template: str, *args: object) -> None:
+        # Error trackers group records by their template, so that names the subscriber.
+        name = str(self).replace("%", "%%")
+        log.log(level, f"{name} {template}", *args, exc_info=exc_info(error))
 
     # Stopping
 
