@@ -31,6 +31,9 @@ class PartitionQueue(Queue[T], Protocol[T]):
     def _prepare_many(self, values: Iterable[T | Item[T]], atomic: bool) -> Any:
         """Check and encode a batch for `_store`, storing nothing."""
 
+    def _options(self) -> dict[str, int | None]:
+        """The stored options, in the units of `to_stored`."""
+
 
 class Membership(Protocol):
     """One member's place in a group. It lasts while the process lives, however busy that is."""
@@ -83,12 +86,14 @@ class BusStorage(Catalog, Protocol):
         """The partition's queue. A missing one is made with no group, or is `NotFound`."""
 
     def set_limits(self, queue: PartitionQueue[Any], limits: Mapping[str, Any]) -> None:
-        """Make these the queue's stored options, doing nothing if they already are.
+        """Make these the queue's stored options.
 
         They are `max_items`, `overflow`, `max_age`, `max_dead`, `keep`, `_keep_items` and
         `_retry_room`, with durations in seconds and None for no limit. Settled events stay for
         replay while they are younger than `keep` and among the newest `_keep_items`; longer does no
         harm. Up to `_retry_room` events that wait for a retry do not count towards `max_items`.
+
+        With `_floor`, which only rises, `_locate` never again gives a position below that.
         """
 
     async def store_async(

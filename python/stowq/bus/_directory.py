@@ -1,6 +1,8 @@
 """A bus in a directory.
 
 bus.json                 the format version, and every topic's settings
+bus.json.copy            for repair. It may be missing, but is never out of date
+reserve                  space for the bus's own files on a full disk
 topics/TOPIC/N/          a queue for each partition
 run/groups/TOPIC/GROUP/  the group's live members, and who owns which partition
 """
@@ -10,15 +12,27 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from stowq._disk import make_folders, other_kind, replace_durably
-from stowq._errors import Corrupt, NotFound, Unsupported
+from stowq._disk import (
+    RESERVE,
+    check_file_system,
+    make_folders,
+    make_subfolder,
+    other_kind,
+    replace_durably,
+    share,
+    sync_path,
+)
+from stowq._errors import Corrupt, DiskFull, NotFound, Unsupported
 from stowq._native import Retry
 from stowq._options import to_stored
 from stowq._queue import Queue, _directory, _submit
-from stowq.bus._files import locked
+from stowq.bus._files import Spare, lock_file, locked
+from stowq.bus._limits import settings_of
 from stowq.bus._seats import Seat
 from stowq.bus._watcher import Watcher
 
@@ -30,6 +44,7 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 MARKER = "bus.json"
+COPY = f"{MARKER}.copy"
 _FOR_EVER = Retry(attempts=None)
 
 
@@ -40,11 +55,33 @@ class Directory:
         self.path = _directory(path)
         self._durability = durability
         self._marker = os.path.join(self.path, MARKER)
+        self._copy, self._draft = Path(self.path, COPY), Path(f"{self._marker}.new")
         self._lock_file = os.path.join(self.path, "run", "settings.lock")
         self._watcher = Watcher()
+        self._spare = Spare(self.path)
+        check_file_system(self.path)
         if not os.path.exists(self._marker):
             self._create(create)
         self.topics()
+        self._is_prepared = False
+        if create:
+            self._prepare()
+
+    def _prepare(self) -> None:
+        """Bring the bus's own files up to date. Merely listing the topics changes nothing."""
+        if self._is_prepared:
+            return
+        self._is_prepared = True
+        for name in (MARKER, COPY, RESERVE, "topics", "run", "run/settings.lock", "run/groups"):
+            share(os.path.join(self.path, name))  # 0.1 left their rights to the umask.
+        with suppress(OSError, DiskFull):  # One who may only read can still list the topics.
+            self._spare.refill()
+            if not self._has_copy():
+                with locked(lock_file(self._lock_file)):
+                    self._write_copy(Path(self._marker).read_bytes())
+
+    def _has_copy(self) -> bool:
+        return self._copy.exists() and self._copy.read_bytes() == Path(self._marker).read_bytes()
 
     def _create(self, allowed: bool) -> None:
         if kind := other_kind(Path(self.path), MARKER):
@@ -52,7 +89,7 @@ class Directory:
         if not allowed:
             raise NotFound(f"there is no bus at {self.path!r}")
         make_folders(Path(self.path))
-        with locked(self._lock_file):
+        with locked(lock_file(self._lock_file)):
             if os.path.exists(self._marker):
                 return
             if os.path.exists(os.path.join(self.path, "topics")):
@@ -69,7 +106,16 @@ class Directory:
 
     def _write(self, topics: dict[str, Settings]) -> None:
         text = json.dumps({"format": FORMAT, "topics": topics}, indent=2, sort_keys=True)
-        replace_durably(Path(self._marker), f"{text}\n".encode(), draft=Path(f"{self._marker}.new"))
+        content = f"{text}\n".encode()
+        with suppress(FileNotFoundError):
+            self._copy.unlink()
+            sync_path(self.path)
+        replace_durably(Path(self._marker), content, draft=self._draft)
+        self._write_copy(content)
+
+    def _write_copy(self, content: bytes) -> None:
+        with suppress(DiskFull):
+            replace_durably(self._copy, content, draft=self._draft)
 
     def topics(self) -> dict[str, Settings]:
         try:
@@ -87,16 +133,28 @@ class Directory:
             raise self._damaged(f"cannot be read ({error})") from None
 
     def update_topic(self, topic: str, change: Callable[[Settings | None], Settings]) -> Settings:
-        with locked(self._lock_file):
+        with locked(self._spare.run(partial(lock_file, self._lock_file))):
             topics = self.topics()
-            settings = change(topics.get(topic))
+            settings = change(topics.get(topic) or self._unlisted(topic))
             if settings != topics.get(topic):
-                self._write(topics | {topic: settings})
+                self._spare.run(partial(self._write, topics | {topic: settings}))
+            else:
+                sync_path(self.path)  # Whoever wrote them may have died before its sync.
             return settings
+
+    def _unlisted(self, topic: str) -> Settings | None:
+        """What its partitions tell of a topic that `bus.json` lacks, as one from a backup may."""
+        folder = Path(self.path, "topics", topic)
+        numbers = [int(each.name) for each in folder.glob("*") if each.name.isdecimal()]
+        if not numbers:
+            return None
+        with Queue[Any](folder / "0", create=False) as first:
+            return {"partitions": max(numbers) + 1, **settings_of(first._options())}
 
     def join(self, topic: str, group: str, member: str, changed: Callable[[], None]) -> Seat:
         folder = os.path.join(self.path, "run", "groups", topic, group)
-        return Seat(folder, member, self._watcher, changed)
+        share(os.path.dirname(folder))
+        return Seat(folder, member, self._watcher, self._spare, changed)
 
     def close(self) -> None:
         self._watcher.close()
@@ -104,18 +162,23 @@ class Directory:
     def open_partition(
         self, topic: str, partition: int, *, type: Any, codec: Any, create: bool
     ) -> Queue[Any]:
-        folder = Path(self.path, "topics", topic)
-        if create:
-            make_folders(folder)
-        path = folder / str(partition)
+        self._prepare()
+        path = Path(self.path, "topics", topic, str(partition))
+        if partition == 0:
+            sync_path(self.path)  # Whoever made the topic may have died before its sync.
+        for folder in (path,) if partition else (path.parent.parent, path.parent, path):
+            (make_subfolder if create else share)(folder)
         return Queue(path, type=type, codec=codec, durability=self._durability, create=create)
 
     # A `BusStorage` is only ever handed the queues that it opened.
 
     def set_limits(self, queue: Any, limits: Mapping[str, Any]) -> None:
-        wanted, stored = to_stored(limits), queue._options()
-        if any(stored.get(name) != value for name, value in wanted.items()):
-            queue._configure(wanted)
+        if "_floor" in limits:
+            # Under the old limits: the new ones may give the queue no reason to look.
+            queue._configure({"_floor": limits["_floor"]})
+            with suppress(DiskFull):
+                queue.sync()  # It also prunes.
+        queue._configure(to_stored(limits))
 
     async def store_async(self, queue: Any, prepared: Any, timeout: float | None) -> Sequence[int]:
         return await _submit()(queue, prepared, timeout)

@@ -1,13 +1,21 @@
-"""Descriptors and kernel locks that a forked child does not keep."""
+"""The bus's own files: descriptors and locks that a forked child does not keep, and their space."""
 
 from __future__ import annotations
 
 import fcntl
 import os
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
+from stowq._disk import Reserve, make_subfolder, open_file
 from stowq.bus._forks import no_fork, renew_after_fork
+
+T = TypeVar("T")
+
+# A group's folder takes a block, so this is for a hundred new groups and a copy of the settings.
+_SPARE = 512 * 1024
 
 
 class Descriptor:
@@ -15,7 +23,7 @@ class Descriptor:
 
     def __init__(self, path: str, flags: int) -> None:
         with no_fork:
-            self.number = os.open(path, flags, 0o666)
+            self.number = open_file(path, flags)
             renew_after_fork(self)
 
     def _after_fork(self) -> None:
@@ -46,12 +54,36 @@ class FileLock(Descriptor):
         self.close()
 
 
+def lock_file(path: str) -> FileLock:
+    """The file `path`, made if it is missing, and not yet locked."""
+    make_subfolder(os.path.dirname(path), durable=False)
+    return FileLock(path)
+
+
 @contextmanager
-def locked(path: str) -> Iterator[None]:
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    lock = FileLock(path)
+def locked(lock: FileLock) -> Iterator[None]:
     try:
         fcntl.flock(lock.number, fcntl.LOCK_EX)
         yield
     finally:
         lock.release()
+
+
+class Spare:
+    """Disk space for the bus's own small files, so that a full disk can still be drained."""
+
+    def __init__(self, folder: str) -> None:
+        self._reserve = Reserve(folder)
+        self._after_fork()
+        renew_after_fork(self)
+
+    def _after_fork(self) -> None:
+        self._lock = threading.Lock()
+
+    def refill(self) -> None:
+        self.run(lambda: None)
+
+    def run(self, step: Callable[[], T]) -> T:
+        """Run `step`, and if the disk is full once more, with the space that was set aside."""
+        with self._lock:  # Or one thread's refill would take what another has just freed.
+            return self._reserve.run(step, _SPARE)

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import UTC, datetime, timedelta
+from itertools import chain
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from stowq._errors import DecodeError, LeaseLost, NotFound, Stalled
+from stowq._errors import DecodeError, Error, LeaseLost, NotFound, Stalled
 from stowq._native import Reader as LocalReader
+from stowq._options import from_stored, to_stored
 from stowq._seam.bus import PRIVATE
 from stowq.bus._event import DeadEvent, Event, EventOf
 from stowq.bus._forks import renew_after_fork
-from stowq.bus._partition import NO_EVENTS, TURN, Publisher, Publishers, Wake
+from stowq.bus._limits import KEEP_FOR_EVER, limits_of
+from stowq.bus._partition import NO_EVENTS, TURN, Publisher, Publishers, Wake, from_on
 from stowq.bus._watcher import Watcher
 
 if TYPE_CHECKING:
@@ -24,9 +27,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_DAY = 86_400
-_KEEP_FOR_REPLAY = 7 * _DAY
-_KEEP_FOR_EVER = 100 * 365 * _DAY
 _NOT_COUNTED = nullcontext()
 
 
@@ -45,20 +45,6 @@ class Queues:
 
     def close(self) -> None:
         self._watcher.close()
-
-
-def _limits(options: TopicOptions) -> dict[str, Any]:
-    count, age = options._max_count, options._max_age
-    max_items = count if options._never_full else options.capacity
-    return {
-        "max_items": max_items,
-        "overflow": "drop_oldest" if options._drops_oldest else options.overflow,
-        "max_age": age,
-        "max_dead": options.max_dead,
-        "keep": age or (_KEEP_FOR_EVER if count else _KEEP_FOR_REPLAY),
-        "_keep_items": count,
-        "_retry_room": max_items,
-    }
 
 
 class QueuePartition(Generic[T]):
@@ -93,8 +79,26 @@ class QueuePartition(Generic[T]):
         return self._options.max_dead
 
     def configure(self, options: TopicOptions) -> None:
-        self._storage.set_limits(self.queue, _limits(options))
+        limits, stored = limits_of(options), self.queue._options()
+        if any(stored.get(name) != value for name, value in to_stored(limits).items()):
+            self._change_limits(stored, limits)
         self._options = options
+
+    def _change_limits(self, stored: Mapping[str, int | None], limits: dict[str, Any]) -> None:
+        """What the old limits have passed stays gone, and what the new ones pass goes now."""
+        queue, old = self.queue, from_stored(stored)
+        if old["max_age"] is not None:
+            for group in queue.groups:
+                with suppress(NotFound):
+                    queue.stats(group)  # A queue applies `max_age` to a group when it looks at it.
+        floor = self._first_within(stored.get("_keep_items"), old["max_age"])
+        is_stored = floor > queue._locate("earliest")
+        self._storage.set_limits(queue, limits | {"_floor": floor} if is_stored else limits)
+        room = limits["max_items"] if limits["overflow"] == "drop_oldest" else None
+        if room is not None and (old["max_items"], old["overflow"]) != (room, "drop_oldest"):
+            for group in queue.groups:
+                with suppress(NotFound):
+                    self.advance(group, room)
 
     def close(self) -> None:
         self.queue.close()
@@ -133,14 +137,18 @@ class QueuePartition(Generic[T]):
     def expire(self) -> None:
         pass
 
+    def _first_within(self, count: int | None, age: float | None) -> int:
+        """The oldest offset that is among the newest `count`, and no older than `age`."""
+        first = 0 if count is None else self.queue._locate_last(count)
+        if age is not None and age < KEEP_FOR_EVER:
+            first = max(first, self.queue._locate(datetime.now(UTC) - timedelta(seconds=age)))
+        return first
+
     def _locate(self, place: Place) -> int:
-        """A queue frees whole files, so it may store events that retention has already passed."""
-        offset = self.queue._locate(place)
-        if (count := self._options._max_count) is not None:
-            offset = max(offset, self.queue._locate_last(count))
-        if (age := self._options._max_age) is not None and age < _KEEP_FOR_EVER:
-            offset = max(offset, self.queue._locate(datetime.now(UTC) - timedelta(seconds=age)))
-        return offset
+        """A queue frees space in bulk, so it may store events that retention has already passed."""
+        limits = limits_of(self._options)
+        oldest = self._first_within(limits["_keep_items"], limits["max_age"])
+        return max(self.queue._locate(place), oldest)
 
     def groups(self) -> list[str]:
         return self.queue.groups
@@ -159,6 +167,11 @@ class QueuePartition(Generic[T]):
 
     def advance(self, group: str, keep: int) -> int:
         return self._storage.drop_before(self.queue, group, self.queue._locate_last(keep))
+
+    def drop_passed(self, group: str, end: int) -> None:
+        """Drop what a consumer has given back below `end`, if a limit passed it meanwhile."""
+        if self._options._drops_oldest or self._options._max_age is not None:
+            self._storage.drop_before(self.queue, group, min(end, self._locate("earliest")))
 
     def is_held(self, group: str) -> bool:
         return self.queue.stats(group).in_flight > 0

@@ -11,9 +11,11 @@ import errno
 import os
 from collections.abc import Callable, Set
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
-from stowq.bus._files import Descriptor, FileLock
+from stowq._disk import make_subfolder, share
+from stowq.bus._files import Descriptor, FileLock, Spare
 
 if TYPE_CHECKING:
     from stowq.bus._watcher import Watcher
@@ -26,16 +28,16 @@ class Seat:
     """Used by one thread at a time."""
 
     def __init__(
-        self, folder: str, name: str, watcher: Watcher, changed: Callable[[], None]
+        self, folder: str, name: str, watcher: Watcher, spare: Spare, changed: Callable[[], None]
     ) -> None:
         self._folder = folder
         self._name = name
         self._watcher = watcher
+        self._spare = spare
         self._changed = changed
         self._others: dict[str, Descriptor] = {}
         self._owned: dict[int, FileLock] = {}
-        os.makedirs(folder, exist_ok=True)
-        self._inbox = self._sit_down()
+        self._inbox = spare.run(self._sit_down)
         try:
             self._tell_others()
         except BaseException:
@@ -48,16 +50,22 @@ class Seat:
     def _sit_down(self) -> Descriptor:
         # A FIFO with no reader is taken for a dead member's, so it gets its name once it has one.
         draft = self._path(self._name + _JOINING)
+        make_subfolder(self._folder, durable=False)
         while True:
-            os.mkfifo(draft)
+            os.mkfifo(draft, 0o600)
             inbox = None
             try:
+                share(draft)
                 inbox = Descriptor(draft, os.O_RDWR | os.O_NONBLOCK)
                 os.rename(draft, self._path(self._name + _MEMBER))
                 return inbox
-            except FileNotFoundError:
+            except BaseException as error:
                 if inbox is not None:
                     inbox.close()
+                if not isinstance(error, FileNotFoundError):
+                    with suppress(OSError):
+                        os.unlink(draft)
+                    raise
 
     def members(self) -> list[str]:
         with suppress(BlockingIOError):
@@ -92,6 +100,8 @@ class Seat:
         except FileNotFoundError:
             return None
         except OSError as error:
+            if error.errno == errno.EACCES and file.endswith(_JOINING):
+                return None  # Another user's, which is about to get its rights.
             if error.errno != errno.ENXIO:
                 raise
         with suppress(FileNotFoundError):
@@ -114,7 +124,7 @@ class Seat:
                 self._owned.pop(index).release()
             self._tell_others()
         for index in partitions - self._owned.keys():
-            lock = FileLock(self._path(f"{index}.owner"))
+            lock = self._spare.run(partial(FileLock, self._path(f"{index}.owner")))
             if lock.try_acquire():
                 self._owned[index] = lock
             else:

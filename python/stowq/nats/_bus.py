@@ -5,13 +5,13 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from nats.aio.msg import Msg
 
 from stowq._errors import Error
 from stowq._native import Retry
-from stowq._options import to_stored
 from stowq._seam.bus import Settings
 from stowq._seam.queue import Place as Start
 from stowq.nats import _loop
@@ -23,6 +23,7 @@ from stowq.nats._places import Home, Place
 from stowq.nats._queue import Queue
 from stowq.nats._reader import Reader
 from stowq.nats._roster import Leases, Roster
+from stowq.nats._session import Session
 from stowq.nats._stream import Stored
 
 _FOR_EVER = Retry(attempts=None)
@@ -32,6 +33,10 @@ class Partition(Queue[Any]):
     """It has one reader to a group at a time, so its keys are in order."""
 
     _stores_keys = True
+
+    def _locate(self, to: Start) -> int:
+        """A purge stops at the first unsettled event, so some may be stored below `_floor`."""
+        return max(super()._locate(to), self._options().get("_floor") or 0)
 
 
 class BusStorage:
@@ -72,9 +77,9 @@ class BusStorage:
     # A `BusStorage` is only ever handed the queues that it opened.
 
     def set_limits(self, queue: Any, limits: Mapping[str, Any]) -> None:
-        stored = queue._options()
-        if any(stored.get(name) != value for name, value in to_stored(limits).items()):
-            queue.configure(**limits)
+        queue.configure(**limits)
+        if "_floor" in limits:
+            queue._call(partial(_purge_below, limits["_floor"]))
 
     async def store_async(self, queue: Any, prepared: Any, timeout: float | None) -> Sequence[int]:
         return list(await queue._store_async(prepared, timeout))
@@ -91,6 +96,11 @@ class BusStorage:
     def _write(self, topics: dict[str, Settings], over: Stored | None) -> bool:
         body, revision = json.dumps(topics).encode(), over.seq if over else 0
         return bool(self._home.call(lambda at: at.bucket.write(at.key("topics"), body, revision)))
+
+
+async def _purge_below(floor: int, session: Session) -> None:
+    if (count := floor - (await session.site.stream.span()).first) > 0:
+        await session.upkeep.prune(at_least=count)
 
 
 class Membership:

@@ -87,6 +87,17 @@ def test_limits_have_kept_the_newest_and_go_on_binding(bus):
     assert values(bus.topic("lasting"), 3) == [0, 1, 2]
 
 
+def test_lifting_a_limit_brings_back_nothing_that_it_had_dropped(bus):
+    for name, limit, newest in [
+        ("newest", "capacity", range(7, 12)),
+        ("counted", "retention", [7, 8, 9]),
+    ]:
+        topic = bus.topic(name)
+        topic.configure(**{limit: None})
+        assert [event.value for event in topic.replay()] == list(newest)
+        assert [event.value for event in take(topic, "new", len(newest))] == list(newest)
+
+
 def test_retries_and_dead_letters(bus):
     refunds, calls = bus.topic("refunds"), []
     [letter] = refunds.dead_letters("dead")
