@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
@@ -12,9 +12,21 @@ from stowq._closing import Closing
 from stowq._errors import Closed, LeaseLost
 from stowq._native import timeout_seconds
 from stowq.bus._arguments import checked_place, positive
+from stowq.bus._callers import (
+    Caller,
+    Request,
+    current_caller,
+    current_task,
+    is_main_thread,
+    requested,
+    state_of,
+    tick,
+)
+from stowq.bus._chores import weakly
 from stowq.bus._event import Event, Events, Run
 from stowq.bus._forks import renew_after_fork
-from stowq.bus._member import Lane, Member
+from stowq.bus._hands import Hands, Portion
+from stowq.bus._member import Member
 from stowq.bus._partition import TURN, Partition, ReadCursor, Wake
 
 if TYPE_CHECKING:
@@ -29,13 +41,15 @@ R = TypeVar("R")
 _LOAN = 64
 # As for a queue, a timeout applies to a lock only once it has been busy this long.
 _STALL = 3
+# Nothing announces the end of a thread, so those that have events in hand are looked at.
+_ROLL_CALL = 0.2
 
 
 class Consumer(Closing, Generic[T]):
     """Receives a topic's events, in order within each partition. Made by `Topic.consumer`.
 
-    What a call returns is in hand until the next call. Only then is it committed automatically,
-    and only then can its partition move to another member.
+    What a call returns is in the hand of its thread or task until that one's next call. Only then
+    is it committed automatically, and only then can its partition move to another member.
     """
 
     def __init__(
@@ -43,9 +57,9 @@ class Consumer(Closing, Generic[T]):
     ) -> None:
         self._topic = topic
         self._auto_commit = auto_commit
-        self._hand: list[Lane[ReadCursor[T]]] = []
         self._postponed: Exception | None = None
         self._member: Member[ReadCursor[T]] = Member(topic, group, start, assignor, _read)
+        self._after_fork()
         self._member.join()
         renew_after_fork(self)
         # A forgotten consumer must not keep its partitions, or hold up publishers.
@@ -53,7 +67,8 @@ class Consumer(Closing, Generic[T]):
         self._finalizer.atexit = False
 
     def _after_fork(self) -> None:
-        self._hand = []
+        self._hands = Hands(self._member, self._auto_commit)
+        self._roll_call_planned = False
 
     @property
     def group(self) -> str | None:
@@ -77,35 +92,47 @@ class Consumer(Closing, Generic[T]):
     def closed(self) -> bool:
         return self._member.closed
 
-    def recv(self, timeout: Duration | None = None) -> Event[T] | None:
+    @requested
+    def recv(
+        self, timeout: Duration | None = None, *, _request: Request | None = None
+    ) -> Event[T] | None:
         """Wait for an event. None means that `timeout` passed."""
         if timeout is not None:
             timeout = timeout_seconds(timeout)
-        return (
-            next(self._member.lent, None)
-            or self._next(True)
-            or self._member.parking.wait(self._next, timeout)
-            or self._last_look(self._next)
-        )
+        caller = current_caller()
+        if event := self._first_try(caller, _request):
+            return event
+        take = partial(self._next, caller, _request)
+        return self._member.parking.wait(take, timeout) or self._last_look(take)
 
-    async def recv_async(self, timeout: Duration | None = None) -> Event[T] | None:
+    @requested
+    async def recv_async(
+        self, timeout: Duration | None = None, *, _request: Request | None = None
+    ) -> Event[T] | None:
         """`recv` without blocking the loop. If it is cancelled it has taken nothing."""
         if timeout is not None:
             timeout = timeout_seconds(timeout)
-        return (
-            next(self._member.lent, None)
-            or self._next(True)
-            or await self._member.parking.wait_async(self._next, timeout)
-            or await self._last_look_async(self._next)
+        caller = current_caller()
+        if event := self._first_try(caller, _request):
+            return event
+        take = partial(self._next, caller, _request)
+        waited = await self._member.parking.wait_async(take, timeout)
+        return waited or await self._last_look_async(take)
+
+    @requested
+    def try_recv(self, *, _request: Request | None = None) -> Event[T] | None:
+        """An event if one is ready."""
+        caller = current_caller()
+        return self._first_try(caller, _request) or self._last_look(
+            partial(self._next, caller, _request)
         )
 
-    def try_recv(self) -> Event[T] | None:
-        """An event if one is ready."""
-        return next(self._member.lent, None) or self._next(True) or self._last_look(self._next)
-
-    def recv_many(self, max_items: int, *, timeout: Duration | None = None) -> Events[T]:
+    @requested
+    def recv_many(
+        self, max_items: int, *, timeout: Duration | None = None, _request: Request | None = None
+    ) -> Events[T]:
         """Wait for an event, and take up to `max_items`. Empty if `timeout` passed."""
-        take = partial(self._take, positive("max_items", max_items))
+        take = partial(self._take, positive("max_items", max_items), current_caller(), _request)
         if timeout is not None:
             timeout = timeout_seconds(timeout)
         runs = take(True) or self._member.parking.wait(take, timeout)
@@ -113,11 +140,12 @@ class Consumer(Closing, Generic[T]):
             runs = self._last_look(take)
         return Events(runs or [])
 
+    @requested
     async def recv_many_async(
-        self, max_items: int, *, timeout: Duration | None = None
+        self, max_items: int, *, timeout: Duration | None = None, _request: Request | None = None
     ) -> Events[T]:
         """`recv_many` without blocking the loop. If it is cancelled it has taken nothing."""
-        take = partial(self._take, positive("max_items", max_items))
+        take = partial(self._take, positive("max_items", max_items), current_caller(), _request)
         if timeout is not None:
             timeout = timeout_seconds(timeout)
         runs = take(True) or await self._member.parking.wait_async(take, timeout)
@@ -125,30 +153,48 @@ class Consumer(Closing, Generic[T]):
             runs = await self._last_look_async(take)
         return Events(runs or [])
 
-    def commit(self, event: Event[T] | None = None) -> None:
+    @requested
+    def commit(self, event: Event[T] | None = None, *, _request: Request | None = None) -> None:
         """Commit `event`'s partition up to and including it, or else all that was received.
 
-        Raises `LeaseLost`, and changes nothing, if that partition has moved to another member.
+        What another thread or task has in hand is left out, unless `event` came with it.
+
+        Raises `LeaseLost` if such a partition has moved to another member. With no `event`, the
+        partitions that stay are committed first.
         """
-        member = self._member
+        if event is not None:
+            self._check_event(event)
+        member, lost = self._member, []
         with member.lock:
             member.check_open()
-            lanes = list(member.lanes.values()) if event is None else [self._lane_of(event)]
-            for lane in lanes:
-                offset = lane.cursor.reached if event is None else event.offset
-                lane.cursor.commit(offset)
-                if offset == lane.cursor.reached:
-                    lane.in_hand = 0
-                    if not lane.open:
-                        member.plan()
-        for lane in lanes:
-            self._topic._pressure.check(lane.index)
+            if event is None:
+                indexes = list(member.lanes)
+                lost = self._hands.commit_all(current_caller(), _request)
+            else:
+                indexes = [event.partition]
+                self._hands.commit(event, current_caller(), _request)
+            if self._hands.orphans:
+                member.parking.wake()
+        for index in indexes:
+            self._topic._pressure.check(index)
+        if lost:
+            raise LeaseLost(
+                f"this consumer lost partitions {lost} of topic {self._topic.name!r} before it "
+                f"committed what it had received from them, so group {member.group!r} gets those "
+                "events again. Its other partitions are committed"
+            )
 
-    async def commit_async(self, event: Event[T] | None = None) -> None:
+    @requested
+    async def commit_async(
+        self, event: Event[T] | None = None, *, _request: Request | None = None
+    ) -> None:
         """`commit`, which never waits for the disk."""
-        self.commit(event)
+        Consumer.commit(self, event, _request=_request)
 
-    def seek(self, to: Place, *, partition: int | None = None) -> None:
+    @requested
+    def seek(
+        self, to: Place, *, partition: int | None = None, _request: Request | None = None
+    ) -> None:
         """Go on from an offset, a datetime, "earliest" or "latest", in one partition or in all.
 
         It moves the group's committed offsets, in partitions that this consumer owns.
@@ -158,7 +204,7 @@ class Consumer(Closing, Generic[T]):
             self._topic._checked_partition(partition)
         self._topic._refresh()
         self._member.join()
-        self._member.seek(to, partition)
+        self._member.seek(to, partition, partial(self._hands.give_back, current_caller(), _request))
         self._topic._pressure.check_all()
 
     def close(self) -> None:
@@ -166,61 +212,89 @@ class Consumer(Closing, Generic[T]):
         self._finalizer.detach()
         self._member.close()
 
-    def _lane_of(self, event: Event[T]) -> Lane[ReadCursor[T]]:
+    def _check_event(self, event: Event[T]) -> None:
         if not isinstance(event, Event):
             raise TypeError(f"commit takes an event, not {type(event).__name__}")
         if event.topic != self._topic.name:
             raise ValueError(f"{event!r} is not from topic {self._topic.name!r}")
-        lane = self._member.owned(event.partition)
-        if event.offset > lane.cursor.reached:
-            raise LeaseLost(f"{event!r} was given back by a rebalance or a seek, and comes again")
-        return lane
 
-    def _put_down(self) -> None:
-        """Under the lock: the program has finished with what it had in hand."""
-        hand = self._hand
-        while hand:
-            lane = hand.pop()
-            lane.in_hand = 0
-            if not lane.open:
-                self._member.plan()
-            if self._auto_commit:
-                lane.cursor.commit_all()
+    def _put_down(self, caller: Caller, request: Request | None) -> list[Portion[T]]:
+        """Under the lock: the caller has finished with what it had in hand."""
+        done = self._hands.put_down(caller, request)
         if self._postponed is not None:
             error, self._postponed = self._postponed, None
             raise error
+        return done
 
-    def _put_down_watched(self) -> None:
+    def _put_down_watched(self, caller: Caller, request: Request | None) -> None:
         # The monitor's listeners run outside the lock, and before the next event is taken.
         with self._member.lock:
-            indexes = [lane.index for lane in self._hand]
-            self._put_down()
-        for index in indexes:
-            self._topic._pressure.check(index)
+            done = self._put_down(caller, request)
+        for portion in done:
+            self._topic._pressure.check(portion.lane.index)
 
-    def _next(self, first_try: bool = False) -> Event[T] | None:
-        member, watched = self._member, self._topic._pressure.watched
+    def _plan_roll_call(self, caller: Caller) -> None:
+        if not is_main_thread(caller):
+            self._roll_call_planned = True
+            self._topic._chores.later(_ROLL_CALL, weakly(self._roll_call))
+
+    def _roll_call(self) -> None:
+        """Free what a thread or task that has failed had in hand, though nobody calls."""
+        with self._member.lock:
+            self._roll_call_planned = False
+            if self.closed:
+                return
+            self._hands.find_orphans()
+            if self._hands.orphans:
+                self._member.parking.wake()
+            for portion in self._hands.portions:
+                if not (self._roll_call_planned or state_of(portion.keeper()) == "returned"):
+                    self._plan_roll_call(portion.keeper())
+
+    def _first_try(self, caller: Caller, request: Request | None) -> Event[T] | None:
+        lent = self._member.lent  # First, or it could be a later loan to another thread.
+        if caller is self._hands.borrower and (event := next(lent, None)):
+            return event
+        return self._next(caller, request, True)
+
+    def _next(
+        self, caller: Caller, request: Request | None, first_try: bool = False
+    ) -> Event[T] | None:
+        member, hands, watched = self._member, self._hands, self._topic._pressure.watched
         if first_try and watched:
-            self._put_down_watched()
+            self._put_down_watched(caller, request)
         with member.lock:
             if first_try:
-                self._put_down()
+                self._put_down(caller, request)
+            elif hands.borrower is not None:
+                hands.recall()
+            if hands.orphans and (runs := self._adopt(1, caller, request)):
+                return next(iter(runs[0]))
             ready = member.ready
             while ready:
                 lane = ready[0]
                 if lane.open and (event := lane.cursor.next()) is not None:
-                    lane.in_hand = 1
-                    self._hand.append(lane)
+                    hands.pick_up(lane, (event,), caller, request)
+                    if not self._roll_call_planned:
+                        self._plan_roll_call(caller)
                     if not lane.cursor.keeps_turn:
                         ready.rotate(-1)
                     if not first_try:
                         member.parking.wake()  # There may be more, for another waiting call.
                     elif self._auto_commit and not watched:
-                        member.lent = lane.cursor.lend(_LOAN if len(ready) == 1 else TURN - 1)
+                        hands.lend(_LOAN if len(ready) == 1 else TURN - 1)
                     return event
                 ready.popleft()
         member.join()
         return None
+
+    def _adopt(self, most: int, caller: Caller, request: Request | None) -> list[Run[T]]:
+        runs = self._hands.adopt(most, caller, request)
+        if runs:
+            self._member.parking.wake()
+            if not self._roll_call_planned:
+                self._plan_roll_call(caller)
+        return runs
 
     def _last_looks(self, take: Callable[[], R | None]) -> Iterator[R | None]:
         """Ends with nothing only if nothing is ready, or a partition's lock stays busy."""
@@ -244,14 +318,18 @@ class Consumer(Closing, Generic[T]):
             await asyncio.sleep(0)
         return None
 
-    def _take(self, max_items: int, first_try: bool = False) -> list[Run[T]] | None:
-        member = self._member
-        runs: list[Run[T]] = []
+    def _take(
+        self, max_items: int, caller: Caller, request: Request | None, first_try: bool = False
+    ) -> list[Run[T]] | None:
+        member, hands = self._member, self._hands
         if first_try:
-            self._put_down_watched()
+            self._put_down_watched(caller, request)
         with member.lock:
+            hands.recall()
             if first_try:
                 member.look_everywhere()
+            runs = self._adopt(max_items, caller, request)
+            max_items -= len(runs)
             ready = member.ready
             while ready and max_items:
                 lane = ready[0]
@@ -268,9 +346,10 @@ class Consumer(Closing, Generic[T]):
                     continue
                 runs.append(run)
                 max_items -= len(run)
-                lane.in_hand = 1
-                self._hand.append(lane)
+                hands.pick_up(lane, run, caller, request)
                 ready.rotate(-1)
+            if runs and not self._roll_call_planned:
+                self._plan_roll_call(caller)
         if not runs:
             member.join()
             return None
@@ -282,7 +361,7 @@ class Consumer(Closing, Generic[T]):
 
     def __next__(self) -> Event[T]:
         try:
-            while (event := self.recv()) is None:
+            while (event := Consumer.recv(self)) is None:
                 pass
         except Closed:
             raise StopIteration from None
@@ -291,9 +370,13 @@ class Consumer(Closing, Generic[T]):
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> Event[T]:
+    def __anext__(self) -> Coroutine[Any, Any, Event[T]]:
+        task = current_task()
+        return self._next_async(task and (task, tick()))
+
+    async def _next_async(self, request: Request | None) -> Event[T]:
         try:
-            while (event := await self.recv_async()) is None:
+            while (event := await Consumer.recv_async(self, _request=request)) is None:
                 pass
         except Closed:
             raise StopAsyncIteration from None

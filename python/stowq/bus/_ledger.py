@@ -40,8 +40,12 @@ class Ledger(Generic[T]):
     def __init__(self, start: int) -> None:
         self.committed = self.cursor = start
         self.lent: Iterator[Event[T]] | None = None
-        self._lent_count = 0
+        self._loan: list[Event[T]] = []
+        self.last_lent: Event[T] | None = None
+        """The last event that was taken from the latest loan, once that has ended."""
         self.dropped = 0
+        self.overtaken: list[range] = []
+        """What a consumer holds and a limit has passed. It is lost if it is given back."""
         self.aside: dict[int, Entry[T]] = {}
         self.dead: OrderedDict[int, Entry[T]] = OrderedDict()
         self.held = 0
@@ -56,21 +60,25 @@ class Ledger(Generic[T]):
         return min(self.committed, min(self.aside, default=self.committed))
 
     def lend(self, events: list[Event[T]]) -> Iterator[Event[T]]:
-        self.lent, self._lent_count = iter(events), len(events)
+        self.lent, self._loan, self.last_lent = iter(events), events, None
         return self.lent
 
     def recall(self) -> None:
         """End the loan, and account for the events that were taken."""
         if self.lent is not None:
             # `list` empties the iterator in one step, so each event is either taken or left.
-            if taken := self._lent_count - len(list(self.lent)):
+            if taken := len(self._loan) - len(list(self.lent)):
                 self.cursor += taken
                 self.committed = self.cursor - 1
-            self.lent = None
+                self.last_lent = self._loan[taken - 1]
+                self.overtaken = []
+            self.lent, self._loan = None, []
 
     def give_back(self, *, keyed: bool = False) -> None:
         """Start afresh for a new owner: nothing is held."""
         self.recall()
+        self.dropped += sum(map(len, self.overtaken))
+        self.overtaken = []
         self.cursor = self.committed
         self.held = 0
         self._keyed = keyed
@@ -89,6 +97,10 @@ class Ledger(Generic[T]):
 
     def skip_to(self, offset: int) -> None:
         """Count what was not delivered below `offset` as missed, and go on from there."""
+        if (start := self.committed) < (end := min(offset, self.cursor)):
+            if self.overtaken and self.overtaken[-1].stop == start:
+                start = self.overtaken.pop().start
+            self.overtaken.append(range(start, end))
         self.dropped += max(offset - self.cursor, 0)
         self.cursor = max(self.cursor, offset)
         self.committed = max(self.committed, offset)
@@ -102,6 +114,13 @@ class Ledger(Generic[T]):
     def add(self, entry: Entry[T]) -> None:
         self.aside[entry.event.offset] = entry
         self._line_up(entry)
+
+    def keep_held(self, event: Event[T], holder: object) -> Entry[T]:
+        """Put aside an event that a consumer holds, so that `committed` may pass it."""
+        entry = self.aside[event.offset] = Entry(event)
+        entry.holder, entry.attempts = holder, 1
+        self.held += 1
+        return entry
 
     def hold_next(self, holder: object) -> Entry[T] | None:
         """The lowest event aside that is ready."""

@@ -231,22 +231,20 @@ class Member(Generic[C]):
             f"its owner in group {self.group!r} gets the events that were not committed"
         )
 
-    def seek(self, to: Place, index: int | None) -> None:
-        """Move one lane, or all, giving back what is not committed."""
+    def seek(self, to: Place, index: int | None, moving: Callable[[Lane[C]], None]) -> None:
+        """Move one lane, or all, giving back what is not committed. `moving` runs under `lock`."""
         with self._changing, self.lock:
             self.check_open()
             for lane in list(self.lanes.values()) if index is None else [self.owned(index)]:
                 partition = self.topic._partitions[lane.index]
+                moving(lane)
                 lane.cursor.close()
-                lane.in_hand = 0
                 try:
                     partition.seek(self.group, to)
                 finally:
                     wake = partial(self._wake, lane)
                     lane.cursor = self._open_cursor(partition, self.group, wake)
                 self.look_again(lane)
-                if not lane.open:
-                    self.plan()
         self.parking.wake()
 
     def close(self) -> None:

@@ -95,17 +95,20 @@ class ReadCursor(Cursor, Protocol[T_co]):
 
     def next(self) -> Event[T_co] | None: ...
     def take(self, max_items: int) -> Run[T_co] | None: ...
-    def commit(self, offset: int) -> None:
-        """Commit what was handed out, up to and including `offset`."""
+    def commit(self, offset: int, spared: Set[int]) -> None:
+        """Commit what was handed out, up to and including `offset`, except at `spared`."""
 
     def commit_all(self) -> None:
         """Commit all that was handed out, unless the partition has been lost."""
 
     def lend(self, most: int) -> Iterator[Event[T_co]]:
-        """Some of the next events, for any thread to take with no lock. It may end at any time.
+        """Some of the next events, to be taken with no lock. It may end at any time.
 
         Taking one hands it out, and commits all that was handed out before it.
         """
+
+    def recall(self) -> Event[T_co] | None:
+        """End the loan. Returns the last event that was taken from it."""
 
 
 class Claim(Protocol):

@@ -289,6 +289,10 @@ class _QueueReader(_QueueCursor[T]):
     keeps_turn = False
     _left_of_turn = 0
 
+    def __init__(self, partition: QueuePartition[T], reader: Reader[T], wake: Wake) -> None:
+        super().__init__(partition, reader, wake)
+        self._held: list[range] = []
+
     def next(self) -> Event[T] | None:
         if not self._left_of_turn:
             self._left_of_turn = TURN
@@ -299,20 +303,47 @@ class _QueueReader(_QueueCursor[T]):
         if (batch := self._poll(1)) is None:
             return None
         event = self._partition.event(batch[0])
-        self.reached = max(self.reached, event.offset)
+        self._hold(event.offset, event.offset)
         return event
 
     def lend(self, most: int) -> Iterator[Event[T]]:
         return NO_EVENTS  # Each commit has to reach the ledger by itself.
 
+    def recall(self) -> None:
+        pass
+
     def take(self, max_items: int) -> _Run[T] | None:
         if (batch := self._poll(max_items)) is None:
             return None
-        self.reached = max(self.reached, batch.positions[-1])
+        offsets = sorted(batch.positions)
+        if offsets[-1] - offsets[0] < len(offsets):
+            self._hold(offsets[0], offsets[-1])
+        else:
+            for offset in offsets:
+                self._hold(offset, offset)
         return _Run(self._partition, batch)
 
-    def commit(self, offset: int) -> None:
-        self._reader.ack_up_to(offset + 1)
+    def _hold(self, first: int, last: int) -> None:
+        held = self._held
+        if held and held[-1].stop == first:
+            first = held.pop().start
+        held.append(range(first, last + 1))
+        if last > self.reached:
+            self.reached = last
+
+    def commit(self, offset: int, spared: Set[int]) -> None:
+        end = offset + 1
+        first_spared = min(min(spared, default=end), end)
+        self._reader.ack_up_to(first_spared)
+        self._held = from_on(first_spared, self._held)
+        if first_spared < end:
+            held, self._held = sorted(chain.from_iterable(self._held)), []
+            for each in held:
+                if each >= end or each in spared:
+                    self._hold(each, each)
+            for each in held:
+                if each < end and each not in spared:
+                    self._reader.ack(each)
 
     def commit_all(self) -> None:
         if not self._reader.closed:
@@ -320,6 +351,14 @@ class _QueueReader(_QueueCursor[T]):
                 self._reader.ack_up_to(self.reached + 1)
             except LeaseLost:
                 pass
+            self._held.clear()
+
+    def close(self) -> None:
+        super().close()
+        if held := self._held:
+            self._held = []
+            with suppress(Error):  # Then they come again, which loses nothing.
+                self._partition.drop_passed(self._reader.group, max(run.stop for run in held))
 
 
 class _QueueWorker(_QueueCursor[T]):

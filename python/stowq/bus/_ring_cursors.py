@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Generic, TypeVar
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 from stowq._errors import LeaseLost
 from stowq.bus._event import Event
 from stowq.bus._ledger import Entry, Ledger, failure_of
-from stowq.bus._partition import NO_EVENTS
+from stowq.bus._partition import NO_EVENTS, from_on
 
 if TYPE_CHECKING:
     from stowq._native import Retry
@@ -48,6 +48,7 @@ class _RingCursor(Generic[T]):
             if not self._closed:
                 self._closed = True
                 self._ring.readers.pop(self._wake, None)
+                self._ring.catch_up(self._ledger)
                 self._ledger.give_back()
 
     def _await_more(self) -> None:
@@ -97,6 +98,11 @@ class RingReader(_RingCursor[T]):
                 return NO_EVENTS
             return ledger.lend(ring.between(ledger.cursor, min(ring.tail, ledger.cursor + most)))
 
+    def recall(self) -> Event[T] | None:
+        with self._ring.lock:
+            self._ledger.recall()
+            return self._ledger.last_lent
+
     def take(self, max_items: int) -> _Run[T] | None:
         ring, ledger = self._ring, self._ledger
         run: _Run[T] = _Run()
@@ -113,26 +119,34 @@ class RingReader(_RingCursor[T]):
             self._await_more()
             return None
 
-    def commit(self, offset: int) -> None:
-        ledger = self._ledger
-        with self._ring.lock:
-            ledger.recall()
-            ledger.committed = max(ledger.committed, min(offset + 1, ledger.cursor))
+    def commit(self, offset: int, spared: Set[int]) -> None:
+        ring, ledger = self._ring, self._ledger
+        with ring.lock:
+            ring.catch_up(ledger)
+            end = min(offset + 1, ledger.cursor)
+            if runs := ledger.overtaken:
+                kept = (n for n in spared if n < end and any(n in run for run in runs))
+                ledger.overtaken = [range(n, n + 1) for n in kept] + from_on(end, runs)
+            passed = range(ledger.committed, end)
+            for held in sorted(each for each in spared if each in passed):
+                self._held_aside.append(ledger.keep_held(ring.slots[held % ring.size], self))
+            ledger.committed = max(ledger.committed, end)
             for entry in self._held_aside:
-                if entry.event.offset <= offset:
+                if entry.event.offset <= offset and entry.event.offset not in spared:
                     ledger.ack(entry)
             self._held_aside = [entry for entry in self._held_aside if entry.holder is self]
-            self._ring.wake_senders()
+            ring.wake_senders()
 
     def commit_all(self) -> None:
         ring, ledger = self._ring, self._ledger
         if self._closed:
             return
         if self._held_aside:
-            return self.commit(self.reached)
+            return self.commit(self.reached, frozenset())
         with ring.lock:
             ledger.recall()
             ledger.committed = ledger.cursor
+            ledger.overtaken.clear()
         if ring.has_sleeping_senders():
             ring.wake_senders()
 

@@ -1,0 +1,132 @@
+"""Who is calling a consumer: a task, a job of a thread pool, or a thread.
+
+`asyncio.wait_for` and `asyncio.to_thread` make a call in a task or job that ends with it, and pass
+its result on. So a call also has a `Request`: the task in which `consumer.recv` was written.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from functools import partial, update_wrapper
+from itertools import count
+from types import FrameType, MethodType
+from typing import Any, Literal, TypeAlias, TypeVar, cast
+
+F = TypeVar("F", bound=Callable[..., object])
+
+Caller: TypeAlias = Any
+"""An `asyncio.Task`, a pool's `Future`, or a weak reference that ends with its thread."""
+
+Request: TypeAlias = tuple[Caller, int]
+"""A task, and the `tick` at which it asked."""
+
+tick = count().__next__
+
+
+class _Life:
+    """Only a thread's own storage holds it, so it goes when the thread does."""
+
+    def __init__(self) -> None:
+        self.is_main = threading.current_thread() is threading.main_thread()
+
+
+class _ThisThread(threading.local):
+    caller: Caller = None
+    life: _Life | None = None
+
+
+_this_thread = _ThisThread()
+_modules = sys.modules
+
+
+def current_task() -> Caller:
+    # Importing asyncio is slow, and whoever has a task has done so.
+    if (asyncio := _modules.get("asyncio")) is None:
+        return None
+    try:
+        loop = asyncio._get_running_loop()
+    except AttributeError:  # Another thread is importing it.
+        return None
+    return loop and asyncio.current_task(loop)
+
+
+def current_caller() -> Caller:
+    return current_task() or _this_thread.caller or _meet_this_thread()
+
+
+def thread_caller() -> Caller:
+    """What runs this thread's event loop, if it has ever been a caller itself."""
+    return _this_thread.caller
+
+
+def _meet_this_thread() -> Caller:
+    """Only the stack tells whether this thread runs a pool's job."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        module = frame.f_globals.get("__name__")
+        if module == "concurrent.futures.thread":
+            job = getattr(frame.f_locals.get("self"), "future", None)
+            if job is not None and not job.done():
+                _this_thread.caller = job
+                job.add_done_callback(_forget_job)  # The job's own thread calls it.
+                return job
+        elif module == "anyio._backends._asyncio" and (job := frame.f_locals.get("future")):
+            return job  # It ends on the loop's thread, so this one could not be told to forget it.
+        frame = frame.f_back
+    _this_thread.life = life = _Life()
+    _this_thread.caller = weakref.ref(life)
+    return _this_thread.caller
+
+
+def _forget_job(job: object) -> None:
+    _this_thread.caller = None
+
+
+def is_main_thread(caller: Caller) -> bool:
+    return type(caller) is weakref.ref and (life := caller()) is not None and life.is_main
+
+
+def state_of(caller: Caller) -> Literal["running", "returned", "failed"]:
+    """A thread does not say how it ended, so it is taken to have failed."""
+    if isinstance(caller, weakref.ref):
+        return "failed" if caller() is None else "running"
+    if not caller.done():
+        return "running"
+    if caller.cancelled() or _was_abandoned(caller):
+        return "failed"
+    # Asking a task for its exception would keep asyncio from reporting it.
+    failed = caller.get_stack() if hasattr(caller, "get_stack") else caller.exception() is not None
+    return "failed" if failed else "returned"
+
+
+def _was_abandoned(job: Caller) -> bool:
+    """Whether a task gave up waiting for it. Only asyncio's callback knows the task's future."""
+    if (asyncio := _modules.get("asyncio")) is None:
+        return False
+    for callback in getattr(job, "_done_callbacks", ()):
+        if getattr(callback, "__module__", None) == "asyncio.futures":
+            for cell in getattr(callback, "__closure__", None) or ():
+                if asyncio.isfuture(cell.cell_contents) and cell.cell_contents.cancelled():
+                    return True
+    return False
+
+
+class _Requested:
+    def __init__(self, method: Callable[..., object]) -> None:
+        self._method = method
+        update_wrapper(cast(Any, self), method)
+
+    def __get__(self, instance: object, owner: object = None) -> Callable[..., object]:
+        if instance is None:
+            return self._method
+        if (task := current_task()) is None:
+            return MethodType(self._method, instance)
+        return partial(self._method, instance, _request=(task, tick()))
+
+
+def requested(method: F) -> F:
+    """Give a method that is looked up in a task its `_request`, wherever it is then called."""
+    return cast(F, _Requested(method))
