@@ -5,7 +5,7 @@ use std::ops::Range;
 use stowq_core::{Durability, Error, Result, Stage, Start, Verdict, Want, Which};
 
 use crate::census::Census;
-use crate::model::{Sure, is_cache_lost};
+use crate::model::{Sent, Sure, is_cache_lost};
 use crate::require;
 use crate::setup::{BRIEFLY, GROUPS, LONG};
 use crate::worker::{SharedModel, Worker};
@@ -142,7 +142,7 @@ impl Worker {
         // Under a cap the reserve is only a share of it.
         if self.setup.option("max_bytes").is_none() && one_in(3) {
             count("drains on a full disk");
-            world(|world| world.disk.capacity = Some(world.disk.used()));
+            world(|world| world.disk.capacity = Some(world.disk.taken()));
         }
         for round in 0..2 {
             for group in self.live_groups() {
@@ -186,7 +186,8 @@ impl Worker {
     fn check_appends(&self) {
         let model = self.model();
         if !self.setup.drops && !model.groups[0].was_sought {
-            let lost = model.sent.iter().position(|s| s.is_committed && s.positions.is_empty());
+            let is_lost = |sent: &Sent| sent.is_committed.holds() && sent.positions.is_empty();
+            let lost = model.sent.iter().position(is_lost);
             require!(lost.is_none(), "promise 1: the appended message {lost:?} is lost");
         }
     }

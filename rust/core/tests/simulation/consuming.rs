@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use stowq_core::sys::{MILLISECOND, Micros};
-use stowq_core::{Claim, Delay, Error, Patience, Reason, Result, Verdict, Want, Which};
+use stowq_core::{Claim, Delay, Error, Patience, Reader, Reason, Result, Verdict, Want, Which};
 
 use crate::model::{Sure, is_cache_lost};
 use crate::require;
@@ -20,12 +20,14 @@ pub struct Hand {
     group: usize,
     number: u64,
     claim: Arc<Claim>,
+    /// Another thread may close it.
+    reader: Reader,
 }
 
 fn returning_at_once<T>(call: impl FnOnce() -> T) -> T {
-    world(|world| world.process().returns_at_once = true);
+    world(|world| world.thread().returns_at_once = true);
     let result = call();
-    world(|world| world.process().returns_at_once = false);
+    world(|world| world.thread().returns_at_once = false);
     result
 }
 
@@ -48,10 +50,12 @@ impl Worker {
     }
 
     pub fn consume(&mut self) {
+        self.hands.retain(|hand| !hand.reader.is_closed());
         if one_in(40) {
             let group = self.pick_group();
             self.let_go(group);
-            self.readers[group].take().inspect(|reader| reader.close(stowq_core::Patience::NONE));
+            let reader = self.common.borrow_mut().readers[group].take();
+            reader.inspect(|reader| reader.close(Patience::NONE));
         } else if self.hands.is_empty() || one_in(4) {
             let group = self.pick_group();
             let want =
@@ -69,39 +73,49 @@ impl Worker {
         }
     }
 
+    /// The one that the process's threads share. None if it might make a missing group.
+    fn reader(&self, group: usize) -> Result<Option<Reader>> {
+        let known = self.common.borrow().readers[group].clone();
+        if known.is_some() || self.model().groups[group].exists != Some(true) {
+            return Ok(known);
+        }
+        self.model().groups[group].joiners += 1;
+        let reader = self.queue.reader(GROUPS[group], self.setup.policy.clone(), BRIEFLY);
+        self.model().groups[group].joiners -= 1;
+        // Another thread may have been quicker.
+        let reader = reader?;
+        Ok(Some(
+            self.common.borrow_mut().readers[group].get_or_insert_with(|| reader.clone()).clone(),
+        ))
+    }
+
     pub fn receive(&mut self, group: usize, want: Want, millis: u64) -> Result<Option<Hand>> {
-        let policy = &self.setup.policy;
-        let reader = match &mut self.readers[group] {
-            Some(reader) => reader,
-            // A reader would make a missing group.
-            None if self.shared.borrow().groups[group].exists != Some(true) => return Ok(None),
-            none => {
-                self.shared.borrow_mut().groups[group].joiners += 1;
-                let reader = self.queue.reader(GROUPS[group], policy.clone(), BRIEFLY);
-                self.shared.borrow_mut().groups[group].joiners -= 1;
-                none.insert(reader?)
-            }
-        };
-        let until = policy.lease.map_or(Micros::MAX, |lease| now() + lease);
+        let Some(reader) = self.reader(group)? else { return Ok(None) };
+        let until = self.setup.policy.lease.map_or(Micros::MAX, |lease| now() + lease);
         let patience = Patience::up_to(Duration::from_millis(millis));
         let claim = returning_at_once(|| match below(10) {
             0 if millis > 0 => reader.poll(want),
             1 => reader.receive(want, MILLISECOND, patience),
             _ => reader.receive(want, 0, patience),
         });
-        Ok(claim?.filter(|_| crate::world::is_alive()).map(|claim| {
+        let claim = match claim {
+            Err(Error::Closed) if reader.is_closed() => None,
+            claim => claim?,
+        };
+        // What a closed reader has taken is as good as released.
+        let until = if reader.is_closed() { 0 } else { until };
+        Ok(claim.filter(|_| crate::world::is_alive()).map(|claim| {
             let positions: Vec<u64> = claim.views().map(|view| view.position()).collect();
             trace(format_args!("== group {group} delivers {positions:?}"));
-            Hand { group, number: self.model().deliver(group, &claim, until), claim }
+            Hand { group, number: self.model().deliver(group, &claim, until), claim, reader }
         }))
     }
 
-    /// Forgets the claims that closing the group's reader is about to release.
-    pub fn let_go(&mut self, group: usize) {
-        for hand in self.hands.extract_if(.., |hand| hand.group == group) {
-            let mut model = self.shared.borrow_mut();
-            let own = model.fates(group).filter(|(_, fate)| fate.claim == hand.number);
-            own.for_each(|(_, fate)| fate.holder = None);
+    /// Forgets the claims, of every thread, that closing the group's reader is about to release.
+    pub fn let_go(&self, group: usize) {
+        let process = world(|world| world.running);
+        for (_, fate) in self.model().fates(group) {
+            fate.holder.take_if(|holder| holder.process == process);
         }
     }
 
@@ -122,7 +136,7 @@ impl Worker {
 
     pub fn settle(
         &self,
-        &Hand { group, number, ref claim }: &Hand,
+        &Hand { group, number, ref claim, ref reader }: &Hand,
         which: Which,
         verdict: Verdict,
     ) {
@@ -132,6 +146,9 @@ impl Worker {
         let positions: Vec<u64> = meant.iter().map(|&index| claim.position(index)).collect();
         let began = now();
         let result = returning_at_once(|| claim.settle(which, verdict, BRIEFLY));
+        if matches!(result, Err(Error::Closed)) && reader.is_closed() {
+            return;
+        }
         let result = outcome((name_of(verdict), group, &positions), result);
 
         let mut model = self.model();

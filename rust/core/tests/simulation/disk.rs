@@ -1,6 +1,6 @@
 //! A directory on a disk that keeps only what it was told to sync, and whatever else it pleases.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -24,6 +24,9 @@ pub struct Inode {
     platter: Vec<u8>,
     pages: Vec<Page>,
     page_bytes: usize,
+    /// The blocks that were allocated, and have not been written.
+    unwritten: BTreeSet<usize>,
+    pub descriptors: usize,
     /// Each descriptor hears once of a sync that failed while it was open.
     pub failed_syncs: u32,
     /// The first block, once it has been mapped.
@@ -68,6 +71,7 @@ impl Inode {
         self.cache.resize(self.cache.len().max(end), 0);
         self.cache[offset..end].copy_from_slice(bytes);
         self.soil(offset..end);
+        (offset / BLOCK..end.div_ceil(BLOCK)).for_each(|block| _ = self.unwritten.remove(&block));
         for (word, bytes) in self.words.iter().flat_map(|w| w.iter()).zip(self.cache.as_chunks().0)
         {
             word.store(u64::from_ne_bytes(*bytes), Relaxed);
@@ -77,8 +81,14 @@ impl Inode {
     pub fn resize(&mut self, length: usize) {
         if length < self.cache.len() {
             self.soil(length..self.cache.len());
+            self.unwritten.split_off(&length.div_ceil(BLOCK));
         }
         self.cache.resize(length, 0);
+    }
+
+    pub fn allocate(&mut self, length: usize) {
+        self.unwritten.extend(self.used() / BLOCK..length.div_ceil(BLOCK));
+        self.resize(length.max(self.cache.len()));
     }
 
     /// Puts the first `count` bytes of a page on the platter.
@@ -155,6 +165,7 @@ impl Inode {
         });
         let length = [old, new, new, rng.usize(old.min(new)..=old.max(new))][rng.usize(..4)];
         self.platter.resize(length, 0);
+        self.unwritten.split_off(&length.div_ceil(BLOCK));
         self.cache.clone_from(&self.platter);
         (self.pages, self.words) = Default::default();
     }
@@ -188,6 +199,8 @@ pub struct Disk {
     pub page_bytes: usize,
     /// None has room for anything.
     pub capacity: Option<usize>,
+    /// As on btrfs, a block that has been written is written again elsewhere, and then freed.
+    pub copies_on_write: bool,
     /// Bytes that were written and read back have since turned into older ones.
     pub has_forgotten: bool,
 }
@@ -217,10 +230,27 @@ impl Disk {
         self.names.get(name).map_or(0, |&at| self.inodes[at].used())
     }
 
+    /// What is not free. A file that was deleted keeps its space for as long as it is open.
+    pub fn taken(&self) -> usize {
+        let open = self.inodes.iter().enumerate().filter(|(_, inode)| inode.descriptors > 0);
+        let deleted = open.filter(|(at, _)| !self.names.values().any(|named| named == at));
+        self.used() + deleted.map(|(_, inode)| inode.used()).sum::<usize>()
+    }
+
     /// The greatest length that there is room for.
     pub fn room_for(&self, inode: usize) -> usize {
         let own = self.inodes[inode].used();
-        self.capacity.map_or(usize::MAX, |capacity| own + capacity.saturating_sub(self.used()))
+        self.capacity.map_or(usize::MAX, |capacity| own + capacity.saturating_sub(self.taken()))
+    }
+
+    /// How many of `count` bytes there is room for at `offset`.
+    pub fn room_to_write(&self, inode: usize, offset: usize, count: usize) -> usize {
+        let (mut end, inode) = (self.room_for(inode), &self.inodes[inode]);
+        if self.copies_on_write && end < inode.used() + BLOCK {
+            let written = (offset / BLOCK..).find(|block| !inode.unwritten.contains(block));
+            end = BLOCK * written.expect("a file has an end");
+        }
+        end.saturating_sub(offset).min(count)
     }
 
     pub fn mappings(&self) -> impl Iterator<Item = &AtomicU64> {

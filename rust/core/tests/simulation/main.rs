@@ -11,6 +11,8 @@ mod census;
 mod consuming;
 mod costs;
 mod disk;
+mod failed_writes;
+mod full_disk;
 mod handover;
 mod limits;
 mod mending;
@@ -22,6 +24,7 @@ mod setup;
 mod steering;
 mod story;
 mod system;
+mod threads;
 mod worker;
 mod world;
 
@@ -95,6 +98,9 @@ fn the_promises_hold_through_every_fault() {
         "replacements",
         "writes of several frames",
         "writes up to max_items",
+        "waits for a mutex",
+        "closes of a closed handle",
+        "failed syncs under another thread's writes",
     ];
     for what in faults.into_iter().chain(work) {
         assert!(tally.get(what) > Some(&100), "the seeds have too few {what} to prove much");
@@ -104,6 +110,30 @@ fn the_promises_hold_through_every_fault() {
 #[test]
 fn the_promises_hold_on_a_dying_disk() {
     run_usual(0..3000, story::tell_of_a_dying_disk);
+}
+
+#[test]
+fn a_full_disk_drains_whatever_its_queue_has_been_through() {
+    let tally = run_usual(0..300, full_disk::tell);
+    assert_reached(&tally, &["kills", "Ack", "Cancel", "Seek", "dead letters on a full disk"]);
+}
+
+#[test]
+fn every_thread_hears_of_a_failed_sync_that_lost_its_write() {
+    let tally = run_usual(0..500, threads::tell_of_a_failed_sync);
+    assert_reached(&tally, &["lost"]);
+}
+
+#[test]
+fn a_failed_write_is_refused_only_once_it_cannot_be_delivered() {
+    let tally = run_usual(0..20, failed_writes::tell_of_a_write_beside_a_stopped_sync);
+    assert_reached(&tally, &["stalled", "stored"]);
+    run_usual(0..10, failed_writes::tell_of_an_ack_beside_a_stopped_sync);
+}
+
+#[test]
+fn a_section_that_a_mending_finds_cut_short_takes_no_more() {
+    run_usual(0..20, failed_writes::tell_of_damage_within_a_mending);
 }
 
 #[test]

@@ -100,7 +100,7 @@ fn once() -> Item<'static> {
 }
 
 /// Starts a process that opens the queue now, and goes on when its cue is set.
-fn stand_by(
+pub fn stand_by(
     scheduler: &mut Scheduler,
     durability: Durability,
     body: impl FnOnce(Queue) -> Result<()> + 'static,
@@ -257,7 +257,10 @@ pub fn tell_of_a_mending_within_an_ack() {
         queue.stats(GROUPS[0], BRIEFLY).map(drop)
     });
     while !has_happened("failed syncs") && scheduler.turn() {}
-    world(|world| (world.odds.failed_sync, world.processes[leader].wakes_at) = (0, 100 * SECOND));
+    world(|world| {
+        world.odds.failed_sync = 0;
+        world.first_thread(leader).wakes_at = 100 * SECOND;
+    });
     while !has_happened("ENOSPC") && !has_happened("EIO") && scheduler.turn() {}
     world(|world| world.odds.failed_call = 0);
     let dies_at = now() + below(SECOND as usize) as Micros;
@@ -282,20 +285,21 @@ pub fn tell_of_a_failure_between_parts() {
         }
         Ok(())
     });
-    let is_asleep = || world(|world| world.processes[writer].sleeps_on.is_some());
+    let is_asleep = || world(|world| world.first_thread(writer).sleeps_on.is_some());
     while !(handle.get().is_some() && is_asleep()) && scheduler.turn() {}
     world(|world| {
-        (world.processes[writer].sleeps_on, world.processes[writer].wakes_at) = (None, 10 * SECOND);
+        let writer = world.first_thread(writer);
+        (writer.sleeps_on, writer.wakes_at) = (None, 10 * SECOND);
         world.odds.failed_sync = 1;
     });
-    scheduler.spawn(move || {
+    let flusher = scheduler.spawn_thread(writer, move || {
         require!(handle.get().is_some_and(|queue| queue.flush(BRIEFLY).is_err()), "it was flushed");
         world(|world| {
             world.odds.failed_sync = 0;
             world.disk.stir(&mut world.rng, true);
         });
     });
-    while scheduler.alive() > 1 && scheduler.turn() {}
+    while !world(|world| world.threads[flusher].has_ended) && scheduler.turn() {}
     spawn_as(&mut scheduler, Durability::Disk, move |queue| queue.configure(&limit(None), BRIEFLY));
     while scheduler.turn() {}
 }

@@ -15,7 +15,7 @@ use crate::require;
 use crate::setup::{GROUPS, Setup};
 use crate::world::{count, fail, now, world};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Sure {
     #[default]
     No,
@@ -41,8 +41,8 @@ pub struct Sent {
     /// Whether readers may see it only once it is on disk.
     pub is_gated: bool,
     pub is_refused: bool,
-    /// Whether it is on disk at a position that the caller was not told.
-    pub is_committed: bool,
+    /// That it is stored, at a position that the caller was not told.
+    pub is_committed: Sure,
     pub positions: Vec<u64>,
 }
 
@@ -203,9 +203,17 @@ impl Model {
             fail(format!("promise 5: what is at {position} was never sent"));
             return false;
         };
-        let is_gated = self.sent[number].is_gated;
-        self.place(number, position, if is_gated { Sure::ForGood } else { is_kept });
+        let Sent { is_gated, is_committed, .. } = self.sent[number];
+        let is_kept = if is_gated { Sure::ForGood } else { is_kept.max(is_committed) };
+        self.place(number, position, is_kept);
         true
+    }
+
+    /// Learns that an appended message is stored.
+    pub fn commit(&mut self, number: usize, is_kept: Sure) {
+        let sent = &mut self.sent[number];
+        sent.is_committed = sent.is_committed.max(is_kept);
+        sent.positions.clone().into_iter().for_each(|at| self.place(number, at, is_kept));
     }
 
     /// Checks a claim whose lease ends at `until` or later. Returns its number.
@@ -266,6 +274,9 @@ impl Model {
     pub fn lose_the_unsynced(&mut self) {
         self.has_lost_writes = true;
         self.may_be_damaged |= world(|world| std::mem::take(&mut world.disk.has_forgotten));
+        for sent in self.sent.iter_mut().filter(|sent| sent.is_committed < Sure::ForGood) {
+            sent.is_committed = Sure::No;
+        }
         for stored in self.stored.values_mut() {
             let fates = stored.fates.iter_mut().map(|fate| &mut fate.is_over);
             for sure in fates.chain([&mut stored.is_kept]).filter(|sure| **sure < Sure::ForGood) {

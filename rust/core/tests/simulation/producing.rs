@@ -13,12 +13,21 @@ use crate::setup::BRIEFLY;
 use crate::worker::{Worker, outcome};
 use crate::world::{World, below, count, one_in, pick, world};
 
+/// A message that a handle has taken, and has yet to put on disk.
+pub struct Unflushed {
+    number: usize,
+    /// None for an append.
+    position: Option<u64>,
+    thread: usize,
+    taken_at: u64,
+}
+
 impl Worker {
     pub fn produce(&mut self) {
         match below(20) {
             0..2 => self.store(self.compose(1, true)),
             2..4 => self.repeat(),
-            4 => self.append(),
+            4 => self.append_or_commit(),
             5 => self.store_each(),
             _ => self.store(self.compose(pick(&[1, 1, 2, 5]), false)),
         }
@@ -39,7 +48,7 @@ impl Worker {
                 batch: batch.clone(),
                 is_gated: self.durability == Durability::Disk,
                 is_refused: false,
-                is_committed: false,
+                is_committed: Sure::No,
                 positions: Vec::new(),
             });
         }
@@ -59,7 +68,7 @@ impl Worker {
         let began = self.model().tick();
         let result = outcome(("store", &batch), self.queue.store(&mut write, BRIEFLY));
         let is_new = result.is_ok() && self.model().sent[batch.start].message.dedup_id.is_none();
-        self.stored(batch, floor, result);
+        self.stored(batch, (floor, began), result);
         if is_new {
             self.check_max_items(began);
         }
@@ -69,6 +78,7 @@ impl Worker {
         let batches = [self.compose(1, false), self.compose(2, false), self.compose(1, one_in(3))];
         let mut writes = batches.clone().map(|batch| self.write_of(batch));
         let floor = self.model().next_position();
+        let began = self.model().tick();
         match outcome(("store each", &batches), self.queue.store_each(&mut writes)) {
             Ok(results) => {
                 // An error may be the news that earlier writes are lost, so errors go first.
@@ -76,10 +86,10 @@ impl Worker {
                 results.sort_by_key(|(_, result)| result.is_ok());
                 for (batch, result) in results {
                     let result = outcome(("store", &batch), result);
-                    self.stored(batch, floor, result);
+                    self.stored(batch, (floor, began), result);
                 }
             }
-            Err(error) => _ = self.flushed(Err(error)),
+            Err(error) => self.failed(&error),
         }
     }
 
@@ -98,17 +108,34 @@ impl Worker {
         self.store(batch);
     }
 
+    pub fn append_or_commit(&mut self) {
+        if one_in(3) {
+            let began = self.model().tick();
+            match outcome("commit", self.queue.commit(BRIEFLY)) {
+                Ok(()) => self.committed(began, self.durability),
+                Err(error) => self.failed(&error),
+            }
+        } else {
+            self.append();
+        }
+    }
+
     fn append(&mut self) {
         let number = self.compose(1, false).start;
         let message = self.model().sent[number].message.clone();
         match outcome(("append", number), self.queue.append(&message.item(), BRIEFLY)) {
-            Ok(()) => self.appended.push(number),
-            Err(error) => _ = self.flushed(Err(error)),
+            Ok(()) => self.owe(number, None),
+            Err(error) => self.failed(&error),
         }
     }
 
-    /// No position below `floor` was free when the call began.
-    fn stored(&mut self, batch: Range<usize>, floor: u64, result: Result<Positions>) {
+    /// No position below `floor` was free when the call `began`.
+    fn stored(
+        &mut self,
+        batch: Range<usize>,
+        (floor, began): (u64, u64),
+        result: Result<Positions>,
+    ) {
         let may_be_a_repeat = self.model().sent[batch.start].message.dedup_id.is_some();
         let positions = match result {
             Ok(positions) => positions,
@@ -120,7 +147,7 @@ impl Worker {
                         sent.is_refused = true;
                     }
                 }
-                self.flushed(Err(error));
+                self.failed(&error);
                 return;
             }
         };
@@ -134,27 +161,58 @@ impl Worker {
             );
             let is_kept = if is_on_disk { Sure::ForGood } else { Sure::UntilPowerCut };
             self.model().place(number, position, is_kept);
-            self.unflushed.push(position);
+            if !is_on_disk {
+                self.owe(number, Some(position));
+            }
         }
-        if is_on_disk {
-            self.flushed(Ok(()));
+        self.committed(began, self.durability);
+    }
+
+    fn owe(&self, number: usize, position: Option<u64>) {
+        let (thread, taken_at) = (world(|world| world.running_thread), self.model().tick());
+        self.common.borrow_mut().unflushed.push(Unflushed { number, position, thread, taken_at });
+    }
+
+    /// A call that `began` then has returned, and vouches for all that its thread wrote before.
+    /// It vouches for the other threads' writes too, unless one of them may have heard of a loss.
+    fn committed(&self, began: u64, durability: Durability) {
+        let (mut model, mut common) = (self.model(), self.common.borrow_mut());
+        let (thread, is_for_all) = world(|world| {
+            let would_have_heard = world.process().threads == 1 && !common.was_told;
+            (world.running_thread, would_have_heard || !world.may_be_poisoned())
+        });
+        let is_on_disk = durability == Durability::Disk;
+        let is_kept = if is_on_disk { Sure::ForGood } else { Sure::UntilPowerCut };
+        common.unflushed.retain(|write| {
+            if write.thread != thread && !(is_for_all && write.taken_at < began) {
+                return true;
+            }
+            match write.position {
+                Some(position) => model.place(write.number, position, is_kept),
+                None => model.commit(write.number, is_kept),
+            }
+            !is_on_disk
+        });
+    }
+
+    fn failed(&self, error: &Error) {
+        // This thread has been told that its writes may be lost. The others have not.
+        if let Error::Poisoned(_) = error {
+            let (thread, mut common) =
+                (world(|world| world.running_thread), self.common.borrow_mut());
+            common.unflushed.retain(|write| write.thread != thread);
+            common.was_told = true;
+            if !common.unflushed.is_empty() {
+                count("failed syncs under another thread's writes");
+            }
         }
     }
 
-    /// Takes the result of a call that puts all of this handle's writes on disk.
-    pub fn flushed(&mut self, result: Result<()>) -> bool {
-        let mut model = self.shared.borrow_mut();
-        match result {
-            Ok(()) => {
-                for position in self.unflushed.drain(..) {
-                    let number = model.stored[&position].number;
-                    model.place(number, position, Sure::ForGood);
-                }
-                self.appended.drain(..).for_each(|number| model.sent[number].is_committed = true);
-            }
-            // The handle has been told that they may be lost.
-            Err(Error::Poisoned(_)) => (self.unflushed, self.appended) = Default::default(),
-            Err(_) => {}
+    /// Takes the result of a call that puts the handle's writes on disk.
+    pub fn flushed(&self, began: u64, result: Result<()>) -> bool {
+        match &result {
+            Ok(()) => self.committed(began, Durability::Disk),
+            Err(error) => self.failed(error),
         }
         result.is_ok()
     }

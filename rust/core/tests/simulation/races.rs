@@ -134,9 +134,8 @@ pub fn tell_of_a_write_during_a_flush() {
         Ok(())
     });
     while !(handle.get().is_some() && has_happened("syncs")) && scheduler.turn() {}
-    // In its sync it holds no mutex, so another coroutine can stand for a thread.
-    world(|world| world.processes[flusher].wakes_at = world.now + SECOND);
-    scheduler.spawn(move || {
+    world(|world| world.first_thread(flusher).wakes_at = world.now + SECOND);
+    scheduler.spawn_thread(flusher, move || {
         let written = handle.get().map(|queue| queue.enqueue(&Item::of(b"second"), BRIEFLY));
         require!(matches!(written, Some(Ok(1))), "the second thread got {written:?}");
     });

@@ -9,10 +9,11 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use libc::{EBADF, EINTR, EIO, ENOENT, ENOSPC};
 use stowq_core::sys::{Access, DirLock, File, Memory, Micros, SECOND, Slept, Sys};
 
-use crate::world::{World, below, count, give_up_turn, is_alive, pause, step, world};
+use crate::world::{World, below, block, count, give_up_turn, is_alive, pause, step, world};
 
-/// The core's 17 sections, and what one call has open beside them.
-const MAX_DESCRIPTORS: usize = 24;
+/// The sections that the core keeps open, and what one call has open beside them.
+const KEPT_DESCRIPTORS: usize = 17;
+const DESCRIPTORS_OF_A_CALL: usize = 7;
 /// The steps of a change to the directory are few, and deserve more than their share of crashes.
 const PERILOUS: u32 = 6;
 const FRAME_BYTES: usize = 32 * 1024;
@@ -40,7 +41,7 @@ fn call<T>(
 
 /// A step that touches no file.
 fn light_step() {
-    if !world(|world| world.process().returns_at_once) {
+    if !world(|world| world.thread().returns_at_once) {
         step(1);
     }
 }
@@ -101,8 +102,10 @@ impl Sys for System {
             if access == Access::Replace {
                 world.disk.inodes[inode].resize(0);
             }
-            world.process().descriptors += 1;
-            if world.process().descriptors > MAX_DESCRIPTORS {
+            world.disk.inodes[inode].descriptors += 1;
+            let process = world.process();
+            process.descriptors += 1;
+            if process.descriptors > KEPT_DESCRIPTORS + process.threads * DESCRIPTORS_OF_A_CALL {
                 world.fail("promise 6: a process has too many descriptors");
             }
             let failed_syncs = world.disk.inodes[inode].failed_syncs.into();
@@ -227,28 +230,34 @@ impl Sys for System {
         self.serial.fetch_add(1, Relaxed)
     }
 
+    fn thread(&self) -> u64 {
+        world(|world| world.running_thread as u64)
+    }
+
     fn sleep(&self, word: &AtomicU32, expected: u32, duration: Micros) -> Slept {
         if !step(1) {
+            // It may wait for another thread, which has yet to run to its end.
+            give_up_turn();
             return Slept::TimedOut;
         }
         if word.load(Relaxed) != expected {
             return Slept::Woken;
         }
         world(|world| {
-            world.process().sleeps_on = Some(word.as_ptr().addr());
-            world.process().wakes_at = world.now + duration;
+            world.thread().sleeps_on = Some(word.as_ptr().addr());
+            world.thread().wakes_at = world.now + duration;
         });
         give_up_turn();
-        world(|world| world.process().sleeps_on.take()).map_or(Slept::Woken, |_| Slept::TimedOut)
+        world(|world| world.thread().sleeps_on.take()).map_or(Slept::Woken, |_| Slept::TimedOut)
     }
 
     fn wake(&self, word: &AtomicU32) {
         light_step();
         if is_alive() {
             world(|world| {
-                for process in &mut world.processes {
-                    if process.sleeps_on.take_if(|at| *at == word.as_ptr().addr()).is_some() {
-                        process.wakes_at = 0;
+                for thread in &mut world.threads {
+                    if thread.sleeps_on.take_if(|at| *at == word.as_ptr().addr()).is_some() {
+                        thread.wakes_at = 0;
                     }
                 }
             });
@@ -257,6 +266,11 @@ impl Sys for System {
 
     fn preempt(&self) {
         step(1);
+    }
+
+    fn yield_to_holder(&self) -> bool {
+        block();
+        true
     }
 }
 
@@ -282,11 +296,14 @@ impl File for Descriptor {
         let written =
             call(format_args!("write {} {offset}+{}", self.name, bytes.len()), 1, |world| {
                 world.may_fail(&[EIO, ENOSPC])?;
-                let room = world.disk.room_for(self.inode).saturating_sub(offset as usize);
+                if let Some(errno) = world.next_write_fails.take() {
+                    return world.refuse(errno);
+                }
+                let room = world.disk.room_to_write(self.inode, offset as usize, bytes.len());
                 if room == 0 {
                     return world.refuse(ENOSPC);
                 }
-                let count = world.may_fall_short(bytes.len().min(room))?;
+                let count = world.may_fall_short(room)?;
                 let inode = &mut world.disk.inodes[self.inode];
                 let grows = offset as usize + count > inode.cache.len();
                 inode.write(&bytes[..count], offset as usize);
@@ -322,7 +339,7 @@ impl File for Descriptor {
             world.may_fail(&[EIO, ENOSPC])?;
             let (room, inode) =
                 (world.disk.room_for(self.inode), &mut world.disk.inodes[self.inode]);
-            inode.resize(end.min(room).max(inode.cache.len()));
+            inode.allocate(end.min(room));
             if end > room { world.refuse(ENOSPC) } else { Ok(()) }
         })
     }
@@ -351,6 +368,9 @@ impl File for Descriptor {
 
 impl Drop for Descriptor {
     fn drop(&mut self) {
-        world(|world| world.process().descriptors -= 1);
+        world(|world| {
+            world.process().descriptors -= 1;
+            world.disk.inodes[self.inode].descriptors -= 1;
+        });
     }
 }

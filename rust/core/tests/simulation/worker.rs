@@ -1,4 +1,4 @@
-//! A process that uses the queue at random, and tells the model what it was told.
+//! A thread that uses the queue at random, and tells the model what it was told.
 
 use std::cell::{RefCell, RefMut};
 use std::fmt::Debug;
@@ -9,9 +9,12 @@ use stowq_core::{Durability, Error, Queue, Reader, Result, Start};
 
 use crate::consuming::Hand;
 use crate::model::{Model, Sure, is_cache_lost};
+use crate::producing::Unflushed;
 use crate::require;
 use crate::setup::{BRIEFLY, GROUPS, Setup};
-use crate::world::{below, die, is_alive, one_in, pause, pick, trace, world};
+use crate::world::{
+    World, below, count, die, is_alive, one_in, pause, pick, start_thread, trace, world,
+};
 
 pub type SharedModel = Rc<RefCell<Model>>;
 
@@ -20,11 +23,24 @@ pub struct Worker {
     pub setup: Rc<Setup>,
     pub queue: Queue,
     pub durability: Durability,
-    pub readers: [Option<Reader>; GROUPS.len()],
+    pub common: Rc<RefCell<Common>>,
     pub hands: Vec<Hand>,
-    /// The messages that this handle has yet to put on disk, by position and by number.
-    pub unflushed: Vec<u64>,
-    pub appended: Vec<usize>,
+}
+
+/// What the threads of a process share, beside their handle.
+#[derive(Default)]
+pub struct Common {
+    pub readers: [Option<Reader>; GROUPS.len()],
+    pub unflushed: Vec<Unflushed>,
+    /// Whether any of them has been told that writes may be lost.
+    pub was_told: bool,
+}
+
+impl World {
+    /// A disk that is merely full poisons nothing.
+    pub fn may_be_poisoned(&self) -> bool {
+        self.has_failed_a_call && self.odds.failed_call + self.odds.failed_sync > 0
+    }
 }
 
 /// What a call is known to have returned. The dead know nothing. An error must have a cause.
@@ -40,10 +56,8 @@ pub fn outcome<T>(what: impl Debug, result: Result<T>) -> Result<T> {
             Error::NotFound(text) => text.contains("group"),
             Error::Stalled(_) => world(|world| world.odds.stop > 0),
             Error::DiskFull(_) | Error::Storage { .. } => world(|world| world.has_failed_a_call),
-            // A disk that is merely full poisons nothing.
-            Error::Poisoned(_) => world(|world| {
-                world.has_failed_a_call && world.odds.failed_call + world.odds.failed_sync > 0
-            }),
+            Error::Poisoned(_) => world(|world| world.may_be_poisoned()),
+            Error::Closed => world(|world| world.process().is_closing),
             Error::Corrupt(_) => is_cache_lost(),
             _ => false,
         };
@@ -56,8 +70,19 @@ impl Worker {
     pub fn open(shared: &SharedModel, durability: Durability) -> Option<Self> {
         let (shared, setup) = (shared.clone(), shared.borrow().setup.clone());
         let queue = outcome(("open", durability), setup.open(durability)).ok()?;
-        let (readers, hands, unflushed, appended) = Default::default();
-        Some(Self { shared, setup, queue, durability, readers, hands, unflushed, appended })
+        Some(Self { shared, setup, queue, durability, common: Rc::default(), hands: Vec::new() })
+    }
+
+    /// The same handle and readers, for another thread.
+    fn share(&self) -> Self {
+        Self {
+            shared: self.shared.clone(),
+            setup: self.setup.clone(),
+            queue: self.queue.clone(),
+            durability: self.durability,
+            common: self.common.clone(),
+            hands: Vec::new(),
+        }
     }
 
     /// Never to be kept across a call on the queue.
@@ -65,31 +90,46 @@ impl Worker {
         self.shared.borrow_mut()
     }
 
-    /// A whole life, from the open to a close or a kill.
+    /// A process's whole life, from the open to a close or a kill.
     pub fn live(shared: &SharedModel) {
         let durability = pick(&[Durability::Disk, Durability::Disk, Durability::Process]);
-        let Some(mut worker) = Self::open(shared, durability) else { return };
+        let Some(worker) = Self::open(shared, durability) else { return };
+        let threads = pick(&[1, 1, 2, 3]);
+        for _ in 1..threads {
+            let other = worker.share();
+            start_thread(move || other.work(threads));
+        }
+        worker.work(threads);
+    }
+
+    /// One thread's share of that life. Any of the `threads` may end it for all.
+    fn work(mut self, threads: u32) {
         let produces = pick(&[0, 20, 35, 70]);
-        let steers = if worker.setup.steers { pick(&[0, 0, 4]) } else { 0 };
-        for _ in 0..below(50) {
+        let appends = if threads > 1 { pick(&[0, 2, 4]) } else { 0 };
+        let steers = if self.setup.steers { pick(&[0, 0, 4]) } else { 0 };
+        for _ in 0..below(100 / (1 + threads as usize)) {
             match below(100) {
                 _ if !is_alive() => return,
-                _ if one_in(steers) => worker.steer(),
-                roll if roll < produces => worker.produce(),
-                ..80 => worker.consume(),
-                80..87 => worker.maintain(),
-                87..90 => worker.sync(),
-                90..92 => worker.flush(),
-                92..94 => worker.replay(),
+                _ if self.queue.is_closed() => break,
+                _ if one_in(steers) => self.steer(),
+                _ if one_in(appends) => self.append_or_commit(),
+                roll if roll < produces => self.produce(),
+                ..80 => self.consume(),
+                80..87 => self.maintain(),
+                87..90 => self.sync(),
+                90..92 => self.flush(),
+                92..94 => self.replay(),
                 94..96 => pause(MILLISECOND << below(9)),
-                _ if worker.setup.steers => worker.steer(),
+                _ if self.setup.steers => self.steer(),
                 _ => {}
             }
         }
-        if one_in(4) {
+        if one_in(4 * threads) {
             die();
         }
-        worker.close();
+        if world(|world| world.process().threads == 1) || self.queue.is_closed() || one_in(4) {
+            self.close();
+        }
     }
 
     fn maintain(&mut self) {
@@ -101,18 +141,23 @@ impl Worker {
 
     pub fn sync(&mut self) {
         let began = self.model().tick();
-        if self.flushed(outcome("sync", self.queue.sync(BRIEFLY))) {
+        if self.flushed(began, outcome("sync", self.queue.sync(BRIEFLY))) {
             self.model().secure(began, true);
         }
     }
 
     fn flush(&mut self) {
-        self.flushed(outcome("flush", self.queue.flush(BRIEFLY)));
+        let began = self.model().tick();
+        self.flushed(began, outcome("flush", self.queue.flush(BRIEFLY)));
     }
 
-    pub fn close(mut self) {
+    pub fn close(self) {
         (0..GROUPS.len()).for_each(|group| self.let_go(group));
-        self.flushed(outcome("close", self.queue.close(BRIEFLY)));
+        if world(|world| std::mem::replace(&mut world.process().is_closing, true)) {
+            count("closes of a closed handle");
+        }
+        let began = self.model().tick();
+        self.flushed(began, outcome("close", self.queue.close(BRIEFLY)));
     }
 
     fn replay(&mut self) {

@@ -1,8 +1,8 @@
-//! The machine: one clock, one disk, and processes that take turns on one thread.
+//! The machine: one clock, one disk, and processes whose threads take turns on one real thread.
 //!
-//! A process is a coroutine that may lose its turn, or its life, at every call on `Sys`. A killed
-//! one is run to its end at once, so that it frees its memory. Every call fails for it, and what
-//! it does to the shared words is undone, so nothing of that can be seen.
+//! A thread is a coroutine that may lose its turn, or its process's life, at every call on `Sys`.
+//! A killed process is run to its end at once, so that it frees its memory. Every call fails for
+//! it, and what it does to the shared words is undone, so nothing of that can be seen.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -21,6 +21,8 @@ use crate::disk::Disk;
 const MAX_STEPS: u64 = 2_000_000;
 /// How far a ledger's snapshot, which is written before the events go, may overrun a small cap.
 const SNAPSHOT_BYTES: u64 = 32 * 1024;
+/// When a thread wakes that waits for a mutex.
+const BLOCKED: Micros = Micros::MAX;
 const WALL_AT_BOOT: Micros = 1_800_000_000 * SECOND;
 
 /// The odds of each mishap, as one in so many steps. Zero is never.
@@ -59,14 +61,26 @@ impl Odds {
 
 pub struct Process {
     pub is_alive: bool,
+    pub dir_lock: DirLock,
+    pub descriptors: usize,
+    /// How many of its threads have not ended.
+    pub threads: usize,
+    /// Whether a thread has begun to close its handle, so that the others find it closed.
+    pub is_closing: bool,
+}
+
+/// A thread that gives up its turn may ask for another to be started.
+type NewThread = Option<Box<dyn FnOnce()>>;
+
+pub struct Thread {
+    process: usize,
+    pub has_ended: bool,
     pub wakes_at: Micros,
     /// The address of the word that it sleeps on.
     pub sleeps_on: Option<usize>,
-    pub dir_lock: DirLock,
-    pub descriptors: usize,
     /// Keeps its turn from its last use of the disk until its call returns.
     pub returns_at_once: bool,
-    yielder: *const Yielder<(), ()>,
+    yielder: *const Yielder<(), NewThread>,
 }
 
 #[derive(Default)]
@@ -75,13 +89,18 @@ pub struct World {
     pub odds: Odds,
     pub disk: Disk,
     pub processes: Vec<Process>,
+    pub threads: Vec<Thread>,
+    /// The process and the thread whose turn it is.
     pub running: usize,
+    pub running_thread: usize,
     /// Locked bytes, each with its process.
     pub byte_locks: BTreeMap<u64, usize>,
     pub now: Micros,
     wall_offset: Micros,
     /// The latest that the wall clock has ever shown.
     pub latest_wall: Micros,
+    /// The next write fails with this error, whatever the odds.
+    pub next_write_fails: Option<i32>,
     pub network_file_system: Option<&'static str>,
     /// Whether a call has been made to fail, so that errors are to be expected.
     pub has_failed_a_call: bool,
@@ -170,6 +189,14 @@ impl World {
         &mut self.processes[self.running]
     }
 
+    pub fn thread(&mut self) -> &mut Thread {
+        &mut self.threads[self.running_thread]
+    }
+
+    pub fn first_thread(&mut self, process: usize) -> &mut Thread {
+        self.threads.iter_mut().find(|thread| thread.process == process).expect("it was started")
+    }
+
     pub fn count(&mut self, what: &'static str) {
         self.trace(format_args!("** {what}"));
         self.add(what, 1);
@@ -181,7 +208,7 @@ impl World {
 
     pub fn trace(&self, what: impl Display) {
         if self.traces && self.failure.is_none() {
-            println!("{:>10} p{} {what}", self.now, self.running);
+            println!("{:>10} p{} t{} {what}", self.now, self.running, self.running_thread);
         }
     }
 
@@ -204,6 +231,16 @@ impl World {
         self.byte_locks.retain(|_, holder| *holder != process);
     }
 
+    /// A process ends with its last thread.
+    fn end_thread(&mut self) {
+        self.thread().has_ended = true;
+        self.process().threads -= 1;
+        if self.process().threads == 0 {
+            self.process().is_alive = false;
+            self.unlock_all(self.running);
+        }
+    }
+
     pub fn check_max_bytes(&mut self, leeway: u64) {
         let Some(cap) = self.max_bytes else { return };
         let excused: usize = self.undeleted.iter().map(|name| self.disk.used_by(name)).sum();
@@ -213,7 +250,7 @@ impl World {
         }
     }
 
-    /// Lets anything happen. True if the running process has to give up its turn.
+    /// Lets anything happen. True if the running thread has to give up its turn.
     fn roll(&mut self, peril: u32) -> bool {
         let odds = self.odds;
         self.steps += 1;
@@ -230,7 +267,7 @@ impl World {
             self.wall_offset += self.rng.i64(-5 * SECOND..5 * SECOND);
         }
         if self.one_in(odds.full_disk) {
-            let nearly_full = self.disk.used() + 4096 * self.rng.usize(..3);
+            let nearly_full = self.disk.taken() + 4096 * self.rng.usize(..3);
             self.disk.capacity = self.disk.capacity.xor(Some(nearly_full));
         }
         if self.one_in(odds.power_cut.div_ceil(peril)) {
@@ -240,7 +277,7 @@ impl World {
             self.process().is_alive = false;
         } else if self.one_in(odds.stop.div_ceil(peril)) {
             self.count("stops");
-            self.process().wakes_at = self.now + (MILLISECOND << self.rng.u32(..13));
+            self.thread().wakes_at = self.now + (MILLISECOND << self.rng.u32(..13));
         } else {
             return self.failure.is_some() || self.one_in(odds.switch);
         }
@@ -249,19 +286,38 @@ impl World {
 
     /// Skips ahead if all are asleep.
     fn choose(&mut self) -> Option<usize> {
-        let alive = || self.processes.iter().enumerate().filter(|(_, process)| process.is_alive);
-        let now = self.now.max(alive().map(|(_, process)| process.wakes_at).min()?);
-        let awake = || alive().filter(|(_, process)| process.wakes_at <= now);
+        let alive = || self.threads.iter().enumerate().filter(|(_, thread)| !thread.has_ended);
+        let now = self.now.max(alive().map(|(_, thread)| thread.wakes_at).min()?);
+        assert!(now != BLOCKED, "the threads wait for each other's mutexes");
+        let awake = || alive().filter(|(_, thread)| thread.wakes_at <= now);
         let (chosen, _) = awake().nth(self.rng.usize(..awake().count()))?;
         self.now = now;
         Some(chosen)
     }
 }
 
+fn suspend(new_thread: NewThread) {
+    let yielder = world(|world| world.thread().yielder);
+    // SAFETY: only a running thread gets here, and its yielder lives as long as its body.
+    unsafe { &*yielder }.suspend(new_thread);
+}
+
 pub fn give_up_turn() {
-    let yielder = world(|world| world.process().yielder);
-    // SAFETY: only a running process gets here, and its yielder lives as long as its body.
-    unsafe { &*yielder }.suspend(());
+    suspend(None);
+}
+
+/// Starts another thread in the running process.
+pub fn start_thread(body: impl FnOnce() + 'static) {
+    suspend(Some(Box::new(body)));
+}
+
+/// Waits until another thread of the process has had the chance to unlock a mutex.
+pub fn block() {
+    world(|world| {
+        world.count("waits for a mutex");
+        world.thread().wakes_at = BLOCKED;
+    });
+    give_up_turn();
 }
 
 /// A point at which anything may happen, `peril` times as likely as usual. False for the dead.
@@ -279,68 +335,106 @@ pub fn step(peril: u32) -> bool {
     is_alive()
 }
 
-/// Lets time pass for the running process.
+/// Lets time pass for the running thread.
 pub fn pause(duration: Micros) {
     if is_alive() {
-        world(|world| world.process().wakes_at = world.now + duration);
+        world(|world| world.thread().wakes_at = world.now + duration);
         give_up_turn();
     }
 }
 
 #[derive(Default)]
 pub struct Scheduler {
-    bodies: BTreeMap<usize, Coroutine<(), (), ()>>,
+    /// The threads that have not ended, by number.
+    bodies: BTreeMap<usize, Coroutine<(), NewThread, ()>>,
 }
 
 impl Scheduler {
+    /// Starts a process, and returns its number.
     pub fn spawn(&mut self, body: impl FnOnce() + 'static) -> usize {
+        let process = world(|world| {
+            world.processes.push(Process {
+                is_alive: true,
+                dir_lock: DirLock::Unlocked,
+                descriptors: 0,
+                threads: 0,
+                is_closing: false,
+            });
+            world.processes.len() - 1
+        });
+        self.spawn_thread(process, body);
+        process
+    }
+
+    /// Starts a thread in `process`, and returns the thread's number.
+    pub fn spawn_thread(&mut self, process: usize, body: impl FnOnce() + 'static) -> usize {
         let stack = STACKS.with_borrow_mut(Vec::pop).unwrap_or_default();
-        let coroutine = Coroutine::with_stack(stack, |yielder: &Yielder<(), ()>, ()| {
-            world(|world| world.process().yielder = yielder);
+        let coroutine = Coroutine::with_stack(stack, |yielder: &Yielder<(), NewThread>, ()| {
+            world(|world| world.thread().yielder = yielder);
             if catch_unwind(AssertUnwindSafe(body)).is_err() && is_alive() {
                 fail("the core panicked");
             }
         });
         let number = world(|world| {
-            world.processes.push(Process {
-                is_alive: true,
+            world.processes[process].threads += 1;
+            world.threads.push(Thread {
+                process,
+                has_ended: false,
                 wakes_at: 0,
                 sleeps_on: None,
-                dir_lock: DirLock::Unlocked,
-                descriptors: 0,
                 returns_at_once: false,
                 yielder: std::ptr::null(),
             });
-            world.processes.len() - 1
+            world.threads.len() - 1
         });
         self.bodies.insert(number, coroutine);
         number
     }
 
+    /// How many processes there are.
     pub fn alive(&self) -> usize {
-        self.bodies.len()
+        world(|world| world.processes.iter().filter(|process| process.threads > 0).count())
     }
 
     fn resume(&mut self, number: usize) {
-        world(|world| world.running = number);
-        let Some(body) = self.bodies.get_mut(&number) else { return };
-        if let CoroutineResult::Return(()) = body.resume(()) {
-            let stack = self.bodies.remove(&number).expect("it just ran").into_stack();
-            STACKS.with_borrow_mut(|stacks| stacks.push(stack));
-            world(|world| {
-                world.process().is_alive = false;
-                world.unlock_all(number);
-            });
+        let (process, steps) = world(|world| {
+            (world.running, world.running_thread) = (world.threads[number].process, number);
+            (world.running, world.steps)
+        });
+        match self.bodies.get_mut(&number).expect("it has not ended").resume(()) {
+            CoroutineResult::Yield(None) => {}
+            CoroutineResult::Yield(Some(body)) => _ = self.spawn_thread(process, body),
+            CoroutineResult::Return(()) => {
+                let stack = self.bodies.remove(&number).expect("it just ran").into_stack();
+                STACKS.with_borrow_mut(|stacks| stacks.push(stack));
+                world(World::end_thread);
+            }
         }
+        world(|world| {
+            // A thread that only found its mutex still locked has unlocked nothing.
+            if world.steps > steps || world.thread().wakes_at != BLOCKED {
+                for (other, thread) in world.threads.iter_mut().enumerate() {
+                    if other != number && thread.process == process && thread.wakes_at == BLOCKED {
+                        thread.wakes_at = 0;
+                    }
+                }
+            }
+        });
     }
 
-    pub fn kill(&mut self, number: usize) {
+    pub fn kill(&mut self, process: usize) {
         let (now, words): (_, Vec<u64>) = world(|world| {
-            world.processes[number].is_alive = false;
+            world.processes[process].is_alive = false;
             (world.now, world.disk.mappings().map(|word| word.load(Relaxed)).collect())
         });
-        self.resume(number);
-        assert!(!self.bodies.contains_key(&number), "the dead take no turns");
+        // By turns, since one may wait for a lock that another holds.
+        let mut rounds = 0..MAX_STEPS;
+        while world(|world| world.processes[process].threads > 0) {
+            rounds.next().expect("the dead come to an end");
+            let is_its = |&number: &usize| world(|world| world.threads[number].process) == process;
+            let threads: Vec<usize> = self.bodies.keys().copied().filter(is_its).collect();
+            threads.into_iter().for_each(|number| self.resume(number));
+        }
         world(|world| {
             world.now = now;
             world.disk.mappings().zip(words).for_each(|(word, was)| word.store(was, Relaxed));
@@ -349,16 +443,16 @@ impl Scheduler {
 
     pub fn kill_all(&mut self) {
         while let Some((&number, _)) = self.bodies.first_key_value() {
-            self.kill(number);
+            self.kill(world(|world| world.threads[number].process));
         }
     }
 
-    /// Gives one process a turn. False once there is none, or the power or the seed has failed.
+    /// Gives one thread a turn. False once there is none, or the power or the seed has failed.
     pub fn turn(&mut self) -> bool {
         let Some(number) = world(World::choose) else { return false };
         self.resume(number);
-        if self.bodies.contains_key(&number) && !is_alive() {
-            self.kill(number);
+        if !is_alive() && world(|world| world.process().threads > 0) {
+            self.kill(world(|world| world.running));
         }
         let is_over = world(|world| world.is_power_cut || world.failure.is_some());
         if is_over {

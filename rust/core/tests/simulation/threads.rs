@@ -1,0 +1,95 @@
+//! Threads that write through one handle, one of which meets a failed sync.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+
+use stowq_core::sys::SECOND;
+use stowq_core::{Durability, Error, Item, Queue, Result, Start};
+
+use crate::handover::{run_as, spawn_as};
+use crate::message::Message;
+use crate::require;
+use crate::setup::BRIEFLY;
+use crate::world::{
+    Scheduler, below, count, cut_power, fail, is_alive, one_in, pause, pick, start_thread, world,
+};
+
+const THREADS: usize = 3;
+
+type Call = fn(&Queue) -> Result<()>;
+
+/// A call that vouches for all that its thread has appended.
+fn pick_call(durability: Durability) -> (&'static str, Call) {
+    let calls: [(&str, Call); 5] = [
+        ("flush", |queue| queue.flush(BRIEFLY)),
+        ("sync", |queue| queue.sync(BRIEFLY)),
+        ("close", |queue| queue.close(BRIEFLY)),
+        ("commit", |queue| queue.commit(BRIEFLY)),
+        ("enqueue", |queue| queue.enqueue(&Item::of(b"later"), BRIEFLY).map(drop)),
+    ];
+    pick(if durability == Durability::Disk { &calls } else { &calls[..3] })
+}
+
+/// Each thread appends, and then another's sync fails. They ask after their writes during that
+/// sync, or after it, or after the queue has been mended.
+pub fn tell_of_a_failed_sync() {
+    let (mut scheduler, stage) = (Scheduler::default(), Rc::new(Cell::new(0)));
+    let (appended, failed, mended) = (THREADS, THREADS + 1, THREADS + 2);
+    let vouched = Rc::new(RefCell::new(Vec::new()));
+    let durability = pick(&[Durability::Disk, Durability::Process]);
+    let reach = |stage: &Cell<usize>, wanted| {
+        while stage.get() < wanted && is_alive() {
+            pause(100);
+        }
+    };
+    let (shared, noted) = (stage.clone(), vouched.clone());
+    spawn_as(&mut scheduler, durability, move |queue| {
+        for number in 0..THREADS {
+            let (queue, stage, vouched) = (queue.clone(), shared.clone(), noted.clone());
+            start_thread(move || {
+                let message = Message::new(number, below(3000));
+                queue.append(&message.item(), BRIEFLY).unwrap_or_else(fail);
+                stage.set(stage.get() + 1);
+                reach(&stage, pick(&[appended, failed, mended, mended]));
+                let (name, call) = pick_call(durability);
+                match call(&queue) {
+                    Ok(()) => vouched.borrow_mut().push((number, name)),
+                    Err(Error::Poisoned(_) | Error::Closed) => {}
+                    Err(error) => fail(error),
+                }
+            });
+        }
+        reach(&shared, appended);
+        world(|world| world.odds.failed_sync = 1);
+        let _ = queue.flush(BRIEFLY);
+        world(|world| {
+            world.odds.failed_sync = 0;
+            world.disk.stir(&mut world.rng, true);
+        });
+        shared.set(failed);
+        pause(SECOND);
+        Ok(())
+    });
+    while stage.get() < failed && scheduler.turn() {}
+    spawn_as(&mut scheduler, Durability::Disk, move |queue| {
+        if one_in(2) {
+            // This puts the durable mark past the positions that were cut.
+            queue.enqueue(&Item::of(b"later"), BRIEFLY)?;
+        }
+        stage.set(mended);
+        Ok(())
+    });
+    while scheduler.turn() {}
+    cut_power();
+    run_as(Durability::Disk, move |queue| {
+        let (replay, mut stored) = (queue.replay(Start::Earliest, false, BRIEFLY)?, Vec::new());
+        while let Some(record) = replay.next(BRIEFLY)? {
+            stored.extend(Message::number_of(&record.view().item()));
+        }
+        count(if stored.len() < THREADS { "lost" } else { "kept" });
+        for (number, call) in vouched.take() {
+            require!(stored.contains(&number), "promise 1: {call} returned, and {number} is lost");
+        }
+        Ok(())
+    });
+}
