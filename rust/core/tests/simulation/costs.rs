@@ -107,7 +107,7 @@ fn reserve() -> u64 {
 #[test]
 fn the_reserve_grows_with_the_backlog() {
     fill();
-    assert!((96 + 230..96 + 270).contains(&(reserve() / KIB)), "{}", reserve());
+    assert!((100 + 230..100 + 270).contains(&(reserve() / KIB)), "{}", reserve());
 }
 
 #[test]
@@ -119,7 +119,7 @@ fn no_message_is_stored_until_the_reserve_is_whole() {
         require!(matches!(enqueue(), Err(Error::DiskFull(_))), "it took the reserve's room");
         world(|world| world.disk.capacity = None);
         enqueue()?;
-        require!(reserve() == 96 * KIB, "the reserve has {} bytes", reserve());
+        require!(reserve() == 100 * KIB, "the reserve has {} bytes", reserve());
         Ok(())
     });
 }

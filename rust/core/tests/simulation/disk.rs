@@ -26,6 +26,8 @@ pub struct Inode {
     page_bytes: usize,
     /// The blocks that were allocated, and have not been written.
     unwritten: BTreeSet<usize>,
+    /// Whether it is written over in place even on a disk that copies on write.
+    pub is_never_copied: bool,
     pub descriptors: usize,
     /// Each descriptor hears once of a sync that failed while it was open.
     pub failed_syncs: u32,
@@ -140,7 +142,7 @@ impl Inode {
     }
 
     /// Whether any page was evicted that had never been written.
-    fn evict(&mut self) -> bool {
+    pub fn evict(&mut self) -> bool {
         let mut has_forgotten = false;
         self.each(Page::Stale, |inode, page| {
             let start = page * inode.page_bytes;
@@ -237,20 +239,29 @@ impl Disk {
         self.used() + deleted.map(|(_, inode)| inode.used()).sum::<usize>()
     }
 
+    pub fn free(&self) -> usize {
+        self.capacity.map_or(usize::MAX, |capacity| capacity.saturating_sub(self.taken()))
+    }
+
     /// The greatest length that there is room for.
     pub fn room_for(&self, inode: usize) -> usize {
-        let own = self.inodes[inode].used();
-        self.capacity.map_or(usize::MAX, |capacity| own + capacity.saturating_sub(self.taken()))
+        self.inodes[inode].used().saturating_add(self.free())
     }
 
     /// How many of `count` bytes there is room for at `offset`.
     pub fn room_to_write(&self, inode: usize, offset: usize, count: usize) -> usize {
         let (mut end, inode) = (self.room_for(inode), &self.inodes[inode]);
-        if self.copies_on_write && end < inode.used() + BLOCK {
+        if self.copies_on_write && !inode.is_never_copied && end < inode.used() + BLOCK {
             let written = (offset / BLOCK..).find(|block| !inode.unwritten.contains(block));
             end = BLOCK * written.expect("a file has an end");
         }
         end.saturating_sub(offset).min(count)
+    }
+
+    /// A cut within a block writes zeros over the rest of it.
+    pub fn has_room_to_cut(&self, inode: usize, length: usize) -> bool {
+        let writes = !length.is_multiple_of(BLOCK) && length < self.inodes[inode].cache.len();
+        !writes || self.room_to_write(inode, length, 1) > 0
     }
 
     pub fn mappings(&self) -> impl Iterator<Item = &AtomicU64> {

@@ -27,8 +27,8 @@ const KIB: usize = 1024;
 const DAY: Micros = 86_400 * SECOND;
 /// A drain is stuck if this many rounds of chores in a row let nothing be settled.
 const MAX_IDLE_ROUNDS: usize = 8;
-/// The reserve of a queue with two groups, and a block or two for each of its other files.
-const BARE_BYTES: usize = (144 + 48) * KIB;
+/// With two groups: the reserve, the ledgers at rest, and a block for each other file.
+const BARE_BYTES: usize = (148 + 2 * 20 + 6 * 4) * KIB;
 
 #[derive(Clone, Copy, Debug)]
 enum Remedy {

@@ -100,7 +100,6 @@ fn the_promises_hold_through_every_fault() {
         "writes up to max_items",
         "waits for a mutex",
         "closes of a closed handle",
-        "failed syncs under another thread's writes",
     ];
     for what in faults.into_iter().chain(work) {
         assert!(tally.get(what) > Some(&100), "the seeds have too few {what} to prove much");

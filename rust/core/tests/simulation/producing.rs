@@ -18,7 +18,6 @@ pub struct Unflushed {
     number: usize,
     /// None for an append.
     position: Option<u64>,
-    thread: usize,
     taken_at: u64,
 }
 
@@ -79,17 +78,10 @@ impl Worker {
         let mut writes = batches.clone().map(|batch| self.write_of(batch));
         let floor = self.model().next_position();
         let began = self.model().tick();
-        match outcome(("store each", &batches), self.queue.store_each(&mut writes)) {
-            Ok(results) => {
-                // An error may be the news that earlier writes are lost, so errors go first.
-                let mut results: Vec<_> = batches.into_iter().zip(results).collect();
-                results.sort_by_key(|(_, result)| result.is_ok());
-                for (batch, result) in results {
-                    let result = outcome(("store", &batch), result);
-                    self.stored(batch, (floor, began), result);
-                }
-            }
-            Err(error) => self.failed(&error),
+        let results = outcome(("store each", &batches), self.queue.store_each(&mut writes));
+        for (batch, result) in batches.into_iter().zip(results.unwrap_or_default()) {
+            let result = outcome(("store", &batch), result);
+            self.stored(batch, (floor, began), result);
         }
     }
 
@@ -111,9 +103,8 @@ impl Worker {
     pub fn append_or_commit(&mut self) {
         if one_in(3) {
             let began = self.model().tick();
-            match outcome("commit", self.queue.commit(BRIEFLY)) {
-                Ok(()) => self.committed(began, self.durability),
-                Err(error) => self.failed(&error),
+            if outcome("commit", self.queue.commit(BRIEFLY)).is_ok() {
+                self.committed(began, self.durability);
             }
         } else {
             self.append();
@@ -123,9 +114,8 @@ impl Worker {
     fn append(&mut self) {
         let number = self.compose(1, false).start;
         let message = self.model().sent[number].message.clone();
-        match outcome(("append", number), self.queue.append(&message.item(), BRIEFLY)) {
-            Ok(()) => self.owe(number, None),
-            Err(error) => self.failed(&error),
+        if outcome(("append", number), self.queue.append(&message.item(), BRIEFLY)).is_ok() {
+            self.owe(number, None);
         }
     }
 
@@ -147,7 +137,6 @@ impl Worker {
                         sent.is_refused = true;
                     }
                 }
-                self.failed(&error);
                 return;
             }
         };
@@ -169,25 +158,18 @@ impl Worker {
     }
 
     fn owe(&self, number: usize, position: Option<u64>) {
-        let (thread, taken_at) = (world(|world| world.running_thread), self.model().tick());
-        self.common.borrow_mut().unflushed.push(Unflushed { number, position, thread, taken_at });
+        let taken_at = self.model().tick();
+        self.common.borrow_mut().unflushed.push(Unflushed { number, position, taken_at });
     }
 
-    /// A call that `began` then has returned, and vouches for all that its thread wrote before.
-    /// It vouches for the other threads' writes too, unless one of them may have heard of a loss.
+    /// A call that `began` then has returned. It vouches for all that any thread had written
+    /// through the handle by then, whoever has heard of a failed sync since.
     fn committed(&self, began: u64, durability: Durability) {
-        let (mut model, mut common) = (self.model(), self.common.borrow_mut());
-        let (thread, is_for_all) = world(|world| {
-            let would_have_heard = world.process().threads == 1 && !common.was_told;
-            (world.running_thread, would_have_heard || !world.may_be_poisoned())
-        });
-        let is_on_disk = durability == Durability::Disk;
+        let (mut model, is_on_disk) = (self.model(), durability == Durability::Disk);
         let is_kept = if is_on_disk { Sure::ForGood } else { Sure::UntilPowerCut };
-        common.unflushed.retain(|write| {
-            if write.thread != thread && !(is_for_all && write.taken_at < began) {
-                return true;
-            }
+        self.common.borrow_mut().unflushed.retain(|write| {
             match write.position {
+                _ if write.taken_at > began => return true,
                 Some(position) => model.place(write.number, position, is_kept),
                 None => model.commit(write.number, is_kept),
             }
@@ -195,25 +177,8 @@ impl Worker {
         });
     }
 
-    fn failed(&self, error: &Error) {
-        // This thread has been told that its writes may be lost. The others have not.
-        if let Error::Poisoned(_) = error {
-            let (thread, mut common) =
-                (world(|world| world.running_thread), self.common.borrow_mut());
-            common.unflushed.retain(|write| write.thread != thread);
-            common.was_told = true;
-            if !common.unflushed.is_empty() {
-                count("failed syncs under another thread's writes");
-            }
-        }
-    }
-
     /// Takes the result of a call that puts the handle's writes on disk.
     pub fn flushed(&self, began: u64, result: Result<()>) -> bool {
-        match &result {
-            Ok(()) => self.committed(began, Durability::Disk),
-            Err(error) => self.failed(error),
-        }
-        result.is_ok()
+        result.map(|()| self.committed(began, Durability::Disk)).is_ok()
     }
 }

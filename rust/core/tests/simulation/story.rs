@@ -46,6 +46,7 @@ fn tell_with(choose_odds: fn() -> Odds) {
     let setup = Rc::new(Setup::choose());
     trace(format_args!("#### {setup:?}"));
     world(|world| {
+        world.disk.copies_on_write = world.one_in(4);
         world.max_bytes = setup.option("max_bytes");
         world.has_limit = world.max_bytes.or(setup.option("max_items")).is_some();
     });

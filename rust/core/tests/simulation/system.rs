@@ -146,6 +146,11 @@ impl Sys for System {
         })
     }
 
+    fn free_space(&self) -> u64 {
+        step(1);
+        world(|world| world.disk.free() as u64)
+    }
+
     fn sync_dir(&self) -> io::Result<()> {
         call(format_args!("sync the directory"), PERILOUS, |world| {
             world.may_fail(&[EIO, ENOSPC]).map(|()| world.disk.sync_names())
@@ -329,7 +334,12 @@ impl File for Descriptor {
 
     fn truncate(&self, length: u64) -> io::Result<()> {
         call(format_args!("truncate {} {length}", self.name), 1, |world| {
-            world.may_fail(&[EIO]).map(|()| world.disk.inodes[self.inode].resize(length as usize))
+            world.may_fail(&[EIO])?;
+            if !world.disk.has_room_to_cut(self.inode, length as usize) {
+                return world.refuse(ENOSPC);
+            }
+            world.disk.inodes[self.inode].resize(length as usize);
+            Ok(())
         })
     }
 
@@ -363,6 +373,26 @@ impl File for Descriptor {
         // A death here takes the news of a failure with it.
         step(if synced.is_ok() { 2 } else { 100 });
         synced
+    }
+
+    fn evict(&self) -> io::Result<()> {
+        call(format_args!("evict {}", self.name), 1, |world| {
+            world.count("evictions that the core asked for");
+            world.disk.has_forgotten |= world.disk.inodes[self.inode].evict();
+            Ok(())
+        })
+    }
+
+    /// As on btrfs, only an empty file can be made so.
+    fn overwrite_in_place(&self) {
+        let _ = call(format_args!("never copy {}", self.name), 1, |world| {
+            let inode = &mut world.disk.inodes[self.inode];
+            if world.disk.copies_on_write && !inode.is_never_copied {
+                inode.resize(0);
+                inode.is_never_copied = true;
+            }
+            Ok(())
+        });
     }
 }
 

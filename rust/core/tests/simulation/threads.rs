@@ -18,8 +18,9 @@ const THREADS: usize = 3;
 
 type Call = fn(&Queue) -> Result<()>;
 
-/// A call that vouches for all that its thread has appended.
-fn pick_call(durability: Durability) -> (&'static str, Call) {
+/// A call that vouches for all that its thread has appended. With "process" durability a commit
+/// only rules out a failure that has already been.
+fn pick_call(durability: Durability, has_failed: bool) -> (&'static str, Call) {
     let calls: [(&str, Call); 5] = [
         ("flush", |queue| queue.flush(BRIEFLY)),
         ("sync", |queue| queue.sync(BRIEFLY)),
@@ -27,7 +28,11 @@ fn pick_call(durability: Durability) -> (&'static str, Call) {
         ("commit", |queue| queue.commit(BRIEFLY)),
         ("enqueue", |queue| queue.enqueue(&Item::of(b"later"), BRIEFLY).map(drop)),
     ];
-    pick(if durability == Durability::Disk { &calls } else { &calls[..3] })
+    pick(if durability == Durability::Disk {
+        &calls
+    } else {
+        &calls[..3 + usize::from(has_failed)]
+    })
 }
 
 /// Each thread appends, and then another's sync fails. They ask after their writes during that
@@ -51,7 +56,7 @@ pub fn tell_of_a_failed_sync() {
                 queue.append(&message.item(), BRIEFLY).unwrap_or_else(fail);
                 stage.set(stage.get() + 1);
                 reach(&stage, pick(&[appended, failed, mended, mended]));
-                let (name, call) = pick_call(durability);
+                let (name, call) = pick_call(durability, stage.get() >= failed);
                 match call(&queue) {
                     Ok(()) => vouched.borrow_mut().push((number, name)),
                     Err(Error::Poisoned(_) | Error::Closed) => {}

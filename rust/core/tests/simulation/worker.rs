@@ -12,9 +12,7 @@ use crate::model::{Model, Sure, is_cache_lost};
 use crate::producing::Unflushed;
 use crate::require;
 use crate::setup::{BRIEFLY, GROUPS, Setup};
-use crate::world::{
-    World, below, count, die, is_alive, one_in, pause, pick, start_thread, trace, world,
-};
+use crate::world::{below, count, die, is_alive, one_in, pause, pick, start_thread, trace, world};
 
 pub type SharedModel = Rc<RefCell<Model>>;
 
@@ -32,15 +30,6 @@ pub struct Worker {
 pub struct Common {
     pub readers: [Option<Reader>; GROUPS.len()],
     pub unflushed: Vec<Unflushed>,
-    /// Whether any of them has been told that writes may be lost.
-    pub was_told: bool,
-}
-
-impl World {
-    /// A disk that is merely full poisons nothing.
-    pub fn may_be_poisoned(&self) -> bool {
-        self.has_failed_a_call && self.odds.failed_call + self.odds.failed_sync > 0
-    }
 }
 
 /// What a call is known to have returned. The dead know nothing. An error must have a cause.
@@ -56,7 +45,10 @@ pub fn outcome<T>(what: impl Debug, result: Result<T>) -> Result<T> {
             Error::NotFound(text) => text.contains("group"),
             Error::Stalled(_) => world(|world| world.odds.stop > 0),
             Error::DiskFull(_) | Error::Storage { .. } => world(|world| world.has_failed_a_call),
-            Error::Poisoned(_) => world(|world| world.may_be_poisoned()),
+            // A disk that is merely full poisons nothing.
+            Error::Poisoned(_) => world(|world| {
+                world.has_failed_a_call && world.odds.failed_call + world.odds.failed_sync > 0
+            }),
             Error::Closed => world(|world| world.process().is_closing),
             Error::Corrupt(_) => is_cache_lost(),
             _ => false,
