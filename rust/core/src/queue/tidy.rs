@@ -90,9 +90,9 @@ impl State {
             }
             return Ok(Next::Rest);
         }
-        if let Some(rewrite) = plan.rewrite.as_ref().filter(|_| journals.limits.max_bytes.is_some())
-        {
-            control.word(Word::Copying).store(rewrite.allowance, SeqCst);
+        if let Some((rewrite, cap)) = plan.rewrite.as_ref().zip(journals.limits.max_bytes) {
+            // Over the cap, only the disk bounds the allowance.
+            control.word(Word::Copying).store(rewrite.allowance.min(cap), SeqCst);
         }
         Ok(Next::Act(Box::new(Decision {
             plan,
