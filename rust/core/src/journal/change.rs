@@ -9,7 +9,10 @@ use std::sync::atomic::Ordering::SeqCst;
 use super::frame::Header;
 use super::manifest::{FIRST_SECTION_BYTES, NEXT_MANIFEST};
 use super::section::{self, SECTION_HEADER_BYTES};
-use super::{ITEMS, Journal, JournalId, Journals, Manifest, Records, Role, Section, SectionWriter};
+use super::{
+    ITEMS, Journal, JournalId, Journals, Manifest, Records, Role, Section, SectionFile,
+    SectionWriter,
+};
 use crate::control::{MAX_SLOTS, Seat, Word};
 use crate::error::{Error, Result};
 use crate::sys::{Access, Dir};
@@ -154,19 +157,20 @@ impl Journals {
     /// Starts a section with `opening`. Of the last one only the records at `kept` stay, so it
     /// needs no sync.
     pub fn restart(&mut self, id: JournalId, opening: &mut Records, kept: &[u64]) -> Result<()> {
-        let last = self.newest(id);
-        let mut writer = None;
-        if !kept.is_empty() {
-            let control = &self.control;
-            let writer = writer.insert(SectionWriter::new(&control.dir, control.seat, None)?);
-            if let Some(file) = self.file(id, &last)? {
-                writer.copy(file, &last, kept, u64::MAX, |_| 0)?;
+        let (last, max_body) = (self.newest(id), self.manifest.max_body());
+        let (dir, seat) = (self.control.dir.clone(), self.control.seat);
+        // Within the change, so that after a death the next to lock deletes the copy.
+        self.start_section(id, Some(opening), |prefix| {
+            if kept.is_empty() {
+                return Ok(None);
             }
+            let Some(file) = dir.open(&section::name(prefix, &last), Access::Read)? else {
+                return Ok(None);
+            };
+            let mut writer = SectionWriter::new(&dir, seat, None)?;
+            writer.copy(&mut SectionFile::new(file, max_body), &last, kept, u64::MAX, |_| 0)?;
             writer.finish()?;
-        }
-        self.start_section(id, Some(opening), |prefix| match &mut writer {
-            Some(writer) if writer.section.count > 0 => writer.install(prefix).map(Some),
-            _ => Ok(None),
+            (writer.section.count > 0).then(|| writer.install(prefix)).transpose()
         })
     }
 

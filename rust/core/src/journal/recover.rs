@@ -89,6 +89,8 @@ impl Journals {
         if let Some(damage) = find_newer_section(dir, &self.manifest)? {
             return Err(damage.into());
         }
+        // First, because a dead writer's copy may hold the reserve's space, which a cut can need.
+        self.sweep()?;
         let reserve = dir.open(RESERVE, Access::Read)?.map(|file| file.length()).transpose()?;
         control.word(Word::Reserve).store(reserve.unwrap_or(0), SeqCst);
         let mut manifest = self.manifest.clone();
@@ -120,7 +122,6 @@ impl Journals {
         }
         self.guess_needs();
         self.generation = Some(0);
-        self.sweep()?;
         self.refit_reserve();
         self.count_torn_tails(manifest)
     }
