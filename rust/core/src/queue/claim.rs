@@ -226,10 +226,7 @@ impl Claim {
         let (dead, mut returned) = (Fate::Dead { holds_key: policy.holds_key }, Vec::new());
         let (is_crowded, random, mut recorded) = (journals.is_crowded(), sys.random(), None);
         let mut fail = |group: &mut Group, position, reason: Reason<'_>, fate| {
-            // Where space is short a message keeps only its first failure and its last.
-            let first =
-                group.ledger.notes_of(position).next().filter(|_| is_crowded && fate != dead);
-            let note = first.unwrap_or_else(|| {
+            let note = group.note_to_repeat(position, fate, is_crowded).unwrap_or_else(|| {
                 *recorded.get_or_insert_with(|| match is_crowded {
                     true => group.brief_note(journals, now, reason.error),
                     false => group.record(reason.note(now)),

@@ -106,8 +106,14 @@ impl Group {
 
     /// Whether the events since the last snapshot outweigh a new one by `surplus` bytes.
     pub fn is_worth_a_snapshot(&self, journals: &Journals, surplus: u64) -> bool {
-        let halves = if journals.is_reserve_short() { 3 } else { 6 };
-        self.folded.offset > halves * self.ledger.weight() / 2 + surplus
+        let weight = self.ledger.weight();
+        let halves = match journals.is_reserve_short() {
+            // Failures have made the state heavier than was planned, and soon none would fit.
+            true if journals.reserve() < weight + 2 * FEW_EVENT_BYTES => 2,
+            true => 3,
+            false => 6,
+        };
+        self.folded.offset > halves * weight / 2 + surplus
     }
 
     pub fn event_allowance(journals: &Journals) -> u64 {

@@ -6,7 +6,7 @@
 
 use super::group::{FEW_EVENT_BYTES, Group};
 use crate::journal::{BLOCK, Journals, RESERVE_PER_ENTRY};
-use crate::ledger::{Event, FAILED_ENTRY_WEIGHT};
+use crate::ledger::{Event, FAILED_ENTRY_WEIGHT, Fate};
 use crate::notices;
 use crate::sys::{Micros, SECOND};
 
@@ -70,6 +70,12 @@ impl Group {
     /// Lets the reserve shrink with the state.
     pub fn lower_need(&self, journals: &Journals) {
         journals.set_need(self.id, journals.need(self.id).min(self.need(0) + self.need(0) / 8));
+    }
+
+    /// Where space is short a message keeps only its first failure and its last.
+    pub fn note_to_repeat(&self, position: u64, fate: Fate, is_crowded: bool) -> Option<u64> {
+        let is_last = matches!(fate, Fate::Dead { .. });
+        self.ledger.notes_of(position).next().filter(|_| is_crowded && !is_last)
     }
 
     /// Records a failure in few bytes, or none. Returns the note's position.

@@ -32,7 +32,7 @@ impl Group {
                 self.probed_at = Some(monotonic);
                 for load in self.ledger.seats().to_vec() {
                     if !control.is_alive(load.seat)? {
-                        self.reclaim(load.seat, now);
+                        self.reclaim(load.seat, now, journals.is_crowded());
                     }
                 }
             }
@@ -53,7 +53,7 @@ impl Group {
         (entry.attempts >= hold.max_attempts?).then_some(Fate::Dead { holds_key: hold.holds_key })
     }
 
-    fn reclaim(&mut self, seat: Seat, now: Micros) {
+    fn reclaim(&mut self, seat: Seat, now: Micros, is_crowded: bool) {
         let held = self.ledger.held_where(|hold| hold.seat == seat);
         let was_alone = matches!(&held[..], [(range, _)] if range.end - range.start == 1);
         let is_suspect = |at: u64| self.ledger.entry(at).is_some_and(|entry| entry.is_suspect());
@@ -80,7 +80,10 @@ impl Group {
                     None => Fate::Orphaned { deaths },
                 };
                 self.record(match note {
-                    Some(note) => Event::Fail { position, note, fate },
+                    Some(note) => {
+                        let note = self.note_to_repeat(position, fate, is_crowded).unwrap_or(note);
+                        Event::Fail { position, note, fate }
+                    }
                     None => Event::Release { position, due: None },
                 });
             }
@@ -96,11 +99,14 @@ impl Group {
             self.ledger.first_lease().filter(|lease| lease.0 <= monotonic)
         {
             let error = "its lease ended before it was settled";
-            let note = *note.get_or_insert_with(|| {
-                self.record(Event::Note { time: now, error, traceback: None })
-            });
             let deaths = self.ledger.entry(position).map_or(0, |entry| entry.deaths);
             let fate = self.last_fate(position).unwrap_or(Fate::Orphaned { deaths });
+            let first = self.note_to_repeat(position, fate, journals.is_crowded());
+            let note = first.unwrap_or_else(|| {
+                *note.get_or_insert_with(|| {
+                    self.record(Event::Note { time: now, error, traceback: None })
+                })
+            });
             self.record(Event::Fail { position, note, fate });
         }
     }
