@@ -270,14 +270,21 @@ impl<'a> Delivery<'a> {
         group.room_for(journals, left as u64) as usize
     }
 
-    /// While the cursor cannot move, a due message goes first, unless it has a key's order to keep.
+    /// While the cursor cannot move, a due message goes first. One with a key may so pass a later
+    /// one that was ready sooner, so it goes only when no settling is left that could make room.
     fn wake_out_of_turn(&mut self) -> Option<Stop> {
+        let now = self.now();
+        let Search { group, journals, .. } = &mut self.search;
         let keyless = |(position, entry): (u64, &Entry)| entry.key.is_none().then_some(position);
-        let due = self.search.group.ledger.due_by(self.now()).take(STEP as usize).find_map(keyless);
-        let Some(position) = due else {
-            let Search { group, journals, .. } = &mut self.search;
-            return Some(if group.find_room(journals) { Stop::Paused } else { Stop::NoRoom });
-        };
+        let mut due = group.ledger.due_by(now).take(STEP as usize).find_map(keyless);
+        if due.is_none() {
+            if group.find_room(journals) {
+                return Some(Stop::Paused);
+            }
+            let is_stuck = group.ledger.in_flight() == 0;
+            due = group.ledger.due_by(now).next().filter(|_| is_stuck).map(|(at, _)| at);
+        }
+        let Some(position) = due else { return Some(Stop::NoRoom) };
         self.record(Event::Wake { position });
         None
     }
