@@ -54,6 +54,8 @@ struct Story {
     remedy: Remedy,
     /// By group, the confirmed messages that no call can have settled.
     owed: [RefCell<BTreeSet<u64>>; 2],
+    /// By group, those that a call may have settled, perhaps before their writer had its answer.
+    settled: [RefCell<BTreeSet<u64>>; 2],
 }
 
 /// None for a call that the full disk refused, or that had no time. Any other error is a failure.
@@ -102,6 +104,7 @@ impl Story {
             ids: pick(&[0, 0, 0, 1]),
             remedy: pick(&[Remedy::Ack, Remedy::Ack, Remedy::Cancel, Remedy::Seek]),
             owed: Default::default(),
+            settled: Default::default(),
         }
     }
 
@@ -130,7 +133,10 @@ impl Story {
         }
         let Some(positions) = attempt(queue.store(&mut write, BRIEFLY)) else { return false };
         if attempt(queue.flush(BRIEFLY)).is_some() {
-            self.owed[..self.groups].iter().for_each(|o| o.borrow_mut().extend(positions.iter()));
+            for (owed, settled) in self.owed.iter().zip(&self.settled).take(self.groups) {
+                owed.borrow_mut()
+                    .extend(positions.iter().filter(|at| !settled.borrow().contains(at)));
+            }
         }
         true
     }
@@ -158,9 +164,10 @@ impl Story {
         positions: impl IntoIterator<Item = u64>,
         call: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        let owed = &self.owed[group];
-        let taken: Vec<u64> =
-            positions.into_iter().filter(|at| owed.borrow_mut().remove(at)).collect();
+        let (owed, settled) = (&self.owed[group], &self.settled[group]);
+        let mut taken: Vec<u64> = positions.into_iter().collect();
+        settled.borrow_mut().extend(&taken);
+        taken.retain(|at| owed.borrow_mut().remove(at));
         let result = call();
         if is_alive() && matches!(result, Err(Error::DiskFull(_))) {
             owed.borrow_mut().extend(taken);
