@@ -15,12 +15,12 @@ export PYO3_PYTHON := $(CURDIR)/$(BIN)/python
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help demo test lint test-rust test-python test-packaging check-macos format docs \
-	bench bench-growth endurance faults-full wheel lock clean \
+.PHONY: help demo test lint test-rust test-python test-packaging test-floors test-newest-python \
+	check-macos format docs bench bench-growth endurance faults-full wheel lock clean \
 	has-python has-rust installed dev bench-env
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-18s %s\n", $$1, $$2 }' Makefile
 
 demo: installed ## Kill a producer and a worker in the middle of a job, and lose nothing
 	$(BIN)/python docs/examples/hash_files.py $(ARGS)
@@ -44,7 +44,16 @@ test-python: dev ## Only the Python tests
 	$(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
 
 test-packaging: dev ## Install the wheel, the sdist and the git URL, and run the README's example
-	$(BIN)/pytest tests/packaging $(ARGS)
+	$(BIN)/pytest tests/packaging --ignore tests/packaging/test_floors.py $(ARGS)
+
+test-floors: dev ## Test each extra at the lowest versions that pyproject.toml allows
+	$(BIN)/pytest --numprocesses 3 --dist worksteal tests/packaging/test_floors.py $(ARGS)
+
+test-newest-python: wheel ## The tests of the tasks and Django, on the Python at STOWQ_NEWEST_PYTHON
+	$(UV) venv --clear --python "$${STOWQ_NEWEST_PYTHON:?name a Python}" .venv-newest
+	$(UV) pip install --python .venv-newest --constraints requirements.lock \
+		--requirements pyproject.toml --all-extras --group dev dist/stowq-*.whl
+	.venv-newest/bin/pytest --numprocesses 4 --dist worksteal tests/tasks tests/contrib -k "not nats" $(ARGS)
 
 # A check links nothing, so the override spares zstd-sys its need for Apple's C compiler.
 check-macos: has-rust $(BIN)/uv ## Type-check the Rust for macOS; needs that target's standard library
@@ -129,7 +138,11 @@ bench-env: wheel .venv-bench/installed
 	$(INSTALL) --python $(BENCH_PYTHON) --requirements pyproject.toml --all-extras --group bench
 	touch $@
 
-.PHONY: nats-full
+.PHONY: test-nats-server nats-full
+test-nats-server: dev ## The tests that differ most between versions of the nats-server on PATH
+	$(BIN)/pytest --numprocesses 4 --dist worksteal -k "nats and not kafka" tests/format \
+		$(patsubst %,tests/nats/test_%.py,commands forward jetstream server_limits) $(ARGS)
+
 nats-full: dev ## Every test on NATS, the slow ones too, with more kills
 	STOWQ_SLOW=1 $(BIN)/pytest -k nats tests/queue/contract tests/bus/contract tests/tasks/contract $(ARGS)
 	STOWQ_FULL=1 $(BIN)/pytest -s tests/nats $(ARGS)

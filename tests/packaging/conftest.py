@@ -12,10 +12,10 @@ from rig.pages import ROOT
 class Environment:
     """An empty virtual environment outside the checkout."""
 
-    def __init__(self, directory, python):
+    def __init__(self, directory, python, *options):
         self.directory = directory
         self.python = directory / "venv" / "bin" / "python"
-        self.run(python, "-m", "venv", "venv")
+        self.run(python, "-m", "venv", *options, "venv")
 
     def run(self, *command, status=0):
         __tracebackhide__ = True
@@ -35,8 +35,8 @@ class Environment:
         assert done.returncode == status, done.stdout
         return done.stdout
 
-    def install(self, requirement):
-        self.run(self.python, "-m", "pip", "install", "--no-compile", requirement)
+    def install(self, *arguments):
+        self.run(self.python, "-m", "pip", "install", "--no-compile", *arguments)
 
     def stowq(self, *args, status=0):
         return self.run(self.python.with_name("stowq"), *args, status=status)
@@ -52,6 +52,11 @@ def wheel():
 @pytest.fixture
 def environment(tmp_path):
     return Environment(tmp_path, sys.executable)
+
+
+@pytest.fixture
+def environment_without_pip(tmp_path):
+    return Environment(tmp_path, sys.executable, "--without-pip")
 
 
 @pytest.fixture

@@ -1,3 +1,5 @@
+import os
+import shlex
 import sys
 import tomllib
 import zipfile
@@ -41,31 +43,36 @@ def test_the_wheel_runs_the_readme_and_the_demo(each_environment, wheel):
     each_environment.run(each_environment.python, ROOT / "docs/examples/hash_files.py")
 
 
-def test_the_sdist_runs_the_readme(environment):
+def test_the_sdist_builds_with_the_lowest_maturin_and_runs_the_readme(environment):
     maturin, manifest = Path(sys.executable).with_name("maturin"), ROOT / "rust/bindings/Cargo.toml"
     environment.run(
         "env", "-C", ROOT, maturin, "sdist", "-m", manifest, "-o", environment.directory
     )
     [sdist] = environment.directory.glob("stowq-*.tar.gz")
-    environment.install(sdist)
+    [backend] = tomllib.loads((ROOT / "pyproject.toml").read_text())["build-system"]["requires"]
+    environment.install(backend.replace(">=", "=="))
+    path = f"PATH={environment.python.parent}:{os.environ['PATH']}"
+    environment.run("env", path, "pip", "install", "--no-compile", "--no-build-isolation", sdist)
     assert_works(environment)
 
 
 def test_the_git_url_runs_the_readme_and_takes_every_extra(newest_environment):
     newest_environment.install(f"git+{ROOT.as_uri()}")
     assert_works(newest_environment)
-    # As a missing extra's error advises.
+    # pip finds the name installed, and adds only what the extras need.
     newest_environment.install(f"stowq[{','.join(USES)}]")
     for use in USES.values():
         newest_environment.run(newest_environment.python, "-c", use)
 
 
 @pytest.mark.parametrize("extra", USES)
-def test_an_extra_is_named_when_it_is_missing_and_is_enough(each_environment, wheel, extra):
+def test_a_missing_extra_names_a_command_that_is_enough(each_environment, wheel, extra):
     use = (each_environment.python, "-c", USES[extra])
     each_environment.install(wheel)
-    assert f"[{extra}]" in each_environment.run(*use, status=1).splitlines()[-1]
-    each_environment.install(f"{wheel}[{extra}]")
+    error = each_environment.run(*use, status=1).splitlines()[-1]
+    _, named, arguments = error.partition(f"the '{extra}' extra: pip install ")
+    assert named and "stowq" not in arguments, error
+    each_environment.install(*shlex.split(arguments))
     each_environment.run(*use)
 
 
