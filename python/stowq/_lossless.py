@@ -10,7 +10,7 @@ import dataclasses
 import sys
 from array import array
 from collections import deque
-from collections.abc import Mapping, MappingView
+from collections.abc import Callable, Mapping, MappingView
 from collections.abc import Set as AbstractSet
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
@@ -197,7 +197,8 @@ def _as_number(value: Any, options: list[types.Type]) -> Any:
     asked = [_NUMBERS[type(each)] for each in options if type(each) in _NUMBERS]
     asked += [base_of(each.cls) for each in options if isinstance(each, types.CustomType)]
     if type(value) not in asked:
-        for kind in (int, float):
+        kinds: tuple[Callable[[Any], Any], ...] = (int, float)
+        for kind in kinds:
             with suppress(ArithmeticError, ValueError):
                 if kind in asked and kind(value) == value:
                     return kind(value)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import builtins
 import os
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,6 +13,7 @@ from weakref import WeakSet
 from stowq import _native
 from stowq._closing import Closing
 from stowq._codec import Codec, Values
+from stowq._exit import at_exit
 from stowq._native import DeadLetter, Item, Prepared, Retry
 from stowq._options import Durability, Overflow, default, from_stored, given, to_stored
 from stowq._paging import paged
@@ -218,7 +218,7 @@ def _directory(path: str | os.PathLike[str]) -> str:
     return text if os.path.isabs(text) else os.path.join(os.getcwd(), text)
 
 
-@atexit.register
+@at_exit
 def _flush_at_exit() -> None:
     # Not closed: a daemon thread may still be working on a message, and later hooks may enqueue.
     with ExitStack() as flushes:  # One that fails does not keep the others from theirs.

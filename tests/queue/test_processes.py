@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import multiprocessing
 import signal
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -282,6 +283,33 @@ def test_a_queue_passed_to_a_child_opens_there_by_its_path(open_queue, method):
     child.start()
     child.join()
     assert (child.exitcode, take(queue.reader()).raw) == (0, b"[1]")
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+@pytest.mark.parametrize("opened", ["", "the_queue()"], ids=["in the child", "in the parent"])
+def test_what_a_multiprocessing_child_has_appended_is_stored_at_its_end(
+    queue, path, tmp_path, children, method, opened
+):
+    script = tmp_path / "script.py"
+    script.write_text(f"""
+import functools, multiprocessing
+
+@functools.cache
+def the_queue():
+    import stowq
+    return stowq.Queue({str(path)!r})
+
+def append():
+    the_queue().append("last words")
+
+if __name__ == "__main__":
+    {opened}
+    child = multiprocessing.get_context({method!r}).Process(target=append)
+    child.start()
+    child.join()
+""")
+    children.start(sys.executable, script).finish()
+    assert drain(queue.reader()) == ["last words"]
 
 
 def test_chdir_changes_nothing(tmp_path, monkeypatch):

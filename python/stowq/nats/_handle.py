@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import weakref
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import ExitStack
@@ -12,6 +11,7 @@ from typing import Any, Self, TypeVar
 from stowq._closing import Closing
 from stowq._codec import Values
 from stowq._errors import Closed, Error
+from stowq._exit import at_exit
 from stowq.nats import _loop
 from stowq.nats._address import Address
 from stowq.nats._link import PATIENCE, log
@@ -103,7 +103,7 @@ async def _close_abandoned(session: Session) -> None:
         log.warning("%s was never closed, and closing it failed: %s", session.site.address, error)
 
 
-@atexit.register
+@at_exit
 def _commit_at_exit() -> None:
     with ExitStack() as commits:  # One that fails does not keep the others from theirs.
         for queue in list(_handles):
