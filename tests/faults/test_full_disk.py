@@ -1,7 +1,10 @@
 """A queue on a disk that is really full."""
 
+import mmap
 import os
+import signal
 import subprocess
+from contextlib import contextmanager
 
 import pytest
 
@@ -252,21 +255,68 @@ def work_when_told(path):
         print("open")
         input()
         with pytest.raises(stowq.DiskFull):
-            queue.enqueue(bytes(5 << 20))
+            queue.enqueue(bytes(50 << 20))
         print(len(drain(reader)))
 
 
-@pytest.mark.parametrize("is_shared", [False, True], ids=["plain", "after a snapshot"])
-def test_a_full_btrfs_disk_kills_no_process_that_has_the_queue_open(tmp_path, children, is_shared):
+@pytest.fixture
+def btrfs(tmp_path):
     with disks.Btrfs(tmp_path) as disk:
-        worker = children.python(work_when_told, disk.point / "queue")
-        worker.expect("open")
-        if is_shared:
-            control = disk.point / "queue" / "control"
-            subprocess.run(
-                ["btrfs", "subvolume", "snapshot", disk.point, disk.point / "then"], check=True
-            )
-            assert control.exists()
-        disks.fill_up(disk.point)
-        worker.tell()
-        assert worker.finish() == ["6000"]
+        yield disk.point
+
+
+@pytest.fixture
+def worker(btrfs, children):
+    worker = children.python(work_when_told, btrfs / "queue")
+    worker.expect("open")
+    return worker
+
+
+@contextmanager
+def stopped(child):
+    """A store that it made meanwhile would find room, and leave the page ready for the next."""
+    child.signal(signal.SIGSTOP)
+    yield
+    child.signal(signal.SIGCONT)
+
+
+def test_a_full_btrfs_disk_kills_no_process_that_has_the_queue_open(btrfs, worker):
+    disks.fill_up(btrfs)
+    worker.tell()
+    assert worker.finish() == ["6000"]
+
+
+def test_the_reserve_pays_for_a_store_to_shared_memory_that_needs_space(btrfs, worker):
+    control, copy = btrfs / "queue" / "control", btrfs / "copy"
+    copy.touch()
+    subprocess.run(
+        ["chattr", "+C", copy], check=True
+    )  # Only files that agree in this share blocks.
+    with stopped(worker):
+        subprocess.run(["cp", "--reflink=always", control, copy], check=True)
+        disks.fill_up(btrfs)
+    worker.tell()
+    assert worker.finish() == ["6000"]
+
+
+def test_a_process_waits_for_space_when_a_snapshot_has_pinned_the_reserve(btrfs, worker):
+    with stopped(worker):
+        subprocess.run(["btrfs", "subvolume", "snapshot", btrfs, btrfs / "then"], check=True)
+        ballast = disks.fill_up(btrfs)
+    worker.tell()
+    eventually(lambda: "waits until space is freed" in worker.stderr)
+    ballast.unlink()
+    disks.settle(btrfs)
+    assert worker.finish() == ["6000"]
+
+
+def touch_a_file_that_was_cut(path):
+    with stowq.Queue(f"{path}/queue"), open(f"{path}/other", "w+b") as file:
+        file.truncate(4096)
+        mapping = mmap.mmap(file.fileno(), 4096)
+        file.truncate(0)
+        mapping[0] = 1
+
+
+def test_a_bus_error_elsewhere_still_ends_the_process(btrfs, children):
+    assert children.python(touch_a_file_that_was_cut, btrfs).wait() == -signal.SIGBUS

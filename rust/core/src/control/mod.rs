@@ -21,9 +21,9 @@ pub use wait::Patience;
 pub(crate) use wait::Wait;
 
 use crate::error::{Damage, Error, Result};
+pub(crate) use crate::sys::CONTROL;
 use crate::sys::{Access, Dir, MILLISECOND, Memory, Sys};
 
-pub(crate) const CONTROL: &str = "control";
 pub(crate) const LOCK: &str = "lock";
 /// One for each journal: the items, the dedup ids and the groups.
 pub(crate) const MAX_SLOTS: u32 = 4095;
@@ -127,6 +127,11 @@ impl Control {
 
     pub fn word(&self, word: Word) -> &AtomicU64 {
         self.memory.word(word as usize)
+    }
+
+    /// Whether the reserve's file may be shorter than its word says, since the last call.
+    pub fn has_cut_reserve(&self) -> bool {
+        self.memory.has_cut_reserve()
     }
 
     pub fn slot(&self, index: u32) -> Slot<'_> {

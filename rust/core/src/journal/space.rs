@@ -11,9 +11,9 @@ use super::frame::HAS_DUE;
 use super::{ITEMS, JournalId, Journals, Section};
 use crate::control::{Control, Word};
 use crate::error::{Error, Result};
-use crate::sys::{Access, DirFile};
+pub(crate) use crate::sys::RESERVE;
+use crate::sys::{Access, DirFile, RESERVE_PIECE};
 
-pub const RESERVE: &str = "reserve";
 /// Files are counted in whole blocks, as `du` does.
 pub const BLOCK: u64 = 4096;
 /// Enough for a manifest, a new section, and the ledger's events between two snapshots.
@@ -25,8 +25,6 @@ pub const RESERVE_PER_ENTRY: u64 = 110;
 /// What settling needs however light the ledgers are: for a new section, and for each one's events.
 const LEAST_RESERVE: u64 = 32 * 1024;
 const LEAST_PER_LEDGER: u64 = 16 * 1024;
-/// btrfs frees what one call has allocated only as a whole, so the reserve is made in pieces.
-const LEAST_PIECE: u64 = 32 * 1024;
 const MOST_PIECES: u64 = 32;
 
 pub fn blocks(bytes: u64) -> u64 {
@@ -70,7 +68,13 @@ impl Journals {
     }
 
     pub fn reserve(&self) -> u64 {
-        self.control.word(Word::Reserve).load(SeqCst)
+        let word = self.control.word(Word::Reserve);
+        if self.control.has_cut_reserve() {
+            let file = self.control.dir.create(RESERVE, Access::Write);
+            self.control.word(Word::ReserveIsWhole).store(0, SeqCst);
+            word.fetch_min(file.and_then(|file| file.length()).unwrap_or(0), SeqCst);
+        }
+        word.load(SeqCst)
     }
 
     /// The part of the reserve that a ledger's state calls for, as its last user has said.
@@ -123,11 +127,11 @@ impl Journals {
     /// Makes the reserve as large as is wanted, or failing that as large as the disk allows.
     fn fill_reserve(&self) -> Result<()> {
         let (word, wanted) = (self.control.word(Word::Reserve), self.wanted_reserve());
-        let (mut size, mut outcome) = (word.load(SeqCst), Ok(()));
+        let (mut size, mut outcome) = (self.reserve(), Ok(()));
         if size != wanted {
             self.control.word(Word::ReserveIsWhole).store(0, SeqCst);
             let file = self.control.dir.create(RESERVE, Access::Create)?;
-            let mut step = blocks(wanted / MOST_PIECES).max(LEAST_PIECE);
+            let mut step = blocks(wanted / MOST_PIECES).max(RESERVE_PIECE);
             while size < wanted && step > 0 {
                 let end = wanted.min(size + step);
                 match file.allocate(size..end) {
@@ -185,7 +189,7 @@ impl Journals {
         let before = self.reserve();
         let result = spend_on(self, step);
         // One piece is left out for the next events, until the janitor's next round.
-        if self.reserve() + LEAST_PIECE < before && self.is_steady() {
+        if self.reserve() + RESERVE_PIECE < before && self.is_steady() {
             self.refit_reserve();
         }
         result
@@ -201,7 +205,7 @@ fn spend_on<J: Borrow<Journals>, T>(
     journals: &mut J,
     mut step: impl FnMut(&mut J) -> Result<T>,
 ) -> Result<T> {
-    let mut bytes = LEAST_PIECE;
+    let mut bytes = RESERVE_PIECE;
     loop {
         match step(journals) {
             Err(Error::DiskFull(_)) if (*journals).borrow().spend_reserve(bytes) => bytes *= 4,

@@ -1,12 +1,15 @@
 //! Words that processes share.
 
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use rustix::mm::{self, MapFlags, ProtFlags};
+
+use super::bus_error::Guard;
+use super::platform;
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
@@ -15,6 +18,7 @@ pub struct Memory {
     words: usize,
     /// Keeps `base` alive when it is not a mapping.
     heap: Option<Arc<[AtomicU64]>>,
+    guard: Option<&'static Guard>,
 }
 
 // SAFETY: it is only ever reached through atomics.
@@ -25,14 +29,23 @@ unsafe impl Sync for Memory {}
 impl Memory {
     /// Words shared within one process, as a simulator's are.
     pub fn on_heap(words: Arc<[AtomicU64]>) -> Self {
-        Self { base: NonNull::from(&*words).cast(), words: words.len(), heap: Some(words) }
+        let base = NonNull::from(&*words).cast();
+        Self { base, words: words.len(), heap: Some(words), guard: None }
     }
 
-    pub(super) fn map(file: impl AsFd, words: usize) -> io::Result<Self> {
+    /// `dir` holds the file, and stays open until the words are detached.
+    pub(super) fn map(file: impl AsFd, dir: BorrowedFd<'_>, words: usize) -> io::Result<Self> {
         // SAFETY: the kernel picks a free address.
         let base =
             unsafe { mm::mmap(ptr::null_mut(), words * 8, READ_WRITE, MapFlags::SHARED, file, 0) }?;
-        Ok(Self { base: NonNull::new(base.cast()).expect("mmap gave null"), words, heap: None })
+        let guard = platform::is_btrfs(dir).then(|| Guard::take(base as usize, words * 8, dir));
+        let base = NonNull::new(base.cast()).expect("mmap gave null");
+        Ok(Self { base, words, heap: None, guard })
+    }
+
+    /// Whether a store has needed some of the reserve's space since the last call.
+    pub(crate) fn has_cut_reserve(&self) -> bool {
+        self.guard.is_some_and(Guard::has_cut_reserve)
     }
 
     pub fn words<const N: usize>(&self, first: usize) -> &[AtomicU64; N] {
@@ -66,6 +79,7 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
+        self.guard.inspect(|guard| guard.give_back());
         if self.heap.is_none() {
             // SAFETY: it is our own mapping, and nothing borrows it any more.
             let _ = unsafe { mm::munmap(self.base.as_ptr().cast(), self.words * 8) };

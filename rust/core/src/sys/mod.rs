@@ -1,5 +1,6 @@
 //! The one seam between the core and the machine. A simulator implements `Sys` and `File`.
 
+mod bus_error;
 mod dir;
 mod fork;
 mod memory;
@@ -21,6 +22,13 @@ pub(crate) use pipe::Pipe;
 pub use real::{Real, random, wall_clock};
 pub(crate) use real::{link, most_words, sleep_on_any};
 pub use rights::{Inode, make_shared, share};
+
+/// The file that a queue's processes map.
+pub(crate) const CONTROL: &str = "control";
+/// The file that holds space for a full disk to spend.
+pub(crate) const RESERVE: &str = "reserve";
+/// btrfs frees what one call has allocated only as a whole, so the reserve is made in pieces.
+pub(crate) const RESERVE_PIECE: u64 = 32 * 1024;
 
 /// A time or a duration, in microseconds.
 pub type Micros = i64;

@@ -147,9 +147,13 @@ mod imp {
         Ok(fs::fadvise(file, 0, None, fs::Advice::DontNeed)?)
     }
 
+    pub fn is_btrfs(file: BorrowedFd<'_>) -> bool {
+        fs::fstatfs(file).is_ok_and(|system| system.f_type as u32 == BTRFS)
+    }
+
     /// Only btrfs has the flag, and heeds it only on an empty file.
     pub fn overwrite_in_place(file: BorrowedFd<'_>) {
-        if fs::fstatfs(file).is_ok_and(|system| system.f_type as u32 == BTRFS)
+        if is_btrfs(file)
             && let Ok(flags) = fs::ioctl_getflags(file)
             && !flags.contains(IFlags::NOCOW)
             && fs::ftruncate(file, 0).is_ok()
@@ -238,6 +242,10 @@ mod imp {
 
     pub fn evict(_: BorrowedFd<'_>) -> io::Result<()> {
         Err(io::ErrorKind::Unsupported.into())
+    }
+
+    pub fn is_btrfs(_: BorrowedFd<'_>) -> bool {
+        false
     }
 
     pub fn overwrite_in_place(_: BorrowedFd<'_>) {}
