@@ -22,7 +22,7 @@ TOOLS = "httpx hypothesis markdown-it-py pytest pytest-timeout"
 # For each extra, the other packages that its tests need, and those tests as pytest's arguments.
 TRIALS = {
     "required": (
-        "attrs cronsim numpy pandas prometheus-client pydantic starlette",
+        "attrs cronsim numpy pandas prometheus-client pydantic starlette uvicorn",
         "tests/queue/contract/test_values.py tests/tasks/test_arguments.py"
         " tests/tasks/test_conversions.py tests/cli/test_frame.py tests/cli/test_put.py"
         " tests/cli/test_get.py tests/cli/test_dead.py tests/cli/test_transfer.py -k 'not nats'",

@@ -177,7 +177,10 @@ def test_a_network_file_system_is_refused(path, children, magic, name):
     tracing.Tracer(children, child, "fstatfs", f"poke_exit=@arg2={kind}")
     child.tell()
     assert child.wait() == 1
-    assert f"Unsupported: {path} is on a network file system ({name})" in child.stderr
+    assert (
+        f"Unsupported: {path} is on a network file system, or one that may be ({name})"
+        in child.stderr
+    )
     assert list(path.iterdir()) == []
 
 

@@ -211,3 +211,14 @@ def test_closing_gives_back_every_descriptor(path):
         queue.enqueue(1)
         message = take(reader)
     assert (directories.open_files(path), message.value) == ([], 1)
+
+
+def test_a_close_frees_what_a_shorter_keep_has_given_up(path):
+    with stowq.Queue(path, keep=3600, section_bytes="1MB") as queue:
+        for _ in range(8):
+            queue.enqueue_many([bytes(1000)] * 1000)
+        assert len(drain(queue.reader())) == 8000
+    with stowq.Queue(path) as queue:
+        assert queue.stats().disk_bytes > 8_000_000
+        queue.configure(keep=0)
+    assert sum(file.stat().st_size for file in path.iterdir()) < 1_000_000

@@ -168,7 +168,12 @@ class Directory:
             sync_path(self.path)  # Whoever made the topic may have died before its sync.
         for folder in (path,) if partition else (path.parent.parent, path.parent, path):
             (make_subfolder if create else share)(folder)
-        return Queue(path, type=type, codec=codec, durability=self._durability, create=create)
+        queue = Queue[Any](path, type=type, codec=codec, durability=self._durability, create=create)
+        stored = queue._options()
+        if stored["_keep_items"] and stored["_floor"] is None:
+            # A count frees space only beside a floor, and 0.1 stored none.
+            queue._configure({"_floor": 0})
+        return queue
 
     # A `BusStorage` is only ever handed the queues that it opened.
 

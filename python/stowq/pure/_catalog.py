@@ -95,7 +95,9 @@ class Catalog:
 
     def head(self) -> int:
         """The items below this position are gone, though their files may have yet to follow."""
-        floor, left = self.options["_floor"] or 0, self.options["_keep_items"] or 0
+        floor, left = self.options["_floor"], self.options["_keep_items"] or 0
+        if floor is None:
+            return 0
         for section in reversed(self.items.sections if left else []):
             if left > section.count:
                 left -= section.count

@@ -137,7 +137,7 @@ impl Limits {
                 .unwrap_or_default()
                 .min(max_bytes.unwrap_or(u64::MAX) / 16),
             items_per_section: amount("items_per_section").unwrap_or(u64::MAX).min(MAX_RECORDS / 2),
-            keep_items: amount("_keep_items").unwrap_or_default(),
+            keep_items: amount(FLOOR).and(amount("_keep_items")).unwrap_or_default(),
             floor: amount(FLOOR).unwrap_or_default(),
             retry_room: amount("_retry_room").unwrap_or_default(),
         }

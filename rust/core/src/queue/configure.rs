@@ -57,13 +57,15 @@ impl State {
         Ok(held > 0)
     }
 
-    /// Keeps gone what is gone, and leaves the option out once nothing is stored below it.
+    /// Keeps gone what is gone, and leaves the option out once it has no effect.
     fn carry_floor(&mut self, options: &mut Options) -> Result<()> {
+        // `_keep_items` binds only beside it.
+        options.entry(FLOOR.into()).or_default().get_or_insert(0);
         let (old, new) = (self.journals.limits, Limits::new(options));
         let keeps_more = new.keep_items == 0 || new.keep_items > old.keep_items;
         let floor = new.floor.max(if keeps_more { self.journals.head()? } else { old.floor });
         let oldest = self.journals.manifest.journal(ITEMS).sections[0].first;
-        match floor > oldest {
+        match floor > oldest || new.keep_items > 0 {
             true => options.insert(FLOOR.into(), Some(floor as i64)),
             false => options.remove(FLOOR),
         };
@@ -107,6 +109,8 @@ impl Queue {
         local.store.locked(&wait, |state| {
             let mut options = state.journals.manifest.options.clone();
             options.extend(changes.clone());
+            // A tighter limit gives up messages, whose space a close should free.
+            state.has_settled = true;
             state.store_options(options)
         })
     }
