@@ -59,9 +59,16 @@ def _overflow(text: str) -> str:
     return name
 
 
+def _time_text(seconds: float) -> str:
+    if seconds >= _FOR_EVER:
+        return "for ever"
+    return duration_text(seconds) if seconds >= 60 else f"{seconds:g}s"
+
+
+_FOR_EVER = 100 * 365 * 24 * 3600
 _COUNT = _Unit("N", _whole_number, str)
 _SIZE = _Unit("SIZE", partial(size_in_bytes, "it"), size_text)
-_TIME = _Unit("DURATION", parse_duration, lambda s: duration_text(s) if s >= 60 else f"{s:g}s")
+_TIME = _Unit("DURATION", parse_duration, _time_text)
 _OPTIONS = {
     "max_items": (_COUNT, "Most messages that the slowest group may have unsettled."),
     "max_bytes": (_SIZE, "Most disk space, dead letters included."),
@@ -128,7 +135,8 @@ def configure(
         leaving = store.lanes(queue_name, remove_group) if remove_group is not None else []
         losses = [_loss_of_group(lane) for lane in leaving]
         for name in names:
-            losses += _losses(store, name, changes)
+            with store.unless_deleted(name):
+                losses += _losses(store, name, changes)
         if losses:
             confirm("\n".join(losses), yes=yes)
         if store.kind == "bus":
@@ -143,6 +151,9 @@ def configure(
                     store.queue(name).add_group(add_group)
         for name in names:
             with store.unless_deleted(name):
+                if changes:
+                    # There may be no worker to delete what the new limits give up.
+                    store.queue(name).sync()
                 _show(store, name, as_json)
 
 
