@@ -110,6 +110,7 @@ def test_settings_that_are_newer_damaged_or_missing_are_named(kind, path, tmp_pa
     marker.write_text(json.dumps(json.loads(marker.read_text()) | {"format": 2}))
     assert "format version 2" in sh("stats", path, status=1).err
     marker.write_text("{")
+    (path / f"{kind}.json.copy").unlink(missing_ok=True)
     assert f"{marker.name} " in sh("repair", path, status=3).lines[1]
     assert marker.name in sh("backup", path, tmp_path / "copy", status=1).err
     marker.unlink()

@@ -13,8 +13,7 @@ from __future__ import annotations
 import os
 import shutil
 import sqlite3
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -38,13 +37,14 @@ from stowq._operations.kinds import (
     local_root,
     loose_files,
     make_like,
+    on_any_file_system,
     queue_directories,
+    second_copy,
 )
 from stowq._operations.progress import Advance, in_turn
 from stowq._operations.settings import Listing
 from stowq.streams import _catalog
 
-_TRUST = "STOWQ_TRUST_FILESYSTEM"
 _RESULTS = "results.sqlite3"
 _UNFINISHED = "unfinished-backup"
 
@@ -64,7 +64,7 @@ def backup(location: str, destination: Path, advance: Advance) -> tuple[int, int
     # Staged one level down, so that a copy that was cut short cannot be taken for a whole one.
     stage = destination / _UNFINISHED
     try:
-        with disk_errors(destination):
+        with disk_errors(destination), on_any_file_system():
             make_like(destination, root)
             make_subfolder(stage, durable=False)
             _copy(root, kind, stage, advance)
@@ -89,12 +89,13 @@ def _copy(root: Path, kind: Kind, stage: Path, advance: Advance) -> None:
         make_subfolder(target.parent, durable=False)
         return target
 
+    marker = MARKERS[kind]
     streams = _catalog.read(root) if kind == "streams" else None
     for path in loose_files(root, kind):
         if path.suffix == databases.SUFFIX:
             if path != root / _RESULTS:
                 databases.copy(path, place(path))
-        elif not path.name.endswith(databases.SIDE_FILES):
+        elif not path.name.endswith(databases.SIDE_FILES) and path != second_copy(root / marker):
             with suppress(FileNotFoundError):  # the draft of a file that has since been replaced
                 copy_file(path, place(path))
     listing = Listing(root, kind)
@@ -108,6 +109,8 @@ def _copy(root: Path, kind: Kind, stage: Path, advance: Advance) -> None:
             shutil.rmtree(copy)
     if streams is not None:
         _keep_lasting_streams(stage, streams, _catalog.read(root))
+    if kind in ("bus", "streams"):
+        copy_file(stage / marker, second_copy(stage / marker))
     if kind == "tasks" and (root / _RESULTS).exists():
         databases.copy(root / _RESULTS, place(root / _RESULTS))
         _drop_later_results(stage)
@@ -133,27 +136,13 @@ def _drop_later_results(stage: Path) -> None:
             return
         ends = {}
         for path in queue_directories(stage, "tasks"):
-            with _on_any_file_system(), stowq.Queue(path, create=False) as queue:
+            with stowq.Queue(path, create=False) as queue:
                 ends[path.name] = queue._locate("latest")
             (path / RESERVE).unlink(missing_ok=True)
         for (name,) in results.execute("SELECT DISTINCT queue FROM results").fetchall():
             results.execute(
                 "DELETE FROM results WHERE queue = ? AND position >= ?", (name, ends.get(name, 0))
             )
-
-
-@contextmanager
-def _on_any_file_system() -> Iterator[None]:
-    """A backup may well go to another machine's disk, and no other process has the copy open."""
-    given = os.environ.get(_TRUST)
-    os.environ[_TRUST] = "1"
-    try:
-        yield
-    finally:
-        if given is None:
-            del os.environ[_TRUST]
-        else:
-            os.environ[_TRUST] = given
 
 
 def _synced_sizes(stage: Path) -> list[int]:

@@ -75,7 +75,8 @@ def salvage(path: Path, aside: Path) -> dict[str, int]:
     its owner makes a new one.
     """
     originals = [each for end in ("", *SIDE_FILES) if (each := Path(f"{path}{end}")).exists()]
-    make_subfolder(aside)
+    if not aside.exists():
+        make_subfolder(aside)
     for original in originals:
         copy_file(original, aside / original.name)
     fresh = path.with_suffix(".salvaged")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -10,17 +11,20 @@ from pathlib import Path
 from typing import Any
 
 from stowq import _native
-from stowq._disk import check_file_system, make_subfolder
+from stowq._disk import check_file_system, make_subfolder, replace_durably
 from stowq._errors import Corrupt, DiskFull, Error
 from stowq._operations import databases
 from stowq._operations.kinds import (
     ASIDE,
     MARKERS,
     Kind,
+    copy_file,
     local_root,
     loose_files,
     make_like,
+    on_any_file_system,
     queue_directories,
+    second_copy,
 )
 from stowq._operations.progress import Advance, in_turn
 from stowq._operations.settings import Listing
@@ -73,8 +77,9 @@ class Repair:
     kept_aside: list[str] = field(default_factory=list)
 
 
+@on_any_file_system()
 def verify(location: str, advance: Advance) -> Verdict:
-    """Read everything, and change nothing."""
+    """Read everything, and change nothing. It takes no lock, so a backup is read where it is."""
     root, kind = local_root(location, "verify")
     survey = _Survey(root, kind)
     verdict, findings = Verdict(kind), {}
@@ -108,14 +113,38 @@ def repair(location: str, aside: Path | None, done: Repair, advance: Advance) ->
         raise ValueError(f"{aside} is not empty: name a new directory for the damaged originals")
     check_file_system(root)
     survey = _Survey(root, kind)
-    with _made_for_now(aside, root):
+    with on_any_file_system(), _made_for_now(aside, root, survey.queues):
+        if survey.unreadable and _restore_settings(root / MARKERS[kind], aside, done):
+            done.damage += survey.mismatches
+            survey = _Survey(root, kind)
         _repair(root, kind, survey, aside, done, advance)
 
 
+def _restore_settings(settings: Path, aside: Path, done: Repair) -> bool:
+    """Put their second copy in their place. False if that is no better."""
+    try:
+        json.loads(text := second_copy(settings).read_bytes())
+    except (FileNotFoundError, ValueError):
+        return False
+    if settings.exists():
+        if settings.read_bytes() == text:
+            return False
+        if not aside.exists():
+            make_subfolder(aside)
+        copy_file(settings, aside / settings.name)
+        done.aside = aside
+        done.kept_aside.append(settings.name)
+    replace_durably(settings, text, draft=settings.with_name(f"{settings.name}.new"))
+    done.notes.append(f"{settings.name}: restored from its second copy.")
+    return True
+
+
 @contextmanager
-def _made_for_now(aside: Path, root: Path) -> Iterator[None]:
-    """`aside`, as private as `root`. The folders that were made for it go if they stay empty."""
+def _made_for_now(aside: Path, root: Path, queues: Sequence[Path]) -> Iterator[None]:
+    """`aside` with a folder for each of `queues`, for the users of `root`. Those left empty go."""
     missing = [folder for folder in (aside, *aside.parents) if not folder.exists()]
+    places = [queue.relative_to(root) for queue in queues]
+    within = {aside / each for place in places for each in (place, *place.parents)} - {aside}
     try:
         # A full disk must not keep a repair from finding that there is nothing to do.
         with suppress(DiskFull):
@@ -123,10 +152,12 @@ def _made_for_now(aside: Path, root: Path) -> Iterator[None]:
                 make_subfolder(aside)
             else:
                 make_like(aside, root)
+            for folder in sorted(within):
+                make_subfolder(folder, durable=False)
         yield
     finally:
-        with suppress(OSError):
-            for folder in missing:
+        for folder in (*sorted(within, reverse=True), *missing):
+            with suppress(OSError):
                 folder.rmdir()
 
 
@@ -188,6 +219,10 @@ class _Survey:
             for each in listing.promised
             if each not in present
         ]
+
+    @property
+    def unreadable(self) -> bool:
+        return self._listing is None
 
     def deleted_since(self) -> set[Path]:
         return self._listing.deleted_since() if self._listing else set()

@@ -6,7 +6,7 @@ import os
 import shutil
 import stat
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -33,6 +33,7 @@ _HOMES: dict[Kind, tuple[str, int]] = {
     "streams": ("streams", 1),
 }
 _TRANSIENT = "run"
+_TRUST = "STOWQ_TRUST_FILESYSTEM"
 _SECTIONS = "items-*.sec"
 
 
@@ -108,6 +109,11 @@ def loose_files(root: Path, kind: Kind) -> Iterator[Path]:
                     folders.append(path)
 
 
+def second_copy(settings: Path) -> Path:
+    """Where a bus or streams keep their settings again."""
+    return settings.with_name(f"{settings.name}.copy")
+
+
 def make_like(folder: Path, root: Path) -> None:
     """Make `folder`, or take an empty one, for copies of `root`'s files: open to the same users."""
     with disk_errors(folder):
@@ -123,6 +129,20 @@ def make_like(folder: Path, root: Path) -> None:
         shutil.copystat(root, folder)  # With its access control list.
     else:
         folder.chmod(stat.S_IMODE(wanted.st_mode) & ~(stat.S_IRWXG | stat.S_ISGID))
+
+
+@contextmanager
+def on_any_file_system() -> Iterator[None]:
+    """For copies, which may well be on another machine's disk, and which nobody else has open."""
+    given = os.environ.get(_TRUST)
+    os.environ[_TRUST] = "1"
+    try:
+        yield
+    finally:
+        if given is None:
+            del os.environ[_TRUST]
+        else:
+            os.environ[_TRUST] = given
 
 
 def copy_file(path: Path, destination: Path) -> None:

@@ -34,6 +34,8 @@ T = TypeVar("T")
 
 FORMAT = 1
 _MARKER = "streams.json"
+# For `stowq repair`. It may be missing, but is never out of date.
+_COPY = f"{_MARKER}.copy"
 _REVISION_BYTES = 8
 _SPARE_BYTES = 4096
 # The reserve has this much, and room for the settings several times over.
@@ -84,7 +86,7 @@ def read(root: Path) -> Contents:
             if not re.fullmatch(STREAM_ID, name):
                 raise ValueError(f"{name!r} is no stream id")
     except (msgspec.MsgspecError, ValueError) as error:
-        raise Corrupt(f"{path} is damaged ({error}): mend it, or restore a backup") from None
+        raise Corrupt(f"{path} is damaged ({error}): mend it, or run `stowq repair`") from None
     return contents
 
 
@@ -110,7 +112,9 @@ class Catalog:
             self.revision = self._with_room(self._map_revision)
             """One word that all processes share. It differs once the settings may have changed."""
             read(self.root)
+            self._keep_copy(self._marker.read_bytes())
             share(self._marker)
+            share(self.root / _COPY)
             share(self.root / "streams")
 
     def _map_revision(self) -> memoryview:
@@ -126,6 +130,15 @@ class Catalog:
         with open_for_update(self.run / "revision") as file:
             file.write(((self.revision[0] + 1) % 2**64).to_bytes(_REVISION_BYTES, sys.byteorder))
 
+    def _keep_copy(self, text: bytes) -> None:
+        copy = self.root / _COPY
+        with suppress(FileNotFoundError):
+            if copy.read_bytes() == text:
+                return
+            copy.unlink()
+        with suppress(DiskFull):
+            replace_durably(copy, text, draft=self.run / "copy-draft")
+
     def _with_room(self, step: Callable[[], T]) -> T:
         return self._reserve.run(step, self._reserve_bytes())
 
@@ -140,8 +153,9 @@ class Catalog:
         make_subfolder(self.root / "streams")
         if any((self.root / "streams").iterdir()):
             raise Corrupt(
-                f"{self.root} has streams but no {_MARKER}: restore it from a backup, or write "
-                f'{{"format": {FORMAT}}} to it and create the streams again to keep their messages'
+                f"{self.root} has streams but no {_MARKER}: run `stowq repair`, restore it from a "
+                f'backup, or write {{"format": {FORMAT}}} to it and create the streams again to '
+                "keep their messages"
             )
         replace_durably(self._marker, encoded(Contents(FORMAT)), draft=self.run / "draft")
 
@@ -181,6 +195,7 @@ class Catalog:
 
         def write() -> None:
             self._raise_revision()
+            (self.root / _COPY).unlink(missing_ok=True)
             replace_durably(self._marker, text, draft=draft)
 
         self._with_room(write)
@@ -188,3 +203,4 @@ class Catalog:
         # can take the reserve's as soon as that is spent.
         with suppress(DiskFull, OSError), open_for_update(draft) as spare:
             spare.write(bytes(len(text) + _SPARE_BYTES))
+        self._keep_copy(text)
