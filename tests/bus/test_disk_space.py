@@ -99,6 +99,17 @@ def test_the_copy_of_the_settings_follows_them_and_is_made_if_it_is_missing(tmp_
     assert copy.read_bytes() == marker.read_bytes()
 
 
+@pytest.mark.parametrize("wrong", ['"partitions": 2.0', '"partitons": 2', '"retention": 2'])
+def test_senseless_settings_are_damage_and_do_not_replace_their_copy(tmp_path, wrong):
+    with stowq.Bus(tmp_path) as bus:
+        bus.topic("t", partitions=2)
+    sound = (tmp_path / "bus.json").read_text()
+    (tmp_path / "bus.json").write_text(sound.replace('"partitions": 2', wrong))
+    with pytest.raises(stowq.Corrupt, match=r"bus\.json.*stowq repair"):
+        stowq.Bus(tmp_path)
+    assert (tmp_path / "bus.json.copy").read_text() == sound
+
+
 def work_with_no_byte_free(point):
     """In a child, since a full copy-on-write disk can kill a process."""
     point = Path(point)

@@ -31,9 +31,11 @@ from stowq._errors import Corrupt, DiskFull, NotFound, Unsupported
 from stowq._native import Retry
 from stowq._options import to_stored
 from stowq._queue import Queue, _directory, _submit
+from stowq._units import whole_number
 from stowq.bus._files import Spare, lock_file, locked
 from stowq.bus._limits import settings_of
 from stowq.bus._seats import Seat
+from stowq.bus._settings import from_stored
 from stowq.bus._watcher import Watcher
 
 if TYPE_CHECKING:
@@ -57,6 +59,7 @@ class Directory:
         self._marker = os.path.join(self.path, MARKER)
         self._copy, self._draft = Path(self.path, COPY), Path(f"{self._marker}.new")
         self._lock_file = os.path.join(self.path, "run", "settings.lock")
+        self._checked: dict[str, Settings] = {}
         self._watcher = Watcher()
         self._spare = Spare(self.path)
         check_file_system(self.path)
@@ -98,8 +101,8 @@ class Directory:
 
     def _damaged(self, fault: str) -> Corrupt:
         error = Corrupt(
-            f"{self._marker!r}, which holds the topics' settings, {fault}: restore it from a "
-            "backup. The events are kept apart from it, under topics/"
+            f"{self._marker!r}, which holds the topics' settings, {fault}: run `stowq repair`, "
+            "or restore it from a backup. The events are kept apart from it, under topics/"
         )
         error.file = self._marker
         return error
@@ -126,10 +129,15 @@ class Directory:
                     f"the bus at {self.path!r} has format version {stored['format']}, and this "
                     f"stowq reads up to {FORMAT}: upgrade stowq"
                 )
-            return dict(stored["topics"])
+            topics = dict(stored["topics"])
+            for name, settings in topics.items():
+                if settings != self._checked.get(name):
+                    whole_number("partitions", from_stored(settings).partitions)
+            self._checked = topics
+            return topics.copy()
         except FileNotFoundError:
             raise self._damaged("is missing") from None
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise self._damaged(f"cannot be read ({error})") from None
 
     def update_topic(self, topic: str, change: Callable[[Settings | None], Settings]) -> Settings:
