@@ -364,6 +364,29 @@ class _QueueReader(_QueueCursor[T]):
 class _QueueWorker(_QueueCursor[T]):
     _awaits_retry = False
 
+    def __init__(self, partition: QueuePartition[T], reader: Reader[T], wake: Wake) -> None:
+        super().__init__(partition, reader, wake)
+        # A server tells of a death only with the delivery, which is too late.
+        self._may_have_suspect = self._local is not None
+        try:
+            self.has_suspect()  # Here no lock is held, and no event loop waits.
+        except BaseException:
+            self.close()
+            raise
+
+    def has_suspect(self) -> bool:
+        # A death gives the partition a new owner, so none turns up later.
+        if self._may_have_suspect and self._local:
+            queue, group = self._partition.queue, self._reader.group
+            first = queue._pending("ready", 0, 1, group)
+            progress = queue._progress(first[0].position, group) if first else None
+            failures = progress.failures if progress else []
+            deaths = sum(f.traceback is None and f.error.startswith("its holder") for f in failures)
+            self._may_have_suspect = deaths >= 2
+            if self._may_have_suspect:
+                self._local._peek(1)  # The queue's own five seconds start at a look.
+        return self._may_have_suspect
+
     def claim(self) -> tuple[Event[T], Message[T]] | None:
         if (batch := self._poll(1)) is None:
             return None

@@ -172,6 +172,9 @@ class RingWorker(_RingCursor[T]):
             claim.entry, claim.attempt = entry, entry.attempts
             return entry.event, claim
 
+    def has_suspect(self) -> bool:
+        return False  # A death ends the bus too.
+
     def retry_wait(self) -> float | None:
         with self._ring.lock:
             self._ring.catch_up(self._ledger)

@@ -22,6 +22,7 @@ from stowq.bus._partition import Claim, Partition, Wake, WorkCursor, handler_con
 if TYPE_CHECKING:
     from stowq._native import Retry
     from stowq._seam.queue import Place
+    from stowq.bus._suspects import SuspectsTurn
     from stowq.bus._topic import Topic
 
 T = TypeVar("T")
@@ -31,6 +32,7 @@ log = logging.getLogger("stowq.bus")
 
 # After a failed read; and at most between looks at a retry, which an operator may cancel.
 _PAUSE = 1.0
+_ASK_FOR_TURN = 0.05
 
 
 class Subscription(NamedTuple):
@@ -74,8 +76,9 @@ class Delivery(EventOf[T]):
 class Subscriber:
     """`member.lock` guards its state."""
 
-    def __init__(self, subscription: Subscription) -> None:
+    def __init__(self, subscription: Subscription, turn: SuspectsTurn) -> None:
         self.subscription = subscription
+        self._turn = turn
         self.topic = topic = subscription.topic
         ordering = topic.options.ordering
         self._by_key = ordering == "key" and topic._partitions[0].orders_keys
@@ -156,7 +159,7 @@ class Subscriber:
         while ready:
             lane = ready[0]
             try:
-                claimed = lane.cursor.claim() if self._may_claim(lane) else None
+                claimed = self._claim_from(lane) if self._may_claim(lane) else None
             except Exception as error:
                 if not isinstance(error, Closed):
                     log.exception("%s could not read partition %d", self, lane.index)
@@ -177,6 +180,20 @@ class Subscriber:
                 return delivery
             self._keys_in_hand[key] = delivery
         return None
+
+    def _claim_from(self, lane: WorkLane) -> tuple[Event[Any], Claim] | None:
+        if not lane.cursor.has_suspect():
+            return lane.cursor.claim()
+        if not self._turn.take(lane):
+            self._wake_later(lane, _ASK_FOR_TURN)
+            return None
+        claimed = None
+        try:
+            claimed = lane.cursor.claim()
+        finally:
+            if claimed is None and not lane.in_hand:
+                self._turn.give_up(lane)
+        return claimed
 
     def _may_claim(self, lane: WorkLane) -> bool:
         if not lane.open or (self._relieved is not None and lane.index not in self._relieved):
@@ -229,6 +246,7 @@ class Subscriber:
         with member.lock:
             lane.in_hand -= 1
             self.in_hand -= 1
+            self._turn.give_up(lane)
             lane.may_be_retrying |= error is not None
             if self._by_key and delivery.key is not None:
                 key = lane.index, delivery.key

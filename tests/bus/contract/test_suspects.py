@@ -1,0 +1,86 @@
+"""Events that were held at two deaths are tried alone, which must not stall the rest."""
+
+import os
+import signal
+import threading
+import time
+
+import pytest
+
+import stowq
+from rig.waiting import DEADLINE
+
+# The promise is five seconds. The rest is for a busy machine, and is less than a second wait.
+HELD_UP_AT_MOST = 8.5
+
+
+def commit_in_batches(topic, done, when_called):
+    pending = []
+
+    @topic.subscribe("warehouse", auto_commit=False)
+    def load(event):
+        pending.append(event)
+        when_called(len(pending))
+        if len(pending) == 10:
+            for each in pending:
+                each.commit()
+            done.extend(each.value for each in pending)
+            pending.clear()
+
+
+def be_killed_from_outside(location):
+    bus = stowq.Bus(location)
+    commit_in_batches(bus.topic("t"), [], lambda count: count == 9 and print("holding"))
+    with bus.running():
+        input()
+
+
+def test_after_two_kills_a_subscriber_that_commits_in_batches_goes_on(
+    backend, location, reopen, children, caplog
+):
+    topic, done, billed, times = (bus := reopen()).topic("t", partitions=3), [], [], []
+    topic.publish_many(range(9), atomic=False)
+    for _ in range(2):
+        child = children.python(be_killed_from_outside, location)
+        child.expect("holding")
+        child.kill()
+    topic.publish_many(range(9, 30), atomic=False)
+    commit_in_batches(topic, done, lambda count: times.append(time.monotonic()))
+
+    @topic.subscribe("billing")
+    def bill(event):
+        billed.append((event.value, time.monotonic()))
+
+    with bus.running():
+        assert bus.wait_idle(DEADLINE)
+    assert sorted(done) == sorted(value for value, _ in billed) == list(range(30))
+    assert max(times[-1], billed[-1][1]) - times[0] < HELD_UP_AT_MOST
+    assert ("five seconds" in caplog.text) == (backend == "directory")  # Only that isolates.
+
+
+def die_of_one(location):
+    """The innocent event is in hand at each death, unless it is kept away."""
+    bus, both = stowq.Bus(location), threading.Barrier(2)
+
+    @bus.topic("t").subscribe("g", concurrency=2, retry=stowq.Retry(delays=[0.001] * 2))
+    def handle(event):
+        try:
+            both.wait(timeout=0.5 if event.attempt > 2 else DEADLINE)
+        except threading.BrokenBarrierError:
+            if event.value == "innocent":
+                return
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    with bus.running():
+        assert bus.wait_idle(DEADLINE)
+
+
+@pytest.mark.parametrize("partition", [0, 1], ids=["same partition", "another partition"])
+def test_an_event_that_kills_its_subscriber_becomes_a_dead_letter_alone(
+    location, reopen, children, partition
+):
+    topic = reopen().topic("t", partitions=2, ordering="none")
+    topic.publish("poison", partition=0)
+    topic.publish("innocent", partition=partition)
+    assert [children.python(die_of_one, location).wait() for _ in range(4)] == [-9] * 3 + [0]
+    assert [dead.value for dead in topic.dead_letters("g")] == ["poison"]
