@@ -94,11 +94,13 @@ class QueuePartition(Generic[T]):
         floor = self._first_within(stored.get("_keep_items"), old["max_age"])
         is_stored = floor > queue._locate("earliest")
         self._storage.set_limits(queue, limits | {"_floor": floor} if is_stored else limits)
-        room = limits["max_items"] if limits["overflow"] == "drop_oldest" else None
-        if room is not None and (old["max_items"], old["overflow"]) != (room, "drop_oldest"):
+        count = limits["_keep_items"]
+        before = old["max_items"] if old["overflow"] == "drop_oldest" else None
+        before = before or stored.get("_keep_items")
+        if count is not None and (before is None or count < before):
             for group in queue.groups:
                 with suppress(NotFound):
-                    self.advance(group, room)
+                    self.advance(group, count)
 
     def close(self) -> None:
         self.queue.close()
@@ -168,10 +170,10 @@ class QueuePartition(Generic[T]):
     def advance(self, group: str, keep: int) -> int:
         return self._storage.drop_before(self.queue, group, self.queue._locate_last(keep))
 
-    def drop_passed(self, group: str, end: int) -> None:
-        """Drop what a consumer has given back below `end`, if a limit passed it meanwhile."""
-        if self._options._drops_oldest or self._options._max_age is not None:
-            self._storage.drop_before(self.queue, group, min(end, self._locate("earliest")))
+    def drop_passed(self, group: str, first: int, end: int) -> None:
+        """Drop what a consumer has given back in that span, if a limit passed it meanwhile."""
+        if first < (head := self._locate("earliest")):
+            self._storage.drop_before(self.queue, group, min(end, head))
 
     def is_held(self, group: str) -> bool:
         return self.queue.stats(group).in_flight > 0
@@ -357,8 +359,9 @@ class _QueueReader(_QueueCursor[T]):
         super().close()
         if held := self._held:
             self._held = []
+            first, end = min(run.start for run in held), max(run.stop for run in held)
             with suppress(Error):  # Then they come again, which loses nothing.
-                self._partition.drop_passed(self._reader.group, max(run.stop for run in held))
+                self._partition.drop_passed(self._reader.group, first, end)
 
 
 class _QueueWorker(_QueueCursor[T]):

@@ -80,7 +80,7 @@ class Ring(Slots[T]):
             self._room = min(self.capacity, count or self.capacity)
             # A smaller capacity must not lose events that still hold room.
             kept = 0 if self.overwrites else self.tail - self._lowest_committed()
-            self._resize(max(self._room, kept))
+            self._resize(max(self._room, min(kept, count or kept)))
             for ledger in self._ledgers.values():
                 self.catch_up(ledger)
                 ledger.trim_dead(self.max_dead)

@@ -115,7 +115,8 @@ class RingPartition(Ring[T]):
     def lag(self, group: str) -> int:
         with self.lock:
             ledger = self._ledger(group)
-            return self.tail - ledger.committed + len(ledger.aside)
+            passed = sum(map(len, ledger.overtaken))
+            return self.tail - ledger.committed + len(ledger.aside) + passed
 
     def losses(self, group: str) -> tuple[int, int]:
         with self.lock:

@@ -63,14 +63,29 @@ def test_a_new_limit_applies_to_a_backlog_at_once(bus, limit):
     assert (receive_values(consumer, 3), consumer.missed) == ([3, 4, 5], 3)
 
 
+def test_a_count_above_the_capacity_still_cuts_a_backlog(bus):
+    topic = bus.topic("t")
+    consumer = topic.consumer("g")
+    publish(topic, range(6))
+    topic.configure(retention=Retention(count=3), capacity=2)
+    assert kept(topic) == receive_values(consumer, 3) == [3, 4, 5]
+    assert consumer.missed == 3
+
+
 @NEWEST_THREE
-def test_an_event_that_was_passed_while_in_hand_is_counted_if_it_is_given_back(bus, limit):
+@pytest.mark.parametrize("is_lifted", [False, True])
+def test_an_event_that_was_passed_while_in_hand_is_counted_if_it_is_given_back(
+    bus, limit, is_lifted
+):
     topic = bus.topic("t", **limit)
     with topic.consumer("g", auto_commit=False) as consumer:
         publish(topic, "ab")
         first, _ = receive(consumer), receive(consumer)
         publish(topic, "cde")
         consumer.commit(first)
+        assert topic.stats().lag == {"g": 4}
+        if is_lifted:
+            topic.configure(**dict.fromkeys(limit))
     consumer = topic.consumer("g")
     assert (receive_values(consumer, 3), consumer.missed) == (list("cde"), 1)
     assert_nothing_comes(consumer)
