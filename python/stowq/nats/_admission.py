@@ -124,7 +124,8 @@ class _Sorting:
         if was_held:
             delivery.silences += 1
             delivery.fail(_SILENCE)
-            if self._retry.wait_after(delivery.attempt) is None:
+            shared = delivery.entry.note and delivery.entry.note.shared
+            if not shared and self._retry.wait_after(delivery.attempt) is None:
                 return self._put_aside(self._spent, delivery)
         elif max(due, delivery.time) < self._too_old:
             return self._put_aside(self._expired, delivery)

@@ -23,7 +23,7 @@ _NO_ENTRY = Entry()
 class Delivery:
     __slots__ = (
         "attempt", "body", "entry", "failures", "fate", "headers", "kept_until", "lease_end",
-        "ledger", "position", "reply", "seq", "silences", "since", "time",
+        "ledger", "position", "reply", "seq", "shared", "silences", "since", "time",
     )  # fmt: skip
 
     def __init__(
@@ -38,6 +38,7 @@ class Delivery:
         self.entry = _NO_ENTRY
         self.attempt = 1
         self.silences = 0
+        self.shared = False
         self.failures: tuple[Failed, ...] = ()
         self.fate: Fate = "held"
         self.kept_until = 0.0
@@ -63,6 +64,7 @@ class Delivery:
             self.reply if state == "waiting" else "",
             copy,
             0 if copy is None else len(self.body),
+            self.shared and state == "held",
         )
         detail = Detail(self.failures, None if copy is None else self.headers)
         return Change(self.position, self.entry.revision, note, detail)

@@ -47,6 +47,7 @@ class Holds:
         self._keeper: asyncio.Task[None] | None = None
         self._urgent = False
         self._nudge = Signal()
+        self._noting = asyncio.Lock()
         self._settling: set[asyncio.Future[None]] = set()
 
     def add(self, deliveries: Sequence[Delivery]) -> None:
@@ -112,6 +113,15 @@ class Holds:
 
         await self._settle(deliveries, strict, "settled", act)
 
+    async def note_shared(self, ledger: Ledger, suspects: Sequence[Delivery]) -> None:
+        async with self._noting:
+            unnoted = [
+                d for d in suspects if d.ledger is ledger and self.is_held(d) and not d.shared
+            ]
+            for delivery in unnoted:
+                delivery.shared = True
+            await _deliveries.record(ledger, [(each, "held", 0) for each in unnoted])
+
     async def extend(self, delivery: Delivery, lease: float) -> None:
         if not self.is_held(delivery):
             raise self._lost(delivery)
@@ -162,6 +172,8 @@ class Holds:
         finished = asyncio.get_running_loop().create_future()
         self._settling.add(finished)
         try:
+            async with self._noting:  # a note on its way changes the revision to write over
+                pass
             for ledger, held in ours.items():
                 await act(ledger, held)
                 lost = lost or next((each for each in held if each.fate == "lost"), None)

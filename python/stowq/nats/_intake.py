@@ -17,6 +17,7 @@ from stowq.nats._doorbell import Doorbell
 from stowq.nats._errors import Unreachable
 from stowq.nats._groups import Groups
 from stowq.nats._holds import Holds
+from stowq.nats._isolation import Isolation
 from stowq.nats._ledger import Ledger, now
 from stowq.nats._link import log
 from stowq.nats._loop import spawn
@@ -34,7 +35,6 @@ _RUNG_GRACE = 0.25
 _BUSY_PAUSE = 0.005
 _TROUBLE_PAUSE = 0.25
 _SUSPECT_DELAY = 250_000
-_SUSPECT_SILENCES = 2
 
 
 class Intake:
@@ -49,7 +49,10 @@ class Intake:
         self._ledger = ledger
         self._retry = retry
         self._ordered = ordered
-        self._isolates = lease is None and not ordered
+        place = f"the group {ledger.name!r} of {self._site.address}"
+        self._isolation = Isolation(place, enabled=lease is None and not ordered)
+        self._suspect_due = 0.0
+        self._asked_in_vain = False
         self._inbox = Inbox(self._site.stream)
         self._stir = self._inbox.changed
         self._stirred = False
@@ -151,6 +154,7 @@ class Intake:
     async def _step(self) -> None:
         self._stirred = False
         askers = list(self._wants)
+        await self._limit_isolation()
         await self._admit()
         if self._wants or self._armed:
             if self._ledger.group is None or self._ledger.group.paused:
@@ -224,11 +228,15 @@ class Intake:
         self._passed_over = 0 if deliveries else self._passed_over + len(arrived)
         if ledger.group and ledger.group.paused:
             return await self.holds.release(deliveries, False)
+        if any(map(self._isolation.is_suspect, deliveries)):
+            self._isolation.note_suspect()
+            if self._isolation.is_over:
+                await self._share_suspects()
         self._hand += deliveries
         self._hand_until = monotonic() + (_RUNG_GRACE if self.doorbell else _GRACE)
         if deliveries:
             self._reached = max(self._reached, deliveries[-1].seq)
-            self._wary = self._is_suspect(deliveries[-1])
+            self._wary = self._isolation.applies_to(deliveries[-1])
             self.holds.gave_back |= self._ordered and deliveries[-1].entry.note is not None
             self._warn_of_keys(deliveries[0])
 
@@ -248,7 +256,7 @@ class Intake:
             want = self._wants[0]
             if not holds.is_held(delivery := hand[0]) or delivery.ledger.group is None:
                 hand.popleft()
-            elif delivery.silences and self._is_suspect(delivery):
+            elif delivery.silences and self._isolation.applies_to(delivery):
                 self._serve_alone(want)
             elif want.accept(delivery):
                 hand.popleft()
@@ -258,8 +266,30 @@ class Intake:
             self._armed = False
             self.doorbell.ring()
 
-    def _is_suspect(self, delivery: Delivery) -> bool:
-        return self._isolates and delivery.silences >= _SUSPECT_SILENCES
+    def _time_isolation(self) -> None:
+        """A caller waits while a suspect is out alone, or is put off for what the caller holds."""
+        alone = self._alone
+        blocked = alone is not None and alone.since > 0 and self.holds.is_held(alone)
+        if self._suspect_due and (alone or monotonic() > self._suspect_due + _LONGEST_PULL):
+            self._suspect_due = 0
+        asked = bool(self._wants) or self._armed or self._asked_in_vain
+        self._asked_in_vain &= blocked
+        self._isolation.note_waiting((blocked and asked) or self._suspect_due > 0)
+
+    async def _limit_isolation(self) -> None:
+        was_over = self._isolation.is_over
+        self._time_isolation()
+        if self._isolation.is_over and (self._alone or not was_over):
+            await self._share_suspects()
+            if self._alone and not self._alone.since:
+                self._hand.appendleft(self._alone)
+            self._alone, self._wary = None, False
+            self.holds.settled.no_longer(self._stir)
+
+    async def _share_suspects(self) -> None:
+        suspects = list(filter(self._isolation.is_suspect, self.holds.held.values()))
+        if len(suspects) > 1:
+            await self.holds.note_shared(self._ledger, suspects)
 
     def _serve_alone(self, want: Want) -> None:
         """A message that may kill its holder is handed out only with nothing else at stake."""
@@ -268,6 +298,7 @@ class Intake:
         suspect = self._hand.popleft()
         if any(each.since and self.holds.is_held(each) for each in self.holds.held.values()):
             self._release_soon([suspect], now() + _SUSPECT_DELAY)
+            self._suspect_due = monotonic()
         else:
             self._alone = suspect
             self.holds.settled.also(self._stir)
@@ -308,6 +339,7 @@ class Intake:
             if not want.got:
                 return
         self._wants.remove(want)
+        self._asked_in_vain = self._alone is not None and not want.got
         self.holds.hand_out(want.got)
         if self.doorbell:
             self._armed = not want.got
@@ -343,6 +375,10 @@ class Intake:
             self._pulled_at = moment
         if self._hand and not self._ordered:
             until = min(until, self._hand_until)
+        self._time_isolation()
+        until = min(
+            until, moment if self._alone and self._isolation.is_over else self._isolation.ends_at
+        )
         if self._wants or self._armed:
             until = min(until, self._waiting.expires + 1 if self._waiting else moment + 1)
         if (

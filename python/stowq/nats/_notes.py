@@ -50,6 +50,8 @@ class Note(msgspec.Struct, frozen=True, omit_defaults=True):
     copy: int | None = None
     """Names the copy of its body in the bucket, which a dead letter has so as to pin no others."""
     size: int = 0
+    shared: bool = False
+    """It is held beside another suspect, so its holder's death would not show it to be poison."""
 
 
 class Failed(NamedTuple):
