@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import socket
+import subprocess
 import tempfile
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -22,16 +24,17 @@ _names = (f"t{number}" for number in count())
 
 
 class Server:
-    """`settings` are lines of nats-server's configuration file."""
+    """`settings` are lines of nats-server's configuration, and `limits` of its JetStream part."""
 
-    def __init__(self, children, folder, settings="", *, jetstream=True):
+    def __init__(self, children, folder, settings="", *, jetstream=True, limits=""):
         needs.module("nats")
         self.port = free_port()
         self.name = f"n{self.port}"
         self.url = f"nats://127.0.0.1:{self.port}"
+        self.store = Path(folder, self.name)
         self._children = children
         self._file = Path(folder, f"{self.name}.conf")
-        storage = f'jetstream {{ store_dir: "{folder}/{self.name}" }}' if jetstream else ""
+        storage = f'jetstream {{ store_dir: "{self.store}"\n{limits} }}' if jetstream else ""
         self._base = f'listen: "127.0.0.1:{self.port}"\nserver_name: {self.name}\n{storage}\n'
         self.configure(settings)
 
@@ -131,6 +134,14 @@ def slow(*patterns):
     """For a back end's `EXEMPT`: contract tests that pass, but run only in `make nats-full`."""
     wanted = os.environ.get("STOWQ_SLOW")
     return {} if wanted else dict.fromkeys(patterns, "too many round trips for every run")
+
+
+def require(version):
+    """End the test unless the `nats-server` on PATH is at least `version`, such as (2, 11)."""
+    __tracebackhide__ = True
+    said = subprocess.check_output([needs.program("nats-server"), "--version"], text=True)
+    if tuple(map(int, re.findall(r"\d+", said)[:2])) < version:
+        needs.lacking(f"needs nats-server {'.'.join(map(str, version))} or later")
 
 
 def new_name():

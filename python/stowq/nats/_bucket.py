@@ -12,8 +12,10 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from stowq.nats._link import Headers, Link, Request
-from stowq.nats._stream import NANOSECONDS, WRONG_SEQUENCE, Stored, Stream, code
+from stowq._errors import DiskFull
+from stowq.nats import _server_limits, _wire
+from stowq.nats._link import Check, Headers, Link, Request
+from stowq.nats._stream import NANOSECONDS, WRONG_SEQUENCE, Json, Stored, Stream, code
 
 T = TypeVar("T")
 
@@ -29,6 +31,9 @@ _CLOCK_LIFE = 60
 # A reading that may be off by more is taken again, and the best of a few counts.
 _CLOCK_DOUBT, _CLOCK_READINGS = 0.01, 4
 _MAX_BACKOFF = 0.05
+# An older server may store a value over the last, find the account full, and then delete both.
+_FIRST_TO_CHECK_ROOM = (2, 11)
+_ENTRY_BYTES = 64
 
 
 class Write(NamedTuple):
@@ -44,12 +49,17 @@ def is_live(entry: Stored | None) -> bool:
     return entry is not None and "KV-Operation" not in entry.headers
 
 
+def _is_at_max_msgs(answer: Json) -> bool:
+    return "error" in answer and answer["error"].get("description") == "maximum messages exceeded"
+
+
 class Bucket:
     def __init__(self, link: Link, name: str) -> None:
         self.link = link
         self.stream = Stream(link, f"KV_{name}")
         self.prefix = f"$KV.{name}."
         self.replicas = 0
+        self._checks_room = False
         self._clock: tuple[float, float] | None = None
         self._updating: dict[str, asyncio.Lock] = {}
 
@@ -62,6 +72,9 @@ class Bucket:
             )
         if config:
             self.replicas = config["num_replicas"]
+            if self.link.version < _FIRST_TO_CHECK_ROOM:
+                free = await _server_limits.free_bytes(self.link, self.replicas)
+                self._checks_room = free is not None
         return config is not None
 
     async def read_many(self, keys: Sequence[str]) -> list[Stored | None]:
@@ -86,9 +99,7 @@ class Bucket:
             repeated = True
 
         revisions: list[int | None] = []
-        replies = await self.link.exchange(requests, check=note_repeat)
-        for write, reply in zip(writes, replies, strict=True):
-            answer = json.loads(reply.data)
+        for write, answer in zip(writes, await self._send(requests, note_repeat), strict=True):
             if code(answer) not in (0, WRONG_SEQUENCE):
                 raise self.stream.error(answer)
             revision = None if code(answer) or answer.get("duplicate") else answer["seq"]
@@ -140,6 +151,34 @@ class Bucket:
             if entry := await self.read("clock"):
                 after = monotonic()
                 return (after - before) / 2, entry.time / 1e6 - (before + after) / 2
+
+    async def _send(self, requests: Sequence[Request], check: Check) -> list[Json]:
+        if self._checks_room and requests:
+            await self._check_room(requests)
+        answers = [
+            json.loads(each.data) for each in await self.link.exchange(requests, None, check)
+        ]
+        # A bucket that must have `max_bytes` drops nothing by itself, not for `max_msgs` either.
+        while refused := [at for at, each in enumerate(answers) if _is_at_max_msgs(each)]:
+            most = (await self.stream.call("STREAM.INFO"))["config"]["max_msgs"]
+            if most > 0:
+                await self.stream.call("STREAM.PURGE", {"keep": max(most - len(refused), 0)})
+            again = await self.link.exchange([requests[at] for at in refused], None, check)
+            for at, reply in zip(refused, again, strict=True):
+                answers[at] = json.loads(reply.data)
+        return answers
+
+    async def _check_room(self, requests: Sequence[Request]) -> None:
+        free = await _server_limits.free_bytes(self.link, self.replicas)
+        size = sum(
+            len(subject) + len(body) + _wire.size(headers or {}) + _ENTRY_BYTES
+            for subject, body, headers in requests
+        )
+        if free is not None and size > free:
+            raise DiskFull(
+                f"{self.link.servers}, stream {self.stream.name}: the account's storage is used "
+                "up; give JetStream more room, or settle messages"
+            )
 
     def _request(self, write: Write, writer: str) -> Request:
         headers = write.headers

@@ -40,11 +40,12 @@ _TICK = 0.25
 # Silence is counted in ticks, so that a pause of this process is not blamed on the server.
 _SILENT_TICKS = 6
 _FIRST_RESEND_PAUSE, _RESEND_PAUSE = 0.002, 0.1
+_FIRST_RESENDS = 16
 _WINDOW = 2048
 _WINDOW_BYTES = 8 << 20
-# JetStream's codes for: no leader, a change of leader, offline, and that another write with this id
-# or to this key is on its way.
-_PASSING_CODES = {10008, 10009, 10063, 10118, 10119, 10158, 10164}
+# JetStream's codes for: no leader, a change of leader, offline, that another write with this id or
+# to this key is on its way, and too many requests.
+_PASSING_CODES = {10008, 10009, 10063, 10118, 10119, 10158, 10164, 10167}
 # All that arrives was asked for, and nats-py would drop what is past its limits.
 _UNLIMITED: dict[str, Any] = {"pending_msgs_limit": 0, "pending_bytes_limit": 0}
 
@@ -139,8 +140,9 @@ class Link:
         With no `patience` given, it waits longer for a leader than for a connection.
         """
         replies = await self.ask(requests)
-        since, pause = None, _FIRST_RESEND_PAUSE
-        while waiting := [index for index, reply in enumerate(replies) if not _final(reply)]:
+        since, pause, most = None, _FIRST_RESEND_PAUSE, _FIRST_RESENDS
+        waiting = [index for index, reply in enumerate(replies) if not _final(reply)]
+        while waiting:
             since = since or monotonic()
             usual = _ELECTIONS if self.connected else PATIENCE
             if not self._users:
@@ -151,11 +153,15 @@ class Link:
             pause = min(pause * 2, _RESEND_PAUSE)
             if check and self.connected:
                 await check()
-            again = await self.ask([requests[index] for index in waiting])
-            for index, reply in zip(waiting, again, strict=True):
+            again = await self.ask([requests[index] for index in waiting[:most]])
+            for index, reply in zip(waiting, again, strict=False):
                 replies[index] = reply
-            if any(map(_final, again)):
-                since = None
+            # A server that has too much to do gets little more than it has just taken.
+            refused = [index for index in waiting[:most] if not _final(replies[index])]
+            answered, waiting[:most] = len(again) - len(refused), refused
+            most = max(2 * answered, _FIRST_RESENDS)
+            if answered:
+                since, pause = None, _FIRST_RESEND_PAUSE
         return replies  # type: ignore[return-value]
 
     async def send(self, subject: str, body: bytes = b"", reply: str = "") -> bool:
@@ -318,7 +324,7 @@ def status(reply: Msg) -> str | None:
 
 
 def _final(reply: Msg | None) -> bool:
-    if reply is None or (reply.headers and status(reply) == "503"):
+    if reply is None or (reply.headers and status(reply) in ("429", "503")):
         return False
     if b'"error":{' not in reply.data:
         return True

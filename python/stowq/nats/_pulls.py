@@ -9,6 +9,7 @@ from time import monotonic
 
 from nats.aio.msg import Msg
 
+from stowq.nats import _server_limits
 from stowq.nats._errors import Unreachable
 from stowq.nats._link import PATIENCE, Link, status
 from stowq.nats._loop import Signal
@@ -67,10 +68,11 @@ class Inbox:
     async def pull(self, consumer: str, count: int, wait: float = 0, **limits: int) -> Pull:
         """Ask for up to `count`. The server sends what it has, waiting `wait` for the first."""
         self._count += 1
-        pull = Pull(f"{self._subject}.{self._count}", count, wait)
+        body = {"batch": count, "no_wait": True, "expires": round(wait * NANOSECONDS), **limits}
+        body |= {name: min(body.get(name, 0), n) for name, n in self._stream.pull_limits.items()}
+        pull = Pull(f"{self._subject}.{self._count}", body["batch"], body["expires"] / NANOSECONDS)
         self._pulls = [*(each for each in self._pulls[-3:] if not each.over), pull]
         self._overlapped |= len(self._pulls) > 1
-        body = {"batch": count, "no_wait": True, "expires": round(wait * NANOSECONDS), **limits}
         subject = f"$JS.API.CONSUMER.MSG.NEXT.{self._stream.name}.{consumer}"
         if not await self._link.send(subject, json.dumps(body).encode(), pull.reply):
             pull.status = "503"
@@ -87,6 +89,8 @@ class Inbox:
 
     async def _on_message(self, message: Msg) -> None:
         if not message.reply:
+            description = (message.headers or {}).get("Description", "")
+            self._stream.pull_limits |= _server_limits.pull_limit(description)
             for pull in self._pulls:
                 if pull.reply == message.subject:
                     pull.status = status(message)

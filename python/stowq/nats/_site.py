@@ -12,9 +12,11 @@ from typing import Literal, TypeAlias
 import msgspec
 from nats.aio.msg import Msg
 
-from stowq._errors import NotFound
-from stowq.nats import _wire
+from stowq._errors import NotFound, Unsupported
+from stowq.nats import _batches, _wire
 from stowq.nats._address import Address
+from stowq.nats._errors import ServerError
+from stowq.nats._link import log
 from stowq.nats._loop import Signal
 from stowq.nats._manifest import Limits, Manifest, adopt
 from stowq.nats._places import STREAM_PREFIX, Place
@@ -57,6 +59,7 @@ class Site:
         self._announcements = 0
         self._stand_ins: set[int] = set()
         self._stand_ins_end = 1
+        self._takes_batches: bool | None = None
 
     @classmethod
     async def open(cls, address: Address, options: Mapping[str, int | None], create: bool) -> Site:
@@ -71,9 +74,7 @@ class Site:
             if not config.get("description", "").startswith(_DESCRIPTION):
                 raise ValueError(f"the stream {stream.name} at {address.servers} is not stowq's")
             site = cls(place, stream, config["description"].removeprefix(_DESCRIPTION))
-            await site._adopt(options)
-            if config["duplicate_window"] != site.limits.server_window:
-                await stream.update(duplicate_window=site.limits.server_window)
+            await site._adopt(options, config["duplicate_window"])
             await site.link.listen(site._news, site._on_news)
             return site
         except BaseException:
@@ -124,17 +125,34 @@ class Site:
         return self.manifest
 
     async def configure(self, options: Mapping[str, int | None]) -> None:
-        await self.change(lambda manifest: manifest.set_options(options))
-        await self.stream.update(duplicate_window=self.limits.server_window)
+        fitted = await self._fit_window(options, (await self.refresh()).options)
+        await self.change(lambda manifest: manifest.set_options(fitted))
+
+    async def allow_batches(self) -> bool:
+        """Whether the stream takes atomic batches. It is told to, if the server has them."""
+        if self.link.version < _batches.FIRST_WITH_BATCHES:
+            return False
+        if self._takes_batches is None:
+            try:
+                self._takes_batches = "allow_atomic" in await self.stream.update(allow_atomic=True)
+            except ServerError as error:
+                log.warning("%s gets one message per round trip: %s", self.address, error)
+                self._takes_batches = False
+        return self._takes_batches
 
     async def check_exists(self) -> None:
         [reply] = await self.link.ask([self.stream.request("STREAM.INFO")])
         if reply and b'"err_code":10059' in reply.data:
             raise NotFound(f"the queue at {self.address} has been deleted")
 
+    async def visible_span(self) -> Span:
+        """Without what is gone for readers, and stored only so that its ids are remembered."""
+        floor, span = (await self.refresh()).floor, await self.stream.span()
+        return span._replace(first=min(max(span.first, floor), span.end))
+
     async def locate(self, start: Start) -> int:
         """The first stored position from `start` on, or the next one to be issued."""
-        span = await self.stream.span()
+        span = await self.visible_span()
         kind, value = start
         if kind == "time":
             return await self.stream.first_since(value, span)
@@ -150,11 +168,35 @@ class Site:
         self._stand_ins = {seq for seq in self._stand_ins if seq >= span.first}
         return self._stand_ins
 
-    async def _adopt(self, options: Mapping[str, int | None]) -> None:
+    async def _adopt(self, options: Mapping[str, int | None], window: int) -> None:
         known = (await self.refresh()).options
+        # A window that differs from the stored one is refused below, and must change nothing.
+        if window != Limits(Manifest(options={**options, **known})).server_window:
+            new = {name: value for name, value in options.items() if name not in known}
+            options = {**options, **await self._fit_window(new, known)}
         if any(known.get(name) != value for name, value in options.items()):
             span = await self.stream.span()
             await self.change(lambda manifest: adopt(manifest, options, span.first < span.end))
+
+    async def _fit_window(
+        self, options: Mapping[str, int | None], known: Mapping[str, int | None]
+    ) -> Mapping[str, int | None]:
+        """Set the stream's duplicate window. Only the default gives way to the server's limit."""
+        (manifest := Manifest(options=dict(known))).set_options(options)
+        wanted = Limits(manifest)
+        config = await self.stream.update(duplicate_window=wanted.server_window)
+        if config["duplicate_window"] == wanted.server_window or not wanted.dedup_window:
+            return options
+        longest = config["duplicate_window"] // 1000
+        limit = f"{self.address.servers} remembers ids for at most {longest / 1e6:g} s"
+        if "dedup_window" in manifest.options:
+            await self.stream.update(duplicate_window=self.limits.server_window)
+            raise Unsupported(
+                f"{limit}, not for dedup_window={wanted.dedup_window / 1e6:g}: ask for less, or "
+                "raise duplicate_window in the server's JetStream limits"
+            )
+        log.warning("%s, so that is the dedup_window of %s", limit, self.address)
+        return {**options, "dedup_window": longest}
 
     async def _on_news(self, _: Msg) -> None:
         self._announcements += 1

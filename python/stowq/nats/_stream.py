@@ -9,6 +9,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple, TypeAlias
 
 from stowq._errors import DiskFull, Error, NotFound, TooLarge, Unsupported
+from stowq.nats import _server_limits
 from stowq.nats._errors import ServerError
 from stowq.nats._link import PATIENCE, Headers, Link, Request, log, status
 
@@ -23,6 +24,8 @@ WRONG_SEQUENCE = 10071
 _NO_MESSAGE = 10037
 _NO_STREAM = 10059
 _NAME_IN_USE = 10058
+_INVALID_CONFIG = 10052
+_MAX_BYTES_REQUIRED = 10113
 _NOT_DELETED = (10043, 10057)
 _SWITCHED_OFF = (10039, 10076)
 _TOO_FEW_SERVERS = (10005, 10023, 10074)
@@ -71,6 +74,8 @@ class Stream:
     def __init__(self, link: Link, name: str) -> None:
         self.link = link
         self.name = name
+        self.pull_limits: dict[str, int] = {}
+        """The most that a pull may ask for, by field, as far as the server has said."""
 
     def request(self, verb: str, body: Json | None = None, consumer: str = "") -> Request:
         subject = f"$JS.API.{verb}.{self.name}{consumer and '.'}{consumer}"
@@ -95,6 +100,10 @@ class Stream:
         text = f"{self.link.servers}, stream {self.name}: {answer['error'].get('description')}"
         if code(answer) == _NO_STREAM:
             return NotFound(f"{text}; it has been deleted")
+        if "maximum bytes exceeded" in text:
+            return DiskFull(
+                f"{text}; raise that stream's max_bytes on the server, or settle messages"
+            )
         if code(answer) in _NO_ROOM:
             return DiskFull(f"{text}; give JetStream more room, or settle messages")
         if code(answer) in _TOO_LARGE:
@@ -112,9 +121,11 @@ class Stream:
         """Make the stream, and return its configuration, which is another's if they were first."""
         for count in [replicas] if replicas else _DEFAULT_REPLICAS:
             wanted = {"name": self.name, "storage": "file", "num_replicas": count, **config}
-            answer = await self.call(
-                "STREAM.CREATE", wanted, allow=[_NAME_IN_USE, *_TOO_FEW_SERVERS]
-            )
+            answer = await self._define("STREAM.CREATE", wanted)
+            if code(answer) == _MAX_BYTES_REQUIRED:
+                answer = await self._create_reserved(wanted, count)
+            if code(answer) not in (0, _NAME_IN_USE, *_TOO_FEW_SERVERS):
+                raise self.error(answer)
             if code(answer) not in _TOO_FEW_SERVERS:
                 made: Json = answer.get("config") or (await self.call("STREAM.INFO"))["config"]
                 if not replicas and count < 3 and answer.get("cluster", {}).get("name"):
@@ -131,10 +142,38 @@ class Stream:
             f"{self.link.servers} cannot keep {replicas} replicas: {answer['error']['description']}"
         )
 
-    async def update(self, **changes: object) -> None:
-        config = (await self.call("STREAM.INFO"))["config"]
-        if config | changes != config:
-            await self.call("STREAM.UPDATE", config | changes)
+    async def update(self, **changes: object) -> Json:
+        """The configuration afterwards."""
+        answer = await self.call("STREAM.INFO")
+        if answer["config"] | changes != answer["config"]:
+            fit = "duplicate_window" in changes
+            answer = await self._define("STREAM.UPDATE", answer["config"] | changes, fit=fit)
+        if code(answer):
+            raise self.error(answer)
+        config: Json = answer["config"]
+        return config
+
+    async def _define(self, verb: str, config: Json, *, fit: bool = True) -> Json:
+        """The answer, even an error. `fit` cuts the duplicate window to the server's limit."""
+        [reply] = await self.link.exchange([self.request(verb, config)], PATIENCE)
+        answer: Json = json.loads(reply.data)
+        if fit and code(answer) == _INVALID_CONFIG:
+            longest = _server_limits.longest_window(answer["error"]["description"])
+            if longest and longest < config["duplicate_window"]:
+                return await self._define(verb, config | {"duplicate_window": longest})
+        return answer
+
+    async def _create_reserved(self, config: Json, replicas: int) -> Json:
+        size = await _server_limits.reservation(self.link, replicas)
+        while True:
+            # At its limit a stream must refuse a write, and not delete what it has.
+            limited = config | {"max_bytes": size, "discard": "new"}
+            answer = await self._define("STREAM.CREATE", limited)
+            # An account's limit may be more than its servers have.
+            size //= _server_limits.SHARE
+            lacks_room = code(answer) in (*_NO_ROOM, *_TOO_FEW_SERVERS)
+            if not lacks_room or size < _server_limits.SMALLEST_RESERVATION:
+                return answer
 
     async def span(self) -> Span:
         state = (await self.call("STREAM.INFO"))["state"]

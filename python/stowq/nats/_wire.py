@@ -20,7 +20,11 @@ DUE = "Stowq-Due"
 """Microseconds of Unix time."""
 AGAIN = "Stowq-Again"
 """Marks an empty message that stands for a retried dead letter: "GROUP POSITION REVISION"."""
+TIME = "Stowq-Time"
+"""When a forwarded message was first stored, in microseconds of Unix time."""
 _PACKED = "Stowq-Headers"
+
+MAX_HEADER_BYTES = 65_535
 
 # Quoting never leaves this mark, so it sets our own ids and suffixes apart from users' ids.
 OWN = "!"
@@ -67,8 +71,12 @@ def dedup_id(headers: Headers) -> str | None:
 
 def due(headers: Headers) -> int:
     """0 if it has no delay."""
-    text = headers.get(DUE, "")
-    return int(text) if text.isdecimal() and len(text) <= 18 else 0
+    return _moment(headers.get(DUE, ""))
+
+
+def first_stored(headers: Headers) -> int:
+    """0 unless it was forwarded."""
+    return _moment(headers.get(TIME, ""))
 
 
 def again(headers: Headers) -> tuple[str, int, int] | None:
@@ -80,6 +88,10 @@ def again(headers: Headers) -> tuple[str, int, int] | None:
 def size(headers: Headers) -> int:
     """The bytes that headers of ours take on the wire."""
     return _FRAMING + sum(len(name) + len(value) + 4 for name, value in headers.items())
+
+
+def _moment(text: str) -> int:
+    return int(text) if text.isdecimal() and len(text) <= 18 else 0
 
 
 def _is_plain(name: str, value: str) -> bool:

@@ -10,7 +10,7 @@ from time import monotonic
 import msgspec
 
 from stowq._errors import Closed, Full, TooLarge
-from stowq.nats import _wire
+from stowq.nats import _batches, _wire
 from stowq.nats._groups import Groups
 from stowq.nats._link import Headers, Request, log
 from stowq.nats._outgoing import Outgoing, own_id
@@ -20,9 +20,13 @@ from stowq.nats._upkeep import Upkeep
 
 _EXPECTED = "Nats-Expected-Last-Sequence"
 _NEVER = 2**62
+# From this version on, a lone server looks at conditions before it looks at ids.
+_CONDITIONS_FIRST = (2, 12)
+# No server takes this, and each looks at the id before it says so.
+_NO_SUCH_ROLLUP = {"Nats-Rollup": "none"}
+_ROLLUP_FAILED = 10111
 # What a limit or an alias may add to a message's headers.
 _HEADER_RESERVE = 64
-_MAX_HEADER_BYTES = 65_535
 _LEAST_PATIENCE = 1
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.1
 
@@ -42,6 +46,7 @@ class Writer:
         self._arrivals = asyncio.Lock()
         self._bounded = asyncio.Lock()
         self._has_blocked = False
+        self._batch_size = _batches.LARGEST
         self.closing = False
 
     def check_size(self, message: Outgoing) -> None:
@@ -50,8 +55,8 @@ class Writer:
             limit = f"max_item_bytes is {site.limits.max_item_bytes:,}"
         elif size + headers + _HEADER_RESERVE > site.link.max_payload:
             limit = f"the server's max_payload, headers included, is {site.link.max_payload:,}"
-        elif headers + _HEADER_RESERVE > _MAX_HEADER_BYTES:
-            size, limit = headers, f"JetStream takes headers of up to {_MAX_HEADER_BYTES:,}"
+        elif headers + _HEADER_RESERVE > _wire.MAX_HEADER_BYTES:
+            size, limit = headers, f"JetStream takes headers of up to {_wire.MAX_HEADER_BYTES:,}"
         elif site.limits.max_bytes is not None and self._cost(message) > site.limits.max_bytes:
             limit = f"max_bytes is {site.limits.max_bytes:,}"
         else:
@@ -86,10 +91,61 @@ class Writer:
         if site.limits.bounded:
             await self._store_bounded(messages, timeout, patience)
         else:
-            for run in _runs(messages):
-                await self.send(run, patience)
+            await self.send(messages, patience)
 
-    async def send(
+    async def send(self, messages: Sequence[Outgoing], patience: float | None = None) -> None:
+        """In order, whatever the queue's limits."""
+        if len(messages) < 2 or self._site.link.version < _batches.FIRST_TO_REFUSE:
+            for run in _runs(messages):
+                await self._send(run, patience)
+            return
+        batched = len(messages) >= _batches.SMALLEST and await self._site.allow_batches()
+        for index, message in enumerate(messages):
+            while not message.position:
+                ahead = messages[index : index + self._batch_size] if batched else ()
+                if not await self._send_batch([m for m in ahead if not m.position], patience):
+                    # Alone it is sent until the server takes it, or says what is wrong.
+                    await self._send([message], patience)
+
+    async def _send_batch(self, messages: Sequence[Outgoing], patience: float | None) -> bool:
+        """Whether any of them got its position."""
+        site = self._site
+        requests = [self._request(message, None) for message in messages]
+        count = _batches.fitting(site.link, requests)
+        if count < _batches.SMALLEST:
+            return False
+        outcome = await _batches.send(site.link, requests[:count])
+        if outcome == "repeats":
+            await self._find_repeats(messages[:count], patience)
+            return any(message.position for message in messages)
+        if outcome == "failed":
+            self._batch_size = max(count // 2, _batches.SMALLEST)
+            return False
+        self._batch_size = min(self._batch_size * 2, _batches.LARGEST)
+        for message, position in zip(messages, outcome, strict=False):
+            message.position = position
+        site.link.note_stored(site.id, outcome[-1])
+        return True
+
+    async def _find_repeats(self, messages: Sequence[Outgoing], patience: float | None) -> None:
+        """Give those whose ids the server knows their first positions, and store nothing."""
+        site = self._site
+        if site.link.version < _CONDITIONS_FIRST:
+            for message in messages:
+                await self._send([message], patience, _NEVER)
+            return
+        questions: list[Request] = [
+            (site.now_subject, b"", {_wire.ID: message.headers[_wire.ID]} | _NO_SUCH_ROLLUP)
+            for message in messages
+        ]
+        replies = await site.link.exchange(questions, patience, site.check_exists)
+        for message, reply in zip(messages, replies, strict=True):
+            answer = _decode(reply.data)
+            if answer.error and answer.error.get("err_code") != _ROLLUP_FAILED:
+                raise site.stream.error({"error": answer.error})
+            message.position = 0 if answer.error else answer.seq
+
+    async def _send(
         self, messages: Sequence[Outgoing], patience: float | None = None, after: int | None = None
     ) -> int | None:
         """With `after`, a message is stored only right after it. If not, the last is returned."""
@@ -136,16 +192,19 @@ class Writer:
                     need = (len(messages), sum(costs)) if whole else (1, cost)
                     room = self._rooms.known(*need)
                     if room is None and not asked:
-                        # A repeat needs no room, and the server looks at ids before conditions.
+                        # A repeat needs no room.
                         asked = True
                         room = await self._rooms.count(*need, drop=False)
                         if not room.fits(*need):
-                            await self.send([message], patience, _NEVER)
+                            await self._find_repeats([message], patience)
+                            whole = whole and not message.position
                             continue
                     room = room or await self._rooms.count(*need, drop=True)
                     if room.fits(*need):
                         await self._send_into(room, message, cost, patience)
                         whole, pause = whole and not message.position, _FIRST_PAUSE
+                        # What broke the condition may be this very write, whose answer was lost.
+                        asked = False
                         continue
                 self._refuse_unless_waiting(room.lack(*need), deadline)
                 await self._site.changed.wait(min(pause, deadline - monotonic()))
@@ -154,10 +213,10 @@ class Writer:
     async def _send_into(
         self, room: Room, message: Outgoing, cost: int, patience: float | None
     ) -> None:
-        last = await self.send([message], patience, room.last)
+        last = await self._send([message], patience, room.last)
         if last is not None:
             room.lose_to_others(last)
-            if message.has_own_id:
+            if message.has_own_id and self._site.link.version < _CONDITIONS_FIRST:
                 message.next_alias()
         elif message.position > room.last:
             room.use(message.position, cost)
