@@ -140,9 +140,10 @@ async def bury(ledger: Ledger, deliveries: Sequence[Delivery]) -> None:
     await ledger.enforce_max_dead()
 
 
-async def drop(ledger: Ledger, deliveries: Sequence[Delivery]) -> None:
+async def drop(ledger: Ledger, deliveries: Sequence[Delivery], *, for_room: bool = False) -> None:
     """For a limit. It is counted first, so that no loss is silent."""
-    await ledger.count(dropped=len(deliveries), discarded=len(deliveries))
+    last = max((each.position for each in deliveries if for_room), default=0)
+    await ledger.count(dropped=len(deliveries), discarded=len(deliveries), crowded_out=last)
     await ack(ledger, deliveries)
 
 

@@ -97,6 +97,8 @@ class Handle(Closing):
 
 
 async def _close_abandoned(session: Session) -> None:
+    if session.closed:
+        return
     try:
         await session.close()
     except Error as error:

@@ -169,13 +169,13 @@ async def holdings(groups: Groups, name: str, limit: int) -> list[Holding]:
 
 
 async def count(site: Site, start: int, end: int) -> int:
-    span = await site.stream.span()
+    span = await site.visible_span()
     stored = range(max(start, span.first), min(end, span.end))
     return len(stored) - sum(seq in stored for seq in await site.stand_ins(span))
 
 
 async def locate_last(site: Site, count: int) -> int:
-    span = await site.stream.span()
+    span = await site.visible_span()
     start = span.end - count
     for seq in sorted(await site.stand_ins(span), reverse=True):
         start -= seq >= start

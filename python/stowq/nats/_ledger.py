@@ -41,6 +41,8 @@ class Tally(msgspec.Struct):
     dropped: int = 0
     discarded: int = 0
     """Acks that were no reader's: of what was dead, cancelled, dropped or another group's."""
+    crowded_out: int = 0
+    """The highest position that was dropped to make room."""
 
 
 def now() -> int:
@@ -118,12 +120,15 @@ class Ledger:
     async def tally(self) -> Tally:
         return await self.site.bucket.load(self._tally_key, Tally) or Tally()
 
-    async def count(self, *, dead_lettered: int = 0, dropped: int = 0, discarded: int = 0) -> None:
+    async def count(
+        self, *, dead_lettered: int = 0, dropped: int = 0, discarded: int = 0, crowded_out: int = 0
+    ) -> None:
         def added(tally: Tally | None) -> Tally:
             tally = tally or Tally()
             tally.dead_lettered += dead_lettered
             tally.dropped += dropped
             tally.discarded += discarded
+            tally.crowded_out = max(tally.crowded_out, crowded_out)
             return tally
 
         if dead_lettered or dropped or discarded:

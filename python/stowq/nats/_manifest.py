@@ -59,7 +59,7 @@ class Manifest(msgspec.Struct):
     """Those that were given, in the units of `to_stored`."""
     groups: dict[str, Group] = {}
     floor: int = 1
-    """What is below may be purged at any moment, so no group starts there."""
+    """What is below is gone, or may be purged at any moment: no group or replay starts there."""
     settled: int = 1
     """Where a topic's last group had got when it was removed. It counts while there is no group."""
     pruned: bool = False
@@ -100,6 +100,7 @@ class Limits:
         self.dedup_window: int = stored["dedup_window"]
         self.overflow: str = from_stored(stored)["overflow"]
         self.bounded = self.max_items is not None or self.max_bytes is not None
+        self.drops_oldest = self.bounded and self.overflow == "drop_oldest"
 
     @property
     def server_window(self) -> int:
@@ -143,7 +144,7 @@ def adopt(manifest: Manifest, given: Mapping[str, int | None], holds_messages: b
     manifest.set_options(given)
     limits = Limits(manifest)
     dropping = {"max_age", "max_dead"}
-    if limits.overflow == "drop_oldest" and limits.bounded:
+    if limits.drops_oldest:
         dropping |= {"overflow", "max_items", "max_bytes"}
     if holds_messages and new & dropping:
         raise ValueError(

@@ -87,6 +87,7 @@ class Producer(Handle, Generic[T]):
             self._appended_bytes = 0
         self._appended_bytes += len(message.body) + _BYTES_PER_MESSAGE
         session.appended.append(message)
+        self._live()  # another thread's `close` may have committed just before
 
     def commit(self, *, timeout: Duration | None = None) -> None:
         """Have all that was appended confirmed."""

@@ -157,13 +157,13 @@ class Queue(Producer[T]):
     def seek(self, to: Place, *, group: str = "default") -> None:
         """Make `group` go on from `to`. It is `Unsupported` while the group holds messages."""
         start = start_of(to)
-        self._call(lambda session: session.groups.seek(group, start))
+        self._call(lambda session: session.seek(group, start))
 
     def add_group(self, name: str, *, start: Place = "earliest") -> None:
         """Make a group unless it exists. It gets every stored message from `start` on."""
         check_group_name(name)
         first = start_of(start)
-        self._call(lambda session: session.groups.add(name, first))
+        self._call(lambda session: session.add_group(name, first))
 
     def remove_group(self, name: str) -> None:
         """Delete a group with its progress and dead letters."""
@@ -219,7 +219,7 @@ class Queue(Producer[T]):
 
     def _locate(self, to: Place) -> int:
         start = start_of(to)
-        return self._call(lambda session: session.site.locate(start))
+        return self._call(lambda session: session.locate(start))
 
     def _locate_last(self, count: int) -> int:
         return self._call(lambda session: _inspection.locate_last(session.site, count))

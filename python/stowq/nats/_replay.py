@@ -34,7 +34,7 @@ class Replay(Closing, Generic[T]):
         self._closed = False
         self._page: deque[Found] = deque()
         loop, session = queue._live()
-        self._next = loop.run(session.site.locate(start))
+        self._next = loop.run(session.locate(start))
         self._scan = _loop.PerProcess[tuple[_loop.Loop, Scan, asyncio.Lock]]()
 
     @property

@@ -30,12 +30,16 @@ class Session:
         self.writer = Writer(self.groups, self.upkeep)
         self.appended: deque[Outgoing] = deque()
         """Callers add to it on their own threads."""
-        self.closed = False
+        self._closing: asyncio.Task[None] | None = None
         self._committing = asyncio.Lock()
         self._intakes: dict[Intake, asyncio.Task[None] | None] = {}
         self._private: set[str] = set()
         self._has_read = False
         self._chore = spawn(self.upkeep.run())
+
+    @property
+    def closed(self) -> bool:
+        return self._closing is not None
 
     @classmethod
     async def open(
@@ -48,7 +52,7 @@ class Session:
         session = cls(await Site.open(address, options, create))
         try:
             for name in groups:
-                await session.groups.add(name, EARLIEST)
+                await session.add_group(name, EARLIEST)
         except BaseException:
             await session.close()
             raise
@@ -80,9 +84,26 @@ class Session:
         return sorted(self.site.manifest.groups)
 
     async def configure(self, options: Mapping[str, int | None]) -> None:
+        # What the old limits have dropped must not come back with the new ones.
+        await self.site.refresh()
+        await self.upkeep.expire()
+        await self.upkeep.forget_dropped()
         await self.site.configure(options)
         for ledger in await self.groups.all():
             await ledger.enforce_max_dead()
+
+    async def locate(self, start: Start) -> int:
+        await self.upkeep.forget_dropped()
+        return await self.site.locate(start)
+
+    async def add_group(self, name: str, start: Start) -> None:
+        if name not in (await self.site.refresh()).groups:
+            await self.upkeep.forget_dropped()
+        await self.groups.add(name, start)
+
+    async def seek(self, name: str, to: Start) -> None:
+        await self.upkeep.forget_dropped()
+        await self.groups.seek(name, to)
 
     async def add_private_group(self, name: str, start: Start) -> None:
         await self.upkeep.owners.enter(name)
@@ -122,17 +143,20 @@ class Session:
                 self._intakes.pop(intake, None)
 
     async def close(self) -> None:
-        if self.closed:
-            return
-        self.closed = self.writer.closing = True
+        """Every call has the outcome of the first, so that none returns over a lost write."""
+        self._closing = self._closing or spawn(self._close())
+        await asyncio.shield(self._closing)
+
+    async def _close(self) -> None:
+        self.writer.closing = True
         self.site.changed.fire()
         self._chore.cancel()
         async with AsyncExitStack() as steps:
             steps.push_async_callback(self.site.close)
             steps.callback(self.upkeep.owners.stop)
-            if self._has_read:
+            if self._has_read or self.site.limits.drops_oldest:
                 steps.push_async_callback(self.upkeep.before_closing)
             for intake in list(self._intakes):
                 steps.push_async_callback(self.close_intake, intake)
-            if self.appended:
+            while self.appended:
                 await self.store((), PATIENCE)

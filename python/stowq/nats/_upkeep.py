@@ -6,10 +6,11 @@ import asyncio
 import random
 from collections.abc import Callable
 from contextlib import suppress
+from math import inf
 
-from stowq._errors import Error, LeaseLost, NotFound
+from stowq._errors import DiskFull, Error, LeaseLost, NotFound
 from stowq._native import Retry
-from stowq.nats import _deliveries
+from stowq.nats import _deliveries, _inspection
 from stowq.nats._admission import admit
 from stowq.nats._deliveries import Delivery
 from stowq.nats._groups import Groups
@@ -22,6 +23,7 @@ from stowq.nats._roster import Roster
 _INTERVAL = 30
 _PARTING_TIME = 2
 _PART = 1000
+_WORTH_A_DELAY = 64 << 20
 _FOR_EVER = Retry(attempts=None)
 
 
@@ -50,9 +52,11 @@ class Upkeep:
                     await self.prune()
 
     async def sweep(self) -> None:
-        await self.remove_orphans()
-        await self._delete_stray_consumers()
-        await self.expire()
+        with suppress(DiskFull):  # these write, and only the prune can make room
+            await self.remove_orphans()
+            await self._delete_stray_consumers()
+            await self.expire()
+        await self.forget_dropped()
         await self.prune()
         for ledger in await self._groups.all():
             with suppress(LeaseLost):
@@ -81,19 +85,45 @@ class Upkeep:
         settled = min(floors, default=site.manifest.settled)
         if settled <= span.first:
             return False
-        limits, moment = site.limits, (await site.bucket.clock())() * 1e6
+        limits, moment = site.limits, await self._server_time() * 1e6
         floor = await site.stream.first_since(round(moment - limits.keep), span)
-        if limits.keep_items is not None:
-            floor = max(floor, span.end - limits.keep_items - len(await site.stand_ins(span)))
+        floor = max(floor, await self._dropped_below(ledgers))
         # A server that restarts learns the ids of the window from the messages that it still has.
         remembered = await site.stream.first_since(round(moment - limits.dedup_window), span)
         floor = min(settled, max(min(floor, remembered), span.first + at_least))
-        if floor <= span.first or (not at_least and await self._has_redeliveries(ledgers)):
+        if floor <= span.first:
+            return False
+        # A busy queue may always have redeliveries. A topic's order is worth more than the space.
+        freed = span.size * (floor - span.first) // max(span.end - span.first, 1)
+        urgent = at_least or (freed >= _WORTH_A_DELAY and "/topics/" not in site.address.name)
+        if not urgent and await self._has_redeliveries(ledgers):
             return False
         return await self._purge_below(floor, ledgers)
 
+    async def forget_dropped(self) -> None:
+        """Put what a limit has dropped out of everyone's reach, for good. `prune` frees it."""
+        site, ledgers = self._site, await self._groups.all()
+        if (floor := await self._dropped_below(ledgers)) > site.manifest.floor:
+            with suppress(LeaseLost, DiskFull):
+                floors = [(await each.standing()).floor for each in ledgers]
+                settled = min(floors, default=site.manifest.settled)
+                await self._raise_floor(min(floor, settled), ledgers)
+
+    async def _dropped_below(self, ledgers: list[Ledger]) -> int:
+        """The limits keep nothing below this position, once every group is past it."""
+        site, limits = self._site, self._site.limits
+        floors = [site.manifest.floor]
+        if limits.keep_items is not None:
+            floors.append(await _inspection.locate_last(site, limits.keep_items))
+        # For what was settled, a queue's `keep` outranks its limits. A topic's does not.
+        if limits.max_age is not None and limits.keep <= limits.max_age:
+            floors.append(await site.locate(("time", now() - limits.max_age)))
+        if limits.drops_oldest and (limits.retry_room or not limits.keep):
+            floors += [(await each.tally()).crowded_out + 1 for each in ledgers]
+        return max(floors)
+
     async def _has_redeliveries(self, ledgers: list[Ledger]) -> bool:
-        """At a purge a 2.10 server puts them off for `ack_wait`, and later messages overtake."""
+        """At a purge a server from 2.10 on puts them off for `ack_wait`, so others overtake."""
         with suppress(LeaseLost):
             for ledger in ledgers:
                 census = await self._groups.census(ledger)
@@ -117,20 +147,28 @@ class Upkeep:
                 if ledger is None:
                     await self.drop(None, min([young, *census.delayed]) - census.standing.floor)
                 elif count:
-                    await self._take(ledger, count, lambda _: False)
+                    await self._take(ledger, count, lambda _: False, for_room=False)
 
-    async def drop(self, ledger: Ledger | None, count: int, below: int = 2**63) -> int:
-        """Drop up to `count` of a group's oldest ready messages, and return how many that was."""
+    async def drop(self, ledger: Ledger | None, count: int, below: int | None = None) -> int:
+        """Drop up to `count` of a group's oldest ready messages, and return how many that was.
+
+        It is for the queue's room, unless the group alone skips what is `below` a position.
+        """
         if count <= 0:
             return 0
         if ledger is not None:
-            return await self._take(ledger, count, lambda delivery: delivery.position < below)
+            end = inf if below is None else below
+            return await self._take(
+                ledger, count, lambda d: d.position < end, for_room=below is None
+            )
         span = await self._site.stream.span()
         first = max(span.first, self._site.manifest.unclaimed)
         floor = min(first + count, span.end)
         return floor - first if await self._purge_below(floor, [], first) else 0
 
-    async def _take(self, ledger: Ledger, count: int, doomed: Callable[[Delivery], bool]) -> int:
+    async def _take(
+        self, ledger: Ledger, count: int, doomed: Callable[[Delivery], bool], *, for_room: bool
+    ) -> int:
         """Receive as a reader would, which spares what is held, delayed or dead."""
         inbox, spared, dropped = Inbox(self._site.stream), [], 0
         await inbox.open()
@@ -143,7 +181,8 @@ class Upkeep:
                 await self._site.refresh()
                 deliveries = await admit(ledger, arrived, since, _FOR_EVER)
                 spared += [each for each in deliveries if not doomed(each)]
-                await _deliveries.drop(ledger, going := list(filter(doomed, deliveries)))
+                going = list(filter(doomed, deliveries))
+                await _deliveries.drop(ledger, going, for_room=for_room)
                 dropped += len(going)
                 count -= len(arrived)
         finally:
@@ -153,6 +192,18 @@ class Upkeep:
         return dropped
 
     async def _purge_below(self, floor: int, ledgers: list[Ledger], first: int = 0) -> bool:
+        try:
+            reached = await self._raise_floor(floor, ledgers, first)
+        except DiskFull:
+            # Only a purge makes room for the manifest. Till then nobody can add or move a group.
+            if not ledgers or ledgers != await self._groups.all():
+                raise
+            await self._site.stream.purge_below(floor)
+            reached = await self._raise_floor(floor, ledgers, first)
+        await self._site.stream.purge_below(min(reached, floor))
+        return reached >= floor
+
+    async def _raise_floor(self, floor: int, ledgers: list[Ledger], first: int = 0) -> int:
         """Only if the groups are still `ledgers`: a new or moved one may need the messages."""
         surveyed = {(each.id, each.generation) for each in ledgers}
 
@@ -166,9 +217,7 @@ class Upkeep:
                 for group in groups:
                     group.cancelled = [at for at in group.cancelled if at >= floor]
 
-        manifest = await self._site.change(raise_floor)
-        await self._site.stream.purge_below(manifest.floor)
-        return manifest.floor >= floor
+        return (await self._site.change(raise_floor)).floor
 
     async def _delete_stray_consumers(self) -> None:
         """Those that a crash left behind in `seek` or `remove_group`."""
@@ -181,7 +230,17 @@ class Upkeep:
 
     async def _take_turn(self, chore: str) -> bool:
         bucket, key = self._site.bucket, f"queue.{self._site.id}.{chore}"
-        last, clock = await bucket.read(key), await bucket.clock()
-        if last and clock() - last.time / 1e6 < _INTERVAL:
+        last = await bucket.read(key)
+        if last and await self._server_time() - last.time / 1e6 < _INTERVAL:
             return False
-        return await bucket.write(key, b"", last.seq if last else 0) is not None
+        try:
+            return await bucket.write(key, b"", last.seq if last else 0) is not None
+        except DiskFull:
+            return True
+
+    async def _server_time(self) -> float:
+        """Reading the server's clock takes a write, so on a full server it is ours."""
+        try:
+            return (await self._site.bucket.clock())()
+        except DiskFull:
+            return now() / 1e6
