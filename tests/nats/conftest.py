@@ -1,9 +1,10 @@
+import json
 from contextlib import ExitStack
 
 import pytest
 
 import stowq
-from rig import jetstream
+from rig import jetstream, kafka_mock, needs
 
 
 @pytest.fixture(autouse=True)
@@ -46,3 +47,28 @@ def opened(children):
 @pytest.fixture
 def queue(url, opened):
     return opened(url)
+
+
+@pytest.fixture
+def local(tmp_path):
+    with stowq.Queue(tmp_path / "outbox", codec="json") as queue:
+        yield queue
+
+
+@pytest.fixture
+def burst(children):
+    """Runs `forward --burst`, and returns its exit status and what it said."""
+
+    def run(*args):
+        child = children.stowq("forward", *args, "--burst", "--json")
+        return child.wait(), json.loads("".join(child.rest()) or "null"), child.stderr
+
+    return run
+
+
+@pytest.fixture
+def kafka(children):
+    needs.module("confluent_kafka")
+    cluster = children.python(kafka_mock.serve)
+    cluster.hosts = cluster.line()
+    return cluster

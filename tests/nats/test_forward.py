@@ -13,6 +13,7 @@ import pytest
 
 import stowq
 from rig import jetstream, needs
+from rig.kafka_mock import read_kafka
 from rig.processes import free_port
 from rig.queues import counts, drain, fill
 from rig.waiting import DEADLINE, eventually
@@ -20,23 +21,6 @@ from stowq import Item
 
 KILLS, OUTAGE = (40, 45) if jetstream.FULL else (4, 0)
 ROUND = 1500
-
-
-@pytest.fixture
-def local(tmp_path):
-    with stowq.Queue(tmp_path / "outbox", codec="json") as queue:
-        yield queue
-
-
-@pytest.fixture
-def burst(children):
-    """Runs `forward --burst`, and returns its exit status and what it said."""
-
-    def run(*args):
-        child = children.stowq("forward", *args, "--burst", "--json")
-        return child.wait(), json.loads("".join(child.rest()) or "null"), child.stderr
-
-    return run
 
 
 def numbered(start, count):
@@ -186,40 +170,11 @@ def test_a_kafka_broker_that_is_only_slow_gets_more_tries():
     kafka = needs.module("confluent_kafka")
     from stowq._forward.to_kafka import KafkaSink
 
-    sink = KafkaSink(f"kafka://127.0.0.1:{free_port()}/jobs", [""])
+    sink = KafkaSink(f"kafka://127.0.0.1:{free_port()}/jobs", needs_topic=True)
     silence = kafka.KafkaException(kafka.KafkaError(kafka.KafkaError._TIMED_OUT))
     sink.producer = Mock(list_topics=Mock(side_effect=[silence, silence, None]))
-    sink.connect()
+    sink.connect([""])
     assert sink.producer.list_topics.call_count == 3
-
-
-def mock_cluster():
-    from confluent_kafka import Producer
-
-    cluster = Producer({"test.mock.num.brokers": 3})
-    brokers = cluster.list_topics(timeout=DEADLINE).brokers.values()
-    print(",".join(f"{broker.host}:{broker.port}" for broker in brokers))
-    input()
-
-
-@pytest.fixture
-def kafka(children):
-    needs.module("confluent_kafka")
-    cluster = children.python(mock_cluster)
-    cluster.hosts = cluster.line()
-    return cluster
-
-
-def read_kafka(hosts, topic):
-    kafka = needs.module("confluent_kafka")
-    consumer = kafka.Consumer({"bootstrap.servers": hosts, "group.id": "test"})
-    partitions = consumer.list_topics(topic, DEADLINE).topics[topic].partitions
-    starts = [kafka.TopicPartition(topic, index, 0) for index in partitions]
-    total = sum(consumer.get_watermark_offsets(start, DEADLINE)[1] for start in starts)
-    consumer.assign(starts)
-    records = consumer.consume(total, DEADLINE)
-    consumer.close()
-    return records
 
 
 @pytest.mark.timeout(600)
@@ -247,7 +202,8 @@ def test_a_topic_goes_to_kafka_under_its_own_name_but_for_what_is_too_large(tmp_
         orders = bus.topic("orders", partitions=2)
         for value in (b"first", bytes(2 << 20), b"last"):
             orders.publish(value, key="k")
-    assert burst(tmp_path / "bus", f"kafka://{kafka.hosts}")[:2] == (3, {"forwarded": 2, "dead": 1})
+    url = f"kafka://{kafka.hosts}?message.max.bytes=1000000"
+    assert burst(tmp_path / "bus", url)[:2] == (3, {"forwarded": 2, "dead": 1})
     records = read_kafka(kafka.hosts, "orders")
     assert [(r.value(), dict(r.headers())["stowq-codec"]) for r in records] == [
         (b"first", b"bytes"),

@@ -1,29 +1,32 @@
-"""The loop: receive a batch, have the broker confirm it, ack it."""
+"""The loop: receive a batch, have the broker confirm it, ack it.
+
+A held message cannot be dropped to make room for a new one. So a batch is released as soon as the
+broker keeps it waiting, or at once if its queue drops its oldest, and its copies go on being sent.
+Then it is received again, and settled by what the broker said.
+"""
 
 from __future__ import annotations
 
 import select
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from stowq._errors import Corrupt, Error, LeaseLost, Unsupported
-from stowq._forward.sink import Sink, Waiting
-from stowq._native import Retry
-from stowq._operations.store import DEFAULT_GROUP, Store, label
+from stowq._descriptors import raise_limit
+from stowq._errors import Corrupt, Error, LeaseLost
+from stowq._forward.sink import Copy, Sink, Waiting
+from stowq._forward.sources import Sources
+from stowq._operations.store import Store, label
 from stowq._seam.location import remote, shown
-from stowq._seam.queue import Reader
+from stowq._seam.queue import Batch, Message, Reader
 
 T = TypeVar("T")
 
-OWN_GROUP = "forward"
 _BATCH = 1000
 _BATCH_BYTES = 4 << 20
 _PAUSE = 0.25
-# Neither an outage nor any number of kills may make a dead letter.
-_FOR_EVER = Retry(attempts=None)
 
 
 class _Stopped(Exception):
@@ -43,6 +46,7 @@ class Pump:
         self.totals = Totals()
         self._tell = tell
         self._stopping = False
+        self._sources: Sources
 
     def stop(self) -> None:
         """End after the batch in hand, or at once if the broker is away."""
@@ -53,98 +57,126 @@ class Pump:
     ) -> None:
         if remote(location):
             raise ValueError(f"forward reads a directory, and {shown(location)} is a URL")
+        raise_limit()
         with Store(location) as store, ExitStack() as stack, suppress(_Stopped):
-            sources = _sources(store, name)
-            sink = stack.enter_context(closing(_sink(url, store, sources)))
-            readers = {each: stack.enter_context(_reader(store, each, group)) for each in sources}
-            self._patiently(sink.connect, give_up=burst)
+            self._sources = sources = stack.enter_context(closing(Sources(store, name, group)))
+            sink = stack.enter_context(closing(_sink(url, store, name)))
+            self._patiently(lambda: sink.connect(list(dict(sources.open_readers()))), give_up=burst)
             while not self._stopping:
-                if sum(self._forward(sink, source, reader) for source, reader in readers.items()):
+                sources.follow()
+                moved = False
+                for source, reader in sources.open_readers():
+                    with store.unless_deleted(source):
+                        moved |= self._forward(sink, source, reader, store.queue(source).options)
+                if moved:
                     continue
-                if burst and not any(_is_busy(store, *each) for each in readers.items()):
+                if burst and not sources.are_busy():
                     return
                 poll = select.poll()
-                for reader in readers.values():
+                for _, reader in sources.open_readers():
                     poll.register(reader.fileno(), select.POLLIN)
                 poll.poll(_PAUSE * 1000)
 
-    def _forward(self, sink: Sink, source: str, reader: Reader[Any]) -> bool:
-        try:
-            batch = reader.recv_many(_BATCH, max_bytes=_BATCH_BYTES, timeout=0)
-        except Corrupt as error:
-            self._tell(str(error))
-            self.totals.dead += len(error.positions)
-            return True
-        if not (messages := list(batch)):
+    def _forward(
+        self, sink: Sink, source: str, reader: Reader[Any], options: Mapping[str, Any]
+    ) -> bool:
+        count, size = _BATCH, _BATCH_BYTES
+        if drops_oldest := options["overflow"] == "drop_oldest":
+            # Even for a moment, a writer must find something that it may drop.
+            count = min(count, max((options["max_items"] or 2 * count) // 2, 1))
+            size = min(size, (options["max_bytes"] or 4 * size) // 4)
+        if not (batch := self._receive(reader, count, size)):
             return False
-        refused = self._patiently(sink.send(source, messages).finish)
-        self.totals.forwarded += len(messages) - len(refused)
-        if not refused:
+        copies = [Copy.of(source, message) for message in batch]
+        sending, refused, why = sink.send(source, copies), None, None
+        if not drops_oldest:
+            try:
+                refused = sending.finish()
+            except Waiting as error:
+                why = error
+        if refused is None:
+            batch.release()
+            refused = self._patiently(sending.finish, after=why)
+            answers = {copy.id: refused.get(index) for index, copy in enumerate(copies)}
+            self._settle_released(source, reader, answers)
+        elif refused:
+            pairs = [(message, refused.get(index)) for index, message in enumerate(batch)]
+            self._settle(label(source, reader.group), pairs)
+        else:
             batch.ack()
-            return True
-        for index, message in enumerate(messages):
-            if index not in refused:
-                message.ack()
-        for index, why in sorted(refused.items()):
-            with suppress(LeaseLost):  # it went back with an earlier one of its key
-                messages[index].reject(why)
-                self.totals.dead += 1
-                place = label(source, reader.group)
-                self._tell(f"Position {messages[index].position} ({place}) is a dead letter: {why}")
+        self.totals.forwarded += len(copies) - len(refused)
         return True
 
-    def _patiently(self, attempt: Callable[[], T], *, give_up: bool = False) -> T:
-        waited = False
+    def _receive(self, reader: Reader[Any], count: int, size: int) -> Batch[Any]:
         while True:
+            try:
+                return reader.recv_many(count, max_bytes=size, timeout=0)
+            except Corrupt as error:
+                self._tell(str(error))
+                self.totals.dead += len(error.positions)
+
+    def _settle_released(
+        self, source: str, reader: Reader[Any], answers: Mapping[str, str | None]
+    ) -> None:
+        """What was released comes first, unless it has been dropped since."""
+        pairs, others = [], []
+        for message in self._receive(reader, len(answers), _BATCH_BYTES):
+            if (id := Copy.of(source, message).id) in answers:
+                pairs.append((message, answers[id]))
+            else:
+                others.append(message)
+        self._settle(label(source, reader.group), pairs)
+        for message in others:
+            with suppress(LeaseLost):  # it went back with an earlier one of its key
+                message.release()
+
+    def _settle(self, place: str, pairs: Sequence[tuple[Message[Any], str | None]]) -> None:
+        """Each message comes with the reason why it was refused, if it was."""
+        for message, why in pairs:
+            if not why:
+                message.ack()
+        for message, why in pairs:
+            if why:
+                with suppress(LeaseLost):  # it went back with an earlier one of its key
+                    message.reject(why)
+                    self.totals.dead += 1
+                    self._tell(f"Position {message.position} ({place}) is a dead letter: {why}")
+
+    def _patiently(
+        self, attempt: Callable[[], T], *, give_up: bool = False, after: Waiting | None = None
+    ) -> T:
+        told = False
+        while True:
+            if after:
+                if give_up:
+                    raise Error(str(after))
+                if not told:
+                    self._tell(f"Waiting: {after}")
+                if self._stopping:
+                    raise _Stopped
+                told = True
+                time.sleep(_PAUSE)
+            # A new topic needs its group at once, or its other groups would free its events.
+            self._sources.follow()
             try:
                 result = attempt()
             except Waiting as why:
-                if give_up:
-                    raise Error(str(why)) from None
-                if not waited:
-                    self._tell(f"Waiting: {why}")
-                if self._stopping:
-                    raise _Stopped from None
-                waited = True
-                time.sleep(_PAUSE)
+                after = why
             else:
-                if waited:
+                if told:
                     self._tell("The broker answers again.")
                 return result
 
 
-def _sources(store: Store, name: str | None) -> list[str]:
-    if store.kind == "tasks":
-        raise Unsupported(
-            "jobs cannot be forwarded, since their ids and results belong to the directory: "
-            "finish them with `stowq worker --burst`"
-        )
-    names = store.names(name) if store.kind == "bus" else [store.one_name(name)]
-    if not names:
-        raise ValueError(f"{store.shown} has no topics")
-    return names
-
-
-def _sink(url: str, store: Store, sources: list[str]) -> Sink:
+def _sink(url: str, store: Store, name: str | None) -> Sink:
     scheme = url.strip().partition("://")[0].lower()
     if scheme == "kafka":
         from stowq._forward.to_kafka import KafkaSink
 
-        return KafkaSink(url, sources)
+        return KafkaSink(url, needs_topic=store.kind == "queue")
     if scheme in ("nats", "tls"):
         from stowq._forward.to_nats import NatsSink
 
-        return NatsSink(url, store, sources)
+        several = store.kind == "bus" or (store.kind == "streams" and name is None)
+        return NatsSink(url, store, several=several)
     raise ValueError("the URL must start with nats://, tls:// or kafka://")
-
-
-def _reader(store: Store, source: str, group: str | None) -> Reader[Any]:
-    queue = store.queue(source)
-    if group is None and store.kind != "queue":
-        queue.add_group(group := OWN_GROUP)
-    return queue.reader(group or DEFAULT_GROUP, retry=_FOR_EVER)
-
-
-def _is_busy(store: Store, source: str, reader: Reader[Any]) -> bool:
-    """A killed forwarder's messages take a moment to come back."""
-    return store.queue(source).stats(reader.group).in_flight > 0

@@ -7,75 +7,105 @@ from contextlib import contextmanager
 from typing import Any
 
 from stowq import nats
-from stowq._errors import DiskFull, Full, TooLarge
-from stowq._forward.sink import Waiting, identity
-from stowq._native import Item
+from stowq._errors import DiskFull, Full, NotFound, TooLarge
+from stowq._forward.sink import Copy, Waiting
 from stowq._operations.store import Store
-from stowq._seam.queue import Record
 from stowq.bus import Bus
+from stowq.nats import _wire
 from stowq.nats._address import url_below
-from stowq.nats._outgoing import Outgoing
+from stowq.nats._outgoing import Outgoing, outgoing
 from stowq.nats._remote import kind
+from stowq.nats._stream import microseconds
 
 # How long one try lasts, and so how soon an outage is reported and a signal is heeded.
 _TRY = 2
 
 
 class NatsSink:
-    def __init__(self, url: str, store: Store, sources: Sequence[str]) -> None:
+    """With `several`, the sources become topics, unless the URL names a queue."""
+
+    def __init__(self, url: str, store: Store, *, several: bool) -> None:
         self._url = url
         self._store = store
-        self._sources = sources
+        self._as_topics = None if several else False
         self._queues: dict[str, nats.Queue[Any]] = {}
 
-    def connect(self) -> None:
+    def connect(self, sources: Sequence[str]) -> None:
         with _waiting_out_outages():
-            as_topics = self._store.kind == "bus" and kind(self._url) != "queue"
-            if as_topics:
-                self._make_topics()
-            for source in self._sources:
-                url = url_below(self._url, f"topics/{source}") if as_topics else self._url
-                if source not in self._queues:
-                    self._queues[source] = nats.Queue(url, create=not as_topics)
+            if self._as_topics is None:
+                self._as_topics = kind(self._url) != "queue"
+            for source in sources:
+                self.queue(source)
 
-    def send(self, source: str, records: Sequence[Record[Any]]) -> _Sending:
-        queue, prepared, refused = self._queues[source], list[Outgoing](), {}
-        for index, record in enumerate(records):
-            id = identity(source, record)
-            item = Item(record.raw, key=record.key, headers=record.headers, dedup_id=id)
-            try:
-                prepared += queue._prepare_raw([(record.codec, item)])
-            except TooLarge as error:
-                refused[index] = str(error)
-        return _Sending(queue, prepared, refused)
+    def send(self, source: str, copies: Sequence[Copy]) -> _Sending:
+        return _Sending(self, source, copies)
 
     def close(self) -> None:
-        for queue in self._queues.values():
-            queue.close()
+        while self._queues:
+            self._queues.popitem()[1].close()
 
-    def _make_topics(self) -> None:
-        """With the partitions and the partitioner of the local ones, so that keys stay put."""
-        with Bus(self._store.location, create=False) as here, Bus(self._url) as there:
-            for name in {source.rpartition("/")[0] for source in self._sources}:
-                options = here.topic(name).options
-                partitioner: Any = (
-                    _unused if options.partitioner == "custom" else options.partitioner
-                )
-                there.topic(name, partitions=options.partitions, partitioner=partitioner)
+    def queue(self, source: str) -> nats.Queue[Any]:
+        """Where `source` goes, which is made if it is missing."""
+        name = source if self._as_topics else ""
+        if name not in self._queues:
+            self._queues[name] = self._partition(source) if name else nats.Queue(self._url)
+        return self._queues[name]
+
+    def _partition(self, source: str) -> nats.Queue[Any]:
+        topic, _, index = source.partition("/")
+        if not any(name.partition("/")[0] == topic for name in self._queues):
+            with Bus(self._url) as there:
+                there.topic(topic, **self._layout(topic))
+        return nats.Queue(url_below(self._url, f"topics/{topic}/{index or 0}"), create=False)
+
+    def _layout(self, topic: str) -> dict[str, Any]:
+        """The partitions and the partitioner of the local topic, so that keys stay put."""
+        if self._store.kind != "bus":
+            return {"partitions": 1}
+        with Bus(self._store.location, create=False) as here:
+            options = here.topic(topic).options
+        partitioner = _unused if options.partitioner == "custom" else options.partitioner
+        return {"partitions": options.partitions, "partitioner": partitioner}
 
 
 class _Sending:
-    def __init__(
-        self, queue: nats.Queue[Any], prepared: list[Outgoing], refused: dict[int, str]
-    ) -> None:
-        self._queue = queue
-        self._prepared = prepared
-        self._refused = refused
+    def __init__(self, sink: NatsSink, source: str, copies: Sequence[Copy]) -> None:
+        self._sink = sink
+        self._source = source
+        self._messages = list(map(_outgoing, copies))
+        self._refused: dict[int, str] = {}
 
     def finish(self) -> dict[int, str]:
         with _waiting_out_outages():
-            self._queue._store([each for each in self._prepared if not each.position], _TRY)
+            try:
+                self._store(self._sink.queue(self._source))
+            except NotFound as error:
+                # The broker has come back empty, and what it had confirmed of these is gone too.
+                self._sink.close()
+                for message in self._messages:
+                    message.position = 0
+                raise Waiting(f"{error}, so it is made again") from error
         return self._refused
+
+    def _store(self, queue: nats.Queue[Any]) -> None:
+        session, unsent = queue._live()[1], []
+        if not session.site.link.connected:
+            raise nats.Unreachable(f"lost the connection to {session.site.link.servers}")
+        for index, message in enumerate(self._messages):
+            if message.position or index in self._refused:
+                continue
+            try:
+                session.writer.check_size(message)
+                unsent.append(message)
+            except TooLarge as error:
+                self._refused[index] = str(error)
+        queue._store(unsent, _TRY)
+
+
+def _outgoing(copy: Copy) -> Outgoing:
+    message = outgoing(copy.codec, copy.body, copy.key, copy.headers, None, copy.id)
+    message.headers[_wire.TIME] = str(microseconds(copy.time))
+    return message
 
 
 @contextmanager

@@ -6,7 +6,8 @@ import signal
 
 import click
 
-from stowq._forward.pump import OWN_GROUP, Pump
+from stowq._forward.pump import Pump
+from stowq._forward.sources import OWN_GROUP
 from stowq.cli._parameters import json_option, location_argument, queue_option
 from stowq.cli._terminal import PROBLEM_FOUND, note, report
 
@@ -32,7 +33,7 @@ Examples:
 def forward(
     location: str, url: str, queue_name: str | None, group: str | None, burst: bool, as_json: bool
 ) -> None:
-    """Drain a queue or topic to NATS or Kafka, with keys, headers and the order of each key.
+    """Drain a queue, topics or streams to NATS or Kafka, with keys, headers, times and key order.
 
     A message is acked here once the broker has confirmed it. An outage is waited out, however
     long. Only what the broker can never take, such as a message too large, becomes a dead letter.

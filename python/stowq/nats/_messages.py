@@ -68,8 +68,8 @@ class Record(Generic[T]):
 
     @property
     def timestamp(self) -> datetime:
-        """When it was stored, by the server's clock."""
-        return moment(self._source.time)
+        """When it was stored, by the server's clock. A forwarded one has its directory's time."""
+        return moment(_wire.first_stored(self._source.headers) or self._source.time)
 
     @property
     def due(self) -> datetime | None:
