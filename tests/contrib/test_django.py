@@ -77,7 +77,7 @@ def test_tasks_run_and_their_results_are_found_from_any_process(site):
         order = Order.objects.create(item="tea")
         result = ship.enqueue(order.pk, note="fragile")
         assert (result.status, result.attempts) == ("READY", 0) and len(result.id) < 64
-        assert ship.get_result(result.id).kwargs == {"note": "fragile"}
+        assert result.kwargs == {"note": "fragile"} and ship.get_result(result.id) == result
         print(result.id)
         print(asyncio.run(count_orders.aenqueue()).id)
     """)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
@@ -12,11 +13,11 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import connections
 from django.utils import timezone
 
-from stowq._errors import NotFound
+from stowq._errors import Error, NotFound
 from stowq.contrib.django import _api, _definitions
 from stowq.contrib.django._app import DjangoTasks
 from stowq.contrib.django._results import task_result
-from stowq.tasks import Job, Tasks
+from stowq.tasks import Job, Tasks, _ids
 from stowq.tasks._outbox.table import find
 from stowq.tasks._status import Status
 from stowq.tasks._storage import TASK_HEADER
@@ -73,7 +74,7 @@ class Backend(_api.BaseTaskBackend):  # type: ignore[misc]
             )
             .enqueue(args, kwargs)
         )
-        result = task_result(task, job.id, "queued", args, kwargs, enqueued=datetime.now(UTC))
+        result = task_result(task, job.id, "queued", args, kwargs, enqueued=_enqueued_at(job))
         _api.signals.task_enqueued.send(type(self), task_result=result)
         return result
 
@@ -114,7 +115,7 @@ class Backend(_api.BaseTaskBackend):  # type: ignore[misc]
             kwargs,
             attempts=info.attempts,
             failures=info.failures,
-            enqueued=info.enqueued_at,
+            enqueued=info.enqueued_at or _enqueued_at(job),
             started=info.started_at or _running_since(status),
             finished=info.finished_at,
             value=value,
@@ -129,6 +130,19 @@ class Backend(_api.BaseTaskBackend):  # type: ignore[misc]
                 return row.headers[TASK_HEADER], msgspec.msgpack.decode(row.arguments)
         record = job._look().record()
         return (record.headers.get(TASK_HEADER), record.value) if record else (path, None)
+
+
+def _enqueued_at(job: Job[Any]) -> datetime:
+    """As it is stored, so that a result equals the one that is looked up later."""
+    place = job._place
+    if isinstance(place, str):  # in the outbox, where only its name tells
+        return datetime.fromtimestamp(_ids.moment_of(place), UTC)
+    position = place.position if isinstance(place, _ids.Stamped) else place
+    # The job is stored, so a read that fails must not fail its enqueueing.
+    with suppress(Error, OSError):
+        if record := job._storage.queue(job.queue)._record(position, "default"):
+            return record.timestamp
+    return datetime.fromtimestamp(job._storage.now(), UTC)
 
 
 def _running_since(status: Status) -> datetime | None:
