@@ -72,7 +72,7 @@ class _Handling:
         if error is self._failure:
             return True
         # A handler that was interrupted has no outcome, and the loop must end.
-        if self._shortages.may_pass(error):
+        if (self.has_returned or self._failure is not None) and self._shortages.may_pass(error):
             self.is_unsettled = True
             return True
         if lost := isinstance(error, LeaseLost | Closed):
