@@ -9,10 +9,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 if TYPE_CHECKING:
     from stowq._seam.queue import Message, Queue, Reader
+
+T = TypeVar("T")
 
 NOWHERE = -1
 """Stands for a position where a job has none. It can be bound, watched and announced."""
@@ -144,6 +146,12 @@ class Store(Protocol):
 
     def fit_room(self, jobs: Mapping[str, int]) -> None:
         """Keep room for so many results of each of these queues and no more, if there is any."""
+
+    def with_room(self, step: Callable[[], T]) -> T:
+        """Run a change to a queue, on a full disk again with the room that was set aside.
+
+        Results can take the space that a queue has given up for its own use.
+        """
 
     def check_writable(self) -> None:
         """Raise if this process could not store results."""

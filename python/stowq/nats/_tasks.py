@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import aclosing, suppress
 from hashlib import sha256
 from secrets import token_hex
-from typing import Any
+from typing import Any, TypeVar
 
 from stowq._errors import Error, NotFound
 from stowq._seam.queue import Message, Reader
@@ -20,6 +20,8 @@ from stowq.nats._queue import Queue
 from stowq.nats._results import Results
 from stowq.nats._roster import Roster
 from stowq.nats._scan import pages
+
+T = TypeVar("T")
 
 _BINDING_LIFE = 86_400
 # Starts this close together, as a share of the period, are kept as one, at the time of the last.
@@ -57,6 +59,9 @@ class Store:
 
     def fit_room(self, jobs: Mapping[str, int]) -> None:
         pass
+
+    def with_room(self, step: Callable[[], T]) -> T:
+        return step()
 
     def check_writable(self) -> None:
         self.results.get("default", NOWHERE)  # which makes their bucket

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 import msgspec
@@ -145,7 +146,7 @@ class Job(Generic[R_co]):
             expires = storage.now() + storage.keep_results
             result = Result(self.queue, position, expires, body)
             storage.put_results([result], replace=status.stale_result)
-            if not storage.queue(self.queue).cancel(position):
+            if not storage.store.with_room(partial(storage.queue(self.queue).cancel, position)):
                 return False
         storage.store.results.announce(self.queue, [position])
         return True
@@ -153,8 +154,8 @@ class Job(Generic[R_co]):
     def retry(self) -> bool:
         """Run it again with fresh attempts if it is dead, and say whether it was."""
         status = self._look()
-        queue = self._storage.queue(self.queue)
-        return status.state == "dead" and queue.retry_dead([status.position]) == 1
+        revive = partial(self._storage.queue(self.queue).retry_dead, [status.position])
+        return status.state == "dead" and self._storage.store.with_room(revive) == 1
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Job) and self.id == other.id

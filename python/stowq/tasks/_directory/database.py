@@ -8,6 +8,7 @@ import sqlite3
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from shutil import disk_usage
 from typing import Any, TypeVar
@@ -16,7 +17,7 @@ from stowq._disk import disk_errors, share
 from stowq._errors import Corrupt, DiskFull, Error, StorageError
 from stowq.tasks._directory.files import make_if_missing, open_shared
 from stowq.tasks._directory.forks import ForkSafe
-from stowq.tasks._directory.reserves import Reserves
+from stowq.tasks._directory.reserves import NEARLY_FULL, Reserves
 
 T = TypeVar("T")
 
@@ -61,7 +62,7 @@ class Database:
                 return connection.execute(query, parameters).fetchall()
 
         # Even a read writes when it is the first: it makes the log's index.
-        return read() if self._reading.is_open else self._reserves.run(read)
+        return read() if self._reading.is_open else self._reserves.open(read)
 
     def write(self, change: Callable[[sqlite3.Connection], T], *, result_bytes: int = 0) -> T:
         """Run `change` in a transaction, which is on disk at the return. It may be run again.
@@ -85,6 +86,10 @@ class Database:
             self._in_turn(lambda connection: connection.executescript(vacuum))
         self._in_turn(_checkpoint)
 
+    def empty_log(self) -> None:
+        """Give the log's space back to the file system."""
+        self._in_turn(partial(_checkpoint, mode="TRUNCATE"))
+
     def close(self) -> None:
         self._reading.close()
         self._writing.close()
@@ -105,7 +110,7 @@ class Database:
                 return act(connection)
 
         if not self._writing.is_open:
-            self._reserves.run(self._writing.open)
+            self._reserves.open(self._writing.open)
         return self._reserves.run(step, stores_results=result_bytes > 0)
 
 
@@ -202,6 +207,8 @@ def _code(error: sqlite3.DatabaseError) -> int:
 
 def _is_full(folder: Path) -> bool:
     """SQLite reports a quota, and a full disk under the log's index, as any other I/O error."""
+    if disk_usage(folder).free < NEARLY_FULL:
+        return True
     try:
         with disk_errors(folder), tempfile.TemporaryFile(dir=folder) as probe:
             probe.write(bytes(_PROBE_BYTES))

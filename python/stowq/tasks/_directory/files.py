@@ -7,13 +7,16 @@ import os
 import secrets
 import struct
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from stowq._disk import disk_errors, open_file
 
 # FS_IOC_GETFLAGS, FS_IOC_SETFLAGS and FS_NOCOW_FL in linux/fs.h.
 _GET_FLAGS, _SET_FLAGS, _NO_COPY_ON_WRITE = 0x80086601, 0x40086602, 0x00800000
+# BTRFS_IOC_FS_INFO in linux/btrfs.h, and the size of its answer.
+_BTRFS_INFO, _BTRFS_INFO_BYTES = 0x8400941F, 1024
 _FLAGS = struct.Struct("i")
 
 
@@ -46,6 +49,30 @@ def open_shared(path: str, flags: int) -> int:
         return os.open(path, flags)
     except FileNotFoundError:
         return open_file(path, flags | os.O_CREAT)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """A folder's own lock, which takes no space on the disk."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # a fork may have a copy
+        os.close(descriptor)
+
+
+def is_on_btrfs(folder: Path) -> bool:
+    if sys.platform == "linux":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            with suppress(OSError):
+                fcntl.ioctl(descriptor, _BTRFS_INFO, bytes(_BTRFS_INFO_BYTES))
+                return True
+        finally:
+            os.close(descriptor)
+    return False
 
 
 def _write_in_place(file: int) -> None:

@@ -3,7 +3,7 @@
 A job's result is stored before its message can be deleted, so draining needs room first. Producers
 set that room aside, and are refused when they cannot.
 
-run/reserves/reserve               for opening, locks, marks and deleting: results never get it
+run/reserves/reserve               for opening, locks, marks, acks and deleting, never for results
 run/reserves/.results/reserve      for SQLite's log, and the results of a short backlog
 run/reserves/QUEUE/reserve         for the results of a long backlog
 """
@@ -13,11 +13,14 @@ from __future__ import annotations
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
 from stowq._disk import RESERVE, Reserve, disk_errors, make_subfolder, sync_path
 from stowq._errors import DiskFull
+from stowq.tasks._directory.files import is_on_btrfs, locked
 
 T = TypeVar("T")
 
@@ -32,11 +35,14 @@ _MOST_FOR_A_QUEUE = 128 * 1024 * 1024
 # frees what one call has allocated only as a whole.
 _PIECE = 256 * 1024
 _MOST_PIECES = 32
+NEARLY_FULL = 8 * 1024 * 1024
+"""With less than this free, the disk may only look roomy because a reserve is given up."""
 
 
 class Reserves:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._root = folder.parents[1]
         self._basic = {folder: _LAST_BYTES, folder / ".results": _RESULTS_BYTES}
         self._has_spent = False
 
@@ -49,7 +55,7 @@ class Reserves:
             missing + _PIECE <= self._free() and all(map(_grow, wanted, wanted.values()))
         ):
             raise DiskFull(
-                f"the disk has no room for the results of more jobs in {self._folder.parents[1]}: "
+                f"the disk has no room for the results of more jobs in {self._root}: "
                 "free some space on it, or let the workers catch up"
             )
 
@@ -66,18 +72,13 @@ class Reserves:
         """Run `step`, and on a full disk again with ever more of the reserves."""
         with suppress(DiskFull), disk_errors(self._folder):
             return step()
-        folders = [path.parent for path in sorted(self._folder.glob(f"*/{RESERVE}"), reverse=True)]
-        held = {each: _held(each) for each in folders + ([] if stores_results else [self._folder])}
-        self._has_spent = True
-        try:
-            for _ in _give_up(held):
-                with suppress(DiskFull), disk_errors(self._folder):
-                    return step()
-            with disk_errors(self._folder):
-                return step()
-        finally:
-            for folder, size in reversed(held.items()):
-                _grow(folder, size)
+        return self._run_when_full(step, stores_results=stores_results)
+
+    def open(self, step: Callable[[], T]) -> T:
+        """`run` for a step that maps a new file: btrfs answers a lack of room with SIGBUS."""
+        if self._slack and self._free() < NEARLY_FULL:
+            return self._run_when_full(step, needs=self._slack // 2)
+        return self.run(step)
 
     def close(self) -> None:
         """Take back what the files of the open databases took."""
@@ -85,8 +86,37 @@ class Reserves:
             for folder, size in self._basic.items():
                 _grow(folder, size)
 
+    def _run_when_full(
+        self, step: Callable[[], T], *, stores_results: bool = False, needs: int = 0
+    ) -> T:
+        # One at a time, or each would take back what another has just given up.
+        with locked(self._root):
+            files = sorted(self._folder.glob(f"*/{RESERVE}"), reverse=True)
+            folders = [file.parent for file in files] + ([] if stores_results else [self._folder])
+            held = {folder: _held(folder) for folder in folders}
+            self._has_spent = True
+            try:
+                # While it waited for the lock, another process may have made room.
+                for _ in chain([None], _give_up(held)):
+                    if not needs or self._free() >= needs:
+                        with suppress(DiskFull), disk_errors(self._folder):
+                            return step()
+                with disk_errors(self._folder):
+                    return step()
+            finally:
+                for folder, size in reversed(held.items()):
+                    # Slack at the last reserve's cost would let results use that up.
+                    leaves_slack = self._slack and folder != self._folder
+                    room = self._free() - self._slack if leaves_slack else size
+                    _grow(folder, min(size, _held(folder) + room))
+
+    @cached_property
+    def _slack(self) -> int:
+        """What to leave free. On btrfs every write needs new space, and a refusal is slow."""
+        return _PIECE if is_on_btrfs(self._root) else 0
+
     def _free(self) -> int:
-        return shutil.disk_usage(self._folder.parents[1]).free
+        return shutil.disk_usage(self._root).free
 
 
 def _bytes_for(jobs: int) -> int:

@@ -43,36 +43,21 @@ class Results:
         self._watchers = Watchers(root / "run" / "watchers")
 
     def put(self, results: Sequence[Result], *, replace: bool, keep_newest: int | None) -> None:
-        # An update keeps the row's number, so that the numbers count results.
-        action = "UPDATE SET expires = excluded.expires, body = excluded.body"
-        size = sum(len(result.body) for result in results)
-        most_deleted = len(results) + _ROWS_PER_DELETE
-
-        def insert(connection: sqlite3.Connection) -> int:
-            for start in range(0, len(results), _ROWS_PER_INSERT):
-                rows = results[start : start + _ROWS_PER_INSERT]
-                connection.execute(
-                    "INSERT INTO results (queue, position, expires, body) VALUES "
-                    + ",".join(["(?,?,?,?)"] * len(rows))
-                    + f" ON CONFLICT (queue, position) DO {action if replace else 'NOTHING'}",
-                    list(chain.from_iterable(rows)),
-                )
-            if keep_newest is None:
-                return 0
-            return _delete(connection, _SURPLUS, keep_newest, most_deleted)
-
         try:
-            deleted = self._database.write(insert, result_bytes=size)
+            self._put(results, replace, keep_newest)
         except DiskFull as error:
-            if keep_newest is None:
+            if keep_newest is not None:
+                self._delete_all(_SURPLUS, keep_newest)  # the limit may just have been lowered
+            try:
+                self._database.empty_log()
+                # Results that do not fit together may fit one by one, each in an old one's place.
+                for result in results:
+                    self._put([result], replace, keep_newest)
+            except DiskFull:
                 raise DiskFull(
                     f"{error}: free some space, wait until results expire, or restart the worker "
-                    "with max_results or keep_results=0"
+                    "with a lower max_results, or with keep_results=0"
                 ) from None
-            self._delete_all(_SURPLUS, keep_newest)  # the limit may just have been lowered
-            deleted = self._database.write(insert, result_bytes=size)
-        if keep_newest is not None and deleted == most_deleted:
-            self._delete_all(_SURPLUS, keep_newest)
 
     def get(self, queue: str, position: int) -> Result | None:
         rows = self._database.rows(
@@ -93,6 +78,29 @@ class Results:
 
     def close(self) -> None:
         self._database.close()
+
+    def _put(self, results: Sequence[Result], replace: bool, keep_newest: int | None) -> None:
+        # An update keeps the row's number, so that the numbers count results.
+        action = "UPDATE SET expires = excluded.expires, body = excluded.body"
+        size = sum(len(result.body) for result in results)
+        most_deleted = len(results) + _ROWS_PER_DELETE
+
+        def insert(connection: sqlite3.Connection) -> int:
+            for start in range(0, len(results), _ROWS_PER_INSERT):
+                rows = results[start : start + _ROWS_PER_INSERT]
+                connection.execute(
+                    "INSERT INTO results (queue, position, expires, body) VALUES "
+                    + ",".join(["(?,?,?,?)"] * len(rows))
+                    + f" ON CONFLICT (queue, position) DO {action if replace else 'NOTHING'}",
+                    list(chain.from_iterable(rows)),
+                )
+            if keep_newest is None:
+                return 0
+            return _delete(connection, _SURPLUS, keep_newest, most_deleted)
+
+        deleted = self._database.write(insert, result_bytes=size)
+        if keep_newest is not None and deleted == most_deleted:
+            self._delete_all(_SURPLUS, keep_newest)
 
     def _delete_all(self, condition: str, bound: float) -> None:
         count = _ROWS_PER_DELETE

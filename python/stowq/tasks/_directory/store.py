@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from stowq._disk import check_file_system, make_folders, make_subfolder, other_kind, share
 from stowq._errors import Corrupt, NotFound, StorageError, Unsupported
@@ -28,6 +28,8 @@ from stowq.tasks._directory.results import Results
 
 if TYPE_CHECKING:
     from stowq._seam import queue as seam
+
+T = TypeVar("T")
 
 _FORMAT = 1
 _MARKER = "tasks.json"
@@ -88,6 +90,9 @@ class DirectoryStore:
     def fit_room(self, jobs: Mapping[str, int]) -> None:
         if self._lasts:
             self._reserves.fit(jobs)
+
+    def with_room(self, step: Callable[[], T]) -> T:
+        return self._reserves.run(step)
 
     def check_writable(self) -> None:
         for path in (

@@ -155,14 +155,15 @@ def timeout_of(job: RunningJob) -> JobTimeout:
 
 def record_failure(job: RunningJob, error: BaseException) -> bool:
     """Spend the attempt, and say whether that has left the job dead."""
-    message = job._message
+    message, store = job._message, job._storage.store
     wait = None if isinstance(error, GiveUp) else job._task.retry.wait_after(message.attempt)
     if wait is None:
-        insist(f"mark job {job.id} dead", partial(message.reject, error))
-        job._storage.store.results.announce(job.queue, [message.position])
+        insist(f"mark job {job.id} dead", lambda: store.with_room(partial(message.reject, error)))
+        store.results.announce(job.queue, [message.position])
     else:
         wait = error.delay if isinstance(error, RetryLater) else wait
-        insist(f"put job {job.id} back", partial(message.nack, error, delay=wait))
+        nack = partial(message.nack, error, delay=wait)
+        insist(f"put job {job.id} back", partial(store.with_room, nack))
     log_failure(job, error, wait)
     return wait is None
 

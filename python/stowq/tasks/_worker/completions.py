@@ -6,6 +6,7 @@ import logging
 import threading
 from collections import defaultdict, deque
 from collections.abc import Sequence
+from functools import partial
 
 from stowq._errors import Error
 from stowq._seam.tasks import Result
@@ -44,7 +45,9 @@ class Completions:
             try:
                 job._message.ack()
             except Error:
-                insist(f"ack job {job.id}", job._message.ack)
+                insist(
+                    f"ack job {job.id}", partial(self._storage.store.with_room, job._message.ack)
+                )
         for queue, ended in positions.items():
             self._storage.store.results.announce(queue, ended)
         if log.isEnabledFor(logging.INFO):

@@ -41,8 +41,9 @@ def make_room(plan: Plan, queues: int, others: int) -> bool:
 def require(plan: Plan, queues: int, others: int) -> None:
     if not make_room(plan, queues, others):
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        needed = _needed(plan, queues, others)
         raise WorkerFailed(
-            f"serving {queues} queues takes up to {_needed(plan, queues, others)} file "
+            f"serving {queues} queue{'s' * (queues != 1)} takes up to {needed} file "
             f"descriptors, and the limit on open files is {limit}: raise it with `ulimit -n` or "
             "systemd's LimitNOFILE, or share the queues among workers with --queues"
         )

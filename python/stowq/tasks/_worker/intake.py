@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import threading
 from collections import deque
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from stowq._errors import Corrupt
+from stowq._errors import Corrupt, DiskFull
 from stowq._native import Retry
 from stowq.tasks._context import RunningJob
 from stowq.tasks._errors import WorkerDied
@@ -20,6 +21,8 @@ from stowq.tasks._worker.log import insist, log, log_failure, one_line
 if TYPE_CHECKING:
     from stowq._seam.queue import Message, Queue, Reader
     from stowq.tasks._app import Tasks
+
+T = TypeVar("T")
 
 # Each pair is the wait of the first job in line, and the longest gap between those behind it.
 _FOR_A_SLOT = 0.025, 0.01
@@ -79,7 +82,9 @@ class Intake:
                 if job := self._admit(queue, message):
                     return job
             except BaseException:
-                insist("put a job back", partial(message.release, delay=1))
+                insist(
+                    "put a job back", partial(self._with_room, partial(message.release, delay=1))
+                )
                 raise
             now = self._storage.now()
             if last is not None:
@@ -97,7 +102,7 @@ class Intake:
             while True:
                 try:
                     for index, (queue, reader) in enumerate(self._order):
-                        if (message := reader.try_recv()) is not None:
+                        if (message := self._with_room(reader.try_recv)) is not None:
                             if self._takes_turns:
                                 self._order.rotate(-1 - index)
                             return queue, message
@@ -107,14 +112,21 @@ class Intake:
                     if not damage.positions:
                         raise
 
+    def _with_room(self, step: Callable[[], T]) -> T:
+        try:
+            return step()  # directly, since every job comes here
+        except DiskFull:
+            return self._storage.store.with_room(step)
+
     def _admit(self, queue: str, message: Message[Any]) -> RunningJob | None:
         headers = message.headers
         if TASK_HEADER not in headers:
-            message.reject(f"this is not a job: it has no header {TASK_HEADER!r}")
+            reason = f"this is not a job: it has no header {TASK_HEADER!r}"
+            self._with_room(partial(message.reject, reason))
             log.error("message %s in %s is dead: it is not a job", message.position, queue)
             return None
         if NAME_HEADER in headers and self._is_copy(queue, headers[NAME_HEADER], message):
-            message.ack()
+            self._with_room(message.ack)
             job_id = one_line(self._storage.id_of(queue, message))
             log.info(
                 "message %s is dropped: job %s is cancelled or stored twice",
@@ -124,7 +136,7 @@ class Intake:
             return None
         # Its last holder may have died between storing the result and acking.
         if message.attempt > 1 and has_succeeded(self._storage, queue, message):
-            message.ack()
+            self._with_room(message.ack)
             return None
         name = headers[TASK_HEADER]
         task = self._app._find_task(name)
@@ -153,7 +165,7 @@ class Intake:
         message = job._message
         failures = real_failures(self._storage.queue(job.queue)._progress(message.position))
         error = WorkerDied(failures[-1].error if failures else "the worker's process died")
-        message.reject(f"{NO_ATTEMPTS_LEFT}{error}")
+        self._with_room(partial(message.reject, f"{NO_ATTEMPTS_LEFT}{error}"))
         self._storage.store.results.announce(job.queue, [message.position])
         log_failure(job, error, None)
         self._attempts.report_failure(job, error, dead=True)
@@ -207,5 +219,5 @@ class Intake:
                 line.check(now, message.position, is_gone)
             due = line.join(now, message.position, wait=wait, gap=gap, pace=pace)
         # Never so short that it rounds to nothing, and comes straight back.
-        message.release(delay=max(due - self._storage.now(), 0.001))
+        self._with_room(partial(message.release, delay=max(due - self._storage.now(), 0.001)))
         return due

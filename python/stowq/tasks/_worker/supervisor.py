@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from stowq._errors import Error
 from stowq.tasks._context import RunningJob
@@ -236,7 +237,8 @@ class Supervisor:
             child.listen()
             for queue, holder in child.holders.items():
                 try:
-                    self._storage.store.custody.forgive(queue, holder)
+                    store = self._storage.store
+                    store.with_room(partial(store.custody.forgive, queue, holder))
                 except (Error, OSError) as error:
                     log.error("the jobs of process %d will spend an attempt: %s", child.pid, error)
             child.channel.send("leave", overdue_lanes)
