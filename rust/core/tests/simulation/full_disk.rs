@@ -310,6 +310,8 @@ impl Story {
             !is_alive() || is_bare,
             "promise 6: once drained, {stored} messages take {taken} bytes"
         );
+        // Another program may have filled the disk beside a queue that had nothing left to free.
+        world(|world| world.disk.capacity = world.disk.capacity.max(Some(BARE_BYTES)));
         let takes_more = self.store(&queue, 1);
         require!(!is_alive() || takes_more, "promise 6: a drained queue takes no more");
         queue.close(BRIEFLY)

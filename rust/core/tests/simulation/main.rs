@@ -14,6 +14,7 @@ mod disk;
 mod failed_writes;
 mod full_disk;
 mod handover;
+mod leftovers;
 mod limits;
 mod mending;
 mod message;
@@ -115,6 +116,11 @@ fn the_promises_hold_on_a_dying_disk() {
 fn a_full_disk_drains_whatever_its_queue_has_been_through() {
     let tally = run_usual(0..300, full_disk::tell);
     assert_reached(&tally, &["kills", "Ack", "Cancel", "Seek", "dead letters on a full disk"]);
+}
+
+#[test]
+fn a_dead_writers_copy_gives_its_space_back() {
+    assert_reached(&run_usual(0..20, leftovers::tell), &["warm", "cold"]);
 }
 
 #[test]
