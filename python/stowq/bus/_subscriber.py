@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 from stowq._contexts import await_in, private_copy
-from stowq._errors import Closed, Corrupt, LeaseLost
+from stowq._errors import Closed, Corrupt, DiskFull, LeaseLost, StorageError
 from stowq._reports import exc_info
 from stowq.bus._event import Event, EventOf
 from stowq.bus._listeners import name_of
@@ -30,7 +30,7 @@ WorkLane = Lane[WorkCursor[Any]]
 
 log = logging.getLogger("stowq.bus")
 
-# After a failed read; and at most between looks at a retry, which an operator may cancel.
+# After a failed read or release; and at most between looks at a retry, which may be cancelled.
 _PAUSE = 1.0
 _ASK_FOR_TURN = 0.05
 
@@ -227,7 +227,6 @@ class Subscriber:
     def _finish(
         self, delivery: Delivery[Any], error: BaseException | None, interrupted: bool = False
     ) -> None:
-        lane, member = delivery._lane, self.member
         try:
             if error is None:
                 if self.subscription.auto_commit:
@@ -239,15 +238,36 @@ class Subscriber:
         except (Closed, LeaseLost):
             log.warning("%s lost %r before it was settled, so it comes again", self, delivery)
         except Exception:
+            is_back = self._give_back(delivery)
             log.exception("%s could not settle %r", self, delivery)
-            with suppress(Exception):
+            if not is_back:
+                return
+        self._let_go(delivery, may_be_retrying=error is not None)
+
+    def _give_back(self, delivery: Delivery[Any]) -> bool:
+        """False if the disk refuses. Then the event stays in hand, and this is tried again."""
+        with suppress(Exception):
+            try:
                 delivery._claim.release()
+            except (DiskFull, StorageError):
+                if self._relieved is None and not self.stopped:  # A close releases it too.
+                    self.topic._chores.later(_PAUSE, partial(self._give_back_late, delivery))
+                    return False
+        return True
+
+    def _give_back_late(self, delivery: Delivery[Any]) -> None:
+        if self._give_back(delivery):
+            self._let_go(delivery, may_be_retrying=True)
+            self.member.parking.wake()
+
+    def _let_go(self, delivery: Delivery[Any], *, may_be_retrying: bool) -> None:
+        lane, member = delivery._lane, self.member
         self.topic._pressure.check(lane.index)
         with member.lock:
             lane.in_hand -= 1
             self.in_hand -= 1
             self._turn.give_up(lane)
-            lane.may_be_retrying |= error is not None
+            lane.may_be_retrying |= may_be_retrying
             if self._by_key and delivery.key is not None:
                 key = lane.index, delivery.key
                 if (follower := self._keys_in_hand.pop(key)) is not None:

@@ -1,4 +1,4 @@
-"""`consume` on a disk that has no room even for an ack, since its reserve has been taken."""
+"""Workers on a disk that has no room even for an ack, since its reserve has been taken."""
 
 import asyncio
 import os
@@ -24,20 +24,22 @@ def queue(point):
         yield queue
 
 
+def use_up(point, messages):
+    """Take the reserves, and ack `messages` until the ledger's last block is full."""
+    for reserve in point.rglob("reserve"):
+        os.truncate(reserve, 0)
+    disks.fill_up(point)
+    with pytest.raises(stowq.DiskFull):
+        for message in messages:
+            message.ack()
+
+
 @pytest.fixture
 def use_up_all_room(point, queue):
     queue.enqueue_many([0] * 5000)
     others = queue.reader().recv_many(5000)
     queue.enqueue_many([stowq.Item(value, key="k") for value in ("first", "second")])
-
-    def use_up():
-        os.truncate(point / "queue" / "reserve", 0)
-        disks.fill_up(point)
-        with pytest.raises(stowq.DiskFull):
-            for message in others:
-                message.ack()
-
-    return use_up
+    return lambda: use_up(point, others)
 
 
 @pytest.fixture(params=["consume", "consume_async"])
@@ -48,7 +50,9 @@ def consume(request):
 
 
 @pytest.mark.parametrize("refused", ["claim", "ack", "nack"])
-def test_it_waits_for_room_and_goes_on(point, queue, use_up_all_room, consume, caplog, refused):
+def test_consume_waits_for_room_and_goes_on(
+    point, queue, use_up_all_room, consume, caplog, refused
+):
     handled = []
 
     def handle(message):
@@ -73,7 +77,9 @@ def test_it_waits_for_room_and_goes_on(point, queue, use_up_all_room, consume, c
     assert dead == (["first"] if refused == "nack" else [])
 
 
-def test_an_interrupted_handler_ends_it_and_acks_nothing(point, queue, use_up_all_room, consume):
+def test_an_interrupted_handler_ends_consume_and_acks_nothing(
+    point, queue, use_up_all_room, consume
+):
     def handle(message):
         use_up_all_room()
         raise SystemExit
@@ -83,3 +89,29 @@ def test_an_interrupted_handler_ends_it_and_acks_nothing(point, queue, use_up_al
             consume(reader, handle)
         (point / "ballast").unlink()
     assert counts(queue)["ready"] == 2
+
+
+@pytest.mark.parametrize("ordering", ["key", "partition"])
+@pytest.mark.parametrize("refused", ["ack", "nack"])
+def test_a_subscriber_waits_for_room_and_keeps_the_order(point, caplog, ordering, refused):
+    handled = []
+    with ThreadPoolExecutor() as pool, stowq.Bus(point / "bus") as bus:
+        topic = bus.topic("t", ordering=ordering)
+        topic.publish_many([stowq.Item("first", key="k"), *[0] * 5000, stowq.Item("last", key="k")])
+
+        @topic.subscribe(group="g", retry=stowq.Retry(delay=0))
+        def handle(event):
+            if not handled:
+                use_up(point, others.recv_many(5000))
+            handled.append(event.value)
+            if len(handled) == 1 and refused == "nack":
+                raise KeyError("no good")
+
+        with stowq.Queue(point / "bus/topics/t/0") as partition, partition.reader("g") as others:
+            running = pool.submit(bus.run)
+            eventually(lambda: "could not settle" in caplog.text)
+            assert handled == ["first"]
+            (point / "ballast").unlink()
+            eventually(lambda: "last" in handled)
+    running.result(DEADLINE)
+    assert handled[:3] == ["first", "first", "last"]
