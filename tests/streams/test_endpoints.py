@@ -146,7 +146,7 @@ def test_a_collectors_certificate_is_checked_against_its_name(listen, certificat
         trust = {"OTEL_EXPORTER_OTLP_CERTIFICATE": str(cert)}
         server = Server(children, tmp_path / "data", env=trust)
         server.create("unnamed", otelEndpoint=f"https://127.0.0.2:{port}").send(b"1")
-        eventually(lambda: "export traces" in server.child.stderr)
+        eventually(lambda: "UNAVAILABLE" in server.child.stderr)
         server.create("named", otelEndpoint=f"https://localhost:{port}").send(b"1")
         eventually(lambda: collector.spans)
     assert [tags(span)["stream.id"] for span in collector.spans] == ["named"]
