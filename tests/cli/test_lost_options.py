@@ -80,7 +80,7 @@ def test_a_topic_keeps_its_settings(files, harm, path):
 def test_a_topics_setting_that_makes_no_sense_is_damage(right, wrong, path):
     options, settings = make_topic(path), path / "bus.json"
     settings.write_text(settings.read_text().replace(right, wrong))
-    assert "topic 't'" in sh("verify", path, status=3).out
+    assert sh("verify", path, "--json", status=3).json["damage"][0]["file"] == "bus.json"
     sh("repair", path)
     assert_the_topic_is_as_it_was(path, options)
 

@@ -39,19 +39,11 @@ def _read(root: Path, kind: Kind) -> tuple[dict[Path, str], set[Path]]:
         raise Corrupt(f"{marker} is missing: run `stowq repair`, or restore it from a backup")
     if kind == "bus":
         from stowq.bus._directory import Directory
-        from stowq.bus._settings import MADE, from_stored
+        from stowq.bus._settings import MADE
 
         with closing(Directory(root, "disk", create=False)) as bus:
-            topics = bus.topics()
-        partitions = []
-        for name, stored in topics.items():
-            try:
-                numbers = range(from_stored(stored).partitions if MADE in stored else 0)
-            except (AttributeError, TypeError, ValueError) as error:
-                raise Corrupt(
-                    f"{marker} is damaged (topic {name!r}: {error}): mend it, or run `stowq repair`"
-                ) from None
-            partitions += [root / "topics" / name / str(number) for number in numbers]
+            made = {name: each["partitions"] for name, each in bus.topics().items() if MADE in each}
+        partitions = [root / "topics" / name / str(n) for name in made for n in range(made[name])]
         return dict.fromkeys(partitions, ""), set()
     if kind == "streams":
         from stowq.streams import _catalog
