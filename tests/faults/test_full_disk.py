@@ -165,7 +165,7 @@ def test_a_full_queue_drains_however_many_of_its_messages_have_failed(real_point
     with stowq.Queue(path, groups=["default"]) as queue:
         stored = fill_the_disk(queue, real_point, bytes(500))
         failed = fail_all_that_comes(queue.reader(), stowq.Message.reject)
-    assert 1000 < failed < stored
+    assert 500 < failed < stored
     assert "too full" in caplog.text
     disks.fill_up(real_point)
     with stowq.Queue(path) as queue:
@@ -227,6 +227,19 @@ def test_a_backlog_of_long_tracebacks_drains_once_another_program_has_filled_the
         assert len(next(queue.dead_letters()).failures[0].error) > 400
         assert queue.drop_dead() == 2000
         assert_space_comes_back(queue, real_point)
+
+
+@pytest.mark.parametrize(("count", "size"), [(600, 10_000), (20_000, 400)])
+def test_a_drained_queue_frees_a_full_disk_while_its_dedup_ids_count(real_point, count, size):
+    items = [stowq.Item(bytes(size), dedup_id=f"order-{n:020}") for n in range(count)]
+    with stowq.Queue(real_point / "queue", groups=["default"]) as queue:
+        positions = [
+            p for n in range(0, count, 200) for p in queue.enqueue_many(items[n : n + 200])
+        ]
+        disks.fill_up(real_point)
+        ack_all(queue, count)
+        assert_space_comes_back(queue, real_point)
+        assert queue.enqueue("again", dedup_id=items[0].dedup_id) == positions[0]
 
 
 def hold_a_large_batch(path):

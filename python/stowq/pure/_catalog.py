@@ -95,9 +95,10 @@ class Catalog:
 
     def head(self) -> int:
         """The items below this position are gone, though their files may have yet to follow."""
-        floor, left = self.options["_floor"], self.options["_keep_items"] or 0
+        floor: int | None = self.options["_floor"]
         if floor is None:
             return 0
+        left = self.options["_keep_items"] or 0
         for section in reversed(self.items.sections if left else []):
             if left > section.count:
                 left -= section.count

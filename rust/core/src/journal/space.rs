@@ -184,6 +184,20 @@ impl Journals {
         free.saturating_add(self.reserve()).saturating_sub(self.needed_reserve())
     }
 
+    /// Gives up the part of the reserve that settling does not need. False if there was none.
+    pub fn spend_the_spare(&self) -> bool {
+        let spare = self.reserve().saturating_sub(self.needed_reserve());
+        spare > 0 && self.spend_reserve(spare)
+    }
+
+    /// Runs `step`, and on a full disk again with that part's space.
+    pub fn with_spare<T>(&mut self, mut step: impl FnMut(&mut Self) -> Result<T>) -> Result<T> {
+        match step(self) {
+            Err(Error::DiskFull(_)) if self.spend_the_spare() => step(self),
+            result => result,
+        }
+    }
+
     /// Runs `step`, and on a full disk again with ever more of the reserve's space.
     pub fn with_reserve<T>(&mut self, step: impl FnMut(&mut Self) -> Result<T>) -> Result<T> {
         let before = self.reserve();

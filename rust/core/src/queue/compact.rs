@@ -22,7 +22,8 @@ impl State {
             Some(id) => id,
             None => journals.add_journal(journals.manifest.clone(), Role::Ids, None)?,
         };
-        journals.append(id, records, false, *now)?;
+        // A new journal or section refits the reserve, which takes back what was spent for the copy.
+        journals.with_spare(|journals| journals.append(id, records, false, *now))?;
         Ok(journals.promise(id))
     }
 }

@@ -10,7 +10,7 @@ use super::store::Store;
 use crate::control::{Wait, Word};
 use crate::error::{Error, Result};
 use crate::journal::{ITEMS, Journals, Manifest, Receipt, SectionWriter};
-use crate::sys::{Access, DirFile, Micros, SECOND};
+use crate::sys::{Access, DirFile, Micros, RESERVE_PIECE, SECOND};
 
 /// The longest wait for another lock while the chores' is held.
 const NESTED_WAIT: Micros = SECOND;
@@ -135,6 +135,7 @@ impl State {
                     stamps.get(&section.salt).copied().or(section.unsettled_since);
             }
         }
+        let has_copy = copy.is_some();
         let mut change = |journals: &mut Journals| {
             journals.change(manifest.clone(), |manifest| {
                 if let (Some(id), Some(copy)) = (target, copy.as_mut()) {
@@ -148,11 +149,14 @@ impl State {
                 Ok(())
             })
         };
-        match target {
-            // A failed change takes the copy with it, so there is no second try.
-            Some(_) => change(&mut self.journals),
-            None => self.journals.with_reserve(change),
+        if !has_copy {
+            return self.journals.with_reserve(change);
         }
+        // A failed change takes the copy with it, so there is no second try.
+        if self.journals.is_reserve_short() {
+            self.journals.spend_reserve(RESERVE_PIECE);
+        }
+        change(&mut self.journals)
     }
 }
 
@@ -188,12 +192,8 @@ impl Store {
                 Next::CatchUp => return self.give_way(&self.nested(wait)).map(|()| true),
             };
         let mut outcome = self.act_on(&decision, wait);
-        let spend_the_spare = |State { journals, .. }: &mut State| {
-            let spare = journals.reserve().saturating_sub(journals.needed_reserve());
-            Ok(spare > 0 && journals.spend_reserve(spare))
-        };
         if matches!(outcome, Err(Error::DiskFull(_)))
-            && self.locked(&self.nested(wait), spend_the_spare)?
+            && self.locked(&self.nested(wait), |state| Ok(state.journals.spend_the_spare()))?
         {
             outcome = self.act_on(&decision, wait);
         }
