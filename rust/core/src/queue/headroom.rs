@@ -67,8 +67,9 @@ impl Group {
         room > 0
     }
 
-    /// Lets the reserve shrink with the state.
-    pub fn lower_need(&self, journals: &Journals) {
+    /// Lets the reserve follow the state, which failures add to even while the cursor rests.
+    pub fn fit_need(&mut self, journals: &Journals) {
+        self.room_for(journals, 0);
         journals.set_need(self.id, journals.need(self.id).min(self.need(0) + self.need(0) / 8));
     }
 

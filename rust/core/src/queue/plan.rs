@@ -225,7 +225,7 @@ impl State {
 
     fn plan_ledger(&mut self, plan: &mut Plan, effort: Effort, id: JournalId) -> Result<()> {
         self.with_group(id, |group, journals| {
-            group.lower_need(journals);
+            group.fit_need(journals);
             let routine = Group::event_allowance(journals) / 4;
             let is_drained = group.ledger.floor() >= journals.newest_position();
             let surplus = match effort {

@@ -84,6 +84,16 @@ fn do_chores(queue: &Queue) {
     attempt(queue.maintain());
 }
 
+/// Fills the ledger with events, and leaves its state as it is.
+fn go_round(reader: &Reader) -> Result<()> {
+    for _ in 0..500 {
+        let claim = reader.receive(Want { items: 20, ..Want::ONE }, 0, Patience::NONE)?;
+        let verdict = Verdict::Release(Delay::For(0));
+        claim.expect("some are ready").settle(Which::Rest, verdict, BRIEFLY)?;
+    }
+    Ok(())
+}
+
 impl Story {
     fn choose() -> Self {
         let section_bytes = pick(&[64 << 20, 64 << 20, 16 << 10, 100_000]);
@@ -223,6 +233,28 @@ impl Story {
         attempt(queue.close(BRIEFLY));
     }
 
+    /// Each message fails often while there is room, long after the cursor has last moved.
+    fn fail_before_it_fills(&self) -> Result<()> {
+        let queue = self.open()?;
+        let reader = queue.reader(GROUPS[0], self.policy.clone(), BRIEFLY)?;
+        self.store(&queue, 1000);
+        let reason = Reason { error: "it failed", traceback: None };
+        for _ in 0..30 {
+            let all = reader.receive(Want { items: 1000, ..Want::ONE }, 0, Patience::NONE)?;
+            let verdict = Verdict::Nack(reason, Some(Delay::For(0)));
+            all.expect("they are due").settle(Which::Rest, verdict, BRIEFLY)?;
+        }
+        do_chores(&queue);
+        // The space of its events would make up for a reserve that is too small.
+        while !has_happened("ledger sections deleted") && is_alive() {
+            go_round(&reader)?;
+            queue.sync(BRIEFLY)?;
+        }
+        fill_the_rest();
+        (0..4).try_for_each(|_| go_round(&reader))?;
+        queue.close(BRIEFLY)
+    }
+
     /// Settles all that the remedy reaches at once. Dead letters go last, unless they are in the way.
     fn apply_remedy(&self, queue: &Queue, group: usize, reader: &Reader) -> Result<()> {
         let name = GROUPS[group];
@@ -337,16 +369,39 @@ fn era(story: &Rc<Story>, processes: usize, odds: Odds, job: fn(&Story) -> Resul
     }
 }
 
-pub fn tell() {
-    let story = Rc::new(Story::choose());
+const CALM: Odds = Odds { switch: 64, stir: 1000, ..Odds::CALM };
+
+fn begin(story: Story) -> Rc<Story> {
+    let story = Rc::new(story);
     trace(format_args!("#### {story:?}"));
     world(|world| {
         (world.disk.page_bytes, world.disk.copies_on_write) = (4096, story.copies_on_write)
     });
-    let calm = Odds { switch: 64, stir: 1000, ..Odds::CALM };
-    era(&story, 1, calm, Story::fill);
+    story
+}
+
+pub fn tell_of_failures_before_the_disk_fills() {
+    let retry = Retry { attempts: None, ..Retry::default() };
+    let story = begin(Story {
+        groups: 1,
+        policy: Policy { retry, ..Policy::default() },
+        padding: pick(&[10, 300]),
+        keys: pick(&[0, 0, usize::MAX]),
+        delays: 0,
+        ids: 0,
+        remedy: Remedy::Seek,
+        ..Story::choose()
+    });
+    for job in [Story::fail_before_it_fills, Story::drain] {
+        era(&story, 1, CALM, job);
+    }
+}
+
+pub fn tell() {
+    let story = begin(Story::choose());
+    era(&story, 1, CALM, Story::fill);
     for _ in 0..below(4) {
-        let odds = Odds { kill: pick(&[0, 3000]), power_cut: pick(&[0, 0, 10_000]), ..calm };
+        let odds = Odds { kill: pick(&[0, 3000]), power_cut: pick(&[0, 0, 10_000]), ..CALM };
         era(&story, 1 + below(3), odds, |story| {
             story.fail_for_a_while();
             Ok(())
@@ -365,6 +420,6 @@ pub fn tell() {
         if let Remedy::Ack = story.remedy {
             let_pass(DAY);
         }
-        era(&story, 1, Odds { kill, ..calm }, Story::drain);
+        era(&story, 1, Odds { kill, ..CALM }, Story::drain);
     }
 }

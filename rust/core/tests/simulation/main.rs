@@ -114,8 +114,15 @@ fn the_promises_hold_on_a_dying_disk() {
 
 #[test]
 fn a_full_disk_drains_whatever_its_queue_has_been_through() {
+    // In this one a ledger outgrows what the cursor planned for, which is rare.
+    run(849..850, full_disk::tell);
     let tally = run_usual(0..300, full_disk::tell);
     assert_reached(&tally, &["kills", "Ack", "Cancel", "Seek", "dead letters on a full disk"]);
+}
+
+#[test]
+fn the_reserve_follows_the_failures_of_messages_that_the_cursor_has_passed() {
+    run_usual(0..3, full_disk::tell_of_failures_before_the_disk_fills);
 }
 
 #[test]
