@@ -1,7 +1,10 @@
 import os
+from contextlib import ExitStack
 
 import pytest
 
+from faults.layers import LAYERS
+from rig import users
 from rig.disks import Ext4
 
 _FULL = os.environ.get("STOWQ_FULL") == "1"
@@ -28,3 +31,15 @@ def path(tmp_path):
 def disk(tmp_path):
     with Ext4(tmp_path, 32 << 20) as mounted:
         yield mounted
+
+
+@pytest.fixture(params=LAYERS)
+def new_layer(request):
+    """Makes a driver on a path, for each layer in turn. Ask for it after the path's fixture."""
+    with ExitStack() as stack:
+
+        def make(path):
+            notes = stack.enter_context(users.folder(mode=0o755))
+            return stack.enter_context(LAYERS[request.param](path, notes))
+
+        yield make

@@ -3,6 +3,7 @@
 import errno
 import os
 import subprocess
+import threading
 from contextlib import contextmanager
 
 from rig import needs
@@ -38,8 +39,8 @@ def free_space(point):
     return usage.f_bavail * usage.f_frsize
 
 
-def _append_until_full(file):
-    for size in (256 * _BLOCK, 16 * _BLOCK, _BLOCK):
+def _append_until_full(file, sizes=(256 * _BLOCK, 16 * _BLOCK, _BLOCK)):
+    for size in sizes:
         try:
             while True:
                 file.write(bytes(size))
@@ -59,6 +60,25 @@ def fill_up(point):
             settle(point)
             _append_until_full(file)
     return ballast
+
+
+@contextmanager
+def keeping_full(point):
+    """Meanwhile the file of `fill_up` takes whatever comes free, as a busy log would."""
+    over = threading.Event()
+
+    def take():
+        with open(point / "ballast", "ab", buffering=0) as file:
+            while not over.wait(0.005):
+                _append_until_full(file, sizes=[_BLOCK])
+
+    thread = threading.Thread(target=take)
+    thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
 
 
 class _Image:
