@@ -112,23 +112,19 @@ def test_topics_that_are_made_later_are_forwarded(tmp_path, url, children):
         }
 
 
-def test_streams_are_followed_as_they_are_made_and_deleted(tmp_path, url, children):
+def test_a_stream_is_followed_when_it_is_made_again_and_no_other_joins_it(
+    tmp_path, url, opened, children
+):
     server = Server(children, tmp_path / "streams")
-    first = server.create("first")
+    server.create("first").send(b'{"n":1}')
     forwarder = children.stowq("forward", tmp_path / "streams", url)
-
-    def arrives(stream, name, total):
-        stream.send(b"{}")
-        with stowq.Bus(url) as bus:
-            eventually(
-                lambda: name in bus.topics and bus.topic(name).stats().count == total,
-                what=f"{total} in {name}",
-            )
-
-    arrives(first, "first", 1)
-    arrives(server.create("second"), "second", 1)
+    eventually(lambda: "only the stream first" in forwarder.stderr)
+    reader = opened(url).reader()
+    assert take(reader).raw == b'{"n":1}'
+    server.create("another").send(b'{"n":2}')
     server.admin.delete("/admin/streams/first").raise_for_status()
-    arrives(server.create("first"), "first", 2)
+    server.create("first").send(b'{"n":3}')
+    assert take(reader).raw == b'{"n":3}'
     assert forwarder.alive, forwarder.stderr
 
 

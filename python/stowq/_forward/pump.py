@@ -59,8 +59,12 @@ class Pump:
             raise ValueError(f"forward reads a directory, and {shown(location)} is a URL")
         raise_limit()
         with Store(location) as store, ExitStack() as stack, suppress(_Stopped):
+            if store.kind == "streams" and name is None:
+                # A later stream is another sender's, and must not flow into this one's queue.
+                name = store.one_name(None)
+                self._tell(f"Forwarding only the stream {name}.")
             self._sources = sources = stack.enter_context(closing(Sources(store, name, group)))
-            sink = stack.enter_context(closing(_sink(url, store, name)))
+            sink = stack.enter_context(closing(_sink(url, store)))
             self._patiently(lambda: sink.connect(list(dict(sources.open_readers()))), give_up=burst)
             while not self._stopping:
                 sources.follow()
@@ -168,7 +172,7 @@ class Pump:
                 return result
 
 
-def _sink(url: str, store: Store, name: str | None) -> Sink:
+def _sink(url: str, store: Store) -> Sink:
     scheme = url.strip().partition("://")[0].lower()
     if scheme == "kafka":
         from stowq._forward.to_kafka import KafkaSink
@@ -177,6 +181,5 @@ def _sink(url: str, store: Store, name: str | None) -> Sink:
     if scheme in ("nats", "tls"):
         from stowq._forward.to_nats import NatsSink
 
-        several = store.kind == "bus" or (store.kind == "streams" and name is None)
-        return NatsSink(url, store, several=several)
+        return NatsSink(url, store)
     raise ValueError("the URL must start with nats://, tls:// or kafka://")

@@ -22,12 +22,12 @@ _TRY = 2
 
 
 class NatsSink:
-    """With `several`, the sources become topics, unless the URL names a queue."""
+    """A bus's topics become topics, unless the URL names a queue."""
 
-    def __init__(self, url: str, store: Store, *, several: bool) -> None:
+    def __init__(self, url: str, store: Store) -> None:
         self._url = url
         self._store = store
-        self._as_topics = None if several else False
+        self._as_topics = None if store.kind == "bus" else False
         self._queues: dict[str, nats.Queue[Any]] = {}
 
     def connect(self, sources: Sequence[str]) -> None:
@@ -52,16 +52,14 @@ class NatsSink:
         return self._queues[name]
 
     def _partition(self, source: str) -> nats.Queue[Any]:
-        topic, _, index = source.partition("/")
+        topic = source.partition("/")[0]
         if not any(name.partition("/")[0] == topic for name in self._queues):
             with Bus(self._url) as there:
                 there.topic(topic, **self._layout(topic))
-        return nats.Queue(url_below(self._url, f"topics/{topic}/{index or 0}"), create=False)
+        return nats.Queue(url_below(self._url, f"topics/{source}"), create=False)
 
     def _layout(self, topic: str) -> dict[str, Any]:
         """The partitions and the partitioner of the local topic, so that keys stay put."""
-        if self._store.kind != "bus":
-            return {"partitions": 1}
         with Bus(self._store.location, create=False) as here:
             options = here.topic(topic).options
         partitioner = _unused if options.partitioner == "custom" else options.partitioner

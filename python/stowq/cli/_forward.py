@@ -33,7 +33,7 @@ Examples:
 def forward(
     location: str, url: str, queue_name: str | None, group: str | None, burst: bool, as_json: bool
 ) -> None:
-    """Drain a queue, topics or streams to NATS or Kafka, with keys, headers, times and key order.
+    """Drain a queue, topics or a stream to NATS or Kafka, with keys, headers, times and key order.
 
     A message is acked here once the broker has confirmed it. An outage is waited out, however
     long. Only what the broker can never take, such as a message too large, becomes a dead letter.
