@@ -9,6 +9,7 @@ from rig import jetstream
 from rig.queues import counts, drain, fill, values_of
 from rig.waiting import DEADLINE
 from stowq import Item, Retry
+from stowq.nats import _link
 
 COUNT = 200
 
@@ -22,11 +23,13 @@ def busy(own_server):
     assert "Dropping messages" in server.process.stderr
 
 
-def test_every_producers_messages_are_stored_once_and_in_order(busy, opened):
+@pytest.mark.parametrize("with_ids", [False, True])
+def test_every_producers_messages_are_stored_once_and_in_order(busy, opened, with_ids):
     queues = [opened(f"{busy.url}/jobs") for _ in range(3)]
 
     def produce(who):
-        return fill(queues[who], [[who, n] for n in range(COUNT)])
+        items = [Item([who, n], dedup_id=f"{who} {n}" if with_ids else None) for n in range(COUNT)]
+        return fill(queues[who], items)
 
     with ThreadPoolExecutor(3) as threads:
         positions = list(threads.map(produce, range(3)))
@@ -63,6 +66,24 @@ def test_a_topic_keeps_its_order(busy):
         assert values_of(topic.replay()) == list(range(COUNT))
 
 
+@pytest.mark.parametrize("with_ids", [False, True])
+def test_no_message_overtakes_one_that_was_turned_away(queue, monkeypatch, with_ids):
+    jetstream.require((2, 12))
+    ask, skipped = _link.Link.ask, []
+
+    async def skip_one(link, requests):
+        if skipped or len(requests) < 20:
+            return await ask(link, requests)
+        skipped.append(requests[5])
+        replies = await ask(link, [*requests[:5], *requests[6:]])
+        return [*replies[:5], None, *replies[5:]]
+
+    monkeypatch.setattr(_link.Link, "ask", skip_one)
+    fill(queue, [Item(n, dedup_id=str(n) if with_ids else None) for n in range(80)])
+    assert skipped
+    assert [(each.value, each.headers) for each in queue.replay()] == [(n, {}) for n in range(80)]
+
+
 def test_repeats_within_a_long_batch_get_their_first_positions(queue):
     early = {n: queue.enqueue(n, dedup_id=str(n)) for n in (3, 40)}
     sent = [*range(60), 5, 59, *range(60, 80)]
@@ -72,8 +93,12 @@ def test_repeats_within_a_long_batch_get_their_first_positions(queue):
     assert [stored[at] for at in positions] == sent
 
 
-def test_a_long_batch_may_hold_a_message_of_the_largest_size(own_server, opened):
+@pytest.mark.parametrize(("with_ids", "size"), [(False, 19_890), (True, 19_905)])
+def test_a_long_batch_may_hold_a_message_of_the_largest_size(
+    own_server, opened, caplog, with_ids, size
+):
     queue = opened(f"{own_server('max_payload: 20000').url}/jobs")
-    sent = [*[b"small"] * 10, bytes(19_890), *[b"small"] * 10]
-    fill(queue, sent)
+    sent = [*[b"small"] * 80, bytes(size)]
+    fill(queue, [Item(each, dedup_id=str(n) if with_ids else None) for n, each in enumerate(sent)])
     assert values_of(queue.replay()) == sent
+    assert "lost the connection" not in caplog.text

@@ -2,6 +2,7 @@
 
 From 2.11 on, a busy server refuses single messages of a stream and takes those behind them, which
 would then come before the resent ones. An atomic batch, which 2.12 added, is stored whole or not.
+A stream with one replica stages each batch in files, so there a chain is tried first.
 """
 
 from __future__ import annotations
@@ -12,14 +13,14 @@ from secrets import token_hex
 from typing import Literal
 
 from stowq.nats import _wire
-from stowq.nats._link import Link, Request
+from stowq.nats._link import Headers, Link, Request
 
 FIRST_TO_REFUSE = (2, 11)
 FIRST_WITH_BATCHES = (2, 12)
 LARGEST = 1000
 """The server's default for `max_batch_size`."""
-SMALLEST = 8
-"""Fewer go faster one by one, since a lone server stages each batch in files of its own."""
+SMALLEST, SMALLEST_IN_FILES = 8, 64
+"""Fewer go faster one by one."""
 
 _MAX_BYTES = 4 << 20
 _BATCH_HEADER_BYTES = 96
@@ -38,6 +39,17 @@ def fitting(link: Link, requests: Sequence[Request]) -> int:
             break
         ids.add(headers[_wire.ID])
     return len(ids)
+
+
+def chained(requests: Sequence[Request]) -> list[Request]:
+    """Each is stored only right after the one before it, so any gap or other write ends it."""
+    chain: list[Request] = []
+    condition: Headers = {}
+    for subject, body, headers in requests:
+        assert headers is not None
+        chain.append((subject, body, condition | headers))
+        condition = {"Nats-Expected-Last-Msg-Id": headers[_wire.ID]}
+    return chain
 
 
 async def send(link: Link, requests: Sequence[Request]) -> range | Literal["repeats", "failed"]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from math import inf
 from time import monotonic
 
@@ -25,7 +26,7 @@ _CONDITIONS_FIRST = (2, 12)
 # No server takes this, and each looks at the id before it says so.
 _NO_SUCH_ROLLUP = {"Nats-Rollup": "none"}
 _ROLLUP_FAILED = 10111
-# What a limit or an alias may add to a message's headers.
+# What a limit, a chain or an alias may add to a message's headers.
 _HEADER_RESERVE = 64
 _LEAST_PATIENCE = 1
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.1
@@ -99,13 +100,32 @@ class Writer:
             for run in _runs(messages):
                 await self._send(run, patience)
             return
-        batched = len(messages) >= _batches.SMALLEST and await self._site.allow_batches()
+        fewest = _batches.SMALLEST
+        if self._site.bucket.replicas == 1:
+            fewest = _batches.SMALLEST_IN_FILES
+            await self._send_chains([message for message in messages if not message.position])
+        messages = [message for message in messages if not message.position]
+        batched = len(messages) >= fewest and await self._site.allow_batches()
         for index, message in enumerate(messages):
             while not message.position:
                 ahead = messages[index : index + self._batch_size] if batched else ()
                 if not await self._send_batch([m for m in ahead if not m.position], patience):
                     # Alone it is sent until the server takes it, or says what is wrong.
                     await self._send([message], patience)
+
+    async def _send_chains(self, messages: Sequence[Outgoing]) -> None:
+        """Until one breaks. A user's id is no link, since another write may have stored it."""
+        site = self._site
+        for start in range(0, len(messages), _batches.LARGEST):
+            part = messages[start : start + _batches.LARGEST]
+            links = takewhile(lambda message: message.has_own_id, part)
+            chain = _batches.chained([self._request(message, None) for message in links])
+            for message, reply in zip(part, await site.link.ask(chain), strict=False):
+                if reply and reply.data and not (answer := _decode(reply.data)).error:
+                    message.position = answer.seq
+            site.link.note_stored(site.id, max(message.position for message in part))
+            if not all(message.position for message in part):
+                return
 
     async def _send_batch(self, messages: Sequence[Outgoing], patience: float | None) -> bool:
         """Whether any of them got its position."""
