@@ -29,7 +29,7 @@ def enqueue_in_each(jobs, queues):
 
 
 def test_a_worker_raises_its_soft_limit(project):
-    jobs = enqueue_in_each(project.write(JOBS.format(queues=40, limits=(256, 1024))), 40)
+    jobs = enqueue_in_each(project.write(JOBS.format(queues=40, limits=(128, 1024))), 40)
     project.burst()
     assert {(job.state, job.attempts) for job in jobs} == {("succeeded", 1)}
 

@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import sqlite3
 import threading
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -172,3 +174,19 @@ def test_a_job_is_refused_while_its_result_has_no_room(app, disk, enqueue):
     disks.settle(disk)
     enqueue(task)
     assert sh("stats", disk / "tasks", "--json").json["ready"] == 1
+
+
+def test_rows_wait_in_the_outbox_while_the_disk_is_full(make_app, disk, tmp_path):
+    connect = partial(sqlite3.connect, tmp_path / "shop.db")
+    app = make_app(outbox=connect)
+    task = app.task(measure)
+    stored = task.enqueue(b"a")
+    with closing(connect()) as database, database:
+        waiting = task.using(outbox=database).enqueue(bytes(500_000))
+    ballast = disks.fill_up(disk)
+    drain(app)
+    assert (stored.result(0), waiting.state) == (1, "queued")
+    ballast.unlink()
+    disks.settle(disk)
+    drain(app)
+    assert waiting.result(0) == 500_000
