@@ -134,7 +134,7 @@ def test_a_tick_that_is_stored_twice_runs_once(app, monkeypatch):
     with app.testing(now=datetime(2030, 1, 1, 12, tzinfo=UTC)) as test:
         test.advance(86_400)
         with monkeypatch.context() as crash, pytest.raises(ZeroDivisionError):
-            crash.setattr(Marks, "swap", lambda *_: 1 / 0)
+            crash.setattr(Marks, "bind", lambda *_: 1 / 0)
             test.drain()
         test.advance(600)  # past the queue's own dedup window
         assert len(test.pending()) == 2
