@@ -49,11 +49,12 @@ test-packaging: dev ## Install the wheel, the sdist and the git URL, and run the
 test-floors: dev ## Test each extra at the lowest versions that pyproject.toml allows
 	$(BIN)/pytest --numprocesses 3 --dist worksteal tests/packaging/test_floors.py $(ARGS)
 
-test-newest-python: wheel ## The tests of the tasks and Django, on the Python at STOWQ_NEWEST_PYTHON
+test-newest-python: wheel ## The tests of the tasks, Django and shared consumers, on the Python at STOWQ_NEWEST_PYTHON
 	$(UV) venv --clear --python "$${STOWQ_NEWEST_PYTHON:?name a Python}" .venv-newest
 	$(UV) pip install --python .venv-newest --constraints requirements.lock \
 		--requirements pyproject.toml --all-extras --group dev dist/stowq-*.whl
-	.venv-newest/bin/pytest --numprocesses 4 --dist worksteal tests/tasks tests/contrib -k "not nats" $(ARGS)
+	.venv-newest/bin/pytest --numprocesses 4 --dist worksteal -k "not nats" \
+		tests/tasks tests/contrib tests/bus/contract/test_sharing.py $(ARGS)
 
 # A check links nothing, so the override spares zstd-sys its need for Apple's C compiler.
 check-macos: has-rust $(BIN)/uv ## Type-check the Rust for macOS; needs that target's standard library
