@@ -49,10 +49,9 @@ class Results:
             if keep_newest is not None:
                 self._delete_all(_SURPLUS, keep_newest)  # the limit may just have been lowered
             try:
-                self._database.empty_log()
                 # Results that do not fit together may fit one by one, each in an old one's place.
                 for result in results:
-                    self._put([result], replace, keep_newest)
+                    self._put_alone(result, replace, keep_newest)
             except DiskFull:
                 raise DiskFull(
                     f"{error}: free some space, wait until results expire, or restart the worker "
@@ -101,6 +100,13 @@ class Results:
         deleted = self._database.write(insert, result_bytes=size)
         if keep_newest is not None and deleted == most_deleted:
             self._delete_all(_SURPLUS, keep_newest)
+
+    def _put_alone(self, result: Result, replace: bool, keep_newest: int | None) -> None:
+        try:
+            self._put([result], replace, keep_newest)
+        except DiskFull:
+            self._database.empty_log()  # the results before it may have filled the disk with that
+            self._put([result], replace, keep_newest)
 
     def _delete_all(self, condition: str, bound: float) -> None:
         count = _ROWS_PER_DELETE
