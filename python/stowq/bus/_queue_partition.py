@@ -369,7 +369,7 @@ class _QueueWorker(_QueueCursor[T]):
 
     def __init__(self, partition: QueuePartition[T], reader: Reader[T], wake: Wake) -> None:
         super().__init__(partition, reader, wake)
-        # A server tells of a death only with the delivery, which is too late.
+        # A server tells of a death only with the delivery, so its readers take turns themselves.
         self._may_have_suspect = self._local is not None
         try:
             self.has_suspect()  # Here no lock is held, and no event loop waits.

@@ -19,12 +19,14 @@ SAFE_SHARE = 0.95
 
 
 async def admit(
-    ledger: Ledger, arrived: Sequence[Msg], since: float, retry: Retry
+    ledger: Ledger, arrived: Sequence[Msg], since: float, retry: Retry, *, defer: bool = False
 ) -> list[Delivery]:
     """The deliveries that a caller may have, each with its attempt counted.
 
     The manifest must have been read since they arrived. A cancel marks the manifest and then looks
     at the consumer, so one of the two sides sees the other.
+
+    With `defer`, those that have outlived a holder are left `unbegun`.
     """
     if (group := ledger.group) is None:
         return []
@@ -51,15 +53,16 @@ async def admit(
             doubtful.append((delivery, count))
     if not doubtful:
         return deliveries
-    await _Sorting(ledger, retry, too_old).sort(doubtful)
+    await _Sorting(ledger, retry, too_old, defer).sort(doubtful)
     return [each for each in deliveries if each.fate == "held"]
 
 
 class _Sorting:
-    def __init__(self, ledger: Ledger, retry: Retry, too_old: int) -> None:
+    def __init__(self, ledger: Ledger, retry: Retry, too_old: int, defer: bool) -> None:
         self._ledger = ledger
         self._retry = retry
         self._too_old = too_old
+        self._defer = defer
         self._claimed: list[Delivery] = []
         self._early: list[tuple[Delivery, int]] = []
         self._spent: list[Delivery] = []
@@ -112,7 +115,7 @@ class _Sorting:
             return self._cancelled.append(delivery)
         delivery.attempt, delivery.silences = note.attempts, note.silences
         delivery.failures = entry.detail.failures
-        self._sort_live(delivery, note.due, note.state == "held")
+        self._sort_live(delivery, note.due, note.state == "held" and not note.unbegun)
 
     def _sort_live(self, delivery: Delivery, due: int, was_held: bool) -> None:
         if due > now():
@@ -130,6 +133,7 @@ class _Sorting:
         elif max(due, delivery.time) < self._too_old:
             return self._put_aside(self._expired, delivery)
         delivery.attempt += 1
+        delivery.unbegun = self._defer and delivery.silences > 0
         if delivery.entry.note or was_held:
             self._claimed.append(delivery)
 

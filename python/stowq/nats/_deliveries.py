@@ -23,7 +23,7 @@ _NO_ENTRY = Entry()
 class Delivery:
     __slots__ = (
         "attempt", "body", "entry", "failures", "fate", "headers", "kept_until", "lease_end",
-        "ledger", "position", "reply", "seq", "shared", "silences", "since", "time",
+        "ledger", "position", "reply", "seq", "shared", "silences", "since", "time", "unbegun",
     )  # fmt: skip
 
     def __init__(
@@ -39,6 +39,7 @@ class Delivery:
         self.attempt = 1
         self.silences = 0
         self.shared = False
+        self.unbegun = False
         self.failures: tuple[Failed, ...] = ()
         self.fate: Fate = "held"
         self.kept_until = 0.0
@@ -53,18 +54,20 @@ class Delivery:
 
     def change(self, state: State, due: int = 0) -> Change:
         copy = 0 if state == "dead" and self.copy is None else self.copy
+        unbegun = self.unbegun and state == "held"
         note = Note(
             state,
             self.ledger.generation,
             self.seq,
             self.time,
             due,
-            self.attempt,
+            self.attempt - unbegun,
             self.silences,
             self.reply if state == "waiting" else "",
             copy,
             0 if copy is None else len(self.body),
             self.shared and state == "held",
+            unbegun,
         )
         detail = Detail(self.failures, None if copy is None else self.headers)
         return Change(self.position, self.entry.revision, note, detail)

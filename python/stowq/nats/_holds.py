@@ -122,6 +122,23 @@ class Holds:
                 delivery.shared = True
             await _deliveries.record(ledger, [(each, "held", 0) for each in unnoted])
 
+    async def begin(self, delivery: Delivery) -> None:
+        """From now on a death spends its attempt."""
+        async with self._noting:
+            if self.is_held(delivery):
+                delivery.unbegun = False
+                try:
+                    await _deliveries.record(delivery.ledger, [(delivery, "held", 0)])
+                except BaseException:
+                    delivery.unbegun = True
+                    raise
+            if delivery.fate == "lost" and self.held.get(delivery.position) is delivery:
+                del self.held[delivery.position]  # Unrenewed, it comes again.
+
+    async def finish_settling(self) -> None:
+        if self._settling:
+            await asyncio.wait(self._settling)
+
     async def extend(self, delivery: Delivery, lease: float) -> None:
         if not self.is_held(delivery):
             raise self._lost(delivery)
@@ -141,8 +158,7 @@ class Holds:
         try:
             await self._renew([each for each in self.held.values() if each.lease_end < monotonic()])
             await self.release([each for each in self.held.values() if self.is_held(each)], False)
-            if self._settling:
-                await asyncio.wait(self._settling)
+            await self.finish_settling()
         finally:
             for delivery in self.held.values():
                 delivery.fate = "lost"

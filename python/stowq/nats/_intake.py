@@ -17,7 +17,7 @@ from stowq.nats._doorbell import Doorbell
 from stowq.nats._errors import Unreachable
 from stowq.nats._groups import Groups
 from stowq.nats._holds import Holds
-from stowq.nats._isolation import Isolation
+from stowq.nats._isolation import Isolation, Turn
 from stowq.nats._ledger import Ledger, now
 from stowq.nats._link import log
 from stowq.nats._loop import spawn
@@ -35,13 +35,23 @@ _RUNG_GRACE = 0.25
 _BUSY_PAUSE = 0.005
 _TROUBLE_PAUSE = 0.25
 _SUSPECT_DELAY = 250_000
+_ASK_FOR_TURN = 0.02
 
 
 class Intake:
-    """An `ordered` one is its group's only reader, and hands out the lowest position first."""
+    """An `ordered` one is its group's only reader, and hands out the lowest position first.
+
+    So it cannot put a suspect off. It keeps it at hand, `unbegun`, until it gets the `turn`.
+    """
 
     def __init__(
-        self, groups: Groups, ledger: Ledger, lease: float | None, retry: Retry, ordered: bool
+        self,
+        groups: Groups,
+        ledger: Ledger,
+        lease: float | None,
+        retry: Retry,
+        ordered: bool,
+        turn: Turn | None,
     ) -> None:
         self.holds = Holds(groups.site, ledger.holders_subject, lease, retry)
         self._groups = groups
@@ -51,6 +61,8 @@ class Intake:
         self._ordered = ordered
         place = f"the group {ledger.name!r} of {self._site.address}"
         self._isolation = Isolation(place, enabled=lease is None and not ordered)
+        self._turn = turn
+        self._awaits_turn = False
         self._suspect_due = 0.0
         self._asked_in_vain = False
         self._inbox = Inbox(self._site.stream)
@@ -118,6 +130,8 @@ class Intake:
                         await self._ledger.standing()
                     await self._admit()
         finally:
+            if self._turn:
+                self._turn.keeps_waiting(self.holds, None)
             if self.doorbell:
                 self.doorbell.close()
             with suppress(LeaseLost):
@@ -162,6 +176,8 @@ class Intake:
             self._ledger = self._groups.known(self._ledger.name)
         if self._wants and self._ordered:
             await self._gather_given_back()
+        if self._turn:
+            await self._begin_next(self._turn)
         self._serve()
         await self._give_back()
         if (demand := self._demand()) and await self._fetch(max(demand, self._stride())):
@@ -170,6 +186,19 @@ class Intake:
         await self._end_waits(askers)
         if not self._stirred and not self._inbox.arrived:
             await self._idle()
+
+    async def _begin_next(self, turn: Turn) -> None:
+        while True:
+            while self._hand and not self._is_live(self._hand[0]):
+                self._hand.popleft()
+            wanted = self._hand[0] if self._hand and (self._wants or self._armed) else None
+            self._awaits_turn = turn.keeps_waiting(self.holds, wanted)
+            if self._awaits_turn or not (self._wants and wanted and wanted.unbegun):
+                return
+            await turn.begin(self.holds, wanted, self._retry.attempts or 0)
+
+    def _is_live(self, delivery: Delivery) -> bool:
+        return self.holds.is_held(delivery) and delivery.ledger.group is not None
 
     def _serve_fetched(self, askers: list[Want]) -> None:
         if self._ordered and self.holds.gave_back:
@@ -189,6 +218,8 @@ class Intake:
         return group is not None and not group.paused and self._alone is None
 
     def _demand(self) -> int:
+        if self._hand and self._hand[0].unbegun:
+            return 0
         demand = sum(want.missing() for want in self._wants) if self._may_pull else 0
         return min(demand, 1 if self._wary else _MAX_PULL)
 
@@ -223,7 +254,7 @@ class Intake:
         since, arrived = self._inbox.since, self._inbox.collect()
         await self._site.refresh()
         ledger = self._ledger = self._groups.known(self._ledger.name)
-        deliveries = await admit(ledger, arrived, since, self._retry)
+        deliveries = await admit(ledger, arrived, since, self._retry, defer=self._turn is not None)
         self.holds.add(deliveries)
         self._passed_over = 0 if deliveries else self._passed_over + len(arrived)
         if ledger.group and ledger.group.paused:
@@ -251,18 +282,20 @@ class Intake:
             self._hand = deque(sorted(self._hand, key=lambda delivery: delivery.position))
 
     def _serve(self) -> None:
-        hand, holds = self._hand, self.holds
+        hand = self._hand
         while hand and self._wants and self._alone is None:
             want = self._wants[0]
-            if not holds.is_held(delivery := hand[0]) or delivery.ledger.group is None:
+            if not self._is_live(delivery := hand[0]):
                 hand.popleft()
+            elif delivery.unbegun:
+                break
             elif delivery.silences and self._isolation.applies_to(delivery):
                 self._serve_alone(want)
             elif want.accept(delivery):
                 hand.popleft()
             if want.is_full():
                 self._finish(want)
-        if hand and self._armed and self.doorbell:
+        if hand and self._armed and self.doorbell and not self._awaits_turn:
             self._armed = False
             self.doorbell.ring()
 
@@ -375,6 +408,8 @@ class Intake:
             self._pulled_at = moment
         if self._hand and not self._ordered:
             until = min(until, self._hand_until)
+        if self._hand and self._hand[0].unbegun and (self._wants or self._armed):
+            until = min(until, moment + _ASK_FOR_TURN)
         self._time_isolation()
         until = min(
             until, moment if self._alone and self._isolation.is_over else self._isolation.ends_at

@@ -6,6 +6,7 @@ from math import inf
 from time import monotonic
 
 from stowq.nats._deliveries import Delivery
+from stowq.nats._holds import Holds
 from stowq.nats._link import log
 
 _SUSPECT_SILENCES = 2
@@ -13,10 +14,12 @@ _SUSPECT_SILENCES = 2
 _ALLOWANCE = 4.5
 # Suspects that come after this long with none are a new case, with a new allowance.
 _QUIET = 60.0
+# A poison event that never gets a turn alone must still end, this many attempts past its limit.
+_FORGIVEN = 3
 
 
 class Isolation:
-    """How long one reader's isolating has kept its callers waiting."""
+    """How long isolating has kept callers waiting."""
 
     def __init__(self, place: str, enabled: bool) -> None:
         self._place = place
@@ -61,3 +64,40 @@ class Isolation:
                     _ALLOWANCE,
                 )
         self._waiting_since = moment if waiting and not self.is_over else None
+
+
+class Turn:
+    """Lets the readers of a bus, which must keep order, begin their suspects one at a time."""
+
+    def __init__(self, place: str) -> None:
+        self._isolation = Isolation(place, enabled=True)
+        self._begun: list[tuple[Holds, Delivery]] = []
+        self._waiting: set[Holds] = set()
+
+    def keeps_waiting(self, holds: Holds, wanted: Delivery | None) -> bool:
+        """Whether a reader must wait to begin `wanted`. With None it says that it does not wait."""
+        isolation = self._isolation
+        self._waiting.discard(holds)
+        if wanted and wanted.unbegun and isolation.is_suspect(wanted):
+            isolation.note_suspect()
+            if self._held_beside(wanted):
+                self._waiting.add(holds)
+        if not isolation.is_over:
+            isolation.note_waiting(bool(self._waiting))
+        return holds in self._waiting and not isolation.is_over
+
+    async def begin(self, holds: Holds, delivery: Delivery, attempts: int) -> None:
+        if self._isolation.is_suspect(delivery):
+            before, beside = self._begun, self._held_beside(delivery)
+            self._begun = [*beside, (holds, delivery)]
+            # Until the server has heard how the last one ended, a death would count against it.
+            for earlier, _ in before:
+                await earlier.finish_settling()
+            if beside:
+                holder, first = beside[0]
+                await holder.note_shared(first.ledger, [first])
+                delivery.shared = delivery.attempt < attempts + _FORGIVEN
+        await holds.begin(delivery)
+
+    def _held_beside(self, delivery: Delivery) -> list[tuple[Holds, Delivery]]:
+        return [(by, each) for by, each in self._begun if each is not delivery and by.is_held(each)]

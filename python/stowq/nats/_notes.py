@@ -52,6 +52,8 @@ class Note(msgspec.Struct, frozen=True, omit_defaults=True):
     size: int = 0
     shared: bool = False
     """It is held beside another suspect, so its holder's death would not show it to be poison."""
+    unbegun: bool = False
+    """It is held, but no caller has had it, so its holder's death would spend no attempt."""
 
 
 class Failed(NamedTuple):

@@ -16,6 +16,7 @@ from stowq._native import Retry, seconds, timeout_seconds
 from stowq._units import Duration, Size, size_in_bytes, whole_number
 from stowq.nats import _loop
 from stowq.nats._intake import Intake
+from stowq.nats._isolation import Turn
 from stowq.nats._messages import Batch, Message
 from stowq.nats._session import Session
 from stowq.nats._wants import Want
@@ -39,12 +40,18 @@ class Reader(Closing, Generic[T]):
     """Receives one group's messages, as `stowq.Reader` does. Made by `Queue.reader`."""
 
     def __init__(
-        self, queue: Queue[T], group: str, lease: float | None, retry: Retry, ordered: bool
+        self,
+        queue: Queue[T],
+        group: str,
+        lease: float | None,
+        retry: Retry,
+        ordered: bool,
+        turn: Turn | None = None,
     ) -> None:
         self._queue = queue
         self._values = queue._values
         self._group = group
-        self._settings = (group, lease, retry, ordered)
+        self._settings = (group, lease, retry, ordered, turn)
         self._closed = False
         self._opened = _loop.PerProcess[_Opened]()
         self._live()

@@ -55,7 +55,7 @@ def test_after_two_kills_a_subscriber_that_commits_in_batches_goes_on(
         assert bus.wait_idle(DEADLINE)
     assert sorted(done) == sorted(value for value, _ in billed) == list(range(30))
     assert max(times[-1], billed[-1][1]) - times[0] < HELD_UP_AT_MOST
-    assert ("five seconds" in caplog.text) == (backend == "directory")  # Only that isolates.
+    assert ("five seconds" if backend == "directory" else "no more alone") in caplog.text
 
 
 def die_of_one(location):

@@ -17,7 +17,6 @@ EXEMPT = {
     "subscribers::up_to_capacity_events_that_wait_*": _BY_PARTITION,
     "subscribers::a_consumer_can_take_over_*": "a retried dead letter joins the end of the line",
     "processes::a_stopped_process_is_not_*": "a lease stands in for a seat, and it runs out",
-    "suspects::an_event_that_kills_*": "a partition's reader keeps order, and so isolates nothing",
     **jetstream.slow(
         "groups::a_partition_never_has_two_owners_*",
         "groups::members_that_come_and_go_quickly_*",
