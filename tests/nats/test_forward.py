@@ -12,10 +12,10 @@ from unittest.mock import Mock
 import pytest
 
 import stowq
-from rig import jetstream, needs
+from rig import directories, jetstream, needs
 from rig.kafka_mock import read_kafka
 from rig.processes import free_port
-from rig.queues import counts, drain, fill
+from rig.queues import counts, drain, fill, take
 from rig.waiting import DEADLINE, eventually
 from stowq import Item
 
@@ -100,6 +100,17 @@ def test_what_the_broker_can_never_take_is_a_dead_letter_and_the_rest_goes_on(
     [letter] = local.dead_letters()
     assert "max_payload" in said and "max_payload" in letter.failures[0].error
     assert drain(opened(url).reader()) == [b"before", b"after"]
+
+
+def test_a_damaged_ledger_ends_it_with_the_way_out(tmp_path, url, burst):
+    with stowq.Queue(path := tmp_path / "damaged") as queue, queue.reader() as reader:
+        queue.enqueue_many(range(2))
+        take(reader).reject("needle")
+        take(reader).ack()
+    [ledger] = path.glob("ledger*")
+    directories.flip(ledger, ledger.read_bytes().index(b"needle"))
+    status, _, said = burst(path, url)
+    assert (status, said.count("stowq repair")) == (1, 1)
 
 
 def test_a_full_destination_is_waited_for(local, url, opened, children):

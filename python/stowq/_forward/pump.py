@@ -116,6 +116,9 @@ class Pump:
             try:
                 return reader.recv_many(count, max_bytes=size, timeout=0)
             except Corrupt as error:
+                # Damaged messages become dead letters, but a damaged ledger stays in the way.
+                if not error.positions:
+                    raise
                 self._tell(str(error))
                 self.totals.dead += len(error.positions)
 
