@@ -94,3 +94,13 @@ def test_configure_adds_and_removes_groups(queue, path):
     sh("configure", path, "--add-group", "new", "--remove-group", "old", "--yes")
     assert queue.groups == ["new"]
     assert "../x" in sh("configure", path, "--add-group", "../x", status=1).err
+
+
+def test_configure_removes_no_group_if_the_rest_is_refused(queue, path, tmp_path):
+    queue.add_group("old")
+    with stowq.Bus(bus_path := tmp_path / "bus") as bus:
+        (topic := bus.topic("t")).add_group("old")
+        for refused in (["--max-items", 0], ["--add-group", "../x"]):
+            sh("configure", path, "--remove-group", "old", *refused, "-y", status=1)
+            sh("configure", bus_path, "-q", "t", "--remove-group", "old", *refused, "-y", status=1)
+        assert (queue.groups, topic.groups) == (["old"], ["old"])

@@ -51,7 +51,8 @@ def test_each_remedy_works_and_together_they_free_the_space(kind, disk):
         return when_full("configure", *options, *whole, "--yes").json_lines[0]
 
     assert when_full("stats").json["dead"] == 2
-    assert configured("--remove-group", "idle")["groups"] == [group]
+    assert "idle" not in configured("--remove-group", "idle", "--add-group", "new")["groups"]
+    assert configured("--remove-group", "new")["groups"] == [group]
     assert left_after("dead retry", positions[0]) == (11, 1)
     assert left_after("dead drop", "--all", "--yes") == (11, 0)
     assert left_after("cancel", positions[2], "--yes") == (10, 0)

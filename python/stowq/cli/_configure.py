@@ -139,16 +139,9 @@ def configure(
                 losses += _losses(store, name, changes)
         if losses:
             confirm("\n".join(losses), yes=yes)
-        if store.kind == "bus":
-            _configure_topics(store, names, changes, add_group, leaving)
-        else:
-            # What frees space comes first, for a disk that is full.
-            for lane in leaving:
-                _remove_group(lane)
-            for name in names:
-                _configure_queue(store, name, changes)
-                if add_group is not None:
-                    store.queue(name).add_group(add_group)
+        # A group goes last: the rest may be refused, or may keep what only that group kept.
+        _change(store, names, changes, add_group)
+        _remove_groups(store, leaving)
         for name in names:
             with store.unless_deleted(name):
                 if changes:
@@ -184,6 +177,29 @@ def _check_groups(
         raise ValueError(f"{added} is a relay's name: add a relay through the server")
 
 
+def _change(store: Store, names: list[str], changes: dict[str, Any], added: str | None) -> None:
+    if store.kind != "bus":
+        for name in names:
+            _configure_queue(store, name, changes)
+            if added is not None:
+                store.queue(name).add_group(added)
+    elif changes or added is not None:
+        for topic in _topics(store, names):
+            if changes:
+                topic.configure(**_topic_settings(topic, changes))
+            if added is not None:
+                topic.add_group(added)
+
+
+def _remove_groups(store: Store, leaving: list[Lane]) -> None:
+    if store.kind != "bus":
+        for lane in leaving:
+            _remove_group(lane)
+    elif leaving:
+        for topic in _topics(store, [lane.name for lane in leaving]):
+            topic.remove_group(leaving[0].group)
+
+
 def _configure_queue(store: Store, name: str, changes: dict[str, Any]) -> None:
     if store.kind == "streams" and "keep" in changes:
         # A server writes the stream's retention over the queue's `keep`.
@@ -206,28 +222,14 @@ def _remove_group(lane: Lane) -> None:
         lane.queue.remove_group(lane.group)
 
 
-def _configure_topics(
-    store: Store,
-    names: list[str],
-    changes: dict[str, Any],
-    added: str | None,
-    leaving: list[Lane],
-) -> None:
+def _topics(store: Store, names: list[str]) -> Iterator[Topic[Any]]:
     """Through the bus, which knows a group's live members and what retention has dropped."""
     from stowq.bus import Bus
 
-    removed = {lane.name.partition("/")[0]: lane.group for lane in leaving}
     for name in dict.fromkeys(each.partition("/")[0] for each in names):
-        if changes or added is not None or name in removed:
-            # One for each topic, since a bus keeps all of its topics open.
-            with Bus(store.location, create=False) as bus:
-                topic = bus.topic(name)
-                if name in removed:
-                    topic.remove_group(removed[name])
-                if changes:
-                    topic.configure(**_topic_settings(topic, changes))
-                if added is not None:
-                    topic.add_group(added)
+        # One for each topic, since a bus keeps all of its topics open.
+        with Bus(store.location, create=False) as bus:
+            yield bus.topic(name)
 
 
 def _topic_settings(topic: Topic[Any], changes: dict[str, Any]) -> dict[str, Any]:
