@@ -223,3 +223,13 @@ def test_after_a_power_cut_no_acked_job_lacks_its_result(tmp_path, children):
         disk.cut_power()
         with stowq.Tasks(disk.point / "tasks") as app:
             assert [app.job(each).result(0) for each in ids] == [n * n for n in range(2000)]
+
+
+def test_a_queue_may_be_named_like_the_directorys_own_files(make_app):
+    names = ["results", "reserve", "run", "queues", "limits", "watchers", "manifest"]
+    app = make_app(queues=names)
+    task = app.task(name="one")(lambda: 1)
+    jobs = [task.using(queue=name).enqueue() for name in names]
+    with app.worker(burst=True):
+        pass
+    assert [job.result(0) for job in jobs] == [1] * len(names)

@@ -67,6 +67,14 @@ def test_a_worker_serves_a_colleague_who_has_the_results_open(run, shared, child
     assert waiter.line() == "1"
 
 
+def test_a_draft_that_a_killed_colleague_left_stops_no_worker(run, shared):
+    job = run(OWNER, ENQUEUE, shared, "default").strip()
+    (draft := shared / "run/limits/.new-0123456789abcdef").touch(0o600)
+    os.chown(draft, COLLEAGUE.uid, COLLEAGUE.uid)
+    run(OWNER, BURST, shared)
+    assert "succeeded" in OWNER.sh("job", "show", shared, job).out
+
+
 def test_an_outsider_can_read_no_file(run, shared):
     run(OWNER, ENQUEUE, shared, "default")
     run(OWNER, BURST, shared)

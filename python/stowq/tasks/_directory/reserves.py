@@ -5,7 +5,7 @@ set that room aside, and are refused when they cannot.
 
 run/reserves/reserve               for opening, locks, marks, acks and deleting, never for results
 run/reserves/.results/reserve      for SQLite's log, and the results of a short backlog
-run/reserves/QUEUE/reserve         for the results of a long backlog
+run/reserves/queue-NAME/reserve    for the results of a long backlog
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ class Reserves:
 
     def require(self, queue: str, jobs: int) -> None:
         """Set aside room for the results of a queue's `jobs`, or raise `DiskFull`."""
-        wanted = self._basic | {self._folder / queue: _bytes_for(jobs)}
+        wanted = self._basic | {self._folder_of(queue): _bytes_for(jobs)}
         missing = sum(max(size - _held(folder), 0) for folder, size in wanted.items())
         # The last piece is left alone: a worker may just have given it up for its own use.
         if missing and not (
@@ -61,7 +61,7 @@ class Reserves:
 
     def fit(self, backlogs: Mapping[str, int]) -> None:
         """Make the reserves as large as these queues' jobs need, as far as the disk allows."""
-        wanted = self._basic | {self._folder / q: _bytes_for(jobs) for q, jobs in backlogs.items()}
+        wanted = self._basic | {self._folder_of(q): _bytes_for(n) for q, n in backlogs.items()}
         for folder, size in wanted.items():
             if (held := _held(folder)) > size:
                 _shrink(folder, size)
@@ -109,6 +109,9 @@ class Reserves:
                     leaves_slack = self._slack and folder != self._folder
                     room = self._free() - self._slack if leaves_slack else size
                     _grow(folder, min(size, _held(folder) + room))
+
+    def _folder_of(self, queue: str) -> Path:
+        return self._folder / f"queue-{queue}"  # A queue may be called "reserve".
 
     @cached_property
     def _slack(self) -> int:

@@ -153,7 +153,7 @@ class DirectoryStore:
         return [
             *chain.from_iterable(map(files_of, databases)),
             *self._root.glob("run/*.lock"),
-            *self._root.glob("run/limits/*"),
+            *self._root.glob("run/limits/[!.]*"),
         ]
 
 
