@@ -52,6 +52,15 @@ def with_dry_run(function):
     return wrapper
 
 
+def inspecting(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        assert hasattr(args[0], "__dict__") == hasattr(function, "__annotations__")
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
 def awaited(function):
     @functools.wraps(function)
     async def wrapper(*args, **kwargs):
@@ -80,6 +89,10 @@ def last(order: Order, user: str):
     return repr((order, user))
 
 
+def all_optional(user: str = "", count: int = 1):
+    return repr((user, count))
+
+
 def priced(order: Order, price: Decimal = Decimal(1)) -> Order:
     return repr((order, price))
 
@@ -97,6 +110,8 @@ CALLS = {
     "reads both": (showing_the_call(priced), (Order(1),), {"price": Decimal(2)}),
     "has its own parameters": (by_number(priced), (7, Decimal(2)), {"twice": True}),
     "takes a keyword out": (with_dry_run(priced), (Order(1),), {"dry_run": True}),
+    "names special attributes": (inspecting(priced), (Order(1),), {}),
+    "reads positions that are not the first": (showing_the_call(all_optional), (5,), {}),
     "stacked": (transparent(with_user(transparent(last))), (Order(1),), {}),
     "in a partial": (functools.partial(with_user(last)), (Order(1),), {}),
     "written in C": (functools.cache(convertible), (Path("a"), "b"), {}),
@@ -156,11 +171,27 @@ def test_a_schedule_may_have_its_arguments_from_a_decorator(app):
     assert runs == [("supplied", {})]
 
 
-def test_a_stored_job_outlives_a_change_in_the_order_of_parameters(make_app):
-    before = make_app().task(name="pay")(transparent(lambda payer, payee: None))
-    job = before.enqueue("ann", "bob")
+@pytest.mark.parametrize(
+    ("old", "new", "keywords"),
+    [
+        (lambda payer, payee: None, lambda payee, payer: json.dumps({payer: payee}), {}),
+        (
+            lambda payer="", payee="": None,
+            lambda payee="", payer="": json.dumps({payer: payee}),
+            {},
+        ),
+        (
+            lambda payer, payee, *more: None,
+            lambda payee, payer, *more: json.dumps({payer: payee}),
+            {"dry_run": False},
+        ),
+    ],
+    ids=["required", "optional", "beside a decorator's keyword"],
+)
+def test_a_stored_job_outlives_a_change_in_the_order_of_parameters(make_app, old, new, keywords):
+    job = make_app().task(name="pay")(with_dry_run(old)).enqueue("ann", "bob", **keywords)
     app = make_app()
-    app.task(name="pay")(transparent(lambda payee, payer: json.dumps({payer: payee})))
+    app.task(name="pay")(with_dry_run(new))
     with app.worker(burst=True):
         pass
     assert job.result(0) == '{"ann": "bob"}'

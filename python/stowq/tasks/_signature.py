@@ -30,6 +30,8 @@ _BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 _BY_POSITION = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _STARRED = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 _PLAIN = (int, float, str, bytes)
+# Starts the header of a call whose positional arguments are not for the first parameters.
+_NOT_LEADING = "?"
 _UNSTORABLE = (OverflowError, RecursionError, UnicodeError)
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -230,7 +232,7 @@ class DecoratedSignature(Signature):
                 self._own_positional = [each.name for each in own if each.kind in _BY_POSITION]
             # A wrapper may also take a keyword out of `**kwargs`, by a name in its code.
             constants = getattr(getattr(wrapper, "__code__", None), "co_consts", ())
-            named = {each for each in constants if isinstance(each, str) and each.isidentifier()}
+            named = set(filter(_may_be_keyword, constants))
             named |= {each.name for each in own if each.kind in _BY_NAME}
             self._keywords |= named - self._parameters.keys()
 
@@ -241,8 +243,10 @@ class DecoratedSignature(Signature):
         arguments = self._decode_stored(job.raw)
         if (header := job.headers.get(POSITIONAL_HEADER)) is None:
             return self._by_name(arguments)
-        names = header.split(",") if header else []
-        if not arguments.keys() >= set(names) or self._were_reordered(names, arguments):
+        names = header.removeprefix(_NOT_LEADING).split(",") if header else []
+        # If the parameters have changed places since, positions would swap the arguments.
+        were_moved = not header.startswith(_NOT_LEADING) and not self._are_leading(names)
+        if were_moved or not arguments.keys() >= set(names):
             return self._by_name(arguments)
         args = [arguments.pop(name) for name in names]
         args += arguments.pop(self._starred.get(Parameter.VAR_POSITIONAL, ""), ())
@@ -259,11 +263,13 @@ class DecoratedSignature(Signature):
 
         return decode
 
-    def _were_reordered(self, names: list[str], arguments: dict[str, Any]) -> bool:
-        """Whether a whole call was stored for parameters that have since changed places."""
-        required = {name for name in self._parameters if Signature._is_required(self, name)}
-        is_whole = bool(required) and required <= arguments.keys() <= self._parameters.keys()
-        return is_whole and names != self._positional[: len(names)]
+    def _by_name(self, arguments: dict[str, Any]) -> Call:
+        inner = {name: value for name, value in arguments.items() if name in self._parameters}
+        args, kwargs = super()._by_name(inner)
+        return args, kwargs | {name: arguments[name] for name in arguments if name not in inner}
+
+    def _are_leading(self, names: list[str]) -> bool:
+        return names == self._positional[: len(names)]
 
     def _encode_call(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -289,7 +295,8 @@ class DecoratedSignature(Signature):
             except TypeError as error:
                 errors.append(error)
                 continue
-            fitting.append((body, {POSITIONAL_HEADER: ",".join(names)}))
+            mark = "" if self._are_leading(names) else _NOT_LEADING
+            fitting.append((body, {POSITIONAL_HEADER: mark + ",".join(names)}))
             if self._is_whole(names, args, kwargs) or self._arrives_unconverted(arguments, body):
                 return fitting[-1]
         if fitting:
@@ -311,7 +318,7 @@ class DecoratedSignature(Signature):
         """Whether the function inside takes the call as it is, with these names."""
         with suppress(TypeError):
             self._signature.bind(*args, **kwargs)
-            return names == self._positional[: len(names)]
+            return self._are_leading(names)
         return False
 
     def _arrives_unconverted(self, arguments: dict[str, Any], body: bytes) -> bool:
@@ -329,6 +336,11 @@ class DecoratedSignature(Signature):
             if _values.can_hold(kind := self._resolved(annotation)):
                 return kind
         return Any
+
+
+def _may_be_keyword(constant: object) -> bool:
+    """Not a name such as "__dict__", which the struct of the arguments cannot have as a field."""
+    return isinstance(constant, str) and constant.isidentifier() and not constant.startswith("__")
 
 
 def _own_signature(wrapper: Callable[..., Any]) -> inspect.Signature:
