@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from stowq._errors import DecodeError
+from stowq._modules import imported
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer
@@ -30,7 +30,7 @@ class Codec(Protocol):
 
 def _is_model(kind: object) -> bool:
     # Whoever has a pydantic model has imported pydantic.
-    pydantic = sys.modules.get("pydantic")
+    pydantic = imported("pydantic")
     return pydantic is not None and isinstance(kind, type) and issubclass(kind, pydantic.BaseModel)
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Awaitable, Generator
 from contextvars import Context, copy_context
 from types import coroutine
 from typing import Any, TypeVar
+
+from stowq._modules import imported
 
 T = TypeVar("T")
 
@@ -15,7 +16,7 @@ def private_copy(base: Context | None = None) -> Context:
     """A copy of `base`, or of the current context, in which no change reaches the original."""
     context = copy_context() if base is None else base.copy()
     # The decimal module changes its context in place, so copying the variable is not enough.
-    if decimal := sys.modules.get("decimal"):
+    if decimal := imported("decimal"):
         context.run(decimal.setcontext, context.run(decimal.getcontext).copy())
     return context
 
@@ -31,7 +32,7 @@ def clean_context(since: Context | None = None) -> Context:
         for variable, value in copy_context().items():
             if variable not in since or since[variable] is not value:
                 context.run(variable.set, value)
-    if decimal := sys.modules.get("decimal"):
+    if decimal := imported("decimal"):
         context.run(decimal.setcontext, decimal.getcontext().copy())
     return context
 

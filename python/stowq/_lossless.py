@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import sys
 from array import array
 from collections import deque
 from collections.abc import Callable, Mapping, MappingView
@@ -22,6 +21,8 @@ from typing import Any
 
 import msgspec
 from msgspec import inspect as types
+
+from stowq._modules import imported
 
 ANY = types.AnyType()
 
@@ -116,7 +117,7 @@ def built_in(value: Any) -> Any:
     """The equal built-in value for a numpy scalar or a subclass's instance, or else `value`."""
     if type(value) in _BUILT_IN or isinstance(value, Enum):
         return value
-    numpy = sys.modules.get("numpy")
+    numpy = imported("numpy")
     if numpy and type(value) is numpy.ndarray and value.ndim == 0:
         value = value[()]
     is_numpy = numpy is not None and isinstance(value, numpy.generic)
@@ -151,7 +152,7 @@ def as_subclass(kind: Any, plain: Any) -> Any:
 def base_of(kind: type) -> type | None:
     """The built-in type as which instances of `kind` are stored."""
     bases: dict[Any, type] = {each: each for each in _BUILT_IN}
-    if numpy := sys.modules.get("numpy"):
+    if numpy := imported("numpy"):
         bases = {
             numpy.datetime64: datetime,
             numpy.timedelta64: timedelta,
@@ -166,7 +167,7 @@ def field_names(kind: Any) -> list[str]:
     """Those of a dataclass, or of an attrs, msgspec or pydantic model."""
     if dataclasses.is_dataclass(kind):
         return [field.name for field in dataclasses.fields(kind)]
-    if (pydantic := sys.modules.get("pydantic")) and issubclass(kind, pydantic.BaseModel):
+    if (pydantic := imported("pydantic")) and issubclass(kind, pydantic.BaseModel):
         return list(kind.model_fields)
     attributes = [field.name for field in getattr(kind, "__attrs_attrs__", ())]
     return attributes or list(getattr(kind, "__struct_fields__", ()))
@@ -206,7 +207,7 @@ def _as_number(value: Any, options: list[types.Type]) -> Any:
 
 
 def _items(value: Any) -> list[Any] | None:
-    numpy, pandas = sys.modules.get("numpy"), sys.modules.get("pandas")
+    numpy, pandas = imported("numpy"), imported("pandas")
     if numpy and isinstance(value, numpy.ndarray):
         # `tolist` is quick, but turns times into bare numbers.
         return list(value if value.dtype.kind in "mM" else value.tolist())

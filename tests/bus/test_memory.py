@@ -192,3 +192,41 @@ def test_a_ring_behaves_as_a_list_with_a_limit(steps):
             else:
                 topic.configure(capacity=(capacity := count))
             assert topic.stats().lag == {"g": end - committed}
+
+
+@pytest.mark.parametrize("module", ["decimal", "numpy"])
+def test_a_module_that_another_thread_is_importing_harms_no_handler(children, module):
+    program = """
+        import importlib.util, sys, threading, stowq
+
+        class Slow:
+            def find_spec(self, name, path, target):
+                return importlib.util.spec_from_loader(name, self) if name == sys.argv[1] else None
+
+            def create_module(self, spec):
+                return None
+
+            def exec_module(self, module):
+                has_begun.set()
+                threading.Event().wait()
+
+        class Name(str):
+            pass
+
+        bus, has_begun = stowq.Bus(), threading.Event()
+        topic = bus.topic("t")
+        if sys.argv[1] == "numpy":
+            topic.subscribe(group="g")(lambda event: print(event.raw.hex()))
+        else:
+            topic.subscribe(group="g")(lambda event: print("a161"))
+        assert sys.argv[1] not in sys.modules
+        sys.meta_path.insert(0, Slow())
+        threading.Thread(target=__import__, args=[sys.argv[1]], daemon=True).start()
+        has_begun.wait()
+        with bus.running():
+            topic.publish(Name("a"))
+            assert bus.wait_idle(timeout=5)
+    """
+    child = children.python(program, module)
+    child.expect("a161")
+    child.finish()
