@@ -10,6 +10,7 @@ def at_exit(hook: Callable[[], None]) -> Callable[[], None]:
     """`atexit.register`, also for a child that `multiprocessing` forks. `hook` may run twice."""
     atexit.register(hook)
     _add_finalizer(hook)
+    _add_after_fork(hook)  # A fork server's child imports the program before it starts.
     os.register_at_fork(after_in_child=lambda: _add_after_fork(hook))
     return hook
 

@@ -286,13 +286,15 @@ def test_a_queue_passed_to_a_child_opens_there_by_its_path(open_queue, method):
 
 
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
+@pytest.mark.parametrize("imported", ["", "from stowq import Queue"], ids=["late", "at the top"])
 @pytest.mark.parametrize("opened", ["", "the_queue()"], ids=["in the child", "in the parent"])
 def test_what_a_multiprocessing_child_has_appended_is_stored_at_its_end(
-    queue, path, tmp_path, children, method, opened
+    queue, path, tmp_path, children, method, imported, opened
 ):
     script = tmp_path / "script.py"
     script.write_text(f"""
 import functools, multiprocessing
+{imported}
 
 @functools.cache
 def the_queue():
