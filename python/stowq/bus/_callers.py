@@ -9,7 +9,8 @@ from __future__ import annotations
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial, update_wrapper
 from itertools import count
 from types import FrameType, MethodType
@@ -40,6 +41,8 @@ class _ThisThread(threading.local):
 
 _this_thread = _ThisThread()
 _modules = sys.modules
+# For each job that a task awaits, whether its result came too late for that task.
+_is_missed: weakref.WeakKeyDictionary[Caller, bool] = weakref.WeakKeyDictionary()
 
 
 def current_task() -> Caller:
@@ -71,9 +74,12 @@ def _meet_this_thread() -> Caller:
             job = getattr(frame.f_locals.get("self"), "future", None)
             if job is not None and not job.done():
                 _this_thread.caller = job
-                job.add_done_callback(_forget_job)  # The job's own thread calls it.
+                # The job's own thread calls it, and before asyncio hears of the end.
+                job._done_callbacks.insert(0, _end_job)
                 return job
         elif module == "anyio._backends._asyncio" and (job := frame.f_locals.get("future")):
+            if job not in _is_missed:
+                _watch_soon(job, job)
             return job  # It ends on the loop's thread, so this one could not be told to forget it.
         frame = frame.f_back
     _this_thread.life = life = _Life()
@@ -81,8 +87,33 @@ def _meet_this_thread() -> Caller:
     return _this_thread.caller
 
 
-def _forget_job(job: object) -> None:
+def _end_job(job: Caller) -> None:
     _this_thread.caller = None
+    for future in _awaited_as(job):
+        _watch_soon(job, future)
+
+
+def _watch_soon(job: Caller, future: Any) -> None:
+    """A task that is cancelled between its future's result and its own next step never sees it.
+
+    Nothing shows that afterwards, so this looks just before the step.
+    """
+
+    def watch() -> None:
+        callbacks = list(future._callbacks or ())
+
+        def look(_: object) -> None:
+            tasks = (getattr(callback, "__self__", None) for callback, _ in callbacks)
+            _is_missed[job] = any(getattr(task, "_must_cancel", False) for task in tasks)
+
+        future.add_done_callback(look)
+        for callback, context in callbacks:
+            future.remove_done_callback(callback)
+            future.add_done_callback(callback, context=context)
+
+    _is_missed[job] = False
+    with suppress(RuntimeError):  # The loop is closed.
+        future.get_loop().call_soon_threadsafe(watch)
 
 
 def is_main_thread(caller: Caller) -> bool:
@@ -103,15 +134,17 @@ def state_of(caller: Caller) -> Literal["running", "returned", "failed"]:
 
 
 def _was_abandoned(job: Caller) -> bool:
-    """Whether a task gave up waiting for it. Only asyncio's callback knows the task's future."""
-    if (asyncio := _modules.get("asyncio")) is None:
-        return False
+    """Whether a task gave up waiting for it."""
+    return _is_missed.get(job) or any(future.cancelled() for future in _awaited_as(job))
+
+
+def _awaited_as(job: Caller) -> Iterator[Any]:
+    """The futures through which tasks wait for a pool's job. Only asyncio's callbacks know them."""
     for callback in getattr(job, "_done_callbacks", ()):
         if getattr(callback, "__module__", None) == "asyncio.futures":
             for cell in getattr(callback, "__closure__", None) or ():
-                if asyncio.isfuture(cell.cell_contents) and cell.cell_contents.cancelled():
-                    return True
-    return False
+                if _modules["asyncio"].isfuture(cell.cell_contents):
+                    yield cell.cell_contents
 
 
 class _Requested:

@@ -260,6 +260,32 @@ async def test_an_event_that_a_thread_takes_for_a_task_that_gave_up_comes_again(
 
 
 @pytest.mark.anyio
+@pytest.mark.parametrize("run", [asyncio.to_thread, anyio.to_thread.run_sync])
+async def test_an_event_that_reaches_a_task_together_with_its_timeout_comes_again(topic, run):
+    consumer, loop = topic.consumer("g"), asyncio.get_running_loop()
+    publish(topic, "ab")
+    recv, has_begun = consumer.recv, asyncio.Event()
+
+    def wait():
+        loop.call_soon_threadsafe(has_begun.set)
+        assert may_go.wait(DEADLINE)
+        return recv(DEADLINE)
+
+    may_go = threading.Event()
+    task = asyncio.create_task(run(wait))
+    await has_begun.wait()
+    # The future that the task waits for gets its result, and then the task is cancelled.
+    awaited = task._fut_waiter
+    may_go.set()
+    while not awaited.done():
+        await asyncio.sleep(0)
+    assert task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    assert receive_values(consumer, 2) == ["a", "b"]
+
+
+@pytest.mark.anyio
 async def test_receives_that_are_begun_together_do_not_commit_each_others_events(topic):
     publish(topic, "abc")
     consumer = topic.consumer("g")
