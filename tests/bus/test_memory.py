@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import sys
 import threading
 import weakref
 
@@ -230,3 +231,29 @@ def test_a_module_that_another_thread_is_importing_harms_no_handler(children, mo
     child = children.python(program, module)
     child.expect("a161")
     child.finish()
+
+
+def test_taking_over_an_ended_threads_batch_costs_in_step_with_its_size():
+    def lines_run_for(count):
+        with stowq.Bus() as bus:
+            topic = bus.topic("t")
+            publish(topic, range(count))
+            consumer, lines = topic.consumer("g"), []
+            thread = threading.Thread(target=consumer.recv_many, args=[count])
+            thread.start()
+            thread.join()
+
+            def trace(*_):
+                lines.append(None)
+                return trace
+
+            earlier = sys.gettrace()
+            sys.settrace(trace)
+            try:
+                halves = [consumer.recv_many(count // 2, timeout=DEADLINE) for _ in range(2)]
+            finally:
+                sys.settrace(earlier)
+            assert halves[0].values + halves[1].values == list(range(count))
+            return len(lines)
+
+    assert lines_run_for(800) < 10 * lines_run_for(100)

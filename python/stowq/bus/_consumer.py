@@ -329,7 +329,7 @@ class Consumer(Closing, Generic[T]):
             if first_try:
                 member.look_everywhere()
             runs = self._adopt(max_items, caller, request)
-            max_items -= len(runs)
+            max_items -= sum(map(len, runs))
             ready = member.ready
             while ready and max_items:
                 lane = ready[0]

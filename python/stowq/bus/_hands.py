@@ -109,15 +109,19 @@ class Hands(Generic[T]):
 
     def adopt(self, most: int, caller: Caller, request: Request | None) -> list[Run[T]]:
         """Pick up to `most` of the orphans."""
-        runs: list[Run[T]] = []
-        for _ in range(len(self.orphans)):
+        runs: dict[Lane[ReadCursor[T]], EventList[T]] = {}
+        passed_over = []
+        while self.orphans and most:
             lane, event = self.orphans.popleft()
-            if lane.open and len(runs) < most:
-                runs.append(EventList([event]))
-                self.pick_up(lane, [event], caller, request)
+            if lane.open:
+                runs.setdefault(lane, EventList()).append(event)
+                most -= 1
             elif self._owns(lane):
-                self.orphans.append((lane, event))
-        return runs
+                passed_over.append((lane, event))
+        self.orphans.extendleft(reversed(passed_over))
+        for lane, run in runs.items():
+            self.pick_up(lane, run, caller, request)
+        return list(runs.values())
 
     def lend(self, most: int) -> None:
         """Let a lone caller take its next events with no lock."""
