@@ -106,3 +106,15 @@ def test_an_id_is_shorter_than_64_characters(make_app, queue):
     burst(app)
     assert len(job.id) < 64
     assert make_app().job(job.id).result(0) == "found"
+
+
+def test_a_schedule_does_not_wait_for_another_job_at_its_lost_jobs_position(app, location, trail):
+    app.cron("* * * * * *", name="tick")(lambda: trail.note("tick"))
+    with app.worker():
+        trail.wait_for(1)
+    app.close()
+    shutil.rmtree(Path(location, "queues", "default"))
+    before = len(trail.notes)
+    app.task(echo).using(delay=86_400).enqueue_many([("tomorrow",)] * (before + 100))
+    with app.worker():
+        trail.wait_for(before + 1)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from stowq.tasks import _ids
+from stowq.tasks._status import place_at
 from stowq.tasks._storage import NAME_HEADER, TASK_HEADER, Storage
 
 if TYPE_CHECKING:
@@ -88,6 +89,8 @@ class Schedule:
             progress = storage.queue(self.task.queue)._progress(job.position)
             if progress is None or progress.state in ("settled", "dead"):
                 continue
+            if place_at(storage, self.task.queue, job.position) != job.name:
+                continue  # The queue was restored or made anew, and this is another job.
             if progress.state != "held" or (self._is_limited and job.started != progress.attempts):
                 return None
             running.append(job)
