@@ -1,6 +1,7 @@
 """The manifest: the options, the journals and their sections."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from io import BytesIO
 from typing import Any
 
 from crc32c import crc32c
@@ -11,6 +12,7 @@ from stowq.pure import _encoding as e
 VERSION = 1
 ITEMS, IDS, STANDBY, GROUP = range(4)
 _MAGIC = b"stowqman"
+_FLOOR_TAG = b"floor"
 _DEFAULTS = {
     "overflow": 0,
     "max_item_bytes": 64 << 20,
@@ -90,7 +92,11 @@ def with_crc(data: bytes) -> bytes:
 
 
 def pack_manifest(manifest: Manifest) -> bytes:
-    return with_crc(_MAGIC + VERSION.to_bytes(4, "little") + _MANIFEST.pack(manifest))
+    others = [option for option in manifest.options if option[0] != "_floor"]
+    contents = _MANIFEST.pack(replace(manifest, options=others))
+    if (floor := dict(manifest.options).get("_floor")) is not None:
+        contents += _FLOOR_TAG + e.I64.pack(floor)
+    return with_crc(_MAGIC + VERSION.to_bytes(4, "little") + contents)
 
 
 def unpack_manifest(data: bytes, path: str) -> Manifest:
@@ -101,7 +107,10 @@ def unpack_manifest(data: bytes, path: str) -> Manifest:
             f"the queue {path} has format version {version}, and this stowq reads version "
             f"{VERSION}: upgrade stowq"
         )
-    manifest: Manifest = _MANIFEST.unpack(data[12:-4])
+    contents = BytesIO(data[12:-4])
+    manifest: Manifest = _MANIFEST.read(contents)
+    if contents.read(len(_FLOOR_TAG)) == _FLOOR_TAG:
+        manifest.options.insert(0, ("_floor", e.I64.read(contents)))
     for name, value in manifest.options:
         allowed = OPTION_RANGES.get(name, range(1 << 63))
         if name not in _DEFAULTS or (value is not None and value not in allowed):

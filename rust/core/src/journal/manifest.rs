@@ -1,6 +1,8 @@
 //! The list of everything that a queue consists of. A file that is not in it does not count, and
 //! only absence from it excuses a missing one.
 
+use std::borrow::Cow;
+
 use serde::{Deserialize, Serialize};
 
 use super::frame::{self, Header};
@@ -17,6 +19,7 @@ pub const NEXT_MANIFEST: &str = "tmp-manifest";
 const MAGIC: &[u8; 8] = b"stowqman";
 /// Room for a million sections.
 const MAX_MANIFEST_BYTES: u64 = 128 << 20;
+const FLOOR_TAG: &[u8; 5] = b"floor";
 /// What a record may hold beside its value, or a frame beside its one large record.
 pub const RECORD_OVERHEAD: u64 = 1 << 20;
 /// The first section is small, so that a small queue gives its space back early.
@@ -233,7 +236,16 @@ impl Manifest {
 
     pub fn encode(&self) -> Vec<u8> {
         let envelope = [&MAGIC[..], &VERSION.to_le_bytes()].concat();
-        let mut bytes = postcard::to_extend(self, envelope).expect("a vector grows");
+        // The floor comes last, where 0.1 ignores it: it refuses an option that it does not know.
+        let mut rest = Cow::Borrowed(self);
+        let floor = self.options.get(options::FLOOR).copied().flatten();
+        if self.options.contains_key(options::FLOOR) {
+            rest.to_mut().options.remove(options::FLOOR);
+        }
+        let mut bytes = postcard::to_extend(&*rest, envelope).expect("a vector grows");
+        if let Some(floor) = floor {
+            bytes = postcard::to_extend(&(FLOOR_TAG, floor), bytes).expect("a vector grows");
+        }
         bytes.extend(frame::crc(&bytes).to_le_bytes());
         bytes
     }
@@ -264,7 +276,11 @@ impl Manifest {
     }
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let manifest: Self = postcard::from_bytes(Self::contents(bytes)?).ok()?;
+        let (mut manifest, after): (Self, _) =
+            postcard::take_from_bytes(Self::contents(bytes)?).ok()?;
+        if let Some(floor) = after.strip_prefix(FLOOR_TAG) {
+            manifest.options.insert(options::FLOOR.into(), Some(postcard::from_bytes(floor).ok()?));
+        }
         let Self { journals, .. } = &manifest;
         let mut slots: Vec<u32> = journals.iter().map(|journal| journal.slot).collect();
         slots.sort_unstable();
