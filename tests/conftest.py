@@ -34,3 +34,13 @@ def memory_path():
     """`tmp_path`, in memory if the system allows, for a test that would spend its time in syncs."""
     with TemporaryDirectory(dir="/dev/shm" if os.path.isdir("/dev/shm") else None) as directory:
         yield Path(directory)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """A parallel run breaks down over a captured log line that is not Unicode."""
+    report = yield
+    report.sections = [
+        (title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections
+    ]
+    return report

@@ -107,7 +107,8 @@ pub struct World {
     /// Whether the queue may refuse a write, and the most that its directory may take.
     pub has_limit: bool,
     pub max_bytes: Option<u64>,
-    /// Files that the disk has refused to delete. The queue no longer counts them.
+    /// Files that the disk has refused to delete, or that a power cut has brought back. The queue no
+    /// longer counts them.
     pub undeleted: BTreeSet<String>,
     pub is_power_cut: bool,
     pub steps: u64,
@@ -481,7 +482,10 @@ pub fn die() {
 pub fn cut_power() {
     world(|world| {
         world.count("power cuts");
+        let before = world.disk.names.clone();
         world.disk.cut_power(&mut world.rng);
+        let back = world.disk.names.keys().filter(|name| !before.contains_key(*name));
+        world.undeleted.extend(back.cloned());
         world.is_power_cut = false;
         // The monotonic clock starts again.
         world.wall_offset += world.now;
