@@ -29,6 +29,13 @@ def test_get_takes_from_no_group_that_was_not_named(kind, path):
     assert sh("stats", path, "--json").json["ready"] == 2
 
 
+@pytest.mark.parametrize("kind", ["bus", "tasks"])
+def test_get_takes_nothing_by_the_path_of_an_inner_queue(kind, path):
+    outcome = sh("get", path / MAKERS[kind](path), status=1)
+    assert (outcome.out, f"a part of {path}" in outcome.err) == ("", True)
+    assert sh("stats", path, "--json").json["ready"] == 2
+
+
 def test_get_leaves_a_live_member_its_partition(bus, path):
     orders = bus.topic("orders")
     orders.publish_many(range(6))

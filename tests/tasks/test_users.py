@@ -58,6 +58,17 @@ def test_users_of_one_group_take_turns_at_everything(run, shared):
         assert "succeeded" in producer.sh("job", "show", shared, job).out
 
 
+def test_a_directory_that_is_opened_to_a_group_later_is_shared_whole(run):
+    with users.folder(uid=OWNER.uid, mode=0o750) as folder:
+        run(OWNER, ENQUEUE, folder, "default")
+        folder.chmod(0o770)
+        run(OWNER, ENQUEUE, folder, "default")
+        job = run(COLLEAGUE, ENQUEUE, folder, "default").strip()
+        run(COLLEAGUE, BURST, folder)
+        assert "succeeded" in COLLEAGUE.sh("job", "show", folder, job).out
+        assert [path for path in folder.rglob("*") if not path.stat().st_mode & stat.S_IWGRP] == []
+
+
 def test_a_worker_serves_a_colleague_who_has_the_results_open(run, shared, children):
     waiter = COLLEAGUE.children(children).python(WAIT, shared)
     waiter.line()

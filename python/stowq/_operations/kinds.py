@@ -56,6 +56,16 @@ def kind_of(path: str | os.PathLike[str]) -> Kind:
     raise NotFound(f"{name!r} is not a queue, bus, tasks or streams directory")
 
 
+def enclosing(location: str) -> tuple[Path, Kind] | None:
+    """The bus, tasks or streams directory of which the queue at `location` is a part."""
+    parents = () if remote(location) else Path(location).resolve().parents
+    for kind, (home, depth) in _HOMES.items():
+        root = parents[depth] if len(parents) > depth else None
+        if root and parents[depth - 1].name == home and (root / MARKERS[kind]).exists():
+            return root, kind
+    return None
+
+
 def local_root(location: str, command: str) -> tuple[Path, Kind]:
     """The directory and its kind, for a `command` that works on files."""
     if remote(location):

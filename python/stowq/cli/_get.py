@@ -19,6 +19,7 @@ from stowq import Corrupt
 from stowq._descriptors import raise_limit
 from stowq._operations.browse import OnDamage, record_fields
 from stowq._operations.handles import descriptor_budget
+from stowq._operations.kinds import enclosing
 from stowq._operations.payloads import exact_bytes, one_line
 from stowq._operations.sources import Source, sources
 from stowq._operations.store import Store, listed
@@ -83,6 +84,12 @@ def get(
             raise ValueError(
                 "get takes messages away from a group, so name one with --group; "
                 f"{store.shown} has {listed(groups)}. `stowq tail` shows messages and takes none"
+            )
+        # A stream's queue is there to be read. A partition has an owner, and a job a worker.
+        if (outer := enclosing(location)) and outer[1] != "streams":
+            raise ValueError(
+                f"{store.shown} is a part of {outer[0]}, whose application would miss what get "
+                "takes: give get that directory, with --queue and --group. `stowq tail` takes none"
             )
         printer = _Printer(output, rendered, sys.maxsize if count is None else count, on_damage)
         printer.run(sources(store, queue_name, group), follow=follow)

@@ -147,6 +147,7 @@ class DirectoryStore:
             make_subfolder(self._root / folder, durable=False)
         for path in (self._root / _MARKER, *self._written_files()):
             share(path)
+        self._reserves.share()
 
     def _written_files(self) -> list[Path]:
         databases = [self._root / "results.sqlite3", self._root / "marks.sqlite3"]
