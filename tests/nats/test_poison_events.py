@@ -2,12 +2,10 @@
 
 import os
 import signal
-import threading
 
 import pytest
 
 import stowq
-from rig import jetstream
 from rig.waiting import DEADLINE
 
 RETRY = stowq.Retry(attempts=3)
@@ -45,30 +43,3 @@ def test_events_that_wait_behind_poison_keep_their_order_and_lose_one_attempt_at
     attempts, dead = survive(location)
     assert (list(attempts), dead) == (list("abcdefgh"), ["poison"])
     assert max(attempts.values()) <= 2
-
-
-def die_beside_a_long_job(location):
-    bus, begun = stowq.Bus(location), threading.Event()
-
-    @bus.topic("t").subscribe("g", concurrency=2, retry=RETRY)
-    def handle(event):
-        if event.value == "long":
-            begun.set()
-            threading.Event().wait()
-        begun.wait()
-        os.kill(os.getpid(), signal.SIGKILL)
-
-    bus.run()
-
-
-@pytest.mark.parametrize("deaths", [3, 6] if jetstream.FULL else [3])
-def test_once_isolation_is_over_a_death_condemns_only_the_later_suspect_and_not_at_first(
-    location, children, deaths
-):
-    with stowq.Bus(location) as bus:
-        bus.topic("t", ordering="none").publish_many(["long", "poison"], atomic=False)
-    for _ in range(deaths):
-        assert children.python(die_beside_a_long_job, location).wait() == -9
-    attempts, dead = survive(location)
-    assert attempts["long"] == deaths + 1
-    assert dead == (["poison"] if deaths == 6 else [])

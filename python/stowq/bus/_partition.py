@@ -125,8 +125,8 @@ class WorkCursor(Cursor, Protocol[T_co]):
     """For a subscriber, which settles each event by itself."""
 
     def claim(self) -> tuple[Event[T_co], Claim] | None: ...
-    def has_suspect(self) -> bool:
-        """Whether the next event is one whose holders have died twice."""
+    def suspects_attempt(self) -> int | None:
+        """If the next event is one whose holders have died twice, the number of its attempt."""
 
     def retry_wait(self) -> float | None:
         """Seconds until a failed event is due again, or None if none is waiting."""

@@ -12,6 +12,7 @@ from stowq._errors import DecodeError, Error, LeaseLost, NotFound, Stalled
 from stowq._native import Reader as LocalReader
 from stowq._options import from_stored, to_stored
 from stowq._seam.bus import PRIVATE
+from stowq._suspects import SUSPECT_DEATHS, deaths
 from stowq.bus._event import DeadEvent, Event, EventOf
 from stowq.bus._forks import renew_after_fork
 from stowq.bus._limits import KEEP_FOR_EVER, limits_of
@@ -372,23 +373,22 @@ class _QueueWorker(_QueueCursor[T]):
         # A server tells of a death only with the delivery, so its readers take turns themselves.
         self._may_have_suspect = self._local is not None
         try:
-            self.has_suspect()  # Here no lock is held, and no event loop waits.
+            self.suspects_attempt()  # Here no lock is held, and no event loop waits.
         except BaseException:
             self.close()
             raise
 
-    def has_suspect(self) -> bool:
+    def suspects_attempt(self) -> int | None:
         # A death gives the partition a new owner, so none turns up later.
         if self._may_have_suspect and self._local:
             queue, group = self._partition.queue, self._reader.group
             first = queue._pending("ready", 0, 1, group)
             progress = queue._progress(first[0].position, group) if first else None
-            failures = progress.failures if progress else []
-            deaths = sum(f.traceback is None and f.error.startswith("its holder") for f in failures)
-            self._may_have_suspect = deaths >= 2
-            if self._may_have_suspect:
+            if progress and deaths(progress.failures) >= SUSPECT_DEATHS:
                 self._local._peek(1)  # The queue's own five seconds start at a look.
-        return self._may_have_suspect
+                return progress.attempts + 1
+            self._may_have_suspect = False
+        return None
 
     def claim(self) -> tuple[Event[T], Message[T]] | None:
         if (batch := self._poll(1)) is None:

@@ -172,8 +172,8 @@ class RingWorker(_RingCursor[T]):
             claim.entry, claim.attempt = entry, entry.attempts
             return entry.event, claim
 
-    def has_suspect(self) -> bool:
-        return False  # A death ends the bus too.
+    def suspects_attempt(self) -> int | None:
+        return None  # A death ends the bus too.
 
     def retry_wait(self) -> float | None:
         with self._ring.lock:

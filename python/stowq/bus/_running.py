@@ -11,10 +11,10 @@ from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
 from stowq._errors import Closed
+from stowq._suspects import ISOLATION_SECONDS, Suspects
 from stowq.bus._arguments import is_async
 from stowq.bus._partition import in_handler
 from stowq.bus._subscriber import Subscriber, Subscription
-from stowq.bus._suspects import SuspectsTurn
 
 if TYPE_CHECKING:
     from stowq.bus._runner import Runner
@@ -34,7 +34,7 @@ class Running:
         self._runner = runner
         self._lock = threading.RLock()
         self._subscribers: list[Subscriber] = []
-        self._turn = SuspectsTurn()
+        self._suspects = Suspects(ISOLATION_SECONDS)
         self._threads: list[threading.Thread] = []
         self._tasks: list[concurrent.futures.Future[None]] = []
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -78,7 +78,7 @@ class Running:
         with self._lock:
             if self._ending:
                 return
-            added = [Subscriber(subscription, self._turn) for subscription in subscriptions]
+            added = [Subscriber(subscription, self._suspects) for subscription in subscriptions]
             self._subscribers += added
             # All join before any runs, so that none misses what another's handler publishes.
             for subscriber in added:

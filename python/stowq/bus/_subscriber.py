@@ -22,7 +22,7 @@ from stowq.bus._partition import Claim, Partition, Wake, WorkCursor, handler_con
 if TYPE_CHECKING:
     from stowq._native import Retry
     from stowq._seam.queue import Place
-    from stowq.bus._suspects import SuspectsTurn
+    from stowq._suspects import Suspects
     from stowq.bus._topic import Topic
 
 T = TypeVar("T")
@@ -76,9 +76,9 @@ class Delivery(EventOf[T]):
 class Subscriber:
     """`member.lock` guards its state."""
 
-    def __init__(self, subscription: Subscription, turn: SuspectsTurn) -> None:
+    def __init__(self, subscription: Subscription, suspects: Suspects) -> None:
         self.subscription = subscription
-        self._turn = turn
+        self._suspects = suspects
         self.topic = topic = subscription.topic
         ordering = topic.options.ordering
         self._by_key = ordering == "key" and topic._partitions[0].orders_keys
@@ -182,9 +182,10 @@ class Subscriber:
         return None
 
     def _claim_from(self, lane: WorkLane) -> tuple[Event[Any], Claim] | None:
-        if not lane.cursor.has_suspect():
+        if (attempt := lane.cursor.suspects_attempt()) is None:
             return lane.cursor.claim()
-        if not self._turn.take(lane):
+        most = self.subscription.retry.attempts
+        if not self._suspects.take(lane, apart=most is not None and attempt >= most):
             self._wake_later(lane, _ASK_FOR_TURN)
             return None
         claimed = None
@@ -192,7 +193,7 @@ class Subscriber:
             claimed = lane.cursor.claim()
         finally:
             if claimed is None and not lane.in_hand:
-                self._turn.give_up(lane)
+                self._suspects.give_up(lane)
         return claimed
 
     def _may_claim(self, lane: WorkLane) -> bool:
@@ -266,7 +267,7 @@ class Subscriber:
         with member.lock:
             lane.in_hand -= 1
             self.in_hand -= 1
-            self._turn.give_up(lane)
+            self._suspects.give_up(lane)
             lane.may_be_retrying |= may_be_retrying
             if self._by_key and delivery.key is not None:
                 key = lane.index, delivery.key

@@ -131,7 +131,7 @@ class Intake:
                     await self._admit()
         finally:
             if self._turn:
-                self._turn.keeps_waiting(self.holds, None)
+                self._turn.keeps_waiting(self.holds, None, None)
             if self.doorbell:
                 self.doorbell.close()
             with suppress(LeaseLost):
@@ -192,10 +192,10 @@ class Intake:
             while self._hand and not self._is_live(self._hand[0]):
                 self._hand.popleft()
             wanted = self._hand[0] if self._hand and (self._wants or self._armed) else None
-            self._awaits_turn = turn.keeps_waiting(self.holds, wanted)
+            self._awaits_turn = turn.keeps_waiting(self.holds, wanted, self._retry.attempts)
             if self._awaits_turn or not (self._wants and wanted and wanted.unbegun):
                 return
-            await turn.begin(self.holds, wanted, self._retry.attempts or 0)
+            await turn.begin(self.holds, wanted, self._retry.attempts)
 
     def _is_live(self, delivery: Delivery) -> bool:
         return self.holds.is_held(delivery) and delivery.ledger.group is not None

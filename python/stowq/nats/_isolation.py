@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from math import inf
 from time import monotonic
+from typing import NamedTuple
 
 from stowq.nats._deliveries import Delivery
 from stowq.nats._holds import Holds
@@ -14,8 +15,6 @@ _SUSPECT_SILENCES = 2
 _ALLOWANCE = 4.5
 # Suspects that come after this long with none are a new case, with a new allowance.
 _QUIET = 60.0
-# A poison event that never gets a turn alone must still end, this many attempts past its limit.
-_FORGIVEN = 3
 
 
 class Isolation:
@@ -67,37 +66,48 @@ class Isolation:
 
 
 class Turn:
-    """Lets the readers of a bus, which must keep order, begin their suspects one at a time."""
+    """Lets the readers of a bus, which must keep order, begin their suspects one at a time.
+
+    Once isolation is over, only one on its last attempt is kept from the others.
+    """
 
     def __init__(self, place: str) -> None:
         self._isolation = Isolation(place, enabled=True)
-        self._begun: list[tuple[Holds, Delivery]] = []
+        self._begun: list[_Begun] = []
         self._waiting: set[Holds] = set()
 
-    def keeps_waiting(self, holds: Holds, wanted: Delivery | None) -> bool:
+    def keeps_waiting(self, holds: Holds, wanted: Delivery | None, attempts: int | None) -> bool:
         """Whether a reader must wait to begin `wanted`. With None it says that it does not wait."""
-        isolation = self._isolation
+        isolation, is_apart = self._isolation, False
         self._waiting.discard(holds)
         if wanted and wanted.unbegun and isolation.is_suspect(wanted):
             isolation.note_suspect()
-            if self._held_beside(wanted):
+            if beside := self._held_beside(wanted):
                 self._waiting.add(holds)
+                is_apart = _is_last(wanted, attempts) or any(each.is_last for each in beside)
         if not isolation.is_over:
             isolation.note_waiting(bool(self._waiting))
-        return holds in self._waiting and not isolation.is_over
+        return holds in self._waiting and (is_apart or not isolation.is_over)
 
-    async def begin(self, holds: Holds, delivery: Delivery, attempts: int) -> None:
+    async def begin(self, holds: Holds, delivery: Delivery, attempts: int | None) -> None:
         if self._isolation.is_suspect(delivery):
-            before, beside = self._begun, self._held_beside(delivery)
-            self._begun = [*beside, (holds, delivery)]
+            before, begun = self._begun, _Begun(holds, delivery, _is_last(delivery, attempts))
+            self._begun = [*self._held_beside(delivery), begun]
             # Until the server has heard how the last one ended, a death would count against it.
-            for earlier, _ in before:
-                await earlier.finish_settling()
-            if beside:
-                holder, first = beside[0]
-                await holder.note_shared(first.ledger, [first])
-                delivery.shared = delivery.attempt < attempts + _FORGIVEN
+            for earlier in before:
+                await earlier.holds.finish_settling()
         await holds.begin(delivery)
 
-    def _held_beside(self, delivery: Delivery) -> list[tuple[Holds, Delivery]]:
-        return [(by, each) for by, each in self._begun if each is not delivery and by.is_held(each)]
+    def _held_beside(self, delivery: Delivery) -> list[_Begun]:
+        others = (each for each in self._begun if each.delivery is not delivery)
+        return [each for each in others if each.holds.is_held(each.delivery)]
+
+
+class _Begun(NamedTuple):
+    holds: Holds
+    delivery: Delivery
+    is_last: bool
+
+
+def _is_last(delivery: Delivery, attempts: int | None) -> bool:
+    return attempts is not None and delivery.attempt >= attempts

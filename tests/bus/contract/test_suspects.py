@@ -58,14 +58,14 @@ def test_after_two_kills_a_subscriber_that_commits_in_batches_goes_on(
     assert ("five seconds" if backend == "directory" else "no more alone") in caplog.text
 
 
-def die_of_one(location):
+def die_of_one(location, patience):
     """The innocent event is in hand at each death, unless it is kept away."""
     bus, both = stowq.Bus(location), threading.Barrier(2)
 
     @bus.topic("t").subscribe("g", concurrency=2, retry=stowq.Retry(delays=[0.001] * 2))
     def handle(event):
         try:
-            both.wait(timeout=0.5 if event.attempt > 2 else DEADLINE)
+            both.wait(timeout=patience if event.attempt > 2 else DEADLINE)
         except threading.BrokenBarrierError:
             if event.value == "innocent":
                 return
@@ -75,12 +75,17 @@ def die_of_one(location):
         assert bus.wait_idle(DEADLINE)
 
 
-@pytest.mark.parametrize("partition", [0, 1], ids=["same partition", "another partition"])
+@pytest.mark.parametrize(
+    ("partition", "patience"),
+    [(0, 0.5), (1, 0.5), (1, 6)],
+    ids=["same partition", "another partition", "slower than isolation"],
+)
 def test_an_event_that_kills_its_subscriber_becomes_a_dead_letter_alone(
-    location, reopen, children, partition
+    location, reopen, children, partition, patience
 ):
     topic = reopen().topic("t", partitions=2, ordering="none")
     topic.publish("poison", partition=0)
     topic.publish("innocent", partition=partition)
-    assert [children.python(die_of_one, location).wait() for _ in range(4)] == [-9] * 3 + [0]
+    ends = [children.python(die_of_one, location, patience).wait() for _ in range(4)]
+    assert ends == [-9] * 3 + [0]
     assert [dead.value for dead in topic.dead_letters("g")] == ["poison"]

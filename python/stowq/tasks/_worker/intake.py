@@ -5,11 +5,13 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from stowq._errors import Corrupt, DiskFull
 from stowq._native import Retry
+from stowq._suspects import SUSPECT_DEATHS, Suspects, deaths
 from stowq.tasks._context import RunningJob
 from stowq.tasks._errors import WorkerDied
 from stowq.tasks._status import NO_ATTEMPTS_LEFT, has_succeeded, real_failures
@@ -19,6 +21,7 @@ from stowq.tasks._worker.line import Line
 from stowq.tasks._worker.log import insist, log, log_failure, one_line
 
 if TYPE_CHECKING:
+    from stowq._reports import Failure
     from stowq._seam.queue import Message, Queue, Reader
     from stowq.tasks._app import Tasks
 
@@ -26,6 +29,7 @@ T = TypeVar("T")
 
 # Each pair is the wait of the first job in line, and the longest gap between those behind it.
 _FOR_A_SLOT = 0.025, 0.01
+_FOR_A_SUSPECT = 0.2, 0.01
 _FOR_A_NEWER_WORKER = 2.0, 0.004
 # Jobs that come back go before fresh ones. However slow the store, they get a quarter of the time.
 _PACE_IN_ROUNDS = 4
@@ -47,6 +51,7 @@ class Intake:
         self._takes_turns = not by_priority
         self._lines: dict[tuple[str, str, str], Line] = {}
         self._checked: set[Line] = set()
+        self._suspects = Suspects(0)  # The queues spend the five seconds.
         self._round = _SHORTEST_ROUND
         """How long it takes to receive a job and put it off."""
         self._lock = threading.Lock()
@@ -150,8 +155,31 @@ class Intake:
         if task._attempts is not None and message.attempt > task._attempts:
             self._bury(job)
             return None
+        died = deaths(self._failures(job)) if message.attempt > SUSPECT_DEATHS else 0
+        if died >= SUSPECT_DEATHS:
+            # One more death shows that isolation was too short, and would be the next time too.
+            apart = died > SUSPECT_DEATHS or message.attempt == task._attempts
+            return self._admit_suspect(job, apart=apart)
         is_limited = task.concurrency is not None or task._rate is not None
         return None if is_limited and not self._fits_limits(job) else job
+
+    def _admit_suspect(self, job: RunningJob, *, apart: bool) -> RunningJob | None:
+        if not self._suspects.take(job, apart=apart):
+            line = self._line(job.queue, job._task.name, "suspect")
+            due = self._put_off(line, job.queue, job._message, *self._at_our_pace(*_FOR_A_SUSPECT))
+            self.limited_until = max(self.limited_until, due)
+            return None
+        with ExitStack() as held:
+            held.callback(self._suspects.give_up, job)
+            if not self._fits_limits(job):
+                return None
+            if job._free_slot:
+                held.callback(job._free_slot)
+            job._free_slot = held.pop_all().close
+        return job
+
+    def _failures(self, job: RunningJob) -> list[Failure]:
+        return real_failures(self._storage.queue(job.queue)._progress(job._message.position))
 
     def _is_copy(self, queue: str, name: str, message: Message[Any]) -> bool:
         marks = self._storage.store.marks
@@ -163,7 +191,7 @@ class Intake:
     def _bury(self, job: RunningJob) -> None:
         """Any other last attempt would have made it dead, so this one ended with its process."""
         message = job._message
-        failures = real_failures(self._storage.queue(job.queue)._progress(message.position))
+        failures = self._failures(job)
         error = WorkerDied(failures[-1].error if failures else "the worker's process died")
         self._with_room(partial(message.reject, f"{NO_ATTEMPTS_LEFT}{error}"))
         self._storage.store.results.announce(job.queue, [message.position])
