@@ -22,8 +22,11 @@ __all__ = [
     "Retry",
     "__version__",
     "backup",
+    "check_file_system",
+    "make_shared",
     "repair",
     "seconds",
+    "share",
     "timeout_seconds",
     "verify",
 ]
