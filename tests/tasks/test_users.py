@@ -1,6 +1,7 @@
 """Whoever may write a tasks directory may use every file in it, and nobody else may read one."""
 
 import os
+import shutil
 import stat
 import subprocess
 
@@ -67,6 +68,20 @@ def test_a_directory_that_is_opened_to_a_group_later_is_shared_whole(run):
         run(COLLEAGUE, BURST, folder)
         assert "succeeded" in COLLEAGUE.sh("job", "show", folder, job).out
         assert [path for path in folder.rglob("*") if not path.stat().st_mode & stat.S_IWGRP] == []
+
+
+@pytest.mark.parametrize("link", ["run", "run/limits", "run/reserves", "run/reserves/planted"])
+def test_root_gives_away_no_file_behind_a_link_in_a_users_directory(run, link):
+    with users.folder(uid=OWNER.uid, mode=0o755) as folder:
+        tasks, elsewhere = folder / "tasks", folder / "elsewhere"
+        run(OWNER, ENQUEUE, tasks, "default")
+        elsewhere.mkdir()
+        elsewhere.chmod(0o1777)
+        (precious := elsewhere / "precious.lock").touch(0o600)
+        shutil.rmtree(tasks / link, ignore_errors=True)
+        (tasks / link).symlink_to(elsewhere)
+        stowq.Tasks(tasks).task(name="one")(lambda: 1).enqueue()
+        assert stat.S_IMODE(precious.stat().st_mode) == 0o600
 
 
 def test_a_worker_serves_a_colleague_who_has_the_results_open(run, shared, children):

@@ -18,7 +18,7 @@ from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
-from stowq._disk import RESERVE, Reserve, disk_errors, make_subfolder, share, sync_path
+from stowq._disk import RESERVE, Reserve, disk_errors, make_subfolder, sync_path
 from stowq._errors import DiskFull
 from stowq.tasks._directory.files import is_on_btrfs, locked
 
@@ -79,11 +79,6 @@ class Reserves:
         if self._slack and self._free() < NEARLY_FULL:
             return self._run_when_full(step, needs=self._slack // 2)
         return self.run(step)
-
-    def share(self) -> None:
-        """Follow a change of the directory's rights."""
-        for path in (self._folder, *sorted(self._folder.rglob("*"))):
-            share(path)
 
     def close(self) -> None:
         """Take back what the files of the open databases took."""

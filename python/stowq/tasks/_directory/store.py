@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import glob
 import json
 import os
 import secrets
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain
@@ -145,17 +146,24 @@ class DirectoryStore:
         make_subfolder(self._root / "queues", durable=durable)  # it also syncs the marker's name
         for folder in ("run", "run/limits", "run/watchers"):
             make_subfolder(self._root / folder, durable=False)
-        for path in (self._root / _MARKER, *self._written_files()):
+        reserves = self._matching("run/reserves", "run/reserves/*", "run/reserves/*/*")
+        for path in (self._root / _MARKER, *self._written_files(), *reserves):
             share(path)
-        self._reserves.share()
 
     def _written_files(self) -> list[Path]:
         databases = [self._root / "results.sqlite3", self._root / "marks.sqlite3"]
         return [
             *chain.from_iterable(map(files_of, databases)),
-            *self._root.glob("run/*.lock"),
-            *self._root.glob("run/limits/[!.]*"),
+            *self._matching("run/*.lock", "run/limits/[!.]*"),
         ]
+
+    def _matching(self, *patterns: str) -> Iterator[Path]:
+        """Nothing behind a link, which may be planted to make root give its files away."""
+        root = self._root.resolve()
+        for pattern in patterns:
+            for name in glob.iglob(pattern, root_dir=root, include_hidden=True):
+                if os.path.realpath(root / name) == str(root / name):
+                    yield self._root / name
 
 
 def read_secret(root: Path) -> bytes:
