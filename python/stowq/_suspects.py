@@ -19,6 +19,8 @@ log = logging.getLogger("stowq")
 
 ISOLATION_SECONDS = 4.5
 """As in a queue: the promise is five seconds, and those who wait look only every so often."""
+APART_SECONDS = 60.0
+"""A limit, since the suspect that runs may be waiting for the one that it keeps out."""
 SUSPECT_DEATHS = 2
 _FORGET_AFTER = 600
 
@@ -27,32 +29,51 @@ def deaths(failures: Iterable[Failure]) -> int:
     return sum(each.traceback is None and each.error.startswith("its holder") for each in failures)
 
 
-class Suspects:
-    """Those that one process is handling.
+class Turn:
+    """One suspect's time in a handler.
 
-    They go one at a time for `seconds`. After that only one that is taken `apart` is kept from the
-    others, as it must be on its last attempt, when a death would make a dead letter of it.
+    One that is taken `apart` is kept from other suspects even after isolation, as it must be on
+    its last attempt, when a death would make a dead letter of it.
     """
+
+    def __init__(self, *, apart: bool) -> None:
+        self._apart = apart
+        self._began = monotonic()
+        self._is_logged = False
+
+    def keeps_out(self, *, apart: bool) -> bool:
+        """Whether another suspect, itself `apart` or not, must wait although isolation is over."""
+        if not (apart or self._apart) or monotonic() >= self._began + APART_SECONDS:
+            return False
+        if not self._is_logged:
+            self._is_logged = True
+            log.warning(
+                "two messages were held by processes that died, and one more death could end "
+                "both, so one waits for the other, for a minute at most"
+            )
+        return True
+
+
+class Suspects:
+    """Those that one process is handling. They go one at a time for `seconds`."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
         self._lock = threading.Lock()
-        self._apart: dict[object, bool] = {}
+        self._turns: set[Turn] = set()
         self._over_at: float | None = None
 
-    def take(self, holder: object, *, apart: bool) -> bool:
-        """Whether `holder` may begin on a suspect now."""
+    def take(self, *, apart: bool) -> Turn | None:
+        """A turn to begin on a suspect now, or None if it must wait."""
         with self._lock:
-            others = [its for each, its in self._apart.items() if each is not holder]
-            if others and (self._isolates() or apart or any(others)):
-                return False
-            self._apart[holder] = apart or self._apart.get(holder, False)
-            return True
+            if any(self._isolates() or each.keeps_out(apart=apart) for each in self._turns):
+                return None
+            self._turns.add(turn := Turn(apart=apart))
+            return turn
 
-    def give_up(self, holder: object) -> None:
-        if holder in self._apart:
-            with self._lock:
-                self._apart.pop(holder, None)
+    def give_up(self, turn: Turn) -> None:
+        with self._lock:
+            self._turns.discard(turn)
 
     def _isolates(self) -> bool:
         now = monotonic()

@@ -22,7 +22,7 @@ from stowq.bus._partition import Claim, Partition, Wake, WorkCursor, handler_con
 if TYPE_CHECKING:
     from stowq._native import Retry
     from stowq._seam.queue import Place
-    from stowq._suspects import Suspects
+    from stowq._suspects import Suspects, Turn
     from stowq.bus._topic import Topic
 
 T = TypeVar("T")
@@ -49,7 +49,7 @@ class Subscription(NamedTuple):
 class Delivery(EventOf[T]):
     """An event as a handler gets it."""
 
-    __slots__ = ("_claim", "_committed", "_lane", "_subscriber")
+    __slots__ = ("_claim", "_committed", "_lane", "_subscriber", "_turn")
 
     def __init__(self, event: Event[T], claim: Claim, lane: WorkLane, owner: Subscriber) -> None:
         super().__init__(event, event.topic, event.partition, event.offset)
@@ -57,6 +57,7 @@ class Delivery(EventOf[T]):
         self._lane = lane
         self._subscriber = owner
         self._committed = False
+        self._turn: Turn | None = None
 
     @property
     def attempt(self) -> int:
@@ -159,19 +160,18 @@ class Subscriber:
         while ready:
             lane = ready[0]
             try:
-                claimed = self._claim_from(lane) if self._may_claim(lane) else None
+                delivery = self._claim_from(lane) if self._may_claim(lane) else None
             except Exception as error:
                 if not isinstance(error, Closed):
                     log.exception("%s could not read partition %d", self, lane.index)
                     self._wake_later(lane, 0 if isinstance(error, Corrupt) else _PAUSE)
-                claimed = None
-            if claimed is None:
+                delivery = None
+            if delivery is None:
                 ready.popleft()
                 continue
             ready.rotate(-1)
             lane.in_hand += 1
             self.in_hand += 1
-            delivery = Delivery(*claimed, lane, self)
             if not self._by_key or delivery.key is None:
                 return delivery
             key = lane.index, delivery.key
@@ -181,20 +181,25 @@ class Subscriber:
             self._keys_in_hand[key] = delivery
         return None
 
-    def _claim_from(self, lane: WorkLane) -> tuple[Event[Any], Claim] | None:
+    def _claim_from(self, lane: WorkLane) -> Delivery[Any] | None:
         if (attempt := lane.cursor.suspects_attempt()) is None:
-            return lane.cursor.claim()
+            claimed = lane.cursor.claim()
+            return claimed and Delivery(*claimed, lane, self)
         most = self.subscription.retry.attempts
-        if not self._suspects.take(lane, apart=most is not None and attempt >= most):
+        if not (turn := self._suspects.take(apart=most is not None and attempt >= most)):
             self._wake_later(lane, _ASK_FOR_TURN)
             return None
         claimed = None
         try:
             claimed = lane.cursor.claim()
         finally:
-            if claimed is None and not lane.in_hand:
-                self._suspects.give_up(lane)
-        return claimed
+            if claimed is None:
+                self._suspects.give_up(turn)
+        if claimed is None:
+            return None
+        delivery = Delivery(*claimed, lane, self)
+        delivery._turn = turn
+        return delivery
 
     def _may_claim(self, lane: WorkLane) -> bool:
         if not lane.open or (self._relieved is not None and lane.index not in self._relieved):
@@ -267,7 +272,8 @@ class Subscriber:
         with member.lock:
             lane.in_hand -= 1
             self.in_hand -= 1
-            self._suspects.give_up(lane)
+            if delivery._turn:
+                self._suspects.give_up(delivery._turn)
             lane.may_be_retrying |= may_be_retrying
             if self._by_key and delivery.key is not None:
                 key = lane.index, delivery.key

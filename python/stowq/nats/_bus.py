@@ -17,7 +17,7 @@ from stowq._seam.queue import Place as Start
 from stowq.nats import _loop
 from stowq.nats._address import Address
 from stowq.nats._errors import Unreachable
-from stowq.nats._isolation import Turn
+from stowq.nats._isolation import Turns
 from stowq.nats._link import log
 from stowq.nats._outgoing import start_of
 from stowq.nats._places import Home, Place
@@ -45,7 +45,7 @@ class BusStorage:
 
     def __init__(self, address: Address, create: bool) -> None:
         self._home = Home(address, "bus", create)
-        self._turn = _loop.PerProcess[Turn]()
+        self._turn = _loop.PerProcess[Turns]()
         self.path = str(address)
 
     def topics(self) -> dict[str, Settings]:
@@ -95,7 +95,7 @@ class BusStorage:
     def reader(self, queue: Any, group: str, *, retry: Retry | None, keyed: bool) -> Reader[Any]:
         if retry is None or retry.attempts is None:  # No death can make a dead letter.
             return Reader(queue, group, None, retry or _FOR_EVER, True)
-        turn = self._turn.get(lambda _: Turn(f"the bus {self.path}"))
+        turn = self._turn.get(lambda _: Turns(f"the bus {self.path}"))
         return Reader(queue, group, None, retry, True, turn)
 
     def _write(self, topics: dict[str, Settings], over: Stored | None) -> bool:

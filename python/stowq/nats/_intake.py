@@ -17,7 +17,7 @@ from stowq.nats._doorbell import Doorbell
 from stowq.nats._errors import Unreachable
 from stowq.nats._groups import Groups
 from stowq.nats._holds import Holds
-from stowq.nats._isolation import Isolation, Turn
+from stowq.nats._isolation import Isolation, Turns
 from stowq.nats._ledger import Ledger, now
 from stowq.nats._link import log
 from stowq.nats._loop import spawn
@@ -51,7 +51,7 @@ class Intake:
         lease: float | None,
         retry: Retry,
         ordered: bool,
-        turn: Turn | None,
+        turn: Turns | None,
     ) -> None:
         self.holds = Holds(groups.site, ledger.holders_subject, lease, retry)
         self._groups = groups
@@ -187,7 +187,7 @@ class Intake:
         if not self._stirred and not self._inbox.arrived:
             await self._idle()
 
-    async def _begin_next(self, turn: Turn) -> None:
+    async def _begin_next(self, turn: Turns) -> None:
         while True:
             while self._hand and not self._is_live(self._hand[0]):
                 self._hand.popleft()

@@ -6,6 +6,7 @@ from math import inf
 from time import monotonic
 from typing import NamedTuple
 
+from stowq._suspects import Turn
 from stowq.nats._deliveries import Delivery
 from stowq.nats._holds import Holds
 from stowq.nats._link import log
@@ -65,10 +66,10 @@ class Isolation:
         self._waiting_since = moment if waiting and not self.is_over else None
 
 
-class Turn:
+class Turns:
     """Lets the readers of a bus, which must keep order, begin their suspects one at a time.
 
-    Once isolation is over, only one on its last attempt is kept from the others.
+    Once isolation is over, only one on its last attempt is kept from the others: see `Turn`.
     """
 
     def __init__(self, place: str) -> None:
@@ -84,14 +85,16 @@ class Turn:
             isolation.note_suspect()
             if beside := self._held_beside(wanted):
                 self._waiting.add(holds)
-                is_apart = _is_last(wanted, attempts) or any(each.is_last for each in beside)
+                is_last = _is_last(wanted, attempts)
+                is_apart = any(each.turn.keeps_out(apart=is_last) for each in beside)
         if not isolation.is_over:
             isolation.note_waiting(bool(self._waiting))
         return holds in self._waiting and (is_apart or not isolation.is_over)
 
     async def begin(self, holds: Holds, delivery: Delivery, attempts: int | None) -> None:
         if self._isolation.is_suspect(delivery):
-            before, begun = self._begun, _Begun(holds, delivery, _is_last(delivery, attempts))
+            turn = Turn(apart=_is_last(delivery, attempts))
+            before, begun = self._begun, _Begun(holds, delivery, turn)
             self._begun = [*self._held_beside(delivery), begun]
             # Until the server has heard how the last one ended, a death would count against it.
             for earlier in before:
@@ -106,7 +109,7 @@ class Turn:
 class _Begun(NamedTuple):
     holds: Holds
     delivery: Delivery
-    is_last: bool
+    turn: Turn
 
 
 def _is_last(delivery: Delivery, attempts: int | None) -> bool:

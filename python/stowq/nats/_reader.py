@@ -16,7 +16,7 @@ from stowq._native import Retry, seconds, timeout_seconds
 from stowq._units import Duration, Size, size_in_bytes, whole_number
 from stowq.nats import _loop
 from stowq.nats._intake import Intake
-from stowq.nats._isolation import Turn
+from stowq.nats._isolation import Turns
 from stowq.nats._messages import Batch, Message
 from stowq.nats._session import Session
 from stowq.nats._wants import Want
@@ -46,7 +46,7 @@ class Reader(Closing, Generic[T]):
         lease: float | None,
         retry: Retry,
         ordered: bool,
-        turn: Turn | None = None,
+        turn: Turns | None = None,
     ) -> None:
         self._queue = queue
         self._values = queue._values

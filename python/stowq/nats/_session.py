@@ -14,7 +14,7 @@ from stowq.nats import _inspection
 from stowq.nats._address import Address
 from stowq.nats._groups import Groups
 from stowq.nats._intake import Intake
-from stowq.nats._isolation import Turn
+from stowq.nats._isolation import Turns
 from stowq.nats._link import PATIENCE
 from stowq.nats._loop import spawn
 from stowq.nats._outgoing import Outgoing
@@ -124,7 +124,7 @@ class Session:
         return await self.upkeep.drop(ledger, count, position)
 
     async def open_intake(
-        self, name: str, lease: float | None, retry: Retry, ordered: bool, turn: Turn | None
+        self, name: str, lease: float | None, retry: Retry, ordered: bool, turn: Turns | None
     ) -> Intake:
         ledger = await self.groups.for_reader(name)
         intake = Intake(self.groups, ledger, lease, retry, ordered, turn)

@@ -18,6 +18,7 @@ class RunningJob:
     """One attempt at a job."""
 
     __slots__ = (
+        "_end_turn",
         "_free_slot",
         "_message",
         "_started",
@@ -47,6 +48,7 @@ class RunningJob:
         self._task = task
         self._started = storage.now()
         self._free_slot: Any = None
+        self._end_turn: Any = None
 
     @property
     def id(self) -> str:

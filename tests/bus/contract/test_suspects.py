@@ -12,6 +12,7 @@ from rig.waiting import DEADLINE
 
 # The promise is five seconds. The rest is for a busy machine, and is less than a second wait.
 HELD_UP_AT_MOST = 8.5
+LONGER_THAN_ISOLATION = 6
 
 
 def commit_in_batches(topic, done, when_called):
@@ -77,7 +78,7 @@ def die_of_one(location, patience):
 
 @pytest.mark.parametrize(
     ("partition", "patience"),
-    [(0, 0.5), (1, 0.5), (1, 6)],
+    [(0, 0.5), (1, 0.5), (1, LONGER_THAN_ISOLATION)],
     ids=["same partition", "another partition", "slower than isolation"],
 )
 def test_an_event_that_kills_its_subscriber_becomes_a_dead_letter_alone(
@@ -89,3 +90,65 @@ def test_an_event_that_kills_its_subscriber_becomes_a_dead_letter_alone(
     ends = [children.python(die_of_one, location, patience).wait() for _ in range(4)]
     assert ends == [-9] * 3 + [0]
     assert [dead.value for dead in topic.dead_letters("g")] == ["poison"]
+
+
+def die_after_a_quick_one(location):
+    """At its last attempt the poison sends an event that ends beside it, in its partition."""
+    bus, both, met = stowq.Bus(location), threading.Barrier(2), threading.Event()
+    topic = bus.topic("t")
+
+    @topic.subscribe("g", concurrency=3, retry=stowq.Retry(delays=[0.001] * 2))
+    def handle(event):
+        if event.value == "quick":
+            return
+        if event.attempt <= 2:
+            both.wait(DEADLINE)
+        elif event.value == "poison":
+            topic.publish("quick", partition=event.partition)
+            met.wait(LONGER_THAN_ISOLATION)
+        else:
+            met.set()
+            time.sleep(1)
+            return
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    with bus.running():
+        assert bus.wait_idle(DEADLINE)
+
+
+def test_an_event_that_ends_beside_a_suspect_does_not_end_its_turn(location, reopen, children):
+    topic = reopen().topic("t", partitions=2, ordering="none")
+    topic.publish("poison", partition=0)
+    topic.publish("innocent", partition=1)
+    ends = [children.python(die_after_a_quick_one, location).wait() for _ in range(4)]
+    assert ends == [-9] * 3 + [0]
+    assert [dead.value for dead in topic.dead_letters("g")] == ["poison"]
+
+
+def need_each_other(bus, then):
+    both = threading.Barrier(2)
+
+    @bus.topic("t").subscribe("g", concurrency=2, retry=stowq.Retry(delays=[0.001] * 2))
+    def handle(event):
+        both.wait(DEADLINE)
+        then()
+
+    with bus.running():
+        assert bus.wait_idle(DEADLINE)
+
+
+def be_killed_together(location):
+    need_each_other(stowq.Bus(location), lambda: os.kill(os.getpid(), signal.SIGKILL))
+
+
+def test_suspects_that_need_each_other_go_on_at_their_last_attempt(
+    location, reopen, children, monkeypatch, caplog
+):
+    monkeypatch.setattr("stowq._suspects.APART_SECONDS", LONGER_THAN_ISOLATION, raising=False)
+    topic, done = (bus := reopen()).topic("t", partitions=2), []
+    for partition in range(2):
+        topic.publish("half", partition=partition)
+    assert [children.python(be_killed_together, location).wait() for _ in range(2)] == [-9, -9]
+    need_each_other(bus, lambda: done.append(True))
+    assert done == [True, True]
+    assert "a minute at most" in caplog.text

@@ -94,6 +94,9 @@ class Attempts:
         elif self._flushes_at_once(job):
             self.completions.flush()
             self.run_hooks(self._hooks.success, job, ending.value)
+        # Only now: until a suspect's end is recorded, the next one's crash would count against it.
+        if job._end_turn is not None:
+            job._end_turn()
 
     def report_failure(self, job: RunningJob, error: BaseException, dead: bool) -> None:
         hooks = self._hooks.failure + (self._hooks.dead if dead else [])

@@ -164,18 +164,16 @@ class Intake:
         return None if is_limited and not self._fits_limits(job) else job
 
     def _admit_suspect(self, job: RunningJob, *, apart: bool) -> RunningJob | None:
-        if not self._suspects.take(job, apart=apart):
+        if not (turn := self._suspects.take(apart=apart)):
             line = self._line(job.queue, job._task.name, "suspect")
             due = self._put_off(line, job.queue, job._message, *self._at_our_pace(*_FOR_A_SUSPECT))
             self.limited_until = max(self.limited_until, due)
             return None
         with ExitStack() as held:
-            held.callback(self._suspects.give_up, job)
+            held.callback(self._suspects.give_up, turn)
             if not self._fits_limits(job):
                 return None
-            if job._free_slot:
-                held.callback(job._free_slot)
-            job._free_slot = held.pop_all().close
+            job._end_turn = held.pop_all().close
         return job
 
     def _failures(self, job: RunningJob) -> list[Failure]:
