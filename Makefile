@@ -3,6 +3,7 @@
 
 PYTHON ?= python3
 ARGS ?=
+COMMIT ?= 63d3c2f
 
 BIN := .venv/bin
 BENCH_PYTHON := .venv-bench/bin/python
@@ -16,7 +17,7 @@ export PYO3_PYTHON := $(CURDIR)/$(BIN)/python
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
 .PHONY: help demo test lint test-rust test-python test-packaging test-floors test-newest-python \
-	check-macos format docs bench bench-growth endurance faults-full wheel lock clean \
+	check-macos format docs bench bench-against bench-growth endurance faults-full wheel lock clean \
 	has-python has-rust installed dev bench-env
 
 help: ## List these targets
@@ -80,6 +81,14 @@ bench: bench-env ## Race stowq against its peers. ARGS="1 5" picks rows, ARGS=--
 
 bench-growth: bench-env ## Measure growth with processes, message size, backlog, groups and keys
 	$(BENCH_PYTHON) -m benches --out target/bench-growth growth $(ARGS)
+
+bench-against: bench-env target/commits/$(COMMIT)/dist ## Race this tree against COMMIT, by default the last release
+	$(BENCH_PYTHON) -m benches.against target/commits/$(COMMIT)/dist/*.whl $(ARGS)
+
+target/commits/%/dist: | has-rust $(BIN)/uv
+	mkdir -p $(@D)
+	git archive $* | tar --extract --directory $(@D)
+	cd $(@D) && $(CURDIR)/$(BIN)/maturin build --release --locked --out dist
 
 endurance: bench-env ## Half an hour of work and kills; memory, descriptors and disk must stay flat
 	$(BENCH_PYTHON) -m benches --out target/endurance endurance $(ARGS)

@@ -1,19 +1,16 @@
 """The benchmark's command."""
 
 import json
-import pkgutil
 import sys
-import traceback
 from datetime import UTC, datetime
-from importlib import import_module
 from pathlib import Path
 from typing import get_args
 
 import click
 
-import benches.rows
+from benches import rows
 from benches.harness import machine, publishing, tables
-from benches.harness.row import ROWS, Row, Suite, row_order
+from benches.harness.row import Suite
 from benches.harness.runner import Settings, run_row
 
 QUICK_SCALE = 0.1
@@ -56,9 +53,9 @@ def main(
     """
     if publish and (quick or only or (rounds or ROUNDS) < ROUNDS):
         raise click.UsageError(f"--publish needs every contender and at least {ROUNDS} full rounds")
-    failed = not _load_rows()
+    failed = not rows.load()
     if list_rows:
-        lines = [[row.id, row.suite, row.title] for row in _select(names or get_args(Suite))]
+        lines = [[row.id, row.suite, row.title] for row in rows.select(names or get_args(Suite))]
         click.echo(tables.table(["Row", "Suite", "Work"], lines))
         return
     settings = Settings(
@@ -72,7 +69,7 @@ def main(
         "machine": machine.describe(directory),
         "rows": results,
     }
-    for row in _select(names or ("main",)):
+    for row in rows.select(names or ("main",)):
         result = run_row(row, settings)
         if not result["contenders"]:
             continue
@@ -100,28 +97,6 @@ def main(
 
 def _is_whole(result: tables.Result) -> bool:
     return not any(contender["error"] for contender in result["contenders"])
-
-
-def _load_rows() -> bool:
-    """False if a module is broken. The rows of the others still run."""
-    loaded = True
-    for module in pkgutil.iter_modules(benches.rows.__path__):
-        try:
-            import_module(f"benches.rows.{module.name}")
-        except Exception:
-            traceback.print_exc()
-            loaded = False
-    return loaded
-
-
-def _select(names: tuple[str, ...]) -> list[Row]:
-    chosen = set()
-    for name in names:
-        matches = {row.id for row in ROWS.values() if row.is_named(name)}
-        if not matches:
-            raise click.UsageError(f"no row or suite is named {name!r}; see --list")
-        chosen |= matches
-    return [ROWS[row_id] for row_id in sorted(chosen, key=row_order)]
 
 
 if __name__ == "__main__":

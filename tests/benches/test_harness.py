@@ -1,11 +1,16 @@
 """A benchmark that could not fail would show nothing."""
 
 import os
+import subprocess
+import sys
+import zipfile
 
 import pytest
 
+from benches import against
 from benches.harness import BEST_ACKING_PEER, BEST_PEER, Ratio, Row, publishing, row, tables
 from benches.harness.runner import Settings, run_row
+from rig.pages import ROOT
 
 
 @pytest.fixture(autouse=True)
@@ -66,3 +71,21 @@ def test_published_rows_are_kept_only_beside_rows_of_the_same_machine():
     rows = publishing.merged(published, made(2, "1", "2"))["rows"]
     assert [(row["id"], row["of"][-1]) for row in rows] == [("1", "2"), ("2", "2"), ("10", "10")]
     assert publishing.merged(published, made(64, "2")) == made(64, "2")
+
+
+@pytest.mark.parametrize(
+    ("unit", "ratio", "verdict"), [("messages/s", "0.500", "**slower**"), ("ms", "2.00", "kept")]
+)
+def test_two_commits_are_compared_round_by_round(unit, ratio, verdict):
+    # By their medians alone, the two are equal.
+    line = against.summary(Row("1", "work", unit=unit), [1, 2, 4], [2, 4, 1])
+    assert (line[4], line[6]) == (ratio, verdict)
+
+
+def test_the_other_commit_runs_from_its_own_wheel(tmp_path):
+    with zipfile.ZipFile(wheel := tmp_path / "other.whl", "w") as archive:
+        archive.writestr("stowq/__init__.py", "raise SystemExit('the other stowq')")
+    command = [sys.executable, "-m", "benches.against", wheel, "16", "--directory", tmp_path]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert done.returncode == 1
+    assert "failed on the wheel:\nthe other stowq" in done.stderr
