@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from itertools import count
 from typing import NamedTuple
 
+from stowq._sleeps import LONGEST_SLEEP
+
 # Room for the largest default message in base64, and then some.
 MAX_LINE = 256 * 2**20
 _CHUNK = 2**16
@@ -71,6 +73,8 @@ def _chunks(descriptor: int, encoding: str) -> Iterator[str | None]:
     for turn in count():
         if not select.select([descriptor], [], [], _PAUSE)[0]:
             yield None
+            while not select.select([descriptor], [], [], LONGEST_SLEEP)[0]:
+                pass
         if not (data := os.read(descriptor, _CHUNK)):
             yield decoder.decode(b"", final=True) + "\n"
             return

@@ -15,6 +15,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, TypeVar
 
 from stowq._native import timeout_seconds
+from stowq._sleeps import acquire
 
 if TYPE_CHECKING:
     import asyncio
@@ -74,7 +75,7 @@ class Parking:
                 result = attempt()
                 if result is not None or (left := deadline.left()) == 0:
                     return result
-                woken = gate.acquire(timeout=-1 if left is None else left)
+                woken = acquire(gate, left)
             finally:
                 self._leave(waker, woken)
 

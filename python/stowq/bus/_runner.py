@@ -10,6 +10,7 @@ from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
 from stowq._errors import Closed
+from stowq._sleeps import LONGEST_SLEEP
 from stowq.bus._forks import renew_after_fork
 from stowq.bus._parking import Deadline
 
@@ -17,9 +18,6 @@ if TYPE_CHECKING:
     from stowq._units import Duration
     from stowq.bus._running import Running
     from stowq.bus._subscriber import Subscription
-
-# A signal that comes just before a thread goes to sleep is handled only when it wakes.
-_LONGEST_SLEEP = 0.25
 
 
 class Runner:
@@ -127,5 +125,5 @@ class Runner:
 def _wait_for_one(requests: SimpleQueue[object]) -> None:
     while True:
         with suppress(Empty):
-            requests.get(timeout=_LONGEST_SLEEP)
+            requests.get(timeout=LONGEST_SLEEP)
             return

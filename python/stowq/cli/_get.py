@@ -25,6 +25,7 @@ from stowq._operations.sources import Source, sources
 from stowq._operations.store import Store, listed
 from stowq._operations.text import json_text
 from stowq._seam.queue import Message
+from stowq._sleeps import LONGEST_SLEEP
 from stowq.cli._parameters import group_option, json_option, location_argument, queue_option
 from stowq.cli._terminal import note, passing_damage
 
@@ -191,12 +192,14 @@ class _Output:
     def _wait_until_writable(self) -> None:
         poll = select.poll()
         poll.register(self._descriptor, select.POLLOUT)
-        [(_, events)] = poll.poll()
+        while not (ready := poll.poll(LONGEST_SLEEP * 1000)):
+            pass
+        [(_, events)] = ready
         if not events & (select.POLLOUT | select.POLLNVAL):
             raise BrokenPipeError
 
     def wait_for_any(self, descriptors: Sequence[int | None]) -> None:
-        """Sleep until one of `descriptors` is readable, or nobody reads the output any more.
+        """Sleep a while, or until one of `descriptors` is readable or nobody reads the output.
 
         None stands for something that has no descriptor, and makes the sleep short.
         """
@@ -205,7 +208,8 @@ class _Output:
         for descriptor in descriptors:
             if descriptor is not None:
                 poll.register(descriptor, select.POLLIN)
-        if self._descriptor in dict(poll.poll(_POLL_MS if None in descriptors else None)):
+        longest = _POLL_MS if None in descriptors else LONGEST_SLEEP * 1000
+        if self._descriptor in dict(poll.poll(longest)):
             raise BrokenPipeError
 
 

@@ -13,10 +13,9 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
-T = TypeVar("T")
+from stowq._sleeps import acquire
 
-# A signal that comes just before a thread goes to sleep is handled only when it wakes.
-_LONGEST_SLEEP = 0.25
+T = TypeVar("T")
 
 
 class Call(Generic[T]):
@@ -146,13 +145,6 @@ class PerProcess(Generic[T]):
 
     def peek(self) -> T | None:
         return self._opened.get(_current) if _current else None
-
-
-def acquire(lock: threading.Lock) -> bool:
-    """Wait for `lock`, however long, and never miss a Ctrl-C."""
-    while not lock.acquire(timeout=_LONGEST_SLEEP):
-        pass
-    return True
 
 
 def setter(event: asyncio.Event) -> Callable[[], None]:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar, cast
 from stowq._closing import Closing
 from stowq._errors import Closed, Error
 from stowq._native import Retry, seconds, timeout_seconds
+from stowq._sleeps import acquire
 from stowq._units import Duration, Size, size_in_bytes, whole_number
 from stowq.nats import _loop
 from stowq.nats._intake import Intake
@@ -187,7 +188,7 @@ class Reader(Closing, Generic[T]):
         in_time = False
         try:
             opened.loop.call_soon(opened.intake.submit, want)
-            in_time = answered.acquire(timeout=patience) if patience else _loop.acquire(answered)
+            in_time = acquire(answered, patience)
         finally:
             if not in_time:
                 opened.loop.call_soon(opened.intake.withdraw, want)

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Self
 
 from stowq._errors import DiskFull
+from stowq._sleeps import LONGEST_SLEEP
 from stowq.tasks._errors import WorkerFailed
 from stowq.tasks._outbox.relay import Relay
 from stowq.tasks._worker.chores import Chores
@@ -123,8 +124,8 @@ class Worker:
             self.wait()
 
     def _listen(self, channel: Channel, *, until: str) -> bool:
-        while heard := channel.receive(None):
-            word, detail = heard
+        while not channel.ended:
+            word, detail = channel.receive(LONGEST_SLEEP) or ("", None)
             if word == "ended":
                 self._failure, channel.ended = detail, True
             if word == until:
