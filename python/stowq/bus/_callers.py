@@ -57,7 +57,15 @@ def current_task() -> Caller:
 
 
 def current_caller() -> Caller:
-    return current_task() or _this_thread.caller or _meet_this_thread()
+    # `current_task` written out, since every event that is received comes here.
+    try:
+        asyncio: Any = _modules.get("asyncio")
+        loop = asyncio and asyncio._get_running_loop()
+        if loop and (task := asyncio.current_task(loop)):
+            return task
+    except AttributeError:
+        pass
+    return _this_thread.caller or _meet_this_thread()
 
 
 def thread_caller() -> Caller:

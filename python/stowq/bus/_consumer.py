@@ -38,7 +38,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 # Enough to spread the cost of the locks thin, and few enough that a recall is cheap.
-_LOAN = 64
+_LOAN = 256
 # As for a queue, a timeout applies to a lock only once it has been busy this long.
 _STALL = 3
 # Nothing announces the end of a thread, so those that have events in hand are looked at.
@@ -99,8 +99,11 @@ class Consumer(Closing, Generic[T]):
         """Wait for an event. None means that `timeout` passed."""
         if timeout is not None:
             timeout = timeout_seconds(timeout)
-        caller = current_caller()
-        if event := self._first_try(caller, _request):
+        # `_first_try` written out: in memory a call is a tenth of the whole.
+        lent, caller = self._member.lent, current_caller()
+        if caller is self._hands.borrower and (event := next(lent, None)):
+            return event
+        if event := self._next(caller, _request, True):
             return event
         take = partial(self._next, caller, _request)
         return self._member.parking.wait(take, timeout) or self._last_look(take)

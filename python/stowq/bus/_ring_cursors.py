@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Set
 from functools import partial
-from time import monotonic
+from time import monotonic, sleep
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from stowq._errors import LeaseLost
@@ -76,6 +76,8 @@ class RingReader(_RingCursor[T]):
 
     def next(self) -> Event[T] | None:
         ring, ledger = self._ring, self._ledger
+        if ring.lock.locked():
+            _give_way()
         with ring.lock:
             ledger.recall()
             offset = ledger.cursor
@@ -143,6 +145,8 @@ class RingReader(_RingCursor[T]):
             return
         if self._held_aside:
             return self.commit(self.reached, frozenset())
+        if ring.lock.locked():
+            _give_way()
         with ring.lock:
             ledger.recall()
             ledger.committed = ledger.cursor
@@ -214,3 +218,12 @@ class _Claim(Generic[T]):
     def release(self) -> None:
         with self._worker._ring.lock:
             self._ledger().release(self.entry)
+
+
+def _give_way() -> None:
+    """Let the publisher that has the lock run on, without queueing for the lock.
+
+    A thread that queues is handed the lock before it has the GIL, and so stops the publisher at its
+    next event. The two would go on swapping at every event, at several times the cost.
+    """
+    sleep(0)
