@@ -92,6 +92,7 @@ class Crew:
         """End the producers, let the workers settle everything, and return the tally."""
         self.kill(*(each for each in self.members if each.role == "produce"))
         with stowq.Queue(self._path) as queue:
+            queue.sync()  # What a producer wrote just before its death shows at the next sync.
 
             def settled():
                 return all(counts(queue, group).keys() <= {"dead"} for group in groups)
