@@ -19,8 +19,8 @@ use crate::disk::Disk;
 
 /// Far more than a seed takes, unless something goes round in circles.
 const MAX_STEPS: u64 = 2_000_000;
-/// How far a ledger's snapshot, which is written before the events go, may overrun a small cap.
-const SNAPSHOT_BYTES: u64 = 32 * 1024;
+/// What a ledger's snapshot takes before the events go, beside its copy of the failures' texts.
+const SNAPSHOT_BYTES: u64 = 16 * 1024;
 /// When a thread wakes that waits for a mutex.
 const BLOCKED: Micros = Micros::MAX;
 const WALL_AT_BOOT: Micros = 1_800_000_000 * SECOND;
@@ -259,7 +259,11 @@ impl World {
         if self.steps > MAX_STEPS {
             self.fail("it never ends");
         }
-        self.check_max_bytes(SNAPSHOT_BYTES);
+        if self.max_bytes.is_some() {
+            let ledgers = self.disk.names.keys().filter(|name| name.starts_with("ledger"));
+            let copy = ledgers.map(|name| self.disk.used_by(name)).max().unwrap_or(0);
+            self.check_max_bytes(SNAPSHOT_BYTES + copy as u64);
+        }
         if self.one_in(odds.stir) {
             self.disk.stir(&mut self.rng, odds.evicts);
         }
