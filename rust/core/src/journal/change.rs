@@ -146,10 +146,12 @@ impl Journals {
     pub fn roll_with(&mut self, id: JournalId, opening: Option<&mut Records>) -> Result<()> {
         self.sync(id)?;
         let (mut tail, last) = (self.tail(id), self.newest(id));
+        let slot = self.manifest.journal(id).slot;
+        let is_longer = tail.prepared > tail.offset || self.control.slot(slot).is_littered();
         // Bytes past a sealed section's length are never read, so this need not reach the disk.
-        if tail.prepared > tail.offset && self.newest_file(id)?.truncate(tail.offset).is_ok() {
+        if is_longer && self.newest_file(id)?.truncate(tail.offset).is_ok() {
             tail.prepared = tail.offset;
-            self.control.slot(self.manifest.journal(id).slot).publish(&tail);
+            self.control.slot(slot).publish(&tail);
         }
         self.start_section(id, opening, |_| Ok((last.count > 0).then_some(last)))
     }

@@ -29,6 +29,8 @@ impl Journals {
             return Ok(tail.prepared);
         }
         let file = self.newest_file(id)?;
+        // Until the commit publishes the new length, a death would leave space that nobody counts.
+        self.control.slot(slot).set_littered(true);
         let (prepared, zeroed) = match zeros_at_once {
             Some(step) => (file.zero_in_steps(start..length, step), length),
             None => (file.allocate(start..length), zeroed),

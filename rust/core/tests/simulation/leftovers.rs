@@ -1,4 +1,5 @@
-//! A snapshot's copy may take all of the reserve's space, so it must not outlast its writer.
+//! Space that a dead writer has taken must come back: a snapshot's copy may take all of the
+//! reserve's, and nothing would count the zeros that it was preparing.
 
 use stowq_core::{Durability, Item, Policy, Queue, Reason, Result, Verdict, Want, Which};
 
@@ -60,4 +61,30 @@ pub fn tell() {
         fill_the_disk_with_the_copy();
         run_as(Durability::Disk, drop_the_dead_letter);
     }
+}
+
+fn write_much(queue: Queue) -> Result<()> {
+    queue.enqueue(&Item::of(&[1; 30_000]), BRIEFLY).map(drop)
+}
+
+fn write_little_and_count(queue: Queue) -> Result<()> {
+    queue.enqueue(&Item::of(b"work"), BRIEFLY)?;
+    let counted = queue.stats(GROUPS[0], BRIEFLY)?.disk_bytes as usize;
+    let used = world(|world| world.disk.used());
+    require!(counted >= used, "the queue takes {used} bytes, and counts {counted}");
+    Ok(())
+}
+
+pub fn tell_of_prepared_space() {
+    let mut scheduler = Scheduler::default();
+    world(|world| world.odds.switch = 1);
+    let (_, cue) = stand_by(&mut scheduler, Durability::Disk, write_little_and_count);
+    let writer = spawn_as(&mut scheduler, Durability::Disk, write_much);
+    let items = find("items").unwrap();
+    let has_grown = || world(|world| world.disk.inodes[items].cache.len() > 30_000);
+    while !has_grown() && scheduler.turn() {}
+    require!(has_grown(), "no space was prepared");
+    scheduler.kill(writer);
+    cue.set(true);
+    while scheduler.turn() {}
 }

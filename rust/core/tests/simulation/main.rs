@@ -131,6 +131,11 @@ fn a_dead_writers_copy_gives_its_space_back() {
 }
 
 #[test]
+fn space_that_a_dead_writer_was_preparing_is_cut_off() {
+    run_usual(0..20, leftovers::tell_of_prepared_space);
+}
+
+#[test]
 fn every_thread_hears_of_a_failed_sync_that_lost_its_write() {
     let tally = run_usual(0..500, threads::tell_of_a_failed_sync);
     assert_reached(&tally, &["lost"]);
