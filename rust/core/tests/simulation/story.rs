@@ -31,6 +31,7 @@ fn era(shared: &SharedModel, odds: Odds) {
     }
     world(|world| {
         (world.odds, world.disk.capacity, world.has_failed_a_call) = (Odds::CALM, None, false);
+        world.has_failed_a_cut_with_no_reserve = false;
     });
 }
 

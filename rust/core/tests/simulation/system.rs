@@ -336,6 +336,7 @@ impl File for Descriptor {
         call(format_args!("truncate {} {length}", self.name), 1, |world| {
             world.may_fail(&[EIO])?;
             if !world.disk.has_room_to_cut(self.inode, length as usize) {
+                world.has_failed_a_cut_with_no_reserve |= world.disk.used_by("reserve") == 0;
                 return world.refuse(ENOSPC);
             }
             world.disk.inodes[self.inode].resize(length as usize);

@@ -45,9 +45,10 @@ pub fn outcome<T>(what: impl Debug, result: Result<T>) -> Result<T> {
             Error::NotFound(text) => text.contains("group"),
             Error::Stalled(_) => world(|world| world.odds.stop > 0),
             Error::DiskFull(_) | Error::Storage { .. } => world(|world| world.has_failed_a_call),
-            // A disk that is merely full poisons nothing.
+            // A full disk poisons only if undoing a write takes a block, and the reserve is gone.
             Error::Poisoned(_) => world(|world| {
                 world.has_failed_a_call && world.odds.failed_call + world.odds.failed_sync > 0
+                    || world.has_failed_a_cut_with_no_reserve
             }),
             Error::Closed => world(|world| world.process().is_closing),
             Error::Corrupt(_) => is_cache_lost(),

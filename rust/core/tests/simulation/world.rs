@@ -104,6 +104,7 @@ pub struct World {
     pub network_file_system: Option<&'static str>,
     /// Whether a call has been made to fail, so that errors are to be expected.
     pub has_failed_a_call: bool,
+    pub has_failed_a_cut_with_no_reserve: bool,
     /// Whether the queue may refuse a write, and the most that its directory may take.
     pub has_limit: bool,
     pub max_bytes: Option<u64>,
