@@ -46,9 +46,17 @@ impl Local {
         lock_in_turn(self.store.control.sys(), &self.outbox).unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn try_publish(&self, state: &mut State, write: &mut Write, syncs: bool) -> Result<Tried> {
+    fn try_publish(
+        &self,
+        state: &mut State,
+        write: &mut Write,
+        syncs: bool,
+        wait: &Wait<'_>,
+    ) -> Result<Tried> {
         let gated = self.durability == Durability::Disk;
         let (outbox, control) = (&mut *self.outbox(), &self.store.control);
+        // Under the outbox's mutex, so that a close either flushes this write or has refused it.
+        wait.check_open()?;
         let confirms = syncs || write.is_empty();
         if confirms && outbox.unsynced.as_ref().is_some_and(|owed| owed.is_in_doubt(control)) {
             return Err(control.poisoned());
@@ -111,7 +119,9 @@ impl Local {
         let (mut last_shortage, mut may_prune) = (None, manner.persists);
         let stored = wait.for_bell(store.control.room(), || {
             loop {
-                match store.locked(wait, |state| self.try_publish(state, write, manner.syncs)) {
+                let attempt =
+                    |state: &mut State| self.try_publish(state, write, manner.syncs, wait);
+                match store.locked(wait, attempt) {
                     Ok(Tried::Stored(positions, receipt)) => return Ok(Ok((positions, receipt))),
                     Ok(Tried::Again) => store.give_way(wait)?,
                     Ok(Tried::Short(shortage)) if !manner.persists => return Err(shortage.error()),

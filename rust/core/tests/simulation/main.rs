@@ -136,6 +136,12 @@ fn space_that_a_dead_writer_was_preparing_is_cut_off() {
 }
 
 #[test]
+fn a_close_answers_for_a_write_that_races_it() {
+    let tally = run_usual(0..300, threads::tell_of_a_write_beside_a_close);
+    assert_reached(&tally, &["written", "refused"]);
+}
+
+#[test]
 fn every_thread_hears_of_a_failed_sync_that_lost_its_write() {
     let tally = run_usual(0..500, threads::tell_of_a_failed_sync);
     assert_reached(&tally, &["lost"]);

@@ -98,3 +98,42 @@ pub fn tell_of_a_failed_sync() {
         Ok(())
     });
 }
+
+/// One thread writes while another closes, on a disk that fails every sync. So the write and the
+/// writer's own close cannot both succeed.
+pub fn tell_of_a_write_beside_a_close() {
+    let (mut scheduler, stage) = (Scheduler::default(), Rc::new(Cell::new(0)));
+    let (durability, shared) = (pick(&[Durability::Disk, Durability::Process]), stage.clone());
+    world(|world| world.odds.switch = 2);
+    spawn_as(&mut scheduler, durability, move |queue| {
+        queue.enqueue(&Item::of(b"first"), BRIEFLY)?;
+        queue.flush(BRIEFLY)?;
+        shared.set(1);
+        while shared.get() < 2 && is_alive() {
+            pause(100);
+        }
+        world(|world| world.odds.failed_sync = 1);
+        let closer = queue.clone();
+        start_thread(move || {
+            pause(below(100) as i64);
+            let _ = closer.close(BRIEFLY);
+        });
+        let written = match durability {
+            Durability::Disk => queue.append(&Item::of(&[1; 300_000]), BRIEFLY),
+            Durability::Process => queue.enqueue(&Item::of(b"second"), BRIEFLY).map(drop),
+        };
+        count(if written.is_ok() { "written" } else { "refused" });
+        let closed = queue.close(BRIEFLY);
+        require!(written.is_err() || closed.is_err(), "promise 1: close returned with no sync");
+        Ok(())
+    });
+    while stage.get() < 1 && scheduler.turn() {}
+    // A new manifest makes the writer read, and so lose its turn, once it has the lock.
+    spawn_as(&mut scheduler, Durability::Disk, move |queue| {
+        queue.add_group("late", Start::Earliest, false, BRIEFLY)?;
+        queue.close(BRIEFLY)?;
+        stage.set(2);
+        Ok(())
+    });
+    while scheduler.turn() {}
+}
