@@ -164,6 +164,10 @@ impl Control {
         self.room().ring();
     }
 
+    pub fn is_closed(&self) -> bool {
+        self.closed.load(SeqCst)
+    }
+
     /// Refuses this process any further lock, and gives up its seat.
     pub fn close(&self) {
         // Pairs with `Lock::take`: either it sees `closed`, or we see its count.

@@ -72,8 +72,7 @@ impl Receipt {
     }
 
     pub fn is_kept(&self, control: &Control) -> bool {
-        let slot = control.slot(self.slot);
-        self.is_kept_by(slot.durable(), slot.failures())
+        matches!(self.outcome(control), Some(Ok(_)))
     }
 
     /// Whether a sync has failed since its frames were written, so that they may be lost.
@@ -89,7 +88,10 @@ impl Receipt {
         let slot = control.slot(self.slot);
         // In this order: a mending that cuts frames changes `failures` before `durable`.
         let (durable, failures) = (slot.durable(), slot.failures());
-        if self.is_kept_by(durable, failures) {
+        // After a close in another thread the words are no longer the queue's.
+        if control.is_closed() {
+            None
+        } else if self.is_kept_by(durable, failures) {
             Some(Ok(Synced::Done))
         } else if failures != self.failures || failures % 2 == 1 {
             Some(Err(control.poisoned()))
