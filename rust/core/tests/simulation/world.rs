@@ -19,8 +19,10 @@ use crate::disk::Disk;
 
 /// Far more than a seed takes, unless something goes round in circles.
 const MAX_STEPS: u64 = 2_000_000;
-/// What a ledger's snapshot takes before the events go, beside its copy of the failures' texts.
+/// What a ledger's snapshot takes before the events go, beside the copies that are under way.
 const SNAPSHOT_BYTES: u64 = 16 * 1024;
+/// A snapshot and a compaction may each be copying a few blocks.
+const SMALL_COPIES: u64 = 16 * 1024;
 /// When a thread wakes that waits for a mutex.
 const BLOCKED: Micros = Micros::MAX;
 const WALL_AT_BOOT: Micros = 1_800_000_000 * SECOND;
@@ -252,6 +254,15 @@ impl World {
         }
     }
 
+    /// A ledger file may always be copied. Messages may once the cap is passed without the copy.
+    fn largest_copy(&self, cap: u64) -> u64 {
+        // The queue's own count may be this much too high.
+        let counted = (self.disk.used() + 3 * 4096) as u64;
+        let files = self.disk.names.keys().map(|name| (name, self.disk.used_by(name) as u64));
+        let may_be_copy = |name: &str, size| name.starts_with("ledger") || counted > cap + size;
+        files.filter(|(name, size)| may_be_copy(name, *size)).map(|file| file.1).max().unwrap_or(0)
+    }
+
     /// Lets anything happen. True if the running thread has to give up its turn.
     fn roll(&mut self, peril: u32) -> bool {
         let odds = self.odds;
@@ -260,10 +271,8 @@ impl World {
         if self.steps > MAX_STEPS {
             self.fail("it never ends");
         }
-        if self.max_bytes.is_some() {
-            let ledgers = self.disk.names.keys().filter(|name| name.starts_with("ledger"));
-            let copy = ledgers.map(|name| self.disk.used_by(name)).max().unwrap_or(0);
-            self.check_max_bytes(SNAPSHOT_BYTES + copy as u64);
+        if let Some(cap) = self.max_bytes {
+            self.check_max_bytes(SNAPSHOT_BYTES + self.largest_copy(cap).max(SMALL_COPIES));
         }
         if self.one_in(odds.stir) {
             self.disk.stir(&mut self.rng, odds.evicts);
