@@ -98,10 +98,12 @@ impl<'a> Door<'a> {
     /// After a cold entry the directory is ours alone, until `share`.
     pub fn enter(&self, wait: &Wait<'_>) -> Result<Entry> {
         let Self(dir) = self;
-        let started = dir.sys.monotonic();
+        let (started, mut tries) = (dir.sys.monotonic(), 0);
         // A dying process loses its two locks one after the other, so neither alone proves much.
         loop {
-            let waited = dir.sys.monotonic() - started;
+            // Nor does the time for which this process was stopped.
+            let waited = (dir.sys.monotonic() - started).min(tries * 50 * MILLISECOND);
+            tries += 1;
             if self.lock_dir(DirLock::Exclusive)? {
                 return Ok(Entry::Cold);
             }

@@ -111,6 +111,8 @@ fn the_promises_hold_through_every_fault() {
 fn the_promises_hold_on_a_dying_disk() {
     // In this one a writer sleeps through its handle's close and the queue's recovery.
     run([273_599_863_686_738].into_iter(), story::tell_of_a_dying_disk);
+    // In this one an open is stopped twice, while the others leave.
+    run([153_745_499_919_471].into_iter(), story::tell_of_a_dying_disk);
     run_usual(0..3000, story::tell_of_a_dying_disk);
 }
 
