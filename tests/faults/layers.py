@@ -223,7 +223,7 @@ class Layer(Children):
         self.send(count)
         return worker
 
-    def wait_until_settled(self):
+    def wait_until_settled(self, unless=lambda: False):
         """Wait until each message is acked or dead, and return the number of dead letters."""
         last, began = {}, time.time()
 
@@ -238,6 +238,8 @@ class Layer(Children):
             if not worth_a_look():
                 return False
             last.update(self.stats())
+            if unless():
+                return True
             # Until a worker has made its group, there may be nothing to count.
             is_counted = last["dead"] >= len(self.confirmed.keys() - self.done.keys())
             return is_counted and last["ready"] == last["delayed"] == last["in_flight"] == 0

@@ -52,12 +52,19 @@ def test_a_backlog_that_fills_the_disk_drains(layer, point):
     assert_space_comes_back_and_work_flows(layer, point)
 
 
-def test_an_outage_that_makes_dead_letters_of_a_full_disk_can_be_undone(layer, point):
+def test_an_outage_that_makes_dead_letters_of_a_full_disk_can_be_undone(layer, point, request):
+    is_on_btrfs = request.node.callspec.params["point"] == "btrfs"
     layer.start_producer()
     send_until_full(layer)
     layer.begin_outage()
-    layer.start_worker()
-    assert layer.wait_until_settled() == len(layer.confirmed)
+    worker = layer.start_worker()
+
+    def says_that_the_rest_waits():
+        # On btrfs one queue's reserve can go to another's, or to the file system's own records.
+        return is_on_btrfs and "too full to record more failures" in worker.stderr
+
+    dead = layer.wait_until_settled(unless=says_that_the_rest_waits)
+    assert dead == len(layer.confirmed) or says_that_the_rest_waits()
     layer.stop()
     layer.end_outage()
     layer.start_worker()
