@@ -142,17 +142,13 @@ class Hands(Generic[T]):
     def put_down(self, caller: Caller, request: Request | None) -> list[Portion[T]]:
         """`caller` is asking for more. Returns what it has finished with."""
         done = self.portions
-        if len(done) == 1 and done[0].holder is caller and self._auto_commit and not self.orphans:
-            # A lone caller, which is the usual one. The commit accounts for its loan.
-            [portion] = done
+        if len(done) == 1 and done[0].holder is caller:
+            # Its loan, if it has one, needs no recall: the commit accounts for it.
             self.portions, self.borrower, self._member.lent = [], None, NO_EVENTS
-            self._unpin(lane := portion.lane)
-            if portion.cursor is lane.cursor:
-                lane.cursor.commit_all()
-            return done
-        self.find_orphans()
-        done = [each for each in self.portions if each.is_done_at(caller, request)]
-        self.portions = [each for each in self.portions if each not in done]
+        else:
+            self.find_orphans()
+            done = [each for each in self.portions if each.is_done_at(caller, request)]
+            self.portions = [each for each in self.portions if each not in done]
         for portion in done:
             self._unpin(portion.lane)
         for portion in done:
