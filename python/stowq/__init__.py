@@ -1,10 +1,8 @@
 """A durable queue in a directory: no broker, many processes, nothing confirmed is lost."""
 
-from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 from stowq import _native
-from stowq._codec import Codec
 from stowq._errors import (
     Closed,
     Corrupt,
@@ -23,8 +21,10 @@ from stowq._errors import (
 )
 from stowq._native import Batch, DeadLetter, Item, Message, Record, Retry
 from stowq._native import __version__ as __version__
-from stowq._queue import Queue
-from stowq._reader import Reader, Replay
+from stowq._os.fork import load as _load
+from stowq._queue.codec import Codec
+from stowq._queue.queue import Queue
+from stowq._queue.reader import Reader, Replay
 
 if TYPE_CHECKING:
     from stowq._reports import Failure, Stats
@@ -80,10 +80,10 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         if name in _LAZY_MODULES:
-            return _import_module(f"stowq.{name}")
+            return _load(f"stowq.{name}")
         for module, names in _LAZY_NAMES.items():
             if name in names:
-                value = globals()[name] = getattr(_import_module(f"stowq.{module}"), name)
+                value = globals()[name] = getattr(_load(f"stowq.{module}"), name)
                 return value
         raise AttributeError(f"module 'stowq' has no attribute {name!r}")
 

@@ -1,28 +1,35 @@
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
+from os import PathLike
 from types import GenericAlias, TracebackType
-from typing import Any, Generic, Literal, Self, SupportsIndex, final, overload
+from typing import Any, ClassVar, Generic, Literal, Self, SupportsIndex, final, overload
 
 from typing_extensions import TypeVar, disjoint_base
 
-from stowq._codec import Values
+from stowq._queue.codec import Values
 from stowq._reports import Failure, Holding, Progress, Stats
 
 __all__ = [
     "DEBUG_BUILD",
     "Batch",
     "DeadLetter",
+    "Internals",
     "Item",
     "Message",
+    "Mutex",
+    "NamedLock",
     "Prepared",
     "Queue",
     "Reader",
     "Record",
     "Replay",
     "Retry",
+    "SharedEvent",
     "__version__",
     "backup",
     "check_file_system",
+    "holds_a_lock",
+    "is_under_gevent",
     "make_shared",
     "repair",
     "seconds",
@@ -63,6 +70,61 @@ def backup(
     path: str, destination: str, progress: Callable[[int, int], object] | None = None
 ) -> dict[str, Any]:
     """Copy a live queue as it stands at one moment. Gives `files` and `bytes`."""
+
+def is_under_gevent() -> bool:
+    """Whether gevent has patched this process, so that a real sleep stops every greenlet."""
+
+def holds_a_lock() -> bool:
+    """Whether the calling thread or greenlet holds a `Mutex`, or is inside `with` a `NamedLock`."""
+
+@final
+class Mutex:
+    """A lock between threads and greenlets, which its holder releases. It is free after a fork.
+
+    A holder that asks for it again, as its signal handler may, gets `RuntimeError`.
+    """
+
+    def __new__(cls) -> Self: ...
+    def acquire(self, timeout: float | timedelta | None = None) -> bool: ...
+    def release(self) -> None: ...
+    @property
+    def is_mine(self) -> bool: ...
+    def __enter__(self) -> None: ...
+    def __exit__(self, kind: object, error: object, tb: object, /) -> None: ...
+
+@final
+class NamedLock:
+    """One would-be holder of the lock on a file or directory, among all threads and processes.
+
+    The holder's death frees the lock, and a forked child does not have it. A missing file is made,
+    but not its folder, and a link is not followed. `with` waits for the lock as `stall_timeout`
+    says, and raises `RuntimeError` if the caller is already inside `with` the same file.
+    """
+
+    def __new__(cls, path: str | PathLike[str]) -> Self: ...
+    def try_acquire(self, *, shared: bool = False) -> bool:
+        """Take the lock if that needs no wait. It is held until `release`, or this is dropped."""
+    def poll(self) -> float | None:
+        """One step of a wait: None once the lock is held, or else the seconds to pause."""
+    def release(self) -> None:
+        """Let go, from any thread. It does nothing if the lock is not held."""
+    def holder(self) -> int | None:
+        """The PID of a live holder, as that sees itself. It takes no lock and makes no file."""
+    def __enter__(self) -> None: ...
+    def __exit__(self, kind: object, error: object, tb: object, /) -> None: ...
+
+@final
+class SharedEvent:
+    """Counters in a mapped file, for `stowq._os.events`."""
+
+    KEYS: ClassVar[int]
+    BYTES: ClassVar[int]
+
+    def __new__(cls, path: str) -> Self: ...
+    def notify(self, keys: Sequence[int]) -> None: ...
+    def count(self, key: int) -> int: ...
+    def wait(self, timeout: float) -> list[int]:
+        """The keys, modulo `KEYS`, that were notified since the last call. Empty at the timeout."""
 
 @final
 class Retry:
@@ -337,7 +399,6 @@ class Queue(Generic[_T]):
         name: str,
         *,
         start: int | datetime | Literal["earliest", "latest"] = "earliest",
-        _ephemeral: bool = False,
     ) -> None:
         """Make a group unless it exists. It gets every stored message from `start` on."""
     def remove_group(self, name: str) -> None:
@@ -351,12 +412,22 @@ class Queue(Generic[_T]):
     @property
     def closed(self) -> bool: ...
 
-    # For stowq's own upper layers.
+@disjoint_base
+class Internals(Generic[_T]):
+    """What stowq's upper layers need of a queue. `stowq._backend.queue` describes most of it."""
 
-    def _flush_at_exit(self) -> None: ...
-    def _configure(self, options: Mapping[str, int | None]) -> None: ...
-    def _options(self) -> dict[str, int | None]: ...
-    def _prepare(
+    def __new__(cls, queue: Queue[_T]) -> Self: ...
+    def __class_getitem__(cls, key: Any) -> GenericAlias: ...
+    @property
+    def handle(self) -> Queue[_T]: ...
+    def add_private_group(
+        self, name: str, start: int | datetime | Literal["earliest", "latest"]
+    ) -> None:
+        """`add_group` for a group that is removed when this process dies."""
+    def flush_at_exit(self) -> None: ...
+    def configure(self, options: Mapping[str, int | None]) -> None: ...
+    def options(self) -> dict[str, int | None]: ...
+    def prepare(
         self,
         value: _T,
         key: str | None,
@@ -364,19 +435,19 @@ class Queue(Generic[_T]):
         delay: float | timedelta | datetime | None,
         dedup_id: str | None,
     ) -> Prepared: ...
-    def _prepare_many(self, values: Iterable[_T | Item[_T]], atomic: bool) -> Prepared: ...
-    def _prepare_raw(self, items: Iterable[tuple[str, Item[bytes]]]) -> Prepared:
+    def prepare_many(self, values: Iterable[_T | Item[_T]], atomic: bool) -> Prepared: ...
+    def prepare_raw(self, items: Iterable[tuple[str, Item[bytes]]]) -> Prepared:
         """Items that are already encoded, each with its codec's name."""
-    def _store(self, prepared: Prepared, timeout: float | timedelta | None) -> Sequence[int]: ...
-    def _store_each(self, writes: Sequence[Prepared]) -> list[Sequence[int] | Exception]:
+    def store(self, prepared: Prepared, timeout: float | timedelta | None) -> Sequence[int]: ...
+    def store_each(self, writes: Sequence[Prepared]) -> list[Sequence[int] | Exception]:
         """Store each write by itself but with one sync, waiting neither for room nor for long."""
-    def _dead_letters(self, group: str, start: int, limit: int) -> list[DeadLetter[_T]]:
+    def dead_letters(self, group: str, start: int, limit: int) -> list[DeadLetter[_T]]:
         """Up to `limit` dead letters, from position `start` on."""
-    def _record(self, position: int, group: str | None = None) -> Record[_T] | None:
+    def record(self, position: int, group: str | None = None) -> Record[_T] | None:
         """As it was enqueued, or with a `group` as that gets it after `replace_dead`."""
-    def _progress(self, position: int, group: str = "default") -> Progress | None:
+    def progress(self, position: int, group: str = "default") -> Progress | None:
         """None for a position that was never issued."""
-    def _pending(
+    def pending(
         self,
         state: Literal["ready", "delayed"],
         start: int,
@@ -384,24 +455,24 @@ class Queue(Generic[_T]):
         group: str = "default",
     ) -> list[Record[_T]]:
         """Up to `limit` of the group's messages in `state`, from position `start` on."""
-    def _holdings(self, limit: int, group: str = "default") -> list[Holding]: ...
-    def _backlog(self, group: str = "default") -> tuple[int, int]:
+    def holdings(self, limit: int, group: str = "default") -> list[Holding]: ...
+    def backlog(self, group: str = "default") -> tuple[int, int]:
         """The group's lowest unsettled position, or the end, and how many are unsettled."""
-    def _locate(self, to: int | datetime | Literal["earliest", "latest"]) -> int:
+    def locate(self, to: int | datetime | Literal["earliest", "latest"]) -> int:
         """The first stored position from `to` on, or the next one to be issued."""
-    def _locate_last(self, count: int) -> int:
+    def locate_last(self, count: int) -> int:
         """Where the newest `count` stored messages start."""
-    def _count(self, start: int, end: int) -> int:
+    def count(self, start: int, end: int) -> int:
         """How many messages are stored from `start` to just before `end`."""
-    def _drop_before(self, position: int, group: str = "default") -> int:
+    def drop_before(self, position: int, group: str = "default") -> int:
         """Drop, and count as dropped, the waiting messages below `position`. Returns how many."""
-    def _set_clock(self, now: float) -> None:
+    def set_clock(self, now: float) -> None:
         """Stop the wall clock at this Unix time, for this process's handles on the queue."""
     @property
-    def _seat(self) -> int:
-        """This process's seat in this queue. An `_ephemeral` group ends with it."""
-    def _live_seats(self) -> list[int]: ...
-    def _forgive(self, seat: int, group: str = "default") -> None:
+    def seat(self) -> int:
+        """This process's seat in this queue. A private group ends with it."""
+    def live_seats(self) -> list[int]: ...
+    def forgive(self, seat: int, group: str = "default") -> None:
         """What `seat` holds when it dies comes back at no cost in attempts."""
 
 @disjoint_base

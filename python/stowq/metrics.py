@@ -7,10 +7,10 @@ import os
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from stowq._admin.measures import Measure, survey
+from stowq._admin.store import Store
+from stowq._backend.location import remote, shown
 from stowq._errors import Error, missing_extra
-from stowq._operations.measures import Measure, survey
-from stowq._operations.store import Store
-from stowq._seam.location import remote, shown
 
 try:
     from prometheus_client import registry

@@ -30,7 +30,7 @@ class Reversed:
 
 
 def at(queue, seconds):
-    queue._set_clock(THEN.timestamp() + seconds)
+    queue._inner.set_clock(THEN.timestamp() + seconds)
 
 
 def killed(work, *args):
@@ -78,7 +78,7 @@ def first_life(path):
     mended = reader.recv()
     queue.enqueue_many(["run 1", "run 2", "churned", "cancelled"])
     run = reader.recv_many(2)
-    queue._forgive(queue._seat, "main")
+    queue._inner.forgive(queue._inner.seat, "main")
 
     # Enough events for a new section, whose snapshot has all of the above.
     queue.cancel(queue.enqueue("cancelled ahead"), group="main")
@@ -125,7 +125,7 @@ def third_life(path):
     queue = stowq.Queue(path, codec=Reversed())
     at(queue, 30)
     side = queue.reader("side", retry=stowq.Retry(delay=0))
-    queue._drop_before(next(queue.replay(THEN + timedelta(seconds=10))).position + 1, "side")
+    queue._inner.drop_before(next(queue.replay(THEN + timedelta(seconds=10))).position + 1, "side")
     start = side.recv()
     start.nack("once")
     side.recv().reject("revived")
@@ -150,13 +150,13 @@ def third_life(path):
             queue.replace_dead(message.position, "last, mended", group="side")
         elif message.value != "k2":
             message.ack()
-    queue._forgive(12345, "side")
+    queue._inner.forgive(12345, "side")
     queue.add_group("paused", start=held[-3].position)
     with queue.reader("paused") as reader:
         dropped = reader.recv().position
-    queue._drop_before(dropped + 1, "paused")
+    queue._inner.drop_before(dropped + 1, "paused")
     queue.pause("paused")
-    queue.add_group("ephemeral", start="latest", _ephemeral=True)
+    queue._inner.add_private_group("ephemeral", "latest")
     queue.sync()
     return queue, side, held
 
@@ -169,8 +169,9 @@ def tear(path):
 def standby(path):
     """A limit drops messages while there is no group."""
     limits = {"max_items": 3, "max_bytes": "1MB", "max_age": CENTURIES, "max_item_bytes": 999}
-    others = {"items_per_section": 2, "keep": CENTURIES, "_keep_items": 1, "_retry_room": 1}
+    others = {"items_per_section": 2, "keep": CENTURIES}
     with stowq.Queue(path, overflow="drop_oldest", **limits, **others) as queue:
+        queue.configure(_keep_items=1, _retry_room=1)
         at(queue, 0)
         for number in range(6):
             queue.enqueue(number)

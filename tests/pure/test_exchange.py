@@ -129,7 +129,7 @@ def test_an_endless_timeout_and_a_second_ack_by_position_are_allowed(writing, pa
 
 def test_keep_items_leaves_the_newest_messages(writing, path):
     with stowq.Queue(path, items_per_section=2) as queue:
-        queue._configure({"_keep_items": 3})
+        queue._inner.configure({"_keep_items": 3})
     with writing(path) as queue:
         for number in range(8):
             queue.enqueue(number)

@@ -99,7 +99,7 @@ def test_dead_letters_are_retried_and_dropped_past_one_hold_of_the_lock(queue, r
 def test_a_page_of_waiting_messages_is_bounded_in_bytes(open_queue):
     queue = open_queue(durability="process")
     queue.enqueue_many([bytes(6 << 20)] * 5)
-    assert len(queue._pending("ready", 0, 100)) == 3
+    assert len(queue._inner.pending("ready", 0, 100)) == 3
 
 
 def test_a_page_of_waiting_messages_goes_past_damage(path):
@@ -108,7 +108,7 @@ def test_a_page_of_waiting_messages_goes_past_damage(path):
         queue.enqueue(b"whole")
     directories.flip(*directories.find(path, b"damaged"))
     with stowq.Queue(path) as queue:
-        assert values_of(queue._pending("ready", 0, 1)) == [b"whole"]
+        assert values_of(queue._inner.pending("ready", 0, 1)) == [b"whole"]
 
 
 def test_the_ledger_does_not_grow_with_the_acks(open_queue, path):

@@ -21,7 +21,7 @@ def next_wait(stream, position):
     """The seconds that a message is to wait after its first failure."""
     stream.wait_for(delayed=1)
     with stowq.Queue(stream.path) as queue:
-        progress = queue._progress(position, "relay-1")
+        progress = queue._inner.progress(position, "relay-1")
     return (progress.due - progress.failures[0].time).total_seconds()
 
 

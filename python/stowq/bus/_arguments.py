@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from stowq._units import whole_number
 
 if TYPE_CHECKING:
-    from stowq._seam.queue import Place
+    from stowq._backend.queue import Place
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
 # A queue's limit. It holds in memory too, so that a program can move to a durable bus.

@@ -10,11 +10,11 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, overload
 
-from stowq._closing import Closing
-from stowq._codec import Codec, Values
+from stowq._backend.location import remote, shown
 from stowq._errors import NotFound
-from stowq._options import Durability, Overflow, default, given
-from stowq._seam.location import remote, shown
+from stowq._queue.closing import Closing
+from stowq._queue.codec import Codec, Values
+from stowq._queue.options import Durability, Overflow, default, given
 from stowq.bus._arguments import checked_name, one_of
 from stowq.bus._chores import Chores
 from stowq.bus._directory import Directory
@@ -39,7 +39,7 @@ from stowq.bus._typing import Typing, type_name
 if TYPE_CHECKING:
     from typing import TypedDict, Unpack
 
-    from stowq._seam.bus import BusStorage, Catalog, Settings
+    from stowq._backend.bus import BusStorage, Catalog, Settings
     from stowq.bus._partition import Partitions
     from stowq.bus._partitioners import Partitioner
 

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Generic, Self, TypeVar
 
 from stowq._errors import Closed, Empty, Full, TooLarge
 from stowq._native import timeout_seconds
+from stowq._os.waiting import EVERYONE, WaitList
 from stowq.bus._arguments import positive
 from stowq.bus._forks import renew_after_fork
-from stowq.bus._parking import EVERYONE, Parking
 
 if TYPE_CHECKING:
     from stowq._units import Duration
@@ -37,9 +37,9 @@ class Channel(Generic[T]):
     def _after_fork(self) -> None:
         # Senders lock, to check and add in one step. For receivers `popleft` is that step.
         self._sending = threading.Lock()
-        self._receivers = Parking()
-        self._senders = Parking()
-        self._batch_senders = Parking()
+        self._receivers = WaitList()
+        self._senders = WaitList()
+        self._batch_senders = WaitList()
 
     @property
     def capacity(self) -> int | None:

@@ -8,9 +8,9 @@ from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
-from stowq._closing import Closing
 from stowq._errors import Closed, LeaseLost
 from stowq._native import timeout_seconds
+from stowq._queue.closing import Closing
 from stowq.bus._arguments import checked_place, positive
 from stowq.bus._callers import (
     Caller,
@@ -30,7 +30,7 @@ from stowq.bus._member import Member
 from stowq.bus._partition import TURN, Partition, ReadCursor, Wake
 
 if TYPE_CHECKING:
-    from stowq._seam.queue import Place
+    from stowq._backend.queue import Place
     from stowq._units import Duration
     from stowq.bus._topic import Topic
 

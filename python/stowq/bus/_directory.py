@@ -17,7 +17,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from stowq._disk import (
+from stowq._errors import Corrupt, DiskFull, NotFound, Unsupported
+from stowq._native import Retry
+from stowq._os.files import (
     RESERVE,
     check_file_system,
     make_folders,
@@ -27,22 +29,20 @@ from stowq._disk import (
     share,
     sync_path,
 )
-from stowq._errors import Corrupt, DiskFull, NotFound, Unsupported
-from stowq._native import Retry
-from stowq._options import to_stored
-from stowq._queue import Queue, _directory, _submit
+from stowq._os.watcher import Watcher
+from stowq._queue.options import to_stored
+from stowq._queue.queue import Queue, _directory
 from stowq._units import whole_number
 from stowq.bus._files import Spare, lock_file, locked
 from stowq.bus._limits import settings_of
 from stowq.bus._seats import Seat
 from stowq.bus._settings import from_stored
-from stowq.bus._watcher import Watcher
 
 if TYPE_CHECKING:
-    from stowq._options import Durability
-    from stowq._reader import Reader
-    from stowq._seam.bus import Settings
-    from stowq._seam.queue import Place
+    from stowq._backend.bus import Settings
+    from stowq._backend.queue import Place
+    from stowq._queue.options import Durability
+    from stowq._queue.reader import Reader
 
 FORMAT = 1
 MARKER = "bus.json"
@@ -157,7 +157,7 @@ class Directory:
         if not numbers:
             return None
         with Queue[Any](folder / "0", create=False) as first:
-            return {"partitions": max(numbers) + 1, **settings_of(first._options())}
+            return {"partitions": max(numbers) + 1, **settings_of(first._inner.options())}
 
     def join(self, topic: str, group: str, member: str, changed: Callable[[], None]) -> Seat:
         folder = os.path.join(self.path, "run", "groups", topic, group)
@@ -177,10 +177,10 @@ class Directory:
         for folder in (path,) if partition else (path.parent.parent, path.parent, path):
             (make_subfolder if create else share)(folder)
         queue = Queue[Any](path, type=type, codec=codec, durability=self._durability, create=create)
-        stored = queue._options()
+        stored = queue._inner.options()
         if stored["_keep_items"] and stored["_floor"] is None:
             # A count frees space only beside a floor, and 0.1 stored none.
-            queue._configure({"_floor": 0})
+            queue._inner.configure({"_floor": 0})
         return queue
 
     # A `BusStorage` is only ever handed the queues that it opened.
@@ -188,20 +188,22 @@ class Directory:
     def set_limits(self, queue: Any, limits: Mapping[str, Any]) -> None:
         if "_floor" in limits:
             # Under the old limits: the new ones may give the queue no reason to look.
-            queue._configure({"_floor": limits["_floor"]})
+            queue._inner.configure({"_floor": limits["_floor"]})
             with suppress(DiskFull):
                 queue.sync()  # It also prunes.
-        queue._configure(to_stored(limits))
+        queue._inner.configure(to_stored(limits))
 
     async def store_async(self, queue: Any, prepared: Any, timeout: float | None) -> Sequence[int]:
-        return await _submit()(queue, prepared, timeout)
+        return list(await queue._inner.store_async(prepared, timeout))
 
     def drop_before(self, queue: Any, group: str, position: int) -> int:
-        return int(queue._drop_before(position, group))
+        return int(queue._inner.drop_before(position, group))
 
     def add_private_group(self, queue: Any, name: str, start: Place) -> None:
-        queue.add_group(name, start=start, _ephemeral=True)
+        queue._inner.add_private_group(name, start)
 
     def reader(self, queue: Any, group: str, *, retry: Retry | None, keyed: bool) -> Reader[Any]:
-        reader: Reader[Any] = queue.reader(group, retry=retry or _FOR_EVER, _by_key=keyed)
+        reader: Reader[Any] = queue._inner.reader(
+            group, retry=retry or _FOR_EVER, orders_keys=keyed
+        )
         return reader

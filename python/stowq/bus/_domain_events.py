@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar, overload
 
-from stowq._contexts import private_copy
+from stowq._queue.contexts import private_copy
 from stowq.bus._arguments import check_handler
 from stowq.bus._listeners import Listener, tell, tell_async
 

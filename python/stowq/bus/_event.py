@@ -8,8 +8,8 @@ from functools import cached_property
 from itertools import chain
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Protocol, TypeVar, overload
 
-from stowq._codec import Codec, Values
 from stowq._errors import DecodeError
+from stowq._queue.codec import Codec, Values
 
 if TYPE_CHECKING:
     from stowq._reports import Failure

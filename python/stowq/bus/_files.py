@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from stowq._disk import Reserve, make_subfolder, open_file
+from stowq._os.files import Reserve, make_subfolder, open_file
 from stowq.bus._forks import no_fork, renew_after_fork
 
 T = TypeVar("T")

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from stowq._options import from_stored
+from stowq._queue.options import from_stored
 
 if TYPE_CHECKING:
-    from stowq._seam.bus import Settings
+    from stowq._backend.bus import Settings
     from stowq.bus._settings import TopicOptions
 
 _DAY = 86_400

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextvars import Context
 from typing import Any
 
-from stowq._contexts import await_in
+from stowq._queue.contexts import await_in
 from stowq._reports import exc_info
 
 log = logging.getLogger("stowq.bus")

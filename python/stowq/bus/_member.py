@@ -15,16 +15,16 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from stowq._backend.bus import PRIVATE
 from stowq._errors import Closed, LeaseLost, NotFound
-from stowq._seam.bus import PRIVATE
+from stowq._os.waiting import EVERYONE, WaitList
 from stowq.bus._assignors import member_name, share
 from stowq.bus._forks import renew_after_fork
-from stowq.bus._parking import EVERYONE, Parking
 from stowq.bus._partition import NO_EVENTS, Cursor, Partition, Wake
 
 if TYPE_CHECKING:
-    from stowq._seam.bus import Membership
-    from stowq._seam.queue import Place
+    from stowq._backend.bus import Membership
+    from stowq._backend.queue import Place
     from stowq.bus._event import Event
     from stowq.bus._topic import Topic
 
@@ -91,7 +91,7 @@ class Member(Generic[C]):
 
     def _start_afresh(self) -> None:
         self.lock = threading.Lock()
-        self.parking = Parking()
+        self.parking = WaitList()
         self.lanes: dict[int, Lane[C]] = {}
         self.ready: deque[Lane[C]] = deque()
         """Lanes that may have an event. Any thread appends; only the holder of `lock` removes."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from stowq.bus._forks import renew_after_fork
 
 if TYPE_CHECKING:
-    from stowq._seam.bus import Settings
+    from stowq._backend.bus import Settings
 
 
 class MemoryCatalog:

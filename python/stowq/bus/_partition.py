@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from contextvars import Context, ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
-from stowq._contexts import clean_context
+from stowq._queue.contexts import clean_context
 
 if TYPE_CHECKING:
+    from stowq._backend.queue import Place
     from stowq._native import Item, Retry
-    from stowq._seam.queue import Place
     from stowq.bus._event import DeadEvent, Event, Run
     from stowq.bus._settings import TopicOptions
     from stowq.bus._typing import Typing

@@ -12,8 +12,8 @@ from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
+from stowq._backend.bus import PRIVATE
 from stowq._errors import Closed, NotFound
-from stowq._seam.bus import PRIVATE
 from stowq.bus._chores import weakly
 from stowq.bus._forks import renew_after_fork
 from stowq.bus._stats import SlowConsumer, Watermark, utilization

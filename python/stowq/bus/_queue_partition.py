@@ -8,21 +8,21 @@ from datetime import UTC, datetime, timedelta
 from itertools import chain
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from stowq._backend.bus import PRIVATE
 from stowq._errors import DecodeError, Error, LeaseLost, NotFound, Stalled
 from stowq._native import Reader as LocalReader
-from stowq._options import from_stored, to_stored
-from stowq._seam.bus import PRIVATE
-from stowq._suspects import SUSPECT_DEATHS, deaths
+from stowq._os.watcher import Watcher
+from stowq._queue.options import from_stored, to_stored
+from stowq._queue.poison import SUSPECT_DEATHS, deaths
 from stowq.bus._event import DeadEvent, Event, EventOf
 from stowq.bus._forks import renew_after_fork
 from stowq.bus._limits import KEEP_FOR_EVER, limits_of
 from stowq.bus._partition import NO_EVENTS, TURN, Publisher, Publishers, Wake, from_on
-from stowq.bus._watcher import Watcher
 
 if TYPE_CHECKING:
+    from stowq._backend.bus import BusStorage
+    from stowq._backend.queue import Batch, Message, Place, Queue, Reader, Record
     from stowq._native import Item, Retry
-    from stowq._seam.bus import BusStorage, PartitionQueue
-    from stowq._seam.queue import Batch, Message, Place, Reader, Record
     from stowq.bus._settings import TopicOptions
     from stowq.bus._typing import Typing
 
@@ -53,7 +53,7 @@ class QueuePartition(Generic[T]):
         self,
         storage: BusStorage,
         watcher: Watcher,
-        queue: PartitionQueue[T],
+        queue: Queue[T],
         topic: str,
         index: int,
         options: TopicOptions,
@@ -80,7 +80,7 @@ class QueuePartition(Generic[T]):
         return self._options.max_dead
 
     def configure(self, options: TopicOptions) -> None:
-        limits, stored = limits_of(options), self.queue._options()
+        limits, stored = limits_of(options), self.queue._inner.options()
         if any(stored.get(name) != value for name, value in to_stored(limits).items()):
             self._change_limits(stored, limits)
         self._options = options
@@ -93,7 +93,7 @@ class QueuePartition(Generic[T]):
                 with suppress(NotFound):
                     queue.stats(group)  # A queue applies `max_age` to a group when it looks at it.
         floor = self._first_within(stored.get("_keep_items"), old["max_age"])
-        is_stored = floor > queue._locate("earliest")
+        is_stored = floor > queue._inner.locate("earliest")
         self._storage.set_limits(queue, limits | {"_floor": floor} if is_stored else limits)
         count = limits["_keep_items"]
         before = old["max_items"] if old["overflow"] == "drop_oldest" else None
@@ -127,11 +127,11 @@ class QueuePartition(Generic[T]):
             return await self.queue.enqueue_async(value, key=key, headers=headers, timeout=timeout)
 
     def prepare(self, values: list[T | Item[T]], atomic: bool) -> tuple[Any, int]:
-        return self.queue._prepare_many(values, atomic), len(values) if atomic else 1
+        return self.queue._inner.prepare_many(values, atomic), len(values) if atomic else 1
 
     def store(self, prepared: tuple[Any, int], timeout: float | None) -> Sequence[int]:
         with self._adding(prepared[1]):
-            return self.queue._store(prepared[0], timeout)
+            return self.queue._inner.store(prepared[0], timeout)
 
     async def store_async(self, prepared: tuple[Any, int], timeout: float | None) -> Sequence[int]:
         with self._adding(prepared[1]):
@@ -142,16 +142,16 @@ class QueuePartition(Generic[T]):
 
     def _first_within(self, count: int | None, age: float | None) -> int:
         """The oldest offset that is among the newest `count`, and no older than `age`."""
-        first = 0 if count is None else self.queue._locate_last(count)
+        first = 0 if count is None else self.queue._inner.locate_last(count)
         if age is not None and age < KEEP_FOR_EVER:
-            first = max(first, self.queue._locate(datetime.now(UTC) - timedelta(seconds=age)))
+            first = max(first, self.queue._inner.locate(datetime.now(UTC) - timedelta(seconds=age)))
         return first
 
     def _locate(self, place: Place) -> int:
         """A queue frees space in bulk, so it may store events that retention has already passed."""
         limits = limits_of(self._options)
         oldest = self._first_within(limits["_keep_items"], limits["max_age"])
-        return max(self.queue._locate(place), oldest)
+        return max(self.queue._inner.locate(place), oldest)
 
     def groups(self) -> list[str]:
         return self.queue.groups
@@ -169,7 +169,7 @@ class QueuePartition(Generic[T]):
         self.queue.seek(self._locate(to), group=group)
 
     def advance(self, group: str, keep: int) -> int:
-        return self._storage.drop_before(self.queue, group, self.queue._locate_last(keep))
+        return self._storage.drop_before(self.queue, group, self.queue._inner.locate_last(keep))
 
     def drop_passed(self, group: str, first: int, end: int) -> None:
         """Drop what a consumer has given back in that span, if a limit passed it meanwhile."""
@@ -206,14 +206,14 @@ class QueuePartition(Generic[T]):
         return self.queue.drop_dead(offsets, group=group)
 
     def span(self) -> tuple[int, int, int]:
-        head, tail = self._locate("earliest"), self.queue._locate("latest")
-        return head, tail, self.queue._count(head, tail)
+        head, tail = self._locate("earliest"), self.queue._inner.locate("latest")
+        return head, tail, self.queue._inner.count(head, tail)
 
     def committed(self, group: str) -> int:
-        return self.queue._backlog(group)[0]
+        return self.queue._inner.backlog(group)[0]
 
     def lag(self, group: str) -> int:
-        return self.queue._backlog(group)[1]
+        return self.queue._inner.backlog(group)[1]
 
     def losses(self, group: str) -> tuple[int, int]:
         stats = self.queue.stats(group)
@@ -382,8 +382,8 @@ class _QueueWorker(_QueueCursor[T]):
         # A death gives the partition a new owner, so none turns up later.
         if self._may_have_suspect and self._local:
             queue, group = self._partition.queue, self._reader.group
-            first = queue._pending("ready", 0, 1, group)
-            progress = queue._progress(first[0].position, group) if first else None
+            first = queue._inner.pending("ready", 0, 1, group)
+            progress = queue._inner.progress(first[0].position, group) if first else None
             if progress and deaths(progress.failures) >= SUSPECT_DEATHS:
                 self._local._peek(1)  # The queue's own five seconds start at a look.
                 return progress.attempts + 1
@@ -403,14 +403,14 @@ class _QueueWorker(_QueueCursor[T]):
 
     def _has_overtaken(self, message: Message[T]) -> bool:
         """A server's timer may bring a retry back a moment after our clock says that it is due."""
-        first = self._partition.queue._pending("ready", 0, 1, self._reader.group)
+        first = self._partition.queue._inner.pending("ready", 0, 1, self._reader.group)
         return bool(first) and first[0].position < message.position
 
     def retry_wait(self) -> float | None:
         self._awaits_retry = True
         queue, group = self._partition.queue, self._reader.group
-        for record in queue._pending("delayed", 0, 1, group):
-            progress = queue._progress(record.position, group)
+        for record in queue._inner.pending("delayed", 0, 1, group):
+            progress = queue._inner.progress(record.position, group)
             if progress is not None and progress.due is not None:
                 return max((progress.due - datetime.now(UTC)).total_seconds(), 0.001)
         return None

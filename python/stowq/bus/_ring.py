@@ -15,14 +15,14 @@ from itertools import islice
 from time import time
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
+from stowq._backend.bus import PRIVATE
 from stowq._errors import Closed, Full, TooLarge
 from stowq._native import Item
-from stowq._seam.bus import PRIVATE
+from stowq._os.waiting import EVERYONE, Deadline, WaitList
 from stowq.bus._arguments import copied_headers
 from stowq.bus._event import Event
 from stowq.bus._forks import renew_after_fork
 from stowq.bus._ledger import Entry, Ledger
-from stowq.bus._parking import EVERYONE, Deadline, Parking
 from stowq.bus._partition import Publisher, Publishers, Wake
 from stowq.bus._ring_slots import Slots
 
@@ -64,8 +64,8 @@ class Ring(Slots[T]):
     def _after_fork(self) -> None:
         self.lock = threading.Lock()
         self.readers: dict[Wake, None] = {}
-        self.senders = Parking()
-        self.batch_senders = Parking()
+        self.senders = WaitList()
+        self.batch_senders = WaitList()
         self._publishers = Publishers()
 
     def configure(self, options: TopicOptions) -> None:
@@ -185,7 +185,7 @@ class Ring(Slots[T]):
                 self.senders.wake()
             return range(start, end)
 
-    def _parking(self, rows: list[Row[T]], deadline: Deadline) -> Parking:
+    def _parking(self, rows: list[Row[T]], deadline: Deadline) -> WaitList:
         if not self._warned and deadline.left() != 0:
             self._warned = True
             with self.lock:

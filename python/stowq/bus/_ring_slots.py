@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from stowq.bus._event import Event
 
 if TYPE_CHECKING:
-    from stowq._seam.queue import Place
+    from stowq._backend.queue import Place
 
 T = TypeVar("T")
 

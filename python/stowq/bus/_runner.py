@@ -10,9 +10,8 @@ from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
 from stowq._errors import Closed
-from stowq._sleeps import LONGEST_SLEEP
+from stowq._os.waiting import LONGEST_SLEEP, Deadline
 from stowq.bus._forks import renew_after_fork
-from stowq.bus._parking import Deadline
 
 if TYPE_CHECKING:
     from stowq._units import Duration

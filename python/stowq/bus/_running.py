@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
 from stowq._errors import Closed
-from stowq._suspects import ISOLATION_SECONDS, Suspects
+from stowq._queue.poison import ISOLATION_SECONDS, Suspects
 from stowq.bus._arguments import is_async
 from stowq.bus._partition import in_handler
 from stowq.bus._subscriber import Subscriber, Subscription

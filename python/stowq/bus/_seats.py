@@ -14,11 +14,11 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
-from stowq._disk import make_subfolder, share
+from stowq._os.files import make_subfolder, share
 from stowq.bus._files import Descriptor, FileLock, Spare
 
 if TYPE_CHECKING:
-    from stowq.bus._watcher import Watcher
+    from stowq._os.watcher import Watcher
 
 _MEMBER = ".member"
 _JOINING = ".joining"

@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
 from stowq._native import seconds
-from stowq._options import Overflow
+from stowq._queue.options import Overflow
 from stowq._units import whole_number
 from stowq.bus._arguments import one_of, positive
 from stowq.bus._partitioners import BUILT_IN

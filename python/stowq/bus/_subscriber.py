@@ -10,19 +10,19 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
-from stowq._contexts import await_in, private_copy
 from stowq._errors import Closed, Corrupt, DiskFull, LeaseLost, StorageError
+from stowq._os.waiting import EVERYONE
+from stowq._queue.contexts import await_in, private_copy
 from stowq._reports import exc_info
 from stowq.bus._event import Event, EventOf
 from stowq.bus._listeners import name_of
 from stowq.bus._member import Lane, Member
-from stowq.bus._parking import EVERYONE
 from stowq.bus._partition import Claim, Partition, Wake, WorkCursor, handler_context, in_handler
 
 if TYPE_CHECKING:
+    from stowq._backend.queue import Place
     from stowq._native import Retry
-    from stowq._seam.queue import Place
-    from stowq._suspects import Suspects, Turn
+    from stowq._queue.poison import Suspects, Turn
     from stowq.bus._topic import Topic
 
 T = TypeVar("T")

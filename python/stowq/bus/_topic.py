@@ -25,7 +25,7 @@ from stowq.bus._topic_groups import TopicGroups
 from stowq.bus._topic_publishing import TopicPublishing
 
 if TYPE_CHECKING:
-    from stowq._seam.queue import Place
+    from stowq._backend.queue import Place
     from stowq.bus._bus import Bus
 
 T = TypeVar("T")

@@ -9,8 +9,8 @@ from itertools import chain, islice
 from operator import attrgetter
 from typing import TYPE_CHECKING, TypeVar
 
+from stowq._backend.bus import PRIVATE
 from stowq._errors import NotFound
-from stowq._seam.bus import PRIVATE
 from stowq.bus._arguments import (
     checked_name,
     checked_place,
@@ -20,7 +20,7 @@ from stowq.bus._event import DeadEvent, Event, Receipt
 from stowq.bus._topic_state import TopicState
 
 if TYPE_CHECKING:
-    from stowq._seam.queue import Place
+    from stowq._backend.queue import Place
     from stowq.bus._partition import Partition
 
 T = TypeVar("T")

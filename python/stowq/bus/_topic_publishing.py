@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from stowq._errors import TooLarge
 from stowq._native import Item, timeout_seconds
+from stowq._os.waiting import Deadline
 from stowq.bus._arguments import (
     checked_key,
     copied_headers,
 )
 from stowq.bus._batches import Part, split
 from stowq.bus._event import Receipt, Receipts
-from stowq.bus._parking import Deadline
 from stowq.bus._topic_state import TopicState
 
 if TYPE_CHECKING:

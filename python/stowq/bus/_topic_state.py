@@ -24,7 +24,7 @@ from stowq.bus._settings import (
 from stowq.bus._typing import Typing, checker
 
 if TYPE_CHECKING:
-    from stowq._seam.bus import Settings
+    from stowq._backend.bus import Settings
     from stowq.bus._bus import Bus
     from stowq.bus._member import Member
     from stowq.bus._partition import Partition

@@ -7,7 +7,7 @@ from types import UnionType
 from typing import TYPE_CHECKING, Any, NamedTuple, Union, get_args, get_origin
 
 if TYPE_CHECKING:
-    from stowq._codec import Codec
+    from stowq._queue.codec import Codec
 
 Check = Callable[[object], None]
 

@@ -14,13 +14,13 @@ from typing import Any, get_args
 
 import click
 
-from stowq._descriptors import raise_limit
-from stowq._operations.browse import OnDamage, Sighting, State, legible, oldest_first, record_fields
-from stowq._operations.handles import descriptor_budget
-from stowq._operations.kinds import task_name
-from stowq._operations.payloads import one_line, preview
-from stowq._operations.store import Store
-from stowq._seam.queue import Record
+from stowq._admin.browse import OnDamage, Sighting, State, legible, oldest_first, record_fields
+from stowq._admin.handles import descriptor_budget
+from stowq._admin.kinds import task_name
+from stowq._admin.payloads import one_line, preview
+from stowq._admin.store import Store
+from stowq._backend.queue import Record
+from stowq._os.descriptors import raise_limit
 from stowq.cli._parameters import (
     POSITION,
     group_option,
@@ -145,7 +145,7 @@ def tail(location: str, count: int, follow: bool, as_json: bool, queue_name: str
         newest: list[tuple[str, Record[Any]]] = []
         for name in store.names(queue_name):
             with store.unless_deleted(name):
-                ends[name] = end = store.queue(name)._locate("latest")
+                ends[name] = end = store.queue(name)._inner.locate("latest")
                 own = _newest(store, name, count, end, on_damage)
                 together = list(merge(newest, own, key=lambda named: named[1].timestamp))
                 newest = together[max(len(together) - count, 0) :]
@@ -184,7 +184,7 @@ def _in_rounds(
         for name, start in starts.items():
             with store.unless_deleted(name):
                 queue = store.queue(name)
-                if (end := queue._locate("latest")) > start:
+                if (end := queue._inner.locate("latest")) > start:
                     with queue.replay(start) as replay:
                         for record in legible(replay, on_damage):
                             if record.position >= end:
@@ -197,7 +197,7 @@ def _newest(
     store: Store, name: str, count: int, end: int, on_damage: OnDamage
 ) -> list[tuple[str, Record[Any]]]:
     queue = store.queue(name)
-    with queue.replay(min(queue._locate_last(count), end)) as replay:
+    with queue.replay(min(queue._inner.locate_last(count), end)) as replay:
         records = islice(legible(replay, on_damage), count)
         return [(name, record) for record in records if record.position < end]
 

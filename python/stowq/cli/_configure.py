@@ -12,11 +12,11 @@ import click
 
 import stowq
 from stowq import NotFound, Unsupported
-from stowq._operations.browse import waiting_before
-from stowq._operations.measures import measure_queue
-from stowq._operations.store import DEFAULT_GROUP, Lane, Store
-from stowq._operations.times import parse_duration
-from stowq._options import Overflow
+from stowq._admin.browse import waiting_before
+from stowq._admin.measures import measure_queue
+from stowq._admin.store import DEFAULT_GROUP, Lane, Store
+from stowq._admin.times import parse_duration
+from stowq._queue.options import Overflow
 from stowq._units import size_in_bytes
 from stowq.cli._parameters import (
     json_option,
@@ -281,7 +281,9 @@ def _losses(store: Store, name: str, changes: dict[str, Any]) -> Iterator[str]:
         if changes.get("max_dead") is not None:
             doomed["dead letter"] = stats.dead - new["max_dead"]
         if changes.get("max_age") is not None:
-            doomed["waiting message"] = waiting_before(lane, queue._locate(_ago(new["max_age"])))
+            doomed["waiting message"] = waiting_before(
+                lane, queue._inner.locate(_ago(new["max_age"]))
+            )
         if drops and new["max_items"] is not None:
             over = stats.ready + stats.delayed + stats.in_flight - new["max_items"]
             doomed["waiting message"] = max(doomed["waiting message"], over)
@@ -292,8 +294,13 @@ def _losses(store: Store, name: str, changes: dict[str, Any]) -> Iterator[str]:
     if drops and new["max_bytes"] is not None and size > new["max_bytes"]:
         yield f"This drops the oldest messages, up to {size_text(size - new['max_bytes'])} of them."
     if "keep" in changes and (keep := changes["keep"] or 0) < queue.options["keep"]:
-        end = min([queue._locate(_ago(keep)), *(queue._backlog(lane.group)[0] for lane in lanes)])
-        if kept := queue._count(0, end):
+        end = min(
+            [
+                queue._inner.locate(_ago(keep)),
+                *(queue._inner.backlog(lane.group)[0] for lane in lanes),
+            ]
+        )
+        if kept := queue._inner.count(0, end):
             yield f"This deletes up to {counted(kept, 'settled message')} kept for replay."
 
 

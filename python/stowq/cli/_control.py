@@ -7,10 +7,10 @@ from datetime import datetime
 import click
 
 from stowq import NotFound
-from stowq._operations.browse import waiting_before
-from stowq._operations.store import DEFAULT_GROUP, Lane, Store, listed
-from stowq._operations.times import parse_moment
-from stowq._seam.queue import Place
+from stowq._admin.browse import waiting_before
+from stowq._admin.store import DEFAULT_GROUP, Lane, Store, listed
+from stowq._admin.times import parse_moment
+from stowq._backend.queue import Place
 from stowq.cli._parameters import (
     group_option,
     json_option,
@@ -87,7 +87,7 @@ def _whose(lane: Lane) -> str:
 
 
 def _waiting(lane: Lane, position: int) -> int:
-    progress = lane.queue._progress(position, lane.group)
+    progress = lane.queue._inner.progress(position, lane.group)
     if progress is None:
         raise NotFound(f"there is no message at position {position}; nothing was changed")
     if progress.state not in ("ready", "delayed"):
@@ -185,10 +185,10 @@ def seek(
             lanes = store.one_group(queue_name, group)
         else:
             lanes = [store.one_lane(queue_name, group)]
-            if to > (end := lanes[0].queue._locate("latest")):
+            if to > (end := lanes[0].queue._inner.locate("latest")):
                 raise NotFound(f"position {to} is past the end, which is {end}")
         # Fixed now, so that what arrives during the question is not skipped uncounted.
-        targets = {lane: lane.queue._locate(to) for lane in lanes}
+        targets = {lane: lane.queue._inner.locate(to) for lane in lanes}
         if skipped := sum(waiting_before(lane, target) for lane, target in targets.items()):
             doomed = counted(skipped, "waiting message")
             confirm(f"This skips up to {doomed}.{_whose(lanes[0])}", yes=yes)

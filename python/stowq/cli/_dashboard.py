@@ -11,8 +11,8 @@ from urllib.parse import quote
 
 import click
 
-from stowq._descriptors import raise_limit
 from stowq._errors import missing_extra
+from stowq._os.descriptors import raise_limit
 from stowq.cli._parameters import location_argument
 from stowq.cli._terminal import note, say
 

@@ -6,8 +6,8 @@ import signal
 
 import click
 
-from stowq._forward.pump import Pump
-from stowq._forward.sources import OWN_GROUP
+from stowq._admin.forward.pump import Pump
+from stowq._admin.forward.sources import OWN_GROUP
 from stowq.cli._parameters import json_option, location_argument, queue_option
 from stowq.cli._terminal import PROBLEM_FOUND, note, report
 

@@ -16,16 +16,16 @@ from typing import Any
 import click
 
 from stowq import Corrupt
-from stowq._descriptors import raise_limit
-from stowq._operations.browse import OnDamage, record_fields
-from stowq._operations.handles import descriptor_budget
-from stowq._operations.kinds import enclosing
-from stowq._operations.payloads import exact_bytes, one_line
-from stowq._operations.sources import Source, sources
-from stowq._operations.store import Store, listed
-from stowq._operations.text import json_text
-from stowq._seam.queue import Message
-from stowq._sleeps import LONGEST_SLEEP
+from stowq._admin.browse import OnDamage, record_fields
+from stowq._admin.handles import descriptor_budget
+from stowq._admin.kinds import enclosing
+from stowq._admin.payloads import exact_bytes, one_line
+from stowq._admin.sources import Source, sources
+from stowq._admin.store import Store, listed
+from stowq._admin.text import json_text
+from stowq._backend.queue import Message
+from stowq._os.descriptors import raise_limit
+from stowq._os.waiting import LONGEST_SLEEP
 from stowq.cli._parameters import group_option, json_option, location_argument, queue_option
 from stowq.cli._terminal import note, passing_damage
 

@@ -9,9 +9,9 @@ from typing import Any
 import click
 import msgspec
 
+from stowq._admin.payloads import tagged
+from stowq._admin.text import json_text
 from stowq._errors import Corrupt
-from stowq._operations.payloads import tagged
-from stowq._operations.text import json_text
 from stowq.cli._parameters import json_option, location_argument
 from stowq.cli._terminal import cell, print_json, report, safe, say
 from stowq.tasks._inspect import JobIds

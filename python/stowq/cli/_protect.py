@@ -9,8 +9,8 @@ from pathlib import Path
 import click
 
 from stowq import DiskFull
-from stowq._operations import backups, integrity
-from stowq._operations.integrity import Damage, Repair
+from stowq._admin import backups, integrity
+from stowq._admin.integrity import Damage, Repair
 from stowq.cli._parameters import json_option, location_argument
 from stowq.cli._progress import progress_bar
 from stowq.cli._terminal import (

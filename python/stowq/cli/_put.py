@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import click
 
 from stowq import Error, Item, TooLarge
-from stowq._operations.destinations import Destination, destination, kind_at, ordering_key
-from stowq._operations.lines import MAX_LINE, BadLine, Line, read_lines
-from stowq._operations.payloads import CODECS, parse_json_line
+from stowq._admin.destinations import Destination, destination, kind_at, ordering_key
+from stowq._admin.lines import MAX_LINE, BadLine, Line, read_lines
+from stowq._admin.payloads import CODECS, parse_json_line
 from stowq.cli._parameters import (
     as_duration,
     encoding_option,

@@ -11,8 +11,8 @@ from typing import Any
 
 import click
 
-from stowq._operations.measures import Flow, Flows, Measure, measure, totals
-from stowq._operations.store import Store, label
+from stowq._admin.measures import Flow, Flows, Measure, measure, totals
+from stowq._admin.store import Store, label
 from stowq.cli._parameters import (
     as_duration,
     group_option,

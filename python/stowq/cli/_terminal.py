@@ -12,7 +12,7 @@ from datetime import datetime
 
 import click
 
-from stowq._operations.text import json_text, shortened, visible
+from stowq._admin.text import json_text, shortened, visible
 
 PROBLEM_FOUND = 3
 INTERRUPTED = 130

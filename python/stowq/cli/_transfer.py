@@ -13,14 +13,14 @@ from typing import Any, BinaryIO, TypeAlias, get_args
 import click
 
 from stowq import Error, TooLarge, Unsupported
-from stowq._operations import transfer
-from stowq._operations.browse import State
-from stowq._operations.destinations import holds_jobs, kind_at
-from stowq._operations.lines import BadLine, read_lines
-from stowq._operations.store import Store, listed, open_queue
-from stowq._operations.text import json_text
-from stowq._operations.transfer import Entry
-from stowq._seam.queue import Queue
+from stowq._admin import transfer
+from stowq._admin.browse import State
+from stowq._admin.destinations import holds_jobs, kind_at
+from stowq._admin.lines import BadLine, read_lines
+from stowq._admin.store import Store, listed, open_queue
+from stowq._admin.text import json_text
+from stowq._admin.transfer import Entry
+from stowq._backend.queue import Queue
 from stowq.cli._parameters import (
     encoding_option,
     group_option,
@@ -75,7 +75,9 @@ def export(
             names = [lane.name for lane in store.lanes(queue_name, group)]
         for name in names:
             with store.unless_deleted(name):
-                total += store.queue(name)._count(0, store.queue(name)._locate("latest"))
+                total += store.queue(name)._inner.count(
+                    0, store.queue(name)._inner.locate("latest")
+                )
         wanted = None if everything else states or get_args(State)
         to_terminal = sys.stdout.isatty()
         advance = stack.enter_context(nullcontext() if to_terminal else progress_bar("Exporting"))
@@ -181,8 +183,8 @@ def _store(writes: Sequence[tuple[_Target, Sequence[Entry], Any]], timeout: floa
     for index, (target, part, prepared) in enumerate(writes):
         try:
             queue = target()
-            end = queue._locate("latest")
-            positions = queue._store(prepared, timeout)
+            end = queue._inner.locate("latest")
+            positions = queue._inner.store(prepared, timeout)
         except Error as error:
             advice = " Try --in-parts." if isinstance(error, TooLarge | Unsupported) else ""
             outcome = "Nothing was imported."

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
+from stowq._backend.location import shown
 from stowq._native import seconds
-from stowq._seam.location import shown
 from stowq._units import Duration
 
 _EXAMPLE = "nats://host:4222/jobs"

@@ -10,10 +10,10 @@ from typing import Any
 
 from nats.aio.msg import Msg
 
+from stowq._backend.bus import Settings
+from stowq._backend.queue import Place as Start
 from stowq._errors import Error
 from stowq._native import Retry
-from stowq._seam.bus import Settings
-from stowq._seam.queue import Place as Start
 from stowq.nats import _loop
 from stowq.nats._address import Address
 from stowq.nats._errors import Unreachable

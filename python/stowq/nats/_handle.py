@@ -8,10 +8,10 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, Self, TypeVar
 
-from stowq._closing import Closing
-from stowq._codec import Values
 from stowq._errors import Closed, Error
-from stowq._exit import at_exit
+from stowq._os.fork import at_exit
+from stowq._queue.closing import Closing
+from stowq._queue.codec import Values
 from stowq.nats import _loop
 from stowq.nats._address import Address
 from stowq.nats._link import PATIENCE, log

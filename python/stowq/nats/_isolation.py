@@ -6,7 +6,7 @@ from math import inf
 from time import monotonic
 from typing import NamedTuple
 
-from stowq._suspects import Turn
+from stowq._queue.poison import Turn
 from stowq.nats._deliveries import Delivery
 from stowq.nats._holds import Holds
 from stowq.nats._link import log

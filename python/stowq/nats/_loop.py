@@ -13,7 +13,7 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
-from stowq._sleeps import acquire
+from stowq._os.waiting import Gate
 
 T = TypeVar("T")
 
@@ -67,11 +67,10 @@ class Loop:
         if threading.get_ident() == self._thread:
             work.close()
             raise RuntimeError("a finalizer can close and settle on NATS, but not wait for more")
-        finished = threading.Lock()
-        finished.acquire()
-        call = Call(self, work, finished.release)
+        finished = Gate()
+        call = Call(self, work, finished.open)
         try:
-            acquire(finished)
+            finished.wait()
         except BaseException:
             if not shielded:
                 call.cancel()

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from stowq._errors import Unsupported
-from stowq._options import from_stored, to_stored
+from stowq._queue.options import from_stored, to_stored
 
 DEFAULT_GROUP = "default"
 

@@ -9,10 +9,10 @@ from datetime import datetime
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic, Self, SupportsIndex, TypeVar, overload
 
-from stowq._codec import Values
+from stowq._backend.queue import Delay
 from stowq._errors import Error, LeaseLost
+from stowq._queue.codec import Values
 from stowq._reports import Failure
-from stowq._seam.queue import Delay
 from stowq._units import Duration
 from stowq.nats import _loop, _wire
 from stowq.nats._deliveries import Delivery

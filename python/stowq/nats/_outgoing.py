@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from datetime import datetime
 from secrets import token_urlsafe
 
-from stowq._codec import RAW
+from stowq._backend.queue import Delay, Place
 from stowq._native import seconds
-from stowq._seam.queue import Delay, Place
+from stowq._queue.codec import RAW
 from stowq._units import Duration, whole_number
 from stowq.nats import _wire
 from stowq.nats._ledger import now

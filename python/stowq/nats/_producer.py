@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Generic, TypeVar
 
+from stowq._backend.queue import Delay
 from stowq._errors import Unsupported
 from stowq._native import Item, timeout_seconds
-from stowq._seam.queue import Delay
 from stowq._units import Duration
 from stowq.nats._handle import Handle
 from stowq.nats._outgoing import (

@@ -9,12 +9,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
-from stowq._codec import Codec
+from stowq._backend.queue import Place
 from stowq._native import Retry
-from stowq._options import Durability, Overflow, default, from_stored, given, to_stored
-from stowq._paging import paged
+from stowq._queue.codec import Codec
+from stowq._queue.options import Durability, Overflow, default, from_stored, given, to_stored
+from stowq._queue.paging import paged
 from stowq._reports import Holding, Progress, Stats
-from stowq._seam.queue import Place
 from stowq._units import Duration, Size, size_in_bytes, whole_number
 from stowq.nats import _inspection, _steering
 from stowq.nats._address import parse
@@ -191,6 +191,10 @@ class Queue(Producer[T]):
 
     # For stowq's own upper layers, as in `_seam.queue`.
 
+    @property
+    def _inner(self) -> Any:
+        return _Inner(self)
+
     def _options(self) -> dict[str, int | None]:
         return self._call(lambda session: session.site.refresh()).stored_options()
 
@@ -235,3 +239,11 @@ def check_durability(durability: object) -> None:
 
 def _positions(positions: Iterable[int] | None) -> set[int] | None:
     return None if positions is None else {whole_number("a position", at) for at in positions}
+
+
+class _Inner:
+    def __init__(self, queue: object) -> None:
+        self._queue = queue
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._queue, f"_{name}")

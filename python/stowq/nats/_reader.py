@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import asyncio
-import threading
 import weakref
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar, cast
 
-from stowq._closing import Closing
 from stowq._errors import Closed, Error
 from stowq._native import Retry, seconds, timeout_seconds
-from stowq._sleeps import acquire
+from stowq._os.waiting import Gate
+from stowq._queue.closing import Closing
 from stowq._units import Duration, Size, size_in_bytes, whole_number
 from stowq.nats import _loop
 from stowq.nats._intake import Intake
@@ -118,13 +117,13 @@ class Reader(Closing, Generic[T]):
 
         A return acks. An exception is logged and nacks, and the loop goes on.
         """
-        from stowq._consume import consume
+        from stowq._queue.consume import consume
 
         consume(cast(Any, self), cast(Any, handler))
 
     async def consume_async(self, handler: Callable[[Message[T]], Awaitable[object]]) -> None:
         """`consume` for an `async def` handler."""
-        from stowq._consume import consume_async
+        from stowq._queue.consume import consume_async
 
         await consume_async(cast(Any, self), cast(Any, handler))
 
@@ -182,13 +181,12 @@ class Reader(Closing, Generic[T]):
         )
 
     def _receive(self, want: Want, patience: float | None = None) -> Batch[T]:
-        opened, answered = self._live(), threading.Lock()
-        answered.acquire()
-        want.done = answered.release
+        opened, answered = self._live(), Gate()
+        want.done = answered.open
         in_time = False
         try:
             opened.loop.call_soon(opened.intake.submit, want)
-            in_time = acquire(answered, patience)
+            in_time = answered.wait(patience)
         finally:
             if not in_time:
                 opened.loop.call_soon(opened.intake.withdraw, want)

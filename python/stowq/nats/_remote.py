@@ -10,7 +10,7 @@ from stowq.nats import _address, _bus, _places, _tasks
 from stowq.nats._queue import Queue, check_durability
 
 if TYPE_CHECKING:
-    from stowq._seam import bus, queue, tasks
+    from stowq._backend import bus, queue, tasks
 
 
 def open_queue(url: str, /, **options: Any) -> queue.Queue[Any]:

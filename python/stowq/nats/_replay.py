@@ -8,8 +8,8 @@ from collections import deque
 from contextlib import suppress
 from typing import TYPE_CHECKING, Generic, Self, TypeVar
 
-from stowq._closing import Closing
 from stowq._errors import Closed
+from stowq._queue.closing import Closing
 from stowq.nats import _loop
 from stowq.nats._errors import Unreachable
 from stowq.nats._inspection import Found, found

@@ -8,7 +8,7 @@ from hashlib import sha256
 
 from nats.aio.msg import Msg
 
-from stowq._seam.tasks import Result
+from stowq._backend.tasks import Result
 from stowq.nats._bucket import Bucket, Write
 from stowq.nats._loop import Loop, PerProcess
 from stowq.nats._places import Home, Place

@@ -7,8 +7,8 @@ from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
-from stowq._codec import RAW
 from stowq._errors import NotFound
+from stowq._queue.codec import RAW
 from stowq.nats import _wire
 from stowq.nats._groups import Groups
 from stowq.nats._ledger import ACK, Ledger, now

@@ -9,9 +9,9 @@ from hashlib import sha256
 from secrets import token_hex
 from typing import Any, TypeVar
 
+from stowq._backend.queue import Message, Reader
+from stowq._backend.tasks import NOWHERE
 from stowq._errors import Error, NotFound
-from stowq._seam.queue import Message, Reader
-from stowq._seam.tasks import NOWHERE
 from stowq.nats._address import Address
 from stowq.nats._bucket import Write
 from stowq.nats._loop import PerProcess

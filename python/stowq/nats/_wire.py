@@ -10,7 +10,7 @@ import re
 from collections.abc import Mapping
 from urllib.parse import quote, unquote
 
-from stowq._codec import RAW
+from stowq._queue.codec import RAW
 from stowq.nats._link import Headers
 
 ID = "Nats-Msg-Id"

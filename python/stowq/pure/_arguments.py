@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from stowq._options import given, to_stored
+from stowq._queue.options import given, to_stored
 from stowq.pure._left_out import refuse
 from stowq.pure._manifest import OPTION_RANGES
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from stowq._disk import check_file_system, make_folders, open_file
 from stowq._errors import Corrupt, DiskFull, Error, NotFound, Poisoned, StorageError, Unsupported
+from stowq._os.files import check_file_system, make_folders, open_file
 from stowq.pure._frames import SECTION_HEADER, next_frame
 from stowq.pure._manifest import Listing, Manifest, pack_manifest, unpack_manifest, with_crc
 

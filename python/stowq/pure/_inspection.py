@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from stowq._codec import Values
 from stowq._errors import Corrupt
+from stowq._queue.codec import Values
 from stowq._reports import Failure, Stats
 from stowq.pure._events import DEAD, HELD, QUEUED
 from stowq.pure._frames import HAS_DUE

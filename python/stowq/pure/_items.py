@@ -5,9 +5,9 @@ from datetime import UTC, datetime, timedelta
 from io import BytesIO
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from stowq._codec import RAW, Values
 from stowq._errors import Corrupt
 from stowq._native import seconds
+from stowq._queue.codec import RAW, Values
 from stowq._reports import Failure
 from stowq._units import Duration
 from stowq.pure._encoding import BYTES, TEXT, TIME

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import NoReturn
 
-from stowq._closing import Closing
 from stowq._errors import Unsupported
+from stowq._queue.closing import Closing
 
 
 def refuse(feature: str) -> NoReturn:

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from typing import Self, TypeAlias, TypeVar, overload
 
-from stowq._codec import Values
 from stowq._errors import Closed, LeaseLost
+from stowq._queue.codec import Values
 from stowq._reports import describe
 from stowq._units import Duration
 from stowq.pure._delivery import Run

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any, Generic, Literal, TypeVar
 
-from stowq._codec import Codec, Values
 from stowq._errors import TooLarge
 from stowq._native import Item, Retry, timeout_seconds
-from stowq._options import Durability, Overflow, default, from_stored
+from stowq._queue.codec import Codec, Values
+from stowq._queue.options import Durability, Overflow, default, from_stored
 from stowq._reports import Stats
 from stowq._units import Duration, Size, size_in_bytes
 from stowq.pure import _inspection

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Generic, Self, TypeVar
 
-from stowq._codec import Values
 from stowq._errors import Closed, LeaseLost
 from stowq._native import seconds, timeout_seconds
+from stowq._queue.codec import Values
 from stowq._units import Duration, Size, size_in_bytes, whole_number
 from stowq.pure._holder import Holder
 from stowq.pure._left_out import BlockingHandle, left_out, refuse
@@ -83,7 +83,7 @@ class Reader(BlockingHandle, Generic[T]):
 
     def consume(self, handler: Callable[[Message[T]], object]) -> None:
         """Call `handler` with each message: a return acks, an exception is logged and nacks."""
-        from stowq._consume import consume
+        from stowq._queue.consume import consume
 
         consume(self, handler)  # type: ignore[arg-type]  # Its messages have the same calls.
 

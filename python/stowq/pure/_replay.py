@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Generic, Literal, Self, TypeAlias, TypeVar
 
-from stowq._codec import Values
+from stowq._queue.codec import Values
 from stowq._units import whole_number
 from stowq.pure._items import Record, to_time
 from stowq.pure._journal import Journal, Page

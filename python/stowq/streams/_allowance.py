@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 
-from stowq import _descriptors
+from stowq._os import descriptors
 from stowq.streams._log import Complaints
 from stowq.streams._settings import StreamSettings
 
@@ -22,7 +22,7 @@ class Allowance:
 
     def shortage(self, *, streams: int = 0, relays: int = 0) -> str | None:
         """Why so many more cannot be opened, or None if they can."""
-        limit = _descriptors.limit()
+        limit = descriptors.limit()
         wanted = sum(self._granted.values()) + streams * _PER_STREAM + relays * _PER_RELAY
         if wanted <= limit - max(_LEAST_SPARE, limit // 4):
             return None

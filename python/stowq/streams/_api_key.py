@@ -7,7 +7,7 @@ import re
 import secrets
 from typing import NamedTuple
 
-from stowq._disk import replace_durably, share
+from stowq._os.files import replace_durably, share
 from stowq.streams._catalog import Catalog
 
 VARIABLE = "STOWQ_API_KEY"

@@ -17,7 +17,8 @@ from typing import BinaryIO, TypeVar
 
 import msgspec
 
-from stowq._disk import (
+from stowq._errors import Corrupt, DiskFull, NotFound, Unsupported
+from stowq._os.files import (
     Reserve,
     check_file_system,
     make_folders,
@@ -26,7 +27,6 @@ from stowq._disk import (
     replace_durably,
     share,
 )
-from stowq._errors import Corrupt, DiskFull, NotFound, Unsupported
 from stowq.streams._files import locked, open_for_update, try_lock
 from stowq.streams._settings import STREAM_ID, RelaySettings, StreamSettings
 

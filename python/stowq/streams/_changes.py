@@ -20,9 +20,9 @@ from typing import Any, Literal
 import msgspec
 from msgspec.structs import replace
 
-from stowq._disk import make_subfolder, sync_path
 from stowq._errors import Error
-from stowq._queue import Queue
+from stowq._os.files import make_subfolder, sync_path
+from stowq._queue.queue import Queue
 from stowq.streams import _retention
 from stowq.streams._catalog import Catalog, Contents, relay_of
 from stowq.streams._settings import MAX_RETENTION_HOURS, RelaySettings, StreamSettings, relay_number

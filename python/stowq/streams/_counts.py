@@ -30,7 +30,7 @@ def read_counts(stream: Stream) -> Counts:
         received=whole.enqueued,
         relayed=settings.past_relayed + sum(each.acked for each in relays.values()),
         failed=settings.past_failed + sum(each.dead_lettered for each in relays.values()),
-        stored=queue._count(0, queue._locate("latest")),
+        stored=queue._inner.count(0, queue._inner.locate("latest")),
         disk_bytes=whole.disk_bytes,
         relays=relays,
     )

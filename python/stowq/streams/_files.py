@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from stowq._disk import open_file
+from stowq._os.files import open_file
 
 
 def open_for_update(path: Path) -> BinaryIO:

@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, TypeAlias
 
-from stowq._aio import writes
 from stowq._errors import DiskFull, Full, TooLarge
 from stowq._native import Item
 
@@ -93,7 +92,9 @@ class Intake:
             if self._stream.view.changes_under_way and self._stream.lately_found_full:
                 # A commit would take the room that the catalog's reserve has just made.
                 raise DiskFull("the disk is full, and nothing was stored; try again later")
-            commit = writes.submit(queue, queue._prepare_many(items, True), _COMMIT_TIMEOUT)
+            commit = queue._inner.store_async(
+                queue._inner.prepare_many(items, True), _COMMIT_TIMEOUT
+            )
         except Exception as error:
             commit = self._loop.create_future()
             commit.set_exception(error)

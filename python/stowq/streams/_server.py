@@ -18,8 +18,8 @@ from granian.log import LogLevels
 from granian.server.embed import Server
 from starlette.types import ASGIApp
 
-from stowq import _descriptors
 from stowq._errors import Error
+from stowq._os import descriptors
 
 _BACKLOG = 4096
 _MAX_CONNECTIONS = 16_384
@@ -52,7 +52,7 @@ def run(
     on_listening: Callable[[], None] = lambda: None,
 ) -> None:
     """Serve until SIGINT or SIGTERM."""
-    _descriptors.raise_limit()
+    descriptors.raise_limit()
     gc.set_threshold(_NEW_OBJECTS_PER_COLLECTION)
 
     async def serve() -> None:
@@ -66,7 +66,7 @@ def run(
             websockets=False,
             backlog=_BACKLOG,
             # Half of the descriptors are left for the queues and the relays.
-            backpressure=min(_MAX_CONNECTIONS, _descriptors.limit() // 2),
+            backpressure=min(_MAX_CONNECTIONS, descriptors.limit() // 2),
             log_level=LogLevels.error,
             log_dictconfig=_LOGGING,
             ssl_cert=tls[0] if tls else None,

@@ -13,10 +13,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from stowq._disk import share
 from stowq._errors import Closed, DiskFull, Error, Poisoned, TooLarge
-from stowq._queue import Queue
-from stowq._reader import Reader
+from stowq._os.files import share
+from stowq._queue.queue import Queue
+from stowq._queue.reader import Reader
 from stowq.streams import _changes, _retention
 from stowq.streams._intake import Intake
 from stowq.streams._log import Complaints
@@ -107,12 +107,12 @@ class Stream:
     async def open_reader(self, relay: RelaySettings) -> Reader[Any]:
         def open_reader(queue: Queue[Any]) -> Reader[Any]:
             _changes.tidy(self.view.catalog, self.settings, queue)
-            return queue.reader(
+            return queue._inner.reader(
                 relay.group,
                 retry=relay.retry,
                 on_dead="hold_key" if relay.on_dead == "hold" else "continue",
                 # No message can kill a relay, and one handed out alone would stop the other relays.
-                _isolates=False,
+                quarantines=False,
             )
 
         return await asyncio.to_thread(open_reader, self.queue)

@@ -10,8 +10,8 @@ from contextlib import AbstractContextManager
 from datetime import datetime, tzinfo
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, overload
 
-from stowq._closing import Closing
 from stowq._native import Retry, seconds
+from stowq._queue.closing import Closing
 from stowq._units import Duration, whole_number
 from stowq.tasks import _naming
 from stowq.tasks._context import OutgoingJob, RunningJob

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from stowq.tasks._storage import OWN_HEADERS, Storage
 
 if TYPE_CHECKING:
-    from stowq._seam.queue import Message
+    from stowq._backend.queue import Message
     from stowq.tasks._task import Task
 
 

@@ -86,7 +86,7 @@ class Schedule:
         running = []
         for job in jobs:
             assert job.position is not None
-            progress = storage.queue(self.task.queue)._progress(job.position)
+            progress = storage.queue(self.task.queue)._inner.progress(job.position)
             if progress is None or progress.state in ("settled", "dead"):
                 continue
             if place_at(storage, self.task.queue, job.position) != job.name:

@@ -5,15 +5,15 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Any
 
-from stowq._closing import Closing
 from stowq._native import Item
+from stowq._queue.closing import Closing
 from stowq.tasks import _ids
 from stowq.tasks._app import DEFAULT_KEEP_RESULTS
 from stowq.tasks._job import Job, find_job
 from stowq.tasks._storage import NAME_HEADER, NONCE_HEADER, TASK_HEADER, Storage, opener
 
 if TYPE_CHECKING:
-    from stowq._seam.queue import Record
+    from stowq._backend.queue import Record
 
 
 def as_new_job(item: Item[bytes]) -> Item[bytes]:

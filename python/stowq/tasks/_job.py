@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 import msgspec
 
+from stowq._backend.tasks import NOWHERE, Result
 from stowq._errors import DecodeError, NotFound
 from stowq._native import seconds
-from stowq._seam.tasks import NOWHERE, Result
 from stowq.tasks import _ids, _outcome, _values
 from stowq.tasks._errors import JobCancelled, JobFailed
 from stowq.tasks._status import JobInfo, State, Status, look_up

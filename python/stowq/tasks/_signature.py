@@ -24,7 +24,7 @@ from stowq.tasks._naming import layers
 from stowq.tasks._storage import POSITIONAL_HEADER
 
 if TYPE_CHECKING:
-    from stowq._seam.queue import Record
+    from stowq._backend.queue import Record
 
 _BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 _BY_POSITION = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, Final, Literal, TypeAlias
 
+from stowq._backend.tasks import NOWHERE
 from stowq._errors import Corrupt, NotFound
 from stowq._reports import Failure, Progress
-from stowq._seam.tasks import NOWHERE
 from stowq.tasks import _ids, _outcome
 from stowq.tasks._outcome import Outcome
 from stowq.tasks._storage import TASK_HEADER, Storage, place_of
 
 if TYPE_CHECKING:
-    from stowq._seam.queue import Queue, Record
+    from stowq._backend.queue import Queue, Record
 
 State: TypeAlias = Literal["queued", "scheduled", "running", "succeeded", "dead", "cancelled"]
 
@@ -68,7 +68,7 @@ class Status:
         """The job's message, while its queue still has it."""
         if self.message is not None or self.queue is None:
             return self.message
-        record = self.queue._record(self.position, "default")
+        record = self.queue._inner.record(self.position, "default")
         return None if record and self.outcome and not _is_of(self.outcome, record) else record
 
     def info(self, job_id: str) -> JobInfo:
@@ -124,7 +124,7 @@ def look_up(storage: Storage, queue_name: str, place: _ids.Place) -> Status:
     if outcome and outcome.state == "succeeded" and outcome.identity == identity:
         return _ended(queue, position, outcome)
     # In this order, because a result is stored before its job is settled.
-    progress = queue._progress(position)
+    progress = queue._inner.progress(position)
     if progress and progress.state == "settled":
         progress = None
     message = _message_at(queue, position) if progress else None
@@ -173,7 +173,7 @@ def real_failures(progress: Progress | None) -> list[Failure]:
 
 def _message_at(queue: Queue[Any], position: int) -> Record[Any] | None:
     try:
-        return queue._record(position, "default")
+        return queue._inner.record(position, "default")
     except Corrupt:
         return None
 

@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Final
 
-from stowq._seam.location import remote, shown
-from stowq._seam.tasks import Result, Store
+from stowq._backend.location import remote, shown
+from stowq._backend.tasks import Result, Store
 from stowq.tasks import _ids
 
 if TYPE_CHECKING:
-    from stowq._seam.queue import Queue, Record
+    from stowq._backend.queue import Queue, Record
 
 TASK_HEADER: Final = "task"
 NAME_HEADER: Final = "job"
@@ -122,7 +122,9 @@ class Storage:
         """Set aside what the backlogs of the open queues need, and give back the rest."""
         most = sys.maxsize if self._most_results is None else self._most_results
         queues = dict(self._queues)
-        self.store.fit_room({name: min(each._backlog()[1], most) for name, each in queues.items()})
+        self.store.fit_room(
+            {name: min(each._inner.backlog()[1], most) for name, each in queues.items()}
+        )
 
     def job_id(self, queue: str, place: _ids.Place) -> str:
         return _ids.job_id(self.store.secret, queue, place)

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
     from msgspec import Raw
 
-    from stowq._seam.queue import Queue
+    from stowq._backend.queue import Queue
     from stowq.tasks._app import Tasks
 
 P = ParamSpec("P")

@@ -12,11 +12,11 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-from stowq._contexts import clean_context, private_copy
+from stowq._backend.tasks import PRUNE_SECONDS
 from stowq._native import seconds
-from stowq._paging import paged
-from stowq._queue import Queue
-from stowq._seam.tasks import PRUNE_SECONDS
+from stowq._queue.contexts import clean_context, private_copy
+from stowq._queue.paging import paged
+from stowq._queue.queue import Queue
 from stowq._units import Duration
 from stowq.tasks._context import RunningJob
 from stowq.tasks._directory.store import DirectoryStore
@@ -45,7 +45,7 @@ class _StoppedStore(DirectoryStore):
 
     def queue(self, name: str, *, create: bool = True) -> Queue[Any]:
         queue = super().queue(name, create=create)
-        queue._set_clock(self.now)
+        queue._inner.set_clock(self.now)
         return queue
 
     def move(self, now: float) -> None:
@@ -212,12 +212,12 @@ class Testing:
             for record in self._records(name, "delayed"):
                 job = name, record.position
                 if self._dues.get(job, 0) <= self._store.now:  # else it cannot have changed
-                    progress = self._storage.queue(name)._progress(record.position)
+                    progress = self._storage.queue(name)._inner.progress(record.position)
                     self._dues[job] = progress.due.timestamp() if progress and progress.due else 0
                 yield self._dues[job]
 
     def _records(self, queue: str, state: Any) -> Iterator[Any]:
-        return paged(partial(self._storage.queue(queue)._pending, state))
+        return paged(partial(self._storage.queue(queue)._inner.pending, state))
 
     @staticmethod
     def _in_ticks(duration: float) -> int:

@@ -10,8 +10,8 @@ from typing import Any
 
 import msgspec
 
-from stowq import _lossless
-from stowq._codec import _from_plain, _is_model, _to_plain
+from stowq._queue import lossless
+from stowq._queue.codec import _from_plain, _is_model, _to_plain
 
 _BINARY = (bytes, bytearray, memoryview)
 _SCALARS = (type(None), int, float, str, *_BINARY)
@@ -73,11 +73,11 @@ def decoder(kind: Any) -> Callable[[bytes | msgspec.Raw], Any]:
 
 def can_hold(kind: Any) -> bool:
     """Whether any value arrives as `kind`. Raises `TypeError` for a union that is ambiguous."""
-    options = _lossless.alternatives(_lossless.type_info(kind))
+    options = lossless.alternatives(lossless.type_info(kind))
     classes = [each.cls for each in options if isinstance(each, msgspec.inspect.CustomType)]
     decoder(kind)
     return all(
-        _is_model(each) or issubclass(each, PurePath) or _lossless.base_of(each) for each in classes
+        _is_model(each) or issubclass(each, PurePath) or lossless.base_of(each) for each in classes
     )
 
 
@@ -85,14 +85,14 @@ def encode_exactly(sent: Any, decode: Callable[[bytes], Any], kind: Any) -> byte
     """Bytes that `decode` turns back into `sent`, or into its equal of the type `kind`."""
     with suppress(TypeError):
         return _first_faithful(sent, decode)
-    return _first_faithful(_lossless.converted(sent, _lossless.type_info(kind)), decode)
+    return _first_faithful(lossless.converted(sent, lossless.type_info(kind)), decode)
 
 
 def encode_loosely(value: Any) -> bytes:
     """Bytes with all of the value's data, which may come back as plainer types."""
     with suppress(TypeError, ValueError):
         return encode(value)
-    return encode(_lossless.converted(value, _lossless.ANY, any_array=True))
+    return encode(lossless.converted(value, lossless.ANY, any_array=True))
 
 
 def _first_faithful(sent: Any, decode: Callable[[bytes], Any]) -> bytes:
@@ -154,10 +154,10 @@ def alteration(sent: Any, received: Any) -> str | None:
     if isinstance(sent, PurePath) and isinstance(received, PurePath):
         return alteration(str(sent), str(received))
     if kind is not type(received):
-        if _lossless.base_of(type(received)) is kind:  # such as a Timestamp for a datetime
-            return alteration(sent, _lossless.built_in(received))
+        if lossless.base_of(type(received)) is kind:  # such as a Timestamp for a datetime
+            return alteration(sent, lossless.built_in(received))
         return f"a {kind.__name__} would arrive as a {type(received).__name__}"
-    if names := _lossless.field_names(kind):
+    if names := lossless.field_names(kind):
         return _first((getattr(sent, name), getattr(received, name)) for name in names)
     if isinstance(sent, datetime) and sent.tzinfo and received.tzinfo:
         # A time in an hour that repeats equals none in another zone.

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from starlette.exceptions import HTTPException
 
-from stowq._operations import dead
-from stowq._operations.store import Store
+from stowq._admin import dead
+from stowq._admin.store import Store
 from stowq.ui._requests import Edit, OfCause, One, Scope
 from stowq.ui._views import first_dead
 

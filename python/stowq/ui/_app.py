@@ -21,9 +21,9 @@ from starlette.routing import Route
 from starlette.types import Message, Receive, Send
 from starlette.types import Scope as Connection
 
+from stowq._admin.store import Store
+from stowq._admin.text import json_text
 from stowq._errors import Error, NotFound, TooLarge, Unsupported
-from stowq._operations.store import Store
-from stowq._operations.text import json_text
 from stowq.metrics import Collector
 from stowq.ui import _actions, _guard, _views
 from stowq.ui._history import History

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
+from stowq._admin.measures import Flow, Flows, Measure, survey
+from stowq._admin.store import Store
 from stowq._errors import Error
-from stowq._operations.measures import Flow, Flows, Measure, survey
-from stowq._operations.store import Store
 
 _INTERVAL = 1
 _SECONDS_KEPT = 900

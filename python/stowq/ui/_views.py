@@ -8,16 +8,16 @@ from dataclasses import asdict
 from itertools import islice
 from typing import Any
 
+from stowq._admin import dead
+from stowq._admin.browse import legible, sightings
+from stowq._admin.kinds import task_name
+from stowq._admin.measures import measure, survey, totals
+from stowq._admin.payloads import editable_text, one_line, preview
+from stowq._admin.store import Lane, Store
+from stowq._admin.text import shortened, visible
+from stowq._backend.queue import Record
 from stowq._errors import Corrupt, NotFound
-from stowq._operations import dead
-from stowq._operations.browse import legible, sightings
-from stowq._operations.kinds import task_name
-from stowq._operations.measures import measure, survey, totals
-from stowq._operations.payloads import editable_text, one_line, preview
-from stowq._operations.store import Lane, Store
-from stowq._operations.text import shortened, visible
 from stowq._reports import Holding
-from stowq._seam.queue import Record
 from stowq.ui._history import History, Key
 from stowq.ui._requests import Members, One, Page, Scope, Search, Since
 
@@ -56,12 +56,12 @@ def holdings(store: Store, asked: Scope) -> dict[str, Any]:
     held: list[tuple[Lane, Holding]] = []
     for lane in store.lanes(asked.queue, asked.group):
         with lane.unless_deleted():
-            held += [(lane, run) for run in lane.queue._holdings(2**31, lane.group)]
+            held += [(lane, run) for run in lane.queue._inner.holdings(2**31, lane.group)]
     held.sort(key=lambda each: each[1].since)
     rows = []
     for lane, run in held[:_MOST_HOLDINGS]:
         with lane.unless_deleted():
-            if (record := lane.queue._record(run.position, lane.group)) is not None:
+            if (record := lane.queue._inner.record(run.position, lane.group)) is not None:
                 rows.append(_place(lane) | _summary(store, record) | asdict(run))
     return {"holdings": rows, "more": max(len(held) - _MOST_HOLDINGS, 0)}
 
@@ -80,19 +80,19 @@ def messages(store: Store, asked: Page) -> dict[str, Any]:
         "messages": rows[:_PAGE],
         "damage": damage[:_SAMPLES],
         "next": rows[_PAGE]["position"] if len(rows) > _PAGE else None,
-        "newest": store.queue(name)._locate_last(_PAGE),
+        "newest": store.queue(name)._inner.locate_last(_PAGE),
     }
 
 
 def message(store: Store, asked: One) -> dict[str, Any]:
     name = store.one_name(asked.queue)
     lane = store.one_lane(name, asked.group) if store.groups(name) else None
-    progress = lane.queue._progress(asked.position, lane.group) if lane else None
+    progress = lane.queue._inner.progress(asked.position, lane.group) if lane else None
     record: Record[Any] | None = None
     if lane and progress and progress.state == "dead":  # there even if it cannot be read
         found = dead.at(store, lane, asked.position)
         record = found.letter if found else None
-    record = record or store.queue(name)._record(asked.position, lane.group if lane else None)
+    record = record or store.queue(name)._inner.record(asked.position, lane.group if lane else None)
     if record is None:
         raise NotFound(f"message {asked.position} is no longer stored")
     failures = list(enumerate(progress.failures if progress else [], start=1))

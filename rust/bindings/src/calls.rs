@@ -4,9 +4,16 @@ use std::cell::Cell;
 use std::time::Duration;
 
 use pyo3::exceptions::{PyOSError, PyValueError};
+use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::PyRange;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyDict, PyRange};
 use stowq_core::{Error, Patience, notices};
+
+/// Imports a module that `stowq` itself does not. A fork never falls inside the import.
+pub fn load<'py>(py: Python<'py>, module: &str) -> PyResult<Bound<'py, PyAny>> {
+    py.import("stowq._os.fork")?.call_method1("load", (module,))
+}
 
 /// An exception of one of the classes in `stowq._errors`.
 pub fn own_error<'py>(py: Python<'py>, class: &str, text: &str) -> PyResult<Bound<'py, PyAny>> {
@@ -48,9 +55,9 @@ pub fn raised(py: Python<'_>, error: &Error) -> PyErr {
     exception(py, error).map_or_else(|other| other, PyErr::from_value)
 }
 
-fn log_notices(py: Python<'_>) -> PyResult<()> {
+pub fn log_notices(py: Python<'_>) -> PyResult<()> {
     if notices::any() {
-        let logger = match py.import("logging") {
+        let logger = match load(py, "logging") {
             // With no descriptor to spare the notices wait, and the call keeps its own outcome.
             Err(error) if error.is_instance_of::<PyOSError>(py) => return Ok(()),
             logging => logging?.call_method1("getLogger", ("stowq",))?,
@@ -60,6 +67,34 @@ fn log_notices(py: Python<'_>) -> PyResult<()> {
         }
     }
     Ok(())
+}
+
+/// Whether the deadline of an enclosing `stall_timeout` has passed.
+pub fn is_overdue(py: Python<'_>) -> PyResult<bool> {
+    py.import("stowq._os.waiting")?.call_method0("is_overdue")?.is_truthy()
+}
+
+/// Whether gevent has patched this process, so that a sleep in the kernel stops every greenlet.
+#[pyfunction]
+pub fn is_under_gevent(py: Python<'_>) -> PyResult<bool> {
+    static MODULES: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
+    let Some(monkey) =
+        MODULES.import(py, "sys", "modules")?.get_item(intern!(py, "gevent.monkey"))?
+    else {
+        return Ok(false);
+    };
+    // `saved` lists the patched modules. It is missing while gevent is being imported.
+    let saved = monkey.getattr_opt("saved")?;
+    saved.map_or(Ok(false), |saved| saved.contains("time"))
+}
+
+/// The Python forms of the waiting calls, if a call that may wait for `timeout` needs them.
+pub fn cooperative<'py>(
+    py: Python<'py>,
+    timeout: Option<Duration>,
+) -> PyResult<Option<Bound<'py, PyAny>>> {
+    let is_needed = timeout != Some(Duration::ZERO) && is_under_gevent(py)?;
+    is_needed.then(|| load(py, "stowq._queue.cooperative")).transpose()
 }
 
 /// Runs `work`, and leaves its error for the caller to look at.
@@ -78,7 +113,14 @@ pub fn attempt<T: Send>(
                 }
                 _ => true,
             };
-        (work(Patience { timeout, proceed: &proceed }), interrupt.take())
+        let is_overdue = || match Python::try_attach(is_overdue) {
+            Some(Err(error)) => {
+                interrupt.set(Some(error));
+                true
+            }
+            answer => matches!(answer, Some(Ok(true))),
+        };
+        (work(Patience { timeout, proceed: &proceed, is_overdue: &is_overdue }), interrupt.take())
     });
     log_notices(py)?;
     interrupt.map_or(Ok(result), Err)

@@ -4,8 +4,11 @@
 mod arguments;
 mod calls;
 mod detached;
+mod events;
 mod files;
+mod internals;
 mod item;
+mod locks;
 mod message;
 mod queue;
 mod reader;
@@ -20,8 +23,16 @@ use pyo3::prelude::*;
 
 #[pymodule(gil_used = true)]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    // PyO3 sets these up at first use, without the GIL. A child forked just then would hang on them.
+    calls::is_under_gevent(module.py())?;
+    module.py().get_type::<pyo3::types::PyDateTime>();
+    pyo3::types::PyTzInfo::utc(module.py())?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add("DEBUG_BUILD", cfg!(debug_assertions))?;
+    module.add_class::<events::SharedEvent>()?;
+    module.add_class::<internals::Internals>()?;
+    module.add_class::<locks::Mutex>()?;
+    module.add_class::<locks::NamedLock>()?;
     module.add_class::<item::Item>()?;
     module.add_class::<item::Prepared>()?;
     module.add_class::<message::Batch>()?;
@@ -32,6 +43,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<record::DeadLetter>()?;
     module.add_class::<record::Record>()?;
     module.add_class::<retry::Retry>()?;
+    module.add_function(wrap_pyfunction!(calls::is_under_gevent, module)?)?;
+    module.add_function(wrap_pyfunction!(locks::holds_a_lock, module)?)?;
     module.add_function(wrap_pyfunction!(files::check_file_system, module)?)?;
     module.add_function(wrap_pyfunction!(files::make_shared, module)?)?;
     module.add_function(wrap_pyfunction!(files::share, module)?)?;

@@ -9,6 +9,7 @@ use pyo3::types::{PyIterator, PyList, PySlice, PyString, PyTuple};
 use stowq_core::{Claim, Delay, Error, Reason, Verdict, Which};
 
 use crate::arguments::{Object, Optional};
+use crate::calls::load;
 use crate::calls::{attempt, call, raised};
 use crate::detached::Detached;
 use crate::record::Record;
@@ -20,7 +21,7 @@ struct Description(String, Option<String>);
 
 impl Description {
     fn of(py: Python<'_>, error: Option<&Object<'_>>) -> PyResult<Self> {
-        let reports = match (py.import("stowq._reports"), error) {
+        let reports = match (load(py, "stowq._reports"), error) {
             // With no descriptor to spare, a bare text is better than a message that stays held.
             (Err(cause), Some(error)) if cause.is_instance_of::<PyOSError>(py) => {
                 return Ok(Self(format!("{error:?}"), None));

@@ -11,7 +11,7 @@ use stowq_core::{self as core, Error, Policy, Start, Want};
 use crate::arguments::{
     self, Object, Optional, at_least_one, text, whole_number, wrong_type, wrong_value,
 };
-use crate::calls::{attempt, call, call_within, raised};
+use crate::calls::{attempt, call, call_within, cooperative, raised};
 use crate::detached::Detached;
 use crate::message::{Batch, Message};
 use crate::queue::Queue;
@@ -91,11 +91,14 @@ impl Reader {
 
     #[pyo3(signature = (timeout = None))]
     fn recv<'py>(
-        &self,
-        py: Python<'py>,
+        this: &Bound<'py, Self>,
         timeout: Option<&Object<'py>>,
     ) -> PyResult<Option<Bound<'py, Message>>> {
-        self.receive(py, time::timeout(timeout)?)
+        let limit = time::timeout(timeout)?;
+        match cooperative(this.py(), limit)? {
+            Some(waits) => Ok(waits.call_method1("receive_one", (this, timeout))?.extract()?),
+            None => this.get().receive(this.py(), limit),
+        }
     }
 
     fn try_recv<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, Message>>> {
@@ -104,20 +107,23 @@ impl Reader {
 
     #[pyo3(signature = (max_items, *, max_bytes = None, linger = Optional::LEFT_OUT, timeout = None))]
     #[pyo3(text_signature = "($self, max_items, *, max_bytes=None, linger=0, timeout=None)")]
-    fn recv_many(
-        &self,
-        max_items: &Object<'_>,
-        max_bytes: Option<&Object<'_>>,
-        linger: Optional<'_>,
-        timeout: Option<&Object<'_>>,
-    ) -> PyResult<Batch> {
-        let (want, timeout) = (want(max_items, max_bytes)?, time::timeout(timeout)?);
+    fn recv_many<'py>(
+        this: &Bound<'py, Self>,
+        max_items: &Object<'py>,
+        max_bytes: Option<&Object<'py>>,
+        linger: Optional<'py>,
+        timeout: Option<&Object<'py>>,
+    ) -> PyResult<Bound<'py, Batch>> {
+        let (py, reader) = (this.py(), this.get());
+        let (want, limit) = (want(max_items, max_bytes)?, time::timeout(timeout)?);
         let linger = linger.0.filter(|linger| !linger.is_none());
         let linger = linger.map_or(Ok(0), |linger| time::duration("linger", &linger))?;
-        let claim = call_within(max_items.py(), timeout, |patience| {
-            self.core.receive(want, linger, patience)
-        })?;
-        Ok(Batch::new(claim, &self.values))
+        if let Some(waits) = cooperative(py, limit)? {
+            let arguments = (this, max_items, max_bytes, time::in_seconds(linger), timeout);
+            return Ok(waits.call_method1("receive", arguments)?.extract()?);
+        }
+        let claim = call_within(py, limit, |patience| reader.core.receive(want, linger, patience))?;
+        Bound::new(py, Batch::new(claim, &reader.values))
     }
 
     fn ack(&self, position: &Object<'_>) -> PyResult<()> {
@@ -155,9 +161,13 @@ impl Reader {
         this
     }
 
-    fn __next__<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, Message>>> {
-        let claim = attempt(py, None, |patience| self.core.receive(Want::ONE, 0, patience))?;
-        self.message(py, unless_closed(py, claim)?)
+    fn __next__<'py>(this: &Bound<'py, Self>) -> PyResult<Option<Bound<'py, Message>>> {
+        let (py, reader) = (this.py(), this.get());
+        if let Some(waits) = cooperative(py, None)? {
+            return Ok(waits.call_method1("next_message", (this,))?.extract()?);
+        }
+        let claim = attempt(py, None, |patience| reader.core.receive(Want::ONE, 0, patience))?;
+        reader.message(py, unless_closed(py, claim)?)
     }
 
     #[pyo3(signature = (max_items, max_bytes = None, decisive = false))]
@@ -232,8 +242,13 @@ impl Replay {
         this
     }
 
-    fn __next__(&self, py: Python<'_>) -> PyResult<Option<Record>> {
-        self.next(py, |patience| self.core.next(patience))
+    fn __next__<'py>(this: &Bound<'py, Self>) -> PyResult<Option<Bound<'py, Record>>> {
+        let (py, replay) = (this.py(), this.get());
+        if let Some(waits) = cooperative(py, None)? {
+            return Ok(waits.call_method1("next_record", (this,))?.extract()?);
+        }
+        let record = replay.next(py, |patience| replay.core.next(patience))?;
+        record.map(|record| Bound::new(py, record)).transpose()
     }
 
     fn fileno(&self, py: Python<'_>) -> PyResult<RawFd> {

@@ -5,10 +5,11 @@ use pyo3::types::IntoPyDict;
 use stowq_core::{Failure, Holding, Progress, Stage, Stats};
 
 use crate::arguments::Object;
+use crate::calls::load;
 use crate::time::{datetime, in_seconds};
 
 fn class<'py>(py: Python<'py>, name: &str) -> PyResult<Object<'py>> {
-    py.import("stowq._reports")?.getattr(name)
+    load(py, "stowq._reports")?.getattr(name)
 }
 
 pub fn stats(py: Python<'_>, stats: Stats) -> PyResult<Object<'_>> {

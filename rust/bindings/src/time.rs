@@ -16,7 +16,6 @@ const MAX_SECONDS: f64 = 1000.0 * 365.0 * 86_400.0;
 const DAYS: (Micros, Micros) = (-719_162, 2_932_896);
 
 fn unbounded_seconds(name: &str, value: &Object<'_>) -> PyResult<f64> {
-    // Numbers first, so that a program with no `timedelta` never imports `datetime`.
     let is_number = value.is_instance_of::<PyFloat>() || value.is_instance_of::<PyInt>();
     let seconds = match !is_number && value.is_instance_of::<PyDelta>() {
         true => value.call_method0("total_seconds")?.extract()?,

@@ -13,7 +13,7 @@ mod queue;
 pub mod sys;
 pub mod tools;
 
-pub use control::{Patience, Seat};
+pub use control::{NamedLock, Patience, Seat, SharedEvent};
 pub use error::{Damage, Error, Result};
 pub use journal::options::Options;
 pub use queue::*;

@@ -144,7 +144,7 @@ def be_killed_together(location):
 def test_suspects_that_need_each_other_go_on_at_their_last_attempt(
     location, reopen, children, monkeypatch, caplog
 ):
-    monkeypatch.setattr("stowq._suspects.APART_SECONDS", LONGER_THAN_ISOLATION)
+    monkeypatch.setattr("stowq._queue.poison.APART_SECONDS", LONGER_THAN_ISOLATION)
     topic, done = (bus := reopen()).topic("t", partitions=2), []
     for partition in range(2):
         topic.publish("half", partition=partition)

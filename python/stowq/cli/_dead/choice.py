@@ -10,9 +10,9 @@ from typing import Any
 
 import click
 
-from stowq._operations import dead as letters
-from stowq._operations.dead import Dead, Filter
-from stowq._operations.store import Store
+from stowq._admin import dead as letters
+from stowq._admin.dead import Dead, Filter
+from stowq._admin.store import Store
 from stowq.cli._parameters import (
     as_moment,
     group_option,

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 import click
 
 from stowq import Corrupt
-from stowq._operations import dead as letters
-from stowq._operations.dead import Dead
-from stowq._operations.payloads import editable_text, one_line, preview
-from stowq._operations.store import Store
-from stowq._operations.text import shortened
+from stowq._admin import dead as letters
+from stowq._admin.dead import Dead
+from stowq._admin.payloads import editable_text, one_line, preview
+from stowq._admin.store import Store
+from stowq._admin.text import shortened
 from stowq.cli._dead.choice import Choice, all_option, choosing
 from stowq.cli._terminal import (
     cell,

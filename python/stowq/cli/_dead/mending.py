@@ -7,12 +7,12 @@ from typing import BinaryIO
 
 import click
 
-from stowq._codec import RAW
-from stowq._operations import dead as letters
-from stowq._operations.dead import Dead
-from stowq._operations.payloads import editable_text
-from stowq._operations.store import Store
-from stowq._operations.text import visible
+from stowq._admin import dead as letters
+from stowq._admin.dead import Dead
+from stowq._admin.payloads import editable_text
+from stowq._admin.store import Store
+from stowq._admin.text import visible
+from stowq._queue.codec import RAW
 from stowq.cli._dead.choice import Choice, all_option, choosing
 from stowq.cli._parameters import (
     POSITION,

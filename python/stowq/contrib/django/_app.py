@@ -307,7 +307,7 @@ class _Attempt:
 
 
 def _failures(job: RunningJob) -> list[Failure]:
-    return real_failures(job._storage.queue(job.queue)._progress(job._message.position))
+    return real_failures(job._storage.queue(job.queue)._inner.progress(job._message.position))
 
 
 def _refuse_unknown(where: str, options: Mapping[str, Any], known: set[str]) -> None:

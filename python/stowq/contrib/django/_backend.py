@@ -140,7 +140,7 @@ def _enqueued_at(job: Job[Any]) -> datetime:
     position = place.position if isinstance(place, _ids.Stamped) else place
     # The job is stored, so a read that fails must not fail its enqueueing.
     with suppress(Error, OSError):
-        if record := job._storage.queue(job.queue)._record(position, "default"):
+        if record := job._storage.queue(job.queue)._inner.record(position, "default"):
             return record.timestamp
     return datetime.fromtimestamp(job._storage.now(), UTC)
 
@@ -148,5 +148,5 @@ def _enqueued_at(job: Job[Any]) -> datetime:
 def _running_since(status: Status) -> datetime | None:
     if status.state != "running" or status.queue is None:
         return None
-    held = status.queue._holdings(_HOLDINGS)
+    held = status.queue._inner.holdings(_HOLDINGS)
     return next((h.since for h in held if 0 <= status.position - h.position < h.count), None)

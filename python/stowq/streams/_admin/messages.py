@@ -8,7 +8,7 @@ from fastapi import APIRouter, Path, Query
 
 from stowq._errors import Corrupt, NotFound
 from stowq._native import Record
-from stowq._queue import Queue
+from stowq._queue.queue import Queue
 from stowq.streams._admin.answers import Count, DeadMessage, StoredMessage
 from stowq.streams._admin.context import TheRelay, TheStream
 from stowq.streams._admin.forms import MAX_POSITION, DeadLetterChoice, ReplayStart
@@ -65,7 +65,7 @@ async def list_dead_letters(
 
     def read(queue: Queue[Any]) -> list[DeadMessage]:
         page: list[DeadMessage] = []
-        while letters := queue._dead_letters(
+        while letters := queue._inner.dead_letters(
             relay.group, page[-1].position + 1 if page else start, _LETTERS_AT_ONCE
         ):
             page += [DeadMessage.of_letter(letter, with_body=False) for letter in letters]
@@ -88,7 +88,7 @@ async def retry_dead_letters(
 
 @router.get("/relays/{configId}/dead/{position}")
 async def show_dead_letter(stream: TheStream, relay: TheRelay, position: _Position) -> DeadMessage:
-    letters = await asyncio.to_thread(stream.queue._dead_letters, relay.group, position, 1)
+    letters = await asyncio.to_thread(stream.queue._inner.dead_letters, relay.group, position, 1)
     if not letters or letters[0].position != position:
         raise _no_dead_letter(relay.config_id, position)
     return DeadMessage.of_letter(letters[0], with_body=True)
@@ -110,11 +110,11 @@ async def replay_messages(stream: TheStream, relay: TheRelay, form: ReplayStart)
     """Send again, through this relay, all that is kept from a time on."""
 
     def seek(queue: Queue[Any]) -> int:
-        start = max(queue._locate(form.start), first_kept(queue, stream.settings.retention))
-        if not (count := queue._count(start, queue._locate("latest"))):
+        start = max(queue._inner.locate(form.start), first_kept(queue, stream.settings.retention))
+        if not (count := queue._inner.count(start, queue._inner.locate("latest"))):
             return 0
-        floor, unsettled = queue._backlog(relay.group)
-        if unsettled and queue._count(floor, max(floor, start)):
+        floor, unsettled = queue._inner.backlog(relay.group)
+        if unsettled and queue._inner.count(floor, max(floor, start)):
             raise Conflict(
                 f"relay {relay.config_id} has yet to deliver earlier messages, which a replay "
                 "would skip; wait for them, or replay from an earlier time"

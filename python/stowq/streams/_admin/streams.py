@@ -86,10 +86,10 @@ async def clean_up_stream(stream: TheStream) -> Cleanup:
 
 
 def _clean_up(stream: Stream) -> Cleanup:
-    queue, end = stream.queue, stream.queue._locate("latest")
-    messages, size = queue._count(0, end), read_counts(stream).disk_bytes
+    queue, end = stream.queue, stream.queue._inner.locate("latest")
+    messages, size = queue._inner.count(0, end), read_counts(stream).disk_bytes
     stream.apply_retention()
     return Cleanup(
-        messages_deleted=messages - queue._count(0, end),
+        messages_deleted=messages - queue._inner.count(0, end),
         bytes_freed=max(0, size - read_counts(stream).disk_bytes),
     )

@@ -13,9 +13,9 @@ from pathlib import Path
 from shutil import disk_usage
 from typing import Any, TypeVar
 
-from stowq._disk import disk_errors, share
 from stowq._errors import Corrupt, DiskFull, Error, StorageError
-from stowq.tasks._directory.files import make_if_missing, open_shared
+from stowq._os.files import disk_errors, make_if_missing, share
+from stowq.tasks._directory.files import open_shared
 from stowq.tasks._directory.forks import ForkSafe
 from stowq.tasks._directory.reserves import NEARLY_FULL, Reserves
 

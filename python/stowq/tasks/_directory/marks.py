@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
-from stowq._seam.tasks import NOWHERE
+from stowq._backend.tasks import NOWHERE
 from stowq.tasks._directory.database import Database
 from stowq.tasks._directory.reserves import Reserves
 

@@ -18,9 +18,9 @@ from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
-from stowq._disk import RESERVE, Reserve, disk_errors, make_subfolder, sync_path
 from stowq._errors import DiskFull
-from stowq.tasks._directory.files import is_on_btrfs, locked
+from stowq._os.files import RESERVE, Reserve, disk_errors, is_on_btrfs, make_subfolder, sync_path
+from stowq.tasks._directory.files import locked
 
 T = TypeVar("T")
 

@@ -9,8 +9,8 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
+from stowq._backend.tasks import Result
 from stowq._errors import DiskFull
-from stowq._seam.tasks import Result
 from stowq.tasks._directory.database import Database
 from stowq.tasks._directory.reserves import Reserves
 from stowq.tasks._directory.watchers import Watchers

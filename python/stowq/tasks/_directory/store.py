@@ -14,21 +14,27 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from stowq._disk import check_file_system, make_folders, make_subfolder, other_kind, share
+from stowq._backend.tasks import NOWHERE
 from stowq._errors import Corrupt, NotFound, StorageError, Unsupported
-from stowq._options import Durability
-from stowq._queue import Queue
-from stowq._reader import Reader
-from stowq._seam.tasks import NOWHERE
+from stowq._os.files import (
+    check_file_system,
+    make_folders,
+    make_if_missing,
+    make_subfolder,
+    other_kind,
+    share,
+)
+from stowq._queue.options import Durability
+from stowq._queue.queue import Queue
+from stowq._queue.reader import Reader
 from stowq.tasks._directory.database import files_of
-from stowq.tasks._directory.files import make_if_missing
 from stowq.tasks._directory.limits import Limits
 from stowq.tasks._directory.marks import Marks
 from stowq.tasks._directory.reserves import Reserves
 from stowq.tasks._directory.results import Results
 
 if TYPE_CHECKING:
-    from stowq._seam import queue as seam
+    from stowq._backend import queue as seam
 
 T = TypeVar("T")
 
@@ -85,7 +91,7 @@ class DirectoryStore:
     def make_room(self, queue: str, jobs: int, *, most: int | None) -> None:
         if self._lasts:
             stored = self.queue(queue)
-            jobs += stored._count(0, stored._locate("latest"))
+            jobs += stored._inner.count(0, stored._inner.locate("latest"))
             self._reserves.require(queue, jobs if most is None else min(jobs, most))
 
     def fit_room(self, jobs: Mapping[str, int]) -> None:
@@ -125,7 +131,7 @@ class DirectoryStore:
 
     def _is_gone(self, queue: str, position: int) -> bool:
         with suppress(NotFound):
-            progress = self.queue(queue, create=False)._progress(position)
+            progress = self.queue(queue, create=False)._inner.progress(position)
             if progress is not None and progress.state != "settled":
                 return False
         return self.results.get(queue, position) is None
@@ -195,7 +201,7 @@ class _Custody:
         self._store = store
 
     def holder(self, queue: str) -> int:
-        return self._store.queue(queue)._seat
+        return self._store.queue(queue)._inner.seat
 
     def take_over(
         self, reader: seam.Reader[Any], holder: int, position: int
@@ -203,7 +209,7 @@ class _Custody:
         return cast("Reader[Any]", reader)._adopt(holder, position)
 
     def forgive(self, queue: str, holder: int) -> None:
-        self._store.queue(queue)._forgive(holder)
+        self._store.queue(queue)._inner.forgive(holder)
 
     def leave(
         self, readers: Sequence[seam.Reader[Any]], fail_overdue: Callable[[], object]

@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from zlib import crc32
 
-from stowq._disk import make_subfolder, share
+from stowq._os.files import make_subfolder, share
 from stowq.tasks._directory.forks import ForkSafe
 
 # A process that no longer waits removes its FIFO after this long, and costs workers nothing.

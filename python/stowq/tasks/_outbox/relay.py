@@ -10,9 +10,9 @@ from typing import Any
 
 import msgspec
 
+from stowq._backend.tasks import NOWHERE
 from stowq._errors import TooLarge
 from stowq._native import Item
-from stowq._seam.tasks import NOWHERE
 from stowq.tasks._outbox import table
 from stowq.tasks._outbox.drivers import Driver, driver_for
 from stowq.tasks._status import OUTBOX_MARK

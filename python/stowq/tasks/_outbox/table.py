@@ -102,7 +102,9 @@ def _inserts(
     now, store = storage.now(), _ids.fingerprint(storage.store.secret)
     rows = {_ids.new_name(now): _row(item, now) for item in items}
     # What the queue would refuse must be refused now, while the caller can still roll back.
-    storage.queue(queue)._prepare_raw(("msgpack", _as_bytes(r.item(n))) for n, r in rows.items())
+    storage.queue(queue)._inner.prepare_raw(
+        ("msgpack", _as_bytes(r.item(n))) for n, r in rows.items()
+    )
     values = [(store, queue, name, msgspec.msgpack.encode(row)) for name, row in rows.items()]
     statements = [create(driver)]
     for start in range(0, len(values), PAGE):

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec import Raw
 
-from stowq._contexts import private_copy
+from stowq._backend.tasks import Result
+from stowq._queue.contexts import private_copy
 from stowq._reports import exc_info
-from stowq._seam.tasks import Result
 from stowq.tasks import _ids, _outcome
 from stowq.tasks._context import RunningJob, running
 from stowq.tasks._errors import GiveUp, JobTimeout, RetryLater
@@ -143,7 +143,9 @@ class Attempts:
         return None
 
     def _add_failures(self, job: RunningJob, outcome: _outcome.Outcome) -> None:
-        failures = real_failures(self._storage.queue(job.queue)._progress(job._message.position))
+        failures = real_failures(
+            self._storage.queue(job.queue)._inner.progress(job._message.position)
+        )
         # With endless retries the history could outgrow any limit on a result.
         room = self._max_bytes // 4
         outcome.failures = []

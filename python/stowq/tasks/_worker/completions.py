@@ -8,8 +8,8 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from functools import partial
 
+from stowq._backend.tasks import Result
 from stowq._errors import Error
-from stowq._seam.tasks import Result
 from stowq.tasks._context import RunningJob
 from stowq.tasks._storage import Storage
 from stowq.tasks._worker.log import insist, log, log_success

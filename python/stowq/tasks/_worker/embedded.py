@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Self
 
 from stowq._errors import DiskFull
-from stowq._sleeps import LONGEST_SLEEP
+from stowq._os.waiting import LONGEST_SLEEP
 from stowq.tasks._errors import WorkerFailed
 from stowq.tasks._outbox.relay import Relay
 from stowq.tasks._worker.chores import Chores

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from stowq._errors import Corrupt, DiskFull
 from stowq._native import Retry
-from stowq._suspects import SUSPECT_DEATHS, Suspects, deaths
+from stowq._queue.poison import SUSPECT_DEATHS, Suspects, deaths
 from stowq.tasks._context import RunningJob
 from stowq.tasks._errors import WorkerDied
 from stowq.tasks._status import NO_ATTEMPTS_LEFT, has_succeeded, real_failures
@@ -21,8 +21,8 @@ from stowq.tasks._worker.line import Line
 from stowq.tasks._worker.log import insist, log, log_failure, one_line
 
 if TYPE_CHECKING:
+    from stowq._backend.queue import Message, Queue, Reader
     from stowq._reports import Failure
-    from stowq._seam.queue import Message, Queue, Reader
     from stowq.tasks._app import Tasks
 
 T = TypeVar("T")
@@ -177,7 +177,7 @@ class Intake:
         return job
 
     def _failures(self, job: RunningJob) -> list[Failure]:
-        return real_failures(self._storage.queue(job.queue)._progress(job._message.position))
+        return real_failures(self._storage.queue(job.queue)._inner.progress(job._message.position))
 
     def _is_copy(self, queue: str, name: str, message: Message[Any]) -> bool:
         marks = self._storage.store.marks
@@ -230,7 +230,7 @@ class Intake:
         self, line: Line, queue: str, message: Message[Any], wait: float, gap: float
     ) -> float:
         def is_gone(position: int) -> bool:
-            progress = self._storage.queue(queue)._progress(position)
+            progress = self._storage.queue(queue)._inner.progress(position)
             return progress is None or progress.state == "settled"
 
         # To keep up with its limit, a line may take half of the time instead of a quarter.

@@ -14,8 +14,8 @@ from contextvars import copy_context
 from functools import partial
 from typing import Any
 
-from stowq._contexts import clean_context, private_copy
 from stowq._errors import Closed, Error, Poisoned
+from stowq._queue.contexts import clean_context, private_copy
 from stowq.tasks._context import RunningJob
 from stowq.tasks._cron import Schedule
 from stowq.tasks._worker.attempts import Attempts

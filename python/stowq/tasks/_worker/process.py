@@ -16,8 +16,8 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
+from stowq._backend.tasks import PRUNE_SECONDS
 from stowq._errors import DiskFull, Error
-from stowq._seam.tasks import PRUNE_SECONDS
 from stowq.tasks._context import RunningJob
 from stowq.tasks._errors import WorkerFailed
 from stowq.tasks._outbox.relay import Relay

@@ -20,7 +20,11 @@ pub struct Ticket(u32);
 
 impl<'a> Bell<'a> {
     pub(super) fn new(control: &'a Control, index: usize) -> Self {
-        Self { word: control.memory.half_word(index), sys: control.sys() }
+        Self::on(control.memory.half_word(index), control.sys())
+    }
+
+    pub(super) fn on(word: &'a AtomicU32, sys: &'a dyn Sys) -> Self {
+        Self { word, sys }
     }
 
     pub fn ticket(self) -> Ticket {

@@ -91,6 +91,7 @@ impl<'a> Lock<'a> {
         let sys = self.control.sys();
         let mut ticket = None;
         let mut moved_at = None;
+        let mut has_logged = false;
         loop {
             if needless() {
                 return Ok(None);
@@ -114,13 +115,15 @@ impl<'a> Lock<'a> {
             }
             let holder = Seat(self.word.load(SeqCst));
             let still_for = sys.monotonic() - *moved_at.get_or_insert_with(|| sys.monotonic());
-            if holder.0 != 0 && wait.is_over() {
-                if wait.is_strict() {
+            if holder.0 == 0 {
+                continue;
+            }
+            if wait.is_strict() {
+                if wait.is_over() {
                     return Err(Error::Busy(holder.pid()));
                 }
-                if still_for >= Wait::STALL && holder != self.control.seat {
-                    return Err(wait.stalled(holder.pid()));
-                }
+            } else if still_for >= Wait::STALL && holder != self.control.seat {
+                wait.report_stall(holder.pid(), &mut has_logged)?;
             }
         }
     }

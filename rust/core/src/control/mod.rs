@@ -6,7 +6,9 @@
 
 mod bell;
 mod lock;
+mod named_lock;
 mod seat;
+mod shared_event;
 mod slot;
 mod wait;
 
@@ -14,8 +16,10 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
 
 pub(crate) use bell::{Bell, Ticket};
 pub(crate) use lock::{Held, Lock};
+pub use named_lock::NamedLock;
 pub use seat::Seat;
 pub(crate) use seat::{Door, Entry};
+pub use shared_event::SharedEvent;
 pub(crate) use slot::{Slot, Tail};
 pub use wait::Patience;
 pub(crate) use wait::Wait;
@@ -28,8 +32,9 @@ pub(crate) const LOCK: &str = "lock";
 /// One for each journal: the items, the dedup ids and the groups.
 pub(crate) const MAX_SLOTS: u32 = 4095;
 
-/// Written last by a cold open. It changes with the layout, which no two processes may differ on.
-const MAGIC: &[u8; 8] = b"stowqc01";
+/// Written last by a cold open. Its version rises with any change to how processes coordinate,
+/// here or in a layer above, so that two releases never share a queue.
+const MAGIC: &[u8; 8] = b"stowqc02";
 const ANY_LAYOUT: &[u8] = b"stowqc";
 const SLOT_WORDS: usize = 32;
 const PAGE: u64 = 4096;

@@ -1,7 +1,8 @@
 //! Who has the queue open. The kernel keeps the answer, and corrects it at a death.
 //!
 //! Every open process holds a shared `flock` on the directory, and one byte of the file `lock`:
-//! its seat. Byte 0 is the door, which lets one process at a time open or close.
+//! its seat. Byte 0 is the door, which lets one process at a time open or close; its holder also
+//! locks the byte at its PID, so that a waiter can name it.
 
 use std::ops::Range;
 
@@ -15,6 +16,7 @@ const DOOR: u64 = 0;
 /// Linux's PIDs fit. The PID is only for messages; the number above it makes the seat unique.
 const PID_BITS: u32 = 22;
 const SOLE_USE_AFTER: Micros = 300 * MILLISECOND;
+const PIDS: Range<u64> = 1..1 << PID_BITS;
 const SEATS: Range<u64> = 1 << PID_BITS..1 << 62;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -81,14 +83,25 @@ pub struct Door<'a>(&'a Dir);
 impl<'a> Door<'a> {
     pub fn acquire(dir: &'a Dir, wait: &Wait<'_>) -> Result<Self> {
         let mut pause = MILLISECOND / 4;
+        let (started, mut has_logged) = (dir.sys.monotonic(), false);
         while !dir.checked("lock", dir.sys.lock_byte(DOOR, true))? {
             if wait.is_strict() && wait.is_over() {
                 return Err(Error::Busy(0));
             }
+            if !wait.is_strict() && dir.sys.monotonic() - started >= Wait::STALL {
+                let holder = dir.checked("probe the seats of", dir.sys.locked_byte(PIDS))?;
+                wait.report_stall(holder.unwrap_or(0) as u32, &mut has_logged)?;
+            }
             wait.pause(pause)?;
             pause = (pause * 2).min(10 * MILLISECOND);
         }
-        Ok(Self(dir))
+        let door = Self(dir);
+        dir.checked("lock", dir.sys.lock_byte(door.name_byte(), true))?;
+        Ok(door)
+    }
+
+    fn name_byte(&self) -> u64 {
+        u64::from(self.0.sys.pid()).clamp(PIDS.start, PIDS.end - 2)
     }
 
     fn lock_dir(&self, lock: DirLock) -> Result<bool> {
@@ -144,6 +157,7 @@ impl<'a> Door<'a> {
 
 impl Drop for Door<'_> {
     fn drop(&mut self) {
+        let _ = self.0.sys.lock_byte(self.name_byte(), false);
         let _ = self.0.sys.lock_byte(DOOR, false);
     }
 }

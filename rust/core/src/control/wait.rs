@@ -19,14 +19,16 @@ pub struct Patience<'a> {
     pub timeout: Option<Duration>,
     /// Asked after a signal and now and then, with no lock held. False ends the wait.
     pub proceed: &'a dyn Fn() -> bool,
+    /// Asked while a lock is stalled. True says that a timeout of the caller's own has passed.
+    pub is_overdue: &'a dyn Fn() -> bool,
 }
 
 impl Patience<'static> {
-    pub const FOR_EVER: Self = Self { timeout: None, proceed: &|| true };
+    pub const FOR_EVER: Self = Self { timeout: None, proceed: &|| true, is_overdue: &|| false };
     pub const NONE: Self = Self::up_to(Duration::ZERO);
 
     pub const fn up_to(timeout: Duration) -> Self {
-        Self { timeout: Some(timeout), proceed: &|| true }
+        Self { timeout: Some(timeout), ..Self::FOR_EVER }
     }
 }
 
@@ -37,6 +39,7 @@ pub struct Wait<'a> {
     /// Whether the deadline also binds the short waits for a lock, which then end in `Busy`.
     strict: bool,
     proceed: &'a dyn Fn() -> bool,
+    is_overdue: &'a dyn Fn() -> bool,
     closed: [Option<&'a AtomicBool>; 2],
     asked_at: Cell<Option<Micros>>,
 }
@@ -53,8 +56,16 @@ impl<'a> Wait<'a> {
             let micros = timeout.as_nanos().div_ceil(1000).try_into().unwrap_or(Micros::MAX);
             sys.monotonic().saturating_add(micros)
         });
-        let proceed = patience.proceed;
-        Self { sys, deadline, strict: false, proceed, closed: [None; 2], asked_at: None.into() }
+        let Patience { proceed, is_overdue, .. } = patience;
+        Self {
+            sys,
+            deadline,
+            strict: false,
+            proceed,
+            is_overdue,
+            closed: [None; 2],
+            asked_at: None.into(),
+        }
     }
 
     /// For a caller that holds a lock or an event loop: short, and runs no foreign code.
@@ -159,11 +170,22 @@ impl<'a> Wait<'a> {
         }
     }
 
-    pub fn stalled(&self, pid: u32) -> Error {
-        Error::Stalled(format!(
-            "timed out: process {pid} holds a lock of the queue {} and is not letting go. If it \
-             is stopped, continue it or kill it",
-            self.sys.path().display()
-        ))
+    /// For a wait on a lock that `pid` has held for `STALL` or more: logs that, unless the wait
+    /// `has_logged`, and fails if the caller's time is up.
+    pub fn report_stall(&self, pid: u32, has_logged: &mut bool) -> Result<()> {
+        let text = || {
+            format!(
+                "process {pid} holds a lock of the queue {} and is not letting go. If it is \
+                 stopped, continue it or kill it",
+                self.sys.path().display()
+            )
+        };
+        if !std::mem::replace(has_logged, true) {
+            notices::post(text());
+        }
+        match self.is_over() || (self.is_overdue)() {
+            true => Err(Error::Stalled(format!("timed out: {}", text()))),
+            false => Ok(()),
+        }
     }
 }

@@ -101,7 +101,7 @@ impl Store {
 
     /// Waits as long as the locks move, and gives up on a process that is stopped.
     pub fn unless_stalled<'a>(&'a self, patience: Patience<'a>) -> Wait<'a> {
-        Wait::new(self.control.sys(), Patience { proceed: patience.proceed, ..Patience::NONE })
+        Wait::new(self.control.sys(), Patience { timeout: Patience::NONE.timeout, ..patience })
     }
 
     /// Repeats `attempt` for as long as it gives up on a busy process, and `wait` allows.
@@ -110,13 +110,13 @@ impl Store {
         wait: &Wait<'_>,
         mut attempt: impl FnMut() -> Result<T>,
     ) -> Result<T> {
-        let mut busy_since = None;
+        let (mut busy_since, mut has_logged) = (None, false);
         loop {
             match attempt() {
                 Err(Error::Busy(pid)) if !wait.is_strict() => {
                     let now = self.control.sys().monotonic();
-                    if wait.is_over() && now - *busy_since.get_or_insert(now) >= Wait::STALL {
-                        return Err(wait.stalled(pid));
+                    if now - *busy_since.get_or_insert(now) >= Wait::STALL {
+                        wait.report_stall(pid, &mut has_logged)?;
                     }
                     wait.pause(MILLISECOND)?;
                 }

@@ -45,7 +45,8 @@ extern "C" fn in_child() {
     }
 }
 
-fn generation() -> u64 {
+/// How many forks lie between the process that first used stowq and this one.
+pub fn fork_count() -> u64 {
     static HANDLERS: Once = Once::new();
     HANDLERS.call_once(|| {
         // SAFETY: the handlers are plain functions that live as long as the process.
@@ -67,13 +68,18 @@ impl Descriptor {
     pub fn all<const N: usize>(
         open: impl FnOnce() -> io::Result<[OwnedFd; N]>,
     ) -> io::Result<[Self; N]> {
-        let generation = generation();
+        let generation = fork_count();
         let mut descriptors = unpoisoned(&DESCRIPTORS);
         Ok(open()?.map(|owned| {
             let raw = owned.into_raw_fd();
             descriptors.insert(raw);
             Self { raw, generation }
         }))
+    }
+
+    /// Whether it is a parent's, which the fork has closed.
+    pub fn is_inherited(&self) -> bool {
+        self.generation != GENERATION.load(Relaxed)
     }
 
     pub fn new(open: impl FnOnce() -> rustix::io::Result<OwnedFd>) -> io::Result<Self> {
@@ -92,7 +98,7 @@ impl AsFd for Descriptor {
 
 impl Drop for Descriptor {
     fn drop(&mut self) {
-        if self.generation == GENERATION.load(Relaxed) {
+        if !self.is_inherited() {
             let mut descriptors = unpoisoned(&DESCRIPTORS);
             descriptors.remove(&self.raw);
             // SAFETY: it is open, and this is its only owner.
@@ -125,7 +131,7 @@ impl<T: Send + Sync> PerProcess<T> {
         if let Some(value) = self.get() {
             return Ok(value);
         }
-        let made = Box::into_raw(Box::new((generation(), make()?)));
+        let made = Box::into_raw(Box::new((fork_count(), make()?)));
         if self.current.compare_exchange(inherited, made, AcqRel, Acquire).is_err() {
             // SAFETY: it was never published.
             drop(unsafe { Box::from_raw(made) });

@@ -3,6 +3,7 @@
 mod bus_error;
 mod dir;
 mod fork;
+mod lock_file;
 mod memory;
 mod pipe;
 mod platform;
@@ -16,7 +17,8 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{LockResult, Mutex, MutexGuard, PoisonError, TryLockError};
 
 pub(crate) use dir::{Dir, DirFile};
-pub use fork::PerProcess;
+pub use fork::{PerProcess, fork_count};
+pub(crate) use lock_file::LockFile;
 pub use memory::Memory;
 pub(crate) use pipe::Pipe;
 pub use real::{Real, random, wall_clock};

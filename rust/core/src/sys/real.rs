@@ -138,7 +138,7 @@ impl Real {
 }
 
 /// A lock of the open file, not of the process: no stray `close` drops it, and no PID is in it.
-fn range_lock(
+pub(super) fn range_lock(
     file: BorrowedFd<'_>,
     command: i32,
     kind: i32,
@@ -158,9 +158,9 @@ fn range_lock(
 }
 
 #[allow(clippy::unnecessary_cast)] // They are shorts on macOS.
-const LOCKED: i32 = libc::F_WRLCK as i32;
+pub(super) const LOCKED: i32 = libc::F_WRLCK as i32;
 #[allow(clippy::unnecessary_cast)]
-const UNLOCKED: i32 = libc::F_UNLCK as i32;
+pub(super) const UNLOCKED: i32 = libc::F_UNLCK as i32;
 
 impl Sys for Real {
     fn path(&self) -> &Path {

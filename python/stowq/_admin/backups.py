@@ -1,0 +1,153 @@
+"""Copying any kind of directory while it is in use.
+
+The copy is not of one moment, so the order keeps it whole. Settings and cron marks go before the
+queues: whatever they speak of was stored earlier. Results go after: a job's result is stored
+before its ack. So in the copy a job may run again, but none is lost and none lacks its result.
+
+Streams and relays can be deleted, so their settings are read before and after, and the copy has
+those that were there throughout.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sqlite3
+from contextlib import closing, suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+import stowq
+from stowq import _native
+from stowq._admin import databases
+from stowq._admin.kinds import (
+    MARKERS,
+    Kind,
+    copy_file,
+    local_root,
+    loose_files,
+    make_like,
+    on_any_file_system,
+    queue_directories,
+    second_copy,
+)
+from stowq._admin.progress import Advance, in_turn
+from stowq._admin.settings import Listing
+from stowq._errors import Error
+from stowq._os.files import (
+    RESERVE,
+    check_file_system,
+    disk_errors,
+    make_subfolder,
+    replace_durably,
+    sync_path,
+)
+from stowq.streams import _catalog
+
+_RESULTS = "results.sqlite3"
+_UNFINISHED = "unfinished-backup"
+
+
+def backup(location: str, destination: Path, advance: Advance) -> tuple[int, int]:
+    """Returns how many files and bytes the copy has. A failure leaves none of it behind."""
+    root, kind = local_root(location, "backup")
+    check_file_system(root)
+    Listing(root, kind)  # refuses settings that are damaged, or of a newer format
+    destination = destination.resolve()
+    if destination.is_relative_to(root):
+        raise ValueError(f"{destination} is inside the directory that is to be copied")
+    existed = destination.exists()
+    # A file system of its own is never quite empty.
+    if existed and set(os.listdir(destination)) - {"lost+found"}:
+        raise ValueError(f"{destination} is not empty: name a new directory for the copy")
+    # Staged one level down, so that a copy that was cut short cannot be taken for a whole one.
+    stage = destination / _UNFINISHED
+    try:
+        with disk_errors(destination), on_any_file_system():
+            make_like(destination, root)
+            make_subfolder(stage, durable=False)
+            _copy(root, kind, stage, advance)
+        sizes = _synced_sizes(stage)
+    except BaseException:
+        shutil.rmtree(stage, ignore_errors=True)
+        if not existed:
+            with suppress(OSError):
+                destination.rmdir()
+        raise
+    for entry in sorted(stage.iterdir(), key=lambda each: each.name == MARKERS[kind]):
+        entry.rename(destination / entry.name)
+    stage.rmdir()
+    sync_path(destination)
+    sync_path(destination.parent)
+    return len(sizes), sum(sizes)
+
+
+def _copy(root: Path, kind: Kind, stage: Path, advance: Advance) -> None:
+    def place(path: Path) -> Path:
+        target = stage / path.relative_to(root)
+        make_subfolder(target.parent, durable=False)
+        return target
+
+    marker = MARKERS[kind]
+    streams = _catalog.read(root) if kind == "streams" else None
+    for path in loose_files(root, kind):
+        if path.suffix == databases.SUFFIX:
+            if path != root / _RESULTS:
+                databases.copy(path, place(path))
+        elif not path.name.endswith(databases.SIDE_FILES) and path != second_copy(root / marker):
+            with suppress(FileNotFoundError):  # the draft of a file that has since been replaced
+                copy_file(path, place(path))
+    listing = Listing(root, kind)
+    for queue, within in in_turn(listing.present, advance):
+        make_subfolder(copy := stage / queue.relative_to(root), durable=False)
+        try:
+            _native.backup(str(queue), str(copy), within)
+        except (Error, OSError):
+            if queue not in listing.deleted_since():
+                raise
+            shutil.rmtree(copy)
+    if streams is not None:
+        _keep_lasting_streams(stage, streams, _catalog.read(root))
+    if kind in ("bus", "streams"):
+        copy_file(stage / marker, second_copy(stage / marker))
+    if kind == "tasks" and (root / _RESULTS).exists():
+        databases.copy(root / _RESULTS, place(root / _RESULTS))
+        _drop_later_results(stage)
+
+
+def _keep_lasting_streams(stage: Path, before: _catalog.Contents, after: _catalog.Contents) -> None:
+    lasting = {}
+    for name, stream in after.streams.items():
+        if name in before.streams and before.streams[name].uid == stream.uid:
+            relays = {n: r for n, r in stream.relays.items() if n in before.streams[name].relays}
+            lasting[name] = replace(stream, relays=relays)
+    for name in {*before.streams, *after.streams, *after.deleted} - lasting.keys():
+        with suppress(FileNotFoundError):
+            shutil.rmtree(stage / "streams" / name)
+    settings = _catalog.encoded(replace(after, streams=lasting, deleted={}))
+    replace_durably(stage / MARKERS["streams"], settings, draft=stage / "draft")
+
+
+def _drop_later_results(stage: Path) -> None:
+    """The copy will give later positions to jobs of its own, which must not find these results."""
+    with closing(sqlite3.connect(stage / _RESULTS)) as results, results:
+        if not results.execute("SELECT 1 FROM sqlite_schema WHERE name = 'results'").fetchone():
+            return
+        ends = {}
+        for path in queue_directories(stage, "tasks"):
+            with stowq.Queue(path, create=False) as queue:
+                ends[path.name] = queue._inner.locate("latest")
+            (path / RESERVE).unlink(missing_ok=True)
+        for (name,) in results.execute("SELECT DISTINCT queue FROM results").fetchall():
+            results.execute(
+                "DELETE FROM results WHERE queue = ? AND position >= ?", (name, ends.get(name, 0))
+            )
+
+
+def _synced_sizes(stage: Path) -> list[int]:
+    paths = list(stage.rglob("*"))
+    files = [path for path in paths if path.is_file()]
+    for path in (*files, *filter(Path.is_dir, paths)):
+        sync_path(path)
+    return [path.stat().st_size for path in files]

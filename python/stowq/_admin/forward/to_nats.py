@@ -1,0 +1,118 @@
+"""Forwarding to NATS: a queue to a queue, and a topic to a topic, partition by partition."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from stowq import nats
+from stowq._admin.forward.sink import Copy, Waiting
+from stowq._admin.store import Store
+from stowq._errors import DiskFull, Full, NotFound, TooLarge
+from stowq.bus import Bus
+from stowq.nats import _wire
+from stowq.nats._address import url_below
+from stowq.nats._outgoing import Outgoing, outgoing
+from stowq.nats._remote import kind
+from stowq.nats._stream import microseconds
+
+# How long one try lasts, and so how soon an outage is reported and a signal is heeded.
+_TRY = 2
+
+
+class NatsSink:
+    """A bus's topics become topics, unless the URL names a queue."""
+
+    def __init__(self, url: str, store: Store) -> None:
+        self._url = url
+        self._store = store
+        self._as_topics = None if store.kind == "bus" else False
+        self._queues: dict[str, nats.Queue[Any]] = {}
+
+    def connect(self, sources: Sequence[str]) -> None:
+        with _waiting_out_outages():
+            if self._as_topics is None:
+                self._as_topics = kind(self._url) != "queue"
+            for source in sources:
+                self.queue(source)
+
+    def send(self, source: str, copies: Sequence[Copy]) -> _Sending:
+        return _Sending(self, source, copies)
+
+    def close(self) -> None:
+        while self._queues:
+            self._queues.popitem()[1].close()
+
+    def queue(self, source: str) -> nats.Queue[Any]:
+        """Where `source` goes, which is made if it is missing."""
+        name = source if self._as_topics else ""
+        if name not in self._queues:
+            self._queues[name] = self._partition(source) if name else nats.Queue(self._url)
+        return self._queues[name]
+
+    def _partition(self, source: str) -> nats.Queue[Any]:
+        topic = source.partition("/")[0]
+        if not any(name.partition("/")[0] == topic for name in self._queues):
+            with Bus(self._url) as there:
+                there.topic(topic, **self._layout(topic))
+        return nats.Queue(url_below(self._url, f"topics/{source}"), create=False)
+
+    def _layout(self, topic: str) -> dict[str, Any]:
+        """The partitions and the partitioner of the local topic, so that keys stay put."""
+        with Bus(self._store.location, create=False) as here:
+            options = here.topic(topic).options
+        partitioner = _unused if options.partitioner == "custom" else options.partitioner
+        return {"partitions": options.partitions, "partitioner": partitioner}
+
+
+class _Sending:
+    def __init__(self, sink: NatsSink, source: str, copies: Sequence[Copy]) -> None:
+        self._sink = sink
+        self._source = source
+        self._messages = list(map(_outgoing, copies))
+        self._refused: dict[int, str] = {}
+
+    def finish(self) -> dict[int, str]:
+        with _waiting_out_outages():
+            try:
+                self._store(self._sink.queue(self._source))
+            except NotFound as error:
+                # The broker has come back empty, and what it had confirmed of these is gone too.
+                self._sink.close()
+                for message in self._messages:
+                    message.position = 0
+                raise Waiting(f"{error}, so it is made again") from error
+        return self._refused
+
+    def _store(self, queue: nats.Queue[Any]) -> None:
+        session, unsent = queue._live()[1], []
+        if not session.site.link.connected:
+            raise nats.Unreachable(f"lost the connection to {session.site.link.servers}")
+        for index, message in enumerate(self._messages):
+            if message.position or index in self._refused:
+                continue
+            try:
+                session.writer.check_size(message)
+                unsent.append(message)
+            except TooLarge as error:
+                self._refused[index] = str(error)
+        queue._inner.store(unsent, _TRY)
+
+
+def _outgoing(copy: Copy) -> Outgoing:
+    message = outgoing(copy.codec, copy.body, copy.key, copy.headers, None, copy.id)
+    message.headers[_wire.TIME] = str(microseconds(copy.time))
+    return message
+
+
+@contextmanager
+def _waiting_out_outages() -> Iterator[None]:
+    try:
+        yield
+    except (nats.Unreachable, nats.ServerError, DiskFull, Full) as error:
+        raise Waiting(str(error)) from error
+
+
+def _unused(*_: object) -> int:
+    raise AssertionError("a forwarded event keeps its partition")

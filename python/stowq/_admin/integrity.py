@@ -1,0 +1,236 @@
+"""Finding and repairing damage in any kind of directory."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from stowq import _native
+from stowq._admin import databases
+from stowq._admin.kinds import (
+    ASIDE,
+    MARKERS,
+    Kind,
+    copy_file,
+    local_root,
+    loose_files,
+    make_like,
+    on_any_file_system,
+    queue_directories,
+    second_copy,
+)
+from stowq._admin.progress import Advance, in_turn
+from stowq._admin.settings import Listing
+from stowq._admin.store import short_name
+from stowq._errors import Corrupt, DiskFull, Error
+from stowq._os.files import check_file_system, make_subfolder, replace_durably
+from stowq._queue.queue import Queue
+
+_MISSING = "the whole queue is missing"
+
+
+@dataclass(frozen=True)
+class Damage:
+    """`file` is relative to the directory. The positions run from `first` to just before `end`."""
+
+    file: str
+    reason: str
+    queue: str | None = None
+    offset: int | None = None
+    first: int | None = None
+    end: int | None = None
+
+
+@dataclass(frozen=True)
+class Loss:
+    """Positions whose messages are gone, from `first` to just before `end`."""
+
+    queue: str
+    first: int
+    end: int
+
+
+@dataclass
+class Verdict:
+    kind: Kind
+    files: int = 0
+    bytes: int = 0
+    messages: int = 0
+    damage: list[Damage] = field(default_factory=list)
+
+
+@dataclass
+class Repair:
+    """`kept_aside` names files in `aside`. `remaining` is the damage that only a backup mends."""
+
+    damage: list[Damage] = field(default_factory=list)
+    lost: list[Loss] = field(default_factory=list)
+    remaining: list[Damage] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    messages: int = 0
+    aside: Path | None = None
+    kept_aside: list[str] = field(default_factory=list)
+
+
+@on_any_file_system()
+def verify(location: str, advance: Advance) -> Verdict:
+    """Read everything, and change nothing. It takes no lock, so a backup is read where it is."""
+    root, kind = local_root(location, "verify")
+    survey = _Survey(root, kind)
+    verdict, findings = Verdict(kind), {}
+    for queue, within in in_turn(survey.queues, advance):
+        try:
+            findings[queue] = _native.verify(str(queue), within)
+        except (Error, OSError):
+            if queue not in survey.deleted_since():
+                raise
+    deleted = survey.deleted_since()
+    verdict.damage = [each for each in survey.mismatches if root / each.file not in deleted]
+    for queue, found in findings.items():
+        if queue not in deleted:
+            verdict.files += found["files"]
+            verdict.bytes += found["bytes"]
+            verdict.messages += found["messages"]
+            verdict.damage += _located(root, queue, found)
+    for path in loose_files(root, kind):
+        if path.suffix in (databases.SUFFIX, ".json"):
+            verdict.files += 1
+            verdict.bytes += path.stat().st_size
+    verdict.damage += _damaged_databases(root, kind)
+    return verdict
+
+
+def repair(location: str, aside: Path | None, done: Repair, advance: Advance) -> None:
+    """Repair what can be. `done` is filled on the way, so it is true even if this raises."""
+    root, kind = local_root(location, "repair")
+    aside = (aside or root / ASIDE / f"{datetime.now(UTC):%Y%m%dT%H%M%S.%fZ}").resolve()
+    if aside.exists() and any(aside.iterdir()):
+        raise ValueError(f"{aside} is not empty: name a new directory for the damaged originals")
+    check_file_system(root)
+    survey = _Survey(root, kind)
+    with on_any_file_system(), _made_for_now(aside, root, survey.queues):
+        if survey.unreadable and _restore_settings(root / MARKERS[kind], aside, done):
+            done.damage += survey.mismatches
+            survey = _Survey(root, kind)
+        _repair(root, kind, survey, aside, done, advance)
+
+
+def _restore_settings(settings: Path, aside: Path, done: Repair) -> bool:
+    """Put their second copy in their place. False if that is no better."""
+    try:
+        json.loads(text := second_copy(settings).read_bytes())
+    except (FileNotFoundError, ValueError):
+        return False
+    if settings.exists():
+        if settings.read_bytes() == text:
+            return False
+        if not aside.exists():
+            make_subfolder(aside)
+        copy_file(settings, aside / settings.name)
+        done.aside = aside
+        done.kept_aside.append(settings.name)
+    replace_durably(settings, text, draft=settings.with_name(f"{settings.name}.new"))
+    done.notes.append(f"{settings.name}: restored from its second copy.")
+    return True
+
+
+@contextmanager
+def _made_for_now(aside: Path, root: Path, queues: Sequence[Path]) -> Iterator[None]:
+    """`aside` with a folder for each of `queues`, for the users of `root`. Those left empty go."""
+    missing = [folder for folder in (aside, *aside.parents) if not folder.exists()]
+    places = [queue.relative_to(root) for queue in queues]
+    within = {aside / each for place in places for each in (place, *place.parents)} - {aside}
+    try:
+        # A full disk must not keep a repair from finding that there is nothing to do.
+        with suppress(DiskFull):
+            if aside.is_relative_to(root):
+                make_subfolder(aside)
+            else:
+                make_like(aside, root)
+            for folder in sorted(within):
+                make_subfolder(folder, durable=False)
+        yield
+    finally:
+        for folder in (*sorted(within, reverse=True), *missing):
+            with suppress(OSError):
+                folder.rmdir()
+
+
+def _repair(
+    root: Path, kind: Kind, survey: _Survey, aside: Path, done: Repair, advance: Advance
+) -> None:
+    for queue, within in in_turn(survey.queues, advance):
+        relative = queue.relative_to(root)
+        outcome = _native.repair(str(queue), str(aside / relative), within)
+        name = _name(root, queue)
+        done.damage += _located(root, queue, outcome)
+        done.lost += [Loss(name, first, end) for first, end in outcome["lost"]]
+        done.notes += [f"{name}: {text}" if name else text for text in outcome["notes"]]
+        done.messages += outcome["messages"]
+        for file in outcome["kept_aside"]:
+            done.aside = aside
+            done.kept_aside.append((relative / file).as_posix())
+    for damage in _damaged_databases(root, kind):
+        saved = databases.salvage(root / damage.file, (aside / damage.file).parent)
+        rows = ", ".join(f"{count:,} rows of {table}" for table, count in saved.items())
+        done.damage.append(damage)
+        done.notes.append(f"{damage.file}: saved {rows or 'nothing'}; any other rows are gone.")
+        done.aside = aside
+        done.kept_aside.append(damage.file)
+    for damage in survey.mismatches:
+        done.damage.append(damage)
+        if damage.queue is None:
+            done.remaining.append(damage)
+        else:
+            make_subfolder(root / damage.file)
+            Queue(root / damage.file).close()
+            done.notes.append(f"{damage.queue}: made anew; all its messages and groups are gone.")
+
+
+def _name(root: Path, queue: Path) -> str:
+    return "" if queue == root else short_name(queue.relative_to(root).as_posix())
+
+
+def _located(root: Path, queue: Path, found: Mapping[str, Any]) -> Iterator[Damage]:
+    for each in found["damage"]:
+        file = (queue / each["file"]).relative_to(root).as_posix()
+        yield Damage(**{**each, "file": file, "queue": _name(root, queue)})
+
+
+class _Survey:
+    """A directory's queues, held against its settings, even if those cannot be read."""
+
+    def __init__(self, root: Path, kind: Kind) -> None:
+        self._listing: Listing | None = None
+        try:
+            self._listing = listing = Listing(root, kind)
+        except Corrupt as error:
+            self.queues = queue_directories(root, kind)
+            self.mismatches = [Damage(MARKERS[kind], str(error))]
+            return
+        self.queues, present = listing.present, set(listing.present)
+        self.mismatches = [
+            Damage(each.relative_to(root).as_posix(), _MISSING, _name(root, each))
+            for each in listing.promised
+            if each not in present
+        ]
+
+    @property
+    def unreadable(self) -> bool:
+        return self._listing is None
+
+    def deleted_since(self) -> set[Path]:
+        return self._listing.deleted_since() if self._listing else set()
+
+
+def _damaged_databases(root: Path, kind: Kind) -> list[Damage]:
+    return [
+        Damage(path.relative_to(root).as_posix(), reason)
+        for path in loose_files(root, kind)
+        if path.suffix == databases.SUFFIX and (reason := databases.damage(path))
+    ]

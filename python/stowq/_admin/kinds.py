@@ -1,0 +1,171 @@
+"""What a directory holds, told from its files alone. Nothing here opens a queue."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+from stowq._backend.location import remote, shown
+from stowq._backend.queue import Record
+from stowq._errors import NotFound, Unsupported
+from stowq._os.files import RESERVE, disk_errors, open_file
+
+Kind: TypeAlias = Literal["queue", "bus", "tasks", "streams"]
+
+MARKERS: dict[Kind, str] = {
+    "bus": "bus.json",
+    "tasks": "tasks.json",
+    "streams": "streams.json",
+    "queue": "manifest",
+}
+ASIDE = "damaged"
+"""The folder in which `repair` keeps the originals."""
+
+# The folder that holds a kind's queues, and how far below it they are.
+_HOMES: dict[Kind, tuple[str, int]] = {
+    "bus": ("topics", 2),
+    "tasks": ("queues", 1),
+    "streams": ("streams", 1),
+}
+_TRANSIENT = "run"
+_TRUST = "STOWQ_TRUST_FILESYSTEM"
+_SECTIONS = "items-*.sec"
+
+
+def kind_of(path: str | os.PathLike[str]) -> Kind:
+    """The kind of stowq directory at `path`. Raises `NotFound` if there is none."""
+    name = os.fspath(path)
+    try:
+        entries = os.listdir(name)
+    except FileNotFoundError:
+        raise NotFound(f"there is no directory {name!r}") from None
+    except NotADirectoryError:
+        raise NotFound(f"{name!r} is a file, not a stowq directory") from None
+    for kind, marker in MARKERS.items():
+        if marker in entries:
+            return kind
+    # A directory that has lost its marker is damaged, and no less ours.
+    for kind in MARKERS:
+        if any(map(_is_queue, queue_directories(name, kind))):
+            return kind
+    raise NotFound(f"{name!r} is not a queue, bus, tasks or streams directory")
+
+
+def enclosing(location: str) -> tuple[Path, Kind] | None:
+    """The bus, tasks or streams directory of which the queue at `location` is a part."""
+    parents = () if remote(location) else Path(location).resolve().parents
+    for kind, (home, depth) in _HOMES.items():
+        root = parents[depth] if len(parents) > depth else None
+        if root and parents[depth - 1].name == home and (root / MARKERS[kind]).exists():
+            return root, kind
+    return None
+
+
+def local_root(location: str, command: str) -> tuple[Path, Kind]:
+    """The directory and its kind, for a `command` that works on files."""
+    if remote(location):
+        raise Unsupported(f"{command} works on a directory; {shown(location)} is a server's")
+    kind = kind_of(location)
+    return Path(location).resolve(), kind
+
+
+def queue_directories(path: str | os.PathLike[str], kind: Kind) -> list[Path]:
+    """Every queue in the stowq directory `path`, sorted. For a queue, that is itself."""
+    if kind == "queue":
+        return [Path(path)]
+    home, depth = _HOMES[kind]
+    found = [Path(path, home)]
+    for _ in range(depth):
+        found = [folder for parent in found for folder in _folders(parent)]
+    return sorted(filter(_is_queue, found))
+
+
+def _folders(parent: Path) -> list[Path]:
+    # Not `glob`, which would pass over a folder that it may not read as if it were empty.
+    try:
+        return [each for each in parent.iterdir() if each.is_dir() and each.name[0] != "."]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def _is_queue(folder: Path) -> bool:
+    return (folder / MARKERS["queue"]).exists() or any(folder.glob(_SECTIONS))
+
+
+def loose_files(root: Path, kind: Kind) -> Iterator[Path]:
+    """The lasting files that belong to no queue: settings, keys and databases."""
+    if kind == "queue":
+        return
+    folders = [root]
+    while folders:
+        try:
+            entries = sorted((folder := folders.pop()).iterdir())
+        except FileNotFoundError:
+            if folder == root:
+                raise
+            continue  # deleted meanwhile
+        for path in entries:
+            if path.is_file():
+                if path.name != RESERVE:
+                    yield path
+            elif path.is_dir() and path not in (root / _TRANSIENT, root / ASIDE):
+                queue_depth = len(path.relative_to(root).parts) > _HOMES[kind][1]
+                if not queue_depth and not _is_queue(path):
+                    folders.append(path)
+
+
+def second_copy(settings: Path) -> Path:
+    """Where a bus or streams keep their settings again."""
+    return settings.with_name(f"{settings.name}.copy")
+
+
+def make_like(folder: Path, root: Path) -> None:
+    """Make `folder`, or take an empty one, for copies of `root`'s files: open to the same users."""
+    with disk_errors(folder):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(0o700, exist_ok=True)
+    wanted = root.stat()
+    # Only root can give a folder away, and some file systems have no owners.
+    for owner in (wanted.st_uid, -1):
+        with suppress(PermissionError):
+            os.chown(folder, owner, wanted.st_gid)
+            break
+    if folder.stat().st_gid == wanted.st_gid:
+        shutil.copystat(root, folder)  # With its access control list.
+    else:
+        folder.chmod(stat.S_IMODE(wanted.st_mode) & ~(stat.S_IRWXG | stat.S_ISGID))
+
+
+@contextmanager
+def on_any_file_system() -> Iterator[None]:
+    """For copies, which may well be on another machine's disk, and which nobody else has open."""
+    given = os.environ.get(_TRUST)
+    os.environ[_TRUST] = "1"
+    try:
+        yield
+    finally:
+        if given is None:
+            del os.environ[_TRUST]
+        else:
+            os.environ[_TRUST] = given
+
+
+def copy_file(path: Path, destination: Path) -> None:
+    """The copy is open to those who may write its folder, whoever could read the original."""
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    with (
+        disk_errors(destination),
+        path.open("rb") as source,
+        open(open_file(destination, flags), "wb") as target,
+    ):
+        shutil.copyfileobj(source, target)
+
+
+def task_name(kind: Kind, record: Record[Any]) -> str | None:
+    """The task that a job is for, or None for any other message."""
+    return record.headers.get("task") if kind == "tasks" else None

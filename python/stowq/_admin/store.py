@@ -1,0 +1,202 @@
+"""Any location, seen as named queues and their groups."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import stowq
+from stowq._admin.handles import Handles
+from stowq._admin.kinds import Kind, kind_of
+from stowq._admin.settings import Listing
+from stowq._backend.location import remote, shown
+from stowq._backend.queue import Queue
+from stowq._errors import Error, NotFound
+from stowq._queue.closing import Closing
+
+DEFAULT_GROUP = "default"
+_FOLDERS = ("topics/", "queues/", "streams/")
+_NAMES_IN_AN_ERROR = 12
+
+
+def open_queue(location: str, **options: Any) -> Queue[Any]:
+    """The one queue at a path or a URL."""
+    if back_end := remote(location):
+        return back_end.open_queue(location, **options)
+    return stowq.Queue(location, **options)
+
+
+@dataclass(frozen=True)
+class Lane:
+    """One group's view of one queue. The queue of a plain queue directory has the name ""."""
+
+    name: str
+    group: str
+    store: Store
+
+    @property
+    def queue(self) -> Queue[Any]:
+        return self.store.queue(self.name)
+
+    def unless_deleted(self) -> AbstractContextManager[None]:
+        """Ends its block quietly if the queue or the group turns out to have been deleted."""
+        return self.store.unless_deleted(self.name, self.group)
+
+    @property
+    def label(self) -> str:
+        return label(self.name, self.group)
+
+
+def label(name: str, group: str | None) -> str:
+    """Such as "orders/3, group billing"."""
+    return ", ".join(filter(None, [name, group and f"group {group}"]))
+
+
+class Store(Closing):
+    """A queue, bus, tasks or streams location. It opens queues when asked, and creates nothing."""
+
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        self.location = os.fspath(location)
+        self.shown = shown(self.location)
+        self._remote = remote(self.location)
+        self.kind = self._find_kind()
+        self.noun = {"bus": "topic", "streams": "stream"}.get(self.kind, "queue")
+        if not self._remote:
+            self.location = os.path.realpath(self.location)
+        self._handles = Handles(self.open, bounded=not self._remote)
+        self._places: dict[str, str] = {}
+        self._listing: Listing | None = None
+        self.refresh()
+
+    def _find_kind(self) -> Kind:
+        if not self._remote:
+            return kind_of(self.location)
+        if kind := self._remote.kind(self.location):
+            return kind
+        raise NotFound(f"there is no queue, bus or tasks at {self.shown}")
+
+    def refresh(self) -> None:
+        """Notice the queues that were made or deleted since the last look."""
+        if self.kind == "queue":
+            places = {"": self.location}
+        elif self._remote:
+            places = self._remote.queues(self.location)
+        else:
+            # One that is promised but missing stays in the list, and fails when it is opened.
+            root = Path(self.location)
+            before, listing = self._listing, Listing(root, self.kind)
+            paths = [*listing.promised, *listing.present]
+            places = {path.relative_to(root).as_posix(): str(path) for path in paths}
+            for path in before.deleted_since(listing) if before else ():
+                self.forget(short_name(path.relative_to(root).as_posix()))
+            self._listing = listing
+        named = {short_name(relative): place for relative, place in places.items()}
+        self._places = {name: named[name] for name in sorted(named, key=_natural_order)}
+        for name in self._handles.names() - named.keys():
+            self.forget(name)
+
+    @contextmanager
+    def unless_deleted(self, name: str, group: str | None = None) -> Iterator[None]:
+        """Ends its block quietly at an error, if the queue or its `group` has been deleted."""
+        listing, place = self._listing, self._places.get(name)
+        try:
+            yield
+        except BrokenPipeError:
+            raise
+        except (Error, OSError) as error:
+            if place is None or (listing and Path(place) in listing.deleted_since()):
+                self.forget(name)
+            elif not (group and isinstance(error, NotFound)) or group in self.queue(name).groups:
+                raise
+
+    def names(self, wanted: str | None = None) -> list[str]:
+        """The queues' names: all of them, or the one `wanted`, or that topic's partitions."""
+        names = list(self._places)
+        # An unset shell variable must not come to mean every queue.
+        if wanted is None or (not wanted and self.kind == "queue"):
+            return names
+        if self.kind == "queue":
+            raise NotFound(f"{self.shown} is a single queue, so leave out the name {wanted!r}")
+        found = [name for name in names if wanted in (name, name.partition("/")[0])]
+        if not found:
+            raise NotFound(f"{self.shown} has nothing named {wanted!r}; it has {listed(names)}")
+        return found
+
+    def one_name(self, wanted: str | None) -> str:
+        """The name of the only queue that `wanted` can mean."""
+        names = self.names(wanted)
+        if len(names) != 1:
+            raise ValueError(f"choose one with --{self.noun}; {self.shown} has {listed(names)}")
+        return names[0]
+
+    def queue(self, name: str) -> Queue[Any]:
+        """The shared handle on the queue `name`."""
+        return self._handles.get(name)
+
+    def open(self, name: str, codec: Literal["msgpack", "json"] = "msgpack") -> Queue[Any]:
+        """A handle of the caller's own on the queue `name`."""
+        if (place := self._places.get(name)) is None:
+            raise NotFound(f"{self.shown} no longer has {name!r}")
+        return open_queue(place, create=False, codec=codec)
+
+    def forget(self, name: str) -> None:
+        """Close the shared handle, so that the next use opens the queue afresh."""
+        self._handles.close(name)
+
+    def groups(self, name: str) -> list[str]:
+        """A queue's groups. Where readers will make the default group, it counts as there."""
+        groups = self.queue(name).groups
+        if self.kind in ("bus", "streams"):
+            # Private groups, such as that of a consumer with none, end with their process.
+            return [group for group in groups if not group.startswith("_")]
+        return groups or [DEFAULT_GROUP]
+
+    def lanes(self, wanted: str | None = None, group: str | None = None) -> list[Lane]:
+        """Every group of every queue, or only those asked for. A mistyped name is an error."""
+        lanes = []
+        for name in self.names(wanted):
+            with self.unless_deleted(name):
+                lanes += [Lane(name, each, self) for each in self.groups(name)]
+        if group is None:
+            return lanes
+        if chosen := [lane for lane in lanes if lane.group == group]:
+            return chosen
+        known = listed(sorted({lane.group for lane in lanes}))
+        raise NotFound(f"{self.shown} has no group {group!r}; it has {known}")
+
+    def one_group(self, wanted: str | None, group: str | None) -> list[Lane]:
+        """The lanes of a single group, which must be named if there is a choice."""
+        lanes = self.lanes(wanted, group)
+        groups = sorted({lane.group for lane in lanes})
+        if len(groups) != 1:
+            raise ValueError(f"choose a group with --group; {self.shown} has {listed(groups)}")
+        return lanes
+
+    def one_lane(self, wanted: str | None, group: str | None) -> Lane:
+        """One group of one queue, for what is told by position."""
+        return self.one_group(self.one_name(wanted), group)[0]
+
+    def close(self) -> None:
+        for name in self._handles.names():
+            self.forget(name)
+
+
+def listed(names: Iterable[object]) -> str:
+    """A few of `names`, for an error message."""
+    texts = [str(name) for name in names]
+    more = len(texts) - _NAMES_IN_AN_ERROR
+    text = ", ".join(texts[:_NAMES_IN_AN_ERROR]) or "none"
+    return f"{text} and {more:,} more" if more > 0 else text
+
+
+def short_name(relative: str) -> str:
+    return relative.partition("/")[2] if relative.startswith(_FOLDERS) else relative
+
+
+def _natural_order(name: str) -> tuple[str, int, str]:
+    topic, _, partition = name.partition("/")
+    return topic, len(partition), partition

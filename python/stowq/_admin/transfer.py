@@ -1,0 +1,221 @@
+"""Messages to JSON Lines and back."""
+
+from __future__ import annotations
+
+from base64 import b64decode
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
+from heapq import merge
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import msgspec
+
+from stowq._admin.browse import OnDamage, State, legible, record_fields, sightings
+from stowq._admin.lines import BadLine, Line
+from stowq._admin.payloads import CODECS, parse_json_line, untagged
+from stowq._admin.store import Lane, Store
+from stowq._backend.queue import Queue, Record
+from stowq._errors import NotFound
+from stowq._native import Item
+from stowq._queue.codec import RAW
+
+_BODIES = ("value", "text", "base64")
+_PART_ITEMS = 1000
+_PART_BYTES = 2**20
+
+
+def export_queue(
+    store: Store,
+    name: str,
+    group: str | None,
+    states: Sequence[State] | None,
+    on_damage: OnDamage,
+) -> Iterator[dict[str, Any]]:
+    """A line for each message in one of `states` in any group or in `group`. None is all stored.
+
+    When a group is deleted meanwhile it goes on without it, and when the queue is, it ends.
+    """
+    with store.unless_deleted(name):
+        queue = store.queue(name)
+        start, end = 0, queue._inner.locate("latest")
+        while True:
+            lanes = [Lane(name, g, store) for g in store.groups(name) if group in (None, g)]
+            if lanes and states is not None:
+                lines = _unsettled(lanes, states, start, end, on_damage)
+            elif group is None and (states is None or "ready" in states):
+                lines = _stored(name, queue, start, end, on_damage)
+            else:
+                return
+            try:
+                for fields in lines:
+                    yield fields
+                    start = fields["position"] + 1
+                return
+            except NotFound:
+                if {lane.group for lane in lanes} <= set(store.groups(name)):
+                    raise
+
+
+def _stored(
+    name: str, queue: Queue[Any], start: int, end: int, on_damage: OnDamage
+) -> Iterator[dict[str, Any]]:
+    with queue.replay(start or "earliest") as replay:
+        for record in legible(replay, on_damage):
+            if record.position >= end:
+                return
+            yield record_fields(name, record)
+
+
+def _unsettled(
+    lanes: Sequence[Lane], states: Sequence[State], start: int, end: int, on_damage: OnDamage
+) -> Iterator[dict[str, Any]]:
+    """A line for each message of one queue that is in one of `states` in any of its `lanes`."""
+    name, queue = lanes[0].name, lanes[0].queue
+    # A group's own view has the values that were mended. But it is read state by state, and live
+    # workers can move a message past that, so the journal is read beside it.
+    first = end if set(states) == {"dead"} else min(map(_first_unsettled, lanes))
+    with queue.replay(max(start, first)) as replay:
+        views = [((s.record, s.state) for s in sightings(lane, states, start)) for lane in lanes]
+        stored = ((record, None) for record in legible(replay, on_damage))
+        found: Iterable[tuple[Record[Any], str | None]] = merge(*views, stored, key=_position)
+        for position, same in groupby(found, _position):
+            if position >= end:
+                return
+            record, state = next(same)
+            if state := state or _state_among(lanes, position, states):
+                fields = record_fields(name, record)
+                if "damaged" in fields:
+                    on_damage(fields["damaged"])
+                else:
+                    yield fields | {"state": state}
+
+
+def _position(found: tuple[Record[Any], object]) -> int:
+    return found[0].position
+
+
+def _first_unsettled(lane: Lane) -> int:
+    # Asked before and after, for a message that dies or is retried meanwhile.
+    before = lane.queue._inner.backlog(lane.group)[0]
+    dead = [letter.position for letter in lane.queue._inner.dead_letters(lane.group, 0, 1)]
+    return min(before, *dead, lane.queue._inner.backlog(lane.group)[0])
+
+
+def _state_among(lanes: Sequence[Lane], position: int, states: Sequence[State]) -> str | None:
+    for lane in lanes:
+        progress = lane.queue._inner.progress(position, lane.group)
+        if progress and progress.state in states:
+            return progress.state
+    return None
+
+
+class _Fields(msgspec.Struct, forbid_unknown_fields=True):
+    value: Any = None
+    text: str = ""
+    base64: str = ""
+    codec: str | None = None
+    key: str | None = None
+    headers: dict[str, str] | None = None
+    due: datetime | None = None
+    dedup_id: str | None = None
+    queue: str | None = None
+
+
+# What the commands print beside a message. It tells of the past, and is not imported.
+_HISTORY = frozenset(
+    ("position", "timestamp", "group", "state", "attempt", "attempts", "failures")
+) | frozenset(("task", "job", "cause", "error", "pid", "held_since"))
+
+
+class Entry(NamedTuple):
+    """A line of an export, encoded and ready to store."""
+
+    number: int
+    queue: str | None
+    codec: str
+    item: Item[bytes]
+
+
+def parse_entry(line: Line) -> Entry:
+    """Raises `BadLine` unless `line` describes one message."""
+    try:
+        return _parse(line)
+    except (ValueError, TypeError, msgspec.ValidationError) as error:
+        raise BadLine(line.number, error) from None
+
+
+def _parse(line: Line) -> Entry:
+    data = parse_json_line(line.text)
+    if isinstance(data, dict) and "damaged" in data:
+        raise ValueError("this message's body was lost to damage: delete the line")
+    bodies = [name for name in _BODIES if name in data] if isinstance(data, dict) else []
+    if len(bodies) != 1:
+        raise ValueError(
+            'expected an object with one of "value", "text" and "base64"; '
+            "to store each line itself as a value, use `stowq put --json`"
+        )
+    fields = msgspec.convert({k: v for k, v in data.items() if k not in _HISTORY}, _Fields)
+    if fields.due is not None and fields.due.tzinfo is None:
+        raise ValueError('"due" has no time zone: end it with Z for UTC')
+    codec, body = _body(bodies[0], fields)
+    item = Item(
+        body, key=fields.key, headers=fields.headers, delay=fields.due, dedup_id=fields.dedup_id
+    )
+    return Entry(line.number, fields.queue, codec, item)
+
+
+def _body(form: str, fields: _Fields) -> tuple[str, bytes]:
+    if form == "value":
+        values = CODECS.get(fields.codec or "msgpack")
+        if values is None:
+            raise ValueError(f'a "value" needs the codec msgpack or json, not {fields.codec!r}')
+        return values.encode(untagged(fields.value))
+    if form == "text":
+        if fields.codec == "msgpack":
+            raise ValueError('"text" is for bytes; write a msgpack string as "value"')
+        return fields.codec or RAW, fields.text.encode()
+    try:
+        return fields.codec or RAW, b64decode(fields.base64, validate=True)
+    except ValueError as error:
+        raise ValueError(f'"base64" is not base64: {error}') from None
+
+
+def as_new_jobs(entries: Sequence[Entry]) -> list[Entry]:
+    """Each with an id of its own, or a worker would take it for a repeat of the original."""
+    from stowq.tasks._inspect import as_new_job
+
+    return [entry._replace(item=as_new_job(entry.item)) for entry in entries]
+
+
+def prepare(queue: Queue[Any], entries: Sequence[Entry]) -> Any:
+    """`entries` as one write to `queue`. Raises `BadLine` for one that the queue would refuse."""
+    limit = queue.options["max_item_bytes"]
+    current = 0
+
+    def items() -> Iterator[tuple[str, Item[bytes]]]:
+        nonlocal current
+        for entry in entries:
+            current = entry.number
+            if limit is not None and len(entry.item.value) > limit:
+                raise ValueError(f"larger than the queue's max_item_bytes of {limit:,}")
+            yield entry.codec, entry.item
+
+    try:
+        return queue._inner.prepare_raw(items())
+    except (ValueError, TypeError) as error:
+        raise BadLine(current, error) from None
+
+
+def parts(queue: Queue[Any], entries: Sequence[Entry]) -> Iterator[Sequence[Entry]]:
+    """`entries` in runs that are well within the queue's limits."""
+    options = queue.options
+    most_items = min(_PART_ITEMS, options["max_items"] or _PART_ITEMS)
+    most_bytes = min(_PART_BYTES, (options["max_bytes"] or 8 * _PART_BYTES) // 8)
+    start = size = 0
+    for index, entry in enumerate(entries):
+        size += len(entry.item.value)
+        if index > start and (index - start == most_items or size > most_bytes):
+            yield entries[start:index]
+            start, size = index, len(entry.item.value)
+    yield entries[start:]

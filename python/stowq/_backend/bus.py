@@ -1,0 +1,107 @@
+"""All that ties a durable bus to one machine: its queues, its topics' settings and its groups.
+
+`Bus(url)` calls `remote(url).open_bus(url, durability=..., create=...)` for a `BusStorage`, and
+`stowq.bus._directory` is the local one. Every call may come from any thread.
+
+Topic and group names are 1 to 100 of the characters `A-Z a-z 0-9 . _ -`, and start with a letter
+or a digit. Names of private groups start with `PRIVATE`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence, Set
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
+
+from stowq._backend.queue import Place, Queue, Reader
+
+if TYPE_CHECKING:
+    from stowq._native import Retry
+
+T = TypeVar("T")
+
+PRIVATE = "_"
+
+Settings: TypeAlias = dict[str, Any]
+"""What is stored about one topic: plain JSON data, which the storage does not look into."""
+
+
+class Membership(Protocol):
+    """One member's place in a group. It lasts while the process lives, however busy that is."""
+
+    def members(self) -> list[str]:
+        """The names of the live members, this one included, in any order."""
+
+    def claim(self, partitions: Set[int]) -> Set[int]:
+        """Let go of every other partition, and return those of `partitions` that are now ours.
+
+        It does not wait for an owner, and no two members ever own the same partition. One that was
+        ours and is missing from the result has been lost, as when a lease ran out.
+        """
+
+    def leave(self) -> None:
+        """Let go of everything."""
+
+
+class Catalog(Protocol):
+    """The part that a bus in memory needs too."""
+
+    def topics(self) -> dict[str, Settings]:
+        """Every topic's settings, by name."""
+
+    def update_topic(self, topic: str, change: Callable[[Settings | None], Settings]) -> Settings:
+        """Replace the settings, None for a new topic, by `change` of them: atomic and durable.
+
+        `change` may be called more than once. If it raises, nothing is stored.
+        """
+
+    def join(self, topic: str, group: str, member: str, changed: Callable[[], None]) -> Membership:
+        """Join as `member`, a name of `a-z 0-9 _ -` that is never used again.
+
+        `changed` is called, on any thread, after a member joins, leaves, dies or lets go of a
+        partition, and when one of ours is lost. It returns at once, and extra calls do no harm.
+        """
+
+    def close(self) -> None:
+        """Called last, once every queue is closed and every membership left."""
+
+
+class BusStorage(Catalog, Protocol):
+    @property
+    def orders_keys(self) -> bool:
+        """Whether a `keyed` reader is offered. Without it the bus keeps order by partition."""
+
+    def open_partition(
+        self, topic: str, partition: int, *, type: Any, codec: Any, create: bool
+    ) -> Queue[Any]:
+        """The partition's queue. A missing one is made with no group, or is `NotFound`."""
+
+    def set_limits(self, queue: Queue[Any], limits: Mapping[str, Any]) -> None:
+        """Make these the queue's stored options.
+
+        They are `max_items`, `overflow`, `max_age`, `max_dead`, `keep`, `_keep_items` and
+        `_retry_room`, with durations in seconds and None for no limit. Settled events stay for
+        replay while they are younger than `keep` and among the newest `_keep_items`; longer does no
+        harm. Up to `_retry_room` events that wait for a retry do not count towards `max_items`.
+
+        With `_floor`, which only rises, `_locate` never again gives a position below that.
+        """
+
+    async def store_async(
+        self, queue: Queue[Any], prepared: Any, timeout: float | None
+    ) -> Sequence[int]:
+        """`queue._inner.store` without blocking the loop."""
+
+    def drop_before(self, queue: Queue[Any], group: str, position: int) -> int:
+        """Make the group skip what waits below `position`, never going back. Returns how many."""
+
+    def add_private_group(self, queue: Queue[Any], name: str, start: Place) -> None:
+        """`add_group` for a group that is removed when this process dies."""
+
+    def reader(self, queue: Queue[T], group: str, *, retry: Retry | None, keyed: bool) -> Reader[T]:
+        """A reader for the partition's owner, which calls `_poll`, `fileno` and the settling calls.
+
+        Unless `keyed` it ignores keys, and delivers the lowest ready position first, what was
+        released or is due again included. With `retry=None` nothing is ever dead-lettered. The bus
+        does not read until `queue.stats(group).in_flight` is 0, so that what the last owner held
+        comes first.
+        """

@@ -1,0 +1,76 @@
+"""The JSON file that says what a directory holds, in which format version, with what settings."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from stowq._errors import Corrupt, DiskFull, Unsupported
+from stowq._os.files import replace_durably, sync_path
+
+T = TypeVar("T")
+
+FORMAT = 1
+_KINDS = {
+    "manifest": "a queue",
+    "bus.json": "a bus",
+    "tasks.json": "tasks",
+    "streams.json": "streams",
+}
+
+
+class Marker:
+    """`remedy` tells the user what to do about a damaged one."""
+
+    def __init__(self, root: Path, kind: Literal["bus", "tasks", "streams"], remedy: str) -> None:
+        self.path = root / f"{kind}.json"
+        self.copy = root / f"{kind}.json.copy"
+        """For `stowq repair`. It may be missing, but is never out of date."""
+        self._remedy = remedy
+
+    def refuse_other_kinds(self) -> None:
+        """Raise `ValueError` if the directory is marked as something else."""
+        root, wanted = self.path.parent, _KINDS[self.path.name].replace("a ", "the ")
+        for name, kind in _KINDS.items():
+            if name != self.path.name and (root / name).exists():
+                raise ValueError(f"{root} holds {kind}: give {wanted} a directory of its own")
+
+    def read(self, parse: Callable[[dict[str, Any]], T]) -> T:
+        """`parse` of the contents. Whatever it finds wrong with them is raised as `Corrupt`."""
+        try:
+            stored = json.loads(self.path.read_bytes())
+            if stored["format"] > FORMAT:
+                raise Unsupported(
+                    f"{self.path} has format version {stored['format']}, and this stowq reads up "
+                    f"to {FORMAT}: upgrade stowq"
+                )
+            return parse(stored)
+        except FileNotFoundError:
+            raise self.damage("is missing") from None
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise self.damage(f"is damaged ({error})") from None
+
+    def damage(self, fault: str) -> Corrupt:
+        error = Corrupt(f"{self.path} {fault}: {self._remedy}")
+        error.file = str(self.path)
+        return error
+
+    def replace(self, content: bytes, *, draft: Path) -> None:
+        """Store `content` durably, and leave no copy. The caller's lock keeps other writers out."""
+        with suppress(FileNotFoundError):
+            self.copy.unlink()
+            sync_path(self.path.parent)
+        replace_durably(self.path, content, draft=draft)
+
+    def has_copy(self) -> bool:
+        return self.copy.exists() and self.copy.read_bytes() == self.path.read_bytes()
+
+    def write_copy(self, *, draft: Path) -> None:
+        """Bring the copy up to date, if there is room. The caller holds the writers' lock."""
+        if not self.has_copy():
+            self.copy.unlink(missing_ok=True)
+            with suppress(DiskFull):
+                replace_durably(self.copy, self.path.read_bytes(), draft=draft)

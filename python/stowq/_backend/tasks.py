@@ -1,0 +1,165 @@
+"""All that ties tasks to one machine: queues, results, marks, limits and custody of held jobs.
+
+A job is a message in the group "default" of a named queue, and is known by that queue's name and
+its position. A store is thread-safe, and works after `fork`: worker processes are forked from one
+that has it open. Queue names match `[A-Za-z0-9][A-Za-z0-9_-]*`; other names are any text.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+
+if TYPE_CHECKING:
+    from stowq._backend.queue import Message, Queue, Reader
+
+T = TypeVar("T")
+
+NOWHERE = -1
+"""Stands for a position where a job has none. It can be bound, watched and announced."""
+PRUNE_SECONDS = 60
+"""How often a worker calls `Store.prune`."""
+
+
+class Result(NamedTuple):
+    queue: str
+    position: int
+    expires: float
+    """Unix time, or infinity. The caller hides an expired result until `prune` deletes it."""
+    body: bytes
+
+
+class Results(Protocol):
+    """How jobs ended, and word of it for those who wait."""
+
+    @property
+    def max_bytes(self) -> int:
+        """The largest body that `put` takes."""
+
+    def put(self, results: Sequence[Result], *, replace: bool, keep_newest: int | None) -> None:
+        """Store durably. Without `replace`, a job's earlier result stands.
+
+        Then all but the `keep_newest` results that were stored last, in any queue, are deleted.
+        """
+
+    def get(self, queue: str, position: int) -> Result | None: ...
+
+    def announce(self, queue: str, positions: Iterable[int]) -> None:
+        """Wake the watchers of these jobs in every process. Word may be lost, but seldom."""
+
+    def watch(
+        self, queue: str, position: int, wake: Callable[[], object]
+    ) -> AbstractContextManager[object]:
+        """Once entered, call `wake` from any thread at each announcement, or for no reason."""
+
+
+class Marks(Protocol):
+    """Small durable facts on which all workers agree."""
+
+    def read(self, name: str) -> str | None:
+        """The mark `name`, such as the last tick of a cron schedule."""
+
+    def swap(self, name: str, old: str | None, new: str) -> bool:
+        """Set the mark if it still is `old`."""
+
+    def bind(self, queue: str, positions: Mapping[str, int]) -> dict[str, int]:
+        """Give each name its position unless it has one, and return the positions that stand.
+
+        Outbox rows and cron ticks are named before they are stored, and may be stored twice. Only
+        the message at the bound position runs.
+        """
+
+    def bound(self, queue: str, name: str) -> int | None: ...
+
+
+class Limits(Protocol):
+    """Limits on one task, over all worker processes. Neither call waits."""
+
+    def take_turn(self, task: str, count: int, period: float) -> float:
+        """Count a start and return 0, or return the seconds until it is worth asking again.
+
+        No span of `period` seconds holds more than `count` starts.
+        """
+
+    def take_slot(self, task: str, limit: int) -> Callable[[], object] | None:
+        """One of `limit` slots, as the function that frees it. Its holder's death frees it too."""
+
+
+class Custody(Protocol):
+    """What becomes of held jobs when a worker process is ended for a timeout or a shutdown.
+
+    The supervisor calls `take_over` for each overdue job, then `forgive`, then tells the process
+    to `leave`, and kills it if it does not. A back end does the work on one side or the other.
+    """
+
+    def holder(self, queue: str) -> int:
+        """The number, from 0 to 2**63 - 1, by which the next two calls know this process."""
+
+    def take_over(self, reader: Reader[Any], holder: int, position: int) -> Message[Any] | None:
+        """Move a message to `reader`, to be failed once `holder` is dead. None if it cannot."""
+
+    def forgive(self, queue: str, holder: int) -> None:
+        """What `holder` holds when it dies comes back at no cost in attempts."""
+
+    def leave(self, readers: Sequence[Reader[Any]], fail_overdue: Callable[[], object]) -> None:
+        """The last call of the process, whose jobs may still be running.
+
+        If the calls above do nothing, call `fail_overdue` and then close the readers.
+        """
+
+
+class Store(Protocol):
+    """What `open_tasks(url, create=True)` returns. With `create=False` it may raise `NotFound`."""
+
+    @property
+    def secret(self) -> bytes:
+        """32 random bytes, made once with the store. They sign the job ids."""
+
+    @property
+    def descriptors_per_queue(self) -> int:
+        """The most that a queue and its reader keep open."""
+
+    @property
+    def results(self) -> Results: ...
+    @property
+    def marks(self) -> Marks: ...
+    @property
+    def limits(self) -> Limits: ...
+    @property
+    def custody(self) -> Custody: ...
+
+    def queue(self, name: str, *, create: bool = True) -> Queue[Any]:
+        """The store's own handle on a queue, the same at each call, with the default codec.
+
+        It is made with the group "default". With `create=False` a missing one is `NotFound`.
+        """
+
+    def queue_names(self) -> list[str]:
+        """The queues that exist, sorted."""
+
+    def make_room(self, queue: str, jobs: int, *, most: int | None) -> None:
+        """Before `jobs` more are stored, set aside room for the queue's results, or for `most`.
+
+        Raises `DiskFull` if there is none, since jobs whose results do not fit cannot drain.
+        """
+
+    def fit_room(self, jobs: Mapping[str, int]) -> None:
+        """Keep room for so many results of each of these queues and no more, if there is any."""
+
+    def with_room(self, step: Callable[[], T]) -> T:
+        """Run a change to a queue, on a full disk again with the room that was set aside.
+
+        Results can take the space that a queue has given up for its own use.
+        """
+
+    def check_writable(self) -> None:
+        """Raise if this process could not store results."""
+
+    def prune(self, now: float) -> None:
+        """Delete expired results, and bindings over a day old whose job is settled and has none.
+
+        A binding to `NOWHERE` stays. Each worker process calls this about once a minute.
+        """
+
+    def close(self) -> None: ...

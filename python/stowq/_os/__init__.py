@@ -1,0 +1,1 @@
+"""The only layer that locks, wakes, forks, starts threads and processes, or sets file modes."""

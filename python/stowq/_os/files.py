@@ -1,0 +1,251 @@
+"""The files and folders beside a queue: whose they are, putting them on disk, and a full disk."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+import struct
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TypeAlias, TypeVar
+
+from stowq._errors import DiskFull, StorageError
+from stowq._native import check_file_system as _check_file_system
+from stowq._native import make_shared
+from stowq._native import share as _share
+
+T = TypeVar("T")
+AnyPath: TypeAlias = str | os.PathLike[str]
+
+RESERVE = "reserve"
+_BLOCK = 4096
+# FS_IOC_GETFLAGS, FS_IOC_SETFLAGS and FS_NOCOW_FL in linux/fs.h.
+_GET_FLAGS, _SET_FLAGS, _NO_COPY_ON_WRITE = 0x80086601, 0x40086602, 0x00800000
+# BTRFS_IOC_FS_INFO in linux/btrfs.h, and the size of its answer.
+_BTRFS_INFO, _BTRFS_INFO_BYTES = 0x8400941F, 1024
+_FLAGS = struct.Struct("i")
+_KINDS = {
+    "manifest": "a queue",
+    "bus.json": "a bus",
+    "tasks.json": "tasks",
+    "streams.json": "streams",
+}
+
+
+def other_kind(folder: Path, own_marker: str) -> str | None:
+    """What `folder` holds, if it is marked by another file than `own_marker`."""
+    others = (marker for marker in _KINDS if marker != own_marker)
+    return next((_KINDS[marker] for marker in others if (folder / marker).exists()), None)
+
+
+@contextmanager
+def disk_errors(path: AnyPath) -> Iterator[None]:
+    """Raise `DiskFull` in place of the system's errors that mean the same."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise DiskFull(
+            f"the disk has no room for {os.fspath(path)}: free some space on it"
+        ) from error
+
+
+def check_file_system(path: AnyPath) -> None:
+    """Raise `Unsupported` if the folder `path` is, or would be, where a queue is refused."""
+    folder = Path(path).absolute()
+    nearest = next(each for each in (folder, *folder.parents) if each.is_dir())
+    with suppress(StorageError):  # A folder that cannot be read is reported when it is used.
+        _check_file_system(os.fspath(nearest))
+
+
+def sync_path(path: AnyPath) -> None:
+    """Sync a file's contents, or the names in a directory."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        with disk_errors(path):
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def share(path: AnyPath) -> None:
+    """Open `path` to exactly those who may write its folder, if it exists and the caller may.
+
+    The file is not opened, so this keeps the process's locks on a database.
+    """
+    with suppress(FileNotFoundError):
+        _share(os.fspath(path), os.path.dirname(path) or ".")
+
+
+def open_file(path: AnyPath, flags: int) -> int:
+    """`os.open`, for a file that `O_CREAT` makes open to those who may write its folder."""
+    with disk_errors(path):
+        if not flags & os.O_CREAT:
+            return os.open(path, flags)
+        is_new = not os.path.lexists(path) and _make(Path(path), is_folder=False)
+        if not is_new:
+            share(path)
+        return os.open(path, flags & ~os.O_EXCL if is_new else flags, 0o600)
+
+
+def _make(path: Path, *, is_folder: bool) -> bool:
+    return make_shared(os.fspath(path.parent), path.name, is_folder)
+
+
+def make_folders(path: AnyPath) -> None:
+    """Make a store's directory and its parents, closed to outsiders, with their names on disk."""
+    folder = Path(path).absolute()
+    check_file_system(folder)
+    with disk_errors(folder):
+        for each in _missing(folder):
+            each.mkdir(0o770, exist_ok=True)
+    # Also those that were there: whoever made them may have died before the sync.
+    device = folder.stat().st_dev
+    for parent in folder.resolve().parents:
+        if parent.stat().st_dev != device or not os.access(parent, os.R_OK):
+            break
+        sync_path(parent)
+
+
+def make_subfolder(path: AnyPath, *, durable: bool = True) -> None:
+    """Make a folder inside a store, and its parents, for those who may write the store."""
+    folder = Path(path).absolute()
+    for each in _missing(folder) or [folder]:
+        with disk_errors(each):
+            if each.is_dir() or not _make(each, is_folder=True):
+                share(each)
+        if durable:
+            sync_path(each.parent)
+
+
+def _missing(folder: Path) -> list[Path]:
+    """`folder` and its parents, as far as they are not there, from the top down."""
+    return [] if folder.is_dir() else [*_missing(folder.parent), folder]
+
+
+def replace_durably(path: Path, content: bytes, *, draft: Path) -> None:
+    """Write `draft`, and rename it. The caller holds a lock that keeps other writers out."""
+    with disk_errors(path):
+        with open(open_file(draft, os.O_WRONLY | os.O_CREAT), "wb") as file:
+            file.write(content)
+            file.truncate()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    sync_path(path.parent)
+
+
+def make_if_missing(path: Path, content: bytes = b"", *, in_place: bool = False) -> None:
+    """The first of racing processes wins. With `in_place`, btrfs writes over the file's blocks.
+
+    The file is closed before it gets its name, since a close drops the process's locks on it.
+    """
+    if path.exists():
+        return
+    draft = path.with_name(f".{os.urandom(8).hex()}")
+    try:
+        with disk_errors(path):
+            with open(open_file(draft, os.O_WRONLY | os.O_CREAT), "wb") as file:
+                if in_place:
+                    _write_in_place(file.fileno())
+                if content:
+                    file.write(content)
+                    file.flush()
+                    os.fsync(file.fileno())
+            with suppress(FileExistsError):
+                os.link(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def is_on_btrfs(folder: Path) -> bool:
+    if sys.platform == "linux":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            with suppress(OSError):
+                fcntl.ioctl(descriptor, _BTRFS_INFO, bytes(_BTRFS_INFO_BYTES))
+                return True
+        finally:
+            os.close(descriptor)
+    return False
+
+
+def _write_in_place(file: int) -> None:
+    if sys.platform == "linux":
+        with suppress(OSError):  # only btrfs has the flag
+            [flags] = _FLAGS.unpack(fcntl.ioctl(file, _GET_FLAGS, bytes(_FLAGS.size)))
+            fcntl.ioctl(file, _SET_FLAGS, _FLAGS.pack(flags | _NO_COPY_ON_WRITE))
+
+
+class Reserve:
+    """Space that is set aside in a folder, and given up when the disk is full.
+
+    It is given up by deleting it. Writing over it would not do: on a copy-on-write file system
+    that takes new space.
+    """
+
+    def __init__(self, folder: AnyPath) -> None:
+        self._path = Path(folder, RESERVE)
+
+    def fill(self, size: int) -> bool:
+        """Set aside `size` bytes, or as many as fit. Returns whether it has them all."""
+        with suppress(FileNotFoundError):
+            if self._path.stat().st_size == size:
+                return True
+        try:
+            descriptor = open_file(self._path, os.O_WRONLY | os.O_CREAT)
+        except DiskFull:
+            return False
+        try:
+            held = os.fstat(descriptor).st_size
+            step = size - held
+            while step > 0:
+                try:
+                    with disk_errors(self._path):
+                        _allocate(descriptor, held, step)
+                    held += step
+                    step = min(step, size - held)
+                except DiskFull:
+                    step = step // 2 // _BLOCK * _BLOCK
+            with suppress(DiskFull), disk_errors(self._path):
+                os.ftruncate(descriptor, min(held, size))
+            return held >= size
+        finally:
+            os.close(descriptor)
+
+    def spend(self) -> bool:
+        """Give the space back to the disk. Returns whether there was any."""
+        try:
+            held = self._path.stat().st_size
+            self._path.unlink()
+        except FileNotFoundError:
+            return False
+        with suppress(DiskFull):
+            sync_path(self._path.parent)  # A file system may not reuse the blocks before this.
+        return held > 0
+
+    def run(self, step: Callable[[], T], size: int) -> T:
+        """Run `step`, on a full disk once more with the reserve's space, and refill it."""
+        try:
+            try:
+                with disk_errors(self._path.parent):
+                    return step()
+            except DiskFull:
+                if not self.spend():
+                    raise
+            with disk_errors(self._path.parent):
+                return step()
+        finally:
+            self.fill(size)
+
+
+def _allocate(descriptor: int, offset: int, length: int) -> None:
+    if sys.platform == "linux":
+        os.posix_fallocate(descriptor, offset, length)
+    else:
+        with open(descriptor, "wb", closefd=False) as file:
+            file.seek(offset)
+            file.write(bytes(length))

@@ -1,0 +1,144 @@
+"""What a fork and a normal exit need. The extension closes its own descriptors in a child."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from functools import cache
+from importlib import import_module
+from types import MethodType
+from typing import Any, TypeAlias, TypeVar
+from weakref import WeakMethod, WeakSet
+
+Hook: TypeAlias = Callable[[], object]
+H = TypeVar("H", bound=Hook)
+
+# A thread in `no_fork` may be waiting for one that the fork has shut out, so the fork gives way.
+_GIVE_WAY_AFTER = 0.05
+
+
+class _Hooks:
+    """In the order of registration, so that an object may use those that it was built on."""
+
+    def __init__(self) -> None:
+        self._hooks: dict[object, Callable[[], Hook | None]] = {}
+
+    def add(self, hook: Hook) -> None:
+        key = object()
+        hooks = self._hooks
+        if isinstance(hook, MethodType):
+            hooks[key] = WeakMethod(hook, lambda _: hooks.pop(key))
+        else:
+            hooks[key] = lambda: hook
+
+    def run(self) -> None:
+        with ExitStack() as calls:  # One that fails does not keep the others from running.
+            for reference in reversed(self._hooks.copy().values()):
+                if (hook := reference()) is not None:
+                    calls.callback(hook)
+
+
+_before, _in_child = _Hooks(), _Hooks()
+_this_thread = threading.local()
+# Each thread has a lock that it holds inside `no_fork`. A fork takes them all, and the list's own.
+_list_lock = threading.RLock()
+_thread_locks: WeakSet[Any] = WeakSet()
+
+
+def before_fork(hook: H) -> H:
+    """Call `hook` before each fork, once no other thread is in `no_fork`. Methods are weak."""
+    _before.add(hook)
+    return hook
+
+
+def after_fork(hook: H) -> H:
+    """Call `hook` in each forked child, which has no other thread. Methods are weak."""
+    _in_child.add(hook)
+    return hook
+
+
+def no_fork() -> AbstractContextManager[object]:
+    """Makes other threads' forks wait, and nothing else.
+
+    It goes around what a child must not inherit half done: a late import, a call into SQLite, or
+    opening a descriptor and noting it for `after_fork`. Wait for no other process inside it.
+    """
+    lock: AbstractContextManager[object] | None = getattr(_this_thread, "lock", None)
+    if lock is None:
+        with _list_lock:
+            _thread_locks.add(lock := threading.RLock())
+            _this_thread.lock = lock
+    return lock
+
+
+@cache
+def load(module: str) -> Any:
+    """A module that is imported at first use, since it is slow to import or optional."""
+    with no_fork():
+        return import_module(module)
+
+
+def _stop_other_threads() -> None:
+    while True:
+        with ExitStack() as held:
+            held.enter_context(_list_lock)
+            for lock in list(_thread_locks):
+                if not lock.acquire(timeout=_GIVE_WAY_AFTER):
+                    break
+                held.callback(lock.release)
+            else:
+                _this_thread.held = held.pop_all()
+                break
+        time.sleep(0.001)
+    _before.run()
+
+
+def _resume_other_threads() -> None:
+    if held := vars(_this_thread).pop("held", None):
+        held.close()
+
+
+def _start_child() -> None:
+    try:
+        _in_child.run()
+    finally:
+        _resume_other_threads()
+
+
+os.register_at_fork(
+    before=_stop_other_threads, after_in_parent=_resume_other_threads, after_in_child=_start_child
+)
+
+
+def at_exit(hook: Callable[[], None]) -> Callable[[], None]:
+    """`atexit.register`, also for a child that `multiprocessing` forks. `hook` may run twice."""
+    atexit.register(hook)
+    _add_finalizer(hook)
+    _add_after_fork(hook)  # A fork server's child imports the program before it starts.
+    after_fork(lambda: _add_after_fork(hook))
+    return hook
+
+
+def _add_finalizer(hook: Callable[[], None]) -> None:
+    """Such a child skips `atexit`, but runs these. The module is slow to import, and it has it."""
+    if util := sys.modules.get("multiprocessing.util"):
+        util.Finalize(None, hook, exitpriority=-1)
+
+
+def _add_after_fork(hook: Callable[[], None]) -> None:
+    """The child is about to clear its finalizers, and then runs what is registered here."""
+    if util := sys.modules.get("multiprocessing.util"):
+        util.register_after_fork(hook, _add_finalizer)
+
+
+def imported(name: str) -> Any:
+    """A library if the program has imported it, or None. One that is half imported is not."""
+    module = sys.modules.get(name)
+    if module is None or getattr(getattr(module, "__spec__", None), "_initializing", False):
+        return None
+    return module

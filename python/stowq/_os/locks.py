@@ -1,0 +1,25 @@
+"""Locks between threads and between processes. `_native.pyi` describes both classes.
+
+A signal handler runs on top of whatever its thread was doing, so it may need a lock that the same
+thread holds. Both locks then raise instead of waiting for ever, and `run_unlocked` lets a close or
+a stop work all the same.
+"""
+
+from collections.abc import Callable
+
+from stowq._native import Mutex, NamedLock, holds_a_lock
+from stowq._os.threads import start_thread
+
+__all__ = ["Mutex", "NamedLock", "holds_a_lock", "run_unlocked"]
+
+
+def run_unlocked(step: Callable[[], object]) -> None:
+    """Run `step` now or, if the caller has interrupted the holder of a lock, on a new thread.
+
+    That thread gets the lock once the signal handler or finalizer has returned, and the process
+    waits for it before it exits.
+    """
+    if holds_a_lock():
+        start_thread("stowq-deferred", step, daemon=False)
+    else:
+        step()

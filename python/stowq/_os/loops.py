@@ -1,0 +1,158 @@
+"""Between event loops and threads: a pool for calls that block, and a loop in its own thread."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import copy_context
+from functools import cache, partial
+from typing import Any, TypeVar
+
+from stowq._errors import Stalled
+from stowq._native import timeout_seconds
+from stowq._os.fork import after_fork
+from stowq._os.locks import Mutex, NamedLock
+from stowq._os.threads import Thread, start_thread
+from stowq._os.waiting import Gate
+from stowq._units import Duration
+
+T = TypeVar("T")
+
+# A queue's writes take one at a time, so this is how many queues can sync at once.
+_THREADS = 16
+# A cancelled task may have left a thread that never ends, and a closing loop waits for those.
+_CLOSE_SECONDS = 5
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    # Not the loop's own, which the program's slow calls may fill.
+    return ThreadPoolExecutor(_THREADS, thread_name_prefix="stowq")
+
+
+after_fork(_pool.cache_clear)
+
+
+async def _in_place(function: Callable[[], T]) -> T:
+    return function()
+
+
+def run(function: Callable[[], T]) -> asyncio.Future[T]:
+    """Call `function` off the loop, in a copy of the caller's context."""
+    loop, function = asyncio.get_running_loop(), partial(copy_context().run, function)
+    try:
+        return loop.run_in_executor(_pool(), function)
+    except RuntimeError:
+        # Pools shut down when the main thread returns, though a loop in another may go on.
+        return loop.create_task(_in_place(function))
+
+
+def hand_over(function: Callable[[], None]) -> None:
+    """`run` for a function that tells the loop itself, which spares a future and a turn."""
+    try:
+        _pool().submit(function)
+    except RuntimeError:  # As in `run`.
+        function()
+
+
+def deadline_of(timeout: Duration | None) -> float | None:
+    """When `timeout` ends, on the running loop's clock."""
+    seconds = timeout_seconds(timeout)
+    return None if seconds is None else asyncio.get_running_loop().time() + seconds
+
+
+async def run_unstalled(function: Callable[..., T], timeout: Duration | None) -> T:
+    """Call `function(timeout=0)` until it is not stalled, so no thread outwaits a cancellation."""
+    deadline = deadline_of(timeout)
+    while True:
+        try:
+            return await run(partial(function, timeout=0))
+        except Stalled:
+            if deadline is not None and asyncio.get_running_loop().time() >= deadline:
+                raise
+
+
+async def acquire(lock: NamedLock) -> None:
+    """Take `lock` with no thread, so that a stalled holder ties none up. The caller releases it."""
+    try:
+        while (pause := lock.poll()) is not None:
+            await asyncio.sleep(pause)
+    except BaseException:
+        lock.release()
+        raise
+
+
+def wait_on(loop: asyncio.AbstractEventLoop, awaitable: Awaitable[T]) -> T:
+    """Block until another thread's `loop` has awaited `awaitable`, in the caller's context."""
+
+    async def awaiting() -> T:
+        return await awaitable
+
+    future, done = asyncio.run_coroutine_threadsafe(awaiting(), loop), Gate()
+    future.add_done_callback(lambda _: done.open())
+    done.wait()
+    # `result` alone returns None for an exception that is false, as one with a length of 0 is.
+    if (error := future.exception()) is not None:
+        raise error
+    return future.result()
+
+
+class LoopThread:
+    """An event loop in a thread of its own. It starts at first use, and again in a forked child."""
+
+    def __init__(
+        self,
+        name: str = "stowq-loop",
+        new_loop: Callable[[], asyncio.AbstractEventLoop] = asyncio.new_event_loop,
+    ) -> None:
+        self._name, self._new_loop = name, new_loop
+        self._starting = Mutex()
+        self._running: tuple[asyncio.AbstractEventLoop, Thread] | None = None
+        self._closing = False
+        # The loop itself keeps only weak references to its tasks.
+        self._pending: set[Future[Any]] = set()
+        after_fork(self._disown)
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        if self._running is None:
+            with self._starting:
+                if self._running is None:
+                    loop = self._new_loop()
+                    self._running = loop, start_thread(self._name, partial(self._run, loop))
+        return self._running[0]
+
+    def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        future = asyncio.run_coroutine_threadsafe(coroutine, self.loop)
+        self._pending.add(future)
+        future.add_done_callback(self._pending.discard)
+        return future
+
+    def wait(self, awaitable: Awaitable[T]) -> T:
+        return wait_on(self.loop, awaitable)
+
+    def close(self) -> None:
+        """Cancel whatever is still running, and end the thread."""
+        if self._running is not None and not self._closing:
+            (loop, thread), self._closing = self._running, True
+            with suppress(RuntimeError):  # The loop has seen the flag, and closed.
+                loop.call_soon_threadsafe(loop.stop)
+            thread.join(_CLOSE_SECONDS)
+
+    def _run(self, loop: asyncio.AbstractEventLoop) -> None:
+        with asyncio.Runner(loop_factory=lambda: loop):
+            while not self._closing:
+                # One task must not end the loop for the others, by `sys.exit` or by `stop`.
+                with suppress(SystemExit, KeyboardInterrupt):
+                    loop.run_forever()
+
+    def _disown(self) -> None:
+        if self._running is not None:
+            _inherited.append((self._running, asyncio.all_tasks(self._running[0])))
+        self._running, self._pending = None, set()
+
+
+# Never collected, so that none of a parent's coroutines runs its clean-up in a forked child.
+_inherited: list[object] = []

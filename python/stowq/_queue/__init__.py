@@ -1,0 +1,1 @@
+"""The local queue: what is easier to say in Python than in the extension."""

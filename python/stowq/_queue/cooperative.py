@@ -1,0 +1,96 @@
+"""The waiting calls under gevent, where a sleep in the extension would stop every greenlet.
+
+The extension sends its callers here. Each call is the form that does not wait, tried again after
+a sleep that gevent has patched.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from stowq._errors import Closed, Full, Stalled
+from stowq._native import Batch, Internals, Message, Prepared, Queue, Reader, Record, Replay
+from stowq._os.descriptors import wait_readable
+from stowq._os.waiting import Backoff, Deadline
+from stowq._queue.options import blocks_when_full
+from stowq._units import Duration, Size
+
+T = TypeVar("T")
+
+# The descriptor stays readable while a batch fills, so a lingering call looks this often.
+LINGER_STEP = 0.005
+# As for the plain calls, a timeout applies to the lock only once it has been busy this long.
+STALL = 3
+
+
+def room_backoff() -> Backoff:
+    """Only a thread can sleep until there is room, so other writers try again, ever less often."""
+    return Backoff(0.001, 0.05)
+
+
+def _wait_for(source: Reader[Any] | Replay[Any], timeout: float | None) -> None:
+    # A duplicate, because another greenlet may close the source's own.
+    descriptor = os.dup(source.fileno())
+    try:
+        wait_readable([descriptor], timeout)
+    finally:
+        os.close(descriptor)
+
+
+def receive(
+    reader: Reader[T],
+    max_items: int,
+    max_bytes: Size | None,
+    linger: float,
+    timeout: Duration | None,
+) -> Batch[T]:
+    deadline = Deadline(timeout)
+    while deadline.left() != 0:
+        if not linger or reader._peek(max_items, max_bytes) is not None:
+            lingering = Deadline(deadline.at_most(linger))
+            while lingering.left() and not reader._peek(max_items, max_bytes):
+                time.sleep(lingering.at_most(LINGER_STEP))
+            if batch := reader._poll(max_items, max_bytes):
+                return batch
+        _wait_for(reader, deadline.left())
+    stall = Deadline(STALL)
+    while stall.left():
+        with suppress(Stalled):
+            return reader._poll(max_items, max_bytes, decisive=True)
+        time.sleep(LINGER_STEP)
+    return reader._poll(max_items, max_bytes, decisive=True)
+
+
+def receive_one(reader: Reader[T], timeout: Duration | None) -> Message[T] | None:
+    batch = receive(reader, 1, None, 0, timeout)
+    return batch[0] if batch else None
+
+
+def next_message(reader: Reader[T]) -> Message[T] | None:
+    with suppress(Closed):
+        return receive_one(reader, None)
+    return None
+
+
+def next_record(replay: Replay[T]) -> Record[T] | None:
+    with suppress(Closed, StopAsyncIteration):
+        while (record := replay._poll()) is None:
+            _wait_for(replay, None)
+        return record
+    return None
+
+
+def store(queue: Queue[Any], prepared: Prepared, timeout: float | None) -> Sequence[int]:
+    inner, deadline, backoff = Internals(queue), Deadline(timeout), room_backoff()
+    while True:
+        [outcome] = inner.store_each([prepared])
+        if not isinstance(outcome, Exception):
+            return outcome
+        is_blocked = isinstance(outcome, Full) and blocks_when_full(inner)
+        if not (is_blocked or isinstance(outcome, Stalled)) or deadline.left() == 0:
+            raise outcome
+        time.sleep(deadline.at_most(backoff.next()))

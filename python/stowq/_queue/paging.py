@@ -1,0 +1,27 @@
+"""Reading more records than should be in memory at once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from typing import TypeVar
+
+    from stowq._backend.queue import Record
+
+    R = TypeVar("R", bound=Record[Any])
+
+# Small, because a page's bodies are all in memory at once.
+_PAGE = 100
+
+
+def paged(read: Callable[[int, int], Sequence[R]], start: int = 0) -> Iterator[R]:
+    """Every record of `read(start, limit)`. The first page is read now, so errors come at once."""
+
+    def records(page: Sequence[R]) -> Iterator[R]:
+        while page:
+            yield from page
+            page = read(page[-1].position + 1, _PAGE)
+
+    return records(read(start, _PAGE))

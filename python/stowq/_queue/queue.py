@@ -1,0 +1,221 @@
+"""`Queue`: the extension's class, with what is easier to say in Python."""
+
+from __future__ import annotations
+
+import builtins
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, Self
+from weakref import WeakSet
+
+from stowq import _native
+from stowq._native import DeadLetter, Item, Retry
+from stowq._os.fork import at_exit, no_fork
+from stowq._queue.closing import Closing
+from stowq._queue.codec import Codec, Values
+from stowq._queue.internals import Internals
+from stowq._queue.options import Durability, Overflow, default, from_stored, given, to_stored
+from stowq._queue.paging import paged
+from stowq._queue.reader import Reader, Replay
+from stowq._units import Duration, Size, size_in_bytes
+
+if TYPE_CHECKING:
+    from datetime import datetime
+
+    from typing_extensions import TypeVar
+
+    T = TypeVar("T", default=Any)
+
+_handles: WeakSet[Queue[Any]] = WeakSet()
+
+
+class Queue(_native.Queue["T"], Closing):
+    """A durable queue in the directory `path`, shared by any number of threads and processes.
+
+    The options up to `groups` belong to this handle. The rest are stored with the queue and
+    bind every process: left out, they are as stored, and only `configure` changes one.
+    """
+
+    _reopen: Callable[[], Queue[T]]
+
+    def __new__(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        type: builtins.type[T] | Any = Any,
+        codec: Literal["msgpack", "json"] | Codec = "msgpack",
+        durability: Durability = "disk",
+        create: bool = True,
+        page_cache: Size = "4MiB",
+        write_buffer: Size = "256KiB",
+        replay_buffer: Size = "256KiB",
+        groups: Iterable[str] = (),
+        max_items: int | None = None,
+        max_bytes: Size | None = None,
+        max_age: Duration | None = None,
+        overflow: Overflow = default("block"),
+        max_item_bytes: Size = default("64MiB"),
+        max_dead: int | None = None,
+        keep: Duration = default(0),
+        dedup_window: Duration = default(300),
+        compression: int | None = None,
+        section_bytes: Size = default("64MiB"),
+        items_per_section: int | None = None,
+    ) -> Self:
+        stored = {
+            "max_items": max_items,
+            "max_bytes": max_bytes,
+            "max_age": max_age,
+            "overflow": overflow,
+            "max_item_bytes": max_item_bytes,
+            "max_dead": max_dead,
+            "keep": keep,
+            "dedup_window": dedup_window,
+            "compression": compression,
+            "section_bytes": section_bytes,
+            "items_per_section": items_per_section,
+        }
+        if isinstance(groups, str):
+            raise TypeError(f"groups must be a list of names, such as [{groups!r}]")
+        self = super().__new__(
+            cls,
+            _directory(path),
+            Values(codec, type),
+            durability,
+            create,
+            size_in_bytes("page_cache", page_cache),
+            size_in_bytes("write_buffer", write_buffer),
+            size_in_bytes("replay_buffer", replay_buffer),
+            list(groups),
+            to_stored(given(stored)),
+        )
+        self._reopen = partial(
+            cls,
+            self.path,
+            type=type,
+            codec=codec,
+            durability=durability,
+            create=False,
+            page_cache=page_cache,
+            write_buffer=write_buffer,
+            replay_buffer=replay_buffer,
+        )
+        _handles.add(self)
+        return self
+
+    def reader(
+        self,
+        group: str = "default",
+        *,
+        lease: Duration | None = None,
+        retry: Retry = Retry(),
+        on_dead: Literal["continue", "hold_key"] = "continue",
+    ) -> Reader[T]:
+        """A reader that shares `group`'s messages with the group's other readers.
+
+        It holds a message while it is open and its process is alive, and for at most `lease`.
+        `on_dead` says whether a dead letter holds up the later messages of its key.
+        """
+        return Reader(self, group, lease, retry, on_dead, True)
+
+    def replay(
+        self,
+        start: int | datetime | Literal["earliest", "latest"] | None = None,
+        *,
+        follow: bool = False,
+    ) -> Replay[T]:
+        """The stored records from `start` on, claiming nothing. `follow` waits for new ones."""
+        return Replay(self, start, follow)
+
+    def dead_letters(self, group: str = "default") -> Iterator[DeadLetter[T]]:
+        """The dead letters of `group`, by position."""
+        return paged(partial(self._inner.dead_letters, group))
+
+    def configure(self, **stored_options: object) -> None:
+        """Change stored options for every process. None lifts a limit."""
+        self._inner.configure(to_stored(stored_options))
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The stored options, with durations in seconds and sizes in bytes."""
+        return from_stored(self._inner.options())
+
+    async def enqueue_async(
+        self,
+        value: T,
+        *,
+        key: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        delay: Duration | datetime | None = None,
+        dedup_id: str | None = None,
+        timeout: Duration | None = None,
+    ) -> int:
+        """`enqueue` without blocking the loop. Concurrent calls share their syncs."""
+        inner = Internals(self)
+        prepared = inner.prepare(value, key, headers, delay, dedup_id)
+        return (await inner.store_async(prepared, timeout))[0]
+
+    async def enqueue_many_async(
+        self, values: Iterable[T | Item[T]], *, atomic: bool = True, timeout: Duration | None = None
+    ) -> Sequence[int]:
+        """`enqueue_many` without blocking the loop."""
+        inner = Internals(self)
+        return await inner.store_async(inner.prepare_many(values, atomic), timeout)
+
+    async def commit_async(self, *, timeout: Duration | None = None) -> None:
+        """`commit` without blocking the loop."""
+        await self.enqueue_many_async((), timeout=timeout)
+
+    async def sync_async(self, *, timeout: Duration | None = None) -> None:
+        """`sync` without blocking the loop."""
+        with no_fork():
+            from stowq._os.loops import run_unstalled
+
+        await self.commit_async(timeout=timeout)
+        await run_unstalled(self.sync, timeout)
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        with no_fork():
+            from stowq._os.loops import run
+
+        try:
+            if not self.closed:
+                await self.commit_async()
+        finally:
+            await run(self.close)
+
+    @property
+    def _inner(self) -> Internals[T]:
+        # Not kept, since a cycle would delay the close of a queue that is dropped.
+        return Internals(self)
+
+    def __reduce__(self) -> tuple[Callable[[], Queue[T]], tuple[()]]:
+        """A child process that is handed a queue opens it again by its path."""
+        return self._reopen, ()
+
+    def __repr__(self) -> str:
+        return f"<stowq.Queue {self.path!r}{' closed' if self.closed else ''}>"
+
+
+def _directory(path: str | os.PathLike[str]) -> str:
+    text = os.fspath(path)
+    if not isinstance(text, str):
+        raise TypeError("path must be text or a Path, not bytes")
+    if not text or "\0" in text:
+        raise ValueError(f"path must name a directory, not {text!r}")
+    if "://" in text:
+        raise ValueError("stowq.Queue takes a directory; for a nats:// URL use stowq.nats.Queue")
+    if ".." not in text.split(os.sep):
+        return os.path.abspath(text)
+    # After a symbolic link, ".." is not what tidying the text would make it.
+    return text if os.path.isabs(text) else os.path.join(os.getcwd(), text)
+
+
+@at_exit
+def _flush_at_exit() -> None:
+    # Not closed: a daemon thread may still be working on a message, and later hooks may enqueue.
+    with ExitStack() as flushes:  # One that fails does not keep the others from theirs.
+        for queue in list(_handles):
+            flushes.callback(queue.close if queue.closed else queue._inner.flush_at_exit)

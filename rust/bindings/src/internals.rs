@@ -1,0 +1,216 @@
+//! `Internals`: what stowq's own upper layers need of a queue, beyond its public calls.
+
+use std::time::Duration;
+
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyString};
+use stowq_core::sys::{Micros, SECOND};
+use stowq_core::{self as core, Codec, Seat, Stage, Write};
+
+use crate::arguments::{self, Object, whole_number};
+use crate::calls::{call, call_within, raised};
+use crate::item::{Item, Prepared};
+use crate::queue::{Queue, listed};
+use crate::record::{DeadLetter, Record};
+use crate::{reports, time};
+
+#[pyclass(module = "stowq._native", frozen, generic, subclass)]
+pub struct Internals(Py<Queue>);
+
+impl Internals {
+    fn queue(&self) -> &Queue {
+        self.0.get()
+    }
+}
+
+#[pymethods]
+impl Internals {
+    #[new]
+    fn new(queue: Py<Queue>) -> Self {
+        Self(queue)
+    }
+
+    #[getter]
+    fn handle(&self) -> &Py<Queue> {
+        &self.0
+    }
+
+    fn flush_at_exit(&self, py: Python<'_>) -> PyResult<()> {
+        call_within(py, Some(Duration::ZERO), |patience| self.queue().core.flush(patience))
+    }
+
+    fn configure(&self, py: Python<'_>, options: core::Options) -> PyResult<()> {
+        call(py, |patience| self.queue().core.configure(&options, patience))
+    }
+
+    fn options(&self, py: Python<'_>) -> PyResult<core::Options> {
+        call(py, |patience| self.queue().core.options(patience))
+    }
+
+    fn prepare<'py>(
+        &self,
+        value: &Object<'py>,
+        key: Option<&Object<'py>>,
+        headers: Option<&Object<'py>>,
+        delay: Option<&Object<'py>>,
+        dedup_id: Option<&Object<'py>>,
+    ) -> PyResult<Prepared> {
+        self.queue()
+            .write_one(value, [key, headers, delay, dedup_id])
+            .map(|write| Prepared::new(*write))
+    }
+
+    fn prepare_many(&self, values: &Object<'_>, atomic: bool) -> PyResult<Prepared> {
+        self.queue().write_many(values, atomic).map(|write| Prepared::new(*write))
+    }
+
+    fn prepare_raw(&self, items: &Object<'_>) -> PyResult<Prepared> {
+        let (py, mut write) = (items.py(), Write::default());
+        for pair in items.try_iter()? {
+            let (codec, item): (Bound<'_, PyString>, Bound<'_, Item>) = pair?.extract()?;
+            let (codec, Item { value, options, .. }) =
+                (Codec::from_name(codec.to_str()?), item.get());
+            let item = options.item(codec, value.bind(py).cast::<PyBytes>()?.as_bytes(), || {
+                self.queue().core.now()
+            });
+            write.push(&item).map_err(|error| raised(py, &error))?;
+        }
+        Ok(Prepared::new(write))
+    }
+
+    fn store(
+        &self,
+        prepared: &Bound<'_, Prepared>,
+        timeout: Option<&Object<'_>>,
+    ) -> PyResult<Vec<u64>> {
+        Queue::store_prepared(self.0.bind(prepared.py()), prepared, time::timeout(timeout)?)
+    }
+
+    fn store_each<'py>(
+        &self,
+        py: Python<'py>,
+        writes: Vec<Bound<'py, Prepared>>,
+    ) -> PyResult<Vec<Object<'py>>> {
+        let mut taken =
+            writes.iter().map(|write| write.get().take()).collect::<PyResult<Vec<_>>>()?;
+        let results = call(py, |_| self.queue().core.store_each(&mut taken));
+        writes.iter().zip(taken).for_each(|(prepared, write)| prepared.get().put_back(write));
+        let each = results?.into_iter().map(|result| match result {
+            Ok(positions) => listed(&positions).into_bound_py_any(py),
+            Err(error) => raised(py, &error).into_bound_py_any(py),
+        });
+        each.collect()
+    }
+
+    fn dead_letters<'py>(
+        &self,
+        py: Python<'py>,
+        group: &str,
+        start: u64,
+        limit: usize,
+    ) -> PyResult<Vec<Bound<'py, DeadLetter>>> {
+        let letters =
+            call(py, |patience| self.queue().core.dead_letters(group, start, limit, patience))?;
+        letters
+            .into_iter()
+            .map(|it| DeadLetter::new(py, it, &self.queue().values, (&*self.queue().core, group)))
+            .collect()
+    }
+
+    #[pyo3(signature = (position, group = None))]
+    fn record(&self, position: &Object<'_>, group: Option<&str>) -> PyResult<Option<Record>> {
+        let (py, position) = (position.py(), whole_number("position", position)?);
+        let record = call(py, |patience| match group {
+            Some(group) => self.queue().core.record_in(group, position, patience),
+            None => self.queue().core.record(position, patience),
+        })?;
+        Ok(record.map(|record| Record::new(record, &self.queue().values)))
+    }
+
+    #[pyo3(signature = (position, group = "default"))]
+    fn progress<'py>(&self, position: &Object<'py>, group: &str) -> PyResult<Option<Object<'py>>> {
+        let (py, position) = (position.py(), whole_number("position", position)?);
+        let progress = call(py, |patience| self.queue().core.progress(group, position, patience))?;
+        progress.map(|progress| reports::progress(py, progress)).transpose()
+    }
+
+    #[pyo3(signature = (state, start, limit, group = "default"))]
+    fn pending(
+        &self,
+        py: Python<'_>,
+        state: &str,
+        start: u64,
+        limit: usize,
+        group: &str,
+    ) -> PyResult<Vec<Record>> {
+        let stage = if state == "ready" { Stage::Ready } else { Stage::Delayed };
+        let records =
+            call(py, |patience| self.queue().core.pending(group, stage, start, limit, patience))?;
+        Ok(records.into_iter().map(|record| Record::new(record, &self.queue().values)).collect())
+    }
+
+    #[pyo3(signature = (limit, group = "default"))]
+    fn holdings<'py>(
+        &self,
+        py: Python<'py>,
+        limit: usize,
+        group: &str,
+    ) -> PyResult<Vec<Object<'py>>> {
+        reports::holdings(
+            py,
+            call(py, |patience| self.queue().core.holdings(group, limit, patience))?,
+        )
+    }
+
+    #[pyo3(signature = (group = "default"))]
+    fn backlog(&self, py: Python<'_>, group: &str) -> PyResult<(u64, u64)> {
+        call(py, |patience| self.queue().core.backlog(group, patience))
+    }
+
+    fn locate(&self, to: &Object<'_>) -> PyResult<u64> {
+        let (py, to) = (to.py(), arguments::start("to", to)?);
+        call(py, |patience| self.queue().core.locate(to, patience))
+    }
+
+    fn locate_last(&self, py: Python<'_>, count: u64) -> PyResult<u64> {
+        call(py, |patience| self.queue().core.locate_last(count, patience))
+    }
+
+    fn count(&self, py: Python<'_>, start: u64, end: u64) -> PyResult<u64> {
+        call(py, |patience| self.queue().core.count(start..end, patience))
+    }
+
+    #[pyo3(signature = (position, group = "default"))]
+    fn drop_before(&self, py: Python<'_>, position: u64, group: &str) -> PyResult<u64> {
+        call(py, |patience| self.queue().core.drop_before(group, position, patience))
+    }
+
+    fn add_private_group(&self, name: &str, start: &Object<'_>) -> PyResult<()> {
+        let (py, start) = (start.py(), arguments::start("start", start)?);
+        call(py, |patience| self.queue().core.add_group(name, start, true, patience))
+    }
+
+    #[getter]
+    fn seat(&self, py: Python<'_>) -> PyResult<u64> {
+        Ok(call(py, |patience| self.queue().core.seat(patience))?.0)
+    }
+
+    fn live_seats(&self, py: Python<'_>) -> PyResult<Vec<u64>> {
+        Ok(call(py, |patience| self.queue().core.live_seats(patience))?
+            .iter()
+            .map(|seat| seat.0)
+            .collect())
+    }
+
+    #[pyo3(signature = (seat, group = "default"))]
+    fn forgive(&self, py: Python<'_>, seat: u64, group: &str) -> PyResult<()> {
+        call(py, |patience| self.queue().core.forgive(group, Seat(seat), patience))
+    }
+
+    fn set_clock(&self, py: Python<'_>, now: f64) -> PyResult<()> {
+        call(py, |patience| {
+            self.queue().core.fix_clock((now * SECOND as f64).round() as Micros, patience)
+        })
+    }
+}
