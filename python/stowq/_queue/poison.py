@@ -1,49 +1,96 @@
-"""Keeping apart suspects, the messages whose holders keep dying, where one queue cannot.
+"""Quarantine for poison messages, those whose holders keep dying, where one queue cannot do it.
 
-A queue isolates its own, but knows nothing of other partitions, or of a task's limit on attempts.
-Without this, a message that kills its process would take along those that run beside it.
+A queue quarantines its own, but knows nothing of other partitions, or of a task's limit on
+attempts. Without this, a message that kills its process would take along those that run beside it.
 """
 
 from __future__ import annotations
 
 import logging
-import threading
 from collections.abc import Iterable
+from math import inf
 from time import monotonic
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from stowq._reports import Failure
+from stowq._os.locks import Mutex
+from stowq._reports import Failure
 
 log = logging.getLogger("stowq")
 
-ISOLATION_SECONDS = 4.5
+POISON_DEATHS = 2
+"""A message is treated as poison once this many of its holders have died."""
+QUARANTINE_SECONDS = 4.5
 """As in a queue: the promise is five seconds, and those who wait look only every so often."""
-APART_SECONDS = 60.0
-"""A limit, since the suspect that runs may be waiting for the one that it keeps out."""
-SUSPECT_DEATHS = 2
-_FORGET_AFTER = 600
+EXCLUSIVE_SECONDS = 60.0
+"""A limit, since the poison message that runs may be waiting for the one that it keeps out."""
+# Poison that comes after this long with none is a new case, and gets a quarantine of its own.
+_RESET_AFTER = 60.0
 
 
 def deaths(failures: Iterable[Failure]) -> int:
+    """How many of a message's failures were the death of its holder."""
     return sum(each.traceback is None and each.error.startswith("its holder") for each in failures)
 
 
-class Turn:
-    """One suspect's time in a handler.
+class QuarantineClock:
+    """Adds up how long quarantine in `place` has kept other messages waiting, and logs it."""
 
-    One that is taken `apart` is kept from other suspects even after isolation, as it must be on
-    its last attempt, when a death would make a dead letter of it.
+    def __init__(self, place: str) -> None:
+        self._place = place
+        self._spent = 0.0
+        self._waiting_since: float | None = None
+        self._seen_at = -inf
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the time was spent at the last `note_waiting`."""
+        return self._spent >= QUARANTINE_SECONDS
+
+    @property
+    def ends_at(self) -> float:
+        """When the time is spent, on the monotonic clock, if the present wait goes on."""
+        since = self._waiting_since
+        return inf if since is None else since + QUARANTINE_SECONDS - self._spent
+
+    def note_poison(self) -> None:
+        """A poison message has turned up. The first after a quiet time resets the clock."""
+        if monotonic() > self._seen_at + _RESET_AFTER:
+            self._spent, self._waiting_since = 0.0, None
+            log.warning(
+                "%s has messages whose holders died twice, and hands them out alone, for five "
+                "seconds at most",
+                self._place,
+            )
+        self._seen_at = monotonic()
+
+    def note_waiting(self, waiting: bool) -> None:
+        """Say whether a message is kept waiting from now on."""
+        now = monotonic()
+        if self._waiting_since is not None:
+            self._spent += now - self._waiting_since
+            if self.is_over:
+                log.warning(
+                    "%s has held up other messages for %g s, and hands out no more alone",
+                    self._place,
+                    QUARANTINE_SECONDS,
+                )
+        self._waiting_since = now if waiting and not self.is_over else None
+
+
+class Permit:
+    """Leave for one poison message to be in a handler.
+
+    An `exclusive` one keeps other poison messages out even after the quarantine. A message needs
+    that on its last attempt, when a neighbour's crash would make a dead letter of it.
     """
 
-    def __init__(self, *, apart: bool) -> None:
-        self._apart = apart
+    def __init__(self, *, exclusive: bool) -> None:
+        self._exclusive = exclusive
         self._began = monotonic()
         self._is_logged = False
 
-    def keeps_out(self, *, apart: bool) -> bool:
-        """Whether another suspect, itself `apart` or not, must wait although isolation is over."""
-        if not (apart or self._apart) or monotonic() >= self._began + APART_SECONDS:
+    def keeps_out(self, *, exclusive: bool) -> bool:
+        """Whether another poison message must wait, although the quarantine is over."""
+        if not (exclusive or self._exclusive) or monotonic() >= self._began + EXCLUSIVE_SECONDS:
             return False
         if not self._is_logged:
             self._is_logged = True
@@ -54,33 +101,31 @@ class Turn:
         return True
 
 
-class Suspects:
-    """Those that one process is handling. They go one at a time for `seconds`."""
+class Quarantine:
+    """The poison messages that one process is handling.
 
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
-        self._lock = threading.Lock()
-        self._turns: set[Turn] = set()
-        self._over_at: float | None = None
+    They go one at a time until `clock` is over. With no clock, only exclusive ones wait.
+    """
 
-    def take(self, *, apart: bool) -> Turn | None:
-        """A turn to begin on a suspect now, or None if it must wait."""
-        with self._lock:
-            if any(self._isolates() or each.keeps_out(apart=apart) for each in self._turns):
+    def __init__(self, clock: QuarantineClock | None = None) -> None:
+        self._clock = clock
+        self._mutex = Mutex()
+        self._permits: set[Permit] = set()
+
+    def admit(self, *, exclusive: bool) -> Permit | None:
+        """A permit to begin on a poison message now, or None if the caller must ask again."""
+        with self._mutex:
+            if self._permits and self._clock is not None:
+                self._clock.note_poison()
+                self._clock.note_waiting(True)
+                if not self._clock.is_over:
+                    return None
+            if any(each.keeps_out(exclusive=exclusive) for each in self._permits):
                 return None
-            self._turns.add(turn := Turn(apart=apart))
-            return turn
+            self._permits.add(permit := Permit(exclusive=exclusive))
+            return permit
 
-    def give_up(self, turn: Turn) -> None:
-        with self._lock:
-            self._turns.discard(turn)
-
-    def _isolates(self) -> bool:
-        now = monotonic()
-        if self._seconds and (self._over_at is None or now >= self._over_at + _FORGET_AFTER):
-            self._over_at = now + self._seconds
-            log.warning(
-                "messages of several queues or partitions were held by processes that died, so "
-                "they are handled one at a time, for five seconds at most"
-            )
-        return self._over_at is not None and now < self._over_at
+    def release(self, permit: Permit) -> None:
+        """The message has been settled."""
+        with self._mutex:
+            self._permits.discard(permit)

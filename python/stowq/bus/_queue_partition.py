@@ -13,7 +13,7 @@ from stowq._errors import DecodeError, Error, LeaseLost, NotFound, Stalled
 from stowq._native import Reader as LocalReader
 from stowq._os.watcher import Watcher
 from stowq._queue.options import from_stored, to_stored
-from stowq._queue.poison import SUSPECT_DEATHS, deaths
+from stowq._queue.poison import POISON_DEATHS, deaths
 from stowq.bus._event import DeadEvent, Event, EventOf
 from stowq.bus._forks import renew_after_fork
 from stowq.bus._limits import KEEP_FOR_EVER, limits_of
@@ -384,7 +384,7 @@ class _QueueWorker(_QueueCursor[T]):
             queue, group = self._partition.queue, self._reader.group
             first = queue._inner.pending("ready", 0, 1, group)
             progress = queue._inner.progress(first[0].position, group) if first else None
-            if progress and deaths(progress.failures) >= SUSPECT_DEATHS:
+            if progress and deaths(progress.failures) >= POISON_DEATHS:
                 self._local._peek(1)  # The queue's own five seconds start at a look.
                 return progress.attempts + 1
             self._may_have_suspect = False

@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
 from stowq._errors import Closed
-from stowq._queue.poison import ISOLATION_SECONDS, Suspects
+from stowq._queue.poison import Quarantine, QuarantineClock
 from stowq.bus._arguments import is_async
 from stowq.bus._partition import in_handler
 from stowq.bus._subscriber import Subscriber, Subscription
@@ -34,7 +34,7 @@ class Running:
         self._runner = runner
         self._lock = threading.RLock()
         self._subscribers: list[Subscriber] = []
-        self._suspects = Suspects(ISOLATION_SECONDS)
+        self._suspects = Quarantine(QuarantineClock("a bus"))
         self._threads: list[threading.Thread] = []
         self._tasks: list[concurrent.futures.Future[None]] = []
         self._loop: asyncio.AbstractEventLoop | None = None

@@ -22,7 +22,7 @@ from stowq.bus._partition import Claim, Partition, Wake, WorkCursor, handler_con
 if TYPE_CHECKING:
     from stowq._backend.queue import Place
     from stowq._native import Retry
-    from stowq._queue.poison import Suspects, Turn
+    from stowq._queue.poison import Permit, Quarantine
     from stowq.bus._topic import Topic
 
 T = TypeVar("T")
@@ -57,7 +57,7 @@ class Delivery(EventOf[T]):
         self._lane = lane
         self._subscriber = owner
         self._committed = False
-        self._turn: Turn | None = None
+        self._turn: Permit | None = None
 
     @property
     def attempt(self) -> int:
@@ -77,7 +77,7 @@ class Delivery(EventOf[T]):
 class Subscriber:
     """`member.lock` guards its state."""
 
-    def __init__(self, subscription: Subscription, suspects: Suspects) -> None:
+    def __init__(self, subscription: Subscription, suspects: Quarantine) -> None:
         self.subscription = subscription
         self._suspects = suspects
         self.topic = topic = subscription.topic
@@ -186,7 +186,7 @@ class Subscriber:
             claimed = lane.cursor.claim()
             return claimed and Delivery(*claimed, lane, self)
         most = self.subscription.retry.attempts
-        if not (turn := self._suspects.take(apart=most is not None and attempt >= most)):
+        if not (turn := self._suspects.admit(exclusive=most is not None and attempt >= most)):
             self._wake_later(lane, _ASK_FOR_TURN)
             return None
         claimed = None
@@ -194,7 +194,7 @@ class Subscriber:
             claimed = lane.cursor.claim()
         finally:
             if claimed is None:
-                self._suspects.give_up(turn)
+                self._suspects.release(turn)
         if claimed is None:
             return None
         delivery = Delivery(*claimed, lane, self)
@@ -273,7 +273,7 @@ class Subscriber:
             lane.in_hand -= 1
             self.in_hand -= 1
             if delivery._turn:
-                self._suspects.give_up(delivery._turn)
+                self._suspects.release(delivery._turn)
             lane.may_be_retrying |= may_be_retrying
             if self._by_key and delivery.key is not None:
                 key = lane.index, delivery.key

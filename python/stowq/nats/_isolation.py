@@ -6,7 +6,7 @@ from math import inf
 from time import monotonic
 from typing import NamedTuple
 
-from stowq._queue.poison import Turn
+from stowq._queue.poison import Permit
 from stowq.nats._deliveries import Delivery
 from stowq.nats._holds import Holds
 from stowq.nats._link import log
@@ -69,7 +69,7 @@ class Isolation:
 class Turns:
     """Lets the readers of a bus, which must keep order, begin their suspects one at a time.
 
-    Once isolation is over, only one on its last attempt is kept from the others: see `Turn`.
+    Once isolation is over, only one on its last attempt is kept from the others: see `Permit`.
     """
 
     def __init__(self, place: str) -> None:
@@ -86,14 +86,14 @@ class Turns:
             if beside := self._held_beside(wanted):
                 self._waiting.add(holds)
                 is_last = _is_last(wanted, attempts)
-                is_apart = any(each.turn.keeps_out(apart=is_last) for each in beside)
+                is_apart = any(each.turn.keeps_out(exclusive=is_last) for each in beside)
         if not isolation.is_over:
             isolation.note_waiting(bool(self._waiting))
         return holds in self._waiting and (is_apart or not isolation.is_over)
 
     async def begin(self, holds: Holds, delivery: Delivery, attempts: int | None) -> None:
         if self._isolation.is_suspect(delivery):
-            turn = Turn(apart=_is_last(delivery, attempts))
+            turn = Permit(exclusive=_is_last(delivery, attempts))
             before, begun = self._begun, _Begun(holds, delivery, turn)
             self._begun = [*self._held_beside(delivery), begun]
             # Until the server has heard how the last one ended, a death would count against it.
@@ -109,7 +109,7 @@ class Turns:
 class _Begun(NamedTuple):
     holds: Holds
     delivery: Delivery
-    turn: Turn
+    turn: Permit
 
 
 def _is_last(delivery: Delivery, attempts: int | None) -> bool:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from stowq._errors import Corrupt, DiskFull
 from stowq._native import Retry
-from stowq._queue.poison import SUSPECT_DEATHS, Suspects, deaths
+from stowq._queue.poison import POISON_DEATHS, Quarantine, deaths
 from stowq.tasks._context import RunningJob
 from stowq.tasks._errors import WorkerDied
 from stowq.tasks._status import NO_ATTEMPTS_LEFT, has_succeeded, real_failures
@@ -51,7 +51,7 @@ class Intake:
         self._takes_turns = not by_priority
         self._lines: dict[tuple[str, str, str], Line] = {}
         self._checked: set[Line] = set()
-        self._suspects = Suspects(0)  # The queues spend the five seconds.
+        self._suspects = Quarantine()  # The queues spend the five seconds.
         self._round = _SHORTEST_ROUND
         """How long it takes to receive a job and put it off."""
         self._lock = threading.Lock()
@@ -155,22 +155,22 @@ class Intake:
         if task._attempts is not None and message.attempt > task._attempts:
             self._bury(job)
             return None
-        died = deaths(self._failures(job)) if message.attempt > SUSPECT_DEATHS else 0
-        if died >= SUSPECT_DEATHS:
+        died = deaths(self._failures(job)) if message.attempt > POISON_DEATHS else 0
+        if died >= POISON_DEATHS:
             # One more death shows that isolation was too short, and would be the next time too.
-            apart = died > SUSPECT_DEATHS or message.attempt == task._attempts
+            apart = died > POISON_DEATHS or message.attempt == task._attempts
             return self._admit_suspect(job, apart=apart)
         is_limited = task.concurrency is not None or task._rate is not None
         return None if is_limited and not self._fits_limits(job) else job
 
     def _admit_suspect(self, job: RunningJob, *, apart: bool) -> RunningJob | None:
-        if not (turn := self._suspects.take(apart=apart)):
+        if not (turn := self._suspects.admit(exclusive=apart)):
             line = self._line(job.queue, job._task.name, "suspect")
             due = self._put_off(line, job.queue, job._message, *self._at_our_pace(*_FOR_A_SUSPECT))
             self.limited_until = max(self.limited_until, due)
             return None
         with ExitStack() as held:
-            held.callback(self._suspects.give_up, turn)
+            held.callback(self._suspects.release, turn)
             if not self._fits_limits(job):
                 return None
             job._end_turn = held.pop_all().close

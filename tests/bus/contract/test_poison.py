@@ -12,7 +12,7 @@ from rig.waiting import DEADLINE
 
 # The promise is five seconds. The rest is for a busy machine, and is less than a second wait.
 HELD_UP_AT_MOST = 8.5
-LONGER_THAN_ISOLATION = 6
+LONGER_THAN_QUARANTINE = 6
 
 
 def commit_in_batches(topic, done, when_called):
@@ -78,8 +78,8 @@ def die_of_one(location, patience):
 
 @pytest.mark.parametrize(
     ("partition", "patience"),
-    [(0, 0.5), (1, 0.5), (1, LONGER_THAN_ISOLATION)],
-    ids=["same partition", "another partition", "slower than isolation"],
+    [(0, 0.5), (1, 0.5), (1, LONGER_THAN_QUARANTINE)],
+    ids=["same partition", "another partition", "slower than quarantine"],
 )
 def test_an_event_that_kills_its_subscriber_becomes_a_dead_letter_alone(
     location, reopen, children, partition, patience
@@ -105,7 +105,7 @@ def die_after_a_quick_one(location):
             both.wait(DEADLINE)
         elif event.value == "poison":
             topic.publish("quick", partition=event.partition)
-            met.wait(LONGER_THAN_ISOLATION)
+            met.wait(LONGER_THAN_QUARANTINE)
         else:
             met.set()
             time.sleep(1)
@@ -116,7 +116,7 @@ def die_after_a_quick_one(location):
         assert bus.wait_idle(DEADLINE)
 
 
-def test_an_event_that_ends_beside_a_suspect_does_not_end_its_turn(location, reopen, children):
+def test_an_event_that_ends_beside_poison_does_not_end_its_quarantine(location, reopen, children):
     topic = reopen().topic("t", partitions=2, ordering="none")
     topic.publish("poison", partition=0)
     topic.publish("innocent", partition=1)
@@ -141,10 +141,10 @@ def be_killed_together(location):
     need_each_other(stowq.Bus(location), lambda: os.kill(os.getpid(), signal.SIGKILL))
 
 
-def test_suspects_that_need_each_other_go_on_at_their_last_attempt(
+def test_poison_events_that_need_each_other_go_on_at_their_last_attempt(
     location, reopen, children, monkeypatch, caplog
 ):
-    monkeypatch.setattr("stowq._queue.poison.APART_SECONDS", LONGER_THAN_ISOLATION)
+    monkeypatch.setattr("stowq._queue.poison.EXCLUSIVE_SECONDS", LONGER_THAN_QUARANTINE)
     topic, done = (bus := reopen()).topic("t", partitions=2), []
     for partition in range(2):
         topic.publish("half", partition=partition)
