@@ -130,9 +130,13 @@ class SharedEvent:
 class Retry:
     """When a failed message comes back, and when it becomes a dead letter.
 
-    The wait after attempt n is `delay * factor ** (n - 1)`, at most `max_delay`, give or take
-    the fraction `jitter`. `attempts=None` retries for ever. `delays` gives the exact waits
-    instead, and allows one attempt more than it has waits.
+    Args:
+        attempts: How many deliveries a message gets. None retries for ever.
+        delay: The wait after the first attempt.
+        factor: By how much each wait is longer than the last.
+        max_delay: The longest wait.
+        jitter: The fraction by which each wait varies at random, either way.
+        delays: The exact waits, in place of the above. It allows one attempt more than it has.
     """
 
     def __new__(
@@ -146,24 +150,30 @@ class Retry:
         delays: Iterable[float | timedelta] | None = None,
     ) -> Self: ...
     @property
-    def attempts(self) -> int | None: ...
+    def attempts(self) -> int | None:
+        """How many deliveries a message gets, or None for no limit."""
     @property
-    def delay(self) -> float: ...
+    def delay(self) -> float:
+        """Seconds to wait after the first attempt."""
     @property
-    def factor(self) -> float: ...
+    def factor(self) -> float:
+        """By how much each wait is longer than the last."""
     @property
-    def max_delay(self) -> float: ...
+    def max_delay(self) -> float:
+        """The longest wait, in seconds."""
     @property
-    def jitter(self) -> float: ...
+    def jitter(self) -> float:
+        """The fraction by which each wait varies."""
     @property
-    def delays(self) -> list[float] | None: ...
+    def delays(self) -> list[float] | None:
+        """The exact waits in seconds, if they were given."""
     def wait_after(self, attempt: int) -> float | None:
         """Seconds to wait after `attempt` has failed, or None if it was the last."""
     def __getnewargs_ex__(self) -> tuple[tuple[()], dict[str, Any]]: ...
 
 @final
 class Item(Generic[_T]):
-    """A value with its own options, for `enqueue_many`."""
+    """A value with options of its own, for `enqueue_many`. They are those of `Queue.enqueue`."""
 
     def __new__(
         cls,
@@ -176,15 +186,20 @@ class Item(Generic[_T]):
     ) -> Self: ...
     def __class_getitem__(cls, key: Any) -> GenericAlias: ...
     @property
-    def value(self) -> _T: ...
+    def value(self) -> _T:
+        """The value to store."""
     @property
-    def key(self) -> str | None: ...
+    def key(self) -> str | None:
+        """The key that it keeps its order within."""
     @property
-    def headers(self) -> Mapping[str, str] | None: ...
+    def headers(self) -> Mapping[str, str] | None:
+        """The text to store beside it."""
     @property
-    def delay(self) -> float | timedelta | datetime | None: ...
+    def delay(self) -> float | timedelta | datetime | None:
+        """How long it waits before delivery, or until when."""
     @property
-    def dedup_id(self) -> str | None: ...
+    def dedup_id(self) -> str | None:
+        """The id by which a repeat of it is known."""
 
 @disjoint_base
 class Record(Generic[_T]):
@@ -204,9 +219,11 @@ class Record(Generic[_T]):
     def codec(self) -> str:
         """The name of the codec that made the body, or "bytes"."""
     @property
-    def key(self) -> str | None: ...
+    def key(self) -> str | None:
+        """The key that it was enqueued with."""
     @property
-    def headers(self) -> dict[str, str]: ...
+    def headers(self) -> dict[str, str]:
+        """The headers that it was enqueued with, or an empty dict."""
     @property
     def timestamp(self) -> datetime:
         """When it was stored, in UTC."""
@@ -214,7 +231,8 @@ class Record(Generic[_T]):
     def due(self) -> datetime | None:
         """When its delay ends, if it was given one."""
     @property
-    def dedup_id(self) -> str | None: ...
+    def dedup_id(self) -> str | None:
+        """The `dedup_id` that it was enqueued with."""
 
 @final
 class DeadLetter(Record[_T]):
@@ -224,9 +242,11 @@ class DeadLetter(Record[_T]):
     def queue(self) -> str:
         """The queue's path."""
     @property
-    def group(self) -> str: ...
+    def group(self) -> str:
+        """The group that gave up on it."""
     @property
-    def attempts(self) -> int: ...
+    def attempts(self) -> int:
+        """How many attempts it had."""
     @property
     def failures(self) -> list[Failure]:
         """Each failure, oldest first."""
@@ -236,7 +256,8 @@ class Message(Record[_T]):
     """A record that a reader holds until it is settled.
 
     As a context manager it acks, or nacks on an exception, unless it was settled inside.
-    `KeyboardInterrupt`, `SystemExit` and `CancelledError` release it instead.
+    `KeyboardInterrupt`, `SystemExit` and `CancelledError` release it instead. Each call raises
+    `LeaseLost`, and changes nothing, if the reader no longer holds the message.
     """
 
     @property
@@ -245,20 +266,25 @@ class Message(Record[_T]):
     @property
     def _settled(self) -> bool: ...
     def ack(self) -> None:
-        """Settle it for good. A second ack does nothing."""
+        """Settle it for good. The ack outlives a process crash. A second ack does nothing."""
     def nack(
         self,
         error: BaseException | str | None = None,
         *,
         delay: float | timedelta | datetime | None = None,
     ) -> None:
-        """Spend an attempt. It comes back after `delay` or the policy's wait, or is dead."""
+        """Spend an attempt: it comes back later or, after its last attempt, is a dead letter.
+
+        Args:
+            error: What went wrong. It is kept, with its traceback, among the failures.
+            delay: How long until it comes back, or when. By default the retry policy says.
+        """
     def release(self, *, delay: float | timedelta | datetime | None = 0) -> None:
-        """Give it back without spending an attempt."""
+        """Give it back without spending an attempt. It is ready again after `delay`."""
     def reject(self, error: BaseException | str | None = None) -> None:
-        """Make it a dead letter at once."""
+        """Make it a dead letter at once, with `error` as its last failure."""
     def extend(self, lease: float | timedelta) -> None:
-        """Hold it for `lease` from now."""
+        """Hold it for `lease` from now, after which it goes to another reader."""
     def __enter__(self) -> Self: ...
     def __exit__(
         self,
@@ -293,14 +319,17 @@ class Batch(Sequence[Message[_T]]):
     @property
     def positions(self) -> Sequence[int]:
         """Every position, without making the messages."""
-    def ack(self) -> None: ...
+    def ack(self) -> None:
+        """`Message.ack` for each, in one write."""
     def nack(
         self,
         error: BaseException | str | None = None,
         *,
         delay: float | timedelta | datetime | None = None,
-    ) -> None: ...
-    def release(self, *, delay: float | timedelta | datetime | None = 0) -> None: ...
+    ) -> None:
+        """`Message.nack` for each, in one write."""
+    def release(self, *, delay: float | timedelta | datetime | None = 0) -> None:
+        """`Message.release` for each, in one write."""
     def __enter__(self) -> Self: ...
     def __exit__(
         self,
@@ -347,7 +376,26 @@ class Queue(Generic[_T]):
         dedup_id: str | None = None,
         timeout: float | timedelta | None = None,
     ) -> int:
-        """Store one value and return its position. It is durable when this returns."""
+        """Store one value, and whatever was appended before it. It is durable when this returns.
+
+        Args:
+            value: `bytes`, which come back untouched, or anything that the codec encodes.
+            key: Messages with the same key are delivered one at a time, in order.
+            headers: Text to store beside the value.
+            delay: How long it waits before delivery, or an aware `datetime` to wait for.
+            dedup_id: A repeat within `dedup_window` stores nothing, and gets the first's position.
+            timeout: How long to wait for room, or for a stopped process. None is for ever.
+
+        Returns:
+            The message's position.
+
+        Raises:
+            Full: A limit leaves no room, now or at the timeout. Nothing was stored.
+            DiskFull: The disk has no room. Nothing was stored.
+            TooLarge: The value could never fit. Nothing was stored.
+            Stalled: A stopped process held the lock past the timeout. It may still be delivered.
+            Poisoned: A sync failed. It may still be delivered.
+        """
     def enqueue_many(
         self,
         values: Iterable[_T | Item[_T]],
@@ -355,9 +403,15 @@ class Queue(Generic[_T]):
         atomic: bool = True,
         timeout: float | timedelta | None = None,
     ) -> Sequence[int]:
-        """Store all of `values` or none, and return their positions.
+        """Store all of `values` or none, with one sync. It raises what `enqueue` does.
 
-        With `atomic=False`, a batch too large for the queue's limits goes in parts.
+        Args:
+            values: Plain values, or `Item`s to give them keys, headers, delays or dedup ids.
+            atomic: With False, a batch too large for the queue's limits goes in parts.
+            timeout: How long to wait for room, or for a stopped process. None is for ever.
+
+        Returns:
+            Their positions, in order.
         """
     def append(
         self,
@@ -369,38 +423,65 @@ class Queue(Generic[_T]):
         dedup_id: str | None = None,
         timeout: float | timedelta | None = None,
     ) -> None:
-        """Buffer one value. The next `commit`, `enqueue` or `close` makes it durable."""
+        """Buffer one value. The next `commit`, `enqueue` or `close` makes it durable.
+
+        It takes `enqueue`'s arguments, and when the buffer is full may wait and raise as that does.
+        """
     def commit(self, *, timeout: float | timedelta | None = None) -> None:
-        """Make all that was appended durable."""
+        """Make all that was appended durable. It waits and raises as `enqueue` does."""
     def sync(self, *, timeout: float | timedelta | None = None) -> None:
-        """Commit, put messages and acks on disk whatever the durability, and prune now."""
+        """Commit, put messages and acks on disk whatever the durability, and prune now.
+
+        It waits and raises as `enqueue` does.
+        """
     def close(self) -> None:
-        """Commit, and close this handle and its readers."""
+        """Commit, and close this handle and its readers. A signal handler may call it.
+
+        Waits on the handle end with `Closed`. It raises what `commit` does.
+        """
     def stats(self, group: str = "default") -> Stats:
-        """Counts by state for `group`, and the queue's size."""
+        """Counts by state for `group`, and the queue's size. An unknown group is `NotFound`."""
     def retry_dead(self, positions: Iterable[int] | None = None, *, group: str = "default") -> int:
-        """Deliver dead letters again with fresh attempts, to `group` only. Returns how many."""
+        """Deliver dead letters again with fresh attempts, to `group` only. Returns how many.
+
+        `positions` picks them, and by default all are taken.
+        """
     def drop_dead(self, positions: Iterable[int] | None = None, *, group: str = "default") -> int:
-        """Delete dead letters, all of them by default. Returns how many."""
+        """Delete the dead letters of `group` at `positions`, or all of them. Returns how many."""
     def replace_dead(self, position: int, value: _T, *, group: str = "default") -> None:
-        """Give a dead letter a new value, and deliver it again to `group` only."""
+        """Give the dead letter at `position` a new value, and deliver it again to `group` only.
+
+        Raises:
+            NotFound: The group has no dead letter there.
+        """
     def cancel(self, position: int, *, group: str = "default") -> bool:
-        """Settle a waiting message undelivered. False if it is held, dead, settled or unknown."""
+        """Settle the waiting message at `position` for `group`, undelivered.
+
+        Returns:
+            False if it is held, dead, settled or unknown.
+        """
     def pause(self, group: str = "default") -> None:
         """Stop deliveries to `group` in every process. Held messages can still be settled."""
     def resume(self, group: str = "default") -> None:
-        """Undo `pause`."""
+        """Let deliveries to `group` go on after a `pause`."""
     def seek(
         self, to: int | datetime | Literal["earliest", "latest"], *, group: str = "default"
     ) -> None:
-        """Make `group` go on from `to`. Held messages, and dead letters before `to`, stay."""
+        """Make `group` go on from `to`: a position, a time, "earliest" or "latest".
+
+        Stored messages from there on come again, with fresh attempts. Held messages stay with their
+        holders, and dead letters before `to` stay too.
+        """
     def add_group(
         self,
         name: str,
         *,
         start: int | datetime | Literal["earliest", "latest"] = "earliest",
     ) -> None:
-        """Make a group unless it exists. It gets every stored message from `start` on."""
+        """Make the group `name` unless it exists. It gets every stored message from `start` on.
+
+        `start` is a position, a time, "earliest" or "latest".
+        """
     def remove_group(self, name: str) -> None:
         """Delete a group with its progress and dead letters."""
     @property
@@ -410,7 +491,8 @@ class Queue(Generic[_T]):
     def path(self) -> str:
         """The queue's directory, as an absolute path."""
     @property
-    def closed(self) -> bool: ...
+    def closed(self) -> bool:
+        """Whether this handle was closed."""
 
 @disjoint_base
 class Internals(Generic[_T]):
@@ -489,9 +571,21 @@ class Reader(Generic[_T]):
     ) -> Self: ...
     def __class_getitem__(cls, key: Any) -> GenericAlias: ...
     def recv(self, timeout: float | timedelta | None = None) -> Message[_T] | None:
-        """Wait for a message. None means that `timeout` passed."""
+        """Wait for a message, which this reader then holds until it is settled.
+
+        Args:
+            timeout: How long to wait. None is for ever, and 0 not at all.
+
+        Returns:
+            The message, or None if the timeout passed.
+
+        Raises:
+            Closed: The reader or its queue was closed, before or during the wait.
+            Corrupt: Damaged messages have become dead letters. The next call goes on past them.
+            Stalled: A stopped process held the lock past the timeout.
+        """
     def try_recv(self) -> Message[_T] | None:
-        """A message if one is ready."""
+        """`recv(timeout=0)`: a message if one is ready, or None."""
     def recv_many(
         self,
         max_items: int,
@@ -500,22 +594,31 @@ class Reader(Generic[_T]):
         linger: float | timedelta | None = 0,
         timeout: float | timedelta | None = None,
     ) -> Batch[_T]:
-        """Wait for a message, then up to `linger` for a full batch. Empty if `timeout` passed.
+        """Wait for a message, and take it with the others that are ready. It raises as `recv` does.
 
-        The first message comes even if it is larger than `max_bytes`.
+        Args:
+            max_items: The most messages to take.
+            max_bytes: The most bytes to take. The first message comes even if it is larger.
+            linger: How long to wait for a full batch, once there is a message.
+            timeout: How long to wait in all. None is for ever.
+
+        Returns:
+            The batch, which is empty if the timeout passed.
         """
     def ack(self, position: int) -> None:
-        """Ack a message that this reader holds."""
+        """Ack the message at `position`. Raises `LeaseLost` if this reader does not hold it."""
     def ack_up_to(self, position: int) -> None:
         """Ack all that this reader holds below `position`."""
     def fileno(self) -> int:
         """A descriptor that turns readable when `try_recv` is worth calling. Never read it."""
     def close(self) -> None:
-        """Release what it holds, and end iteration."""
+        """Release what it holds, and end its waits and iteration. A signal handler may call it."""
     @property
-    def group(self) -> str: ...
+    def group(self) -> str:
+        """The name of the group that it reads."""
     @property
-    def closed(self) -> bool: ...
+    def closed(self) -> bool:
+        """Whether it, or its queue, was closed."""
     def __iter__(self) -> Self: ...
     def __next__(self) -> Message[_T]: ...
 
@@ -546,8 +649,10 @@ class Replay(Generic[_T]):
     def __next__(self) -> Record[_T]: ...
     def fileno(self) -> int:
         """A descriptor that turns readable when there is more to read. Never read it."""
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """End the iteration, also for a thread that waits in it."""
     @property
-    def closed(self) -> bool: ...
+    def closed(self) -> bool:
+        """Whether it, or its queue, was closed."""
     def _poll(self) -> Record[_T] | None:
         """The next record, or None if there is none yet. At the end, `StopAsyncIteration`."""

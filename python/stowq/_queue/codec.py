@@ -24,9 +24,14 @@ class Codec(Protocol):
     """
 
     @property
-    def name(self) -> str: ...
-    def encode(self, value: Any, /) -> Buffer: ...
-    def decode(self, data: bytes, /) -> Any: ...
+    def name(self) -> str:
+        """What records are tagged with, so that a reader knows their codec. Never change it."""
+
+    def encode(self, value: Any, /) -> Buffer:
+        """The body to store for `value`."""
+
+    def decode(self, data: bytes, /) -> Any:
+        """The value in a body that `encode` made."""
 
 
 def _is_model(kind: object) -> bool:

@@ -36,6 +36,35 @@ class Queue(_native.Queue["T"], Closing):
 
     The options up to `groups` belong to this handle. The rest are stored with the queue and
     bind every process: left out, they are as stored, and only `configure` changes one.
+
+    Args:
+        path: The queue's directory, on a local disk.
+        type: Values are checked against it at enqueue, and come back as it.
+        codec: How values other than `bytes` are encoded.
+        durability: What a confirmed write outlives: "disk" a power cut, "process" a crash.
+        create: Whether to make a missing queue.
+        page_cache: Memory for data that was read and verified.
+        write_buffer: How much `append` gathers before it writes.
+        replay_buffer: How much `replay` reads ahead.
+        groups: Groups to make now, if they are missing.
+        max_items: The most messages that the slowest group has yet to settle.
+        max_bytes: A cap on the directory's size.
+        max_age: A message that has waited this long is dropped.
+        overflow: What a write does at `max_items` or `max_bytes`.
+        max_item_bytes: The largest encoded value.
+        max_dead: The most dead letters in a group. Past it the oldest goes.
+        keep: How long settled messages stay, for replay and seek.
+        dedup_window: How long a `dedup_id` is remembered.
+        compression: A zstd level for new messages.
+        section_bytes: The size to which a data file grows.
+        items_per_section: The most messages in a data file.
+
+    Raises:
+        NotFound: There is no queue, and `create` is False.
+        ValueError: An option differs from the stored one, or the directory holds other files.
+        Unsupported: The file system may not be local, the format is newer, or a process of
+            another release has the queue open.
+        Corrupt: The manifest is damaged, and needs `stowq repair`.
     """
 
     _reopen: Callable[[], Queue[T]]
@@ -115,8 +144,15 @@ class Queue(_native.Queue["T"], Closing):
     ) -> Reader[T]:
         """A reader that shares `group`'s messages with the group's other readers.
 
-        It holds a message while it is open and its process is alive, and for at most `lease`.
-        `on_dead` says whether a dead letter holds up the later messages of its key.
+        Args:
+            group: It is made if it is missing, as long as no message has been settled.
+            lease: How long a message may be held. By default, as long as the reader is open and
+                its process is alive.
+            retry: When a failed message comes back, and when it becomes a dead letter.
+            on_dead: Whether a dead letter holds up the later messages of its key.
+
+        Raises:
+            NotFound: The group is missing, and a new one would have missed messages.
         """
         return Reader(self, group, lease, retry, on_dead, True)
 
@@ -126,7 +162,12 @@ class Queue(_native.Queue["T"], Closing):
         *,
         follow: bool = False,
     ) -> Replay[T]:
-        """The stored records from `start` on, claiming nothing. `follow` waits for new ones."""
+        """Iterate over the stored records, claiming nothing.
+
+        Args:
+            start: A position, a time, "earliest" or "latest". By default the earliest.
+            follow: Whether to wait for new records at the end.
+        """
         return Replay(self, start, follow)
 
     def dead_letters(self, group: str = "default") -> Iterator[DeadLetter[T]]:
@@ -134,7 +175,10 @@ class Queue(_native.Queue["T"], Closing):
         return paged(partial(self._inner.dead_letters, group))
 
     def configure(self, **stored_options: object) -> None:
-        """Change stored options for every process. None lifts a limit."""
+        """Change stored options, named as in `Queue`, for every process. None lifts a limit.
+
+        A tighter limit may drop messages at once.
+        """
         self._inner.configure(to_stored(stored_options))
 
     @property
