@@ -48,7 +48,7 @@ def test_a_slow_poison_job_takes_no_slow_job_along(app, queue, attempts):
 
 
 def test_suspects_that_need_each_other_go_on_at_their_last_attempt(app, monkeypatch):
-    monkeypatch.setattr("stowq._queue.poison.APART_SECONDS", LONGER_THAN_ISOLATION)
+    monkeypatch.setattr("stowq._queue.poison.EXCLUSIVE_SECONDS", LONGER_THAN_ISOLATION)
     both = threading.Barrier(2)
 
     @app.task(retry=stowq.Retry(attempts=3))
