@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from stowq._admin.measures import Measure, survey
 from stowq._admin.store import Store
@@ -13,8 +13,9 @@ from stowq._backend.location import remote, shown
 from stowq._errors import Error, missing_extra
 
 try:
-    from prometheus_client import registry
-    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+    from prometheus_client import Metric, registry
+
+    from stowq._prometheus import families
 except ModuleNotFoundError as error:
     raise missing_extra("metrics", "stowq.metrics") from error
 
@@ -23,47 +24,17 @@ __all__ = ["Collector"]
 _log = logging.getLogger("stowq.metrics")
 
 
-class _Series(NamedTuple):
-    name: str
-    summary: str
-    read: Callable[[Measure], float]
-
-
-_OF_A_GROUP = (
-    _Series("ready_messages", "Messages that wait for a reader.", lambda m: m.stats.ready),
-    _Series("delayed_messages", "Messages that are not yet due.", lambda m: m.stats.delayed),
-    _Series("in_flight_messages", "Messages that readers hold.", lambda m: m.stats.in_flight),
-    _Series("dead_letters", "Messages that the group has given up on.", lambda m: m.stats.dead),
-    _Series("lag_messages", "Messages that the group has yet to settle.", lambda m: m.lag),
-    _Series(
-        "oldest_age_seconds",
-        "How long the oldest ready message has waited; 0 if none is ready.",
-        lambda m: m.stats.oldest_age or 0,
-    ),
-    _Series("paused", "1 while delivery is paused.", lambda m: m.stats.paused),
-    _Series("acked_total", "Messages acked.", lambda m: m.stats.acked),
-    _Series("dead_lettered_total", "Dead letters made.", lambda m: m.stats.dead_lettered),
-    _Series("dropped_total", "Messages that a limit has dropped.", lambda m: m.stats.dropped),
-)
-_OF_A_QUEUE = (
-    _Series("enqueued_total", "Messages stored.", lambda m: m.stats.enqueued),
-    _Series("disk_bytes", "The size of the queue's files.", lambda m: m.stats.disk_bytes),
-    _Series(
-        "torn_tails_total", "Unconfirmed writes cut by recovery.", lambda m: m.stats.torn_tails
-    ),
-)
-
-
-class _Reading(NamedTuple):
-    directory: str
-    measures: list[Measure]
-    whole: bool
-
-
 class Collector(registry.Collector):
-    """Reads the directories at each scrape, so one collector reports for all their processes.
+    """A `prometheus_client` collector that reads directories at each scrape.
 
-    It creates nothing and keeps nothing open. What cannot be read shows as `stowq_up 0`.
+    One collector reports for all the processes that use them. It creates nothing and keeps nothing
+    open. A directory that cannot be read shows as `stowq_up 0`.
+
+    Args:
+        *locations: Queue, bus, tasks or streams directories, or their URLs. They need not exist.
+
+    Raises:
+        TypeError: No location was given.
     """
 
     def __init__(self, *locations: str | os.PathLike[str]) -> None:
@@ -73,42 +44,44 @@ class Collector(registry.Collector):
         self._locations = list(dict.fromkeys(places))
 
     def describe(self) -> Iterator[Metric]:
-        return _families([])
+        """List the metrics without samples, so that registering the collector reads nothing."""
+        return _scrape([])
 
     def collect(self) -> Iterator[Metric]:
-        return _families([_read(location) for location in self._locations])
+        """Read every directory now. What cannot be read is logged, and hides nothing else.
+
+        Returns:
+            Each metric, with a sample for each directory, queue or group.
+        """
+        return _scrape(self._locations)
 
 
-def _read(location: str) -> _Reading:
+def _scrape(locations: Sequence[str]) -> Iterator[Metric]:
+    directories: dict[tuple[str, ...], dict[str, Any]] = {}
+    groups: dict[tuple[str, ...], dict[str, Any]] = {}
+    queues: dict[tuple[str, ...], dict[str, Any]] = {}
+    for location in locations:
+        directory = shown(location)
+        measures, errors = _read(location)
+        directories[directory,] = {"up": not errors}
+        for each in measures:
+            labels = _labels(directory, each.queue)
+            queues[labels] = groups[*labels, each.group or ""] = each.fields()
+        for error in errors.values():
+            _log.warning("cannot read all of %s: %s", directory, error)
+    yield from families("directory", directories)
+    yield from families("group", groups)
+    yield from families("queue", queues)
+
+
+def _read(location: str) -> tuple[list[Measure], dict[str, Exception]]:
     try:
         with Store(location) as store:
-            measures, errors = survey(store)
+            return survey(store)
     except (Error, OSError) as error:
-        measures, errors = [], {"": error}
-    for problem in errors.values():
-        _log.warning("cannot read all of %s: %s", shown(location), problem)
-    return _Reading(shown(location), measures, not errors)
+        return [], {"": error}
 
 
-def _families(readings: list[_Reading]) -> Iterator[Metric]:
-    up = GaugeMetricFamily("stowq_up", "1 if every queue could be read.", labels=["directory"])
-    of_groups: dict[tuple[str, ...], Measure] = {}
-    for directory, measures, whole in readings:
-        up.add_metric([directory], whole)
-        for each in measures:
-            name, _, partition = each.queue.partition("/")
-            of_groups[directory, name, partition, each.group or ""] = each
-    yield up
-    of_queues = {labels[:-1]: each for labels, each in of_groups.items()}
-    for series in _OF_A_GROUP:
-        yield _family(series, ["directory", "queue", "partition", "group"], of_groups)
-    for series in _OF_A_QUEUE:
-        yield _family(series, ["directory", "queue", "partition"], of_queues)
-
-
-def _family(series: _Series, names: list[str], measures: dict[tuple[str, ...], Measure]) -> Metric:
-    kind = CounterMetricFamily if series.name.endswith("_total") else GaugeMetricFamily
-    family = kind(f"stowq_{series.name}", series.summary, labels=names)
-    for labels, each in measures.items():
-        family.add_metric(labels, series.read(each))
-    return family
+def _labels(directory: str, queue_name: str) -> tuple[str, ...]:
+    name, _, partition = queue_name.partition("/")
+    return directory, name, partition

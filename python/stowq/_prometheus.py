@@ -1,0 +1,106 @@
+"""The table of every Prometheus metric, for `stowq.metrics` and the stream server.
+
+A caller reads the figures of each subject into a mapping, and `families` picks out those that the
+table names. The caller reports a missing `prometheus_client`, since it knows which extra is meant.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    Metric,
+    SummaryMetricFamily,
+)
+
+Subject: TypeAlias = Literal["directory", "group", "queue", "stream", "relay"]
+Readings: TypeAlias = Mapping[tuple[str, ...], Mapping[str, Any]]
+"""The figures of each subject, by the values of its labels."""
+
+
+class _Row(NamedTuple):
+    """A counter if its name ends in "_total", a summary if it has `samples`, or else a gauge."""
+
+    name: str
+    figure: str
+    help: str
+    samples: str | None = None
+    """The figure that counts what a summary has added up."""
+
+
+_LABELS: dict[Subject, list[str]] = {
+    "directory": ["directory"],
+    "group": ["directory", "queue", "partition", "group"],
+    "queue": ["directory", "queue", "partition"],
+    "stream": ["stream"],
+    "relay": ["stream", "relay"],
+}
+_TABLE: dict[Subject, list[_Row]] = {
+    "directory": [_Row("up", "up", "1 if every queue could be read.")],
+    "group": [
+        _Row("ready_messages", "ready", "Messages that wait for a reader."),
+        _Row("delayed_messages", "delayed", "Messages that are not yet due."),
+        _Row("in_flight_messages", "in_flight", "Messages that readers hold."),
+        _Row("dead_letters", "dead", "Messages that the group has given up on."),
+        _Row("lag_messages", "lag", "Messages that the group has yet to settle."),
+        _Row(
+            "oldest_age_seconds",
+            "oldest_age",
+            "How long the oldest ready message has waited; 0 if none is ready.",
+        ),
+        _Row("paused", "paused", "1 while delivery is paused."),
+        _Row("acked_total", "acked", "Messages acked."),
+        _Row("dead_lettered_total", "dead_lettered", "Dead letters made."),
+        _Row("dropped_total", "dropped", "Messages that a limit has dropped."),
+    ],
+    "queue": [
+        _Row("enqueued_total", "enqueued", "Messages stored."),
+        _Row("disk_bytes", "disk_bytes", "The size of the queue's files."),
+        _Row("torn_tails_total", "torn_tails", "Unconfirmed writes cut by recovery."),
+    ],
+    "stream": [
+        _Row("stream_up", "up", "1 if the stream's queue can be read."),
+        _Row("stream_received_total", "received", "Messages stored."),
+        _Row("stream_relayed_total", "relayed", "Deliveries that succeeded."),
+        _Row("stream_failed_total", "failed", "Deliveries that ended as dead letters."),
+        _Row("stream_disk_bytes", "disk_bytes", "The size of the stream's files."),
+        _Row("stream_channel_utilization", "utilization", "This process's share of capacity."),
+        _Row(
+            "stream_ingest_seconds",
+            "ingest_seconds",
+            "From a whole body to its commit.",
+            "requests",
+        ),
+        _Row(
+            "stream_relay_seconds", "relay_seconds", "The length of delivery attempts.", "attempts"
+        ),
+    ],
+    "relay": [
+        _Row("relay_ready_messages", "ready", "Messages that wait for their turn."),
+        _Row("relay_retrying_messages", "delayed", "Messages that wait for another attempt."),
+        _Row("relay_in_flight_messages", "in_flight", "Deliveries under way."),
+        _Row("relay_dead_letters", "dead", "Messages that the relay has given up on."),
+        _Row(
+            "relay_oldest_age_seconds",
+            "oldest_age",
+            "How long the oldest ready message has waited.",
+        ),
+    ],
+}
+
+
+def families(subject: Subject, readings: Readings) -> Iterator[Metric]:
+    """Every metric of `subject`. A figure of None counts as 0, and a missing one is left out."""
+    for row in _TABLE[subject]:
+        kind: Any = CounterMetricFamily if row.name.endswith("_total") else GaugeMetricFamily
+        if row.samples:
+            kind = SummaryMetricFamily
+        family = kind(f"stowq_{row.name}", row.help, labels=_LABELS[subject])
+        for labels, figures in readings.items():
+            if row.figure in figures:
+                count = [figures[row.samples]] if row.samples else []
+                family.add_metric(labels, *count, figures[row.figure] or 0)
+        yield family
