@@ -11,170 +11,156 @@ import inspect
 import logging
 import time
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
-from typing import Any, Self, TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
-from stowq._errors import Closed, Corrupt, DiskFull, LeaseLost, StorageError
+from stowq._errors import Closed, Corrupt, DiskFull, Error, LeaseLost, StorageError
 from stowq._native import Message
-from stowq._os.fork import no_fork
+from stowq._os.fork import load
 from stowq._queue.contexts import await_in, private_copy
+from stowq._queue.readers import report_or_raise
 from stowq._reports import exc_info
 
 T = TypeVar("T")
 
 _CANNOT_AWAIT = "consume cannot await an `async def` handler: use consume_async"
+_OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 _PAUSE = 0.1
 _SECONDS_BETWEEN_WARNINGS = 60
 
 _log = logging.getLogger("stowq")
 
 
-class _Shortages:
-    def __init__(self) -> None:
-        self._next_warning = time.monotonic()
+def consume(reader: Iterable[Message[T]], handler: Callable[[Message[T]], object]) -> None:
+    handling = _Handling(handler)
+    if inspect.iscoroutinefunction(handler):
+        raise TypeError(_CANNOT_AWAIT)
+    while True:
+        try:
+            for message in reader:
+                with handling, message:
+                    handling.call(message)
+                while handling.is_unsettled:
+                    time.sleep(_PAUSE)
+                    with handling:
+                        message.__exit__(*handling.outcome())
+            return
+        except Error as error:
+            time.sleep(handling.pause_after(error))
 
-    def may_pass(self, error: BaseException | None) -> bool:
-        """Whether `error` is one to wait out. If so, it is logged now and then."""
-        lacks_files = isinstance(error, StorageError) and error.errno in (
-            errno.EMFILE,
-            errno.ENFILE,
-        )
-        if not (lacks_files or isinstance(error, DiskFull)):
-            return False
-        if time.monotonic() >= self._next_warning:
-            self._next_warning = time.monotonic() + _SECONDS_BETWEEN_WARNINGS
-            _log.warning("the reader waits, and will try again: %s", error)
-        return True
+
+async def consume_async(
+    reader: AsyncIterable[Message[T]], handler: Callable[[Message[T]], Awaitable[object]]
+) -> None:
+    handling, sleep = _Handling(handler), load("asyncio").sleep
+    while True:
+        try:
+            async for message in reader:
+                with handling:
+                    async with message:
+                        await handling.call_async(message)
+                while handling.is_unsettled:
+                    await sleep(_PAUSE)
+                    with handling:
+                        await message.__aexit__(*handling.outcome())
+            return
+        except Error as error:
+            await sleep(handling.pause_after(error))
 
 
 class _Handling:
-    """Goes around `with message`, so that only a fault of the queue itself gets out."""
+    """Every decision of the two loops. It goes around `with message`, which does the settling, so
+    that only a fault of the queue itself gets out."""
 
-    def __init__(self, message: Message[Any], shortages: _Shortages) -> None:
-        self._message = message
-        self._shortages = shortages
+    _message: Message[Any]
+
+    def __init__(self, handler: Callable[[Message[Any]], object]) -> None:
+        if not callable(handler):
+            raise TypeError(f"handler must be a function, not {type(handler).__name__}")
+        self._handler = handler
         self._failure: Exception | None = None
-        self.has_returned = self.is_unsettled = False
+        self._escaped: BaseException | None = None
+        self._next_warning = time.monotonic()
+        self.is_unsettled = False
+        """The handler has returned or failed, and the message has yet to be acked or nacked."""
+
+    def call(self, message: Message[Any]) -> None:
+        self._message, context = message, private_copy()
+        try:
+            result = context.run(self._handler, message)
+        except Exception as error:
+            context.run(self._fail, error)
+            raise
+        if result is not None:
+            self._refuse_unrun(result)
+        self.is_unsettled = True
+
+    async def call_async(self, message: Message[Any]) -> None:
+        self._message, context = message, private_copy()
+        try:
+            result = context.run(self._handler, message)
+            if is_awaitable := inspect.isawaitable(result):
+                await await_in(context, result)
+        except Exception as error:
+            context.run(self._fail, error)
+            raise
+        if not is_awaitable:
+            self._refuse_unrun(result)
+        self.is_unsettled = True
 
     def outcome(self) -> tuple[Any, Exception | None, Any]:
         """The arguments with which to leave `with message` once more."""
         failure = self._failure
         return (None, None, None) if failure is None else (type(failure), failure, None)
 
-    def failed(self, error: Exception) -> None:
-        self._failure, message = error, self._message
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        # A handler that was interrupted has no outcome to settle later, so the loop must end.
+        if error is not self._failure and self.is_unsettled and self._waits_out(error):
+            return True
+        failure, self._failure, self.is_unsettled = self._failure, None, False
+        if error is failure:
+            return True
+        if isinstance(error, LeaseLost | Closed):
+            _log.warning("message %d was handled, but not acked: %s", self._message.position, error)
+            return True
+        self._escaped = error
+        return False
+
+    def pause_after(self, error: Error) -> float:
+        """The seconds until the next receive. Raises `error` if the loop must end."""
+        if isinstance(error, Corrupt):
+            report_or_raise(error, partial(_log.error, "%s"))
+            return 0
+        if error is self._escaped or not self._waits_out(error):
+            raise error
+        return _PAUSE
+
+    def _fail(self, error: Exception) -> None:
+        self._failure, self.is_unsettled, message = error, True, self._message
         template = "message %d failed at attempt %d"
         _log.error(template, message.position, message.attempt, exc_info=exc_info(error))
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        self.is_unsettled = False
-        if error is self._failure:
-            return True
-        # A handler that was interrupted has no outcome, and the loop must end.
-        if (self.has_returned or self._failure is not None) and self._shortages.may_pass(error):
-            self.is_unsettled = True
-            return True
-        if lost := isinstance(error, LeaseLost | Closed):
-            _log.warning("message %d was handled, but not acked: %s", self._message.position, error)
-        return lost
-
-
-def _check(handler: object) -> None:
-    if not callable(handler):
-        raise TypeError(f"handler must be a function, not {type(handler).__name__}")
-
-
-def _refuse_unrun(result: object, message: Message[Any]) -> TypeError | None:
-    """Gives the message back if the handler's body has yet to run, since an ack would lose it."""
-    if inspect.iscoroutine(result):
-        result.close()
-        advice = _CANNOT_AWAIT
-    elif inspect.isgenerator(result) or inspect.isasyncgen(result):
-        advice = "the handler is a generator, so calling it runs nothing: remove its `yield`"
-    else:
-        return None
-    message.release()
-    return TypeError(advice)
-
-
-def consume(reader: Iterable[Message[T]], handler: Callable[[Message[T]], object]) -> None:
-    _check(handler)
-    if inspect.iscoroutinefunction(handler):
-        raise TypeError(_CANNOT_AWAIT)
-    shortages = _Shortages()
-    while True:
-        handling = None
-        try:
-            for message in reader:
-                misuse, context = None, private_copy()
-                with _Handling(message, shortages) as handling, message:
-                    try:
-                        if (result := context.run(handler, message)) is not None:
-                            misuse = _refuse_unrun(result, message)
-                    except Exception as error:
-                        context.run(handling.failed, error)
-                        raise
-                    handling.has_returned = True
-                while handling.is_unsettled:
-                    time.sleep(_PAUSE)
-                    with handling:
-                        message.__exit__(*handling.outcome())
-                handling = None
-                if misuse:
-                    raise misuse
+    def _refuse_unrun(self, result: object) -> None:
+        """Give the message back if the handler's body has yet to run: an ack would lose it."""
+        if inspect.iscoroutine(result):
+            result.close()
+            advice = _CANNOT_AWAIT
+        elif inspect.isgenerator(result) or inspect.isasyncgen(result):
+            advice = "the handler is a generator, so calling it runs nothing: remove its `yield`"
+        else:
             return
-        except Corrupt as damage:
-            _go_past(damage)
-        except (DiskFull, StorageError) as error:
-            if handling or not shortages.may_pass(error):
-                raise
-            time.sleep(_PAUSE)
+        self._message.release()
+        raise TypeError(advice)
 
-
-async def consume_async(
-    reader: AsyncIterable[Message[T]], handler: Callable[[Message[T]], Awaitable[object]]
-) -> None:
-    with no_fork():
-        from asyncio import sleep
-
-    _check(handler)
-    shortages = _Shortages()
-    while True:
-        handling = None
-        try:
-            async for message in reader:
-                misuse, context = None, private_copy()
-                with _Handling(message, shortages) as handling:
-                    async with message:
-                        try:
-                            if inspect.isawaitable(result := context.run(handler, message)):
-                                await await_in(context, result)
-                            else:
-                                misuse = _refuse_unrun(result, message)
-                        except Exception as error:
-                            context.run(handling.failed, error)
-                            raise
-                        handling.has_returned = True
-                while handling.is_unsettled:
-                    await sleep(_PAUSE)
-                    with handling:
-                        await message.__aexit__(*handling.outcome())
-                handling = None
-                if misuse:
-                    raise misuse
-            return
-        except Corrupt as damage:
-            _go_past(damage)
-        except (DiskFull, StorageError) as error:
-            if handling or not shortages.may_pass(error):
-                raise
-            await sleep(_PAUSE)
-
-
-def _go_past(damage: Corrupt) -> None:
-    """Damaged messages have become dead letters. Other damage needs a repair."""
-    if not damage.positions:
-        raise damage
-    _log.error("%s", damage)
+    def _waits_out(self, error: BaseException | None) -> bool:
+        """Whether `error` is a lack of space or descriptors. If so, it is logged now and then."""
+        lacks_files = isinstance(error, StorageError) and error.errno in _OUT_OF_DESCRIPTORS
+        if not (lacks_files or isinstance(error, DiskFull)):
+            return False
+        if time.monotonic() >= self._next_warning:
+            self._next_warning = time.monotonic() + _SECONDS_BETWEEN_WARNINGS
+            _log.warning("the reader waits, and will try again: %s", error)
+        return True

@@ -1,0 +1,135 @@
+"""Several readers as one: take from whichever has something, and sleep until one may.
+
+    while not readers.stopped:
+        if found := readers.take(lambda name, reader: reader.try_recv()):
+            handle(*found)
+        else:
+            readers.wait()
+
+A reader is anything with `closed` and `fileno`, from any back end.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Generic, Protocol, TypeAlias, TypeVar
+
+from stowq._errors import Corrupt, Stalled
+from stowq._os.descriptors import Waker
+from stowq._os.waiting import Deadline
+from stowq._queue.closing import Closing
+
+# How often `wait` returns while some reader has no descriptor to end it.
+_POLL_SECONDS = 0.05
+# Finding that a queue is stalled takes three seconds, so the other readers then get as long.
+_SKIP_STALLED_SECONDS = 3
+
+
+class Source(Protocol):
+    @property
+    def closed(self) -> bool: ...
+    def fileno(self) -> int | None:
+        """A descriptor that turns readable when there may be something to take, if it has one."""
+
+
+S = TypeVar("S", bound=Source)
+R = TypeVar("R")
+OnDamage: TypeAlias = Callable[[Corrupt], object]
+
+
+def report_or_raise(damage: Corrupt, on_damage: OnDamage) -> None:
+    """A reader goes on after damaged messages. A damaged ledger or manifest needs a repair."""
+    if not damage.positions:
+        raise damage
+    on_damage(damage)
+
+
+class Readers(Closing, Generic[S]):
+    """One thread calls `take` and `wait`, and any one thread `add`.
+
+    `wake` and `stop` are safe in any thread and in a signal handler. The readers stay their
+    owner's to close, and one that has been closed is forgotten.
+    """
+
+    def __init__(self, on_damage: OnDamage) -> None:
+        self.stopped = False
+        self.stalled: dict[str, Deadline] = {}
+        """The readers that may have messages behind a stalled lock, each until its next try."""
+        self._on_damage = on_damage
+        self._by_rank: dict[int, deque[tuple[str, S]]] = {}
+        self._waker = Waker()
+
+    def add(self, name: str, reader: S, *, rank: int = 0) -> None:
+        """The lowest `rank` is served first, and the readers of one rank take turns."""
+        if rank not in self._by_rank:
+            # Replaced, not changed, since `take` may be iterating over it.
+            self._by_rank = dict(sorted({**self._by_rank, rank: deque()}.items()))
+        self._by_rank[rank].append((name, reader))
+        self.wake()
+
+    def by_name(self) -> dict[str, S]:
+        """The readers that are open."""
+        ranks = self._by_rank.values()
+        return {name: reader for rank in ranks for name, reader in rank.copy() if not reader.closed}
+
+    def take(self, receive: Callable[[str, S], R | None]) -> tuple[str, R] | None:
+        """The first true result of `receive(name, reader)`, which must not wait, with that name.
+
+        None if no reader has one. Damage goes to `on_damage`. A reader that raises `Stalled` is
+        passed over for a while, so that the others go on; its queue has logged the stall.
+        """
+        for turns in self._by_rank.values():
+            for _ in range(len(turns)):
+                name, reader = turns[0]
+                if reader.closed:
+                    turns.popleft()
+                    self.stalled.pop(name, None)
+                    continue
+                turns.rotate(-1)
+                if self.stalled and self._skips(name):
+                    continue
+                while True:
+                    try:
+                        if found := receive(name, reader):
+                            return name, found
+                    except Corrupt as damage:
+                        report_or_raise(damage, self._on_damage)
+                        continue
+                    except Stalled:
+                        self.stalled[name] = Deadline(_SKIP_STALLED_SECONDS)
+                    break
+        return None
+
+    def _skips(self, name: str) -> bool:
+        if name in self.stalled and not self.stalled[name].left():
+            del self.stalled[name]
+        return name in self.stalled
+
+    def wait(self, timeout: float | None = None, *, others: Iterable[int] = ()) -> list[int]:
+        """Sleep until `take` is worth calling, or a `wake`. It may return early, so loop.
+
+        It also ends when a descriptor among `others` is readable or broken, and returns those.
+        """
+        own = [each.fileno() for name, each in self.by_name().items() if name not in self.stalled]
+        if None in own:
+            timeout = Deadline(timeout).at_most(_POLL_SECONDS)
+        others = set(others)
+        ready = self._waker.wait([*(each for each in own if each is not None), *others], timeout)
+        return [each for each in ready if each in others]
+
+    def wait_for_wake(self, timeout: float | None = None) -> None:
+        """`wait` for a caller that could take nothing now, however many readers are ready."""
+        self._waker.wait((), timeout)
+
+    def wake(self) -> None:
+        """End the current wait, or the next one."""
+        self._waker.wake()
+
+    def stop(self) -> None:
+        """Set `stopped`, for the caller's loop to see, and `wake` it."""
+        self.stopped = True
+        self.wake()
+
+    def close(self) -> None:
+        self._waker.close()
