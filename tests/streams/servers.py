@@ -19,10 +19,10 @@ KEY = "the-admin-key"
 # `stowq`, with the limits of a few seconds that no option sets put out of a slow machine's reach.
 _PATIENT = """
 from stowq.cli import main
-from stowq.streams import _intake, _spans, _view
+from stowq.streams import _intake, _registry, _spans
 from stowq.streams._admin import streams
 
-_intake._COMMIT_TIMEOUT = _spans._EXPORT_TIMEOUT = _view.GRACE = streams._CLOSE_SECONDS = 600
+_intake._COMMIT_TIMEOUT = _spans._EXPORT_TIMEOUT = _registry.GRACE = streams._CLOSE_SECONDS = 600
 main()
 """
 

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from stowq.streams._addresses import checked_url, objection
 from stowq.streams._admin.answers import without_login
 from stowq.streams._admin.forms import NewRelay, RelayChange, StreamChange
-from stowq.streams._endpoint import Endpoint, guarded_socket
+from stowq.streams._relay.endpoint import Endpoint, guarded_socket
 from stowq.streams._settings import RelaySettings
 from stowq.streams._signatures import new_secret
 
@@ -74,7 +74,7 @@ def test_any_text_is_a_url_that_can_be_shown_or_a_value_error(text):
 
 @pytest.mark.parametrize("address", REFUSED)
 def test_a_relay_is_given_no_socket_for_such_a_resolved_address(address, monkeypatch):
-    monkeypatch.setattr("stowq.streams._endpoint.socket", None)
+    monkeypatch.setattr("stowq.streams._relay.endpoint.socket", None)
     with pytest.raises(OSError, match="never connected to"):
         guarded_socket((0, 0, 0, "", (address, 80)))
 

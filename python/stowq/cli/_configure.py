@@ -33,7 +33,7 @@ from stowq.cli._terminal import (
     print_table,
     size_text,
 )
-from stowq.streams import _changes, _retention
+from stowq.streams import _changes
 from stowq.streams._catalog import Catalog
 from stowq.streams._settings import MAX_RETENTION_HOURS, relay_number
 
@@ -210,7 +210,7 @@ def _configure_queue(store: Store, name: str, changes: dict[str, Any]) -> None:
         store.queue(name).configure(**changes)
     if store.kind == "streams" and "keep" in changes:
         with stowq.Queue(store.queue(name).path, create=False) as queue:
-            _retention.apply(queue, timedelta(seconds=changes["keep"] or 0))
+            _changes.apply_retention(queue, timedelta(seconds=changes["keep"] or 0))
 
 
 def _remove_group(lane: Lane) -> None:

@@ -14,7 +14,7 @@ import click
 from stowq._errors import missing_extra
 from stowq.cli._parameters import as_duration, location_argument
 from stowq.cli._terminal import note, say
-from stowq.streams import _api_key, create_app
+from stowq.streams import _catalog, create_app
 
 _PEM_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -94,10 +94,10 @@ def _greet(location: str, address: tuple[str, int], *, secure: bool) -> None:
     ip, port = ip_address(address[0]), address[1]
     host = f"[{ip}]" if ip.version == 6 else str(ip)
     url = f"{'https' if secure else 'http'}://{host}:{port}"
-    if os.environ.get(_api_key.VARIABLE):
-        key = f"${_api_key.VARIABLE}"
+    if os.environ.get(_catalog.KEY_VARIABLE):
+        key = f"${_catalog.KEY_VARIABLE}"
     else:
-        key = f"$(cat {shlex.quote(os.path.abspath(Path(location, _api_key.FILE)))})"
+        key = f"$(cat {shlex.quote(os.path.abspath(Path(location, _catalog.KEY_FILE)))})"
     say(
         f"Serving {location} at {url}\nCreate a stream with:\n"
         f"""  curl {url}/admin/streams -H "X-API-Key: {key}" -d '{{"streamId": "events"}}'"""

@@ -16,12 +16,11 @@ from stowq._errors import Error
 from stowq._native import seconds
 from stowq._units import Duration, Size, size_in_bytes
 from stowq.streams._admin import admin_api
-from stowq.streams._api_key import find_api_key
-from stowq.streams._bodies import Bodies, HungUp
-from stowq.streams._catalog import Catalog
+from stowq.streams._catalog import Catalog, find_api_key
 from stowq.streams._ingest import Headers, Ingest, ingest_route
+from stowq.streams._ingest.bodies import Bodies, HungUp
+from stowq.streams._registry import View
 from stowq.streams._replies import JSON, Refusal, refusal_for, unauthorized
-from stowq.streams._view import View
 
 _OPEN_PATHS = ("/health", "/health/ready")
 _MAX_ADMIN_BODY = 256 * 1024

@@ -13,7 +13,7 @@ import errno
 import secrets
 import shutil
 from collections.abc import Mapping
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,7 +23,6 @@ from msgspec.structs import replace
 from stowq._errors import Error
 from stowq._os.files import make_subfolder, sync_path
 from stowq._queue.queue import Queue
-from stowq.streams import _retention
 from stowq.streams._catalog import Catalog, Contents, relay_of
 from stowq.streams._settings import MAX_RETENTION_HOURS, RelaySettings, StreamSettings, relay_number
 from stowq.streams._signatures import new_secret
@@ -132,7 +131,7 @@ def add_relay(catalog: Catalog, stream_id: str, fields: Fields) -> RelaySettings
             relay = msgspec.convert({**fields, **chosen}, RelaySettings)
             start: int | Literal["latest"] = "latest"
             if relay.start == "earliest":
-                start = _retention.first_kept(queue, stream.retention)
+                start = first_kept(queue, stream.retention)
             if not waiting:
                 queue.add_group(relay.group, start=start)
             elif fields["start"]:
@@ -228,3 +227,34 @@ def _open(catalog: Catalog, stream: StreamSettings) -> Queue[Any]:
 def _save(catalog: Catalog, contents: Contents, stream: StreamSettings) -> None:
     contents.streams[stream.stream_id] = stream
     catalog.save(contents)
+
+
+_SWEEPER = "_retention-"
+
+
+def _consumer_groups(queue: Queue[Any]) -> list[str]:
+    """The groups of relays and of other programs."""
+    return [name for name in queue.groups if not name.startswith(_SWEEPER)]
+
+
+def first_kept(queue: Queue[Any], retention: timedelta) -> int:
+    """Where the stream starts. Files go whole, so expired messages may be stored before that."""
+    floors = [queue._inner.backlog(group)[0] for group in _consumer_groups(queue)]
+    return min([queue._inner.locate(datetime.now(UTC) - retention), *floors])
+
+
+def apply_retention(queue: Queue[Any], retention: timedelta) -> None:
+    """Delete the files that hold only what has expired."""
+    start = first_kept(queue, retention)
+    if not queue._inner.count(0, start):
+        return
+    if _consumer_groups(queue):
+        queue.sync()
+        return
+    # Not `max_age`, which would also drop the backlog of a group that appears later.
+    sweeper = _SWEEPER + secrets.token_hex(4)
+    queue._inner.add_private_group(sweeper, start)
+    try:
+        queue.sync()
+    finally:
+        queue.remove_group(sweeper)

@@ -11,13 +11,14 @@ from contextlib import suppress
 from datetime import timedelta
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
-from stowq._errors import Closed, DiskFull, Error, Poisoned, TooLarge
+from stowq._errors import Closed, DiskFull, Error, NotFound, Poisoned, TooLarge
 from stowq._os.files import share
 from stowq._queue.queue import Queue
 from stowq._queue.reader import Reader
-from stowq.streams import _changes, _retention
+from stowq._reports import Stats
+from stowq.streams import _changes
 from stowq.streams._intake import Intake
 from stowq.streams._log import Complaints
 from stowq.streams._relay import GRACE, Relay
@@ -25,8 +26,8 @@ from stowq.streams._settings import RelaySettings, StreamSettings
 from stowq.streams._timings import Sums, Timings
 
 if TYPE_CHECKING:
+    from stowq.streams._registry import View
     from stowq.streams._spans import Spans
-    from stowq.streams._view import View
 
 # How long a commit that found the disk full counts as news.
 _FULL_FOR = 2.0
@@ -157,7 +158,7 @@ class Stream:
         """It blocks."""
         _changes.tidy(self.view.catalog, self.settings, self.queue)
         # The queue's own, since `settings` may be out of date.
-        _retention.apply(self.queue, timedelta(seconds=self.queue.options["keep"] or 0))
+        _changes.apply_retention(self.queue, timedelta(seconds=self.queue.options["keep"] or 0))
 
     async def share_timings(self) -> Sums:
         # One at a time, or the answer could lack what another call has taken and not yet added.
@@ -190,3 +191,29 @@ class Stream:
 def _open_spans(stream_id: str, endpoint: str) -> Spans:
     spans: Spans = import_module("stowq.streams._spans").Spans(stream_id, endpoint)
     return spans
+
+
+class Counts(NamedTuple):
+    received: int
+    relayed: int
+    failed: int
+    stored: int
+    disk_bytes: int
+    relays: dict[int, Stats]
+
+
+def read_counts(stream: Stream) -> Counts:
+    """It blocks."""
+    queue, settings, relays = stream.queue, stream.settings, {}
+    for number, relay in settings.relays.items():
+        with suppress(NotFound):  # Deleted just now.
+            relays[number] = queue.stats(relay.group)
+    whole = next(iter(relays.values()), None) or queue.stats()
+    return Counts(
+        received=whole.enqueued,
+        relayed=settings.past_relayed + sum(each.acked for each in relays.values()),
+        failed=settings.past_failed + sum(each.dead_lettered for each in relays.values()),
+        stored=queue._inner.count(0, queue._inner.locate("latest")),
+        disk_bytes=whole.disk_bytes,
+        relays=relays,
+    )

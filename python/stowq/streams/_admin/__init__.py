@@ -12,8 +12,8 @@ from stowq._errors import Error
 from stowq._native import __version__
 from stowq.streams._admin import health, messages, metrics, relays, streams
 from stowq.streams._admin.openapi import completed
+from stowq.streams._registry import View
 from stowq.streams._replies import Refusal, refusal_for
-from stowq.streams._view import View
 
 _PROBLEMS_SHOWN = 5
 

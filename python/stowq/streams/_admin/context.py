@@ -7,9 +7,9 @@ from typing import Annotated, Concatenate, ParamSpec, TypeVar
 from fastapi import Depends, Path, Request
 
 from stowq.streams._catalog import Catalog, relay_of
+from stowq.streams._registry import View
 from stowq.streams._settings import RelaySettings
 from stowq.streams._stream import Stream
-from stowq.streams._view import View
 
 P = ParamSpec("P")
 T = TypeVar("T")

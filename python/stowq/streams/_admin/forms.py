@@ -17,7 +17,7 @@ from pydantic.alias_generators import to_camel
 from yarl import URL
 
 from stowq.streams._addresses import checked_url
-from stowq.streams._api_key import KEY
+from stowq.streams._catalog import KEY
 from stowq.streams._settings import MAX_RETENTION_HOURS, STREAM_ID, Backoff, OnDead, Scheme, Start
 from stowq.streams._signatures import USUAL_HEADERS, standard_key
 

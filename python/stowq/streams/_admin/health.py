@@ -14,8 +14,8 @@ from stowq._errors import DiskFull
 from stowq._native import __version__
 from stowq.streams._admin.answers import Answer
 from stowq.streams._files import open_for_update
+from stowq.streams._registry import View
 from stowq.streams._replies import Refusal
-from stowq.streams._view import View
 
 router = APIRouter(prefix="/health", tags=["health"])
 

@@ -12,8 +12,7 @@ from stowq._queue.queue import Queue
 from stowq.streams._admin.answers import Count, DeadMessage, StoredMessage
 from stowq.streams._admin.context import TheRelay, TheStream
 from stowq.streams._admin.forms import MAX_POSITION, DeadLetterChoice, ReplayStart
-from stowq.streams._changes import Conflict
-from stowq.streams._retention import first_kept
+from stowq.streams._changes import Conflict, first_kept
 
 router = APIRouter(prefix="/admin/streams/{streamId}", tags=["messages"])
 

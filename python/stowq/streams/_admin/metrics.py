@@ -18,8 +18,7 @@ from prometheus_client.registry import Collector
 from stowq._errors import Error
 from stowq.streams._admin.answers import Answer
 from stowq.streams._admin.context import TheStream, TheView
-from stowq.streams._counts import Counts, read_counts
-from stowq.streams._stream import Stream
+from stowq.streams._stream import Counts, Stream, read_counts
 from stowq.streams._timings import Sums
 
 router = APIRouter(tags=["metrics"])

@@ -9,9 +9,8 @@ from stowq.streams import _changes
 from stowq.streams._admin.answers import Answer, StreamDetails
 from stowq.streams._admin.context import TheStream, TheView, changed
 from stowq.streams._admin.forms import NewStream, StreamChange
-from stowq.streams._counts import read_counts
 from stowq.streams._replies import Refusal
-from stowq.streams._stream import Stream
+from stowq.streams._stream import Stream, read_counts
 
 router = APIRouter(prefix="/admin/streams", tags=["streams"])
 

@@ -10,14 +10,13 @@ from urllib.parse import parse_qsl
 from starlette.types import Receive, Scope, Send
 
 from stowq._native import Item
-from stowq.streams._bodies import Bodies
 from stowq.streams._catalog import no_such_stream
-from stowq.streams._ndjson import split_lines
+from stowq.streams._ingest.bodies import Bodies, split_lines
+from stowq.streams._registry import View
 from stowq.streams._replies import JSON, Refusal, unauthorized
 from stowq.streams._settings import ORDERED_KEY, StreamSettings
 from stowq.streams._signatures import is_signed
 from stowq.streams._stream import Stream
-from stowq.streams._view import View
 
 Headers = Mapping[bytes, bytes]
 

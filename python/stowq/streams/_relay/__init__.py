@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 from stowq._errors import Corrupt, Error, LeaseLost
 from stowq._native import Message, Record
 from stowq._queue.reader import Reader
-from stowq.streams._endpoint import Endpoint, Setback
 from stowq.streams._log import Complaints
+from stowq.streams._relay.endpoint import Endpoint, Setback
 from stowq.streams._settings import RelaySettings
 
 if TYPE_CHECKING:
