@@ -89,7 +89,7 @@ def test_the_servers_clock_is_read_over_a_slow_link_too(url, monkeypatch):
     seconds = itertools.count(step=2)
     monkeypatch.setattr("stowq.nats._bucket.monotonic", lambda: next(seconds))
     with stowq.Tasks(url) as app:
-        assert app._storage.store.limits.take_turn("task", 1, 3600) == 0
+        assert app._store.backend.limits.take_turn("task", 1, 3600) == 0
 
 
 def test_more_delayed_messages_than_the_servers_default_bound_starve_nothing(queue):

@@ -7,7 +7,7 @@ from rig.waiting import DEADLINE, eventually
 JOBS = """
     import resource
 
-    app = stowq.Tasks(app._storage.shown, queues=[f"q{{n}}" for n in range({queues})])
+    app = stowq.Tasks(app._store.shown, queues=[f"q{{n}}" for n in range({queues})])
 
     @app.task
     def measure(data: bytes) -> int:

@@ -18,8 +18,8 @@ import stowq
 from rig import disks
 from rig.waiting import DEADLINE, eventually
 from stowq.tasks import JobFailed
-from stowq.tasks._directory.marks import Marks
-from stowq.tasks._directory.results import Results
+from stowq.tasks._store.marks import Marks
+from stowq.tasks._store.results import Results
 
 
 def one():
@@ -154,7 +154,7 @@ def test_expired_results_and_bindings_leave_the_disk(make_app, location):
     app.close()
     assert results.stat().st_size > 5_000_000
     assert rows(marks, "bindings") > 0
-    app._storage.store.prune(time.time() + 2 * 86_400)
+    app._store.backend.prune(time.time() + 2 * 86_400)
     app.close()
     assert (rows(results, "results"), rows(marks, "bindings")) == (0, 0)
     assert results.stat().st_size < 100_000

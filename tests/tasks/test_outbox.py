@@ -18,8 +18,7 @@ from sqlalchemy.pool import NullPool
 import stowq
 from rig.postgres import postgres
 from rig.waiting import DEADLINE, eventually
-from stowq.tasks import current_job
-from stowq.tasks._outbox import table
+from stowq.tasks import _outbox, current_job
 
 LIBRARIES = [
     "sqlite3",
@@ -158,13 +157,13 @@ def test_options_go_through_the_outbox(app, connection):
         assert seen == [(2, None, first.id), (1, "k", late.id)]
 
 
-@pytest.mark.parametrize("step", ["bind", "delete"])
+@pytest.mark.parametrize("step", ["bind", "_delete"])
 def test_a_relay_that_dies_half_way_runs_the_job_once(app, note, connection, trail, step):
     with app.testing() as test:
         job = note.using(outbox=connection).enqueue("once")
         connection.commit()
         with pytest.MonkeyPatch.context() as crash, pytest.raises(ZeroDivisionError):
-            crash.setattr(app._storage.store.marks if step == "bind" else table, step, divide)
+            crash.setattr(app._store.backend.marks if step == "bind" else _outbox, step, divide)
             test.drain()
         test.advance(3600)  # past the queue's own dedup window
         test.drain()

@@ -51,7 +51,7 @@ def _read(root: Path, kind: Kind) -> tuple[dict[Path, str], set[Path]]:
         contents, home = _catalog.read(root), root / "streams"
         uids = {home / name: stream.uid for name, stream in contents.streams.items()}
         return uids, {home / name for name in contents.deleted}
-    from stowq.tasks._directory.store import read_secret
+    from stowq.tasks._store.directory import read_secret
 
     read_secret(root)
     return {}, set()

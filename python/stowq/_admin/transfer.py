@@ -183,7 +183,7 @@ def _body(form: str, fields: _Fields) -> tuple[str, bytes]:
 
 def as_new_jobs(entries: Sequence[Entry]) -> list[Entry]:
     """Each with an id of its own, or a worker would take it for a repeat of the original."""
-    from stowq.tasks._inspect import as_new_job
+    from stowq.tasks._store.ids import as_new_job
 
     return [entry._replace(item=as_new_job(entry.item)) for entry in entries]
 

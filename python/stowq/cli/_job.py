@@ -14,7 +14,8 @@ from stowq._admin.text import json_text
 from stowq._errors import Corrupt
 from stowq.cli._parameters import json_option, location_argument
 from stowq.cli._terminal import cell, print_json, report, safe, say
-from stowq.tasks._inspect import JobIds
+from stowq.tasks._job import find_job
+from stowq.tasks._store.jobs import JobStore
 
 _id_argument = click.argument("job_id", metavar="ID")
 _BODIES = ("arguments", "result")
@@ -38,9 +39,9 @@ def job() -> None:
 @json_option
 def show(location: str, job_id: str, as_json: bool) -> None:
     """Print a job's state, arguments, result, and every failure with its traceback."""
-    with JobIds(location) as jobs:
-        found = jobs.job(job_id)
-        status = found._look()
+    with JobStore(location, create=False) as jobs:
+        found = find_job(jobs, job_id)
+        status = jobs.status(*jobs.parse_id(job_id))
         info = status.info(found.id)
         facts = {"id": info.id, "queue": found.queue} | dataclasses.asdict(info)
         with suppress(Corrupt):
@@ -67,8 +68,8 @@ def show(location: str, job_id: str, as_json: bool) -> None:
 @json_option
 def retry(location: str, job_id: str, as_json: bool) -> None:
     """Run a dead job again, with fresh attempts."""
-    with JobIds(location) as jobs:
-        found = jobs.job(job_id)
+    with JobStore(location, create=False) as jobs:
+        found = find_job(jobs, job_id)
         if not found.retry():
             raise click.ClickException(
                 f"only a dead job can be retried: its state is {found.state}"
@@ -82,8 +83,8 @@ def retry(location: str, job_id: str, as_json: bool) -> None:
 @json_option
 def cancel(location: str, job_id: str, as_json: bool) -> None:
     """Cancel a job that is queued or scheduled."""
-    with JobIds(location) as jobs:
-        found = jobs.job(job_id)
+    with JobStore(location, create=False) as jobs:
+        found = find_job(jobs, job_id)
         if not found.cancel():
             raise click.ClickException(
                 f"only a queued or scheduled job can be cancelled: its state is {found.state}"

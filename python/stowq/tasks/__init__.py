@@ -4,7 +4,6 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 from stowq.tasks._app import Tasks
-from stowq.tasks._context import OutgoingJob, RunningJob, current_job
 from stowq.tasks._errors import (
     GiveUp,
     JobCancelled,
@@ -15,7 +14,8 @@ from stowq.tasks._errors import (
     WorkerFailed,
 )
 from stowq.tasks._job import Job
-from stowq.tasks._status import JobInfo
+from stowq.tasks._running import OutgoingJob, RunningJob, current_job
+from stowq.tasks._store.status import JobInfo
 from stowq.tasks._task import AsyncTask, Enqueuer, Task
 
 if TYPE_CHECKING:

@@ -11,18 +11,18 @@ from datetime import datetime, tzinfo
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, overload
 
 from stowq._native import Retry, seconds
+from stowq._os.fork import no_fork
 from stowq._queue.closing import Closing
 from stowq._units import Duration, whole_number
-from stowq.tasks import _naming
-from stowq.tasks._context import OutgoingJob, RunningJob
-from stowq.tasks._hooks import Hooks
+from stowq.tasks._cron import Schedule, Timetable
 from stowq.tasks._job import Job, find_job
-from stowq.tasks._storage import Storage, opener
-from stowq.tasks._task import AsyncTask, Task, checked_queue
+from stowq.tasks._outbox import Outbox
+from stowq.tasks._registry import Registry, default_name, script_name
+from stowq.tasks._running import OutgoingJob, RunningJob
+from stowq.tasks._store.jobs import DEFAULT_KEEP_RESULTS, CurrentStore, JobStore, off_loop
+from stowq.tasks._task import AsyncTask, Task
 
 if TYPE_CHECKING:
-    from stowq.tasks._cron import Schedule
-    from stowq.tasks._outbox.drivers import Database
     from stowq.tasks._testing import Testing
     from stowq.tasks._worker.embedded import Worker
 
@@ -34,7 +34,6 @@ JobWrapper = TypeVar("JobWrapper", bound=Callable[[RunningJob], AbstractContextM
 SendWrapper = TypeVar("SendWrapper", bound=Callable[[OutgoingJob], AbstractContextManager[Any]])
 
 DEFAULT_TIMEOUT = 3600
-DEFAULT_KEEP_RESULTS = 86_400
 DEFAULT_GRACE = 25
 _DEFAULT_RETRY = Retry()
 
@@ -74,22 +73,14 @@ class Tasks(Closing):
         if isinstance(queues, str):
             raise TypeError(f"queues must be a list of names, such as [{queues!r}]")
         kept = math.inf if keep_results is None else seconds("keep_results", keep_results)
-        self._storage = Storage(
+        store = JobStore(
             path,
-            opener(path, create=True),
             keep_results=kept,
             max_results=None if max_results is None else whole_number("max_results", max_results),
             max_dead=None if max_dead is None else whole_number("max_dead", max_dead),
         )
-        self._outbox = outbox
-        self._outbox_database: Database | None = None
-        """Which one `outbox` connects to, once a session with several has needed to know."""
-        self._queue_names = dict.fromkeys([*map(checked_queue, queues), "default"])
-        self._tasks: dict[str, Task[..., Any]] = {}
-        self._definitions: dict[str, _naming.Definition] = {}
-        self._script_names: dict[str, Task[..., Any] | None] = {}
-        self._schedules: dict[str, Schedule] = {}
-        self._hooks = Hooks()
+        self._current = CurrentStore(store)
+        self._registry = Registry(queues, None if outbox is None else Outbox(outbox))
 
     @overload
     def task(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> AsyncTask[P, R]: ...
@@ -130,16 +121,17 @@ class Tasks(Closing):
                 raise TypeError(f"task takes a function, and options by keyword: name={function!r}")
             kind = AsyncTask if inspect.iscoroutinefunction(function) else Task
             task: Task[..., Any] = kind(
-                self,
+                self._registry,
+                self._current,
                 function,
-                name=_naming.default_name(function) if name is None else name,
+                name=default_name(function) if name is None else name,
                 queue=self._stored_name(queue),
                 retry=retry,
                 timeout=timeout,
                 rate_limit=rate_limit,
                 concurrency=concurrency,
             )
-            self._add(task, _naming.script_name(function) if name is None else None)
+            self._add(task, script_name(function) if name is None else None)
             return task
 
         return register if function is None else register(function)
@@ -149,9 +141,6 @@ class Tasks(Closing):
 
         `options` are those of `task`. It can be stacked on itself, and on `task`.
         """
-        from stowq.tasks._cron import Schedule
-        from stowq.tasks._timetable import Timetable
-
         timetable = Timetable(line, tz)
 
         def register(function: Any) -> Any:
@@ -159,58 +148,56 @@ class Tasks(Closing):
                 raise TypeError(f"{function.name} is a task already: give it {set(options)} there")
             task = function if isinstance(function, Task) else self.task(**options)(function)
             try:
-                task._signature.check_takes_nothing()
+                task.signature.check_takes_nothing()
             except TypeError as error:
                 raise TypeError(f"cron gives {task.name} no arguments: {error}") from None
             schedule = Schedule(task, timetable)
-            self._schedules[schedule.name] = schedule
+            self._registry.schedules[schedule.name] = schedule
             return task
 
         return register
 
     def job(self, id: str) -> Job[Any]:
         """The job with this id. Raises `NotFound` if it is unknown or has expired."""
-        return find_job(self._storage, id, self._find_task)
+        return find_job(self._store, id, self._registry.find)
 
     async def job_async(self, id: str) -> Job[Any]:
         """`job` without blocking the loop."""
-        from asyncio import to_thread
-
-        return await to_thread(self.job, id)
+        return await off_loop(self.job, id)
 
     def on_startup(self, hook: LifeHook) -> LifeHook:
         """Call `hook()` in each worker process before its first job. If it raises, none starts."""
-        self._hooks.startup.append(hook)
+        self._registry.hooks.startup.append(hook)
         return hook
 
     def on_shutdown(self, hook: LifeHook) -> LifeHook:
         """Call `hook()` in each worker process after its last job has ended by itself."""
-        self._hooks.shutdown.append(hook)
+        self._registry.hooks.shutdown.append(hook)
         return hook
 
     def on_success(self, hook: JobHook) -> JobHook:
         """Call `hook(job, result)` once a job's result is stored."""
-        self._hooks.success.append(hook)
+        self._registry.hooks.success.append(hook)
         return hook
 
     def on_failure(self, hook: JobHook) -> JobHook:
         """Call `hook(job, exception)` after each failed attempt."""
-        self._hooks.failure.append(hook)
+        self._registry.hooks.failure.append(hook)
         return hook
 
     def on_dead(self, hook: JobHook) -> JobHook:
         """Call `hook(job, exception)` when a job becomes dead."""
-        self._hooks.dead.append(hook)
+        self._registry.hooks.dead.append(hook)
         return hook
 
     def around_job(self, hook: JobWrapper) -> JobWrapper:
         """Run each attempt inside the context manager `hook(job)`."""
-        self._hooks.around_job.append(hook)
+        self._registry.hooks.around_job.append(hook)
         return hook
 
     def around_enqueue(self, hook: SendWrapper) -> SendWrapper:
         """Store each job inside the context manager `hook(outgoing)`, which may add headers."""
-        self._hooks.around_enqueue.append(hook)
+        self._registry.hooks.around_enqueue.append(hook)
         return hook
 
     def worker(
@@ -232,44 +219,37 @@ class Tasks(Closing):
 
         if queues is not None and not isinstance(queues, str):
             queues = list(map(self._stored_name, queues))
-        return Worker(Plan.checked(self, processes, concurrency, queues, grace, burst))
+        return Worker(
+            Plan.checked(self._registry, self._store, processes, concurrency, queues, grace, burst)
+        )
 
     def testing(self, *, now: datetime | None = None) -> Testing:
         """Inside this `with`, jobs go to a temporary directory, and run only when the test says.
 
         Its clock stands at `now` until the test moves it.
         """
-        from stowq.tasks._testing import Testing
+        with no_fork():
+            from stowq.tasks._testing import Testing
 
-        return Testing(self, now)
+        return Testing(self._registry, self._current, now)
 
     def close(self) -> None:
         """Let go of the files or the connection. The next use opens them again."""
-        self._storage.close()
+        self._store.close()
 
     def __repr__(self) -> str:
-        return f"<stowq.Tasks {self._storage.shown!r}>"
+        return f"<stowq.Tasks {self._store.shown!r}>"
+
+    @property
+    def _store(self) -> JobStore:
+        return self._current.store
 
     def _add(self, task: Task[..., Any], script_name: str | None) -> None:
-        earlier, definition = self._tasks.get(task.name), _naming.Definition.here(task.function)
-        if not definition.repeats(self._definitions.get(task.name, definition)):
-            raise ValueError(f"two tasks have the name {task.name!r}: give one another with name=")
-        self._definitions[task.name] = definition
-        self._tasks[task.name] = task
-        self._queue_names[task.queue] = None
-        if script_name:
-            ambiguous = self._script_names.get(script_name, earlier) is not earlier
-            self._script_names[script_name] = None if ambiguous else task
+        self._registry.add(task, script_name)
 
     def _stored_name(self, queue: str) -> str:
         """A framework's queues may have names that stowq's cannot."""
         return queue
-
-    def _find_task(self, name: str) -> Task[..., Any] | None:
-        return self._tasks.get(name) or self._script_names.get(name)
-
-    def _shortest_timeout(self) -> float:
-        return min((task.timeout or math.inf for task in self._tasks.values()), default=math.inf)
 
 
 def _is_connection(value: object) -> bool:

@@ -7,21 +7,34 @@ whoever finds it listed but not stored stores it, so no race and no kill loses o
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import math
+from bisect import bisect_left
+from datetime import UTC, datetime, tzinfo
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import msgspec
 
-from stowq.tasks import _ids
-from stowq.tasks._status import place_at
-from stowq.tasks._storage import NAME_HEADER, TASK_HEADER, Storage
-
-if TYPE_CHECKING:
-    from stowq.tasks._context import RunningJob
-    from stowq.tasks._task import Task
-    from stowq.tasks._timetable import Timetable
+from stowq._errors import missing_extra
+from stowq._os.fork import load
+from stowq.tasks._definition import TaskDefinition
+from stowq.tasks._running import RunningJob
+from stowq.tasks._store import ids
+from stowq.tasks._store.ids import NAME_HEADER, TASK_HEADER
+from stowq.tasks._store.jobs import JobStore
 
 # A mark that is further ahead comes from a clock that has since been mended, and starts anew.
 _CLOCK_SKEW = 3600
+_NICKNAMES = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+}
+_DAY = 86_400
+"""No zone changes its clocks twice in this time."""
 
 
 class _Listed(msgspec.Struct, array_like=True):
@@ -33,7 +46,7 @@ class _Listed(msgspec.Struct, array_like=True):
 
 
 class Schedule:
-    def __init__(self, task: Task[..., Any], timetable: Timetable) -> None:
+    def __init__(self, task: TaskDefinition, timetable: Timetable) -> None:
         self.task = task
         self.name = f"cron {task.name} {timetable}"
         self._timetable = timetable
@@ -41,24 +54,24 @@ class Schedule:
         self._list_name = f"{self.name} in {task.queue}"
         self._is_limited = task.concurrency is not None or task.rate_limit is not None
 
-    def fire(self, storage: Storage) -> float:
+    def fire(self, store: JobStore) -> float:
         """Deal with the ticks that have come since the mark, and return when the next comes."""
-        marks, now = storage.store.marks, storage.now()
+        marks, now = store.backend.marks, store.now()
         while True:
             # In this order, so that the list is never of a later tick than the mark leads to.
             listed, mark = marks.read(self._list_name), marks.read(self.name)
             jobs = _decode(listed)
             if mark is None or float(mark) >= now + _CLOCK_SKEW:
                 # By a clock that was fast, a listed job's retry may be years away.
-                if not jobs or self._replace(storage, listed, []):
+                if not jobs or self._replace(store, listed, []):
                     marks.swap(self.name, mark, repr(now))
             elif jobs and jobs[-1].position is None:
-                jobs[-1].position = self._store(storage, jobs[-1].name)
-                self._replace(storage, listed, jobs)
+                jobs[-1].position = self._enqueue(store, jobs[-1].name)
+                self._replace(store, listed, jobs)
             elif (tick := self._timetable.after(float(mark))) > now:
                 return tick
-            elif (with_tick := self._with_job_for(tick, jobs, storage)) is not None:
-                self._replace(storage, listed, with_tick)
+            elif (with_tick := self._with_job_for(tick, jobs, store)) is not None:
+                self._replace(store, listed, with_tick)
             else:
                 marks.swap(self.name, mark, repr(now))
 
@@ -66,47 +79,130 @@ class Schedule:
         """A worker also holds a job while it checks its limits, so "held" is not yet "started"."""
         if not self._is_limited:
             return
-        storage, name = job._storage, job._message.headers.get(NAME_HEADER)
+        store, name = job.store, job.message.headers.get(NAME_HEADER)
         while name is not None:
-            jobs = _decode(listed := storage.store.marks.read(self._list_name))
+            jobs = _decode(listed := store.backend.marks.read(self._list_name))
             if (own := next((each for each in jobs if each.name == name), None)) is None:
                 return
             own.started = job.attempt
-            if self._replace(storage, listed, jobs):
+            if self._replace(store, listed, jobs):
                 return
 
     def _with_job_for(
-        self, tick: float, jobs: list[_Listed], storage: Storage
+        self, tick: float, jobs: list[_Listed], store: JobStore
     ) -> list[_Listed] | None:
         """The list with a new job and without those that have ended, or None if none is needed."""
         # Whoever read the same mark makes the same name, and a name runs once.
-        name = _ids.name_for(tick, self.name.encode())
+        name = ids.name_for(tick, self.name.encode())
         if any(job.name == name for job in jobs):
             return None
         running = []
         for job in jobs:
             assert job.position is not None
-            progress = storage.queue(self.task.queue)._inner.progress(job.position)
+            progress = store.queue(self.task.queue)._inner.progress(job.position)
             if progress is None or progress.state in ("settled", "dead"):
                 continue
-            if place_at(storage, self.task.queue, job.position) != job.name:
+            if store.ref_at(self.task.queue, job.position) != job.name:
                 continue  # The queue was restored or made anew, and this is another job.
             if progress.state != "held" or (self._is_limited and job.started != progress.attempts):
                 return None
             running.append(job)
         return [*running, _Listed(name)]
 
-    def _store(self, storage: Storage, name: str) -> int:
+    def _enqueue(self, store: JobStore, name: str) -> int:
         task = self.task
-        body, headers = task._signature.encode_call((), {})
-        position = storage.queue(task.queue).enqueue(
+        body, headers = task.signature.encode_call((), {})
+        position = store.queue(task.queue).enqueue(
             body, headers=headers | {TASK_HEADER: task.name, NAME_HEADER: name}, dedup_id=name
         )
-        return storage.store.marks.bind(task.queue, {name: position})[name]
+        return store.backend.marks.bind(task.queue, {name: position})[name]
 
-    def _replace(self, storage: Storage, listed: str | None, jobs: list[_Listed]) -> bool:
-        return storage.store.marks.swap(self._list_name, listed, msgspec.json.encode(jobs).decode())
+    def _replace(self, store: JobStore, listed: str | None, jobs: list[_Listed]) -> bool:
+        return store.backend.marks.swap(self._list_name, listed, msgspec.json.encode(jobs).decode())
 
 
 def _decode(listed: str | None) -> list[_Listed]:
     return msgspec.json.decode(listed, type=list[_Listed]) if listed else []
+
+
+class Timetable:
+    """The ticks of a cron line in a time zone.
+
+    cronsim is only asked about a clock that never changes. Its own rules for zones differ between
+    lines of five fields and of six, and hold only for some kinds of `tzinfo`.
+    """
+
+    def __init__(self, line: str, tz: str | tzinfo) -> None:
+        try:
+            self._cronsim = load("cronsim")
+        except ModuleNotFoundError as error:
+            raise missing_extra("cron", "A cron schedule") from error
+        if not isinstance(line, str):
+            raise TypeError("cron needs a line of text, as in @app.cron('0 3 * * *')")
+        self._line = " ".join(_NICKNAMES.get(line.strip().lower(), line).split())
+        self._zone = _zone(tz)
+        minute_and_hour = self._line.split()[-5:-3]
+        self._follows_real_time = any(field.startswith("*") for field in minute_and_hour)
+        try:
+            self.after(datetime.now(UTC).timestamp())
+        except (self._cronsim.CronSimError, StopIteration) as error:
+            raise ValueError(
+                f"{line!r} is not a cron line ({str(error) or 'it never comes'}): give minute, "
+                "hour, day of month, month and day of week, as in '0 3 * * *', or such as '@daily'"
+            ) from None
+
+    def after(self, moment: float) -> float:
+        """The first tick later than `moment`. Both are Unix times."""
+        start, offset = math.floor(moment) + 1, self._offset(math.floor(moment))
+        while True:
+            before = datetime.fromtimestamp(start + offset - 1, UTC)
+            tick = int(next(self._cronsim.CronSim(self._line, before)).timestamp()) - offset
+            if (change := self._first_change(start, tick, offset)) is not None:
+                jump = self._offset(change) - offset
+                if tick < change + jump and not self._follows_real_time:
+                    return float(change)  # the clocks skip it
+                start, offset = change, offset + jump
+            elif self._follows_real_time or not self._is_second_round(tick):
+                return float(tick)
+            else:
+                start = tick + 1
+
+    def __str__(self) -> str:
+        zone = str(self._zone)
+        if " at 0x" in zone:  # an address, on which no two workers would agree
+            seasons = (datetime(2000, month, 1, tzinfo=UTC).timestamp() for month in (1, 7))
+            zone = f"{type(self._zone).__name__}{[self._offset(int(each)) for each in seasons]}"
+        return f"{self._line} {zone}"
+
+    def _offset(self, moment: int) -> int:
+        """The seconds by which the zone's clocks are ahead of UTC."""
+        shown = datetime.fromtimestamp(moment, self._zone).replace(tzinfo=UTC)
+        return int(shown.timestamp()) - moment
+
+    def _first_change(self, start: int, end: int, offset: int) -> int | None:
+        """The first moment from `start` to `end` at which the offset is no longer `offset`."""
+        for first in range(start, end + 1, _DAY):
+            day = range(first, min(first + _DAY, end + 1))
+            if self._offset(day[-1]) != offset:
+                return day[bisect_left(day, True, key=lambda each: self._offset(each) != offset)]
+        return None
+
+    def _is_second_round(self, moment: int) -> bool:
+        """Whether the clocks were set back, and have shown this time already."""
+        earlier = self._offset(moment - _DAY)
+        set_back = earlier - self._offset(moment)
+        return set_back > 0 and self._offset(moment - set_back) == earlier
+
+
+def _zone(tz: str | tzinfo) -> tzinfo:
+    if isinstance(tz, tzinfo):
+        return tz
+    if not isinstance(tz, str):
+        raise TypeError(f"tz must be a name such as 'Europe/Berlin', not {tz!r}")
+    try:
+        return UTC if tz == "UTC" else ZoneInfo(tz)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise ValueError(
+            f"{tz!r} is not a known time zone: give a name such as 'Europe/Berlin', and where the "
+            "system has no zones, pip install tzdata"
+        ) from None

@@ -7,25 +7,23 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 import msgspec
 
-from stowq._backend.tasks import NOWHERE, Result
-from stowq._errors import DecodeError, NotFound
+from stowq._errors import DecodeError
 from stowq._native import seconds
-from stowq.tasks import _ids, _outcome, _values
+from stowq._reports import Failure
+from stowq._units import Duration
+from stowq.tasks import _values
+from stowq.tasks._definition import TaskDefinition
 from stowq.tasks._errors import JobCancelled, JobFailed
-from stowq.tasks._status import JobInfo, State, Status, look_up
-from stowq.tasks._storage import Storage
-
-if TYPE_CHECKING:
-    from stowq._reports import Failure
-    from stowq._units import Duration
-    from stowq.tasks._task import Task
+from stowq.tasks._store.ids import JobRef
+from stowq.tasks._store.jobs import JobStore
+from stowq.tasks._store.status import JobInfo, State, Status
 
 R_co = TypeVar("R_co", covariant=True)
+FindTask: TypeAlias = Callable[[str], TaskDefinition | None]
 
 # Word of a job's end can be lost, and `stowq cancel` sends none.
 _BACKSTOP = 1.0
@@ -38,25 +36,25 @@ class Job(Generic[R_co]):
     They raise `NotFound` once the job has ended and its result has expired.
     """
 
-    __slots__ = ("_find_task", "_place", "_storage", "queue")
+    __slots__ = ("_find_task", "_ref", "_store", "queue")
 
     def __init__(
         self,
-        storage: Storage,
+        store: JobStore,
         queue: str,
-        place: _ids.Place,
-        find_task: Callable[[str], Task[..., Any] | None],
+        ref: JobRef,
+        find_task: FindTask,
     ) -> None:
         self.queue = queue
         """The name of its queue."""
-        self._storage = storage
-        self._place = place
+        self._store = store
+        self._ref = ref
         self._find_task = find_task
 
     @property
     def id(self) -> str:
         """Unguessable text, for `Tasks.job` and `stowq job`."""
-        return self._storage.job_id(self.queue, self._place)
+        return self._store.job_id(self.queue, self._ref)
 
     @property
     def state(self) -> State:
@@ -96,7 +94,7 @@ class Job(Generic[R_co]):
             with self._watching(status, woken.set) as unchanged:
                 if unchanged:
                     woken.wait(wait)
-        return self._value(status)
+        return cast(R_co, value_of(self.id, status, self._find_task))
 
     async def result_async(self, timeout: Duration | None = None) -> R_co:
         """`result` without blocking the loop."""
@@ -126,36 +124,15 @@ class Job(Generic[R_co]):
                 close_later(watch, entering)
                 raise
             await asyncio.to_thread(watch.close)
-        return self._value(status)
+        return cast(R_co, value_of(self.id, status, self._find_task))
 
     def cancel(self) -> bool:
         """Cancel it if it is queued or scheduled, and say whether this call did."""
-        status = self._look()
-        if status.state not in ("queued", "scheduled"):
-            return False
-        storage, position = self._storage, status.position
-        if position == NOWHERE:  # still in the outbox
-            name = str(self._place)
-            position = storage.store.marks.bind(self.queue, {name: NOWHERE})[name]
-            if position != NOWHERE:
-                return self.cancel()
-        else:
-            # Stored first, so that the job is never settled with no word of why. It counts only
-            # once the job is settled, and a worker that wins the race replaces it.
-            body = _outcome.encode(status.cancelled(storage.now()))
-            expires = storage.now() + storage.keep_results
-            result = Result(self.queue, position, expires, body)
-            storage.put_results([result], replace=status.stale_result)
-            if not storage.store.with_room(partial(storage.queue(self.queue).cancel, position)):
-                return False
-        storage.store.results.announce(self.queue, [position])
-        return True
+        return self._store.cancel(self.queue, self._ref)
 
     def retry(self) -> bool:
         """Run it again with fresh attempts if it is dead, and say whether it was."""
-        status = self._look()
-        revive = partial(self._storage.queue(self.queue).retry_dead, [status.position])
-        return status.state == "dead" and self._storage.store.with_room(revive) == 1
+        return self._store.retry(self.queue, self._ref)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Job) and self.id == other.id
@@ -167,12 +144,12 @@ class Job(Generic[R_co]):
         return f"<stowq.Job {self.id}>"
 
     def _look(self) -> Status:
-        return look_up(self._storage, self.queue, self._place)
+        return self._store.status(self.queue, self._ref)
 
     @contextmanager
     def _watching(self, seen: Status, wake: Callable[[], object]) -> Iterator[bool]:
         """Watch, and then say whether the job is still as `seen`, so that no word slips between."""
-        with self._storage.store.results.watch(self.queue, seen.position, wake):
+        with self._store.backend.results.watch(self.queue, seen.position, wake):
             status = self._look()
             yield status.state not in _ENDED and status.position == seen.position
 
@@ -181,7 +158,7 @@ class Job(Generic[R_co]):
         return math.inf if timeout is None else time.monotonic() + seconds("timeout", timeout)
 
     def _next_wait(self, status: Status, deadline: float) -> float:
-        if not self._storage.has_workers:
+        if not self._store.has_workers:
             raise TimeoutError(
                 f"job {self.id} is {status.state}, and under testing() only drain() runs jobs"
             )
@@ -189,35 +166,31 @@ class Job(Generic[R_co]):
             raise TimeoutError(f"job {self.id} is still {status.state}")
         return min(left, _BACKSTOP)
 
-    def _value(self, status: Status) -> R_co:
-        if status.state == "cancelled":
-            raise JobCancelled(f"job {self.id} was cancelled")
-        if status.outcome is None:
-            last = status.failures[-1] if status.failures else None
-            error = JobFailed(f"job {self.id} is dead: {last.error if last else 'no reason'}")
-            error.failures = status.failures
-            if last and last.traceback:
-                error.add_note(f"\nIn the worker:\n{last.traceback.rstrip()}")
-            raise error
-        task = self._find_task(status.outcome.task or "")
-        decode = task._signature.result_decoder if task else _values.decoder(Any)
-        try:
-            return cast(R_co, decode(status.outcome.value))
-        except msgspec.DecodeError as mismatch:
-            raise DecodeError(
-                f"the result of job {self.id} does not fit the return type of "
-                f"{status.outcome.task}: {mismatch}; `stowq job show` prints it as it is"
-            ) from None
+
+def find_job(store: JobStore, job_id: str, find_task: FindTask = lambda name: None) -> Job[Any]:
+    """Raises `NotFound` if there is none. With no `find_task` its result is plain data."""
+    queue, ref = store.parse_id(job_id)
+    store.status(queue, ref)
+    return Job(store, queue, ref, find_task)
 
 
-def find_job(
-    storage: Storage, job_id: str, find_task: Callable[[str], Task[..., Any] | None]
-) -> Job[Any]:
-    if not isinstance(job_id, str):
-        raise TypeError(f"a job id is text, not {type(job_id).__name__}")
-    parsed = _ids.parse(storage.store.secret, job_id.strip(), storage.store.queue_names)
-    if parsed is None:
-        raise NotFound(f"unknown job id {job_id[:100]!r}: {storage.shown} never issued it")
-    job: Job[Any] = Job(storage, *parsed, find_task)
-    job._look()
-    return job
+def value_of(job_id: str, status: Status, find_task: FindTask) -> Any:
+    """What a job that has ended returned, as its task's return type."""
+    if status.state == "cancelled":
+        raise JobCancelled(f"job {job_id} was cancelled")
+    if status.outcome is None:
+        last = status.failures[-1] if status.failures else None
+        error = JobFailed(f"job {job_id} is dead: {last.error if last else 'no reason'}")
+        error.failures = status.failures
+        if last and last.traceback:
+            error.add_note(f"\nIn the worker:\n{last.traceback.rstrip()}")
+        raise error
+    task = find_task(status.outcome.task or "")
+    decode = task.signature.result_decoder if task else _values.decoder(Any)
+    try:
+        return decode(status.outcome.value)
+    except msgspec.DecodeError as mismatch:
+        raise DecodeError(
+            f"the result of job {job_id} does not fit the return type of "
+            f"{status.outcome.task}: {mismatch}; `stowq job show` prints it as it is"
+        ) from None

@@ -14,17 +14,14 @@ from contextlib import suppress
 from functools import cached_property, partial
 from inspect import Parameter
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, get_type_hints
+from typing import Any, get_type_hints
 
 import msgspec
 
+from stowq._backend.queue import Record
 from stowq._errors import DecodeError
 from stowq.tasks import _values
-from stowq.tasks._naming import layers
-from stowq.tasks._storage import POSITIONAL_HEADER
-
-if TYPE_CHECKING:
-    from stowq._backend.queue import Record
+from stowq.tasks._store.ids import POSITIONAL_HEADER
 
 _BY_NAME = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 _BY_POSITION = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
@@ -43,6 +40,16 @@ if sys.version_info >= (3, 14):
     _read_signature = partial(inspect.signature, annotation_format=Format.FORWARDREF)
 else:
     _read_signature = inspect.signature
+
+
+def layers(function: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
+    """`function`, and then each that it wraps, through decorators and partials."""
+    seen: list[Any] = []
+    layer: Any = function
+    while layer is not None and not any(layer is each for each in seen):
+        seen.append(layer)
+        yield layer
+        layer = getattr(layer, "__wrapped__", layer.func if isinstance(layer, partial) else None)
 
 
 def signature_of(task: str, function: Callable[..., Any]) -> Signature:

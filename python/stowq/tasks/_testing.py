@@ -10,25 +10,24 @@ from contextlib import ExitStack, closing
 from contextvars import Context, copy_context
 from datetime import UTC, datetime
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from stowq._backend.tasks import PRUNE_SECONDS
 from stowq._native import seconds
+from stowq._os.loops import LoopThread, wait_on
 from stowq._queue.contexts import clean_context, private_copy
 from stowq._queue.paging import paged
 from stowq._queue.queue import Queue
 from stowq._units import Duration
-from stowq.tasks._context import RunningJob
-from stowq.tasks._directory.store import DirectoryStore
 from stowq.tasks._job import Job
-from stowq.tasks._outbox.relay import Relay
-from stowq.tasks._storage import Storage, place_of
+from stowq.tasks._outbox import Relay
+from stowq.tasks._registry import Registry
+from stowq.tasks._running import RunningJob
+from stowq.tasks._store.directory import DirectoryStore
+from stowq.tasks._store.ids import ref_of
+from stowq.tasks._store.jobs import CurrentStore, JobStore
 from stowq.tasks._worker.attempts import Attempts, Ending
 from stowq.tasks._worker.intake import Intake
-from stowq.tasks._worker.loop import LoopThread, wait_through
-
-if TYPE_CHECKING:
-    from stowq.tasks._app import Tasks
 
 # The clock moves in whole milliseconds, so that no rounding leaves a job a hair short of due.
 _TICKS_PER_SECOND = 1000
@@ -59,10 +58,11 @@ class Testing:
 
     __test__ = False
 
-    def __init__(self, app: Tasks, now: datetime | None) -> None:
+    def __init__(self, registry: Registry, current: CurrentStore, now: datetime | None) -> None:
         if now is not None and (not isinstance(now, datetime) or now.utcoffset() is None):
             raise ValueError(f"now must be an aware datetime, not {now!r}")
-        self._app = app
+        self._registry = registry
+        self._current = current
         self._start = float(int(time.time())) if now is None else now.timestamp()
         self._ticks = 0
         self._next_prune = 0.0
@@ -71,26 +71,28 @@ class Testing:
         self._caller_loop: asyncio.AbstractEventLoop | None = None
 
     def __enter__(self) -> Self:
-        app, real = self._app, self._app._storage
+        registry, real = self._registry, self._current.store
         with ExitStack() as cleanup:
             path = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="stowq-testing-"))
-            store = self._store = cleanup.enter_context(closing(_StoppedStore(path, self._start)))
-            self._storage = Storage(
+            backend = self._backend = cleanup.enter_context(
+                closing(_StoppedStore(path, self._start))
+            )
+            self._store = JobStore(
                 path,
-                lambda: store,
+                open_backend=lambda: backend,
                 keep_results=real.keep_results,
                 max_results=real.max_results,
                 max_dead=real.max_dead,
-                clock=lambda: store.now,
+                clock=lambda: backend.now,
             )
-            self._storage.has_workers = False
-            app._storage = self._storage
-            cleanup.callback(setattr, app, "_storage", real)
+            self._store.has_workers = False
+            self._current.store = self._store
+            cleanup.callback(setattr, self._current, "store", real)
             self._context = clean_context()
             self._loop = cleanup.enter_context(closing(LoopThread()))
-            self._attempts = Attempts(app, self._wait)
-            self._intake = Intake(app, self._attempts, by_priority=False)
-            self._relay = Relay(self._storage, app._outbox) if app._outbox else None
+            self._attempts = Attempts(registry.hooks, self._store, self._wait)
+            self._intake = Intake(registry, self._store, self._attempts, by_priority=False)
+            self._relay = Relay(self._store, registry.outbox) if registry.outbox else None
             if self._relay:
                 cleanup.callback(self._relay.close)
             self._fire_schedules()
@@ -109,7 +111,7 @@ class Testing:
     @property
     def now(self) -> datetime:
         """What the clock says. It is stowq's alone: `datetime.now()` in a task is not changed."""
-        return datetime.fromtimestamp(self._store.now, UTC)
+        return datetime.fromtimestamp(self._backend.now, UTC)
 
     def drain(self) -> int:
         """Run jobs until none is due, and return the number of attempts made.
@@ -119,7 +121,7 @@ class Testing:
         count = 0
         for count, job in enumerate(self._due_jobs(), start=1):  # noqa: B007
             context = private_copy(self._context)
-            if job._task._is_async:
+            if job.definition.is_async:
                 ending, context = context.run(self._wait, self._call_async(job))
             else:
                 ending = context.run(self._attempts.call, job)
@@ -133,7 +135,7 @@ class Testing:
         try:
             for job in self._due_jobs():
                 count, context = count + 1, private_copy(self._context)
-                if job._task._is_async:
+                if job.definition.is_async:
                     ending, context = await asyncio.create_task(
                         self._call_async(job), context=context
                     )
@@ -156,7 +158,7 @@ class Testing:
         end = self._ticks + self._in_ticks(seconds("duration", duration))
         count = self.drain()
         while self._ticks < end:
-            waits = [due - self._store.now for due in self._due_times()]
+            waits = [due - self._backend.now for due in self._due_times()]
             step = max(self._in_ticks(min(waits)), 1) if waits else end
             self._move_to(min(self._ticks + step, end))
             count += self.drain()
@@ -166,17 +168,17 @@ class Testing:
         """The jobs that are queued or scheduled, each queue's in the order of their enqueueing."""
         self._gather()
         found = [
-            (queue, record.position, place_of(record))
-            for queue in self._app._queue_names
+            (queue, record.position, ref_of(record))
+            for queue in self._registry.queue_names
             for state in ("ready", "delayed")
             for record in self._records(queue, state)
         ]
-        return [Job(self._storage, q, place, self._app._find_task) for q, _, place in sorted(found)]
+        return [Job(self._store, q, ref, self._registry.find) for q, _, ref in sorted(found)]
 
     def _due_jobs(self) -> Iterator[RunningJob]:
         for _ in range(_MAX_ATTEMPTS_PER_DRAIN):
             self._gather()
-            for queue in self._app._queue_names:
+            for queue in self._registry.queue_names:
                 if queue not in self._intake.readers:
                     self._intake.serve(queue)
             if (job := self._intake.take()) is None:
@@ -193,7 +195,7 @@ class Testing:
 
     def _conclude(self, job: RunningJob, ending: Ending) -> None:
         if isinstance(ending.error, KeyboardInterrupt):
-            job._message.release()
+            job.message.release()
             raise ending.error
         self._attempts.conclude(job, ending)
         self._attempts.completions.flush()
@@ -204,20 +206,20 @@ class Testing:
             self._relay.run()
 
     def _fire_schedules(self) -> list[float]:
-        return [schedule.fire(self._storage) for schedule in self._app._schedules.values()]
+        return [schedule.fire(self._store) for schedule in self._registry.schedules.values()]
 
     def _due_times(self) -> Iterator[float]:
         yield from self._fire_schedules()
-        for name in self._app._queue_names:
+        for name in self._registry.queue_names:
             for record in self._records(name, "delayed"):
                 job = name, record.position
-                if self._dues.get(job, 0) <= self._store.now:  # else it cannot have changed
-                    progress = self._storage.queue(name)._inner.progress(record.position)
+                if self._dues.get(job, 0) <= self._backend.now:  # else it cannot have changed
+                    progress = self._store.queue(name)._inner.progress(record.position)
                     self._dues[job] = progress.due.timestamp() if progress and progress.due else 0
                 yield self._dues[job]
 
     def _records(self, queue: str, state: Any) -> Iterator[Any]:
-        return paged(partial(self._storage.queue(queue)._inner.pending, state))
+        return paged(partial(self._store.queue(queue)._inner.pending, state))
 
     @staticmethod
     def _in_ticks(duration: float) -> int:
@@ -225,13 +227,12 @@ class Testing:
 
     def _move_to(self, ticks: int) -> None:
         self._ticks = ticks
-        self._store.move(self._start + ticks / _TICKS_PER_SECOND)
-        if self._store.now >= self._next_prune:
-            self._store.prune(self._store.now)
-            self._next_prune = self._store.now + PRUNE_SECONDS
+        self._backend.move(self._start + ticks / _TICKS_PER_SECOND)
+        if self._backend.now >= self._next_prune:
+            self._backend.prune(self._backend.now)
+            self._next_prune = self._backend.now + PRUNE_SECONDS
 
     def _wait(self, awaitable: Awaitable[Any]) -> Any:
         if self._caller_loop is None:
             return self._loop.wait(awaitable)
-        submit = partial(asyncio.run_coroutine_threadsafe, loop=self._caller_loop)
-        return wait_through(submit, awaitable)
+        return wait_on(self._caller_loop, awaitable)

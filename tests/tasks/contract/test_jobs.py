@@ -10,6 +10,7 @@ import pytest
 import stowq
 from rig.waiting import DEADLINE, eventually
 from stowq.tasks import JobCancelled, JobFailed, _job, current_job
+from stowq.tasks._store.jobs import JobStore
 
 ONCE = stowq.Retry(attempts=1)
 
@@ -76,8 +77,8 @@ def test_result_times_out_and_the_job_stays(app):
 
 def test_a_waiter_does_not_poll(app, monkeypatch):
     job = app.task(add).enqueue(1)
-    looks, look_up = [], _job.look_up
-    monkeypatch.setattr(_job, "look_up", lambda *a: (look_up(*a), looks.append(1))[0])
+    looks, look_up = [], JobStore.status
+    monkeypatch.setattr(JobStore, "status", lambda *a: (look_up(*a), looks.append(1))[0])
     with pytest.raises(TimeoutError):
         job.result(0.3)
     # Before it watches, once it does, and when its time is up.
@@ -93,7 +94,7 @@ def test_a_waiter_is_woken_when_its_job_ends(app, trail, monkeypatch, way, endin
         assert ending == "succeeded"
 
     job = work.using(delay=3600 if ending == "cancelled" else None).enqueue()
-    looks, look_up, ended = [], _job.look_up, []
+    looks, look_up, ended = [], JobStore.status, []
 
     def wait():
         try:
@@ -104,7 +105,7 @@ def test_a_waiter_is_woken_when_its_job_ends(app, trail, monkeypatch, way, endin
 
     with app.worker():
         monkeypatch.setattr(_job, "_BACKSTOP", 3600)
-        monkeypatch.setattr(_job, "look_up", lambda *a: (look_up(*a), looks.append(1))[0])
+        monkeypatch.setattr(JobStore, "status", lambda *a: (look_up(*a), looks.append(1))[0])
         threading.Thread(target=wait, daemon=True).start()
         eventually(lambda: len(looks) >= 2)
         job.cancel() if ending == "cancelled" else trail.open_gate()

@@ -76,7 +76,7 @@ def test_a_burst_waits_for_the_jobs_that_a_limit_put_off(app):
 
 def test_a_burst_waits_for_a_job_that_its_last_look_put_off(app, trail, monkeypatch):
     task = app.task(name="limited", concurrency=1)(lambda: trail.note("ran"))
-    limits = type(app._storage.store.limits)
+    limits = type(app._store.backend.limits)
     take_slot, is_over = limits.take_slot, lanes.Lanes._burst_is_over
     refusals, arrivals = [None], [()]
     monkeypatch.setattr(
@@ -98,7 +98,7 @@ def test_jobs_that_are_put_off_do_not_starve_others_where_the_store_is_slow(app,
     def never_free(*args):
         time.sleep(0.01)
 
-    monkeypatch.setattr(type(app._storage.store.limits), "take_slot", never_free)
+    monkeypatch.setattr(type(app._store.backend.limits), "take_slot", never_free)
     app.task(name="limited", concurrency=1)(lambda: None).enqueue_many([()] * 20)
     job = app.task(name="free")(lambda: "ran").enqueue()
     with app.worker():

@@ -14,7 +14,7 @@ DAY = 86_400
 
 
 def jobs_stored(app):
-    return app._storage.queue("scheduled").stats().enqueued
+    return app._store.queue("scheduled").stats().enqueued
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def on_day(make_app):
     def make(day):
         app = make_app()
         app.cron("@daily", name="tick", queue="scheduled")(lambda: None)
-        app._storage.now = lambda: first + day * DAY
+        app._store.now = lambda: first + day * DAY
         return app
 
     return make
@@ -55,7 +55,7 @@ def test_a_kill_after_any_write_neither_doubles_a_job_nor_ends_the_schedule(on_d
 
     @dying.on_startup
     def die_after_some_writes():
-        marks, done = dying._storage.store.marks, []
+        marks, done = dying._store.backend.marks, []
 
         def counted(write):
             def call(*args):
@@ -73,7 +73,7 @@ def test_a_kill_after_any_write_neither_doubles_a_job_nor_ends_the_schedule(on_d
     for day in (2, 3):
         keep_schedule(app := on_day(day), processes=1)
     assert jobs_stored(app) == 1
-    app._storage.queue("scheduled").reader().recv(timeout=DEADLINE).ack()
+    app._store.queue("scheduled").reader().recv(timeout=DEADLINE).ack()
     keep_schedule(on_day(4), processes=1)
     assert jobs_stored(app) == 2
 

@@ -20,7 +20,7 @@ def test_each_tick_runs_once_however_many_workers_there_are(app, trail):
 def test_a_schedule_that_missed_many_ticks_runs_once(app, trail, monkeypatch):
     app.cron("0 0 1 1 *", name="yearly")(lambda: trail.note("ran"))
     with monkeypatch.context() as years_ago:
-        years_ago.setattr(app._storage, "now", lambda: time.time() - 5 * 365 * 86_400)
+        years_ago.setattr(app._store, "now", lambda: time.time() - 5 * 365 * 86_400)
         with app.worker(burst=True):
             pass
     assert trail.notes == []
@@ -33,7 +33,7 @@ def test_a_schedule_that_missed_many_ticks_runs_once(app, trail, monkeypatch):
 def test_a_schedule_goes_on_once_a_clock_that_was_years_fast_is_mended(app, trail, monkeypatch):
     app.cron("* * * * * *", name="often")(lambda: trail.note("ran"))
     with monkeypatch.context() as wrong_clock:
-        wrong_clock.setattr(app._storage, "now", lambda: time.time() + 5 * 365 * 86_400)
+        wrong_clock.setattr(app._store, "now", lambda: time.time() + 5 * 365 * 86_400)
         with app.worker(burst=True):
             pass
     with app.worker():

@@ -26,7 +26,7 @@ from stowq.cli._terminal import (
 )
 
 if TYPE_CHECKING:
-    from stowq.tasks._inspect import JobIds
+    from stowq.tasks._store.jobs import JobStore
 
 _LISTED = 20
 _PREVIEW = 120
@@ -104,7 +104,7 @@ def show(choice: Choice, as_json: bool, everything: bool, count: int | None) -> 
     shown = 0
     with _job_ids(choice.store) as ids:
         for shown, each in enumerate(islice(choice, count), start=1):
-            job = ids.of(each.lane.name, each.letter) if ids else None
+            job = ids.id_of(each.lane.name, each.letter) if ids else None
             if as_json:
                 print_json(each.fields() | {"job": job})
             else:
@@ -113,12 +113,12 @@ def show(choice: Choice, as_json: bool, everything: bool, count: int | None) -> 
         choice.note_none()
 
 
-def _job_ids(store: Store) -> AbstractContextManager[JobIds | None]:
+def _job_ids(store: Store) -> AbstractContextManager[JobStore | None]:
     if store.kind != "tasks":
         return nullcontext()
-    from stowq.tasks._inspect import JobIds
+    from stowq.tasks._store.jobs import JobStore
 
-    return JobIds(store.location)
+    return JobStore(store.location, create=False)
 
 
 def _description(each: Dead, job: str | None) -> Iterator[str]:

@@ -21,9 +21,10 @@ from stowq._reports import Failure, describe, exc_info
 from stowq.contrib.django import _api, _definitions, _scope
 from stowq.contrib.django._results import NOT_JSON, task_result
 from stowq.tasks import GiveUp, RunningJob, Task, Tasks, current_job
-from stowq.tasks._app import DEFAULT_KEEP_RESULTS, DEFAULT_TIMEOUT, JobHook
-from stowq.tasks._ids import QUEUE_NAME
-from stowq.tasks._status import real_failures
+from stowq.tasks._app import DEFAULT_TIMEOUT, JobHook
+from stowq.tasks._definition import TaskDefinition
+from stowq.tasks._store.ids import QUEUE_NAME
+from stowq.tasks._store.jobs import DEFAULT_KEEP_RESULTS
 
 if TYPE_CHECKING:
     from stowq.tasks import Testing
@@ -80,8 +81,12 @@ class DjangoTasks(Tasks):
             for path, own in {"any task": {}, **options.get("TASKS", {})}.items():
                 _refuse_unknown(f"{where}['TASKS'][{path!r}]", own, _TASK_OPTIONS)
                 self._make(path, lambda: None)
+            given = [each.get("TIMEOUT") for each in (options, *self._own_options().values())]
+            timeouts = [seconds("TIMEOUT", each) for each in given if each is not None]
         except (TypeError, ValueError) as error:
             raise ImproperlyConfigured(f"{where}: {error}") from None
+        self._registry.load_task = self._load_task
+        self._registry.shortest_unloaded_timeout = min(timeouts, default=math.inf)
         self.around_job(self._as_a_request)
         self.on_dead(self._announce_death)
 
@@ -100,15 +105,15 @@ class DjangoTasks(Tasks):
     def testing(self, *, now: datetime | None = None) -> Testing:
         from stowq.contrib.django._testing import DjangoTesting
 
-        return DjangoTesting(self, now)
+        return DjangoTesting(self._registry, self._current, now)
 
     def queue_for(self, name: str) -> str:
         """The stowq queue for a Django queue that is about to get a job."""
         queue = self._stored_name(name)
-        self._queue_names[queue] = None
+        self._registry.queue_names[queue] = None
         if queue != name and self._takes_any_queue:
             # No setting tells other processes of this name.
-            marks = self._storage.store.marks
+            marks = self._store.backend.marks
             if marks.read(_QUEUE_MARK + queue) is None:
                 marks.swap(_QUEUE_MARK + queue, None, name)
         return queue
@@ -116,10 +121,10 @@ class DjangoTasks(Tasks):
     def task_for(self, definition: Any) -> Task[..., Any]:
         """The stowq task that runs a Django task."""
         path = definition.module_path
-        if path not in self._tasks:
+        if path not in self._registry.tasks:
             self._django_tasks[path] = definition
-            self._tasks[path] = self._make(path, self._runner(definition))
-        return self._tasks[path]
+            self._registry.tasks[path] = self._make(path, self._runner(definition))
+        return cast("Task[..., Any]", self._registry.tasks[path])
 
     def definition(self, path: str) -> Any:
         """The Django task with the path `path`, or None."""
@@ -133,7 +138,7 @@ class DjangoTasks(Tasks):
         """`definition` as it was enqueued. Its queue may have left the settings since."""
         name = self._django_queues.get(queue)
         if name is None and self._takes_any_queue and _RENAMED.search(queue):
-            name = self._storage.store.marks.read(_QUEUE_MARK + queue)
+            name = self._store.backend.marks.read(_QUEUE_MARK + queue)
         try:
             return definition.using(backend=self._alias, queue_name=name or queue)
         except _api.exceptions.TaskException:
@@ -151,12 +156,12 @@ class DjangoTasks(Tasks):
 
     def _add(self, task: Task[..., Any], script_name: str | None) -> None:
         super()._add(task, script_name)
-        if task._is_async:  # such as a schedule's
+        if task.is_async:  # such as a schedule's
             function, scoped = task.function, self._with_connections(task.function)
 
             @wraps(function)
             async def call(*args: Any, **kwargs: Any) -> Any:
-                is_the_job = (job := current_job()) is not None and job._task is task
+                is_the_job = (job := current_job()) is not None and job.definition is task
                 return await (scoped if is_the_job else function)(*args, **kwargs)
 
             task.function = call
@@ -164,12 +169,12 @@ class DjangoTasks(Tasks):
     @contextmanager
     def _as_a_request(self, job: RunningJob) -> Iterator[None]:
         _scope.set_defaults()
-        with nullcontext() if job._task._is_async else self._fresh_connections():
+        with nullcontext() if job.definition.is_async else self._fresh_connections():
             yield
 
     def _fresh_connections(self) -> AbstractContextManager[None]:
         # Under `testing()` they are the test's, and Django's test client leaves those alone too.
-        return _scope.fresh_connections() if self._storage.has_workers else nullcontext()
+        return _scope.fresh_connections() if self._store.has_workers else nullcontext()
 
     def _with_connections(self, function: Function) -> Function:
         @wraps(function)
@@ -179,7 +184,7 @@ class DjangoTasks(Tasks):
 
         @wraps(function)
         async def call_async(*args: Any, **kwargs: Any) -> Any:
-            async with _scope.own_connections() if self._storage.has_workers else nullcontext():
+            async with _scope.own_connections() if self._store.has_workers else nullcontext():
                 return await function(*args, **kwargs)
 
         return cast("Function", call_async if inspect.iscoroutinefunction(function) else call)
@@ -190,7 +195,7 @@ class DjangoTasks(Tasks):
             return
         now = datetime.now(UTC)
         failures = _failures(job) or [Failure(now, *describe(error))]
-        call = job._message.value
+        call = job.message.value
         attempt = _Attempt(self, job, definition, call["args"], call["kwargs"], failures)
         _, shown, traceback = exc_info(error)
         try:
@@ -199,16 +204,9 @@ class DjangoTasks(Tasks):
             BaseException.with_traceback(shown, traceback)
             attempt.finish("dead", None)
 
-    def _find_task(self, name: str) -> Task[..., Any] | None:
-        if task := super()._find_task(name):
-            return task
-        definition = self.definition(name)
+    def _load_task(self, path: str) -> TaskDefinition | None:
+        definition = self.definition(path)
         return self.task_for(definition) if definition else None
-
-    def _shortest_timeout(self) -> float:
-        given = [each.get("TIMEOUT") for each in (self._options, *self._own_options().values())]
-        timeouts = [seconds("TIMEOUT", each) for each in given if each is not None]
-        return min(super()._shortest_timeout(), *timeouts, math.inf)
 
     def _own_options(self) -> Mapping[str, Mapping[str, Any]]:
         own: Mapping[str, Mapping[str, Any]] = self._options.get("TASKS", {})
@@ -221,7 +219,8 @@ class DjangoTasks(Tasks):
         options = {**self._options, **self._own_options().get(path, {})}
         retry = options.get("RETRY", {})
         return Task(
-            self,
+            self._registry,
+            self._current,
             function,
             name=path,
             queue="default",
@@ -267,7 +266,7 @@ class _Attempt:
         self._sender = app._backend
         self._call = args, kwargs
         self._task = app.placed(definition, job.queue)
-        self._started = datetime.fromtimestamp(job._started, UTC)
+        self._started = datetime.fromtimestamp(job.started, UTC)
         self._failures = failures
 
     def start(self) -> Callable[[], Any]:
@@ -287,7 +286,7 @@ class _Attempt:
         return [value, *self._call]
 
     def finish(self, state: str, value: Any) -> None:
-        finished = datetime.fromtimestamp(self._job._storage.now(), UTC)
+        finished = datetime.fromtimestamp(self._job.store.now(), UTC)
         result = self._result(state, finished=finished, value=value)
         _api.signals.task_finished.send_robust(self._sender, task_result=result)
 
@@ -307,7 +306,7 @@ class _Attempt:
 
 
 def _failures(job: RunningJob) -> list[Failure]:
-    return real_failures(job._storage.queue(job.queue)._inner.progress(job._message.position))
+    return job.store.failures(job.queue, job.message.position)
 
 
 def _refuse_unknown(where: str, options: Mapping[str, Any], known: set[str]) -> None:

@@ -17,10 +17,11 @@ from stowq._errors import Error, NotFound
 from stowq.contrib.django import _api, _definitions
 from stowq.contrib.django._app import DjangoTasks
 from stowq.contrib.django._results import task_result
-from stowq.tasks import Job, Tasks, _ids
-from stowq.tasks._outbox.table import find
-from stowq.tasks._status import Status
-from stowq.tasks._storage import TASK_HEADER
+from stowq.tasks import Tasks
+from stowq.tasks._job import value_of
+from stowq.tasks._store.ids import TASK_HEADER, JobRef, Stamped, moment_of
+from stowq.tasks._store.jobs import JobStore
+from stowq.tasks._store.status import Status
 
 # More than any worker holds at once.
 _HOLDINGS = 100_000
@@ -74,13 +75,14 @@ class Backend(_api.BaseTaskBackend):  # type: ignore[misc]
             )
             .enqueue(args, kwargs)
         )
-        result = task_result(task, job.id, "queued", args, kwargs, enqueued=_enqueued_at(job))
+        enqueued = _enqueued_at(app._store, *app._store.parse_id(job.id))
+        result = task_result(task, job.id, "queued", args, kwargs, enqueued=enqueued)
         _api.signals.task_enqueued.send(type(self), task_result=result)
         return result
 
     def get_result(self, result_id: str) -> Any:
         try:
-            return self._result_of(self._app.job(str(result_id)))
+            return self._result_of(str(result_id).strip())
         except NotFound as error:
             raise _api.exceptions.TaskResultDoesNotExist(str(error)) from None
 
@@ -90,59 +92,57 @@ class Backend(_api.BaseTaskBackend):  # type: ignore[misc]
         except ImproperlyConfigured as error:
             yield checks.Error(str(error), id="stowq.E001")
 
-    def _result_of(self, job: Job[Any]) -> Any:
-        app = self._app
-        status = job._look()
-        info, value = status.info(job.id), None
+    def _result_of(self, job_id: str) -> Any:
+        app, store = self._app, self._app._store
+        queue, ref = store.parse_id(job_id)
+        status = store.status(queue, ref)
+        info, value = status.info(job_id), None
         path, call = info.task, None
         if status.state != "succeeded":
-            path, call = self._stored_call(job, path)
+            path, call = self._stored_call(queue, ref, path)
             # It may have been moved or finished, and its message let go, between the two looks.
-            if call is None and job._look().state != status.state:
-                return self._result_of(job)
+            if call is None and store.status(queue, ref).state != status.state:
+                return self._result_of(job_id)
         definition = app.definition(path) if path else None
         if definition is None:
-            raise NotFound(f"job {job.id} was rolled back, or is not that of a Django task")
+            raise NotFound(f"job {job_id} was rolled back, or is not that of a Django task")
         if status.state == "succeeded":
-            value, args, kwargs = job._value(status)
+            value, args, kwargs = value_of(job_id, status, app._registry.find)
         else:
             args, kwargs = (call["args"], call["kwargs"]) if call else ([], {})
         return task_result(
-            app.placed(definition, job.queue),
-            job.id,
+            app.placed(definition, queue),
+            job_id,
             info.state,
             args,
             kwargs,
             attempts=info.attempts,
             failures=info.failures,
-            enqueued=info.enqueued_at or _enqueued_at(job),
+            enqueued=info.enqueued_at or _enqueued_at(store, queue, ref),
             started=info.started_at or _running_since(status),
             finished=info.finished_at,
             value=value,
         )
 
-    def _stored_call(self, job: Job[Any], path: str | None) -> tuple[str | None, Any]:
-        app = self._app
+    def _stored_call(self, queue: str, ref: JobRef, path: str | None) -> tuple[str | None, Any]:
+        store, outbox = self._app._store, self._app._registry.outbox
         # The outbox first, since a row is deleted only after its job is in the queue.
-        if path is None and app.database is not None:
-            row = find(app._connect(), app._storage, str(job._place))
-            if row is not None:
-                return row.headers[TASK_HEADER], msgspec.msgpack.decode(row.arguments)
-        record = job._look().record()
+        if path is None and outbox and (row := outbox.find(store, str(ref))):
+            return row.headers[TASK_HEADER], msgspec.msgpack.decode(row.arguments)
+        record = store.status(queue, ref).record()
         return (record.headers.get(TASK_HEADER), record.value) if record else (path, None)
 
 
-def _enqueued_at(job: Job[Any]) -> datetime:
+def _enqueued_at(store: JobStore, queue: str, ref: JobRef) -> datetime:
     """As it is stored, so that a result equals the one that is looked up later."""
-    place = job._place
-    if isinstance(place, str):  # in the outbox, where only its name tells
-        return datetime.fromtimestamp(_ids.moment_of(place), UTC)
-    position = place.position if isinstance(place, _ids.Stamped) else place
+    if isinstance(ref, str):  # in the outbox, where only its name tells
+        return datetime.fromtimestamp(moment_of(ref), UTC)
+    position = ref.position if isinstance(ref, Stamped) else ref
     # The job is stored, so a read that fails must not fail its enqueueing.
     with suppress(Error, OSError):
-        if record := job._storage.queue(job.queue)._inner.record(position, "default"):
+        if record := store.queue(queue)._inner.record(position, "default"):
             return record.timestamp
-    return datetime.fromtimestamp(job._storage.now(), UTC)
+    return datetime.fromtimestamp(store.now(), UTC)
 
 
 def _running_since(status: Status) -> datetime | None:

@@ -7,16 +7,16 @@ from importlib import import_module
 from typing import Any
 
 from stowq.contrib.django import _api
-from stowq.tasks._naming import Definition
+from stowq.tasks._registry import Origin
 
 _log = logging.getLogger("stowq.tasks")
 
-_made: dict[str, tuple[Any, Definition]] = {}
+_made: dict[str, tuple[Any, Origin]] = {}
 
 
 def remember(task: Any) -> None:
     """Django has each task validated as it is made, in whichever module that is."""
-    path, definition = task.module_path, Definition.here(task.func)
+    path, definition = task.module_path, Origin.here(task.func)
     earlier = _made.get(path)
     if earlier and earlier[0].func is task.func:
         return

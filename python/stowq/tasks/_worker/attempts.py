@@ -9,23 +9,15 @@ from contextlib import nullcontext
 from functools import partial
 from inspect import isawaitable
 from types import CoroutineType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from msgspec import Raw
-
-from stowq._backend.tasks import Result
 from stowq._queue.contexts import private_copy
-from stowq._reports import exc_info
-from stowq.tasks import _ids, _outcome
-from stowq.tasks._context import RunningJob, running
+from stowq._reports import Failure, exc_info
 from stowq.tasks._errors import GiveUp, JobTimeout, RetryLater
-from stowq.tasks._status import real_failures
-from stowq.tasks._storage import place_of
+from stowq.tasks._running import Hooks, RunningJob, running, success_result
+from stowq.tasks._store.jobs import JobStore
 from stowq.tasks._worker.completions import Completions
 from stowq.tasks._worker.log import insist, log, log_failure
-
-if TYPE_CHECKING:
-    from stowq.tasks._app import Tasks
 
 _NO_HOOKS = nullcontext()
 
@@ -38,20 +30,22 @@ class Ending(NamedTuple):
 class Attempts:
     """`wait` runs an awaitable on an event loop in another thread, and returns its value."""
 
-    def __init__(self, app: Tasks, wait: Callable[[Awaitable[Any]], Any]) -> None:
-        self._storage = app._storage
-        self._hooks = app._hooks
+    def __init__(
+        self, hooks: Hooks, store: JobStore, wait: Callable[[Awaitable[Any]], Any]
+    ) -> None:
+        self._store = store
+        self._hooks = hooks
         self._wait = wait
         self._pid = os.getpid()
-        self._max_bytes = self._storage.store.results.max_bytes
-        self.completions = Completions(self._storage)
+        self._max_bytes = self._store.backend.results.max_bytes
+        self.completions = Completions(self._store)
 
     def call(self, job: RunningJob) -> Ending:
         token, hooks, ending = running.set(job), self._hooks, Ending()
         try:
             with hooks.running(job) if hooks.surround_jobs else _NO_HOOKS:
-                args, kwargs = job._task._signature.decode_call(job._message)
-                value = job._task.function(*args, **kwargs)
+                args, kwargs = job.definition.signature.decode_call(job.message)
+                value = job.definition.function(*args, **kwargs)
                 # A plain decorator can hide that a function is async.
                 hidden = isinstance(value, CoroutineType)
                 ending = Ending(self._wait(value) if hidden else value)
@@ -68,10 +62,10 @@ class Attempts:
         token, hooks, ending = running.set(job), self._hooks, Ending()
         try:
             with hooks.running(job) if hooks.surround_jobs else _NO_HOOKS:
-                args, kwargs = job._task._signature.decode_call(job._message)
+                args, kwargs = job.definition.signature.decode_call(job.message)
                 try:
-                    async with asyncio.timeout(job._task.timeout) as limit:
-                        ending = Ending(await job._task.function(*args, **kwargs))
+                    async with asyncio.timeout(job.definition.timeout) as limit:
+                        ending = Ending(await job.definition.function(*args, **kwargs))
                 except TimeoutError as error:
                     if limit.expired():
                         raise timeout_of(job) from error.__cause__
@@ -95,8 +89,8 @@ class Attempts:
             self.completions.flush()
             self.run_hooks(self._hooks.success, job, ending.value)
         # Only now: until a suspect's end is recorded, the next one's crash would count against it.
-        if job._end_turn is not None:
-            job._end_turn()
+        if job.end_turn is not None:
+            job.end_turn()
 
     def report_failure(self, job: RunningJob, error: BaseException, dead: bool) -> None:
         hooks = self._hooks.failure + (self._hooks.dead if dead else [])
@@ -120,48 +114,27 @@ class Attempts:
         return bool(self._hooks.success) or job.is_last_attempt
 
     def _succeed(self, job: RunningJob, value: Any) -> GiveUp | None:
-        storage, message, now = self._storage, job._message, self._storage.now()
-        outcome = _outcome.Outcome(
-            "succeeded", job.task, message.attempt, [], message.timestamp, job._started, now
-        )
-        outcome.identity = _ids.identity(place_of(message))
-        if message.attempt > 1:
-            insist(f"read the failures of job {job.id}", partial(self._add_failures, job, outcome))
+        failures: list[Failure] = []
+        if job.message.attempt > 1:
+            read = partial(self._store.failures, job.queue, job.message.position)
+            insist(f"read the failures of job {job.id}", lambda: failures.extend(read()))
         try:
-            if value is not None:
-                outcome.value = Raw(job._task._signature.encode_result(value))
-            body = _outcome.encode(outcome)
-            if len(body) > self._max_bytes:
-                raise ValueError(
-                    f"it has {len(body):,} bytes, over the {self._max_bytes:,} allowed"
-                )
+            result = success_result(job, value, failures, self._max_bytes)
         except Exception as error:
             # Another attempt would do the work again, and end the same way.
             return GiveUp(f"the task ran, but its result cannot be stored: {error}")
-        result = Result(job.queue, message.position, now + storage.keep_results, body)
-        self.completions.waiting.append((job, result, now - job._started))
+        self.completions.waiting.append((job, result, self._store.now() - job.started))
         return None
-
-    def _add_failures(self, job: RunningJob, outcome: _outcome.Outcome) -> None:
-        failures = real_failures(
-            self._storage.queue(job.queue)._inner.progress(job._message.position)
-        )
-        # With endless retries the history could outgrow any limit on a result.
-        room = self._max_bytes // 4
-        outcome.failures = []
-        for each in reversed(failures):
-            if (room := room - len(each.error) - len(each.traceback or "")) > 0:
-                outcome.failures.insert(0, (each.time, each.error, each.traceback))
 
 
 def timeout_of(job: RunningJob) -> JobTimeout:
-    return JobTimeout(f"the job was stopped at its timeout of {job._task.timeout:g} s")
+    return JobTimeout(f"the job was stopped at its timeout of {job.definition.timeout:g} s")
 
 
 def record_failure(job: RunningJob, error: BaseException) -> bool:
     """Spend the attempt, and say whether that has left the job dead."""
-    message, store = job._message, job._storage.store
-    wait = None if isinstance(error, GiveUp) else job._task.retry.wait_after(message.attempt)
+    message, store = job.message, job.store.backend
+    wait = None if isinstance(error, GiveUp) else job.definition.retry.wait_after(message.attempt)
     if wait is None:
         insist(f"mark job {job.id} dead", lambda: store.with_room(partial(message.reject, error)))
         store.results.announce(job.queue, [message.position])
@@ -174,5 +147,5 @@ def record_failure(job: RunningJob, error: BaseException) -> bool:
 
 
 def _free_slot(job: RunningJob) -> None:
-    if job._free_slot is not None:
-        job._free_slot()
+    if job.free_slot is not None:
+        job.free_slot()

@@ -10,8 +10,8 @@ from functools import partial
 
 from stowq._backend.tasks import Result
 from stowq._errors import Error
-from stowq.tasks._context import RunningJob
-from stowq.tasks._storage import Storage
+from stowq.tasks._running import RunningJob
+from stowq.tasks._store.jobs import JobStore
 from stowq.tasks._worker.log import insist, log, log_success
 
 Completion = tuple[RunningJob, Result, float]
@@ -21,8 +21,8 @@ Completion = tuple[RunningJob, Result, float]
 class Completions:
     """Whoever flushes does so for all threads, with one sync."""
 
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
+    def __init__(self, store: JobStore) -> None:
+        self._store = store
         self._flushing = threading.Lock()
         self.waiting: deque[Completion] = deque()
 
@@ -38,18 +38,16 @@ class Completions:
 
     def _finish(self, batch: Sequence[Completion]) -> None:
         results = [result for _, result, _ in batch]
-        insist("store results", lambda: self._storage.put_results(results, replace=True))
+        insist("store results", lambda: self._store.put_results(results, replace=True))
         positions = defaultdict(list)
         for job, result, _ in batch:
             positions[job.queue].append(result.position)
             try:
-                job._message.ack()
+                job.message.ack()
             except Error:
-                insist(
-                    f"ack job {job.id}", partial(self._storage.store.with_room, job._message.ack)
-                )
+                insist(f"ack job {job.id}", partial(self._store.backend.with_room, job.message.ack))
         for queue, ended in positions.items():
-            self._storage.store.results.announce(queue, ended)
+            self._store.backend.results.announce(queue, ended)
         if log.isEnabledFor(logging.INFO):
             for job, _, elapsed in batch:
                 log_success(job, elapsed)

@@ -51,6 +51,8 @@ def require(plan: Plan, queues: int, others: int) -> None:
 
 def _needed(plan: Plan, queues: int, others: int) -> int:
     # A job under `concurrency=` holds a lock, and the supervisor a channel to each process.
-    slots = min(plan.concurrency, sum(task.concurrency or 0 for task in plan.app._tasks.values()))
-    for_queues = queues * plan.app._storage.store.descriptors_per_queue
+    slots = min(
+        plan.concurrency, sum(task.concurrency or 0 for task in plan.registry.tasks.values())
+    )
+    for_queues = queues * plan.store.backend.descriptors_per_queue
     return others + _HEADROOM + for_queues + max(slots, plan.processes)

@@ -12,7 +12,7 @@ from typing import Self
 from stowq._errors import DiskFull
 from stowq._os.waiting import LONGEST_SLEEP
 from stowq.tasks._errors import WorkerFailed
-from stowq.tasks._outbox.relay import Relay
+from stowq.tasks._outbox import Relay
 from stowq.tasks._worker.chores import Chores
 from stowq.tasks._worker.forking import Channel, fork, how_it_ended
 from stowq.tasks._worker.log import log
@@ -97,10 +97,10 @@ class Worker:
     def _launch(self) -> None:
         if self.pid is not None:
             raise RuntimeError("this worker is running already")
-        plan, app = ready(self._plan), self._plan.app
+        plan = ready(self._plan)
         # The outbox is read from here. A child would inherit SQLite's notes of the locks that
         # this program holds on the same database, and wait for them for ever.
-        relay = Relay(app._storage, app._outbox) if app._outbox else None
+        relay = Relay(plan.store, plan.registry.outbox) if plan.registry.outbox else None
         if relay and plan.burst:
             with closing(relay):
                 try:

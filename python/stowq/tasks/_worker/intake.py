@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from stowq._errors import Corrupt, DiskFull
 from stowq._native import Retry
 from stowq._queue.poison import POISON_DEATHS, Quarantine, deaths
-from stowq.tasks._context import RunningJob
 from stowq.tasks._errors import WorkerDied
-from stowq.tasks._status import NO_ATTEMPTS_LEFT, has_succeeded, real_failures
-from stowq.tasks._storage import NAME_HEADER, TASK_HEADER
+from stowq.tasks._registry import Registry
+from stowq.tasks._running import RunningJob
+from stowq.tasks._store.ids import NAME_HEADER, TASK_HEADER
+from stowq.tasks._store.jobs import JobStore
+from stowq.tasks._store.status import NO_ATTEMPTS_LEFT
 from stowq.tasks._worker.attempts import Attempts
 from stowq.tasks._worker.line import Line
 from stowq.tasks._worker.log import insist, log, log_failure, one_line
@@ -23,7 +25,6 @@ from stowq.tasks._worker.log import insist, log, log_failure, one_line
 if TYPE_CHECKING:
     from stowq._backend.queue import Message, Queue, Reader
     from stowq._reports import Failure
-    from stowq.tasks._app import Tasks
 
 T = TypeVar("T")
 
@@ -44,9 +45,11 @@ def open_reader(queue: Queue[Any]) -> Reader[Any]:
 class Intake:
     """Nothing is fetched ahead, so a job that has not started is free for any other worker."""
 
-    def __init__(self, app: Tasks, attempts: Attempts, *, by_priority: bool) -> None:
-        self._app = app
-        self._storage = app._storage
+    def __init__(
+        self, registry: Registry, store: JobStore, attempts: Attempts, *, by_priority: bool
+    ) -> None:
+        self._registry = registry
+        self._store = store
         self._attempts = attempts
         self._takes_turns = not by_priority
         self._lines: dict[tuple[str, str, str], Line] = {}
@@ -66,7 +69,7 @@ class Intake:
 
     def serve(self, queue: str, reader: Reader[Any] | None = None, rank: int = 0) -> None:
         """Take jobs from `queue` too. Where they go by priority, the lowest `rank` is first."""
-        reader = reader or open_reader(self._storage.queue(queue))
+        reader = reader or open_reader(self._store.queue(queue))
         with self._lock:
             self.numbers[queue] = len(self.numbers)
             self.readers = {**self.readers, queue: reader}  # other threads may be iterating
@@ -91,7 +94,7 @@ class Intake:
                     "put a job back", partial(self._with_room, partial(message.release, delay=1))
                 )
                 raise
-            now = self._storage.now()
+            now = self._store.now()
             if last is not None:
                 # It grows by doubling, so that one stall does not spread out the whole line.
                 self._round = max(min(now - last, 2 * self._round), _SHORTEST_ROUND)
@@ -121,7 +124,7 @@ class Intake:
         try:
             return step()  # directly, since every job comes here
         except DiskFull:
-            return self._storage.store.with_room(step)
+            return self._store.backend.with_room(step)
 
     def _admit(self, queue: str, message: Message[Any]) -> RunningJob | None:
         headers = message.headers
@@ -132,7 +135,7 @@ class Intake:
             return None
         if NAME_HEADER in headers and self._is_copy(queue, headers[NAME_HEADER], message):
             self._with_room(message.ack)
-            job_id = one_line(self._storage.id_of(queue, message))
+            job_id = one_line(self._store.id_of(queue, message))
             log.info(
                 "message %s is dropped: job %s is cancelled or stored twice",
                 message.position,
@@ -140,47 +143,47 @@ class Intake:
             )
             return None
         # Its last holder may have died between storing the result and acking.
-        if message.attempt > 1 and has_succeeded(self._storage, queue, message):
+        if message.attempt > 1 and self._store.has_succeeded(queue, message):
             self._with_room(message.ack)
             return None
         name = headers[TASK_HEADER]
-        task = self._app._find_task(name)
+        task = self._registry.find(name)
         if task is None:
             if (queue, name, "task") not in self._lines:
                 log.warning("jobs of %s wait for a worker that has that task", one_line(name))
             line = self._line(queue, name, "task")
             self._put_off(line, queue, message, *self._at_our_pace(*_FOR_A_NEWER_WORKER))
             return None
-        job = RunningJob(self._storage, queue, message, task)
-        if task._attempts is not None and message.attempt > task._attempts:
+        job = RunningJob(self._store, queue, message, task)
+        if task.attempts is not None and message.attempt > task.attempts:
             self._bury(job)
             return None
         died = deaths(self._failures(job)) if message.attempt > POISON_DEATHS else 0
         if died >= POISON_DEATHS:
             # One more death shows that isolation was too short, and would be the next time too.
-            apart = died > POISON_DEATHS or message.attempt == task._attempts
+            apart = died > POISON_DEATHS or message.attempt == task.attempts
             return self._admit_suspect(job, apart=apart)
-        is_limited = task.concurrency is not None or task._rate is not None
+        is_limited = task.concurrency is not None or task.rate is not None
         return None if is_limited and not self._fits_limits(job) else job
 
     def _admit_suspect(self, job: RunningJob, *, apart: bool) -> RunningJob | None:
         if not (turn := self._suspects.admit(exclusive=apart)):
-            line = self._line(job.queue, job._task.name, "suspect")
-            due = self._put_off(line, job.queue, job._message, *self._at_our_pace(*_FOR_A_SUSPECT))
+            line = self._line(job.queue, job.definition.name, "suspect")
+            due = self._put_off(line, job.queue, job.message, *self._at_our_pace(*_FOR_A_SUSPECT))
             self.limited_until = max(self.limited_until, due)
             return None
         with ExitStack() as held:
             held.callback(self._suspects.release, turn)
             if not self._fits_limits(job):
                 return None
-            job._end_turn = held.pop_all().close
+            job.end_turn = held.pop_all().close
         return job
 
     def _failures(self, job: RunningJob) -> list[Failure]:
-        return real_failures(self._storage.queue(job.queue)._inner.progress(job._message.position))
+        return self._store.failures(job.queue, job.message.position)
 
     def _is_copy(self, queue: str, name: str, message: Message[Any]) -> bool:
-        marks = self._storage.store.marks
+        marks = self._store.backend.marks
         position = marks.bound(queue, name)
         if position is None:
             position = marks.bind(queue, {name: message.position})[name]
@@ -188,33 +191,33 @@ class Intake:
 
     def _bury(self, job: RunningJob) -> None:
         """Any other last attempt would have made it dead, so this one ended with its process."""
-        message = job._message
+        message = job.message
         failures = self._failures(job)
         error = WorkerDied(failures[-1].error if failures else "the worker's process died")
         self._with_room(partial(message.reject, f"{NO_ATTEMPTS_LEFT}{error}"))
-        self._storage.store.results.announce(job.queue, [message.position])
+        self._store.backend.results.announce(job.queue, [message.position])
         log_failure(job, error, None)
         self._attempts.report_failure(job, error, dead=True)
 
     def _fits_limits(self, job: RunningJob) -> bool:
-        task, limits = job._task, self._storage.store.limits
+        task, limits = job.definition, self._store.backend.limits
         line, free_slot = self._line(job.queue, task.name, "rate"), None
-        wait, gap = line.wait_left(self._storage.now()), 0.0
+        wait, gap = line.wait_left(self._store.now()), 0.0
         try:
             if task.concurrency and not wait:
                 free_slot = limits.take_slot(task.name, task.concurrency)
                 if not free_slot:
                     line = self._line(job.queue, task.name, "slot")
                     wait, gap = self._at_our_pace(*_FOR_A_SLOT)
-            if task._rate and not gap:
-                wait, gap = wait or limits.take_turn(task.name, *task._rate), task._rate.gap
+            if task.rate and not gap:
+                wait, gap = wait or limits.take_turn(task.name, *task.rate), task.rate.gap
             if not wait:
-                job._free_slot, free_slot = free_slot, None
+                job.free_slot, free_slot = free_slot, None
                 return True
         finally:
             if free_slot:
                 free_slot()
-        due = self._put_off(line, job.queue, job._message, wait, gap)
+        due = self._put_off(line, job.queue, job.message, wait, gap)
         self.limited_until = max(self.limited_until, due)
         return False
 
@@ -230,12 +233,12 @@ class Intake:
         self, line: Line, queue: str, message: Message[Any], wait: float, gap: float
     ) -> float:
         def is_gone(position: int) -> bool:
-            progress = self._storage.queue(queue)._inner.progress(position)
+            progress = self._store.queue(queue)._inner.progress(position)
             return progress is None or progress.state == "settled"
 
         # To keep up with its limit, a line may take half of the time instead of a quarter.
         now, pace = (
-            self._storage.now(),
+            self._store.now(),
             min(_PACE_IN_ROUNDS * self._round, max(gap, 2 * self._round)),
         )
         with self._lock:
@@ -245,5 +248,5 @@ class Intake:
                 line.check(now, message.position, is_gone)
             due = line.join(now, message.position, wait=wait, gap=gap, pace=pace)
         # Never so short that it rounds to nothing, and comes straight back.
-        self._with_room(partial(message.release, delay=max(due - self._storage.now(), 0.001)))
+        self._with_room(partial(message.release, delay=max(due - self._store.now(), 0.001)))
         return due

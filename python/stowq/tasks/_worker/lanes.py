@@ -16,8 +16,8 @@ from typing import Any
 
 from stowq._errors import Closed, Error, Poisoned
 from stowq._queue.contexts import clean_context, private_copy
-from stowq.tasks._context import RunningJob
 from stowq.tasks._cron import Schedule
+from stowq.tasks._running import RunningJob
 from stowq.tasks._worker.attempts import Attempts
 from stowq.tasks._worker.bell import Bell
 from stowq.tasks._worker.forking import exit_now
@@ -63,7 +63,7 @@ class Lanes:
         self._unflushed = threading.Event()
         self._last_error = ""
         self._schedules: dict[str, list[Schedule]] = {}
-        for schedule in plan.app._schedules.values():
+        for schedule in plan.registry.schedules.values():
             self._schedules.setdefault(schedule.task.name, []).append(schedule)
         self._before_startup = copy_context()
         self._context = clean_context()
@@ -110,7 +110,7 @@ class Lanes:
             return False
         self._idle_polls += 1
         refill()
-        stats = [self._plan.app._storage.queue(name).stats() for name in self._intake.readers]
+        stats = [self._plan.store.queue(name).stats() for name in self._intake.readers]
         if self._idle_polls < _BURST_POLLS and any(
             each.in_flight or (each.ready and not each.paused) for each in stats
         ):
@@ -139,14 +139,14 @@ class Lanes:
     def _start(self, lane: int, job: RunningJob) -> None:
         self._idle_polls = 0
         # With one lane the job runs in the main thread, as the start-up hooks did.
-        if job._task._is_async or self._plan.concurrency == 1:
+        if job.definition.is_async or self._plan.concurrency == 1:
             self._serve(lane, job)
         else:
             self._threads.submit(self._serve, lane, job).add_done_callback(_exit_on_error)
 
     def _serve(self, lane: int, job: RunningJob | None) -> None:
         while job is not None:
-            if job._task._is_async:
+            if job.definition.is_async:
                 self._begin(lane, job, _CANCEL_SECONDS)
                 self._loop.submit(self._serve_async(lane, job)).add_done_callback(_exit_on_error)
                 return
@@ -191,9 +191,9 @@ class Lanes:
             with suppress(Error, OSError):
                 schedule.note_start(job)
         now = time.monotonic()
-        deadline = now + (job._task.timeout or math.inf) + allowance
+        deadline = now + (job.definition.timeout or math.inf) + allowance
         self.running[lane] = job, threading.get_ident()
-        self._slate.write(lane, self._intake.numbers[job.queue], job._message.position, deadline)
+        self._slate.write(lane, self._intake.numbers[job.queue], job.message.position, deadline)
         return now
 
     def _end(self, lane: int, job: RunningJob, started: float) -> float:

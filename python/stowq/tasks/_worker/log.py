@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from stowq._errors import Closed, Error, LeaseLost, Poisoned
 from stowq._reports import describe, exc_info
-from stowq.tasks._context import RunningJob
+from stowq.tasks._running import RunningJob
 
 log = logging.getLogger("stowq.tasks")
 
@@ -37,7 +37,7 @@ def log_success(job: RunningJob, seconds: float) -> None:
 
 def log_failure(job: RunningJob, error: BaseException, retry_in: float | None) -> None:
     """`retry_in` is None if the job is dead."""
-    allowed, reason = job._task._attempts, one_line(describe(error)[0])
+    allowed, reason = job.definition.attempts, one_line(describe(error)[0])
     attempt = f"{job.attempt} of {allowed}" if allowed else str(job.attempt)
     if retry_in is None:
         event = "is dead after attempt %s: %s"

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from stowq._native import seconds
 from stowq._units import Duration
-from stowq.tasks._task import at_least_one, checked_queue
-
-if TYPE_CHECKING:
-    from stowq.tasks._app import Tasks
+from stowq.tasks._definition import at_least_one
+from stowq.tasks._registry import Registry
+from stowq.tasks._store.ids import checked_queue
+from stowq.tasks._store.jobs import JobStore
 
 # Far above any use. They turn a slip of the finger into an error instead of a fork bomb.
 _MAX_PROCESSES = 512
@@ -20,7 +19,8 @@ _MAX_CONCURRENCY = 100_000
 
 @dataclass(frozen=True)
 class Plan:
-    app: Tasks
+    registry: Registry
+    store: JobStore
     processes: int
     concurrency: int
     queues: tuple[str, ...]
@@ -32,7 +32,8 @@ class Plan:
     @classmethod
     def checked(
         cls,
-        app: Tasks,
+        registry: Registry,
+        store: JobStore,
         processes: int,
         concurrency: int,
         queues: Iterable[str] | None,
@@ -45,7 +46,8 @@ class Plan:
         if queues is not None and not names:
             raise ValueError("queues is empty: leave it out to serve every queue")
         return cls(
-            app,
+            registry,
+            store,
             _up_to(_MAX_PROCESSES, "processes", processes),
             _up_to(_MAX_CONCURRENCY, "concurrency", concurrency),
             names,
@@ -55,9 +57,9 @@ class Plan:
         )
 
 
-def every_queue(app: Tasks) -> tuple[str, ...]:
+def every_queue(plan: Plan) -> tuple[str, ...]:
     """Also those that no task names any more, which may still hold jobs."""
-    return tuple(dict.fromkeys([*app._queue_names, *app._storage.store.queue_names()]))
+    return tuple(dict.fromkeys([*plan.registry.queue_names, *plan.store.backend.queue_names()]))
 
 
 def _up_to(limit: int, name: str, value: int) -> int:

@@ -18,9 +18,9 @@ from typing import NamedTuple
 
 from stowq._backend.tasks import PRUNE_SECONDS
 from stowq._errors import DiskFull, Error
-from stowq.tasks._context import RunningJob
 from stowq.tasks._errors import WorkerFailed
-from stowq.tasks._outbox.relay import Relay
+from stowq.tasks._outbox import Relay
+from stowq.tasks._running import RunningJob
 from stowq.tasks._worker import descriptors, forking
 from stowq.tasks._worker.attempts import Attempts, record_failure, timeout_of
 from stowq.tasks._worker.chores import Chores
@@ -62,13 +62,13 @@ def run_process(
 
 class _Process:
     def __init__(self, plan: Plan, number: int, slate: Slate, channel: Channel) -> None:
-        app = plan.app
+        registry = plan.registry
         self._plan = plan
-        self._storage = app._storage
+        self._store = plan.store
         self._channel = channel
         self._loop = LoopThread()
-        self._attempts = Attempts(app, self._loop.wait)
-        self._intake = Intake(app, self._attempts, by_priority=plan.by_priority)
+        self._attempts = Attempts(registry.hooks, plan.store, self._loop.wait)
+        self._intake = Intake(registry, plan.store, self._attempts, by_priority=plan.by_priority)
         self._other_files = descriptors.count_open()
         self._setbacks: set[str] = set()
         descriptors.require(plan, len(plan.queues), self._other_files)
@@ -77,17 +77,17 @@ class _Process:
                 self._serve(queue)
         self._lanes = Lanes(plan, self._intake, self._attempts, self._loop, slate)
         self._chores: dict[str, Callable[[], float]] = {"the expiry of results": self._prune}
-        self._chores |= {s.name: partial(s.fire, self._storage) for s in app._schedules.values()}
+        self._chores |= {s.name: partial(s.fire, self._store) for s in registry.schedules.values()}
         self._chores["the search for new queues"] = self._serve_new_queues
         # One process is enough to poll the database, but in a burst that one may be gone.
         relays = plan.relays_outbox and (number == 0 or plan.burst)
-        self._relay = Relay(self._storage, app._outbox) if app._outbox and relays else None
+        self._relay = Relay(self._store, registry.outbox) if registry.outbox and relays else None
 
         # A service manager may signal every process, and a job's own children must still obey.
         forking.handle_stop_signals(self._lanes.stop)
         forking.restore_stop_signals_in_children()
         threading.Thread(target=self._obey, name="stowq-control", daemon=True).start()
-        for hook in app._hooks.startup:
+        for hook in registry.hooks.startup:
             self._attempts.run_hook(hook)
         if plan.burst:
             for name, chore in self._chores.items():
@@ -104,12 +104,12 @@ class _Process:
         self._lanes.run(self._refill)
         for thread in threads:
             thread.stop(_CHORE_END_SECONDS)
-        self._attempts.run_hooks(reversed(self._plan.app._hooks.shutdown))
+        self._attempts.run_hooks(reversed(self._plan.registry.hooks.shutdown))
         self._loop.close()
         self._intake.close()
         with suppress(Error, OSError):  # the next worker does it too
-            self._storage.fit_room()
-        self._storage.close()
+            self._store.fit_room()
+        self._store.close()
 
     def _refill(self) -> None:
         if self._relay:
@@ -126,14 +126,14 @@ class _Process:
             self._setbacks.add(name)
 
     def _serve(self, queue: str) -> None:
-        plan, reader = self._plan, open_reader(self._storage.queue(queue))
+        plan, reader = self._plan, open_reader(self._store.queue(queue))
         # First, so that the supervisor knows the queue of every job on the slate.
-        self._channel.send("queue", [queue, self._storage.store.custody.holder(queue)])
+        self._channel.send("queue", [queue, self._store.backend.custody.holder(queue)])
         self._intake.serve(queue, reader, plan.queues.index(queue) if plan.by_priority else 0)
 
     def _serve_new_queues(self) -> float:
         plan, served = self._plan, self._intake.readers
-        wanted = plan.queues if plan.by_priority else every_queue(plan.app)
+        wanted = plan.queues if plan.by_priority else every_queue(plan)
         lack_of_space = None
         for queue in [name for name in wanted if name not in served]:
             descriptors.require(plan, len(self._intake.readers) + 1, self._other_files)
@@ -147,8 +147,8 @@ class _Process:
         return time.time() + _NEW_QUEUES_SECONDS
 
     def _prune(self) -> float:
-        self._storage.store.prune(time.time())
-        self._storage.fit_room()
+        self._store.backend.prune(time.time())
+        self._store.fit_room()
         return time.time() + PRUNE_SECONDS
 
     def _obey(self) -> None:
@@ -180,7 +180,7 @@ class _Process:
 
         try:
             self._attempts.completions.flush()
-            self._storage.store.custody.leave(list(self._intake.readers.values()), fail_overdue)
+            self._store.backend.custody.leave(list(self._intake.readers.values()), fail_overdue)
         finally:
             forking.exit_now(0)
 

@@ -12,10 +12,9 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from stowq._errors import Error
-from stowq.tasks._context import RunningJob
 from stowq.tasks._errors import WorkerFailed
-from stowq.tasks._status import place_at
-from stowq.tasks._storage import TASK_HEADER
+from stowq.tasks._running import RunningJob
+from stowq.tasks._store.ids import TASK_HEADER
 from stowq.tasks._worker import descriptors, forking
 from stowq.tasks._worker.attempts import record_failure
 from stowq.tasks._worker.bell import Bell
@@ -73,7 +72,7 @@ class Supervisor:
 
     def __init__(self, plan: Plan, host: Channel | None = None) -> None:
         self._plan = plan
-        self._storage = plan.app._storage
+        self._store = plan.store
         self._host = host
         self._parent = os.getppid()
         self._bell = Bell()
@@ -106,7 +105,7 @@ class Supervisor:
         if not self._children and not self._starts:
             return
         # A job that starts during the sleep cannot be overdue before the shortest timeout.
-        longest = min(max(self._plan.app._shortest_timeout(), _SHORTEST_SLEEP), _LONGEST_SLEEP)
+        longest = min(max(self._plan.registry.shortest_timeout(), _SHORTEST_SLEEP), _LONGEST_SLEEP)
         channels = [self._host, *(child.channel for child in self._children.values())]
         watched = [each.fileno() for each in channels if each and not each.ended]
         self._bell.wait(watched, min(wake - time.monotonic(), longest))
@@ -175,7 +174,7 @@ class Supervisor:
             plan = self._plan
             log.info(
                 "worker ready on %s: queues %s, processes %d, concurrency %d",
-                self._storage.shown,
+                self._store.shown,
                 (" > " if plan.by_priority else ", ").join(plan.queues),
                 plan.processes,
                 plan.concurrency,
@@ -212,16 +211,16 @@ class Supervisor:
             self._starts[child.number] = 0
 
     def _take_over(self, child: _Child, entry: Entry, readers: ExitStack) -> RunningJob | None:
-        queue, custody = child.queue_of(entry), self._storage.store.custody
+        queue, custody = child.queue_of(entry), self._store.backend.custody
         try:
-            reader = readers.enter_context(open_reader(self._storage.queue(queue)))
+            reader = readers.enter_context(open_reader(self._store.queue(queue)))
             message = custody.take_over(reader, child.holders[queue], entry.position)
         except (Error, OSError) as error:
             job_id = self._job_id(child, entry)
             log.error("the timeout of job %s cannot be recorded: %s", job_id, error)
             return None
-        task = message and self._plan.app._find_task(message.headers[TASK_HEADER])
-        return RunningJob(self._storage, queue, message, task) if message and task else None
+        task = message and self._plan.registry.find(message.headers[TASK_HEADER])
+        return RunningJob(self._store, queue, message, task) if message and task else None
 
     def _end_all(self) -> None:
         self._starts.clear()
@@ -237,7 +236,7 @@ class Supervisor:
             child.listen()
             for queue, holder in child.holders.items():
                 try:
-                    store = self._storage.store
+                    store = self._store.backend
                     store.with_room(partial(store.custody.forgive, queue, holder))
                 except (Error, OSError) as error:
                     log.error("the jobs of process %d will spend an attempt: %s", child.pid, error)
@@ -269,10 +268,10 @@ class Supervisor:
     def _job_id(self, child: _Child, entry: Entry) -> str:
         queue, place = child.queue_of(entry), None
         with suppress(Error, OSError):
-            place = place_at(self._storage, queue, entry.position)
+            place = self._store.ref_at(queue, entry.position)
         if place is None:
             return f"at position {entry.position} of {queue}"
-        return self._storage.job_id(queue, place)
+        return self._store.job_id(queue, place)
 
     @contextmanager
     def _handling_signals(self) -> Iterator[None]:

@@ -11,9 +11,9 @@ from functools import partial
 from hashlib import blake2b
 from pathlib import Path
 
-from stowq.tasks._directory.files import open_shared
-from stowq.tasks._directory.forks import ForkSafe
-from stowq.tasks._directory.reserves import Reserves
+from stowq.tasks._store.files import open_shared
+from stowq.tasks._store.forks import ForkSafe
+from stowq.tasks._store.reserves import Reserves
 
 _NUMBER = struct.Struct("<d")
 

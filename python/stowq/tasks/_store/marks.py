@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 
 from stowq._backend.tasks import NOWHERE
-from stowq.tasks._directory.database import Database
-from stowq.tasks._directory.reserves import Reserves
+from stowq.tasks._store.database import Database
+from stowq.tasks._store.reserves import Reserves
 
 _SCHEMA = """
     CREATE TABLE IF NOT EXISTS marks (name TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;

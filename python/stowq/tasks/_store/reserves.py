@@ -20,7 +20,7 @@ from typing import TypeVar
 
 from stowq._errors import DiskFull
 from stowq._os.files import RESERVE, Reserve, disk_errors, is_on_btrfs, make_subfolder, sync_path
-from stowq.tasks._directory.files import locked
+from stowq.tasks._store.files import locked
 
 T = TypeVar("T")
 

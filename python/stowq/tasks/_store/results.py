@@ -11,9 +11,9 @@ from pathlib import Path
 
 from stowq._backend.tasks import Result
 from stowq._errors import DiskFull
-from stowq.tasks._directory.database import Database
-from stowq.tasks._directory.reserves import Reserves
-from stowq.tasks._directory.watchers import Watchers
+from stowq.tasks._store.database import Database
+from stowq.tasks._store.reserves import Reserves
+from stowq.tasks._store.watchers import Watchers
 
 _SCHEMA = """
     CREATE TABLE IF NOT EXISTS results (

@@ -15,9 +15,9 @@ from typing import Any, TypeVar
 
 from stowq._errors import Corrupt, DiskFull, Error, StorageError
 from stowq._os.files import disk_errors, make_if_missing, share
-from stowq.tasks._directory.files import open_shared
-from stowq.tasks._directory.forks import ForkSafe
-from stowq.tasks._directory.reserves import NEARLY_FULL, Reserves
+from stowq.tasks._store.files import open_shared
+from stowq.tasks._store.forks import ForkSafe
+from stowq.tasks._store.reserves import NEARLY_FULL, Reserves
 
 T = TypeVar("T")
 

@@ -27,11 +27,11 @@ from stowq._os.files import (
 from stowq._queue.options import Durability
 from stowq._queue.queue import Queue
 from stowq._queue.reader import Reader
-from stowq.tasks._directory.database import files_of
-from stowq.tasks._directory.limits import Limits
-from stowq.tasks._directory.marks import Marks
-from stowq.tasks._directory.reserves import Reserves
-from stowq.tasks._directory.results import Results
+from stowq.tasks._store.database import files_of
+from stowq.tasks._store.limits import Limits
+from stowq.tasks._store.marks import Marks
+from stowq.tasks._store.reserves import Reserves
+from stowq.tasks._store.results import Results
 
 if TYPE_CHECKING:
     from stowq._backend import queue as seam

@@ -1,19 +1,62 @@
-"""A task's default name, the same whether its module is imported or run as a script,
-and whether two functions may share one.
-"""
+"""`Registry`: an application's tasks, schedules and hooks, and the rules for naming a task."""
 
 from __future__ import annotations
 
 import inspect
+import math
 import os
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import CodeType
 from typing import Any, NamedTuple
 
+from stowq.tasks._cron import Schedule
+from stowq.tasks._definition import TaskDefinition
+from stowq.tasks._outbox import Outbox
+from stowq.tasks._running import Hooks
+from stowq.tasks._signature import layers
+from stowq.tasks._store.ids import checked_queue
+
+
+class Registry:
+    """All that an application declares. With a `JobStore` it is all that a worker needs."""
+
+    def __init__(self, queues: Iterable[str], outbox: Outbox | None) -> None:
+        self.tasks: dict[str, TaskDefinition] = {}
+        self.schedules: dict[str, Schedule] = {}
+        self.hooks = Hooks()
+        self.outbox = outbox
+        self.queue_names = dict.fromkeys([*map(checked_queue, queues), "default"])
+        """An ordered set."""
+        self.load_task: Callable[[str], TaskDefinition | None] = lambda name: None
+        """For a framework that finds a task only when a job names it."""
+        self.shortest_unloaded_timeout = math.inf
+        """Of the tasks that `load_task` may find."""
+        self._origins: dict[str, Origin] = {}
+        self._script_names: dict[str, TaskDefinition | None] = {}
+
+    def add(self, task: TaskDefinition, script_name: str | None) -> None:
+        """The task also answers to `script_name`, unless another task has that one too."""
+        earlier, origin = self.tasks.get(task.name), Origin.here(task.function)
+        if not origin.repeats(self._origins.get(task.name, origin)):
+            raise ValueError(f"two tasks have the name {task.name!r}: give one another with name=")
+        self._origins[task.name] = origin
+        self.tasks[task.name] = task
+        self.queue_names[task.queue] = None
+        if script_name:
+            ambiguous = self._script_names.get(script_name, earlier) is not earlier
+            self._script_names[script_name] = None if ambiguous else task
+
+    def find(self, name: str) -> TaskDefinition | None:
+        return self.tasks.get(name) or self._script_names.get(name) or self.load_task(name)
+
+    def shortest_timeout(self) -> float:
+        timeouts = (task.timeout or math.inf for task in self.tasks.values())
+        return min([self.shortest_unloaded_timeout, *timeouts])
+
 
 def default_name(function: Callable[..., Any]) -> str:
+    """It is the same whether the function's module is imported or run as a script."""
     if not hasattr(function, "__qualname__") or function.__name__ == "<lambda>":
         raise TypeError(f"{function!r} has no name of its own, so its task needs name=")
     if function.__module__ not in ("__main__", "__mp_main__"):
@@ -41,21 +84,21 @@ def script_name(function: Callable[..., Any]) -> str | None:
     return ".".join([*parts, function.__qualname__])
 
 
-class Definition(NamedTuple):
+class Origin(NamedTuple):
     """A function, and the run of a module's code that made it a task."""
 
     function: Callable[..., Any]
     module_run: CodeType | None
 
     @classmethod
-    def here(cls, function: Callable[..., Any]) -> Definition:
+    def here(cls, function: Callable[..., Any]) -> Origin:
         frame = inspect.currentframe()
         while frame and frame.f_code.co_name != "<module>":
             frame = frame.f_back
         # Each import or reload of a file has a code object of its own.
         return cls(function, frame.f_code if frame and "__file__" in frame.f_globals else None)
 
-    def repeats(self, earlier: Definition) -> bool:
+    def repeats(self, earlier: Origin) -> bool:
         """Whether this is `earlier`, or what that became when its module was run again."""
         one, other = self.function, earlier.function
         if one is other or (inspect.ismethod(one) and one == other):
@@ -71,16 +114,6 @@ class Definition(NamedTuple):
         if not (new and old and _is_rerun(new, old) and new.co_qualname == old.co_qualname):
             return False
         return not (self.module_run and self.module_run.co_filename == new.co_filename)
-
-
-def layers(function: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
-    """`function`, and then each that it wraps, through decorators and partials."""
-    seen: list[Any] = []
-    layer: Any = function
-    while layer is not None and not any(layer is each for each in seen):
-        seen.append(layer)
-        yield layer
-        layer = getattr(layer, "__wrapped__", layer.func if isinstance(layer, partial) else None)
 
 
 def _code(function: Callable[..., Any]) -> CodeType | None:

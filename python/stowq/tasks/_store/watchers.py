@@ -15,7 +15,7 @@ from pathlib import Path
 from zlib import crc32
 
 from stowq._os.files import make_subfolder, share
-from stowq.tasks._directory.forks import ForkSafe
+from stowq.tasks._store.forks import ForkSafe
 
 # A process that no longer waits removes its FIFO after this long, and costs workers nothing.
 _LINGER_SECONDS = 1

@@ -1,0 +1,231 @@
+"""Jobs that commit or roll back with the caller's SQL transaction.
+
+The caller inserts a row into the table `stowq_outbox`. A worker's relay later moves each committed
+row to its queue, binds the row's name to the position, and only then deletes it. A crash in between
+stores the job twice, and only the bound copy runs.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+
+from stowq._backend.tasks import NOWHERE
+from stowq._errors import TooLarge
+from stowq._native import Item, seconds
+from stowq.tasks._drivers import Database, Driver, Statement, database_of, driver_for
+from stowq.tasks._store import ids
+from stowq.tasks._store.jobs import OUTBOX_MARK, JobStore
+
+_log = logging.getLogger("stowq.tasks")
+_POLL = 0.1
+_MARK_EVERY = 3600
+# A queue that a user has limited may be full, and the rows can wait where they are.
+_ROOM_TIMEOUT = 1
+_COLUMNS = "store TEXT NOT NULL, queue TEXT NOT NULL, name TEXT NOT NULL"
+_CREATE = {
+    "sqlite": f"""
+        CREATE TABLE IF NOT EXISTS stowq_outbox (
+            id INTEGER PRIMARY KEY AUTOINCREMENT, {_COLUMNS}, job BLOB NOT NULL)""",
+    # PostgreSQL's IF NOT EXISTS needs the right to create even if the table exists, and fails in
+    # a race. The lock's number is "stowq" in ASCII.
+    "postgresql": f"""
+        DO $$ BEGIN IF to_regclass('stowq_outbox') IS NULL THEN
+            PERFORM pg_advisory_xact_lock(495874701169);
+            CREATE TABLE IF NOT EXISTS stowq_outbox (
+                id BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY, {_COLUMNS}, job BYTEA NOT NULL);
+        END IF; END $$""",
+}
+_PAGE = 200
+"""Rows to a statement, within the 999 parameters of old builds of SQLite."""
+
+
+class Row(msgspec.Struct, array_like=True):
+    """The column `job`."""
+
+    headers: dict[str, str]
+    key: str | None
+    due: float | None
+    dedup_id: str | None
+    arguments: msgspec.Raw
+
+    def item(self, name: str) -> Item[msgspec.Raw]:
+        return Item(
+            self.arguments,
+            key=self.key,
+            headers=self.headers | {ids.NAME_HEADER: name},
+            delay=None if self.due is None else datetime.fromtimestamp(self.due, UTC),
+            dedup_id=self.dedup_id or name,
+        )
+
+
+class Outbox:
+    """The table, as producers use it. `connect` opens a connection to the workers' database."""
+
+    def __init__(self, connect: Callable[[], Any]) -> None:
+        self.connect = connect
+        self._database: Database | None = None
+
+    def insert(
+        self, connection: object, store: JobStore, queue: str, items: Sequence[Item[msgspec.Raw]]
+    ) -> list[str]:
+        """Add the jobs to the connection's transaction, and return their names."""
+        driver = driver_for(connection, self._workers_database)
+        names, statements = _inserts(driver, store, queue, items)
+        for statement in statements:
+            driver.execute(statement)
+        return names
+
+    async def insert_async(
+        self, connection: object, store: JobStore, queue: str, items: Sequence[Item[msgspec.Raw]]
+    ) -> list[str]:
+        driver = driver_for(connection, self._workers_database)
+        names, statements = _inserts(driver, store, queue, items)
+        for statement in statements:
+            await driver.execute_async(statement)
+        return names
+
+    def find(self, store: JobStore, name: str) -> Row | None:
+        """The row of a job that no worker has moved yet. The connection is left open."""
+        driver = driver_for(self.connect())
+        driver.execute(_create(driver))
+        query = "SELECT job FROM stowq_outbox WHERE store = ? AND name = ?"
+        rows = driver.execute(Statement(query, [ids.fingerprint(store.backend.secret), name]))
+        return msgspec.msgpack.decode(rows[0][0], type=Row) if rows else None
+
+    def _workers_database(self) -> Database:
+        self._database = self._database or database_of(self.connect)
+        return self._database
+
+
+class Relay:
+    """Moves committed rows to their queues. One thread uses it, and owns its connection."""
+
+    def __init__(self, store: JobStore, outbox: Outbox) -> None:
+        self._store = store
+        self._connect = outbox.connect
+        self._driver: Driver | None = None
+        self._refused: set[int] = set()
+        self._marked = 0.0
+
+    def run(self) -> float:
+        """Move all that is committed, and return the Unix time at which to look again."""
+        started = self._store.now()
+        try:
+            if self._driver is None:
+                self._driver = driver_for(self._connect())
+                self._driver.execute(_create(self._driver))
+            self._move_all(self._driver)
+        except BaseException:
+            self.close()
+            raise
+        if started > self._marked + _MARK_EVERY and not self._refused:
+            marks = self._store.backend.marks
+            marks.swap(OUTBOX_MARK, marks.read(OUTBOX_MARK), repr(started))
+            self._marked = started
+        return self._store.now() + _POLL
+
+    def close(self) -> None:
+        driver, self._driver = self._driver, None
+        if driver is not None:
+            with suppress(Exception):  # it is often closed because it is broken
+                driver.close()
+
+    def _move_all(self, driver: Driver) -> None:
+        # Each pass starts from the lowest id, since transactions commit in any order.
+        after = -1
+        while True:
+            rows = driver.execute(_select(self._store, after))
+            driver.commit()
+            if moved := self._move([row for row in rows if row[0] not in self._refused]):
+                driver.execute(_delete(moved))
+                driver.commit()
+            if len(rows) < _PAGE:
+                return
+            after = rows[-1][0]
+
+    def _move(self, rows: list[tuple[Any, ...]]) -> list[int]:
+        """Store the rows' jobs, and return the ids of the rows that are no longer needed."""
+        try:
+            self._enqueue(rows)
+        except (TooLarge, TypeError, ValueError, msgspec.DecodeError) as error:
+            if len(rows) > 1:
+                return [moved for row in rows for moved in self._move([row])]
+            self._refused.add(rows[0][0])
+            _log.error(
+                "row %s stays in stowq_outbox, as it cannot be stored: %s", rows[0][0], error
+            )
+            return []
+        return [row[0] for row in rows]
+
+    def _enqueue(self, rows: list[tuple[Any, ...]]) -> None:
+        backend = self._store.backend
+        batches: dict[str, dict[str, Item[msgspec.Raw]]] = defaultdict(dict)
+        for _, queue, name, job in rows:
+            if backend.marks.bound(ids.checked_queue(queue), name) is None:
+                batches[queue][name] = msgspec.msgpack.decode(job, type=Row).item(name)
+        for queue, items in batches.items():
+            positions = self._store.queue_for(queue, len(items)).enqueue_many(
+                items.values(), atomic=False, timeout=_ROOM_TIMEOUT
+            )
+            backend.marks.bind(queue, dict(zip(items, positions, strict=True)))
+            backend.results.announce(queue, [NOWHERE])
+
+
+def _create(driver: Driver) -> Statement:
+    return Statement(_CREATE[driver.dialect])
+
+
+def _select(store: JobStore, after: int) -> Statement:
+    # Several applications may share a database, and each must find only its own jobs.
+    return Statement(
+        "SELECT id, queue, name, job FROM stowq_outbox WHERE store = ? AND id > ? "
+        f"ORDER BY id LIMIT {_PAGE}",
+        [ids.fingerprint(store.backend.secret), after],
+    )
+
+
+def _delete(numbers: Sequence[int]) -> Statement:
+    return Statement(
+        f"DELETE FROM stowq_outbox WHERE id IN ({','.join('?' * len(numbers))})", numbers
+    )
+
+
+def _inserts(
+    driver: Driver, store: JobStore, queue: str, items: Sequence[Item[msgspec.Raw]]
+) -> tuple[list[str], list[Statement]]:
+    now, owner = store.now(), ids.fingerprint(store.backend.secret)
+    rows = {ids.new_name(now): _row(item, now) for item in items}
+    # What the queue would refuse must be refused now, while the caller can still roll back.
+    store.queue(queue)._inner.prepare_raw(
+        ("msgpack", _as_bytes(r.item(n))) for n, r in rows.items()
+    )
+    values = [(owner, queue, name, msgspec.msgpack.encode(row)) for name, row in rows.items()]
+    statements = [_create(driver)]
+    for start in range(0, len(values), _PAGE):
+        page = values[start : start + _PAGE]
+        sql = "INSERT INTO stowq_outbox (store, queue, name, job) VALUES "
+        sql += ",".join(["(?,?,?,?)"] * len(page))
+        statements.append(Statement(sql, [value for each in page for value in each]))
+    return list(rows), statements
+
+
+def _row(item: Item[msgspec.Raw], now: float) -> Row:
+    delay, due = item.delay, None
+    if isinstance(delay, datetime):
+        if delay.utcoffset() is None:
+            raise ValueError("delay must be an aware datetime: give it a tzinfo")
+        due = delay.timestamp()
+    elif delay is not None:
+        due = now + seconds("delay", delay)
+    return Row(dict(item.headers or {}), item.key, due, item.dedup_id, item.value)
+
+
+def _as_bytes(item: Item[msgspec.Raw]) -> Item[bytes]:
+    return Item(bytes(item.value), key=item.key, headers=item.headers, dedup_id=item.dedup_id)

@@ -1,0 +1,175 @@
+"""What a task and its hooks see of a job, and the hooks themselves."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from msgspec import Raw
+
+from stowq._backend.queue import Message
+from stowq._backend.tasks import Result
+from stowq._os.fork import load
+from stowq._reports import Failure
+from stowq.tasks._definition import TaskDefinition
+from stowq.tasks._store.ids import OWN_HEADERS, identity_of
+from stowq.tasks._store.jobs import JobStore
+from stowq.tasks._store.status import NONE, Outcome
+
+
+class RunningJob:
+    """One attempt at a job. `current_job` returns it, and hooks are given it."""
+
+    __slots__ = (
+        "attempt",
+        "definition",
+        "end_turn",
+        "free_slot",
+        "is_last_attempt",
+        "message",
+        "queue",
+        "started",
+        "store",
+        "task",
+    )
+
+    def __init__(
+        self, store: JobStore, queue: str, message: Message[Any], definition: TaskDefinition
+    ) -> None:
+        self.queue = queue
+        """The name of its queue."""
+        self.task = definition.name
+        """The name of its task."""
+        claims, allowed = message.attempt, definition.attempts
+        self.is_last_attempt = allowed is not None and claims >= allowed
+        """Whether the job is dead if this attempt fails."""
+        # The claim that finds the last attempt to have died is no attempt itself.
+        self.attempt = claims if allowed is None or claims < allowed else allowed
+        """1 at first. An attempt that a shutdown cut short is made again under its number."""
+        # The rest is for the worker, and is no part of the public API.
+        self.store = store
+        self.message = message
+        self.definition = definition
+        self.started = store.now()
+        self.free_slot: Any = None
+        self.end_turn: Any = None
+
+    @property
+    def id(self) -> str:
+        """The same for every attempt, so it can serve as an idempotency key."""
+        return self.store.id_of(self.queue, self.message)
+
+    @property
+    def key(self) -> str | None:
+        """What `using(key=...)` gave it, or None."""
+        return self.message.key
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """What `using(headers=...)` and the `around_enqueue` hooks gave it."""
+        stored = self.message.headers
+        return {name: stored[name] for name in stored.keys() - OWN_HEADERS}
+
+    @property
+    def enqueued_at(self) -> datetime:
+        """When it was stored in its queue."""
+        return self.message.timestamp
+
+    def __repr__(self) -> str:
+        return f"<stowq.tasks.RunningJob {self.id} of {self.task}, attempt {self.attempt}>"
+
+
+def success_result(
+    job: RunningJob, value: Any, failures: Sequence[Failure], max_bytes: int
+) -> Result:
+    """What to store for a job that has returned `value`. Raises if that cannot be stored."""
+    store, message = job.store, job.message
+    history: list[tuple[datetime, str, str | None]] = []
+    if failures:
+        # With endless retries the history could outgrow any limit on a result.
+        room = max_bytes // 4
+        for each in reversed(failures):
+            if (room := room - len(each.error) - len(each.traceback or "")) > 0:
+                history.insert(0, (each.time, each.error, each.traceback))
+    outcome = Outcome(
+        "succeeded",
+        job.task,
+        message.attempt,
+        history,
+        message.timestamp,
+        job.started,
+        store.now(),
+        NONE if value is None else Raw(job.definition.signature.encode_result(value)),
+        identity_of(message),
+    )
+    result = store.result_for(job.queue, message.position, outcome)
+    if len(result.body) > max_bytes:
+        raise ValueError(f"it has {len(result.body):,} bytes, over the {max_bytes:,} allowed")
+    return result
+
+
+@dataclass(frozen=True, slots=True)
+class OutgoingJob:
+    """A job, or a batch of them, about to be stored. A hook may add to its `headers`."""
+
+    task: str
+    queue: str
+    headers: dict[str, str]
+
+
+running: ContextVar[RunningJob | None] = ContextVar("stowq_job", default=None)
+
+
+def current_job() -> RunningJob | None:
+    """The job that the caller is part of, or None if its task was called as a plain function."""
+    return running.get()
+
+
+@dataclass
+class Hooks:
+    startup: list[Callable[[], object]] = field(default_factory=list)
+    shutdown: list[Callable[[], object]] = field(default_factory=list)
+    success: list[Callable[[RunningJob, Any], object]] = field(default_factory=list)
+    failure: list[Callable[[RunningJob, Any], object]] = field(default_factory=list)
+    dead: list[Callable[[RunningJob, Any], object]] = field(default_factory=list)
+    around_enqueue: list[Callable[[OutgoingJob], AbstractContextManager[Any]]] = field(
+        default_factory=list
+    )
+    around_job: list[Callable[[RunningJob], AbstractContextManager[Any]]] = field(
+        default_factory=list
+    )
+
+    @property
+    def surround_jobs(self) -> bool:
+        return bool(self.around_job) or _is_traced()
+
+    @contextmanager
+    def enqueueing(self, job: OutgoingJob, count: int | None) -> Iterator[None]:
+        with ExitStack() as stack:
+            if _is_traced():
+                tracing = load("stowq.tracing")
+                job.headers.update(stack.enter_context(tracing.send(job.queue, count=count)))
+            for hook in self.around_enqueue:
+                stack.enter_context(hook(job))
+            yield
+
+    @contextmanager
+    def running(self, job: RunningJob) -> Iterator[None]:
+        with ExitStack() as stack:
+            if _is_traced():
+                tracing = load("stowq.tracing")
+                span = stack.enter_context(tracing.process(job.queue, job.message))
+                span.set_attribute("stowq.task", job.task)
+            for hook in self.around_job:
+                stack.enter_context(hook(job))
+            yield
+
+
+def _is_traced() -> bool:
+    # Whoever traces has imported OpenTelemetry, and nobody else should pay for it.
+    return "opentelemetry.trace" in sys.modules
