@@ -115,7 +115,7 @@ RECEIVES = {
 def test_a_ready_event_comes_with_no_timeout_though_a_publisher_has_the_lock(
     path, threads, monkeypatch, call
 ):
-    monkeypatch.setattr("stowq.bus._consumer._STALL", DEADLINE)
+    monkeypatch.setattr("stowq.bus._groups.consumer._STALL", DEADLINE)
     with stowq.Bus(path, durability="process") as bus:
         topic = bus.topic("t")
         topic.publish_many(range(5000))

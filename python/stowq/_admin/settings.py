@@ -38,8 +38,8 @@ def _read(root: Path, kind: Kind) -> tuple[dict[Path, str], set[Path]]:
     if not (marker := root / MARKERS[kind]).exists():
         raise Corrupt(f"{marker} is missing: run `stowq repair`, or restore it from a backup")
     if kind == "bus":
-        from stowq.bus._directory import Directory
-        from stowq.bus._settings import MADE
+        from stowq.bus._options import MADE
+        from stowq.bus._storage.directory import Directory
 
         with closing(Directory(root, "disk", create=False)) as bus:
             made = {name: each["partitions"] for name, each in bus.topics().items() if MADE in each}

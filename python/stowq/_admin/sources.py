@@ -11,8 +11,8 @@ from stowq._admin.store import Lane, Store
 from stowq._backend.queue import Message, Reader
 
 if TYPE_CHECKING:
-    from stowq.bus._consumer import Consumer
     from stowq.bus._event import EventOf
+    from stowq.bus._groups.consumer import Consumer
 
 _BATCH_BYTES = 4 * 2**20
 # A consumer cannot bound a batch by its bytes.

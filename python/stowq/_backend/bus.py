@@ -1,7 +1,7 @@
 """All that ties a durable bus to one machine: its queues, its topics' settings and its groups.
 
 `Bus(url)` calls `remote(url).open_bus(url, durability=..., create=...)` for a `BusStorage`, and
-`stowq.bus._directory` is the local one. Every call may come from any thread.
+`stowq.bus._storage.directory` is the local one. Every call may come from any thread.
 
 Topic and group names are 1 to 100 of the characters `A-Z a-z 0-9 . _ -`, and start with a letter
 or a digit. Names of private groups start with `PRIVATE`.

@@ -17,14 +17,9 @@ from stowq._queue.codec import Codec, Values
 from stowq._queue.options import Durability, Overflow, default, given
 from stowq.bus._arguments import checked_name, one_of
 from stowq.bus._chores import Chores
-from stowq.bus._directory import Directory
 from stowq.bus._domain_events import DomainEvents
-from stowq.bus._memory import MemoryCatalog
 from stowq.bus._monitor import Monitor
-from stowq.bus._queue_partition import Queues
-from stowq.bus._ring_partition import Rings
-from stowq.bus._runner import Runner
-from stowq.bus._settings import (
+from stowq.bus._options import (
     MADE,
     Backpressure,
     Ordering,
@@ -33,6 +28,11 @@ from stowq.bus._settings import (
     drafted,
     to_stored,
 )
+from stowq.bus._partitions.queue import Queues
+from stowq.bus._ring_partition import Rings
+from stowq.bus._runner import Runner
+from stowq.bus._storage.directory import Directory
+from stowq.bus._storage.memory import MemoryCatalog
 from stowq.bus._topic import Topic
 from stowq.bus._typing import Typing, type_name
 
@@ -40,8 +40,8 @@ if TYPE_CHECKING:
     from typing import TypedDict, Unpack
 
     from stowq._backend.bus import BusStorage, Catalog, Settings
-    from stowq.bus._partition import Partitions
-    from stowq.bus._partitioners import Partitioner
+    from stowq.bus._partitions import Partitions
+    from stowq.bus._routing import Partitioner
 
     class _Options(TypedDict, total=False):
         partitions: int

@@ -9,7 +9,7 @@ from stowq._queue.options import from_stored
 
 if TYPE_CHECKING:
     from stowq._backend.bus import Settings
-    from stowq.bus._settings import TopicOptions
+    from stowq.bus._options import TopicOptions
 
 _DAY = 86_400
 _KEEP_FOR_REPLAY = 7 * _DAY

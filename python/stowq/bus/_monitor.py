@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from stowq.bus._arguments import check_handler, checked_name
 from stowq.bus._forks import renew_after_fork
 from stowq.bus._listeners import Listener, tell
-from stowq.bus._partition import handler_context
+from stowq.bus._partitions import handler_context
 from stowq.bus._stats import SlowConsumer, Watermark, utilization
 
 if TYPE_CHECKING:
     from stowq.bus._bus import Bus
-    from stowq.bus._partition import Partition
+    from stowq.bus._partitions import Partition
     from stowq.bus._topic import Topic
 
 OnWatermark = TypeVar("OnWatermark", bound=Callable[[Watermark], object])

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 
 from stowq._errors import LeaseLost
 from stowq.bus._event import Event
-from stowq.bus._ledger import Entry, Ledger, failure_of
-from stowq.bus._partition import NO_EVENTS, from_on
+from stowq.bus._partitions import NO_EVENTS, from_on
+from stowq.bus._partitions.ledger import Entry, Ledger, failure_of
 
 if TYPE_CHECKING:
     from stowq._native import Retry
-    from stowq.bus._partition import Wake
-    from stowq.bus._ring import Ring
+    from stowq.bus._partitions import Wake
+    from stowq.bus._partitions.ring import Ring
 
 T = TypeVar("T")
 

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from stowq._backend.bus import PRIVATE
 from stowq._errors import NotFound
 from stowq.bus._event import DeadEvent, Event
-from stowq.bus._ledger import Entry, Ledger
-from stowq.bus._partition import Wake
-from stowq.bus._ring import Ring
+from stowq.bus._partitions import Wake
+from stowq.bus._partitions.ledger import Entry, Ledger
+from stowq.bus._partitions.ring import Ring
 from stowq.bus._ring_cursors import RingReader, RingWorker
 
 if TYPE_CHECKING:
     from stowq._backend.queue import Place
     from stowq._native import Retry
     from stowq.bus._chores import Chores
-    from stowq.bus._settings import TopicOptions
+    from stowq.bus._options import TopicOptions
     from stowq.bus._typing import Typing
 
 T = TypeVar("T")

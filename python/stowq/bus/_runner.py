@@ -15,8 +15,8 @@ from stowq.bus._forks import renew_after_fork
 
 if TYPE_CHECKING:
     from stowq._units import Duration
-    from stowq.bus._running import Running
-    from stowq.bus._subscriber import Subscription
+    from stowq.bus._groups.running import Running
+    from stowq.bus._groups.subscriber import Subscription
 
 
 class Runner:
@@ -33,7 +33,7 @@ class Runner:
 
     def running(self) -> Running:
         """Runs the subscribers in a `with` or `async with`, whose end finishes what is in hand."""
-        from stowq.bus._running import Running
+        from stowq.bus._groups.running import Running
 
         return Running(self)
 
@@ -66,7 +66,7 @@ class Runner:
 
         False means that `timeout` passed.
         """
-        from stowq.bus._running import GLANCE
+        from stowq.bus._groups.running import GLANCE
 
         deadline = Deadline(timeout)
         while not (idle := self._is_idle()) and deadline.left() != 0:
@@ -77,7 +77,7 @@ class Runner:
         """`wait_idle` without blocking the loop."""
         import asyncio
 
-        from stowq.bus._running import GLANCE
+        from stowq.bus._groups.running import GLANCE
 
         deadline = Deadline(timeout)
         while not (idle := await asyncio.to_thread(self._is_idle)) and deadline.left() != 0:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stowq._errors import NotFound
-from stowq.bus._partition import Partition
+from stowq.bus._partitions import Partition
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,10 +17,10 @@ from stowq.bus._arguments import (
     positive,
 )
 from stowq.bus._assignors import ASSIGNORS, Assignor
-from stowq.bus._consumer import Consumer
 from stowq.bus._event import Event
+from stowq.bus._groups.consumer import Consumer
+from stowq.bus._groups.subscriber import Subscription
 from stowq.bus._stats import TopicStats, topic_stats
-from stowq.bus._subscriber import Subscription
 from stowq.bus._topic_groups import TopicGroups
 from stowq.bus._topic_publishing import TopicPublishing
 

@@ -21,7 +21,7 @@ from stowq.bus._topic_state import TopicState
 
 if TYPE_CHECKING:
     from stowq._backend.queue import Place
-    from stowq.bus._partition import Partition
+    from stowq.bus._partitions import Partition
 
 T = TypeVar("T")
 

@@ -10,9 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from stowq._errors import Closed
 from stowq.bus._forks import renew_after_fork
-from stowq.bus._partitioners import Partitioner, router
-from stowq.bus._pressure import Pressure
-from stowq.bus._settings import (
+from stowq.bus._options import (
     MADE,
     TopicOptions,
     check_fixed,
@@ -21,13 +19,15 @@ from stowq.bus._settings import (
     merged,
     to_stored,
 )
+from stowq.bus._pressure import Pressure
+from stowq.bus._routing import Partitioner, router
 from stowq.bus._typing import Typing, checker
 
 if TYPE_CHECKING:
     from stowq._backend.bus import Settings
     from stowq.bus._bus import Bus
-    from stowq.bus._member import Member
-    from stowq.bus._partition import Partition
+    from stowq.bus._groups.member import Member
+    from stowq.bus._partitions import Partition
 
 T = TypeVar("T")
 

@@ -12,7 +12,10 @@ from stowq._errors import Closed, LeaseLost
 from stowq._native import timeout_seconds
 from stowq._queue.closing import Closing
 from stowq.bus._arguments import checked_place, positive
-from stowq.bus._callers import (
+from stowq.bus._chores import weakly
+from stowq.bus._event import Event, Events, Run
+from stowq.bus._forks import renew_after_fork
+from stowq.bus._groups.callers import (
     Caller,
     Request,
     current_caller,
@@ -22,12 +25,9 @@ from stowq.bus._callers import (
     state_of,
     tick,
 )
-from stowq.bus._chores import weakly
-from stowq.bus._event import Event, Events, Run
-from stowq.bus._forks import renew_after_fork
-from stowq.bus._hands import Hands, Portion
-from stowq.bus._member import Member
-from stowq.bus._partition import TURN, Partition, ReadCursor, Wake
+from stowq.bus._groups.in_hand import Hands, Portion
+from stowq.bus._groups.member import Member
+from stowq.bus._partitions import TURN, Partition, ReadCursor, Wake
 
 if TYPE_CHECKING:
     from stowq._backend.queue import Place

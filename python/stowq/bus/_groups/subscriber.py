@@ -15,9 +15,9 @@ from stowq._os.waiting import EVERYONE
 from stowq._queue.contexts import await_in, private_copy
 from stowq._reports import exc_info
 from stowq.bus._event import Event, EventOf
+from stowq.bus._groups.member import Lane, Member
 from stowq.bus._listeners import name_of
-from stowq.bus._member import Lane, Member
-from stowq.bus._partition import Claim, Partition, Wake, WorkCursor, handler_context, in_handler
+from stowq.bus._partitions import Claim, Partition, Wake, WorkCursor, handler_context, in_handler
 
 if TYPE_CHECKING:
     from stowq._backend.queue import Place

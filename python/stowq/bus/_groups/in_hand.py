@@ -8,12 +8,12 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from stowq._errors import LeaseLost
-from stowq.bus._callers import Caller, Request, state_of, thread_caller, tick
 from stowq.bus._event import Event, EventList, Run
-from stowq.bus._partition import NO_EVENTS, ReadCursor
+from stowq.bus._groups.callers import Caller, Request, state_of, thread_caller, tick
+from stowq.bus._partitions import NO_EVENTS, ReadCursor
 
 if TYPE_CHECKING:
-    from stowq.bus._member import Lane, Member
+    from stowq.bus._groups.member import Lane, Member
 
 T = TypeVar("T")
 

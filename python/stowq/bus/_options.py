@@ -11,7 +11,7 @@ from stowq._native import seconds
 from stowq._queue.options import Overflow
 from stowq._units import whole_number
 from stowq.bus._arguments import one_of, positive
-from stowq.bus._partitioners import BUILT_IN
+from stowq.bus._routing import BUILT_IN
 
 if TYPE_CHECKING:
     from stowq._units import Duration

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 from stowq._errors import Closed
 from stowq._queue.poison import Quarantine, QuarantineClock
 from stowq.bus._arguments import is_async
-from stowq.bus._partition import in_handler
-from stowq.bus._subscriber import Subscriber, Subscription
+from stowq.bus._groups.subscriber import Subscriber, Subscription
+from stowq.bus._partitions import in_handler
 
 if TYPE_CHECKING:
     from stowq.bus._runner import Runner

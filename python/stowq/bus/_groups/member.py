@@ -20,7 +20,7 @@ from stowq._errors import Closed, LeaseLost, NotFound
 from stowq._os.waiting import EVERYONE, WaitList
 from stowq.bus._assignors import member_name, share
 from stowq.bus._forks import renew_after_fork
-from stowq.bus._partition import NO_EVENTS, Cursor, Partition, Wake
+from stowq.bus._partitions import NO_EVENTS, Cursor, Partition, Wake
 
 if TYPE_CHECKING:
     from stowq._backend.bus import Membership

@@ -22,13 +22,13 @@ from stowq._os.waiting import EVERYONE, Deadline, WaitList
 from stowq.bus._arguments import copied_headers
 from stowq.bus._event import Event
 from stowq.bus._forks import renew_after_fork
-from stowq.bus._ledger import Entry, Ledger
-from stowq.bus._partition import Publisher, Publishers, Wake
+from stowq.bus._partitions import Publisher, Publishers, Wake
+from stowq.bus._partitions.ledger import Entry, Ledger
 from stowq.bus._ring_slots import Slots
 
 if TYPE_CHECKING:
     from stowq.bus._chores import Chores
-    from stowq.bus._settings import TopicOptions
+    from stowq.bus._options import TopicOptions
 
 T = TypeVar("T")
 Row: TypeAlias = tuple[T, str | None, dict[str, str] | None]

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from stowq._backend.queue import Place
     from stowq._native import Item, Retry
     from stowq.bus._event import DeadEvent, Event, Run
-    from stowq.bus._settings import TopicOptions
+    from stowq.bus._options import TopicOptions
     from stowq.bus._typing import Typing
 
 T = TypeVar("T")

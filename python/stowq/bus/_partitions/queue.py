@@ -17,13 +17,13 @@ from stowq._queue.poison import POISON_DEATHS, deaths
 from stowq.bus._event import DeadEvent, Event, EventOf
 from stowq.bus._forks import renew_after_fork
 from stowq.bus._limits import KEEP_FOR_EVER, limits_of
-from stowq.bus._partition import NO_EVENTS, TURN, Publisher, Publishers, Wake, from_on
+from stowq.bus._partitions import NO_EVENTS, TURN, Publisher, Publishers, Wake, from_on
 
 if TYPE_CHECKING:
     from stowq._backend.bus import BusStorage
     from stowq._backend.queue import Batch, Message, Place, Queue, Reader, Record
     from stowq._native import Item, Retry
-    from stowq.bus._settings import TopicOptions
+    from stowq.bus._options import TopicOptions
     from stowq.bus._typing import Typing
 
 T = TypeVar("T")

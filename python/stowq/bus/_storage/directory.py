@@ -35,8 +35,8 @@ from stowq._queue.queue import Queue, _directory
 from stowq._units import whole_number
 from stowq.bus._files import Spare, lock_file, locked
 from stowq.bus._limits import settings_of
+from stowq.bus._options import from_stored
 from stowq.bus._seats import Seat
-from stowq.bus._settings import from_stored
 
 if TYPE_CHECKING:
     from stowq._backend.bus import Settings

@@ -1,0 +1,1 @@
+"""Reading in groups: members and their partitions, consumers, and subscribers."""
