@@ -7,7 +7,7 @@ import pytest
 from rig.queues import counts, drain, take
 
 PRELUDE = """
-import asyncio, contextlib, os, sys, threading, stowq
+import stowq, asyncio, contextlib, os, sys, threading
 queue = stowq.Queue(sys.argv[1])
 reader = queue.reader()
 
@@ -132,3 +132,47 @@ def test_asyncio_works_on_both_sides(queue, start):
         asyncio.run(echo("after"))
     """).finish()
     assert printed == ["before", "child", "after"]
+
+
+# A finder that holds up one import until the main thread is about to fork.
+FORK_DURING_AN_IMPORT = """
+importing, forking = threading.Event(), threading.Event()
+os.register_at_fork(before=forking.set)
+
+class SlowLoader:
+    def __init__(self, loader):
+        self.create_module, self.execute = loader.create_module, loader.exec_module
+
+    def exec_module(self, module):
+        importing.set()
+        forking.wait()
+        self.execute(module)
+
+class Finder:
+    def find_spec(self, name, path, target=None):
+        if name == {module!r}:
+            spec = sys.meta_path[-1].find_spec(name, path)
+            spec.loader = SlowLoader(spec.loader)
+            return spec
+
+sys.meta_path.insert(0, Finder())
+thread = threading.Thread(target=lambda: {call})
+thread.start()
+importing.wait()
+in_child(lambda: ({call}, print("done")))
+thread.join()
+"""
+
+
+@pytest.mark.parametrize(
+    ("module", "call"),
+    [
+        ("msgspec", "queue.enqueue(1)"),
+        ("stowq._reports", "queue.stats()"),
+        ("stowq.bus", "stowq.Bus()"),
+        ("stowq._queue.consume", "(reader.close(), reader.consume(print))"),
+        ("stowq._queue.async_writes", "asyncio.run(queue.enqueue_async(b''))"),
+    ],
+)
+def test_a_fork_during_another_threads_first_call_leaves_a_usable_child(start, module, call):
+    assert start(FORK_DURING_AN_IMPORT.format(module=module, call=call)).finish() == ["done"]

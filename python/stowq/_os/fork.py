@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import cache
 from importlib import import_module
 from types import MethodType
@@ -19,7 +19,10 @@ Hook: TypeAlias = Callable[[], object]
 H = TypeVar("H", bound=Hook)
 
 # A thread in `no_fork` may be waiting for one that the fork has shut out, so the fork gives way.
-_GIVE_WAY_AFTER = 0.05
+_GIVE_WAY_AFTER = 0.01
+_GIVE_WAY_FOR = 0.02
+# It may also need a lock that the forking thread holds, and the fork must not hang for that.
+_LONGEST_WAIT = 30
 
 
 class _Hooks:
@@ -84,7 +87,8 @@ def load(module: str) -> Any:
 
 
 def _stop_other_threads() -> None:
-    while True:
+    give_up_at = time.monotonic() + _LONGEST_WAIT
+    while time.monotonic() < give_up_at:
         with ExitStack() as held:
             held.enter_context(_list_lock)
             for lock in list(_thread_locks):
@@ -94,8 +98,18 @@ def _stop_other_threads() -> None:
             else:
                 _this_thread.held = held.pop_all()
                 break
-        time.sleep(0.001)
+        _give_way()
     _before.run()
+
+
+def _give_way() -> None:
+    # The logging module's own hook may have taken its lock already, and most imports need that.
+    logging_lock: Any = getattr(sys.modules.get("logging"), "_lock", None)
+    with ExitStack() as afterwards:
+        with suppress(AttributeError, RuntimeError):  # There is none, or it is not ours.
+            logging_lock.release()
+            afterwards.callback(logging_lock.acquire)
+        time.sleep(_GIVE_WAY_FOR)
 
 
 def _resume_other_threads() -> None:

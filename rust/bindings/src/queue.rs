@@ -11,7 +11,7 @@ use pyo3::types::{PyBytes, PyDict, PyList, PyString};
 use stowq_core::{self as core, Durability, Positions, Settings, Start, Write};
 
 use crate::arguments::{self, Object, Optional, text, whole_number, wrong_type, wrong_value};
-use crate::calls::{call, call_within, cooperative, is_under_gevent, raised};
+use crate::calls::{attempt, call, call_within, cooperative, is_under_gevent, raised};
 use crate::detached::Detached;
 use crate::item::{Given, Item, Options, Prepared};
 use crate::values::Values;
@@ -174,16 +174,22 @@ impl Queue {
             (Options::new([key, headers, delay, dedup_id])?, time::timeout(timeout)?);
         let queue = this.get();
         queue.values.encode(value, |codec, body| {
-            let item = options.item(codec, body, || queue.core.now());
-            match queue.core.try_append(&item).map_err(|error| raised(value.py(), &error))? {
-                true => Ok(()),
-                false => {
-                    if cooperative(value.py(), timeout)?.is_some() {
-                        // A full buffer may wait for room, and only a commit does that in turns.
-                        Self::store_once(this, Box::default(), timeout, |_| ())?;
-                    }
-                    call_within(value.py(), timeout, |patience| queue.core.append(&item, patience))
+            let (py, item) = (value.py(), options.item(codec, body, || queue.core.now()));
+            if queue.core.try_append(&item).map_err(|error| raised(py, &error))? {
+                return Ok(());
+            }
+            if cooperative(py, timeout)?.is_none() {
+                return call_within(py, timeout, |patience| queue.core.append(&item, patience));
+            }
+            match attempt(py, Some(Duration::ZERO), |patience| queue.core.append(&item, patience))?
+            {
+                // Only a store can wait between greenlets' turns.
+                Err(core::Error::Full(_) | core::Error::Stalled(_)) => {
+                    let mut write = Box::<Write>::default();
+                    write.push(&item).map_err(|error| raised(py, &error))?;
+                    Self::store_once(this, write, timeout, |_| ())
                 }
+                appended => appended.map_err(|error| raised(py, &error)),
             }
         })
     }
