@@ -179,7 +179,7 @@ def test_a_wrong_destination_is_explained_and_nothing_changes(local, burst, url,
 
 def test_a_kafka_broker_that_is_only_slow_gets_more_tries():
     kafka = needs.module("confluent_kafka")
-    from stowq._admin.forward.to_kafka import KafkaSink
+    from stowq._admin.kafka_sink import KafkaSink
 
     sink = KafkaSink(f"kafka://127.0.0.1:{free_port()}/jobs", needs_topic=True)
     silence = kafka.KafkaException(kafka.KafkaError(kafka.KafkaError._TIMED_OUT))

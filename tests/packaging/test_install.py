@@ -18,7 +18,7 @@ pytestmark = pytest.mark.timeout(1200)
 USES = {
     "cron": "import stowq; stowq.Tasks('tasks').cron('0 3 * * *', name='nightly')(lambda: None)",
     "django": "import stowq.contrib.django._api",
-    "kafka": "import stowq._admin.forward.to_kafka",
+    "kafka": "import stowq._admin.kafka_sink",
     "metrics": "import stowq.metrics",
     "nats": "import stowq.nats",
     "otel": "import stowq.tracing",

@@ -21,10 +21,13 @@ from msgspec.structs import replace
 import stowq
 from stowq import _native
 from stowq._admin import databases
-from stowq._admin.kinds import (
+from stowq._admin.directory import (
     MARKERS,
+    Advance,
     Kind,
+    Listing,
     copy_file,
+    in_turn,
     local_root,
     loose_files,
     make_like,
@@ -32,8 +35,6 @@ from stowq._admin.kinds import (
     queue_directories,
     second_copy,
 )
-from stowq._admin.progress import Advance, in_turn
-from stowq._admin.settings import Listing
 from stowq._errors import Error
 from stowq._os.files import (
     RESERVE,

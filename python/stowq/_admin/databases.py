@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from stowq._admin.kinds import copy_file
+from stowq._admin.directory import copy_file
 from stowq._errors import Corrupt, DiskFull, StorageError
 from stowq._os.files import make_subfolder, open_file, share
 

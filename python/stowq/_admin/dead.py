@@ -12,7 +12,7 @@ from functools import lru_cache
 from typing import Any, TypeAlias
 
 from stowq._admin.browse import record_fields
-from stowq._admin.kinds import task_name
+from stowq._admin.directory import task_name
 from stowq._admin.payloads import CODECS, parse_json, untagged
 from stowq._admin.store import Lane, Store, listed
 from stowq._admin.text import shortened

@@ -12,11 +12,14 @@ from typing import Any
 
 from stowq import _native
 from stowq._admin import databases
-from stowq._admin.kinds import (
+from stowq._admin.directory import (
     ASIDE,
     MARKERS,
+    Advance,
     Kind,
+    Listing,
     copy_file,
+    in_turn,
     local_root,
     loose_files,
     make_like,
@@ -24,8 +27,6 @@ from stowq._admin.kinds import (
     queue_directories,
     second_copy,
 )
-from stowq._admin.progress import Advance, in_turn
-from stowq._admin.settings import Listing
 from stowq._admin.store import short_name
 from stowq._errors import Corrupt, DiskFull, Error
 from stowq._os.files import check_file_system, make_subfolder, replace_durably

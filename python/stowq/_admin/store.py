@@ -3,20 +3,71 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
+from weakref import WeakValueDictionary
 
 import stowq
-from stowq._admin.handles import Handles
-from stowq._admin.kinds import Kind, kind_of
-from stowq._admin.settings import Listing
+from stowq._admin.directory import Kind, Listing, kind_of
 from stowq._backend.location import remote, shown
 from stowq._backend.queue import Queue
 from stowq._errors import Error, NotFound
+from stowq._os import descriptors
 from stowq._queue.closing import Closing
+
+# A queue's directory, lock and newest section. Each group that is looked at adds its ledger.
+_DESCRIPTORS_PER_QUEUE = 3
+
+
+def descriptor_budget() -> int:
+    """How many descriptors a command may keep for its queues. It may not be alone in a process."""
+    return descriptors.limit() // 4
+
+
+class Handles:
+    """Keeps open the first queues that fit the budget, and the one that was last asked for.
+
+    Any other closes with its last user, so no thread loses a queue that it is reading. Commands
+    go round all queues in order, and keeping the most recently used would then keep none of use.
+    """
+
+    def __init__(self, open_queue: Callable[[str], Queue[Any]], *, bounded: bool) -> None:
+        self._open_queue = open_queue
+        self._bounded = bounded
+        self._lock = threading.Lock()
+        self._kept: dict[str, Queue[Any]] = {}
+        self._costs: dict[str, int] = {}
+        self._lent: WeakValueDictionary[str, Queue[Any]] = WeakValueDictionary()
+        self._last: Queue[Any] | None = None
+
+    def get(self, name: str) -> Queue[Any]:
+        with self._lock:
+            for handles in (self._kept, self._lent):
+                if (queue := handles.get(name)) is not None:
+                    return queue
+            queue = self._open_queue(name)
+            cost = _DESCRIPTORS_PER_QUEUE + len(queue.groups) if self._bounded else 0
+            if sum(self._costs.values()) + cost <= descriptor_budget():
+                self._kept[name], self._costs[name] = queue, cost
+            else:
+                self._lent[name] = self._last = queue
+            return queue
+
+    def names(self) -> set[str]:
+        with self._lock:
+            return {*self._kept, *self._lent}
+
+    def close(self, name: str) -> None:
+        with self._lock:
+            self._costs.pop(name, None)
+            queue = self._kept.pop(name) if name in self._kept else self._lent.pop(name, None)
+        if queue is not None:
+            queue.close()
+
 
 DEFAULT_GROUP = "default"
 _FOLDERS = ("topics/", "queues/", "streams/")
@@ -200,3 +251,12 @@ def short_name(relative: str) -> str:
 def _natural_order(name: str) -> tuple[str, int, str]:
     topic, _, partition = name.partition("/")
     return topic, len(partition), partition
+
+
+def kind_at(location: str) -> Kind | None:
+    """What is at `location`, or None if a queue would have to be made there."""
+    try:
+        with Store(location) as store:
+            return store.kind
+    except NotFound:
+        return None

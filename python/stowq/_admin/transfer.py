@@ -1,24 +1,99 @@
-"""Messages to JSON Lines and back."""
+"""Lines of input, and messages to JSON Lines and back."""
 
 from __future__ import annotations
 
+import codecs
+import io
+import os
+import re
+import select
 from base64 import b64decode
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from heapq import merge
-from itertools import groupby
+from itertools import count, groupby
 from typing import Any, NamedTuple
 
 import msgspec
 
 from stowq._admin.browse import OnDamage, State, legible, record_fields, sightings
-from stowq._admin.lines import BadLine, Line
 from stowq._admin.payloads import CODECS, parse_json_line, untagged
 from stowq._admin.store import Lane, Store
 from stowq._backend.queue import Queue, Record
 from stowq._errors import NotFound
 from stowq._native import Item
+from stowq._os.waiting import LONGEST_SLEEP
 from stowq._queue.codec import RAW
+
+# Room for the largest default message in base64, and then some.
+MAX_LINE = 256 * 2**20
+_CHUNK = 2**16
+# A writer that has been silent for this many seconds is taken to have paused.
+_PAUSE = 0.25
+_GZIP = b"\x1f\x8b\x08"
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+
+
+class Line(NamedTuple):
+    number: int
+    text: str
+
+
+class BadLine(ValueError):
+    """A line of input that cannot be stored."""
+
+    def __init__(self, number: int, reason: object) -> None:
+        super().__init__(f"line {number}: {reason}")
+        self.number = number
+        self.reason = reason
+
+
+def read_lines(descriptor: int, encoding: str) -> Iterator[Line | None]:
+    """The lines that are not blank, and None each time that the writer pauses."""
+    number = 1
+    pieces: list[str] = []
+    length = 0
+    try:
+        for chunk in _chunks(descriptor, encoding):
+            if chunk is None:
+                yield None
+                continue
+            *ends, rest = chunk.split("\n")
+            for end in ends:
+                # Files joined with `cat` have byte-order marks in the middle too.
+                text = "".join([*pieces, end]).removeprefix("\ufeff")
+                if _NOT_TEXT.search(text):
+                    raise UnicodeError
+                if text.strip():
+                    yield Line(number, text)
+                number, pieces, length = number + 1, [], 0
+            pieces.append(rest)
+            length += len(rest)
+            if length > MAX_LINE:
+                raise BadLine(number, f"longer than the limit of {MAX_LINE // 2**20} MiB")
+    except UnicodeError:
+        raise BadLine(
+            number,
+            f"not {encoding} text: name its encoding with --encoding, such as utf-16 or cp1252",
+        ) from None
+
+
+def _chunks(descriptor: int, encoding: str) -> Iterator[str | None]:
+    decoder = io.IncrementalNewlineDecoder(
+        codecs.getincrementaldecoder(encoding)("surrogateescape"), translate=True
+    )
+    for turn in count():
+        if not select.select([descriptor], [], [], _PAUSE)[0]:
+            yield None
+            while not select.select([descriptor], [], [], LONGEST_SLEEP)[0]:
+                pass
+        if not (data := os.read(descriptor, _CHUNK)):
+            yield decoder.decode(b"", final=True) + "\n"
+            return
+        if turn == 0 and data.startswith(_GZIP):
+            raise BadLine(1, "this is gzip, not text: pipe it through zcat")
+        yield decoder.decode(data)
+
 
 _BODIES = ("value", "text", "base64")
 _PART_ITEMS = 1000

@@ -30,14 +30,14 @@ _SECTIONS = {
         "import": _Entry("_transfer", "Store the messages of an export, all or none."),
     },
     "Look": {
-        "stats": _Entry("_stats", "Show counts, watch rates, or check thresholds."),
+        "stats": _Entry("_monitor", "Show counts, watch rates, or check thresholds."),
         "peek": _Entry("_browse", "Show waiting or held messages without taking them."),
         "tail": _Entry("_browse", "Show the newest messages, and follow new ones."),
-        "ui": _Entry("_dashboard", "Serve the dashboard and Prometheus metrics."),
+        "ui": _Entry("_monitor", "Serve the dashboard and Prometheus metrics."),
     },
     "Mend": {
         "dead": _Entry("_dead", "List, show, retry, edit and drop dead letters."),
-        "job": _Entry("_job", "Show, retry or cancel a job by its id."),
+        "job": _Entry("_control", "Show, retry or cancel a job by its id."),
         "cancel": _Entry("_control", "Settle waiting messages undelivered."),
         "pause": _Entry("_control", "Stop deliveries."),
         "resume": _Entry("_control", "Start deliveries again."),
@@ -52,7 +52,7 @@ _SECTIONS = {
     "Run": {
         "worker": _Entry("_worker", "Run an application's tasks."),
         "serve": _Entry("_serve", "Serve streams over HTTP."),
-        "forward": _Entry("_forward", "Drain a queue or topic to NATS or Kafka."),
+        "forward": _Entry("_transfer", "Drain a queue or topic to NATS or Kafka."),
     },
 }
 _COMMANDS = {name: entry for section in _SECTIONS.values() for name, entry in section.items()}

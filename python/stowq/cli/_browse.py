@@ -15,10 +15,9 @@ from typing import Any, get_args
 import click
 
 from stowq._admin.browse import OnDamage, Sighting, State, legible, oldest_first, record_fields
-from stowq._admin.handles import descriptor_budget
-from stowq._admin.kinds import task_name
+from stowq._admin.directory import task_name
 from stowq._admin.payloads import one_line, preview
-from stowq._admin.store import Store
+from stowq._admin.store import Store, descriptor_budget
 from stowq._backend.queue import Record
 from stowq._os.descriptors import raise_limit
 from stowq.cli._parameters import (

@@ -15,7 +15,7 @@ from stowq import NotFound, Unsupported
 from stowq._admin.browse import waiting_before
 from stowq._admin.measures import measure_queue
 from stowq._admin.store import DEFAULT_GROUP, Lane, Store
-from stowq._admin.times import parse_duration
+from stowq._admin.text import parse_duration
 from stowq._queue.options import Overflow
 from stowq._units import size_in_bytes
 from stowq.cli._parameters import (

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from stowq._admin.times import parse_duration, parse_moment
+from stowq._admin.text import parse_duration, parse_moment
 
 
 def parsed_by(

@@ -12,12 +12,12 @@ from stowq import DiskFull
 from stowq._admin import backups, integrity
 from stowq._admin.integrity import Damage, Repair
 from stowq.cli._parameters import json_option, location_argument
-from stowq.cli._progress import progress_bar
 from stowq.cli._terminal import (
     PROBLEM_FOUND,
     counted,
     print_json,
     print_rows,
+    progress_bar,
     report,
     safe,
     say,

@@ -6,17 +6,20 @@ import os
 import stat
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 import click
 
 from stowq import Error, Item, TooLarge
-from stowq._admin.destinations import Destination, destination, kind_at, ordering_key
-from stowq._admin.lines import MAX_LINE, BadLine, Line, read_lines
 from stowq._admin.payloads import CODECS, parse_json_line
+from stowq._admin.store import Store, kind_at, listed, open_queue
+from stowq._admin.transfer import MAX_LINE, BadLine, Line, read_lines
+from stowq._errors import Unsupported
 from stowq.cli._parameters import (
     as_duration,
     encoding_option,
@@ -25,6 +28,8 @@ from stowq.cli._parameters import (
     timeout_option,
 )
 from stowq.cli._terminal import counted, note, say
+from stowq.streams import _catalog
+from stowq.streams._settings import ORDERED_KEY
 
 # A pipe that never pauses is stored in parts: bounded memory, and a bounded wait for the disk.
 _PART_BYTES = 16 * 2**20
@@ -235,3 +240,66 @@ def _parts(
             yield part
             part, size = [], 0
     yield part
+
+
+T = TypeVar("T")
+
+
+class Destination(NamedTuple):
+    """`store` takes items and a timeout, and stores all or none where the back end can."""
+
+    store: Callable[[Sequence[Item[Any]], float | None], Sequence[object]]
+    max_item_bytes: int | None
+
+
+def ordering_key(location: str, name: str | None) -> str | None:
+    """The key that every message of the stream `name` has, if it is an ordered one."""
+    with Store(location) as store:
+        stream = _catalog.read(Path(store.location)).streams.get(store.one_name(name))
+    return ORDERED_KEY if stream and stream.ordering_required else None
+
+
+@contextmanager
+def destination(location: str, name: str | None) -> Iterator[Destination]:
+    """The place that `location` and the optional queue, topic or stream `name` mean."""
+    if not name and kind_at(location) is None:
+        opened = open_queue(location)
+    else:
+        with Store(location) as store:
+            if store.kind == "tasks":
+                raise Unsupported(
+                    f"{store.shown} holds jobs, which only their task's `enqueue` can make"
+                )
+            if store.kind == "bus" and "/" not in (name or ""):
+                with _topic(store, name) as found:
+                    yield found
+                return
+            opened = store.open(store.one_name(name))
+    with opened as queue:
+        yield Destination(partial(_store, queue.enqueue_many), queue.options["max_item_bytes"])
+
+
+@contextmanager
+def _topic(store: Store, name: str | None) -> Iterator[Destination]:
+    from stowq.bus import Bus
+
+    partitions = store.names(name)
+    topics = {partition.rpartition("/")[0] for partition in partitions}
+    if len(topics) != 1:
+        raise ValueError(f"choose a topic with --topic; {store.shown} has {listed(sorted(topics))}")
+    with Bus(store.location, create=False) as bus:
+        topic = bus.topic(topics.pop())
+        yield Destination(
+            lambda items, timeout: [
+                f"{receipt.partition}:{receipt.offset}"
+                for receipt in _store(topic.publish_many, items, timeout)
+            ],
+            store.queue(partitions[0]).options["max_item_bytes"],
+        )
+
+
+def _store(many: Callable[..., T], items: Sequence[Item[Any]], timeout: float | None) -> T:
+    try:
+        return many(items, timeout=timeout)
+    except Unsupported:
+        return many(items, atomic=False, timeout=timeout)

@@ -1,13 +1,15 @@
-"""`stowq export` and `stowq import`."""
+"""`stowq export`, `import` and `forward`."""
 
 from __future__ import annotations
 
 import os
+import signal
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias, get_args
 
 import click
@@ -15,11 +17,12 @@ import click
 from stowq import Error, TooLarge, Unsupported
 from stowq._admin import transfer
 from stowq._admin.browse import State
-from stowq._admin.destinations import holds_jobs, kind_at
-from stowq._admin.lines import BadLine, read_lines
-from stowq._admin.store import Store, listed, open_queue
+from stowq._admin.directory import MARKERS
+from stowq._admin.forward import OWN_GROUP, Pump, Sink
+from stowq._admin.store import Store, kind_at, listed, open_queue
 from stowq._admin.text import json_text
-from stowq._admin.transfer import Entry
+from stowq._admin.transfer import BadLine, Entry, read_lines
+from stowq._backend.location import remote
 from stowq._backend.queue import Queue
 from stowq.cli._parameters import (
     encoding_option,
@@ -29,8 +32,7 @@ from stowq.cli._parameters import (
     queue_option,
     timeout_option,
 )
-from stowq.cli._progress import progress_bar
-from stowq.cli._terminal import counted, note, passing_damage, report
+from stowq.cli._terminal import PROBLEM_FOUND, counted, note, passing_damage, progress_bar, report
 
 # A queue is asked for when it is needed, since there may be more than can be open at once.
 _Target: TypeAlias = Callable[[], Queue[Any]]
@@ -197,3 +199,61 @@ def _store(writes: Sequence[tuple[_Target, Sequence[Entry], Any]], timeout: floa
         else:
             new += len(part)
     return new
+
+
+def holds_jobs(location: str) -> bool:
+    """Whether `location` is a tasks store, or a queue inside a tasks directory."""
+    kind = kind_at(location)
+    if kind != "queue" or remote(location):
+        return kind == "tasks"
+    return (Path(location).resolve().parent.parent / MARKERS["tasks"]).exists()
+
+
+@click.command(
+    epilog="""\b
+Examples:
+  stowq forward data/jobs nats://host:4222/jobs --burst
+  stowq forward data/bus nats://host:4222/bus --topic orders
+  stowq forward data/readings kafka://host:9092/readings"""
+)
+@location_argument
+@click.argument("url")
+@queue_option
+@click.option(
+    "--group",
+    "-g",
+    metavar="NAME",
+    help=f'The group to drain: by default a queue\'s "default", or a topic\'s "{OWN_GROUP}".',
+)
+@click.option("--burst", is_flag=True, help="End when nothing is ready, instead of waiting.")
+@json_option
+def forward(
+    location: str, url: str, queue_name: str | None, group: str | None, burst: bool, as_json: bool
+) -> None:
+    """Drain a queue, topics or a stream to NATS or Kafka, with keys, headers, times and key order.
+
+    A message is acked here once the broker has confirmed it. An outage is waited out, however
+    long. Only what the broker can never take, such as a message too large, becomes a dead letter.
+    """
+    pump = Pump(note)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: pump.stop())
+    pump.run(location, partial(_sink, url), queue_name, group, burst)
+    done, dead = pump.totals.forwarded, pump.totals.dead
+    text = f"Forwarded {done:,}." + (f" {dead:,} became dead letters." if dead else "")
+    report(as_json, text, forwarded=done, dead=dead)
+    if dead:
+        raise click.exceptions.Exit(PROBLEM_FOUND)
+
+
+def _sink(url: str, store: Store) -> Sink:
+    scheme = url.strip().partition("://")[0].lower()
+    if scheme == "kafka":
+        from stowq._admin.kafka_sink import KafkaSink
+
+        return KafkaSink(url, needs_topic=store.kind == "queue")
+    if scheme in ("nats", "tls"):
+        from stowq._admin.nats_sink import NatsSink
+
+        return NatsSink(url, store)
+    raise ValueError("the URL must start with nats://, tls:// or kafka://")

@@ -25,14 +25,14 @@ from stowq._admin.store import Store
 from stowq._admin.text import json_text
 from stowq._errors import Error, NotFound, TooLarge, Unsupported
 from stowq.metrics import Collector
-from stowq.ui import _actions, _guard, _views
+from stowq.ui import _api, _guard
+from stowq.ui._api import Edit, Members, OfCause, One, Page, Scope, Search, Since
 from stowq.ui._history import History
-from stowq.ui._requests import Edit, Members, OfCause, One, Page, Scope, Search, Since
 
 Asked = TypeVar("Asked", bound=Scope)
 
 # JSON spells a character in up to six bytes.
-_MOST_BODY = 8 * _views.MOST_EDITED
+_MOST_BODY = 8 * _api.MOST_EDITED
 _MEDIA_TYPES = {
     "css": "text/css",
     "html": "text/html",
@@ -74,19 +74,19 @@ class Dashboard:
                 Route("/static/{name}", self._file),
                 Route("/metrics", self._metrics),
                 self._view("overview", Since, self._overview),
-                self._view("holdings", Scope, _views.holdings),
-                self._view("messages", Page, _views.messages),
-                self._view("message", One, _views.message),
-                self._view("causes", Search, _views.causes),
-                self._view("letters", Members, _views.letters),
-                self._action("pause", Scope, _actions.pause),
-                self._action("resume", Scope, _actions.resume),
-                self._action("retry-all", Scope, _actions.retry_all),
-                self._action("retry-cause", OfCause, _actions.retry_cause),
-                self._action("drop-cause", OfCause, _actions.drop_cause),
-                self._action("retry-letter", One, _actions.retry_letter),
-                self._action("drop-letter", One, _actions.drop_letter),
-                self._action("edit-letter", Edit, _actions.edit_letter),
+                self._view("holdings", Scope, _api.holdings),
+                self._view("messages", Page, _api.messages),
+                self._view("message", One, _api.message),
+                self._view("causes", Search, _api.causes),
+                self._view("letters", Members, _api.letters),
+                self._action("pause", Scope, _api.pause),
+                self._action("resume", Scope, _api.resume),
+                self._action("retry-all", Scope, _api.retry_all),
+                self._action("retry-cause", OfCause, _api.retry_cause),
+                self._action("drop-cause", OfCause, _api.drop_cause),
+                self._action("retry-letter", One, _api.retry_letter),
+                self._action("drop-letter", One, _api.drop_letter),
+                self._action("edit-letter", Edit, _api.edit_letter),
             ],
             exception_handlers=dict.fromkeys(failures, _failure),
             lifespan=self._lifespan,
@@ -127,7 +127,7 @@ class Dashboard:
 
     def _overview(self, store: Store, asked: Since) -> dict[str, Any]:
         self._history.start()
-        return _views.overview(store, self._history, asked)
+        return _api.overview(store, self._history, asked)
 
     def _view(self, name: str, kind: type[Asked], view: Callable[[Store, Asked], object]) -> Route:
         def endpoint(request: Request) -> Response:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from stowq import nats
-from stowq._admin.forward.sink import Copy, Waiting
+from stowq._admin.forward import Copy, Waiting
 from stowq._admin.store import Store
 from stowq._errors import DiskFull, Full, NotFound, TooLarge
 from stowq.bus import Bus

@@ -5,14 +5,15 @@ from __future__ import annotations
 import os
 import shutil
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from stowq._backend.location import remote, shown
 from stowq._backend.queue import Record
-from stowq._errors import NotFound, Unsupported
+from stowq._errors import Corrupt, NotFound, Unsupported
 from stowq._os.files import RESERVE, disk_errors, open_file
 
 Kind: TypeAlias = Literal["queue", "bus", "tasks", "streams"]
@@ -169,3 +170,76 @@ def copy_file(path: Path, destination: Path) -> None:
 def task_name(kind: Kind, record: Record[Any]) -> str | None:
     """The task that a job is for, or None for any other message."""
     return record.headers.get("task") if kind == "tasks" else None
+
+
+class Listing:
+    """The queues of a directory at one moment, which can tell later which have been deleted.
+
+    Raises `Corrupt` for damaged settings, or `Unsupported` for a newer format.
+    """
+
+    def __init__(self, root: Path, kind: Kind) -> None:
+        self._root, self._kind = root, kind
+        self._uids, deleted = _read(root, kind)
+        self.promised = list(self._uids)
+        """Those that the settings name, whether they are there or not."""
+        self.present = [each for each in queue_directories(root, kind) if each not in deleted]
+
+    def deleted_since(self, later: Listing | None = None) -> set[Path]:
+        """Those that are gone on purpose, though another may have been made in the same place."""
+        later = later or Listing(self._root, self._kind)
+        unpromised = set(self.present) - self._uids.keys()
+        return (unpromised - set(later.present)) | {
+            queue for queue, uid in self._uids.items() if later._uids.get(queue) != uid
+        }
+
+
+def _read(root: Path, kind: Kind) -> tuple[dict[Path, str], set[Path]]:
+    """The queues that the settings name, each with its uid if it has one, and deleted ones."""
+    if kind == "queue":
+        return {root: ""}, set()
+    if not (marker := root / MARKERS[kind]).exists():
+        raise Corrupt(f"{marker} is missing: run `stowq repair`, or restore it from a backup")
+    if kind == "bus":
+        from stowq.bus._options import MADE
+        from stowq.bus._storage.directory import Directory
+
+        with closing(Directory(root, "disk", create=False)) as bus:
+            made = {name: each["partitions"] for name, each in bus.topics().items() if MADE in each}
+        partitions = [root / "topics" / name / str(n) for name in made for n in range(made[name])]
+        return dict.fromkeys(partitions, ""), set()
+    if kind == "streams":
+        from stowq.streams import _catalog
+
+        contents, home = _catalog.read(root), root / "streams"
+        uids = {home / name: stream.uid for name, stream in contents.streams.items()}
+        return uids, {home / name for name in contents.deleted}
+    from stowq.tasks._store.directory import read_secret
+
+    read_secret(root)
+    return {}, set()
+
+
+Advance: TypeAlias = Callable[[int, int], None]
+
+
+def in_turn(queues: Sequence[Path], advance: Advance) -> Iterator[tuple[Path, Advance]]:
+    """Each queue, with a function for its own progress that moves `advance` by its share."""
+    sizes = [_size(queue) for queue in queues]
+    before, whole = 0, sum(sizes)
+
+    def within(start: int, size: int, done: int, total: int) -> None:
+        advance(start + size * done // max(total, 1), whole)
+
+    for queue, size in zip(queues, sizes, strict=True):
+        yield queue, partial(within, before, size)
+        before += size
+
+
+def _size(queue: Path) -> int:
+    size = 0
+    for folder, _, names in os.walk(queue):
+        for name in names:
+            with suppress(FileNotFoundError):  # pruned meanwhile
+                size += os.path.getsize(os.path.join(folder, name))
+    return size

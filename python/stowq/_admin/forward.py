@@ -12,15 +12,120 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from datetime import datetime
+from hashlib import sha256
+from time import monotonic
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
-from stowq._admin.forward.sink import Copy, Sink, Waiting
-from stowq._admin.forward.sources import Sources
-from stowq._admin.store import Store, label
+from stowq._admin.store import DEFAULT_GROUP, Store, label
 from stowq._backend.location import remote, shown
-from stowq._backend.queue import Batch, Message, Reader
-from stowq._errors import Corrupt, Error, LeaseLost
+from stowq._backend.queue import Batch, Message, Reader, Record
+from stowq._errors import Corrupt, Error, LeaseLost, NotFound, Unsupported
+from stowq._native import Retry
 from stowq._os.descriptors import raise_limit
+
+
+class Waiting(Exception):
+    """The broker is away or has no room. Calling again goes on from where the call stopped."""
+
+
+class Copy(NamedTuple):
+    """What is sent of a message. It outlives the hold on it."""
+
+    id: str
+    """The same each time that the message is sent, with nothing to remember."""
+    body: bytes
+    codec: str
+    key: str | None
+    headers: dict[str, str]
+    time: datetime
+
+    @classmethod
+    def of(cls, source: str, record: Record[Any]) -> Self:
+        # The time and the body tell apart the directories of two machines, and a mended message.
+        body, key, time = record.raw, record.key, record.timestamp
+        digest = sha256(f"{source} {record.position} {time} {key!r} ".encode())
+        digest.update(body)
+        return cls(digest.hexdigest()[:32], body, record.codec, key, record.headers, time)
+
+
+class Sending(Protocol):
+    def finish(self) -> dict[int, str]:
+        """Returns once all is confirmed, with the reasons for what can never be taken, by index."""
+
+
+class Sink(Protocol):
+    def connect(self, sources: Sequence[str]) -> None:
+        """Reach the broker, and get ready for these queues. Others may follow."""
+
+    def send(self, source: str, copies: Sequence[Copy]) -> Sending:
+        """Begin to store messages of the queue `source`, keeping the order of each key."""
+
+    def close(self) -> None: ...
+
+
+OWN_GROUP = "forward"
+_LOOK_EVERY = 1
+# Neither an outage nor any number of kills may make a dead letter.
+_FOR_EVER = Retry(attempts=None)
+
+
+class Sources:
+    """A reader on each queue of `store`, or on those of the topic or stream `wanted`."""
+
+    def __init__(self, store: Store, wanted: str | None, group: str | None) -> None:
+        if store.kind == "tasks":
+            raise Unsupported(
+                "jobs cannot be forwarded, since their ids and results belong to the directory: "
+                "finish them with `stowq worker --burst`"
+            )
+        store.names(wanted)  # a mistyped name is an error at the start
+        self._readers: dict[str, Reader[Any]] = {}
+        self._look_at = 0.0
+        self._store = store
+        self._wanted = wanted
+        self._group = group
+
+    def open_readers(self) -> list[tuple[str, Reader[Any]]]:
+        """The store closes the reader of a queue that it finds deleted."""
+        return [(name, reader) for name, reader in self._readers.items() if not reader.closed]
+
+    def follow(self) -> None:
+        """Read the queues that are there now, if it is time to look."""
+        if monotonic() < self._look_at:
+            return
+        self._store.refresh()
+        self._readers, names = dict(self.open_readers()), []
+        with suppress(NotFound):  # the stream has been deleted, and may be made again
+            names = self._store.names(self._wanted)
+        for name in names:
+            if name not in self._readers:
+                try:
+                    with self._store.unless_deleted(name):
+                        self._readers[name] = self._open(name)
+                except NotFound:
+                    # A topic names its partitions before it has made them, or its groups.
+                    if not self._look_at or self._store.kind == "queue":
+                        raise
+        self._look_at = monotonic() + _LOOK_EVERY
+
+    def are_busy(self) -> bool:
+        """A killed forwarder's messages take a moment to come back."""
+        return any(
+            self._store.queue(name).stats(reader.group).in_flight
+            for name, reader in self.open_readers()
+        )
+
+    def close(self) -> None:
+        for reader in self._readers.values():
+            reader.close()
+
+    def _open(self, name: str) -> Reader[Any]:
+        queue, group = self._store.queue(name), self._group
+        if group is None and self._store.kind != "queue":
+            queue.add_group(group := OWN_GROUP)
+        return queue.reader(group or DEFAULT_GROUP, retry=_FOR_EVER)
+
 
 T = TypeVar("T")
 
@@ -53,7 +158,12 @@ class Pump:
         self._stopping = True
 
     def run(
-        self, location: str, url: str, name: str | None, group: str | None, burst: bool
+        self,
+        location: str,
+        open_sink: Callable[[Store], Sink],
+        name: str | None,
+        group: str | None,
+        burst: bool,
     ) -> None:
         if remote(location):
             raise ValueError(f"forward reads a directory, and {shown(location)} is a URL")
@@ -64,7 +174,7 @@ class Pump:
                 name = store.one_name(None)
                 self._tell(f"Forwarding only the stream {name}.")
             self._sources = sources = stack.enter_context(closing(Sources(store, name, group)))
-            sink = stack.enter_context(closing(_sink(url, store)))
+            sink = stack.enter_context(closing(open_sink(store)))
             self._patiently(lambda: sink.connect(list(dict(sources.open_readers()))), give_up=burst)
             while not self._stopping:
                 sources.follow()
@@ -173,16 +283,3 @@ class Pump:
                 if told:
                     self._tell("The broker answers again.")
                 return result
-
-
-def _sink(url: str, store: Store) -> Sink:
-    scheme = url.strip().partition("://")[0].lower()
-    if scheme == "kafka":
-        from stowq._admin.forward.to_kafka import KafkaSink
-
-        return KafkaSink(url, needs_topic=store.kind == "queue")
-    if scheme in ("nats", "tls"):
-        from stowq._admin.forward.to_nats import NatsSink
-
-        return NatsSink(url, store)
-    raise ValueError("the URL must start with nats://, tls:// or kafka://")

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
-from stowq._admin.forward.sink import Copy, Waiting
+from stowq._admin.forward import Copy, Waiting
 from stowq._backend.location import shown
 from stowq._errors import Error, missing_extra
 

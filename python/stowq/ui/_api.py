@@ -1,16 +1,20 @@
-"""The answers to the page's questions. None reads more than a bounded part of a queue."""
+"""What the page may ask and do. No answer reads more than a bounded part of a queue."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Iterator
 from dataclasses import asdict
+from datetime import datetime
 from itertools import islice
-from typing import Any
+from typing import Annotated, Any, Literal, TypeAlias
+
+from msgspec import Meta, Struct
+from starlette.exceptions import HTTPException
 
 from stowq._admin import dead
 from stowq._admin.browse import legible, sightings
-from stowq._admin.kinds import task_name
+from stowq._admin.directory import task_name
 from stowq._admin.measures import measure, survey, totals
 from stowq._admin.payloads import editable_text, one_line, preview
 from stowq._admin.store import Lane, Store
@@ -19,7 +23,48 @@ from stowq._backend.queue import Record
 from stowq._errors import Corrupt, NotFound
 from stowq._reports import Holding
 from stowq.ui._history import History, Key
-from stowq.ui._requests import Members, One, Page, Scope, Search, Since
+
+Position: TypeAlias = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+
+
+class Scope(Struct, kw_only=True, forbid_unknown_fields=True):
+    queue: str | None = None
+    group: str | None = None
+
+
+class Since(Scope, kw_only=True):
+    after: float = 0
+
+
+class Page(Scope, kw_only=True):
+    state: Literal["ready", "delayed", "held", "dead", "stored"] = "ready"
+    start: Position = 0
+
+
+class One(Scope, kw_only=True):
+    position: Position
+
+
+class Edit(One, kw_only=True):
+    text: str
+
+
+class Search(Scope, kw_only=True):
+    error: str | None = None
+
+
+class OfCause(Search, kw_only=True):
+    """The dead letters that a page showed as one cause: `count` of them, the last at `until`."""
+
+    cause: str
+    until: Annotated[datetime, Meta(tz=True)]
+    count: int
+
+
+class Members(Search, kw_only=True):
+    cause: str
+    skip: Annotated[int, Meta(ge=0, le=2**31)] = 0
+
 
 MOST_EDITED = 256 * 1024
 _MOST_DEAD_READ = 10_000
@@ -191,3 +236,55 @@ def _line(text: str) -> str:
 
 def _text(text: str) -> str:
     return visible(shortened(text, MOST_EDITED), keep="\n\t")
+
+
+def pause(store: Store, asked: Scope) -> int:
+    lanes = store.lanes(asked.queue, asked.group)
+    for lane in lanes:
+        lane.queue.pause(lane.group)
+    return len(lanes)
+
+
+def resume(store: Store, asked: Scope) -> int:
+    lanes = store.lanes(asked.queue, asked.group)
+    for lane in lanes:
+        lane.queue.resume(lane.group)
+    return len(lanes)
+
+
+def retry_all(store: Store, asked: Scope) -> int:
+    lanes = store.lanes(asked.queue, asked.group)
+    return sum(lane.queue.retry_dead(group=lane.group) for lane in lanes)
+
+
+def retry_cause(store: Store, asked: OfCause) -> int:
+    return dead.retry(_of_cause(store, asked))
+
+
+def drop_cause(store: Store, asked: OfCause) -> int:
+    selection = _of_cause(store, asked)
+    if (count := sum(map(len, selection.values()))) > asked.count:
+        raise HTTPException(409, f"there are now {count:,} of these, so nothing was dropped")
+    return dead.drop(selection)
+
+
+def retry_letter(store: Store, asked: One) -> int:
+    return dead.retry(dead.select([_find_letter(store, asked)]))
+
+
+def drop_letter(store: Store, asked: One) -> int:
+    return dead.drop(dead.select([_find_letter(store, asked)]))
+
+
+def edit_letter(store: Store, asked: Edit) -> int:
+    dead.replace(store, _find_letter(store, asked), asked.text.encode())
+    return 1
+
+
+def _find_letter(store: Store, asked: One) -> dead.Dead:
+    return dead.find(store, store.lanes(asked.queue, asked.group), asked.position)
+
+
+def _of_cause(store: Store, asked: OfCause) -> dead.Selection:
+    shown = dead.Filter(cause=asked.cause, until=asked.until)
+    return dead.select(filter(shown.admits, first_dead(store, asked)))

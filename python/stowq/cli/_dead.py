@@ -1,0 +1,355 @@
+"""`stowq dead`."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import chain, islice
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+import click
+
+from stowq import Corrupt
+from stowq._admin import dead as letters
+from stowq._admin.dead import Dead, Filter
+from stowq._admin.payloads import editable_text, one_line, preview
+from stowq._admin.store import Store
+from stowq._admin.text import shortened, visible
+from stowq._queue.codec import RAW
+from stowq.cli._parameters import (
+    POSITION,
+    as_moment,
+    group_option,
+    json_option,
+    location_argument,
+    positions_argument,
+    queue_option,
+    yes_option,
+)
+from stowq.cli._terminal import (
+    cell,
+    confirm,
+    counted,
+    note,
+    print_json,
+    print_rows,
+    report,
+    safe,
+    say,
+)
+
+all_option = click.option("--all", "everything", is_flag=True, help="Every dead letter.")
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The dead letters that the arguments describe."""
+
+    store: Store
+    queue_name: str | None
+    group: str | None
+    positions: tuple[int, ...]
+    filter: Filter
+
+    def __iter__(self) -> Iterator[Dead]:
+        lanes = self.store.lanes(self.queue_name, self.group)
+        if self.positions:
+            found = (letters.find(self.store, lanes, each) for each in sorted(set(self.positions)))
+            return filter(self.filter.admits, found)
+        return filter(self.filter.admits, letters.scan(self.store, lanes))
+
+    @property
+    def narrowed(self) -> bool:
+        return bool(self.positions) or self.filter != Filter()
+
+    def require(self, everything: bool) -> None:
+        if everything and self.positions:
+            raise click.UsageError("give either positions or --all")
+        if not everything and not self.narrowed:
+            raise click.UsageError("say which: positions, a filter such as --error, or --all")
+
+    def note_none(self) -> None:
+        note("No dead letter matches." if self.narrowed else "There are no dead letters.")
+
+
+def _not_blank(ctx: click.Context, param: click.Parameter, text: str | None) -> str | None:
+    # An unset shell variable must not come to mean every dead letter.
+    if text is not None and not text.strip():
+        raise click.BadParameter("it is empty")
+    return text
+
+
+def choosing(command: Callable[..., None]) -> Callable[..., None]:
+    """Give `command` the arguments that choose dead letters, as one `Choice`."""
+
+    @location_argument
+    @positions_argument
+    @click.option(
+        "--error", metavar="TEXT", callback=_not_blank, help="Only if the last error has this text."
+    )
+    @click.option("--task", metavar="NAME", callback=_not_blank, help="Only this task's jobs.")
+    @click.option("--cause", metavar="ID", callback=_not_blank, help="Only this cause of the list.")
+    @click.option(
+        "--since", metavar="TIME", callback=as_moment, help="Only if dead since, such as 2h."
+    )
+    @click.option("--until", metavar="TIME", callback=as_moment, help="Only if dead by then.")
+    @queue_option
+    @group_option
+    @json_option
+    @functools.wraps(command)
+    def wrapper(
+        location: str,
+        positions: tuple[int, ...],
+        error: str | None,
+        task: str | None,
+        cause: str | None,
+        since: datetime | None,
+        until: datetime | None,
+        queue_name: str | None,
+        group: str | None,
+        **others: Any,
+    ) -> None:
+        with Store(location) as store:
+            wanted = Filter(error, task, cause, since, until)
+            command(Choice(store, queue_name, group, positions, wanted), **others)
+
+    return wrapper
+
+
+if TYPE_CHECKING:
+    from stowq.tasks._store.jobs import JobStore
+
+_LISTED = 20
+_PREVIEW = 120
+
+
+@click.command(
+    "list",
+    epilog="""\b
+Examples:
+  stowq dead list data/jobs
+  stowq dead list data/tasks --task send_welcome --since 2h --count 100
+  stowq dead list data/jobs --json | jq -r .error""",
+)
+@choosing
+@click.option(
+    "--count",
+    "-n",
+    type=click.IntRange(0),
+    metavar="N",
+    help=f"How many letters. [default: {_LISTED}, or all with --json]",
+)
+def list_(choice: Choice, as_json: bool, count: int | None) -> None:
+    """Count dead letters by cause, and list the first of them."""
+    if as_json:
+        for each in islice(choice, count):
+            print_json(each.fields())
+        return
+    rest = iter(choice)
+    first = list(islice(rest, _LISTED if count is None else count))
+    causes = letters.causes(chain(first, rest))
+    if not causes:
+        choice.note_none()
+        return
+    total = sum(cause.count for cause in causes)
+    say(f"{counted(total, 'dead letter')}, {counted(len(causes), 'cause')}\n")
+    print_rows(
+        [
+            {"cause": c.id, "count": c.count, "last": c.last, "task": c.task, "error": c.error}
+            for c in causes
+        ]
+    )
+    if first:
+        several = len({lane.group for cause in causes for lane in cause.members}) > 1
+        say()
+        print_rows([_row(choice.store, each, show_group=several) for each in first])
+        if total > len(first):
+            say(f"and {total - len(first):,} more: --count lists them")
+
+
+def _row(store: Store, each: Dead, *, show_group: bool) -> dict[str, object]:
+    return {
+        store.noun: each.lane.name,
+        "group": each.lane.group if show_group else None,
+        "position": each.letter.position,
+        "cause": each.cause,
+        "attempts": each.letter.attempts,
+        "died": each.time,
+        "key": each.letter.key and shortened(each.letter.key, 30),
+        "value": preview(each.letter, _PREVIEW),
+    }
+
+
+@click.command(
+    epilog="""\b
+Examples:
+  stowq dead show data/jobs 17
+  stowq dead show data/jobs --cause 3fa9c2d1 --count 1"""
+)
+@choosing
+@all_option
+@click.option("--count", "-n", type=click.IntRange(0), metavar="N", help="At most this many.")
+def show(choice: Choice, as_json: bool, everything: bool, count: int | None) -> None:
+    """Show dead letters whole: the value, and each failure with its traceback."""
+    choice.require(everything)
+    shown = 0
+    with _job_ids(choice.store) as ids:
+        for shown, each in enumerate(islice(choice, count), start=1):
+            job = ids.id_of(each.lane.name, each.letter) if ids else None
+            if as_json:
+                print_json(each.fields() | {"job": job})
+            else:
+                say(("\n" if shown > 1 else "") + "\n".join(_description(each, job)))
+    if not shown:
+        choice.note_none()
+
+
+def _job_ids(store: Store) -> AbstractContextManager[JobStore | None]:
+    if store.kind != "tasks":
+        return nullcontext()
+    from stowq.tasks._store.jobs import JobStore
+
+    return JobStore(store.location, create=False)
+
+
+def _description(each: Dead, job: str | None) -> Iterator[str]:
+    letter = each.letter
+    yield f"Dead letter {letter.position} of {safe(each.lane.label)}"
+    facts = {"task": each.task, "job": job, "key": letter.key, "stored": letter.timestamp}
+    for name, fact in (facts | {"attempts": letter.attempts, "codec": letter.codec}).items():
+        if fact is not None:
+            yield f"  {name:9} {cell(fact)}"
+    for name, text in letter.headers.items():
+        yield f"  header    {safe(name)}: {safe(text)}"
+    try:
+        body = editable_text(letter) or one_line(letter)
+    except Corrupt as error:
+        body = f"(damaged: {error})"
+    yield f"\nValue\n{_indented(body)}"
+    before = None
+    for number, failure in enumerate(letter.failures, start=1):
+        yield f"\nFailure {number} at {cell(failure.time)}"
+        text = failure.traceback or failure.error
+        yield _indented("as before" if text == before else text)
+        before = text
+
+
+def _indented(text: str) -> str:
+    # Stored text cannot then pass for one of the headings.
+    return "\n".join(f"  {line}" for line in text.rstrip("\n").split("\n"))
+
+
+@click.command(
+    epilog="""\b
+Examples:
+  stowq dead retry data/jobs 17 18
+  stowq dead retry data/jobs --all
+  stowq dead retry data/tasks --task send_welcome --error TimeoutError"""
+)
+@choosing
+@all_option
+def retry(choice: Choice, as_json: bool, everything: bool) -> None:
+    """Deliver dead letters again with fresh attempts, each to its own group only."""
+    choice.require(everything)
+    count = letters.retry(letters.select(choice))
+    report(as_json, f"Retried {counted(count, 'dead letter')}.", retried=count)
+
+
+@click.command(
+    epilog="""\b
+Examples:
+  stowq dead drop data/jobs 17
+  stowq dead drop data/jobs --until 30d --yes"""
+)
+@choosing
+@all_option
+@yes_option
+def drop(choice: Choice, as_json: bool, everything: bool, yes: bool) -> None:
+    """Delete dead letters for good."""
+    choice.require(everything)
+    selection = letters.select(choice)
+    if total := sum(map(len, selection.values())):
+        confirm(f"This deletes {counted(total, 'dead letter')} for good.", yes=yes)
+    count = letters.drop(selection)
+    report(as_json, f"Dropped {counted(count, 'dead letter')}.", dropped=count)
+
+
+@click.command(
+    epilog="""\b
+Examples:
+  stowq dead edit data/jobs 17
+  stowq dead edit data/jobs 17 --value '{"resize": "17.png"}'
+  stowq dead edit data/streams 4 --stream github --file mended.json"""
+)
+@location_argument
+@click.argument("position", type=POSITION)
+@click.option("--value", metavar="TEXT", help="The new value, in place of an editor.")
+@click.option("--file", type=click.File("rb"), help="Read the new value from here; - is the input.")
+@queue_option
+@group_option
+@json_option
+def edit(
+    location: str,
+    position: int,
+    value: str | None,
+    file: BinaryIO | None,
+    queue_name: str | None,
+    group: str | None,
+    as_json: bool,
+) -> None:
+    """Change a dead letter's value in $EDITOR, and deliver it again.
+
+    The value is written as JSON, unless the message is bytes: those are taken as they are.
+    """
+    if value is not None and file is not None:
+        raise click.UsageError("choose one of --value and --file")
+    with Store(location) as store:
+        found = letters.find(store, store.lanes(queue_name, group), position)
+        letters.check_editable(found)
+        if file is not None:
+            letters.replace(store, found, file.read())
+        elif value is not None:
+            letters.replace(store, found, value.encode(errors="surrogateescape"))
+        else:
+            _edit_in_editor(store, found)
+    report(as_json, f"Changed dead letter {position}, and retried it.", edited=position)
+
+
+def _edit_in_editor(store: Store, found: Dead) -> None:
+    before = editable_text(found.letter)
+    if before is None or visible(before, keep="\r\n\t") != before:
+        raise ValueError("this value is not text that an editor can show: give --file or --value")
+    is_bytes = found.letter.codec == RAW
+    body = before.encode()
+    while True:
+        edited = click.edit(body, extension=".txt" if is_bytes else ".json", require_save=False)
+        body = edited or b""
+        if not before.endswith("\n"):
+            # Editors end the last line by themselves.
+            body = body.removesuffix(b"\n")
+        if body == before.encode() or not body.strip():
+            raise click.ClickException(
+                "the value was left as it was or emptied; nothing was changed"
+            )
+        try:
+            return letters.replace(store, found, body)
+        except ValueError as error:
+            question = f"{safe(str(error))}. Edit it again?"
+            if not sys.stdin.isatty() or not click.confirm(question, default=True, err=True):
+                raise
+
+
+@click.group(
+    commands=[list_, show, retry, edit, drop],
+    epilog="""\b
+Examples:
+  stowq dead list data/jobs
+  stowq dead show data/jobs 17
+  stowq dead retry data/jobs --error TimeoutError --since 2h""",
+)
+def dead() -> None:
+    """List, show, retry, edit and drop dead letters."""
