@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from stowq._admin.measures import Measure, survey
+from stowq._admin.stats import GroupStats, read_stats
 from stowq._admin.store import Store
 from stowq._backend.location import remote, shown
 from stowq._errors import Error, missing_extra
@@ -58,26 +58,26 @@ class Collector(registry.Collector):
 
 def _scrape(locations: Sequence[str]) -> Iterator[Metric]:
     directories: dict[tuple[str, ...], dict[str, Any]] = {}
-    groups: dict[tuple[str, ...], dict[str, Any]] = {}
+    group_names: dict[tuple[str, ...], dict[str, Any]] = {}
     queues: dict[tuple[str, ...], dict[str, Any]] = {}
     for location in locations:
         directory = shown(location)
-        measures, errors = _read(location)
+        counts, errors = _read(location)
         directories[directory,] = {"up": not errors}
-        for each in measures:
+        for each in counts:
             labels = _labels(directory, each.queue)
-            queues[labels] = groups[*labels, each.group or ""] = each.fields()
+            queues[labels] = group_names[*labels, each.group or ""] = each.fields()
         for error in errors.values():
             _log.warning("cannot read all of %s: %s", directory, error)
     yield from families("directory", directories)
-    yield from families("group", groups)
+    yield from families("group", group_names)
     yield from families("queue", queues)
 
 
-def _read(location: str) -> tuple[list[Measure], dict[str, Exception]]:
+def _read(location: str) -> tuple[list[GroupStats], dict[str, Exception]]:
     try:
         with Store(location) as store:
-            return survey(store)
+            return read_stats(store)
     except (Error, OSError) as error:
         return [], {"": error}
 

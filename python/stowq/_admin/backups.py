@@ -23,17 +23,17 @@ from stowq import _native
 from stowq._admin import databases
 from stowq._admin.directory import (
     MARKERS,
-    Advance,
     Kind,
     Listing,
+    OnProgress,
     copy_file,
-    in_turn,
     local_root,
     loose_files,
     make_like,
     on_any_file_system,
     queue_directories,
     second_copy,
+    with_progress,
 )
 from stowq._errors import Error
 from stowq._os.files import (
@@ -50,7 +50,7 @@ _RESULTS = "results.sqlite3"
 _UNFINISHED = "unfinished-backup"
 
 
-def backup(location: str, destination: Path, advance: Advance) -> tuple[int, int]:
+def backup(location: str, destination: Path, on_progress: OnProgress) -> tuple[int, int]:
     """Returns how many files and bytes the copy has. A failure leaves none of it behind."""
     root, kind = local_root(location, "backup")
     check_file_system(root)
@@ -68,7 +68,7 @@ def backup(location: str, destination: Path, advance: Advance) -> tuple[int, int
         with disk_errors(destination), on_any_file_system():
             make_like(destination, root)
             make_subfolder(stage, durable=False)
-            _copy(root, kind, stage, advance)
+            _copy(root, kind, stage, on_progress)
         sizes = _synced_sizes(stage)
     except BaseException:
         shutil.rmtree(stage, ignore_errors=True)
@@ -84,7 +84,7 @@ def backup(location: str, destination: Path, advance: Advance) -> tuple[int, int
     return len(sizes), sum(sizes)
 
 
-def _copy(root: Path, kind: Kind, stage: Path, advance: Advance) -> None:
+def _copy(root: Path, kind: Kind, stage: Path, on_progress: OnProgress) -> None:
     def place(path: Path) -> Path:
         target = stage / path.relative_to(root)
         make_subfolder(target.parent, durable=False)
@@ -100,7 +100,7 @@ def _copy(root: Path, kind: Kind, stage: Path, advance: Advance) -> None:
             with suppress(FileNotFoundError):  # the draft of a file that has since been replaced
                 copy_file(path, place(path))
     listing = Listing(root, kind)
-    for queue, within in in_turn(listing.present, advance):
+    for queue, within in with_progress(listing.present, on_progress):
         make_subfolder(copy := stage / queue.relative_to(root), durable=False)
         try:
             _native.backup(str(queue), str(copy), within)

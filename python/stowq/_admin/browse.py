@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from stowq._admin.payloads import body_fields
-from stowq._admin.store import Lane
+from stowq._admin.store import Group
 from stowq._backend.queue import Record
 from stowq._errors import Corrupt
 from stowq._queue.paging import paged
@@ -24,16 +24,16 @@ _ALL_HOLDINGS = 2**31
 
 
 @dataclass(frozen=True)
-class Sighting:
+class Located:
     """A message, and where it stood in one group when it was read."""
 
-    lane: Lane
+    group: Group
     record: Record[Any]
     state: State
     holding: Holding | None = None
 
 
-def legible(replay: Iterator[R], on_damage: OnDamage) -> Iterator[R]:
+def skip_damage(replay: Iterator[R], on_damage: OnDamage) -> Iterator[R]:
     """The records of `replay`, past any damage, which is told to `on_damage`."""
     while True:
         try:
@@ -46,51 +46,51 @@ def legible(replay: Iterator[R], on_damage: OnDamage) -> Iterator[R]:
             on_damage(str(error))
 
 
-def sightings(lane: Lane, states: Sequence[State], start: int = 0) -> Iterator[Sighting]:
-    """The lane's messages in any of `states`, by position from `start` on."""
-    streams = [_in_state(lane, state, start) for state in dict.fromkeys(states)]
-    return merge(*streams, key=lambda sighting: sighting.record.position)
+def in_states(group: Group, states: Sequence[State], start: int = 0) -> Iterator[Located]:
+    """The group's messages in any of `states`, by position from `start` on."""
+    streams = [_in_state(group, state, start) for state in dict.fromkeys(states)]
+    return merge(*streams, key=lambda each: each.record.position)
 
 
 def oldest_first(
-    lanes: Sequence[Lane], states: Sequence[State], start: int, limit: int
-) -> list[Sighting]:
-    """The first `limit` sightings of several lanes together."""
-    first: list[Sighting] = []
-    # One lane at a time, so that one queue at a time is open.
-    for lane in lanes:
-        with lane.unless_deleted():
-            found = merge(first, sightings(lane, states, start), key=lambda s: s.record.timestamp)
+    groups: Sequence[Group], states: Sequence[State], start: int, limit: int
+) -> list[Located]:
+    """The first `limit` sightings of several groups together."""
+    first: list[Located] = []
+    # One group at a time, so that one queue at a time is open.
+    for group in groups:
+        with group.unless_deleted():
+            found = merge(first, in_states(group, states, start), key=lambda s: s.record.timestamp)
             first = list(islice(found, limit))
     return first
 
 
-def waiting_before(lane: Lane, end: int) -> int:
-    """At most how many of the lane's ready and delayed messages lie before position `end`."""
-    first = next(sightings(lane, ("ready", "delayed")), None)
+def waiting_before(group: Group, end: int) -> int:
+    """At most how many of the group's ready and delayed messages lie before position `end`."""
+    first = next(in_states(group, ("ready", "delayed")), None)
     if first is None or first.record.position >= end:
         return 0
-    stats = lane.queue.stats(lane.group)
-    return min(lane.queue._inner.count(first.record.position, end), stats.ready + stats.delayed)
+    stats = group.queue.stats(group.name)
+    return min(group.queue._inner.count(first.record.position, end), stats.ready + stats.delayed)
 
 
-def _in_state(lane: Lane, state: State, start: int) -> Iterator[Sighting]:
+def _in_state(group: Group, state: State, start: int) -> Iterator[Located]:
     if state == "held":
-        return _held(lane, start)
+        return _held(group, start)
     read: Callable[[int, int], Sequence[Record[Any]]]
     if state == "dead":
-        read = partial(lane.queue._inner.dead_letters, lane.group)
+        read = partial(group.queue._inner.dead_letters, group.name)
     else:
-        read = partial(lane.queue._inner.pending, state, group=lane.group)
-    return (Sighting(lane, record, state) for record in paged(read, start))
+        read = partial(group.queue._inner.pending, state, group=group.name)
+    return (Located(group, record, state) for record in paged(read, start))
 
 
-def _held(lane: Lane, start: int) -> Iterator[Sighting]:
-    holdings = lane.queue._inner.holdings(_ALL_HOLDINGS, lane.group)
+def _held(group: Group, start: int) -> Iterator[Located]:
+    holdings = group.queue._inner.holdings(_ALL_HOLDINGS, group.name)
     for holding in sorted(holdings, key=lambda each: each.position):
         for position in range(max(start, holding.position), holding.position + holding.count):
-            if (record := lane.queue._inner.record(position, lane.group)) is not None:
-                yield Sighting(lane, record, "held", holding)
+            if (record := group.queue._inner.record(position, group.name)) is not None:
+                yield Located(group, record, "held", holding)
 
 
 def record_fields(name: str, record: Record[Any]) -> dict[str, Any]:

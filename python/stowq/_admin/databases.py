@@ -86,7 +86,7 @@ def salvage(path: Path, aside: Path) -> dict[str, int]:
         with closing(sqlite3.connect(path, 0)) as old, closing(sqlite3.connect(fresh)) as new:
             # Fails at the first read if any other process has the file open.
             old.execute("PRAGMA locking_mode = EXCLUSIVE")
-            saved = _copy_legible(old, new)
+            saved = _copy_readable(old, new)
     except sqlite3.Error as error:
         if not isinstance(problem := _translated(path, error), Corrupt):
             fresh.unlink()
@@ -103,7 +103,7 @@ def salvage(path: Path, aside: Path) -> dict[str, int]:
     return saved
 
 
-def _copy_legible(old: sqlite3.Connection, new: sqlite3.Connection) -> dict[str, int]:
+def _copy_readable(old: sqlite3.Connection, new: sqlite3.Connection) -> dict[str, int]:
     # Without this, SQLite refuses a file that is shorter than its header says.
     old.execute("PRAGMA writable_schema = ON")
     schema = old.execute(

@@ -14,13 +14,13 @@ from typing import Any, TypeAlias
 from stowq._admin.browse import record_fields
 from stowq._admin.directory import task_name
 from stowq._admin.payloads import CODECS, parse_json, untagged
-from stowq._admin.store import Lane, Store, listed
+from stowq._admin.store import Group, Store, listed
 from stowq._admin.text import shortened
 from stowq._backend.queue import DeadLetter
 from stowq._errors import Corrupt, NotFound, Unsupported
 from stowq._queue.codec import RAW
 
-Selection: TypeAlias = dict[Lane, list[int]]
+Selection: TypeAlias = dict[Group, list[int]]
 
 _HEADLINE = 300
 # What differs from one failure to the next though the cause is the same. A `KeyError` quotes its
@@ -35,10 +35,10 @@ _PARTICULARS = re.compile(
 
 
 @dataclass(frozen=True)
-class Dead:
+class Letter:
     """A dead letter, with what its last failure says."""
 
-    lane: Lane
+    group: Group
     letter: DeadLetter[Any]
     task: str | None
     error: str
@@ -56,8 +56,8 @@ class Dead:
 
     def fields(self) -> dict[str, Any]:
         """As a line of an export, with its failures."""
-        return record_fields(self.lane.name, self.letter) | {
-            "group": self.lane.group,
+        return record_fields(self.group.queue_name, self.letter) | {
+            "group": self.group.name,
             "state": "dead",
             "task": self.task,
             "cause": self.cause,
@@ -82,7 +82,7 @@ class Filter:
     since: datetime | None = None
     until: datetime | None = None
 
-    def admits(self, dead: Dead) -> bool:
+    def admits(self, dead: Letter) -> bool:
         return (
             (self.error is None or self.error.casefold() in dead.error.casefold())
             and (self.task is None or f".{dead.task}".endswith(f".{self.task}"))
@@ -105,7 +105,7 @@ class Cause:
     members: Selection = field(default_factory=lambda: defaultdict(list))
 
 
-def causes(letters: Iterable[Dead]) -> list[Cause]:
+def causes(letters: Iterable[Letter]) -> list[Cause]:
     """`letters` by cause, the commonest first."""
     found: dict[str, Cause] = {}
     for dead in letters:
@@ -117,66 +117,66 @@ def causes(letters: Iterable[Dead]) -> list[Cause]:
             cause.error = _pattern(dead.headline)
         cause.first, cause.last = min(cause.first, dead.time), max(cause.last, dead.time)
         cause.count += 1
-        cause.members[dead.lane].append(dead.letter.position)
+        cause.members[dead.group].append(dead.letter.position)
     return sorted(found.values(), key=lambda cause: -cause.count)
 
 
-def scan(store: Store, lanes: Sequence[Lane]) -> Iterator[Dead]:
-    """Every dead letter of `lanes`."""
-    for lane in lanes:
-        with lane.unless_deleted():
-            for letter in lane.queue.dead_letters(lane.group):
-                yield _described(store, lane, letter)
+def scan(store: Store, groups: Sequence[Group]) -> Iterator[Letter]:
+    """Every dead letter of `groups`."""
+    for group in groups:
+        with group.unless_deleted():
+            for letter in group.queue.dead_letters(group.name):
+                yield _described(store, group, letter)
 
 
-def at(store: Store, lane: Lane, position: int) -> Dead | None:
+def at(store: Store, group: Group, position: int) -> Letter | None:
     """The dead letter at `position`, if there is one."""
-    with lane.unless_deleted():
-        for letter in lane.queue._inner.dead_letters(lane.group, position, 1):
+    with group.unless_deleted():
+        for letter in group.queue._inner.dead_letters(group.name, position, 1):
             if letter.position == position:
-                return _described(store, lane, letter)
+                return _described(store, group, letter)
     return None
 
 
-def find(store: Store, lanes: Sequence[Lane], position: int) -> Dead:
-    """The one dead letter that `position` means among `lanes`."""
-    found = [dead for lane in lanes if (dead := at(store, lane, position))]
+def find(store: Store, groups: Sequence[Group], position: int) -> Letter:
+    """The one dead letter that `position` means among `groups`."""
+    found = [dead for group in groups if (dead := at(store, group, position))]
     if not found:
         raise NotFound(f"there is no dead letter at position {position}")
     if len(found) > 1:
-        places = listed(f"({dead.lane.label})" for dead in found)
+        places = listed(f"({dead.group.label})" for dead in found)
         raise ValueError(
             f"position {position} is dead in {places}: choose with --queue and --group"
         )
     return found[0]
 
 
-def _described(store: Store, lane: Lane, letter: DeadLetter[Any]) -> Dead:
+def _described(store: Store, group: Group, letter: DeadLetter[Any]) -> Letter:
     task = task_name(store.kind, letter)
     if failures := letter.failures:
-        return Dead(lane, letter, task, failures[-1].error, failures[-1].time)
-    return Dead(lane, letter, task, "no reason was recorded", letter.timestamp)
+        return Letter(group, letter, task, failures[-1].error, failures[-1].time)
+    return Letter(group, letter, task, "no reason was recorded", letter.timestamp)
 
 
-def select(letters: Iterable[Dead]) -> Selection:
+def select(letters: Iterable[Letter]) -> Selection:
     """The positions of `letters`, so that what is counted is what is later changed."""
     selection: Selection = defaultdict(list)
     for dead in letters:
-        selection[dead.lane].append(dead.letter.position)
+        selection[dead.group].append(dead.letter.position)
     return selection
 
 
 def retry(selection: Selection) -> int:
     """Deliver them again, each to its own group. Returns how many were still dead."""
-    return sum(lane.queue.retry_dead(each, group=lane.group) for lane, each in selection.items())
+    return sum(group.queue.retry_dead(each, group=group.name) for group, each in selection.items())
 
 
 def drop(selection: Selection) -> int:
     """Delete them. Returns how many were still dead."""
-    return sum(lane.queue.drop_dead(each, group=lane.group) for lane, each in selection.items())
+    return sum(group.queue.drop_dead(each, group=group.name) for group, each in selection.items())
 
 
-def check_editable(dead: Dead) -> None:
+def check_editable(dead: Letter) -> None:
     """Refuse a body that only the application knows how to encode."""
     try:
         _ = dead.letter.raw
@@ -192,7 +192,7 @@ def check_editable(dead: Dead) -> None:
         )
 
 
-def replace(store: Store, dead: Dead, body: bytes) -> None:
+def replace(store: Store, dead: Letter, body: bytes) -> None:
     """Give the letter a new body in the codec that it had, and deliver it again.
 
     For a message of bytes, `body` is stored as it is. For any other it is JSON.
@@ -200,5 +200,5 @@ def replace(store: Store, dead: Dead, body: bytes) -> None:
     check_editable(dead)
     codec = dead.letter.codec
     value = body if codec == RAW else untagged(parse_json(body.decode("utf-8-sig")))
-    with store.open(dead.lane.name, "json" if codec == "json" else "msgpack") as queue:
-        queue.replace_dead(dead.letter.position, value, group=dead.lane.group)
+    with store.open(dead.group.queue_name, "json" if codec == "json" else "msgpack") as queue:
+        queue.replace_dead(dead.letter.position, value, group=dead.group.name)

@@ -220,16 +220,18 @@ def _read(root: Path, kind: Kind) -> tuple[dict[Path, str], set[Path]]:
     return {}, set()
 
 
-Advance: TypeAlias = Callable[[int, int], None]
+OnProgress: TypeAlias = Callable[[int, int], None]
 
 
-def in_turn(queues: Sequence[Path], advance: Advance) -> Iterator[tuple[Path, Advance]]:
+def with_progress(
+    queues: Sequence[Path], on_progress: OnProgress
+) -> Iterator[tuple[Path, OnProgress]]:
     """Each queue, with a function for its own progress that moves `advance` by its share."""
     sizes = [_size(queue) for queue in queues]
     before, whole = 0, sum(sizes)
 
     def within(start: int, size: int, done: int, total: int) -> None:
-        advance(start + size * done // max(total, 1), whole)
+        on_progress(start + size * done // max(total, 1), whole)
 
     for queue, size in zip(queues, sizes, strict=True):
         yield queue, partial(within, before, size)

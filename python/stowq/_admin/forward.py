@@ -25,7 +25,7 @@ from stowq._native import Retry
 from stowq._os.descriptors import raise_limit
 
 
-class Waiting(Exception):
+class BrokerUnavailable(Exception):
     """The broker is away or has no room. Calling again goes on from where the call stopped."""
 
 
@@ -73,7 +73,7 @@ _FOR_EVER = Retry(attempts=None)
 class Sources:
     """A reader on each queue of `store`, or on those of the topic or stream `wanted`."""
 
-    def __init__(self, store: Store, wanted: str | None, group: str | None) -> None:
+    def __init__(self, store: Store, wanted: str | None, group_name: str | None) -> None:
         if store.kind == "tasks":
             raise Unsupported(
                 "jobs cannot be forwarded, since their ids and results belong to the directory: "
@@ -84,7 +84,7 @@ class Sources:
         self._look_at = 0.0
         self._store = store
         self._wanted = wanted
-        self._group = group
+        self._group_name = group_name
 
     def open_readers(self) -> list[tuple[str, Reader[Any]]]:
         """The store closes the reader of a queue that it finds deleted."""
@@ -121,10 +121,10 @@ class Sources:
             reader.close()
 
     def _open(self, name: str) -> Reader[Any]:
-        queue, group = self._store.queue(name), self._group
-        if group is None and self._store.kind != "queue":
-            queue.add_group(group := OWN_GROUP)
-        return queue.reader(group or DEFAULT_GROUP, retry=_FOR_EVER)
+        queue, group_name = self._store.queue(name), self._group_name
+        if group_name is None and self._store.kind != "queue":
+            queue.add_group(group_name := OWN_GROUP)
+        return queue.reader(group_name or DEFAULT_GROUP, retry=_FOR_EVER)
 
 
 T = TypeVar("T")
@@ -144,7 +144,7 @@ class Totals:
     dead: int = 0
 
 
-class Pump:
+class Forwarder:
     """`stop` may be called from a signal handler. `tell` gets remarks for the operator."""
 
     def __init__(self, tell: Callable[[str], None]) -> None:
@@ -162,7 +162,7 @@ class Pump:
         location: str,
         open_sink: Callable[[Store], Sink],
         name: str | None,
-        group: str | None,
+        group_name: str | None,
         burst: bool,
     ) -> None:
         if remote(location):
@@ -173,9 +173,9 @@ class Pump:
                 # A later stream is another sender's, and must not flow into this one's queue.
                 name = store.one_name(None)
                 self._tell(f"Forwarding only the stream {name}.")
-            self._sources = sources = stack.enter_context(closing(Sources(store, name, group)))
+            self._sources = sources = stack.enter_context(closing(Sources(store, name, group_name)))
             sink = stack.enter_context(closing(open_sink(store)))
-            self._patiently(lambda: sink.connect(list(dict(sources.open_readers()))), give_up=burst)
+            self._retry(lambda: sink.connect(list(dict(sources.open_readers()))), give_up=burst)
             while not self._stopping:
                 sources.follow()
                 moved = False
@@ -206,11 +206,11 @@ class Pump:
         if not drops_oldest:
             try:
                 refused = sending.finish()
-            except Waiting as error:
+            except BrokerUnavailable as error:
                 why = error
         if refused is None:
             batch.release()
-            refused = self._patiently(sending.finish, after=why)
+            refused = self._retry(sending.finish, after=why)
             answers = {copy.id: refused.get(index) for index, copy in enumerate(copies)}
             self._settle_released(source, reader, answers)
         elif refused:
@@ -259,8 +259,12 @@ class Pump:
                     self.totals.dead += 1
                     self._tell(f"Position {message.position} ({place}) is a dead letter: {why}")
 
-    def _patiently(
-        self, attempt: Callable[[], T], *, give_up: bool = False, after: Waiting | None = None
+    def _retry(
+        self,
+        attempt: Callable[[], T],
+        *,
+        give_up: bool = False,
+        after: BrokerUnavailable | None = None,
     ) -> T:
         told = False
         while True:
@@ -277,7 +281,7 @@ class Pump:
             self._sources.follow()
             try:
                 result = attempt()
-            except Waiting as why:
+            except BrokerUnavailable as why:
                 after = why
             else:
                 if told:

@@ -15,17 +15,17 @@ from stowq._admin import databases
 from stowq._admin.directory import (
     ASIDE,
     MARKERS,
-    Advance,
     Kind,
     Listing,
+    OnProgress,
     copy_file,
-    in_turn,
     local_root,
     loose_files,
     make_like,
     on_any_file_system,
     queue_directories,
     second_copy,
+    with_progress,
 )
 from stowq._admin.store import short_name
 from stowq._errors import Corrupt, DiskFull, Error
@@ -57,7 +57,7 @@ class Loss:
 
 
 @dataclass
-class Verdict:
+class VerifyReport:
     kind: Kind
     files: int = 0
     bytes: int = 0
@@ -66,7 +66,7 @@ class Verdict:
 
 
 @dataclass
-class Repair:
+class RepairReport:
     """`kept_aside` names files in `aside`. `remaining` is the damage that only a backup mends."""
 
     damage: list[Damage] = field(default_factory=list)
@@ -79,19 +79,19 @@ class Repair:
 
 
 @on_any_file_system()
-def verify(location: str, advance: Advance) -> Verdict:
+def verify(location: str, on_progress: OnProgress) -> VerifyReport:
     """Read everything, and change nothing. It takes no lock, so a backup is read where it is."""
     root, kind = local_root(location, "verify")
-    survey = _Survey(root, kind)
-    verdict, findings = Verdict(kind), {}
-    for queue, within in in_turn(survey.queues, advance):
+    inventory = _Inventory(root, kind)
+    verdict, findings = VerifyReport(kind), {}
+    for queue, within in with_progress(inventory.queues, on_progress):
         try:
             findings[queue] = _native.verify(str(queue), within)
         except (Error, OSError):
-            if queue not in survey.deleted_since():
+            if queue not in inventory.deleted_since():
                 raise
-    deleted = survey.deleted_since()
-    verdict.damage = [each for each in survey.mismatches if root / each.file not in deleted]
+    deleted = inventory.deleted_since()
+    verdict.damage = [each for each in inventory.mismatches if root / each.file not in deleted]
     for queue, found in findings.items():
         if queue not in deleted:
             verdict.files += found["files"]
@@ -106,22 +106,22 @@ def verify(location: str, advance: Advance) -> Verdict:
     return verdict
 
 
-def repair(location: str, aside: Path | None, done: Repair, advance: Advance) -> None:
+def repair(location: str, aside: Path | None, done: RepairReport, on_progress: OnProgress) -> None:
     """Repair what can be. `done` is filled on the way, so it is true even if this raises."""
     root, kind = local_root(location, "repair")
     aside = (aside or root / ASIDE / f"{datetime.now(UTC):%Y%m%dT%H%M%S.%fZ}").resolve()
     if aside.exists() and any(aside.iterdir()):
         raise ValueError(f"{aside} is not empty: name a new directory for the damaged originals")
     check_file_system(root)
-    survey = _Survey(root, kind)
-    with on_any_file_system(), _made_for_now(aside, root, survey.queues):
-        if survey.unreadable and _restore_settings(root / MARKERS[kind], aside, done):
-            done.damage += survey.mismatches
-            survey = _Survey(root, kind)
-        _repair(root, kind, survey, aside, done, advance)
+    inventory = _Inventory(root, kind)
+    with on_any_file_system(), _made_for_now(aside, root, inventory.queues):
+        if inventory.unreadable and _restore_settings(root / MARKERS[kind], aside, done):
+            done.damage += inventory.mismatches
+            inventory = _Inventory(root, kind)
+        _repair(root, kind, inventory, aside, done, on_progress)
 
 
-def _restore_settings(settings: Path, aside: Path, done: Repair) -> bool:
+def _restore_settings(settings: Path, aside: Path, done: RepairReport) -> bool:
     """Put their second copy in their place. False if that is no better."""
     try:
         json.loads(text := second_copy(settings).read_bytes())
@@ -163,9 +163,14 @@ def _made_for_now(aside: Path, root: Path, queues: Sequence[Path]) -> Iterator[N
 
 
 def _repair(
-    root: Path, kind: Kind, survey: _Survey, aside: Path, done: Repair, advance: Advance
+    root: Path,
+    kind: Kind,
+    inventory: _Inventory,
+    aside: Path,
+    done: RepairReport,
+    on_progress: OnProgress,
 ) -> None:
-    for queue, within in in_turn(survey.queues, advance):
+    for queue, within in with_progress(inventory.queues, on_progress):
         relative = queue.relative_to(root)
         outcome = _native.repair(str(queue), str(aside / relative), within)
         name = _name(root, queue)
@@ -183,7 +188,7 @@ def _repair(
         done.notes.append(f"{damage.file}: saved {rows or 'nothing'}; any other rows are gone.")
         done.aside = aside
         done.kept_aside.append(damage.file)
-    for damage in survey.mismatches:
+    for damage in inventory.mismatches:
         done.damage.append(damage)
         if damage.queue is None:
             done.remaining.append(damage)
@@ -203,7 +208,7 @@ def _located(root: Path, queue: Path, found: Mapping[str, Any]) -> Iterator[Dama
         yield Damage(**{**each, "file": file, "queue": _name(root, queue)})
 
 
-class _Survey:
+class _Inventory:
     """A directory's queues, held against its settings, even if those cannot be read."""
 
     def __init__(self, root: Path, kind: Kind) -> None:

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
-from stowq._admin.forward import Copy, Waiting
+from stowq._admin.forward import BrokerUnavailable, Copy
 from stowq._backend.location import shown
 from stowq._errors import Error, missing_extra
 
@@ -72,7 +72,7 @@ class KafkaSink:
         self._topic: str | None = parts["topic"]
         if needs_topic and not self._topic:
             raise ValueError(f"{self._shown} names no topic: add one, as in {_EXAMPLE}")
-        self._trouble = _SILENCE
+        self._last_error = _SILENCE
         self._refusal: str | None = None
         self._known: set[str | None] = set()
         settings = _settings(parts)
@@ -98,7 +98,7 @@ class KafkaSink:
                 return
             except KafkaException:
                 self.producer.poll(0)
-            if self._refusal or self._trouble != _SILENCE:
+            if self._refusal or self._last_error != _SILENCE:
                 break
         raise self.trouble()
 
@@ -111,7 +111,7 @@ class KafkaSink:
     def trouble(self) -> Exception:
         if self._refusal:
             return Error(f"{self._shown} refused the connection: {self._refusal}")
-        return Waiting(f"Kafka at {self._shown} does not confirm: {self._trouble}")
+        return BrokerUnavailable(f"Kafka at {self._shown} does not confirm: {self._last_error}")
 
     def failure(self, why: str) -> Error:
         return Error(f"{self._shown}: {why}")
@@ -120,11 +120,11 @@ class KafkaSink:
         return self._topic or source.partition("/")[0]
 
     def _note(self, error: KafkaError) -> None:
-        at_the_door = error.code() in (KafkaError._AUTHENTICATION, KafkaError._SSL)
-        if at_the_door and not _HUNG_UP.search(error.str()):
+        in_handshake = error.code() in (KafkaError._AUTHENTICATION, KafkaError._SSL)
+        if in_handshake and not _HUNG_UP.search(error.str()):
             self._refusal = error.str()
         elif error.code() != KafkaError._ALL_BROKERS_DOWN:
-            self._trouble = error.str()
+            self._last_error = error.str()
 
 
 class _Sending:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from stowq import nats
-from stowq._admin.forward import Copy, Waiting
+from stowq._admin.forward import BrokerUnavailable, Copy
 from stowq._admin.store import Store
 from stowq._errors import DiskFull, Full, NotFound, TooLarge
 from stowq.bus import Bus
@@ -82,7 +82,7 @@ class _Sending:
                 self._sink.close()
                 for message in self._messages:
                     message.position = 0
-                raise Waiting(f"{error}, so it is made again") from error
+                raise BrokerUnavailable(f"{error}, so it is made again") from error
         return self._refused
 
     def _store(self, queue: nats.Queue[Any]) -> None:
@@ -111,7 +111,7 @@ def _waiting_out_outages() -> Iterator[None]:
     try:
         yield
     except (nats.Unreachable, nats.ServerError, DiskFull, Full) as error:
-        raise Waiting(str(error)) from error
+        raise BrokerUnavailable(str(error)) from error
 
 
 def _unused(*_: object) -> int:

@@ -82,29 +82,29 @@ def open_queue(location: str, **options: Any) -> Queue[Any]:
 
 
 @dataclass(frozen=True)
-class Lane:
+class Group:
     """One group's view of one queue. The queue of a plain queue directory has the name ""."""
 
+    queue_name: str
     name: str
-    group: str
     store: Store
 
     @property
     def queue(self) -> Queue[Any]:
-        return self.store.queue(self.name)
+        return self.store.queue(self.queue_name)
 
     def unless_deleted(self) -> AbstractContextManager[None]:
         """Ends its block quietly if the queue or the group turns out to have been deleted."""
-        return self.store.unless_deleted(self.name, self.group)
+        return self.store.unless_deleted(self.queue_name, self.name)
 
     @property
     def label(self) -> str:
-        return label(self.name, self.group)
+        return label(self.queue_name, self.name)
 
 
-def label(name: str, group: str | None) -> str:
+def label(name: str, group_name: str | None) -> str:
     """Such as "orders/3, group billing"."""
-    return ", ".join(filter(None, [name, group and f"group {group}"]))
+    return ", ".join(filter(None, [name, group_name and f"group {group_name}"]))
 
 
 class Store(Closing):
@@ -151,7 +151,7 @@ class Store(Closing):
             self.forget(name)
 
     @contextmanager
-    def unless_deleted(self, name: str, group: str | None = None) -> Iterator[None]:
+    def unless_deleted(self, name: str, group_name: str | None = None) -> Iterator[None]:
         """Ends its block quietly at an error, if the queue or its `group` has been deleted."""
         listing, place = self._listing, self._places.get(name)
         try:
@@ -161,7 +161,10 @@ class Store(Closing):
         except (Error, OSError) as error:
             if place is None or (listing and Path(place) in listing.deleted_since()):
                 self.forget(name)
-            elif not (group and isinstance(error, NotFound)) or group in self.queue(name).groups:
+            elif (
+                not (group_name and isinstance(error, NotFound))
+                or group_name in self.queue(name).groups
+            ):
                 raise
 
     def names(self, wanted: str | None = None) -> list[str]:
@@ -198,38 +201,38 @@ class Store(Closing):
         """Close the shared handle, so that the next use opens the queue afresh."""
         self._handles.close(name)
 
-    def groups(self, name: str) -> list[str]:
+    def group_names(self, name: str) -> list[str]:
         """A queue's groups. Where readers will make the default group, it counts as there."""
-        groups = self.queue(name).groups
+        group_names = self.queue(name).groups
         if self.kind in ("bus", "streams"):
             # Private groups, such as that of a consumer with none, end with their process.
-            return [group for group in groups if not group.startswith("_")]
-        return groups or [DEFAULT_GROUP]
+            return [group_name for group_name in group_names if not group_name.startswith("_")]
+        return group_names or [DEFAULT_GROUP]
 
-    def lanes(self, wanted: str | None = None, group: str | None = None) -> list[Lane]:
+    def groups(self, wanted: str | None = None, group_name: str | None = None) -> list[Group]:
         """Every group of every queue, or only those asked for. A mistyped name is an error."""
-        lanes = []
+        groups = []
         for name in self.names(wanted):
             with self.unless_deleted(name):
-                lanes += [Lane(name, each, self) for each in self.groups(name)]
-        if group is None:
-            return lanes
-        if chosen := [lane for lane in lanes if lane.group == group]:
+                groups += [Group(name, each, self) for each in self.group_names(name)]
+        if group_name is None:
+            return groups
+        if chosen := [group for group in groups if group.name == group_name]:
             return chosen
-        known = listed(sorted({lane.group for lane in lanes}))
-        raise NotFound(f"{self.shown} has no group {group!r}; it has {known}")
+        known = listed(sorted({group.name for group in groups}))
+        raise NotFound(f"{self.shown} has no group {group_name!r}; it has {known}")
 
-    def one_group(self, wanted: str | None, group: str | None) -> list[Lane]:
-        """The lanes of a single group, which must be named if there is a choice."""
-        lanes = self.lanes(wanted, group)
-        groups = sorted({lane.group for lane in lanes})
-        if len(groups) != 1:
-            raise ValueError(f"choose a group with --group; {self.shown} has {listed(groups)}")
-        return lanes
+    def groups_of_one_name(self, wanted: str | None, group_name: str | None) -> list[Group]:
+        """The groups of a single group, which must be named if there is a choice."""
+        groups = self.groups(wanted, group_name)
+        group_names = sorted({group.name for group in groups})
+        if len(group_names) != 1:
+            raise ValueError(f"choose a group with --group; {self.shown} has {listed(group_names)}")
+        return groups
 
-    def one_lane(self, wanted: str | None, group: str | None) -> Lane:
+    def one_group(self, wanted: str | None, group_name: str | None) -> Group:
         """One group of one queue, for what is told by position."""
-        return self.one_group(self.one_name(wanted), group)[0]
+        return self.groups_of_one_name(self.one_name(wanted), group_name)[0]
 
     def close(self) -> None:
         for name in self._handles.names():

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from stowq._admin.browse import OnDamage, State, legible, record_fields, sightings
+from stowq._admin.browse import OnDamage, State, in_states, record_fields, skip_damage
 from stowq._admin.payloads import CODECS, parse_json_line, untagged
-from stowq._admin.store import Lane, Store
+from stowq._admin.store import Group, Store
 from stowq._backend.queue import Queue, Record
 from stowq._errors import NotFound
 from stowq._native import Item
@@ -103,7 +103,7 @@ _PART_BYTES = 2**20
 def export_queue(
     store: Store,
     name: str,
-    group: str | None,
+    group_name: str | None,
     states: Sequence[State] | None,
     on_damage: OnDamage,
 ) -> Iterator[dict[str, Any]]:
@@ -115,10 +115,12 @@ def export_queue(
         queue = store.queue(name)
         start, end = 0, queue._inner.locate("latest")
         while True:
-            lanes = [Lane(name, g, store) for g in store.groups(name) if group in (None, g)]
-            if lanes and states is not None:
-                lines = _unsettled(lanes, states, start, end, on_damage)
-            elif group is None and (states is None or "ready" in states):
+            groups = [
+                Group(name, g, store) for g in store.group_names(name) if group_name in (None, g)
+            ]
+            if groups and states is not None:
+                lines = _unsettled(groups, states, start, end, on_damage)
+            elif group_name is None and (states is None or "ready" in states):
                 lines = _stored(name, queue, start, end, on_damage)
             else:
                 return
@@ -128,7 +130,7 @@ def export_queue(
                     start = fields["position"] + 1
                 return
             except NotFound:
-                if {lane.group for lane in lanes} <= set(store.groups(name)):
+                if {group.name for group in groups} <= set(store.group_names(name)):
                     raise
 
 
@@ -136,29 +138,29 @@ def _stored(
     name: str, queue: Queue[Any], start: int, end: int, on_damage: OnDamage
 ) -> Iterator[dict[str, Any]]:
     with queue.replay(start or "earliest") as replay:
-        for record in legible(replay, on_damage):
+        for record in skip_damage(replay, on_damage):
             if record.position >= end:
                 return
             yield record_fields(name, record)
 
 
 def _unsettled(
-    lanes: Sequence[Lane], states: Sequence[State], start: int, end: int, on_damage: OnDamage
+    groups: Sequence[Group], states: Sequence[State], start: int, end: int, on_damage: OnDamage
 ) -> Iterator[dict[str, Any]]:
-    """A line for each message of one queue that is in one of `states` in any of its `lanes`."""
-    name, queue = lanes[0].name, lanes[0].queue
+    """A line for each message of one queue that is in one of `states` in any of its `groups`."""
+    name, queue = groups[0].queue_name, groups[0].queue
     # A group's own view has the values that were mended. But it is read state by state, and live
     # workers can move a message past that, so the journal is read beside it.
-    first = end if set(states) == {"dead"} else min(map(_first_unsettled, lanes))
+    first = end if set(states) == {"dead"} else min(map(_first_unsettled, groups))
     with queue.replay(max(start, first)) as replay:
-        views = [((s.record, s.state) for s in sightings(lane, states, start)) for lane in lanes]
-        stored = ((record, None) for record in legible(replay, on_damage))
+        views = [((s.record, s.state) for s in in_states(group, states, start)) for group in groups]
+        stored = ((record, None) for record in skip_damage(replay, on_damage))
         found: Iterable[tuple[Record[Any], str | None]] = merge(*views, stored, key=_position)
         for position, same in groupby(found, _position):
             if position >= end:
                 return
             record, state = next(same)
-            if state := state or _state_among(lanes, position, states):
+            if state := state or _state_among(groups, position, states):
                 fields = record_fields(name, record)
                 if "damaged" in fields:
                     on_damage(fields["damaged"])
@@ -170,16 +172,16 @@ def _position(found: tuple[Record[Any], object]) -> int:
     return found[0].position
 
 
-def _first_unsettled(lane: Lane) -> int:
+def _first_unsettled(group: Group) -> int:
     # Asked before and after, for a message that dies or is retried meanwhile.
-    before = lane.queue._inner.backlog(lane.group)[0]
-    dead = [letter.position for letter in lane.queue._inner.dead_letters(lane.group, 0, 1)]
-    return min(before, *dead, lane.queue._inner.backlog(lane.group)[0])
+    before = group.queue._inner.backlog(group.name)[0]
+    dead = [letter.position for letter in group.queue._inner.dead_letters(group.name, 0, 1)]
+    return min(before, *dead, group.queue._inner.backlog(group.name)[0])
 
 
-def _state_among(lanes: Sequence[Lane], position: int, states: Sequence[State]) -> str | None:
-    for lane in lanes:
-        progress = lane.queue._inner.progress(position, lane.group)
+def _state_among(groups: Sequence[Group], position: int, states: Sequence[State]) -> str | None:
+    for group in groups:
+        progress = group.queue._inner.progress(position, group.name)
         if progress and progress.state in states:
             return progress.state
     return None
@@ -203,7 +205,7 @@ _HISTORY = frozenset(
 ) | frozenset(("task", "job", "cause", "error", "pid", "held_since"))
 
 
-class Entry(NamedTuple):
+class ImportLine(NamedTuple):
     """A line of an export, encoded and ready to store."""
 
     number: int
@@ -212,7 +214,7 @@ class Entry(NamedTuple):
     item: Item[bytes]
 
 
-def parse_entry(line: Line) -> Entry:
+def parse_import_line(line: Line) -> ImportLine:
     """Raises `BadLine` unless `line` describes one message."""
     try:
         return _parse(line)
@@ -220,7 +222,7 @@ def parse_entry(line: Line) -> Entry:
         raise BadLine(line.number, error) from None
 
 
-def _parse(line: Line) -> Entry:
+def _parse(line: Line) -> ImportLine:
     data = parse_json_line(line.text)
     if isinstance(data, dict) and "damaged" in data:
         raise ValueError("this message's body was lost to damage: delete the line")
@@ -237,7 +239,7 @@ def _parse(line: Line) -> Entry:
     item = Item(
         body, key=fields.key, headers=fields.headers, delay=fields.due, dedup_id=fields.dedup_id
     )
-    return Entry(line.number, fields.queue, codec, item)
+    return ImportLine(line.number, fields.queue, codec, item)
 
 
 def _body(form: str, fields: _Fields) -> tuple[str, bytes]:
@@ -256,14 +258,14 @@ def _body(form: str, fields: _Fields) -> tuple[str, bytes]:
         raise ValueError(f'"base64" is not base64: {error}') from None
 
 
-def as_new_jobs(entries: Sequence[Entry]) -> list[Entry]:
+def as_new_jobs(entries: Sequence[ImportLine]) -> list[ImportLine]:
     """Each with an id of its own, or a worker would take it for a repeat of the original."""
     from stowq.tasks._store.ids import as_new_job
 
     return [entry._replace(item=as_new_job(entry.item)) for entry in entries]
 
 
-def prepare(queue: Queue[Any], entries: Sequence[Entry]) -> Any:
+def prepare(queue: Queue[Any], entries: Sequence[ImportLine]) -> Any:
     """`entries` as one write to `queue`. Raises `BadLine` for one that the queue would refuse."""
     limit = queue.options["max_item_bytes"]
     current = 0
@@ -282,7 +284,7 @@ def prepare(queue: Queue[Any], entries: Sequence[Entry]) -> Any:
         raise BadLine(current, error) from None
 
 
-def parts(queue: Queue[Any], entries: Sequence[Entry]) -> Iterator[Sequence[Entry]]:
+def parts(queue: Queue[Any], entries: Sequence[ImportLine]) -> Iterator[Sequence[ImportLine]]:
     """`entries` in runs that are well within the queue's limits."""
     options = queue.options
     most_items = min(_PART_ITEMS, options["max_items"] or _PART_ITEMS)

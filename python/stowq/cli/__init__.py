@@ -16,7 +16,7 @@ from stowq.cli._terminal import INTERRUPTED, safe
 __all__ = ["main"]
 
 
-class _Entry(NamedTuple):
+class _Command(NamedTuple):
     module: str
     summary: str
 
@@ -24,35 +24,35 @@ class _Entry(NamedTuple):
 # A command is the attribute of its own name in its module, with "_" added to a keyword.
 _SECTIONS = {
     "Messages": {
-        "put": _Entry("_put", "Store values, or the lines of standard input."),
-        "get": _Entry("_get", "Print messages, and ack them."),
-        "export": _Entry("_transfer", "Write messages as JSON Lines."),
-        "import": _Entry("_transfer", "Store the messages of an export, all or none."),
+        "put": _Command("_put", "Store values, or the lines of standard input."),
+        "get": _Command("_get", "Print messages, and ack them."),
+        "export": _Command("_transfer", "Write messages as JSON Lines."),
+        "import": _Command("_transfer", "Store the messages of an export, all or none."),
     },
     "Look": {
-        "stats": _Entry("_monitor", "Show counts, watch rates, or check thresholds."),
-        "peek": _Entry("_browse", "Show waiting or held messages without taking them."),
-        "tail": _Entry("_browse", "Show the newest messages, and follow new ones."),
-        "ui": _Entry("_monitor", "Serve the dashboard and Prometheus metrics."),
+        "stats": _Command("_monitor", "Show counts, watch rates, or check thresholds."),
+        "peek": _Command("_browse", "Show waiting or held messages without taking them."),
+        "tail": _Command("_browse", "Show the newest messages, and follow new ones."),
+        "ui": _Command("_monitor", "Serve the dashboard and Prometheus metrics."),
     },
     "Mend": {
-        "dead": _Entry("_dead", "List, show, retry, edit and drop dead letters."),
-        "job": _Entry("_control", "Show, retry or cancel a job by its id."),
-        "cancel": _Entry("_control", "Settle waiting messages undelivered."),
-        "pause": _Entry("_control", "Stop deliveries."),
-        "resume": _Entry("_control", "Start deliveries again."),
-        "seek": _Entry("_control", "Move a group to a position or a time."),
-        "configure": _Entry("_configure", "Show or change the stored options."),
+        "dead": _Command("_dead", "List, show, retry, edit and drop dead letters."),
+        "job": _Command("_control", "Show, retry or cancel a job by its id."),
+        "cancel": _Command("_control", "Settle waiting messages undelivered."),
+        "pause": _Command("_control", "Stop deliveries."),
+        "resume": _Command("_control", "Start deliveries again."),
+        "seek": _Command("_control", "Move a group to a position or a time."),
+        "configure": _Command("_configure", "Show or change the stored options."),
     },
     "Protect": {
-        "verify": _Entry("_protect", "Read everything, and name any damage."),
-        "repair": _Entry("_protect", "Save what can be saved from a damaged directory."),
-        "backup": _Entry("_protect", "Copy a directory while it is in use."),
+        "verify": _Command("_protect", "Read everything, and name any damage."),
+        "repair": _Command("_protect", "Save what can be saved from a damaged directory."),
+        "backup": _Command("_protect", "Copy a directory while it is in use."),
     },
     "Run": {
-        "worker": _Entry("_worker", "Run an application's tasks."),
-        "serve": _Entry("_serve", "Serve streams over HTTP."),
-        "forward": _Entry("_transfer", "Drain a queue or topic to NATS or Kafka."),
+        "worker": _Command("_worker", "Run an application's tasks."),
+        "serve": _Command("_serve", "Serve streams over HTTP."),
+        "forward": _Command("_transfer", "Drain a queue or topic to NATS or Kafka."),
     },
 }
 _COMMANDS = {name: entry for section in _SECTIONS.values() for name, entry in section.items()}

@@ -14,7 +14,7 @@ from typing import Any, get_args
 
 import click
 
-from stowq._admin.browse import OnDamage, Sighting, State, legible, oldest_first, record_fields
+from stowq._admin.browse import Located, OnDamage, State, oldest_first, record_fields, skip_damage
 from stowq._admin.directory import task_name
 from stowq._admin.payloads import one_line, preview
 from stowq._admin.store import Store, descriptor_budget
@@ -73,37 +73,37 @@ def peek(
     start: int,
     as_json: bool,
     queue_name: str | None,
-    group: str | None,
+    group_name: str | None,
 ) -> None:
     """Show the oldest unsettled messages, and who holds them. It takes nothing."""
     with passing_damage(), Store(location) as store:
-        lanes = store.lanes(queue_name, group)
-        found = oldest_first(lanes, states, start, count)
+        groups = store.groups(queue_name, group_name)
+        found = oldest_first(groups, states, start, count)
         if as_json:
             for each in found:
                 print_json(_fields(each))
         elif found:
-            several = len({lane.group for lane in lanes}) > 1
+            several = len({group.name for group in groups}) > 1
             print_rows([_row(store, each, show_group=several) for each in found])
-        elif not lanes:
+        elif not groups:
             note("No group reads this yet. `stowq tail` shows what is stored.")
         else:
             note(f"No message is {' or '.join(states)}.")
 
 
-def _fields(each: Sighting) -> dict[str, Any]:
-    fields = record_fields(each.lane.name, each.record)
-    fields |= {"group": each.lane.group, "state": each.state}
+def _fields(each: Located) -> dict[str, Any]:
+    fields = record_fields(each.group.queue_name, each.record)
+    fields |= {"group": each.group.name, "state": each.state}
     if holding := each.holding:
         fields |= {"pid": holding.pid, "held_since": holding.since, "attempt": holding.attempt}
     return fields
 
 
-def _row(store: Store, each: Sighting, *, show_group: bool) -> dict[str, object]:
+def _row(store: Store, each: Located, *, show_group: bool) -> dict[str, object]:
     now, record, holding = datetime.now(UTC), each.record, each.holding
     return {
-        store.noun: each.lane.name,
-        "group": each.lane.group if show_group else None,
+        store.noun: each.group.queue_name,
+        "group": each.group.name if show_group else None,
         "position": record.position,
         "state": each.state,
         "age": duration_text((now - record.timestamp).total_seconds()),
@@ -170,7 +170,7 @@ def _followed(
     store: Store, name: str, replay: Iterator[Record[Any]], on_damage: OnDamage
 ) -> Iterator[Record[Any]]:
     with store.unless_deleted(name):
-        yield from legible(replay, on_damage)
+        yield from skip_damage(replay, on_damage)
 
 
 def _in_rounds(
@@ -185,7 +185,7 @@ def _in_rounds(
                 queue = store.queue(name)
                 if (end := queue._inner.locate("latest")) > start:
                     with queue.replay(start) as replay:
-                        for record in legible(replay, on_damage):
+                        for record in skip_damage(replay, on_damage):
                             if record.position >= end:
                                 break
                             yield name, record
@@ -197,7 +197,7 @@ def _newest(
 ) -> list[tuple[str, Record[Any]]]:
     queue = store.queue(name)
     with queue.replay(min(queue._inner.locate_last(count), end)) as replay:
-        records = islice(legible(replay, on_damage), count)
+        records = islice(skip_damage(replay, on_damage), count)
         return [(name, record) for record in records if record.position < end]
 
 

@@ -13,8 +13,8 @@ import click
 import stowq
 from stowq import NotFound, Unsupported
 from stowq._admin.browse import waiting_before
-from stowq._admin.measures import measure_queue
-from stowq._admin.store import DEFAULT_GROUP, Lane, Store
+from stowq._admin.stats import queue_stats
+from stowq._admin.store import DEFAULT_GROUP, Group, Store
 from stowq._admin.text import parse_duration
 from stowq._queue.options import Overflow
 from stowq._units import size_in_bytes
@@ -132,8 +132,8 @@ def configure(
         _check_changeable(store, queue_name, changes)
         _check_groups(store, queue_name, add_group, remove_group)
         names = store.names(queue_name)
-        leaving = store.lanes(queue_name, remove_group) if remove_group is not None else []
-        losses = [_loss_of_group(lane) for lane in leaving]
+        leaving = store.groups(queue_name, remove_group) if remove_group is not None else []
+        losses = [_loss_of_group(group) for group in leaving]
         for name in names:
             with store.unless_deleted(name):
                 losses += _losses(store, name, changes)
@@ -191,13 +191,13 @@ def _change(store: Store, names: list[str], changes: dict[str, Any], added: str 
                 topic.add_group(added)
 
 
-def _remove_groups(store: Store, leaving: list[Lane]) -> None:
+def _remove_groups(store: Store, leaving: list[Group]) -> None:
     if store.kind != "bus":
-        for lane in leaving:
-            _remove_group(lane)
+        for group in leaving:
+            _remove_group(group)
     elif leaving:
-        for topic in _topics(store, [lane.name for lane in leaving]):
-            topic.remove_group(leaving[0].group)
+        for topic in _topics(store, [group.queue_name for group in leaving]):
+            topic.remove_group(leaving[0].name)
 
 
 def _configure_queue(store: Store, name: str, changes: dict[str, Any]) -> None:
@@ -213,13 +213,13 @@ def _configure_queue(store: Store, name: str, changes: dict[str, Any]) -> None:
             _changes.apply_retention(queue, timedelta(seconds=changes["keep"] or 0))
 
 
-def _remove_group(lane: Lane) -> None:
-    if lane.store.kind == "streams" and (number := relay_number(lane.group)) is not None:
+def _remove_group(group: Group) -> None:
+    if group.store.kind == "streams" and (number := relay_number(group.name)) is not None:
         # A server would make the group of a relay again, and send it all that is kept.
         with suppress(NotFound):
-            return _changes.delete_relay(Catalog(lane.store.location), lane.name, number)
-    with lane.unless_deleted():
-        lane.queue.remove_group(lane.group)
+            return _changes.delete_relay(Catalog(group.store.location), group.queue_name, number)
+    with group.unless_deleted():
+        group.queue.remove_group(group.name)
 
 
 def _topics(store: Store, names: list[str]) -> Iterator[Topic[Any]]:
@@ -257,11 +257,11 @@ def _show(store: Store, name: str, as_json: bool) -> None:
     print_table(["option", name or "value"], [*rows, ("groups", ", ".join(queue.groups) or "none")])
 
 
-def _loss_of_group(lane: Lane) -> str:
-    stats = lane.queue.stats(lane.group)
+def _loss_of_group(group: Group) -> str:
+    stats = group.queue.stats(group.name)
     unsettled = counted(stats.ready + stats.delayed + stats.in_flight, "unsettled message")
-    is_relay = lane.store.kind == "streams" and relay_number(lane.group) is not None
-    what = f"{lane.label} and its relay" if is_relay else lane.label
+    is_relay = group.store.kind == "streams" and relay_number(group.name) is not None
+    what = f"{group.label} and its relay" if is_relay else group.label
     return f"This deletes {what}, with {unsettled} and {counted(stats.dead, 'dead letter')}."
 
 
@@ -274,30 +274,30 @@ def _losses(store: Store, name: str, changes: dict[str, Any]) -> Iterator[str]:
         "max_items",
         "max_bytes",
     }
-    lanes = store.lanes(name)
-    for lane in lanes or [Lane(name, DEFAULT_GROUP, store)]:
-        stats = queue.stats(lane.group)
+    groups = store.groups(name)
+    for group in groups or [Group(name, DEFAULT_GROUP, store)]:
+        stats = queue.stats(group.name)
         doomed = {"dead letter": 0, "waiting message": 0}
         if changes.get("max_dead") is not None:
             doomed["dead letter"] = stats.dead - new["max_dead"]
         if changes.get("max_age") is not None:
             doomed["waiting message"] = waiting_before(
-                lane, queue._inner.locate(_ago(new["max_age"]))
+                group, queue._inner.locate(_ago(new["max_age"]))
             )
         if drops and new["max_items"] is not None:
             over = stats.ready + stats.delayed + stats.in_flight - new["max_items"]
             doomed["waiting message"] = max(doomed["waiting message"], over)
         for noun, count in doomed.items():
             if count > 0:
-                yield f"This drops up to {counted(count, noun)} of {lane.label}."
-    size = measure_queue(store, name)[0].stats.disk_bytes
+                yield f"This drops up to {counted(count, noun)} of {group.label}."
+    size = queue_stats(store, name)[0].stats.disk_bytes
     if drops and new["max_bytes"] is not None and size > new["max_bytes"]:
         yield f"This drops the oldest messages, up to {size_text(size - new['max_bytes'])} of them."
     if "keep" in changes and (keep := changes["keep"] or 0) < queue.options["keep"]:
         end = min(
             [
                 queue._inner.locate(_ago(keep)),
-                *(queue._inner.backlog(lane.group)[0] for lane in lanes),
+                *(queue._inner.backlog(group.name)[0] for group in groups),
             ]
         )
         if kept := queue._inner.count(0, end):

@@ -13,7 +13,7 @@ import msgspec
 from stowq import NotFound
 from stowq._admin.browse import waiting_before
 from stowq._admin.payloads import tagged
-from stowq._admin.store import DEFAULT_GROUP, Lane, Store, listed
+from stowq._admin.store import DEFAULT_GROUP, Group, Store, listed
 from stowq._admin.text import json_text, parse_moment
 from stowq._backend.queue import Place
 from stowq._errors import Corrupt
@@ -51,51 +51,54 @@ def cancel(
     yes: bool,
     as_json: bool,
     queue_name: str | None,
-    group: str | None,
+    group_name: str | None,
 ) -> None:
     """Settle ready or delayed messages of one group, so that it never gets them."""
     if bool(positions) == everything:
         raise click.UsageError("give either positions or --all")
     with Store(location) as store:
         if everything:
-            done, missed = _cancel_all(store.one_group(queue_name, group), yes=yes), []
+            done, missed = (
+                _cancel_all(store.groups_of_one_name(queue_name, group_name), yes=yes),
+                [],
+            )
         else:
-            lane = store.one_lane(queue_name, group)
-            chosen = [_waiting(lane, position) for position in sorted(set(positions))]
+            group = store.one_group(queue_name, group_name)
+            chosen = [_waiting(group, position) for position in sorted(set(positions))]
             doomed = counted(len(chosen), "waiting message")
-            confirm(f"This cancels {doomed} for good.{_whose(lane)}", yes=yes)
-            missed = [each for each in chosen if not lane.queue.cancel(each, group=lane.group)]
+            confirm(f"This cancels {doomed} for good.{_whose(group)}", yes=yes)
+            missed = [each for each in chosen if not group.queue.cancel(each, group=group.name)]
             done = len(chosen) - len(missed)
     report(as_json, f"Cancelled {counted(done, 'message')}.", cancelled=done, missed=missed)
     if missed:
         raise click.ClickException(f"a reader took these first: {listed(missed)}")
 
 
-def _cancel_all(lanes: list[Lane], *, yes: bool) -> int:
-    def waiting(lane: Lane) -> int:
-        stats = lane.queue.stats(lane.group)
+def _cancel_all(groups: list[Group], *, yes: bool) -> int:
+    def waiting(group: Group) -> int:
+        stats = group.queue.stats(group.name)
         return stats.ready + stats.delayed
 
-    if not (total := sum(map(waiting, lanes))):
+    if not (total := sum(map(waiting, groups))):
         return 0
     doomed = counted(total, "waiting message")
     consequence = f"This cancels {doomed} for good, and any that come before you answer."
-    confirm(consequence + _whose(lanes[0]), yes=yes)
+    confirm(consequence + _whose(groups[0]), yes=yes)
     done = 0
-    for lane in lanes:
-        done += waiting(lane)
+    for group in groups:
+        done += waiting(group)
         # One write however many wait, where `cancel` would sync for each.
-        lane.queue.seek("latest", group=lane.group)
+        group.queue.seek("latest", group=group.name)
     return done
 
 
-def _whose(lane: Lane) -> str:
+def _whose(group: Group) -> str:
     """The only group need not have been named, and may be an application's."""
-    return "" if lane.group == DEFAULT_GROUP else f" The group is {lane.group}."
+    return "" if group.name == DEFAULT_GROUP else f" The group is {group.name}."
 
 
-def _waiting(lane: Lane, position: int) -> int:
-    progress = lane.queue._inner.progress(position, lane.group)
+def _waiting(group: Group, position: int) -> int:
+    progress = group.queue._inner.progress(position, group.name)
     if progress is None:
         raise NotFound(f"there is no message at position {position}; nothing was changed")
     if progress.state not in ("ready", "delayed"):
@@ -115,13 +118,13 @@ Examples:
 @json_option
 @queue_option
 @group_option
-def pause(location: str, as_json: bool, queue_name: str | None, group: str | None) -> None:
+def pause(location: str, as_json: bool, queue_name: str | None, group_name: str | None) -> None:
     """Stop deliveries to every group, or to those named. Producers and work in hand go on."""
     with Store(location) as store:
-        lanes = _some_lanes(store, queue_name, group)
-        for lane in lanes:
-            lane.queue.pause(lane.group)
-    _report_lanes(as_json, "paused", lanes)
+        groups = _some_groups(store, queue_name, group_name)
+        for group in groups:
+            group.queue.pause(group.name)
+    _report_groups(as_json, "paused", groups)
 
 
 @click.command(
@@ -134,24 +137,28 @@ Examples:
 @json_option
 @queue_option
 @group_option
-def resume(location: str, as_json: bool, queue_name: str | None, group: str | None) -> None:
+def resume(location: str, as_json: bool, queue_name: str | None, group_name: str | None) -> None:
     """Start deliveries again to every group, or to those named."""
     with Store(location) as store:
-        lanes = _some_lanes(store, queue_name, group)
-        for lane in lanes:
-            lane.queue.resume(lane.group)
-    _report_lanes(as_json, "resumed", lanes)
+        groups = _some_groups(store, queue_name, group_name)
+        for group in groups:
+            group.queue.resume(group.name)
+    _report_groups(as_json, "resumed", groups)
 
 
-def _some_lanes(store: Store, queue_name: str | None, group: str | None) -> list[Lane]:
-    if lanes := store.lanes(queue_name, group):
-        return lanes
+def _some_groups(store: Store, queue_name: str | None, group_name: str | None) -> list[Group]:
+    if groups := store.groups(queue_name, group_name):
+        return groups
     raise NotFound(f"no group reads {queue_name or store.shown} yet")
 
 
-def _report_lanes(as_json: bool, verb: str, lanes: list[Lane]) -> None:
-    text = "\n".join(f"{verb.capitalize()} {lane.label}." for lane in lanes)
-    report(as_json, text, **{verb: [{"queue": lane.name, "group": lane.group} for lane in lanes]})
+def _report_groups(as_json: bool, verb: str, groups: list[Group]) -> None:
+    text = "\n".join(f"{verb.capitalize()} {group.label}." for group in groups)
+    report(
+        as_json,
+        text,
+        **{verb: [{"queue": group.queue_name, "group": group.name} for group in groups]},
+    )
 
 
 def _place(text: str) -> Place:
@@ -182,7 +189,12 @@ Examples:
 @queue_option
 @group_option
 def seek(
-    location: str, to: Place, yes: bool, as_json: bool, queue_name: str | None, group: str | None
+    location: str,
+    to: Place,
+    yes: bool,
+    as_json: bool,
+    queue_name: str | None,
+    group_name: str | None,
 ) -> None:
     """Make one group go on from TO: a position, a time, "earliest" or "latest".
 
@@ -190,29 +202,29 @@ def seek(
     """
     with Store(location) as store:
         if isinstance(to, str | datetime):
-            lanes = store.one_group(queue_name, group)
+            groups = store.groups_of_one_name(queue_name, group_name)
         else:
-            lanes = [store.one_lane(queue_name, group)]
-            if to > (end := lanes[0].queue._inner.locate("latest")):
+            groups = [store.one_group(queue_name, group_name)]
+            if to > (end := groups[0].queue._inner.locate("latest")):
                 raise NotFound(f"position {to} is past the end, which is {end}")
         # Fixed now, so that what arrives during the question is not skipped uncounted.
-        targets = {lane: lane.queue._inner.locate(to) for lane in lanes}
-        if skipped := sum(waiting_before(lane, target) for lane, target in targets.items()):
+        targets = {group: group.queue._inner.locate(to) for group in groups}
+        if skipped := sum(waiting_before(group, target) for group, target in targets.items()):
             doomed = counted(skipped, "waiting message")
-            confirm(f"This skips up to {doomed}.{_whose(lanes[0])}", yes=yes)
+            confirm(f"This skips up to {doomed}.{_whose(groups[0])}", yes=yes)
         moved = []
-        for lane, target in targets.items():
-            lane.queue.seek(target, group=lane.group)
-            moved.append((lane, target, lane.queue.stats(lane.group).ready))
+        for group, target in targets.items():
+            group.queue.seek(target, group=group.name)
+            moved.append((group, target, group.queue.stats(group.name).ready))
     report(
         as_json,
         "\n".join(
-            f"Moved {lane.label} to position {target}: {counted(ready, 'message')} ready."
-            for lane, target, ready in moved
+            f"Moved {group.label} to position {target}: {counted(ready, 'message')} ready."
+            for group, target, ready in moved
         ),
         moved=[
-            {"queue": lane.name, "group": lane.group, "position": target, "ready": ready}
-            for lane, target, ready in moved
+            {"queue": group.queue_name, "group": group.name, "position": target, "ready": ready}
+            for group, target, ready in moved
         ],
     )
 

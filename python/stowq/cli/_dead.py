@@ -15,7 +15,7 @@ import click
 
 from stowq import Corrupt
 from stowq._admin import dead as letters
-from stowq._admin.dead import Dead, Filter
+from stowq._admin.dead import Filter, Letter
 from stowq._admin.payloads import editable_text, one_line, preview
 from stowq._admin.store import Store
 from stowq._admin.text import shortened, visible
@@ -51,16 +51,16 @@ class Choice:
 
     store: Store
     queue_name: str | None
-    group: str | None
+    group_name: str | None
     positions: tuple[int, ...]
     filter: Filter
 
-    def __iter__(self) -> Iterator[Dead]:
-        lanes = self.store.lanes(self.queue_name, self.group)
+    def __iter__(self) -> Iterator[Letter]:
+        groups = self.store.groups(self.queue_name, self.group_name)
         if self.positions:
-            found = (letters.find(self.store, lanes, each) for each in sorted(set(self.positions)))
+            found = (letters.find(self.store, groups, each) for each in sorted(set(self.positions)))
             return filter(self.filter.admits, found)
-        return filter(self.filter.admits, letters.scan(self.store, lanes))
+        return filter(self.filter.admits, letters.scan(self.store, groups))
 
     @property
     def narrowed(self) -> bool:
@@ -110,12 +110,12 @@ def choosing(command: Callable[..., None]) -> Callable[..., None]:
         since: datetime | None,
         until: datetime | None,
         queue_name: str | None,
-        group: str | None,
+        group_name: str | None,
         **others: Any,
     ) -> None:
         with Store(location) as store:
             wanted = Filter(error, task, cause, since, until)
-            command(Choice(store, queue_name, group, positions, wanted), **others)
+            command(Choice(store, queue_name, group_name, positions, wanted), **others)
 
     return wrapper
 
@@ -164,17 +164,17 @@ def list_(choice: Choice, as_json: bool, count: int | None) -> None:
         ]
     )
     if first:
-        several = len({lane.group for cause in causes for lane in cause.members}) > 1
+        several = len({group.name for cause in causes for group in cause.members}) > 1
         say()
         print_rows([_row(choice.store, each, show_group=several) for each in first])
         if total > len(first):
             say(f"and {total - len(first):,} more: --count lists them")
 
 
-def _row(store: Store, each: Dead, *, show_group: bool) -> dict[str, object]:
+def _row(store: Store, each: Letter, *, show_group: bool) -> dict[str, object]:
     return {
-        store.noun: each.lane.name,
-        "group": each.lane.group if show_group else None,
+        store.noun: each.group.queue_name,
+        "group": each.group.name if show_group else None,
         "position": each.letter.position,
         "cause": each.cause,
         "attempts": each.letter.attempts,
@@ -199,7 +199,7 @@ def show(choice: Choice, as_json: bool, everything: bool, count: int | None) -> 
     shown = 0
     with _job_ids(choice.store) as ids:
         for shown, each in enumerate(islice(choice, count), start=1):
-            job = ids.id_of(each.lane.name, each.letter) if ids else None
+            job = ids.id_of(each.group.queue_name, each.letter) if ids else None
             if as_json:
                 print_json(each.fields() | {"job": job})
             else:
@@ -216,9 +216,9 @@ def _job_ids(store: Store) -> AbstractContextManager[JobStore | None]:
     return JobStore(store.location, create=False)
 
 
-def _description(each: Dead, job: str | None) -> Iterator[str]:
+def _description(each: Letter, job: str | None) -> Iterator[str]:
     letter = each.letter
-    yield f"Dead letter {letter.position} of {safe(each.lane.label)}"
+    yield f"Dead letter {letter.position} of {safe(each.group.label)}"
     facts = {"task": each.task, "job": job, "key": letter.key, "stored": letter.timestamp}
     for name, fact in (facts | {"attempts": letter.attempts, "codec": letter.codec}).items():
         if fact is not None:
@@ -298,7 +298,7 @@ def edit(
     value: str | None,
     file: BinaryIO | None,
     queue_name: str | None,
-    group: str | None,
+    group_name: str | None,
     as_json: bool,
 ) -> None:
     """Change a dead letter's value in $EDITOR, and deliver it again.
@@ -308,7 +308,7 @@ def edit(
     if value is not None and file is not None:
         raise click.UsageError("choose one of --value and --file")
     with Store(location) as store:
-        found = letters.find(store, store.lanes(queue_name, group), position)
+        found = letters.find(store, store.groups(queue_name, group_name), position)
         letters.check_editable(found)
         if file is not None:
             letters.replace(store, found, file.read())
@@ -319,7 +319,7 @@ def edit(
     report(as_json, f"Changed dead letter {position}, and retried it.", edited=position)
 
 
-def _edit_in_editor(store: Store, found: Dead) -> None:
+def _edit_in_editor(store: Store, found: Letter) -> None:
     before = editable_text(found.letter)
     if before is None or visible(before, keep="\r\n\t") != before:
         raise ValueError("this value is not text that an editor can show: give --file or --value")

@@ -20,7 +20,7 @@ from stowq import Corrupt
 from stowq._admin.browse import OnDamage, record_fields
 from stowq._admin.directory import enclosing
 from stowq._admin.payloads import exact_bytes, one_line
-from stowq._admin.store import Lane, Store, descriptor_budget, listed
+from stowq._admin.store import Group, Store, descriptor_budget, listed
 from stowq._admin.text import json_text
 from stowq._backend.queue import Message, Reader
 from stowq._os.descriptors import raise_limit
@@ -55,7 +55,7 @@ def get(
     raw: bool,
     as_json: bool,
     queue_name: str | None,
-    group: str | None,
+    group_name: str | None,
 ) -> None:
     """Print messages, one a line, and ack each once it is written out.
 
@@ -79,11 +79,11 @@ def get(
 
     raise_limit()
     with passing_damage() as on_damage, Store(location) as store, _standard_output() as output:
-        if group is None and store.kind != "queue":
-            groups = sorted({lane.group for lane in store.lanes(queue_name)})
+        if group_name is None and store.kind != "queue":
+            known = sorted({group.name for group in store.groups(queue_name)})
             raise ValueError(
                 "get takes messages away from a group, so name one with --group; "
-                f"{store.shown} has {listed(groups)}. `stowq tail` shows messages and takes none"
+                f"{store.shown} has {listed(known)}. `stowq tail` shows messages and takes none"
             )
         # A stream's queue is there to be read. A partition has an owner, and a job a worker.
         if (outer := enclosing(location)) and outer[1] != "streams":
@@ -92,7 +92,7 @@ def get(
                 "takes: give get that directory, with --queue and --group. `stowq tail` takes none"
             )
         printer = _Printer(output, rendered, sys.maxsize if count is None else count, on_damage)
-        printer.run(sources(store, queue_name, group), follow=follow)
+        printer.run(sources(store, queue_name, group_name), follow=follow)
 
 
 class _Printer:
@@ -263,36 +263,36 @@ class Source(Protocol):
         """The partitions that it does not get."""
 
 
-def sources(store: Store, wanted: str | None, group: str | None) -> Sequence[Source]:
+def sources(store: Store, wanted: str | None, group_name: str | None) -> Sequence[Source]:
     """One for each queue or topic that `wanted` means, and that has the group."""
-    lanes = store.one_group(wanted, group)
+    groups = store.groups_of_one_name(wanted, group_name)
     if store.kind != "bus":
-        return [_QueueSource(lane) for lane in lanes]
+        return [_QueueSource(group) for group in groups]
     if wanted and "/" in wanted and len(store.names(topic := wanted.partition("/")[0])) > 1:
         raise ValueError(
             f"a member of a group does not choose its partitions: say --topic {topic}, "
             "or look at one with `stowq peek`"
         )
-    topics = Counter(lane.name.partition("/")[0] for lane in lanes)
-    return [_TopicSource(store, name, count, lanes[0].group) for name, count in topics.items()]
+    topics = Counter(group.queue_name.partition("/")[0] for group in groups)
+    return [_TopicSource(store, name, count, groups[0].name) for name, count in topics.items()]
 
 
 class _QueueSource:
     descriptors = _DESCRIPTORS_PER_READER
     _reader: Reader[Any]
 
-    def __init__(self, lane: Lane) -> None:
-        self._lane = lane
+    def __init__(self, group: Group) -> None:
+        self._group = group
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        lane = self._lane
-        with lane.store.open(lane.name) as queue, queue.reader(lane.group) as self._reader:
+        group = self._group
+        with group.store.open(group.queue_name) as queue, queue.reader(group.name) as self._reader:
             yield
 
     def take(self, most: int, *, patient: bool) -> Taken:
         batch = self._reader.recv_many(most, max_bytes=_BATCH_BYTES, timeout=0)
-        return Taken([(self._lane.name, message) for message in batch], batch.ack)
+        return Taken([(self._group.queue_name, message) for message in batch], batch.ack)
 
     def fileno(self) -> int:
         return self._reader.fileno()
@@ -304,8 +304,13 @@ class _QueueSource:
 class _TopicSource:
     _consumer: Consumer[Any]
 
-    def __init__(self, store: Store, topic: str, partitions: int, group: str) -> None:
-        self._store, self._topic, self._partitions, self._group = store, topic, partitions, group
+    def __init__(self, store: Store, topic: str, partitions: int, group_name: str) -> None:
+        self._store, self._topic, self._partitions, self._group_name = (
+            store,
+            topic,
+            partitions,
+            group_name,
+        )
         self.descriptors = partitions * _DESCRIPTORS_PER_READER
 
     @contextmanager
@@ -314,7 +319,7 @@ class _TopicSource:
 
         with (
             Bus(self._store.location, create=False) as bus,
-            bus.topic(self._topic).consumer(self._group, auto_commit=False) as self._consumer,
+            bus.topic(self._topic).consumer(self._group_name, auto_commit=False) as self._consumer,
         ):
             yield
 

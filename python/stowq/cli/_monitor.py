@@ -17,7 +17,7 @@ from urllib.parse import quote
 
 import click
 
-from stowq._admin.measures import Flow, Flows, Measure, measure, totals
+from stowq._admin.stats import GroupStats, RateMeter, Rates, group_stats, totals
 from stowq._admin.store import Store, label
 from stowq._errors import missing_extra
 from stowq._os.descriptors import raise_limit
@@ -51,7 +51,7 @@ class _Thresholds:
     depth: int | None
     age: float | None
 
-    def problems(self, each: Measure) -> Iterator[str]:
+    def problems(self, each: GroupStats) -> Iterator[str]:
         stats, where = each.stats, label(each.queue, each.group)
         if stats.dead > self.dead:
             yield f"{where}: {counted(stats.dead, 'dead letter')}, more than {self.dead:,}"
@@ -93,7 +93,7 @@ def stats(
     max_depth: int | None,
     max_age: float | None,
     queue_name: str | None,
-    group: str | None,
+    group_name: str | None,
 ) -> None:
     """Show each group's counts. Lag is all that it has yet to settle.
 
@@ -104,50 +104,52 @@ def stats(
         raise click.UsageError("--check runs once, so it cannot go with --watch")
     with Store(location) as store:
         if watch:
-            _watch(store, queue_name, group, max(interval, _SHORTEST_INTERVAL), as_json)
-        measures = measure(store, queue_name, group)
+            _watch(store, queue_name, group_name, max(interval, _SHORTEST_INTERVAL), as_json)
+        counts = group_stats(store, queue_name, group_name)
     thresholds = _Thresholds(max_dead or 0, max_depth, max_age)
-    problems = [problem for each in measures for problem in thresholds.problems(each)]
+    problems = [problem for each in counts for problem in thresholds.problems(each)]
     if as_json:
         verdict = {"ok": not problems, "problems": problems} if check else {}
-        print_json(_report(store, measures, [each.fields() for each in measures]) | verdict)
+        print_json(_report(store, counts, [each.fields() for each in counts]) | verdict)
     elif check:
         say("\n".join(f"FAIL {safe(problem)}" for problem in problems) or "OK")
     else:
-        click.echo(_table(store, [_row(store, each, {}) for each in measures]))
+        click.echo(_table(store, [_row(store, each, {}) for each in counts]))
     if check and problems:
         raise click.exceptions.Exit(PROBLEM_FOUND)
 
 
 def _watch(
-    store: Store, queue_name: str | None, group: str | None, interval: float, as_json: bool
+    store: Store, queue_name: str | None, group_name: str | None, interval: float, as_json: bool
 ) -> None:
-    flows = Flows()
+    meter = RateMeter()
     while True:
         store.refresh()
-        measures = measure(store, queue_name, group)
-        flowing = [(each, flows.update(each)) for each in measures]
+        counts = group_stats(store, queue_name, group_name)
+        flowing = [(each, meter.update(each)) for each in counts]
         now = datetime.now(UTC)
         if as_json:
-            groups = [each.fields() | (asdict(flow) if flow else {}) for each, flow in flowing]
-            print_json({"time": now} | _report(store, measures, groups))
+            group_names = [
+                each.fields() | (asdict(rates) if rates else {}) for each, rates in flowing
+            ]
+            print_json({"time": now} | _report(store, counts, group_names))
         else:
-            text = _table(store, [_row(store, each, _flow_cells(flow)) for each, flow in flowing])
+            text = _table(store, [_row(store, each, _rate_cells(rates)) for each, rates in flowing])
             if sys.stdout.isatty():
                 click.clear()
             click.echo(f"{safe(store.shown)}  {cell(now)}\n{text}\n")
         time.sleep(interval)
 
 
-def _report(store: Store, measures: Sequence[Measure], groups: object) -> dict[str, Any]:
-    return {"location": store.shown, "kind": store.kind, **totals(measures), "groups": groups}
+def _report(store: Store, counts: Sequence[GroupStats], group_names: object) -> dict[str, Any]:
+    return {"location": store.shown, "kind": store.kind, **totals(counts), "groups": group_names}
 
 
 def _table(store: Store, rows: Sequence[dict[str, object]]) -> str:
     return rows_table(rows) if rows else f"There is no {store.noun} yet."
 
 
-def _row(store: Store, each: Measure, flow: dict[str, object]) -> dict[str, object]:
+def _row(store: Store, each: GroupStats, rates: dict[str, object]) -> dict[str, object]:
     stats = each.stats
     name, _, partition = each.queue.partition("/")
     return {
@@ -161,20 +163,20 @@ def _row(store: Store, each: Measure, flow: dict[str, object]) -> dict[str, obje
         "dropped": stats.dropped,
         "lag": each.lag,
         "oldest": duration_text(stats.oldest_age),
-        **(flow or {"disk": size_text(stats.disk_bytes)}),
+        **(rates or {"disk": size_text(stats.disk_bytes)}),
         "state": "paused" if stats.paused else "",
     }
 
 
-def _flow_cells(flow: Flow | None) -> dict[str, object]:
-    if flow is None:
+def _rate_cells(rates: Rates | None) -> dict[str, object]:
+    if rates is None:
         return dict.fromkeys(("in/s", "out/s", "drains in"), Figure("-"))
     return {
-        "in/s": Figure(f"{flow.enqueue_rate:.1f}"),
-        "out/s": Figure(f"{flow.ack_rate:.1f}"),
+        "in/s": Figure(f"{rates.enqueue_rate:.1f}"),
+        "out/s": Figure(f"{rates.ack_rate:.1f}"),
         "drains in": Figure("never")
-        if flow.time_to_drain is None
-        else duration_text(flow.time_to_drain),
+        if rates.time_to_drain is None
+        else duration_text(rates.time_to_drain),
     }
 
 

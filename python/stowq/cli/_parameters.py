@@ -48,7 +48,7 @@ queue_option = click.option(
     metavar="NAME",
     help="Only this task queue, topic, TOPIC/PARTITION or stream.",
 )
-group_option = click.option("--group", "-g", metavar="NAME", help="Only this group.")
+group_option = click.option("--group", "-g", "group_name", metavar="NAME", help="Only this group.")
 encoding_option = click.option(
     "--encoding",
     default="utf-8",

@@ -10,7 +10,7 @@ import click
 
 from stowq import DiskFull
 from stowq._admin import backups, integrity
-from stowq._admin.integrity import Damage, Repair
+from stowq._admin.integrity import Damage, RepairReport
 from stowq.cli._parameters import json_option, location_argument
 from stowq.cli._terminal import (
     PROBLEM_FOUND,
@@ -38,8 +38,8 @@ def verify(location: str, as_json: bool) -> None:
 
     It changes nothing, and is safe beside live workers. It exits with 3 if it finds damage.
     """
-    with progress_bar("Verifying") as advance:
-        found = integrity.verify(location, advance)
+    with progress_bar("Verifying") as on_progress:
+        found = integrity.verify(location, on_progress)
     read = (
         f"{counted(found.messages, 'message')} in {counted(found.files, 'file')}, "
         f"{size_text(found.bytes)}"
@@ -99,10 +99,10 @@ def repair(location: str, aside: Path | None, as_json: bool) -> None:
 
     Stop everything that uses the directory first. It exits with 3 if damage remains.
     """
-    done = Repair()
+    done = RepairReport()
     try:
-        with progress_bar("Repairing") as advance:
-            integrity.repair(location, aside, done, advance)
+        with progress_bar("Repairing") as on_progress:
+            integrity.repair(location, aside, done, on_progress)
     except BaseException as error:
         # What earlier queues have lost would be told by no second run.
         if done.damage:
@@ -115,7 +115,7 @@ def repair(location: str, aside: Path | None, as_json: bool) -> None:
         raise click.exceptions.Exit(PROBLEM_FOUND)
 
 
-def _tell(done: Repair, as_json: bool, *, finished: bool) -> None:
+def _tell(done: RepairReport, as_json: bool, *, finished: bool) -> None:
     if as_json:
         print_json({"ok": finished and not done.remaining, **vars(done)})
         return
@@ -153,10 +153,10 @@ def backup(location: str, destination: Path, as_json: bool) -> None:
     The copy has all that was confirmed before the command began, and is used as it is.
     It is then verified. If it has damage it is kept, and the command exits with 3.
     """
-    with progress_bar("Copying") as advance:
-        files, size = backups.backup(location, destination, advance)
-    with progress_bar("Verifying") as advance:
-        damage = integrity.verify(str(destination), advance).damage
+    with progress_bar("Copying") as on_progress:
+        files, size = backups.backup(location, destination, on_progress)
+    with progress_bar("Verifying") as on_progress:
+        damage = integrity.verify(str(destination), on_progress).damage
     text = f"Copied {counted(files, 'file')}, {size_text(size)}, to {safe(str(destination))}."
     report(as_json, text, destination=destination, files=files, bytes=size, damage=damage)
     if damage:

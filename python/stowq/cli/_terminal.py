@@ -184,10 +184,10 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
     hidden = not sys.stderr.isatty()
     with click.progressbar(length=_STEPS, label=label, file=sys.stderr, hidden=hidden) as bar:
 
-        def advance(done: int, total: int) -> None:
+        def on_progress(done: int, total: int) -> None:
             steps = min(_STEPS * done // max(total, 1), _STEPS)
             if steps > bar.pos:
                 bar.update(steps - bar.pos)
 
-        yield advance
-        advance(1, 1)
+        yield on_progress
+        on_progress(1, 1)

@@ -18,10 +18,10 @@ from stowq import Error, TooLarge, Unsupported
 from stowq._admin import transfer
 from stowq._admin.browse import State
 from stowq._admin.directory import MARKERS
-from stowq._admin.forward import OWN_GROUP, Pump, Sink
+from stowq._admin.forward import OWN_GROUP, Forwarder, Sink
 from stowq._admin.store import Store, kind_at, listed, open_queue
 from stowq._admin.text import json_text
-from stowq._admin.transfer import BadLine, Entry, read_lines
+from stowq._admin.transfer import BadLine, ImportLine, read_lines
 from stowq._backend.location import remote
 from stowq._backend.queue import Queue
 from stowq.cli._parameters import (
@@ -62,19 +62,19 @@ def export(
     states: tuple[State, ...],
     everything: bool,
     queue_name: str | None,
-    group: str | None,
+    group_name: str | None,
 ) -> None:
     """Write as JSON Lines each message that some group has yet to settle, dead letters included.
 
     It takes nothing. Keys, headers, delays and binary values come back from `import` intact.
     """
-    if everything and (states or group):
+    if everything and (states or group_name):
         raise click.UsageError("--all is every stored message, so it takes no --state or --group")
     count = 0
     with passing_damage() as on_damage, Store(location) as store, ExitStack() as stack:
         names, total = store.names(queue_name), 0
-        if group is not None:
-            names = [lane.name for lane in store.lanes(queue_name, group)]
+        if group_name is not None:
+            names = [group.queue_name for group in store.groups(queue_name, group_name)]
         for name in names:
             with store.unless_deleted(name):
                 total += store.queue(name)._inner.count(
@@ -82,13 +82,15 @@ def export(
                 )
         wanted = None if everything else states or get_args(State)
         to_terminal = sys.stdout.isatty()
-        advance = stack.enter_context(nullcontext() if to_terminal else progress_bar("Exporting"))
+        on_progress = stack.enter_context(
+            nullcontext() if to_terminal else progress_bar("Exporting")
+        )
         for name in names:
-            for fields in transfer.export_queue(store, name, group, wanted, on_damage):
+            for fields in transfer.export_queue(store, name, group_name, wanted, on_damage):
                 sys.stdout.buffer.write(f"{json_text(fields)}\n".encode())
                 count += 1
-                if advance:
-                    advance(count, total)
+                if on_progress:
+                    on_progress(count, total)
         sys.stdout.buffer.flush()
     if sys.stderr.isatty():
         note(f"Exported {counted(count, 'message')}.")
@@ -142,20 +144,20 @@ def import_(
     report(as_json, text, imported=new, duplicates=repeats)
 
 
-def _read(file: BinaryIO, encoding: str) -> list[Entry]:
+def _read(file: BinaryIO, encoding: str) -> list[ImportLine]:
     size, done, entries = os.fstat(file.fileno()).st_size, 0, []
-    with progress_bar("Reading") if size else nullcontext() as advance:
+    with progress_bar("Reading") if size else nullcontext() as on_progress:
         for line in filter(None, read_lines(file.fileno(), encoding)):
-            entries.append(transfer.parse_entry(line))
+            entries.append(transfer.parse_import_line(line))
             done += len(line.text)
-            if advance:
-                advance(done, size)
+            if on_progress:
+                on_progress(done, size)
     return entries
 
 
 def _routes(
-    stack: ExitStack, location: str, queue_name: str | None, entries: list[Entry]
-) -> list[tuple[_Target, list[Entry]]]:
+    stack: ExitStack, location: str, queue_name: str | None, entries: list[ImportLine]
+) -> list[tuple[_Target, list[ImportLine]]]:
     """Each queue that gets lines, with its lines."""
     kind = kind_at(location)
     if kind in (None, "queue") and not queue_name:
@@ -179,7 +181,9 @@ def _routes(
     return [(partial(store.queue, str(name)), own) for name, own in by_name.items()]
 
 
-def _store(writes: Sequence[tuple[_Target, Sequence[Entry], Any]], timeout: float | None) -> int:
+def _store(
+    writes: Sequence[tuple[_Target, Sequence[ImportLine], Any]], timeout: float | None
+) -> int:
     """Returns how many messages were new."""
     new = 0
     for index, (target, part, prepared) in enumerate(writes):
@@ -222,24 +226,30 @@ Examples:
 @click.option(
     "--group",
     "-g",
+    "group_name",
     metavar="NAME",
     help=f'The group to drain: by default a queue\'s "default", or a topic\'s "{OWN_GROUP}".',
 )
 @click.option("--burst", is_flag=True, help="End when nothing is ready, instead of waiting.")
 @json_option
 def forward(
-    location: str, url: str, queue_name: str | None, group: str | None, burst: bool, as_json: bool
+    location: str,
+    url: str,
+    queue_name: str | None,
+    group_name: str | None,
+    burst: bool,
+    as_json: bool,
 ) -> None:
     """Drain a queue, topics or a stream to NATS or Kafka, with keys, headers, times and key order.
 
     A message is acked here once the broker has confirmed it. An outage is waited out, however
     long. Only what the broker can never take, such as a message too large, becomes a dead letter.
     """
-    pump = Pump(note)
+    forwarder = Forwarder(note)
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: pump.stop())
-    pump.run(location, partial(_sink, url), queue_name, group, burst)
-    done, dead = pump.totals.forwarded, pump.totals.dead
+        signal.signal(number, lambda *_: forwarder.stop())
+    forwarder.run(location, partial(_sink, url), queue_name, group_name, burst)
+    done, dead = forwarder.totals.forwarded, forwarder.totals.dead
     text = f"Forwarded {done:,}." + (f" {dead:,} became dead letters." if dead else "")
     report(as_json, text, forwarded=done, dead=dead)
     if dead:

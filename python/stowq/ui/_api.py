@@ -13,11 +13,11 @@ from msgspec import Meta, Struct
 from starlette.exceptions import HTTPException
 
 from stowq._admin import dead
-from stowq._admin.browse import legible, sightings
+from stowq._admin.browse import in_states, skip_damage
 from stowq._admin.directory import task_name
-from stowq._admin.measures import measure, survey, totals
 from stowq._admin.payloads import editable_text, one_line, preview
-from stowq._admin.store import Lane, Store
+from stowq._admin.stats import group_stats, read_stats, totals
+from stowq._admin.store import Group, Store
 from stowq._admin.text import shortened, visible
 from stowq._backend.queue import Record
 from stowq._errors import Corrupt, NotFound
@@ -77,13 +77,13 @@ _PREVIEW = 200
 
 
 def overview(store: Store, history: History, asked: Since) -> dict[str, Any]:
-    everything, errors = survey(store)
+    everything, errors = read_stats(store)
     names = set(store.names(asked.queue))
 
     def wanted(key: Key) -> bool:
         return key[0] in names and asked.group in (None, key[1])
 
-    measures = [each for each in everything if wanted((each.queue, each.group))]
+    counts = [each for each in everything if wanted((each.queue, each.group))]
     return {
         "location": store.shown,
         "kind": store.kind,
@@ -91,35 +91,35 @@ def overview(store: Store, history: History, asked: Since) -> dict[str, Any]:
         "now": time.time(),
         "choices": [{"queue": each.queue, "group": each.group} for each in everything],
         "errors": [{"queue": name, "error": str(error)} for name, error in errors.items()],
-        "totals": totals(measures),
-        "lanes": [each.fields() | {"flow": history.flow(each)} for each in measures],
+        "totals": totals(counts),
+        "groups": [each.fields() | {"flow": history.rates(each)} for each in counts],
         "points": history.points(asked.after, wanted),
     }
 
 
 def holdings(store: Store, asked: Scope) -> dict[str, Any]:
-    held: list[tuple[Lane, Holding]] = []
-    for lane in store.lanes(asked.queue, asked.group):
-        with lane.unless_deleted():
-            held += [(lane, run) for run in lane.queue._inner.holdings(2**31, lane.group)]
+    held: list[tuple[Group, Holding]] = []
+    for group in store.groups(asked.queue, asked.group):
+        with group.unless_deleted():
+            held += [(group, run) for run in group.queue._inner.holdings(2**31, group.name)]
     held.sort(key=lambda each: each[1].since)
     rows = []
-    for lane, run in held[:_MOST_HOLDINGS]:
-        with lane.unless_deleted():
-            if (record := lane.queue._inner.record(run.position, lane.group)) is not None:
-                rows.append(_place(lane) | _summary(store, record) | asdict(run))
+    for group, run in held[:_MOST_HOLDINGS]:
+        with group.unless_deleted():
+            if (record := group.queue._inner.record(run.position, group.name)) is not None:
+                rows.append(_place(group) | _summary(store, record) | asdict(run))
     return {"holdings": rows, "more": max(len(held) - _MOST_HOLDINGS, 0)}
 
 
 def messages(store: Store, asked: Page) -> dict[str, Any]:
     name = store.one_name(asked.queue)
     damage: list[str] = []
-    if asked.state == "stored" or not store.groups(name):
+    if asked.state == "stored" or not store.group_names(name):
         with store.queue(name).replay(asked.start) as replay:
-            records = legible(replay, damage.append)
+            records = skip_damage(replay, damage.append)
             rows = [_summary(store, record) for record in islice(records, _PAGE + 1)]
     else:
-        found = sightings(store.one_lane(name, asked.group), [asked.state], asked.start)
+        found = in_states(store.one_group(name, asked.group), [asked.state], asked.start)
         rows = [_summary(store, each.record) for each in islice(found, _PAGE + 1)]
     return {
         "messages": rows[:_PAGE],
@@ -131,13 +131,15 @@ def messages(store: Store, asked: Page) -> dict[str, Any]:
 
 def message(store: Store, asked: One) -> dict[str, Any]:
     name = store.one_name(asked.queue)
-    lane = store.one_lane(name, asked.group) if store.groups(name) else None
-    progress = lane.queue._inner.progress(asked.position, lane.group) if lane else None
+    group = store.one_group(name, asked.group) if store.group_names(name) else None
+    progress = group.queue._inner.progress(asked.position, group.name) if group else None
     record: Record[Any] | None = None
-    if lane and progress and progress.state == "dead":  # there even if it cannot be read
-        found = dead.at(store, lane, asked.position)
+    if group and progress and progress.state == "dead":  # there even if it cannot be read
+        found = dead.at(store, group, asked.position)
         record = found.letter if found else None
-    record = record or store.queue(name)._inner.record(asked.position, lane.group if lane else None)
+    record = record or store.queue(name)._inner.record(
+        asked.position, group.name if group else None
+    )
     if record is None:
         raise NotFound(f"message {asked.position} is no longer stored")
     failures = list(enumerate(progress.failures if progress else [], start=1))
@@ -145,7 +147,7 @@ def message(store: Store, asked: One) -> dict[str, Any]:
         **_summary(store, record),
         **_body(record),
         "queue": name,
-        "group": lane and lane.group,
+        "group": group and group.name,
         "headers": [[_line(key), _line(text)] for key, text in record.headers.items()],
         "state": progress.state if progress else "stored",
         "attempts": progress and progress.attempts,
@@ -157,14 +159,14 @@ def message(store: Store, asked: One) -> dict[str, Any]:
     }
 
 
-def first_dead(store: Store, asked: Search) -> Iterator[dead.Dead]:
+def first_dead(store: Store, asked: Search) -> Iterator[dead.Letter]:
     """The dead letters that the page groups: the first so many, less those that do not match."""
-    letters = dead.scan(store, store.lanes(asked.queue, asked.group))
+    letters = dead.scan(store, store.groups(asked.queue, asked.group))
     return filter(dead.Filter(error=asked.error).admits, islice(letters, _MOST_DEAD_READ))
 
 
 def causes(store: Store, asked: Search) -> dict[str, Any]:
-    total = sum(each.stats.dead for each in measure(store, asked.queue, asked.group))
+    total = sum(each.stats.dead for each in group_stats(store, asked.queue, asked.group))
     found = dead.causes(first_dead(store, asked))
     return {
         "total": total,
@@ -175,7 +177,7 @@ def causes(store: Store, asked: Search) -> dict[str, Any]:
 
 
 def _cause(store: Store, cause: dead.Cause) -> dict[str, Any]:
-    members = ((lane, position) for lane, each in cause.members.items() for position in each)
+    members = ((group, position) for group, each in cause.members.items() for position in each)
     samples = [each for place in islice(members, _SAMPLES) if (each := dead.at(store, *place))]
     failures = samples[0].letter.failures if samples else []
     return {
@@ -196,13 +198,13 @@ def letters(store: Store, asked: Members) -> dict[str, Any]:
     return {"letters": [_letter(store, each) for each in page]}
 
 
-def _letter(store: Store, each: dead.Dead) -> dict[str, Any]:
+def _letter(store: Store, each: dead.Letter) -> dict[str, Any]:
     facts = {"attempts": each.letter.attempts, "died": each.time}
-    return _place(each.lane) | _summary(store, each.letter) | facts
+    return _place(each.group) | _summary(store, each.letter) | facts
 
 
-def _place(lane: Lane) -> dict[str, Any]:
-    return {"queue": lane.name, "group": lane.group}
+def _place(group: Group) -> dict[str, Any]:
+    return {"queue": group.queue_name, "group": group.name}
 
 
 def _summary(store: Store, record: Record[Any]) -> dict[str, Any]:
@@ -239,22 +241,22 @@ def _text(text: str) -> str:
 
 
 def pause(store: Store, asked: Scope) -> int:
-    lanes = store.lanes(asked.queue, asked.group)
-    for lane in lanes:
-        lane.queue.pause(lane.group)
-    return len(lanes)
+    groups = store.groups(asked.queue, asked.group)
+    for group in groups:
+        group.queue.pause(group.name)
+    return len(groups)
 
 
 def resume(store: Store, asked: Scope) -> int:
-    lanes = store.lanes(asked.queue, asked.group)
-    for lane in lanes:
-        lane.queue.resume(lane.group)
-    return len(lanes)
+    groups = store.groups(asked.queue, asked.group)
+    for group in groups:
+        group.queue.resume(group.name)
+    return len(groups)
 
 
 def retry_all(store: Store, asked: Scope) -> int:
-    lanes = store.lanes(asked.queue, asked.group)
-    return sum(lane.queue.retry_dead(group=lane.group) for lane in lanes)
+    groups = store.groups(asked.queue, asked.group)
+    return sum(group.queue.retry_dead(group=group.name) for group in groups)
 
 
 def retry_cause(store: Store, asked: OfCause) -> int:
@@ -281,8 +283,8 @@ def edit_letter(store: Store, asked: Edit) -> int:
     return 1
 
 
-def _find_letter(store: Store, asked: One) -> dead.Dead:
-    return dead.find(store, store.lanes(asked.queue, asked.group), asked.position)
+def _find_letter(store: Store, asked: One) -> dead.Letter:
+    return dead.find(store, store.groups(asked.queue, asked.group), asked.position)
 
 
 def _of_cause(store: Store, asked: OfCause) -> dead.Selection:

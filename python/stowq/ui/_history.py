@@ -10,7 +10,7 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
-from stowq._admin.measures import Flow, Flows, Measure, survey
+from stowq._admin.stats import GroupStats, RateMeter, Rates, read_stats
 from stowq._admin.store import Store
 from stowq._errors import Error
 
@@ -43,7 +43,7 @@ class History:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._samples: deque[_Sample] = deque(maxlen=_SECONDS_KEPT // _INTERVAL)
-        self._flows: dict[Key, Flow | None] = {}
+        self._rates: dict[Key, Rates | None] = {}
         self._lock = threading.Lock()
         self._stopped = threading.Event()
         self._thread: threading.Thread | None = None
@@ -62,8 +62,8 @@ class History:
         if self._thread is not None:
             self._thread.join()
 
-    def flow(self, each: Measure) -> Flow | None:
-        return self._flows.get((each.queue, each.group))
+    def rates(self, each: GroupStats) -> Rates | None:
+        return self._rates.get((each.queue, each.group))
 
     def points(self, after: float, wanted: Callable[[Key], bool]) -> list[dict[str, float]]:
         """Sums over the `wanted` groups, and their rates, for each sample later than `after`."""
@@ -76,26 +76,26 @@ class History:
         ]
 
     def _run(self) -> None:
-        flows = Flows()
+        meter = RateMeter()
         while time.monotonic() < self._wanted_until:
             try:
-                self._record(survey(self._store)[0], flows)
+                self._record(read_stats(self._store)[0], meter)
             except (Error, OSError) as error:
                 # The page's own request meets the same error, and shows it.
                 _log.debug("no sample: %s", error)
             if self._stopped.wait(_INTERVAL):
                 return
 
-    def _record(self, measures: list[Measure], flows: Flows) -> None:
-        self._flows = {(each.queue, each.group): flows.update(each) for each in measures}
-        counts = {
+    def _record(self, counts: list[GroupStats], meter: RateMeter) -> None:
+        self._rates = {(each.queue, each.group): meter.update(each) for each in counts}
+        by_group = {
             (each.queue, each.group): _Counts._make(
                 getattr(each.stats, name) or 0 for name in _Counts._fields
             )
-            for each in measures
+            for each in counts
         }
         with self._lock:
-            self._samples.append(_Sample(time.time(), counts))
+            self._samples.append(_Sample(time.time(), by_group))
 
 
 def _point(before: _Sample, sample: _Sample, wanted: Callable[[Key], bool]) -> dict[str, float]:

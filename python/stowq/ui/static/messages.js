@@ -35,11 +35,11 @@ function toolbar(place, state, start) {
 
 export function messagesPage(root) {
   let place;
-  return async ({ lanes, noun }) => {
-    if (!lanes.length) return update(root, empty("Nothing to show yet", `There is no ${noun}.`));
+  return async ({ groups, noun }) => {
+    if (!groups.length) return update(root, empty("Nothing to show yet", `There is no ${noun}.`));
     const { state = "ready", start } = route();
     // Of several groups, the first that has something to show. It then stays.
-    const { queue, group } = lanes.find((lane) => lane[state === "held" ? "in_flight" : state]) ?? lanes[0];
+    const { queue, group } = groups.find((each) => each[state === "held" ? "in_flight" : state]) ?? groups[0];
     place ??= { queue, group };
     const { messages, damage, next, newest } = await ask("messages", { ...place, state, start });
     const columns = [
@@ -52,7 +52,7 @@ export function messagesPage(root) {
     const where = [place.queue && `${noun} ${place.queue}`, place.group && `group ${place.group}`];
     update(root,
       toolbar(place, state, start),
-      lanes.length > 1 && h("p", { class: "muted", "data-key": "where" },
+      groups.length > 1 && h("p", { class: "muted", "data-key": "where" },
         `${capital(where.filter(Boolean).join(", "))}. Choose another at the top of the page.`),
       damage.map((text) => h("p", { class: "alarm", "data-key": text }, text)),
       messages.length

@@ -70,8 +70,8 @@ function drain({ flow, ready }) {
   return flow.time_to_drain == null ? "not draining" : duration(flow.time_to_drain);
 }
 
-function groups({ lanes, noun, kind }) {
-  if (!lanes.length) return empty("Nothing to show yet", `Each ${noun} appears here once it is made.`);
+function groupTable({ groups, noun, kind }) {
+  if (!groups.length) return empty("Nothing to show yet", `Each ${noun} appears here once it is made.`);
   const figure = (title, cell) => ({ title, class: "number", cell });
   const dead = ({ queue, group, dead }) =>
     dead ? h("a", { class: "alarm", href: link("dead", { queue, group }) }, number(dead)) : "0";
@@ -92,7 +92,7 @@ function groups({ lanes, noun, kind }) {
     figure("Drains in", drain),
     figure("Delivery", switchOf),
   ];
-  return h("div", { class: "card" }, table("Groups", columns, lanes, (r) => [r.queue, r.group]));
+  return h("div", { class: "card" }, table("Groups", columns, groups, (r) => [r.queue, r.group]));
 }
 
 export function overviewPage(root) {
@@ -101,6 +101,6 @@ export function overviewPage(root) {
   return (overview) => {
     update(top, tiles(overview.totals));
     for (const chart of drawn) chart.draw(overview.points);
-    update(bottom, groups(overview));
+    update(bottom, groupTable(overview));
   };
 }

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from stowq._admin.store import DEFAULT_GROUP, Lane, Store
+from stowq._admin.store import DEFAULT_GROUP, Group, Store
 from stowq._reports import Stats
 
 _PER_GROUP = ("ready", "delayed", "in_flight", "dead", "dropped", "acked", "dead_lettered")
@@ -17,7 +17,7 @@ _RATE_WINDOW = 10
 
 
 @dataclass(frozen=True)
-class Measure:
+class GroupStats:
     """One group's counts. `group` is None for a topic or a stream that nobody reads yet."""
 
     queue: str
@@ -33,58 +33,62 @@ class Measure:
         return {"queue": self.queue, "group": self.group, **asdict(self.stats), "lag": self.lag}
 
 
-def measure_queue(store: Store, name: str) -> list[Measure]:
+def queue_stats(store: Store, name: str) -> list[GroupStats]:
     """The counts of each group of the queue `name`, or none if it has been deleted."""
     with store.unless_deleted(name):
-        measures = _of_lanes([Lane(name, group, store) for group in store.groups(name)])
-        return measures or [Measure(name, None, store.queue(name).stats(DEFAULT_GROUP))]
+        counts = _read_groups(
+            [Group(name, group_name, store) for group_name in store.group_names(name)]
+        )
+        return counts or [GroupStats(name, None, store.queue(name).stats(DEFAULT_GROUP))]
     return []
 
 
-def _of_lanes(lanes: Sequence[Lane]) -> list[Measure]:
-    measures = []
-    for lane in lanes:
-        with lane.unless_deleted():
-            measures.append(Measure(lane.name, lane.group, lane.queue.stats(lane.group)))
-    return measures
+def _read_groups(groups: Sequence[Group]) -> list[GroupStats]:
+    counts = []
+    for group in groups:
+        with group.unless_deleted():
+            counts.append(GroupStats(group.queue_name, group.name, group.queue.stats(group.name)))
+    return counts
 
 
-def measure(store: Store, wanted: str | None = None, group: str | None = None) -> list[Measure]:
+def group_stats(
+    store: Store, wanted: str | None = None, group_name: str | None = None
+) -> list[GroupStats]:
     """The counts of every group, or only of those asked for."""
-    if group is None:
-        return [each for name in store.names(wanted) for each in measure_queue(store, name)]
-    return _of_lanes(store.lanes(wanted, group))
+    if group_name is None:
+        return [each for name in store.names(wanted) for each in queue_stats(store, name)]
+    return _read_groups(store.groups(wanted, group_name))
 
 
-def survey(store: Store) -> tuple[list[Measure], dict[str, Exception]]:
+def read_stats(store: Store) -> tuple[list[GroupStats], dict[str, Exception]]:
     """For a monitor: the counts that can be read now, and the error of each queue that cannot."""
     store.refresh()
-    measures: list[Measure] = []
+    counts: list[GroupStats] = []
     errors: dict[str, Exception] = {}
     for name in store.names():
         try:
-            measures += measure_queue(store, name)
+            counts += queue_stats(store, name)
         except Exception as error:
             errors[name] = error
             store.forget(name)
-    return measures, errors
+    return counts, errors
 
 
-def totals(measures: Sequence[Measure]) -> dict[str, Any]:
+def totals(counts: Sequence[GroupStats]) -> dict[str, Any]:
     """Sums over the groups. What belongs to a queue counts once, and the age is the greatest."""
-    queues = {each.queue: each.stats for each in measures}.values()
-    ages = [each.stats.oldest_age for each in measures if each.stats.oldest_age is not None]
+    queues = {each.queue: each.stats for each in counts}.values()
+    ages = [each.stats.oldest_age for each in counts if each.stats.oldest_age is not None]
     return {
-        **{name: sum(getattr(each.stats, name) for each in measures) for name in _PER_GROUP},
+        **{name: sum(getattr(each.stats, name) for each in counts) for name in _PER_GROUP},
         **{name: sum(getattr(stats, name) for stats in queues) for name in _PER_QUEUE},
-        "lag": sum(each.lag for each in measures),
+        "lag": sum(each.lag for each in counts),
         "oldest_age": max(ages, default=None),
-        "paused": any(each.stats.paused for each in measures),
+        "paused": any(each.stats.paused for each in counts),
     }
 
 
 @dataclass(frozen=True)
-class Flow:
+class Rates:
     """Messages per second, and the seconds until none is ready, or None if they are not falling."""
 
     enqueue_rate: float
@@ -92,13 +96,13 @@ class Flow:
     time_to_drain: float | None
 
 
-class Flows:
+class RateMeter:
     """Turns successive measures into rates over the last ten seconds."""
 
     def __init__(self) -> None:
-        self._history: dict[tuple[str, str | None], deque[tuple[float, Measure]]] = {}
+        self._history: dict[tuple[str, str | None], deque[tuple[float, GroupStats]]] = {}
 
-    def update(self, latest: Measure) -> Flow | None:
+    def update(self, latest: GroupStats) -> Rates | None:
         """The group's flow, or None at its first measure."""
         now = time.monotonic()
         history = self._history.setdefault((latest.queue, latest.group), deque())
@@ -110,7 +114,7 @@ class Flows:
             return None
         seconds, ready = now - then, latest.stats.ready
         falling = (first.stats.ready - ready) / seconds
-        return Flow(
+        return Rates(
             (latest.stats.enqueued - first.stats.enqueued) / seconds,
             (latest.stats.acked - first.stats.acked) / seconds,
             ready / falling if falling > 0 else None if ready else 0,
