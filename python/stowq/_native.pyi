@@ -265,6 +265,8 @@ class Message(Record[_T]):
         """1 at the first delivery."""
     @property
     def _settled(self) -> bool: ...
+    def _try_ack(self) -> bool:
+        """`ack` for an event loop. False, with nothing changed, if the lock is not free at once."""
     def ack(self) -> None:
         """Settle it for good. The ack outlives a process crash. A second ack does nothing."""
     def nack(

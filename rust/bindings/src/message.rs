@@ -141,6 +141,13 @@ impl Message {
         self.held().settle(py, Verdict::Ack)
     }
 
+    fn _try_ack(&self, py: Python<'_>) -> PyResult<bool> {
+        call(py, |_| match self.claim.try_settle(Which::One(self.index), Verdict::Ack) {
+            Err(Error::Busy(_)) => Ok(false),
+            settled => settled.map(|()| true),
+        })
+    }
+
     #[pyo3(signature = (error = None, *, delay = None))]
     fn nack(
         &self,

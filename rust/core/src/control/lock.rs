@@ -4,9 +4,11 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use super::{Bell, Control, Seat, Wait};
+use super::wait::describe_stall;
+use super::{Bell, Control, Seat, Ticket, Wait};
 use crate::error::{Error, Result};
-use crate::sys::{MILLISECOND, Micros, Slept};
+use crate::notices;
+use crate::sys::{MILLISECOND, Micros, Slept, unpoisoned};
 
 /// About as long as an append takes.
 const SPINS: u32 = 150;
@@ -20,8 +22,18 @@ const PROBE_AFTER: Micros = 15 * MILLISECOND;
 #[derive(Clone, Copy)]
 pub struct Lock<'a> {
     control: &'a Control,
+    index: usize,
     word: &'a AtomicU64,
     bell: Bell<'a>,
+}
+
+/// One hold of a lock, as a waiter saw it. Any release changes the ticket.
+#[derive(Clone, Copy)]
+pub(super) struct Sighting {
+    holder: Seat,
+    ticket: Ticket,
+    since: Micros,
+    is_logged: bool,
 }
 
 pub struct Held<'a> {
@@ -33,7 +45,12 @@ pub struct Held<'a> {
 impl<'a> Lock<'a> {
     /// Takes two words: the holder, then the bell.
     pub(super) fn new(control: &'a Control, index: usize) -> Self {
-        Self { control, word: control.memory.word(index), bell: Bell::new(control, index + 1) }
+        Self {
+            control,
+            index,
+            word: control.memory.word(index),
+            bell: Bell::new(control, index + 1),
+        }
     }
 
     /// By anyone, alive or not.
@@ -90,8 +107,6 @@ impl<'a> Lock<'a> {
     ) -> Result<Option<Held<'a>>> {
         let sys = self.control.sys();
         let mut ticket = None;
-        let mut moved_at = None;
-        let mut has_logged = false;
         loop {
             if needless() {
                 return Ok(None);
@@ -105,7 +120,6 @@ impl<'a> Lock<'a> {
             };
             let nap = if wait.is_strict() { wait.left().min(PROBE_AFTER) } else { PROBE_AFTER };
             if wait.sleep(self.bell, taken, nap)? == Slept::Woken {
-                moved_at = None;
                 if backoff > 0 && !wait.is_strict() && self.word.load(Relaxed) != 0 {
                     wait.pause(backoff)?;
                     backoff = MAX_BACKOFF.min(2 * backoff);
@@ -114,24 +128,42 @@ impl<'a> Lock<'a> {
                 return Ok(Some(held));
             }
             let holder = Seat(self.word.load(SeqCst));
-            let still_for = sys.monotonic() - *moved_at.get_or_insert_with(|| sys.monotonic());
             if holder.0 == 0 {
                 continue;
             }
+            let is_stalled = holder != self.control.seat && self.is_stalled(holder);
             if wait.is_strict() {
                 if wait.is_over() {
                     return Err(Error::Busy(holder.pid()));
                 }
-            } else if still_for >= Wait::STALL && holder != self.control.seat {
-                wait.report_stall(holder.pid(), &mut has_logged)?;
+            } else if is_stalled {
+                wait.end_if_overdue(holder.pid())?;
             }
         }
+    }
+
+    /// Whether `holder` has had the lock for `Wait::STALL` without a release. That is logged once.
+    ///
+    /// What was seen is kept for the process, so that it adds up over short waits, such as polls.
+    fn is_stalled(self, holder: Seat) -> bool {
+        let (ticket, now) = (self.bell.ticket(), self.control.sys().monotonic());
+        let mut sightings = unpoisoned(&self.control.sightings);
+        let new = Sighting { holder, ticket, since: now, is_logged: false };
+        let seen = sightings.entry(self.index).or_insert(new);
+        if (seen.holder, seen.ticket) != (holder, ticket) {
+            *seen = new;
+        }
+        let is_stalled = now - seen.since >= Wait::STALL;
+        if is_stalled && !std::mem::replace(&mut seen.is_logged, true) {
+            notices::post(describe_stall(self.control.sys(), holder.pid()));
+        }
+        is_stalled
     }
 }
 
 impl Drop for Held<'_> {
     fn drop(&mut self) {
-        let Lock { control, word, bell } = self.lock;
+        let Lock { control, word, bell, .. } = self.lock;
         word.store(0, SeqCst);
         bell.ring();
         control.holders.fetch_sub(1, SeqCst);

@@ -12,6 +12,8 @@ mod shared_event;
 mod slot;
 mod wait;
 
+use std::collections::BTreeMap;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
 
 pub(crate) use bell::{Bell, Ticket};
@@ -72,6 +74,8 @@ pub(crate) struct Control {
     /// Threads that hold a lock word in this seat's name. The seat must outlast them.
     holders: AtomicUsize,
     closed: AtomicBool,
+    /// By the index of the lock's word.
+    sightings: Mutex<BTreeMap<usize, lock::Sighting>>,
 }
 
 impl Control {
@@ -113,7 +117,14 @@ impl Control {
 
     fn take_seat(dir: &Dir, memory: Memory) -> Result<Self> {
         let seat = Seat::take(dir, memory.word(Word::NextSeat as usize).fetch_add(1, SeqCst))?;
-        Ok(Self { dir: dir.clone(), seat, memory, holders: 0.into(), closed: false.into() })
+        Ok(Self {
+            dir: dir.clone(),
+            seat,
+            memory,
+            holders: 0.into(),
+            closed: false.into(),
+            sightings: Mutex::default(),
+        })
     }
 
     pub fn bytes_for(slots: u32) -> u64 {

@@ -173,19 +173,24 @@ impl<'a> Wait<'a> {
     /// For a wait on a lock that `pid` has held for `STALL` or more: logs that, unless the wait
     /// `has_logged`, and fails if the caller's time is up.
     pub fn report_stall(&self, pid: u32, has_logged: &mut bool) -> Result<()> {
-        let text = || {
-            format!(
-                "process {pid} holds a lock of the queue {} and is not letting go. If it is \
-                 stopped, continue it or kill it",
-                self.sys.path().display()
-            )
-        };
         if !std::mem::replace(has_logged, true) {
-            notices::post(text());
+            notices::post(describe_stall(self.sys, pid));
         }
+        self.end_if_overdue(pid)
+    }
+
+    pub(super) fn end_if_overdue(&self, pid: u32) -> Result<()> {
         match self.is_over() || (self.is_overdue)() {
-            true => Err(Error::Stalled(format!("timed out: {}", text()))),
+            true => Err(Error::Stalled(format!("timed out: {}", describe_stall(self.sys, pid)))),
             false => Ok(()),
         }
     }
+}
+
+pub(super) fn describe_stall(sys: &dyn Sys, pid: u32) -> String {
+    format!(
+        "process {pid} holds a lock of the queue {} and is not letting go. If it is stopped, \
+         continue it or kill it",
+        sys.path().display()
+    )
 }

@@ -270,10 +270,28 @@ impl Claim {
 
     /// Applies `verdict` to all of `which`, or on `LeaseLost` to none.
     pub fn settle(&self, which: Which, verdict: Verdict<'_>, patience: Patience<'_>) -> Result<()> {
+        self.settle_within(which, verdict, patience, None)
+    }
+
+    /// `settle` for an event loop. It fails with `Busy`, and changes nothing, rather than wait.
+    pub fn try_settle(&self, which: Which, verdict: Verdict<'_>) -> Result<()> {
+        self.settle_within(which, verdict, Patience::NONE, Some(super::reader::POLL_LIMIT))
+    }
+
+    fn settle_within(
+        &self,
+        which: Which,
+        verdict: Verdict<'_>,
+        patience: Patience<'_>,
+        limit: Option<Micros>,
+    ) -> Result<()> {
         if self.open(which, &verdict)?.is_empty() {
             return Ok(());
         }
-        let (local, _, wait) = self.reader.enter(patience)?;
+        let (local, _, mut wait) = self.reader.enter(patience)?;
+        if let Some(limit) = limit {
+            wait = wait.strictly(limit);
+        }
         let (terms, seat) = (self.reader.terms(), local.store.control.seat);
         local.store.locked(&wait, |state| {
             let (indexes, now) = (self.open(which, &verdict)?, state.now);

@@ -107,8 +107,8 @@ impl Store {
         };
         match found {
             Ok(Err(retry_in)) => retry_in,
-            Err(Error::Busy(_)) => MILLISECOND,
-            // An error is for the owner's next call to raise.
+            Err(Error::Busy(_)) if !crate::notices::any() => MILLISECOND,
+            // An error is for the owner's next call to raise, and a stall for it to log.
             Ok(Ok(())) | Err(_) => {
                 unpoisoned(&watch.pipe).as_mut().map(Pipe::raise);
                 Micros::MAX

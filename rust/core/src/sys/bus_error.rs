@@ -5,7 +5,7 @@
 //! reserve, or failing that waits for space, and the store is tried again. To the other processes
 //! that is no different from a process that was stopped for a while.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Once;
 use std::sync::atomic::Ordering::SeqCst;
@@ -15,7 +15,7 @@ use std::{mem, ptr};
 
 use rustix::fs::{self, AtFlags, Mode, OFlags, StatVfsMountFlags};
 
-use super::{CONTROL, RESERVE, RESERVE_PIECE};
+use super::{RESERVE, RESERVE_PIECE};
 
 const PAUSE: Duration = Duration::from_millis(100);
 const WAITING: &[u8] = b"stowq: a queue's btrfs disk is full, and its reserve frees nothing. \
@@ -30,6 +30,8 @@ pub(super) struct Guard {
     start: AtomicUsize,
     length: AtomicUsize,
     dir: AtomicI32,
+    /// The name of the mapped file in `dir`.
+    name: AtomicPtr<c_char>,
     has_cut_reserve: AtomicBool,
     has_warned: AtomicBool,
     next: AtomicPtr<Guard>,
@@ -46,7 +48,7 @@ fn guards() -> impl Iterator<Item = &'static Guard> {
 
 impl Guard {
     /// `dir` must stay open for as long as the mapping is touched.
-    pub fn take(start: usize, length: usize, dir: BorrowedFd<'_>) -> &'static Self {
+    pub fn take(start: usize, length: usize, dir: BorrowedFd<'_>, name: CString) -> &'static Self {
         static INSTALL: Once = Once::new();
         INSTALL.call_once(install);
         let guard =
@@ -61,6 +63,11 @@ impl Guard {
             });
         guard.length.store(length, SeqCst);
         guard.dir.store(dir.as_raw_fd(), SeqCst);
+        let earlier = guard.name.swap(name.into_raw(), SeqCst);
+        if !earlier.is_null() {
+            // SAFETY: it came from `into_raw`, and only a touch of its mapping, now gone, reads it.
+            drop(unsafe { CString::from_raw(earlier) });
+        }
         guard.start.store(start, SeqCst);
         guard
     }
@@ -85,7 +92,9 @@ impl Guard {
         }
         // SAFETY: the mapping was just touched, so by the rule of `take` it is open.
         let dir = unsafe { BorrowedFd::borrow_raw(self.dir.load(SeqCst)) };
-        let is_in_file = fs::statat(dir, CONTROL, AtFlags::SYMLINK_NOFOLLOW)
+        // SAFETY: it is set before `start`, and freed only after the mapping has ended.
+        let name = unsafe { CStr::from_ptr(self.name.load(SeqCst)) };
+        let is_in_file = fs::statat(dir, name, AtFlags::SYMLINK_NOFOLLOW)
             .is_ok_and(|file| offset < file.st_size as usize);
         let is_writable =
             fs::fstatvfs(dir).is_ok_and(|disk| !disk.f_flag.contains(StatVfsMountFlags::RDONLY));

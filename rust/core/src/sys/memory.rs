@@ -34,11 +34,18 @@ impl Memory {
     }
 
     /// `dir` holds the file, and stays open until the words are detached.
-    pub(super) fn map(file: impl AsFd, dir: BorrowedFd<'_>, words: usize) -> io::Result<Self> {
+    pub(super) fn map(
+        file: impl AsFd,
+        dir: BorrowedFd<'_>,
+        name: &str,
+        words: usize,
+    ) -> io::Result<Self> {
+        let name = std::ffi::CString::new(name)?;
         // SAFETY: the kernel picks a free address.
         let base =
             unsafe { mm::mmap(ptr::null_mut(), words * 8, READ_WRITE, MapFlags::SHARED, file, 0) }?;
-        let guard = platform::is_btrfs(dir).then(|| Guard::take(base as usize, words * 8, dir));
+        let guard =
+            platform::is_btrfs(dir).then(|| Guard::take(base as usize, words * 8, dir, name));
         let base = NonNull::new(base.cast()).expect("mmap gave null");
         Ok(Self { base, words, heap: None, guard })
     }

@@ -226,7 +226,7 @@ impl Sys for Real {
     }
 
     fn map(&self, name: &str, words: usize) -> io::Result<Memory> {
-        Memory::map(self.descriptor(name, Access::Write)?, self.dir()?.as_fd(), words)
+        Memory::map(self.descriptor(name, Access::Write)?, self.dir()?.as_fd(), name, words)
     }
 
     fn lock_dir(&self, lock: DirLock) -> io::Result<bool> {
