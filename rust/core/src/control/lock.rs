@@ -105,7 +105,6 @@ impl<'a> Lock<'a> {
         mut backoff: Micros,
         needless: impl Fn() -> bool,
     ) -> Result<Option<Held<'a>>> {
-        let sys = self.control.sys();
         let mut ticket = None;
         loop {
             if needless() {
