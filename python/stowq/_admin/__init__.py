@@ -1,1 +1,1 @@
-"""Looking into and mending any kind of directory: what the commands and the dashboard share."""
+"""Inspecting and changing any kind of directory: what the commands and the dashboard share."""

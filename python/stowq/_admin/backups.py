@@ -22,25 +22,24 @@ import stowq
 from stowq import _native
 from stowq._admin import databases
 from stowq._admin.directory import (
-    MARKERS,
-    Kind,
     Listing,
     OnProgress,
-    copy_file,
     local_root,
     loose_files,
-    make_like,
-    on_any_file_system,
+    marker_of,
     queue_directories,
-    second_copy,
     with_progress,
 )
+from stowq._backend.marker import MARKERS, Kind
 from stowq._errors import Error
 from stowq._os.files import (
     RESERVE,
     check_file_system,
+    copy_file,
     disk_errors,
+    make_folder_like,
     make_subfolder,
+    on_any_file_system,
     replace_durably,
     sync_path,
 )
@@ -54,19 +53,19 @@ def backup(location: str, destination: Path, on_progress: OnProgress) -> tuple[i
     """Returns how many files and bytes the copy has. A failure leaves none of it behind."""
     root, kind = local_root(location, "backup")
     check_file_system(root)
-    Listing(root, kind)  # refuses settings that are damaged, or of a newer format
+    Listing(root, kind)  # It refuses settings that are damaged, or of a newer format.
     destination = destination.resolve()
     if destination.is_relative_to(root):
         raise ValueError(f"{destination} is inside the directory that is to be copied")
     existed = destination.exists()
-    # A file system of its own is never quite empty.
+    # The root of an empty file system has `lost+found`.
     if existed and set(os.listdir(destination)) - {"lost+found"}:
         raise ValueError(f"{destination} is not empty: name a new directory for the copy")
     # Staged one level down, so that a copy that was cut short cannot be taken for a whole one.
     stage = destination / _UNFINISHED
     try:
         with disk_errors(destination), on_any_file_system():
-            make_like(destination, root)
+            make_folder_like(destination, root)
             make_subfolder(stage, durable=False)
             _copy(root, kind, stage, on_progress)
         sizes = _synced_sizes(stage)
@@ -76,6 +75,7 @@ def backup(location: str, destination: Path, on_progress: OnProgress) -> tuple[i
             with suppress(OSError):
                 destination.rmdir()
         raise
+    # The marker is moved last, since it is what makes the destination a stowq directory.
     for entry in sorted(stage.iterdir(), key=lambda each: each.name == MARKERS[kind]):
         entry.rename(destination / entry.name)
     stage.rmdir()
@@ -90,13 +90,14 @@ def _copy(root: Path, kind: Kind, stage: Path, on_progress: OnProgress) -> None:
         make_subfolder(target.parent, durable=False)
         return target
 
-    marker = MARKERS[kind]
+    # The marker's second copy is made last, from the marker as the backup has it.
+    second_copy = None if kind == "queue" else marker_of(root, kind).copy
     streams = _catalog.read(root) if kind == "streams" else None
     for path in loose_files(root, kind):
         if path.suffix == databases.SUFFIX:
             if path != root / _RESULTS:
                 databases.copy(path, place(path))
-        elif not path.name.endswith(databases.SIDE_FILES) and path != second_copy(root / marker):
+        elif not path.name.endswith(databases.SIDE_FILES) and path != second_copy:
             with suppress(FileNotFoundError):  # the draft of a file that has since been replaced
                 copy_file(path, place(path))
     listing = Listing(root, kind)
@@ -110,14 +111,16 @@ def _copy(root: Path, kind: Kind, stage: Path, on_progress: OnProgress) -> None:
             shutil.rmtree(copy)
     if streams is not None:
         _keep_lasting_streams(stage, streams, _catalog.read(root))
-    if kind in ("bus", "streams"):
-        copy_file(stage / marker, second_copy(stage / marker))
+    if kind == "bus" or kind == "streams":
+        marker = marker_of(stage, kind)
+        copy_file(marker.path, marker.copy)
     if kind == "tasks" and (root / _RESULTS).exists():
         databases.copy(root / _RESULTS, place(root / _RESULTS))
         _drop_later_results(stage)
 
 
 def _keep_lasting_streams(stage: Path, before: _catalog.Contents, after: _catalog.Contents) -> None:
+    """Leave in the copy only the streams and relays that existed throughout."""
     lasting = {}
     for name, stream in after.streams.items():
         if name in before.streams and before.streams[name].uid == stream.uid:

@@ -9,9 +9,8 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from stowq._admin.directory import copy_file
 from stowq._errors import Corrupt, DiskFull, StorageError
-from stowq._os.files import make_subfolder, open_file, share
+from stowq._os.files import copy_file, make_subfolder, open_file, share, sync_everything
 
 SUFFIX = ".sqlite3"
 SIDE_FILES = ("-wal", "-shm", "-journal")
@@ -71,7 +70,7 @@ def _make_empty(path: Path) -> None:
 def salvage(path: Path, aside: Path) -> dict[str, int]:
     """Copy the file into `aside`, and put in its place all that can be read of it.
 
-    Returns how many rows of each table were saved. If none is legible the file is left out, and
+    Returns how many rows of each table were saved. If none is readable the file is left out, and
     its owner makes a new one.
     """
     originals = [each for end in ("", *SIDE_FILES) if (each := Path(f"{path}{end}")).exists()]
@@ -92,7 +91,7 @@ def salvage(path: Path, aside: Path) -> dict[str, int]:
             fresh.unlink()
             raise problem from None
         saved = {}
-    os.sync()
+    sync_everything()
     for end in SIDE_FILES:
         Path(f"{path}{end}").unlink(missing_ok=True)
     if saved:

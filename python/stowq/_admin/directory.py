@@ -3,27 +3,18 @@
 from __future__ import annotations
 
 import os
-import shutil
-import stat
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from stowq._backend.location import remote, shown
+from stowq._backend.marker import MARKERS, Kind, Marker
 from stowq._backend.queue import Record
-from stowq._errors import Corrupt, NotFound, Unsupported
-from stowq._os.files import RESERVE, disk_errors, open_file
+from stowq._errors import NotFound, Unsupported
+from stowq._os.files import RESERVE
 
-Kind: TypeAlias = Literal["queue", "bus", "tasks", "streams"]
-
-MARKERS: dict[Kind, str] = {
-    "bus": "bus.json",
-    "tasks": "tasks.json",
-    "streams": "streams.json",
-    "queue": "manifest",
-}
 ASIDE = "damaged"
 """The folder in which `repair` keeps the originals."""
 
@@ -34,8 +25,10 @@ _HOMES: dict[Kind, tuple[str, int]] = {
     "streams": ("streams", 1),
 }
 _TRANSIENT = "run"
-_TRUST = "STOWQ_TRUST_FILESYSTEM"
 _SECTIONS = "items-*.sec"
+
+OnProgress: TypeAlias = Callable[[int, int], None]
+"""Called with how much is done, and how much there is in all."""
 
 
 def kind_of(path: str | os.PathLike[str]) -> Kind:
@@ -50,7 +43,7 @@ def kind_of(path: str | os.PathLike[str]) -> Kind:
     for kind, marker in MARKERS.items():
         if marker in entries:
             return kind
-    # A directory that has lost its marker is damaged, and no less ours.
+    # A directory that has lost its marker is told by its queues, so that it can be repaired.
     for kind in MARKERS:
         if any(map(_is_queue, queue_directories(name, kind))):
             return kind
@@ -109,62 +102,20 @@ def loose_files(root: Path, kind: Kind) -> Iterator[Path]:
         except FileNotFoundError:
             if folder == root:
                 raise
-            continue  # deleted meanwhile
+            continue  # It was deleted meanwhile.
         for path in entries:
             if path.is_file():
                 if path.name != RESERVE:
                     yield path
             elif path.is_dir() and path not in (root / _TRANSIENT, root / ASIDE):
+                # A folder at the depth of the queues is one, even if it has lost its files.
                 queue_depth = len(path.relative_to(root).parts) > _HOMES[kind][1]
                 if not queue_depth and not _is_queue(path):
                     folders.append(path)
 
 
-def second_copy(settings: Path) -> Path:
-    """Where a bus or streams keep their settings again."""
-    return settings.with_name(f"{settings.name}.copy")
-
-
-def make_like(folder: Path, root: Path) -> None:
-    """Make `folder`, or take an empty one, for copies of `root`'s files: open to the same users."""
-    with disk_errors(folder):
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        folder.mkdir(0o700, exist_ok=True)
-    wanted = root.stat()
-    # Only root can give a folder away, and some file systems have no owners.
-    for owner in (wanted.st_uid, -1):
-        with suppress(PermissionError):
-            os.chown(folder, owner, wanted.st_gid)
-            break
-    if folder.stat().st_gid == wanted.st_gid:
-        shutil.copystat(root, folder)  # With its access control list.
-    else:
-        folder.chmod(stat.S_IMODE(wanted.st_mode) & ~(stat.S_IRWXG | stat.S_ISGID))
-
-
-@contextmanager
-def on_any_file_system() -> Iterator[None]:
-    """For copies, which may well be on another machine's disk, and which nobody else has open."""
-    given = os.environ.get(_TRUST)
-    os.environ[_TRUST] = "1"
-    try:
-        yield
-    finally:
-        if given is None:
-            del os.environ[_TRUST]
-        else:
-            os.environ[_TRUST] = given
-
-
-def copy_file(path: Path, destination: Path) -> None:
-    """The copy is open to those who may write its folder, whoever could read the original."""
-    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-    with (
-        disk_errors(destination),
-        path.open("rb") as source,
-        open(open_file(destination, flags), "wb") as target,
-    ):
-        shutil.copyfileobj(source, target)
+def marker_of(root: Path, kind: Literal["bus", "tasks", "streams"]) -> Marker:
+    return Marker(root, kind, "run `stowq repair`, or restore it from a backup")
 
 
 def task_name(kind: Kind, record: Record[Any]) -> str | None:
@@ -181,15 +132,15 @@ class Listing:
     def __init__(self, root: Path, kind: Kind) -> None:
         self._root, self._kind = root, kind
         self._uids, deleted = _read(root, kind)
-        self.promised = list(self._uids)
+        self.expected = list(self._uids)
         """Those that the settings name, whether they are there or not."""
         self.present = [each for each in queue_directories(root, kind) if each not in deleted]
 
     def deleted_since(self, later: Listing | None = None) -> set[Path]:
         """Those that are gone on purpose, though another may have been made in the same place."""
         later = later or Listing(self._root, self._kind)
-        unpromised = set(self.present) - self._uids.keys()
-        return (unpromised - set(later.present)) | {
+        unlisted = set(self.present) - self._uids.keys()
+        return (unlisted - set(later.present)) | {
             queue for queue, uid in self._uids.items() if later._uids.get(queue) != uid
         }
 
@@ -198,8 +149,8 @@ def _read(root: Path, kind: Kind) -> tuple[dict[Path, str], set[Path]]:
     """The queues that the settings name, each with its uid if it has one, and deleted ones."""
     if kind == "queue":
         return {root: ""}, set()
-    if not (marker := root / MARKERS[kind]).exists():
-        raise Corrupt(f"{marker} is missing: run `stowq repair`, or restore it from a backup")
+    if not (marker := marker_of(root, kind)).path.exists():
+        raise marker.damage("is missing")
     if kind == "bus":
         from stowq.bus._options import MADE
         from stowq.bus._storage.directory import Directory
@@ -220,13 +171,10 @@ def _read(root: Path, kind: Kind) -> tuple[dict[Path, str], set[Path]]:
     return {}, set()
 
 
-OnProgress: TypeAlias = Callable[[int, int], None]
-
-
 def with_progress(
     queues: Sequence[Path], on_progress: OnProgress
 ) -> Iterator[tuple[Path, OnProgress]]:
-    """Each queue, with a function for its own progress that moves `advance` by its share."""
+    """Each queue, with a function for its own progress that moves `on_progress` by its share."""
     sizes = [_size(queue) for queue in queues]
     before, whole = 0, sum(sizes)
 
@@ -242,6 +190,6 @@ def _size(queue: Path) -> int:
     size = 0
     for folder, _, names in os.walk(queue):
         for name in names:
-            with suppress(FileNotFoundError):  # pruned meanwhile
+            with suppress(FileNotFoundError):  # It was garbage collected meanwhile.
                 size += os.path.getsize(os.path.join(folder, name))
     return size

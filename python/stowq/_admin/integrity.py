@@ -14,22 +14,25 @@ from stowq import _native
 from stowq._admin import databases
 from stowq._admin.directory import (
     ASIDE,
-    MARKERS,
-    Kind,
     Listing,
     OnProgress,
-    copy_file,
     local_root,
     loose_files,
-    make_like,
-    on_any_file_system,
+    marker_of,
     queue_directories,
-    second_copy,
     with_progress,
 )
 from stowq._admin.store import short_name
+from stowq._backend.marker import MARKERS, Kind, Marker
 from stowq._errors import Corrupt, DiskFull, Error
-from stowq._os.files import check_file_system, make_subfolder, replace_durably
+from stowq._os.files import (
+    check_file_system,
+    copy_file,
+    make_folder_like,
+    make_subfolder,
+    on_any_file_system,
+    replace_durably,
+)
 from stowq._queue.queue import Queue
 
 _MISSING = "the whole queue is missing"
@@ -67,7 +70,7 @@ class VerifyReport:
 
 @dataclass
 class RepairReport:
-    """`kept_aside` names files in `aside`. `remaining` is the damage that only a backup mends."""
+    """`kept_aside` names files in `aside`. `remaining` is the damage that only a backup undoes."""
 
     damage: list[Damage] = field(default_factory=list)
     lost: list[Loss] = field(default_factory=list)
@@ -83,7 +86,7 @@ def verify(location: str, on_progress: OnProgress) -> VerifyReport:
     """Read everything, and change nothing. It takes no lock, so a backup is read where it is."""
     root, kind = local_root(location, "verify")
     inventory = _Inventory(root, kind)
-    verdict, findings = VerifyReport(kind), {}
+    report, findings = VerifyReport(kind), {}
     for queue, within in with_progress(inventory.queues, on_progress):
         try:
             findings[queue] = _native.verify(str(queue), within)
@@ -91,19 +94,19 @@ def verify(location: str, on_progress: OnProgress) -> VerifyReport:
             if queue not in inventory.deleted_since():
                 raise
     deleted = inventory.deleted_since()
-    verdict.damage = [each for each in inventory.mismatches if root / each.file not in deleted]
+    report.damage = [each for each in inventory.mismatches if root / each.file not in deleted]
     for queue, found in findings.items():
         if queue not in deleted:
-            verdict.files += found["files"]
-            verdict.bytes += found["bytes"]
-            verdict.messages += found["messages"]
-            verdict.damage += _located(root, queue, found)
+            report.files += found["files"]
+            report.bytes += found["bytes"]
+            report.messages += found["messages"]
+            report.damage += _located(root, queue, found)
     for path in loose_files(root, kind):
         if path.suffix in (databases.SUFFIX, ".json"):
-            verdict.files += 1
-            verdict.bytes += path.stat().st_size
-    verdict.damage += _damaged_databases(root, kind)
-    return verdict
+            report.files += 1
+            report.bytes += path.stat().st_size
+    report.damage += _damaged_databases(root, kind)
+    return report
 
 
 def repair(location: str, aside: Path | None, done: RepairReport, on_progress: OnProgress) -> None:
@@ -114,35 +117,37 @@ def repair(location: str, aside: Path | None, done: RepairReport, on_progress: O
         raise ValueError(f"{aside} is not empty: name a new directory for the damaged originals")
     check_file_system(root)
     inventory = _Inventory(root, kind)
-    with on_any_file_system(), _made_for_now(aside, root, inventory.queues):
-        if inventory.unreadable and _restore_settings(root / MARKERS[kind], aside, done):
+    with on_any_file_system(), _aside_folders(aside, root, inventory.queues):
+        is_lost = inventory.unreadable
+        if is_lost and kind != "queue" and _restore_marker(marker_of(root, kind), aside, done):
             done.damage += inventory.mismatches
             inventory = _Inventory(root, kind)
         _repair(root, kind, inventory, aside, done, on_progress)
 
 
-def _restore_settings(settings: Path, aside: Path, done: RepairReport) -> bool:
-    """Put their second copy in their place. False if that is no better."""
+def _restore_marker(marker: Marker, aside: Path, done: RepairReport) -> bool:
+    """Put the marker's second copy in its place. False if that is no better."""
+    path = marker.path
     try:
-        json.loads(text := second_copy(settings).read_bytes())
+        json.loads(text := marker.copy.read_bytes())
     except (FileNotFoundError, ValueError):
         return False
-    if settings.exists():
-        if settings.read_bytes() == text:
+    if path.exists():
+        if path.read_bytes() == text:
             return False
         if not aside.exists():
             make_subfolder(aside)
-        copy_file(settings, aside / settings.name)
+        copy_file(path, aside / path.name)
         done.aside = aside
-        done.kept_aside.append(settings.name)
-    replace_durably(settings, text, draft=settings.with_name(f"{settings.name}.new"))
-    done.notes.append(f"{settings.name}: restored from its second copy.")
+        done.kept_aside.append(path.name)
+    replace_durably(path, text, draft=path.with_name(f"{path.name}.new"))
+    done.notes.append(f"{path.name}: restored from its second copy.")
     return True
 
 
 @contextmanager
-def _made_for_now(aside: Path, root: Path, queues: Sequence[Path]) -> Iterator[None]:
-    """`aside` with a folder for each of `queues`, for the users of `root`. Those left empty go."""
+def _aside_folders(aside: Path, root: Path, queues: Sequence[Path]) -> Iterator[None]:
+    """Make `aside` and a folder for each queue, for `root`'s users. Remove those left empty."""
     missing = [folder for folder in (aside, *aside.parents) if not folder.exists()]
     places = [queue.relative_to(root) for queue in queues]
     within = {aside / each for place in places for each in (place, *place.parents)} - {aside}
@@ -152,7 +157,7 @@ def _made_for_now(aside: Path, root: Path, queues: Sequence[Path]) -> Iterator[N
             if aside.is_relative_to(root):
                 make_subfolder(aside)
             else:
-                make_like(aside, root)
+                make_folder_like(aside, root)
             for folder in sorted(within):
                 make_subfolder(folder, durable=False)
         yield
@@ -209,7 +214,7 @@ def _located(root: Path, queue: Path, found: Mapping[str, Any]) -> Iterator[Dama
 
 
 class _Inventory:
-    """A directory's queues, held against its settings, even if those cannot be read."""
+    """A directory's queues, compared with its settings, even if those cannot be read."""
 
     def __init__(self, root: Path, kind: Kind) -> None:
         self._listing: Listing | None = None
@@ -222,7 +227,7 @@ class _Inventory:
         self.queues, present = listing.present, set(listing.present)
         self.mismatches = [
             Damage(each.relative_to(root).as_posix(), _MISSING, _name(root, each))
-            for each in listing.promised
+            for each in listing.expected
             if each not in present
         ]
 

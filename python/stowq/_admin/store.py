@@ -12,8 +12,9 @@ from typing import Any, Literal
 from weakref import WeakValueDictionary
 
 import stowq
-from stowq._admin.directory import Kind, Listing, kind_of
+from stowq._admin.directory import Listing, kind_of
 from stowq._backend.location import remote, shown
+from stowq._backend.marker import Kind
 from stowq._backend.queue import Queue
 from stowq._errors import Error, NotFound
 from stowq._os import descriptors
@@ -140,7 +141,7 @@ class Store(Closing):
             # One that is promised but missing stays in the list, and fails when it is opened.
             root = Path(self.location)
             before, listing = self._listing, Listing(root, self.kind)
-            paths = [*listing.promised, *listing.present]
+            paths = [*listing.expected, *listing.present]
             places = {path.relative_to(root).as_posix(): str(path) for path in paths}
             for path in before.deleted_since(listing) if before else ():
                 self.forget(short_name(path.relative_to(root).as_posix()))

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import codecs
 import io
-import os
 import re
-import select
 from base64 import b64decode
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from heapq import merge
-from itertools import count, groupby
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import msgspec
@@ -22,14 +20,11 @@ from stowq._admin.store import Group, Store
 from stowq._backend.queue import Queue, Record
 from stowq._errors import NotFound
 from stowq._native import Item
-from stowq._os.waiting import LONGEST_SLEEP
+from stowq._os.pipes import read_chunks
 from stowq._queue.codec import RAW
 
 # Room for the largest default message in base64, and then some.
 MAX_LINE = 256 * 2**20
-_CHUNK = 2**16
-# A writer that has been silent for this many seconds is taken to have paused.
-_PAUSE = 0.25
 _GZIP = b"\x1f\x8b\x08"
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
@@ -82,17 +77,13 @@ def _chunks(descriptor: int, encoding: str) -> Iterator[str | None]:
     decoder = io.IncrementalNewlineDecoder(
         codecs.getincrementaldecoder(encoding)("surrogateescape"), translate=True
     )
-    for turn in count():
-        if not select.select([descriptor], [], [], _PAUSE)[0]:
-            yield None
-            while not select.select([descriptor], [], [], LONGEST_SLEEP)[0]:
-                pass
-        if not (data := os.read(descriptor, _CHUNK)):
-            yield decoder.decode(b"", final=True) + "\n"
-            return
-        if turn == 0 and data.startswith(_GZIP):
+    is_first = True
+    for data in read_chunks(descriptor):
+        if data and is_first and data.startswith(_GZIP):
             raise BadLine(1, "this is gzip, not text: pipe it through zcat")
-        yield decoder.decode(data)
+        is_first = is_first and not data
+        yield decoder.decode(data) if data else None
+    yield decoder.decode(b"", final=True) + "\n"
 
 
 _BODIES = ("value", "text", "base64")

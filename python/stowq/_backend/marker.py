@@ -6,37 +6,42 @@ import json
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from stowq._errors import Corrupt, DiskFull, Unsupported
 from stowq._os.files import replace_durably, sync_path
 
 T = TypeVar("T")
 
+Kind: TypeAlias = Literal["queue", "bus", "tasks", "streams"]
+
 FORMAT = 1
-_KINDS = {
-    "manifest": "a queue",
-    "bus.json": "a bus",
-    "tasks.json": "tasks",
-    "streams.json": "streams",
+MARKERS: dict[Kind, str] = {
+    "bus": "bus.json",
+    "tasks": "tasks.json",
+    "streams": "streams.json",
+    "queue": "manifest",
 }
+"""The file by which each kind of directory is told."""
+_NOUNS = {"queue": "a queue", "bus": "a bus"}
 
 
 class Marker:
     """`remedy` tells the user what to do about a damaged one."""
 
     def __init__(self, root: Path, kind: Literal["bus", "tasks", "streams"], remedy: str) -> None:
-        self.path = root / f"{kind}.json"
-        self.copy = root / f"{kind}.json.copy"
+        self.path = root / MARKERS[kind]
+        self.copy = root / f"{MARKERS[kind]}.copy"
         """For `stowq repair`. It may be missing, but is never out of date."""
         self._remedy = remedy
 
     def refuse_other_kinds(self) -> None:
         """Raise `ValueError` if the directory is marked as something else."""
-        root, wanted = self.path.parent, _KINDS[self.path.name].replace("a ", "the ")
-        for name, kind in _KINDS.items():
+        root = self.path.parent
+        for kind, name in MARKERS.items():
             if name != self.path.name and (root / name).exists():
-                raise ValueError(f"{root} holds {kind}: give {wanted} a directory of its own")
+                found, wanted = _NOUNS.get(kind, kind), self.path.stem
+                raise ValueError(f"{root} holds {found}: give the {wanted} a directory of its own")
 
     def read(self, parse: Callable[[dict[str, Any]], T]) -> T:
         """`parse` of the contents. Whatever it finds wrong with them is raised as `Corrupt`."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 import errno
 import fcntl
 import os
+import shutil
+import stat
 import struct
 import sys
 from collections.abc import Callable, Iterator
@@ -22,6 +24,7 @@ AnyPath: TypeAlias = str | os.PathLike[str]
 
 RESERVE = "reserve"
 _BLOCK = 4096
+_TRUST = "STOWQ_TRUST_FILESYSTEM"
 # FS_IOC_GETFLAGS, FS_IOC_SETFLAGS and FS_NOCOW_FL in linux/fs.h.
 _GET_FLAGS, _SET_FLAGS, _NO_COPY_ON_WRITE = 0x80086601, 0x40086602, 0x00800000
 # BTRFS_IOC_FS_INFO in linux/btrfs.h, and the size of its answer.
@@ -60,6 +63,25 @@ def check_file_system(path: AnyPath) -> None:
     nearest = next(each for each in (folder, *folder.parents) if each.is_dir())
     with suppress(StorageError):  # A folder that cannot be read is reported when it is used.
         _check_file_system(os.fspath(nearest))
+
+
+@contextmanager
+def on_any_file_system() -> Iterator[None]:
+    """Lift `check_file_system` for the whole process, to work on a copy that nobody has open."""
+    given = os.environ.get(_TRUST)
+    os.environ[_TRUST] = "1"
+    try:
+        yield
+    finally:
+        if given is None:
+            del os.environ[_TRUST]
+        else:
+            os.environ[_TRUST] = given
+
+
+def sync_everything() -> None:
+    """Put all that has been written on disk. It is slow, and is for a repair."""
+    os.sync()
 
 
 def sync_path(path: AnyPath) -> None:
@@ -120,6 +142,34 @@ def make_subfolder(path: AnyPath, *, durable: bool = True) -> None:
                 share(each)
         if durable:
             sync_path(each.parent)
+
+
+def make_folder_like(folder: Path, model: Path) -> None:
+    """Make `folder`, or take an empty one, open to the same users as the folder `model`."""
+    with disk_errors(folder):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(0o700, exist_ok=True)
+    wanted = model.stat()
+    # Only root can give a folder away, and some file systems have no owners.
+    for owner in (wanted.st_uid, -1):
+        with suppress(PermissionError):
+            os.chown(folder, owner, wanted.st_gid)
+            break
+    if folder.stat().st_gid == wanted.st_gid:
+        shutil.copystat(model, folder)  # With its access control list.
+    else:
+        folder.chmod(stat.S_IMODE(wanted.st_mode) & ~(stat.S_IRWXG | stat.S_ISGID))
+
+
+def copy_file(path: Path, destination: Path) -> None:
+    """The copy is open to those who may write its folder, whoever could read the original."""
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    with (
+        disk_errors(destination),
+        path.open("rb") as source,
+        open(open_file(destination, flags), "wb") as target,
+    ):
+        shutil.copyfileobj(source, target)
 
 
 def _missing(folder: Path) -> list[Path]:

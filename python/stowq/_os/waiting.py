@@ -44,6 +44,10 @@ class Deadline:
             return None
         return min(max(self._end - monotonic(), 0.0), threading.TIMEOUT_MAX)
 
+    def expire(self) -> None:
+        """End it now. This is safe in a signal handler."""
+        self._end = monotonic()
+
     def at_most(self, seconds: float) -> float:
         """`seconds`, or less if the deadline comes sooner."""
         left = self.left()

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import sys
-from importlib import import_module
 from typing import Any, NamedTuple
 
 import click
 from click.shell_completion import CompletionItem
 
 import stowq
+from stowq._os.fork import load
+from stowq._os.pipes import discard_stdout
 from stowq.cli._terminal import INTERRUPTED, safe
 
 __all__ = ["main"]
@@ -35,7 +36,7 @@ _SECTIONS = {
         "tail": _Command("_browse", "Show the newest messages, and follow new ones."),
         "ui": _Command("_monitor", "Serve the dashboard and Prometheus metrics."),
     },
-    "Mend": {
+    "Manage": {
         "dead": _Command("_dead", "List, show, retry, edit and drop dead letters."),
         "job": _Command("_control", "Show, retry or cancel a job by its id."),
         "cancel": _Command("_control", "Settle waiting messages undelivered."),
@@ -65,7 +66,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        module = import_module(f"{__name__}.{_COMMANDS[cmd_name].module}")
+        module = load(f"{__name__}.{_COMMANDS[cmd_name].module}")
         command: click.Command = getattr(module, "import_" if cmd_name == "import" else cmd_name)
         return command
 
@@ -89,8 +90,7 @@ class _Commands(click.Group):
             sys.stdout.flush()
             return result
         except BrokenPipeError:
-            # Without this, Python's last flush of standard output would complain.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            discard_stdout()
             ctx.exit()
         except KeyboardInterrupt:
             ctx.exit(INTERRUPTED)
@@ -130,4 +130,4 @@ Completion: eval "$(_STOWQ_COMPLETE=bash_source stowq)", or zsh_source, or fish_
 )
 @click.version_option(stowq.__version__, message="stowq %(version)s")
 def main() -> None:
-    """Look into and mend a queue, bus, tasks or streams directory, beside live workers."""
+    """Inspect and manage a queue, bus, tasks or streams directory, beside live workers."""

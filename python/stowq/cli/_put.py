@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import stat
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,6 +19,7 @@ from stowq._admin.payloads import CODECS, parse_json_line
 from stowq._admin.store import Store, kind_at, listed, open_queue
 from stowq._admin.transfer import MAX_LINE, BadLine, Line, read_lines
 from stowq._errors import Unsupported
+from stowq._os.pipes import discard_stdout, is_file
 from stowq.cli._parameters import (
     as_duration,
     encoding_option,
@@ -191,7 +191,7 @@ class _Writer:
                 say("\n".join(map(str, positions)))
             except BrokenPipeError:
                 # Ending quietly here would look as if the rest had been stored.
-                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+                discard_stdout()
 
     def outcome(self, noun: str) -> str:
         if not self.count:
@@ -209,7 +209,7 @@ def _all_input() -> bytes:
 def _check_file(encoding: str, parsed: Callable[[Line], _Input]) -> _Input | None:
     """If the input is a file, read it through and rewind. Returns its largest message."""
     descriptor = sys.stdin.fileno()
-    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+    if not is_file(descriptor):
         return None
     start = os.lseek(descriptor, 0, os.SEEK_CUR)
     inputs = (parsed(line) for line in read_lines(descriptor, encoding) if line)

@@ -17,12 +17,12 @@ import click
 from stowq import Error, TooLarge, Unsupported
 from stowq._admin import transfer
 from stowq._admin.browse import State
-from stowq._admin.directory import MARKERS
 from stowq._admin.forward import OWN_GROUP, Forwarder, Sink
 from stowq._admin.store import Store, kind_at, listed, open_queue
 from stowq._admin.text import json_text
 from stowq._admin.transfer import BadLine, ImportLine, read_lines
 from stowq._backend.location import remote
+from stowq._backend.marker import MARKERS
 from stowq._backend.queue import Queue
 from stowq.cli._parameters import (
     encoding_option,
