@@ -6,6 +6,7 @@ import errno
 import fcntl
 import os
 import shutil
+import signal
 import stat
 import struct
 import sys
@@ -209,6 +210,23 @@ def make_if_missing(path: Path, content: bytes = b"", *, in_place: bool = False)
                 os.link(draft, path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def is_open_for_writing(path: Path) -> bool:
+    """Whether some process has the file open for writing. False where that cannot be known.
+
+    Linux refuses a read lease on such a file, but tells only the file's owner and root.
+    """
+    if sys.platform == "linux":
+        with suppress(OSError), open(path, "rb") as file:
+            # A writer that came during the lease would send SIGIO, which ends a process.
+            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
+            try:
+                fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+            except BlockingIOError:
+                return True
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    return False
 
 
 def is_on_btrfs(folder: Path) -> bool:

@@ -15,21 +15,25 @@ from stowq._native import timeout_seconds
 from stowq._os.fork import after_fork
 from stowq._os.locks import Mutex, NamedLock
 from stowq._os.threads import Thread, start_thread
-from stowq._os.waiting import Gate
+from stowq._os.waiting import Gate, stall_timeout
 from stowq._units import Duration
 
 T = TypeVar("T")
 
-# A queue's writes take one at a time, so this is how many queues can sync at once.
 _THREADS = 16
+# For callers that limit their own calls, so that no stalled resource takes a thread from another.
+# A pool starts a thread only when none is idle.
+_ANY_NUMBER = 2**16
+# How long a call in a `Bulkhead` waits for a lock whose holder is stopped.
+_BULKHEAD_TIMEOUT = 5
 # A cancelled task may have left a thread that never ends, and a closing loop waits for those.
 _CLOSE_SECONDS = 5
 
 
 @cache
-def _pool() -> ThreadPoolExecutor:
+def _pool(threads: int) -> ThreadPoolExecutor:
     # Not the loop's own, which the program's slow calls may fill.
-    return ThreadPoolExecutor(_THREADS, thread_name_prefix="stowq")
+    return ThreadPoolExecutor(threads, thread_name_prefix="stowq")
 
 
 after_fork(_pool.cache_clear)
@@ -39,22 +43,68 @@ async def _in_place(function: Callable[[], T]) -> T:
     return function()
 
 
-def run(function: Callable[[], T]) -> asyncio.Future[T]:
+def run(function: Callable[[], T], *, threads: int = _THREADS) -> asyncio.Future[T]:
     """Call `function` off the loop, in a copy of the caller's context."""
     loop, function = asyncio.get_running_loop(), partial(copy_context().run, function)
     try:
-        return loop.run_in_executor(_pool(), function)
+        return loop.run_in_executor(_pool(threads), function)
     except RuntimeError:
         # Pools shut down when the main thread returns, though a loop in another may go on.
         return loop.create_task(_in_place(function))
 
 
 def hand_over(function: Callable[[], None]) -> None:
-    """`run` for a function that tells the loop itself, which spares a future and a turn."""
+    """`run` for a function that tells the loop itself, which spares a future and a turn.
+
+    It never waits for a free thread, so hand over one call at a time for each resource.
+    """
     try:
-        _pool().submit(function)
+        _pool(_ANY_NUMBER).submit(function)
     except RuntimeError:  # As in `run`.
         function()
+
+
+class Bulkhead:
+    """Runs the blocking calls on one resource off the loop, so that its stall holds up no other.
+
+    At most `threads` calls run at once, and the rest wait on the loop. When one raises `Stalled`
+    so do all that are waiting, so the wait does not grow with their number.
+    """
+
+    def __init__(self, threads: int) -> None:
+        self._slots = asyncio.Semaphore(threads)
+        self.calls = 0
+        """How many are running or waiting."""
+        self.stall: Stalled | None = None
+        """The last stall, until a `probe` gets through."""
+
+    async def run(self, function: Callable[[], T]) -> T:
+        earlier_stall = self.stall
+        self.calls += 1
+        try:
+            async with self._slots:
+                if self.stall in (None, earlier_stall):
+                    return await self._run(function)
+                raise Stalled(str(self.stall))
+        finally:
+            self.calls -= 1
+
+    async def _run(self, function: Callable[[], T]) -> T:
+        try:
+            with stall_timeout(_BULKHEAD_TIMEOUT):
+                return await run(function, threads=_ANY_NUMBER)
+        except Stalled as error:
+            self.stall = error
+            raise
+
+    async def probe(self, function: Callable[[], T]) -> T:
+        """`run` for a call that needs the resource's lock, and so shows that a stall is over."""
+        earlier_stall = self.stall
+        try:
+            return await self.run(function)
+        finally:
+            if self.stall is earlier_stall:
+                self.stall = None
 
 
 def deadline_of(timeout: Duration | None) -> float | None:
