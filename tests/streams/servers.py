@@ -19,10 +19,12 @@ KEY = "the-admin-key"
 # `stowq`, with the limits of a few seconds that no option sets put out of a slow machine's reach.
 _PATIENT = """
 from stowq.cli import main
-from stowq.streams import _intake, _registry, _spans
-from stowq.streams._admin import streams
+from stowq._os import loops
+from stowq.streams import _registry, _spans, _stream
+from stowq.streams._admin import routes
 
-_intake._COMMIT_TIMEOUT = _spans._EXPORT_TIMEOUT = _registry.GRACE = streams._CLOSE_SECONDS = 600
+_stream._COMMIT_TIMEOUT = _spans._EXPORT_TIMEOUT = _registry._GRACE = routes._CLOSE_SECONDS = 600
+loops._BULKHEAD_TIMEOUT = 600
 main()
 """
 

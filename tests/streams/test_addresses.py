@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from stowq.streams._addresses import checked_url, objection
-from stowq.streams._admin.answers import without_login
-from stowq.streams._admin.forms import NewRelay, RelayChange, StreamChange
+from stowq.streams._addresses import checked_url, why_blocked
+from stowq.streams._admin.requests import NewRelay, RelayChange, StreamChange
+from stowq.streams._admin.responses import without_login
 from stowq.streams._relay.endpoint import Endpoint, guarded_socket
 from stowq.streams._settings import RelaySettings
 from stowq.streams._signatures import new_secret
@@ -31,12 +31,12 @@ def settings_for(url, **fields):
 
 @pytest.mark.parametrize("address", REFUSED)
 def test_link_local_and_metadata_addresses_are_refused(address):
-    assert address in objection(address)
+    assert address in why_blocked(address)
 
 
 @pytest.mark.parametrize("address", ALLOWED)
 def test_loopback_private_and_public_addresses_are_allowed(address):
-    assert objection(address) is None
+    assert why_blocked(address) is None
 
 
 @pytest.mark.parametrize(

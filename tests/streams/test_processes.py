@@ -1,14 +1,19 @@
 """Restarts, several servers on one directory, and what a death in the middle of a change leaves."""
 
+import asyncio
 import json
+import multiprocessing
 import shutil
 import signal
 import stat
+import sys
+
+import pytest
 
 import stowq
 from rig.waiting import eventually
 from streams.receivers import in_turn
-from streams.servers import Stream, answer, numbered, refusal
+from streams.servers import KEY, Stream, answer, numbered, refusal
 
 
 def test_streams_relays_secrets_and_counts_outlive_a_kill(serve, new_receiver):
@@ -151,3 +156,62 @@ def test_a_damaged_message_is_a_dead_letter_and_the_rest_are_relayed(serve, rece
     assert sorted(receiver.bodies) == [b"after", b"before"]
     assert stream.get("/relays/1/dead")[0]["size"] is None
     assert [each["body"] for each in stream.get("/messages")] == ["before", None, "after"]
+
+
+def embed_and_fork(path):
+    """Runs the relays until it is told to fork, and then leaves them while its child lives on."""
+
+    async def main():
+        async with stowq.streams.create_app(path, api_key=KEY).running():
+            await asyncio.to_thread(input)
+            multiprocessing.get_context("fork").Process(target=signal.pause).start()
+
+    asyncio.run(main())
+    print("left")
+
+
+def test_a_child_forked_from_an_application_keeps_no_lock(serve, children, receiver):
+    first = serve()
+    stream = first.create("s")
+    stream.relay(receiver)
+    first.stop()
+    with stowq.Queue(stream.path) as queue:
+        queue.enqueue(b"by the application")
+    application = children.python(embed_and_fork, first.path)
+    receiver.wait_for(1)
+    application.tell()
+    application.expect("left")
+    stream = Stream(serve(), "s")
+    stream.send(b"by the server")
+    assert receiver.wait_for(2)[1].body == b"by the server"
+    answer(stream.call("DELETE"))
+    assert not stream.path.exists()
+
+
+def assert_refuses_to_start(children, path):
+    refused = children.stowq("serve", path, "--port", 0, env={"STOWQ_API_KEY": KEY})
+    assert refused.wait() == 1
+    assert "stop all its processes, and start them on one version" in refused.stderr
+    assert ("Traceback" in refused.stderr, refused.rest()) == (False, [])
+
+
+def test_a_stream_that_another_release_has_open_stops_the_start(serve, children, receiver):
+    first = serve()
+    relayed, shared = first.create("a"), first.create("b")
+    relayed.relay(receiver)
+    first.stop()
+    with stowq.Queue(relayed.path) as queue:
+        queue.enqueue(b"waiting")
+    with stowq.Queue(shared.path), open(shared.path / "control", "r+b", buffering=0) as control:
+        control.write(b"stowqc01")
+        assert_refuses_to_start(children, first.path)
+    assert receiver.bodies == []
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs leases")
+def test_a_server_of_release_0_1_stops_the_start_even_with_no_stream(serve, children):
+    first = serve()
+    first.stop()
+    with open(first.path / "run" / "revision", "w+b"):  # as that server has it
+        assert_refuses_to_start(children, first.path)
+    serve().create("s")

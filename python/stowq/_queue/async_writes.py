@@ -1,107 +1,168 @@
-"""Storing from a loop. While one round of writes is on its way to the disk the next gathers, so
-they share a thread, a sync and a wake-up of the loop."""
+"""Storing from an event loop, with group commit.
+
+While one commit is on its way to the disk the writes of the next gather, so they share a thread, a
+sync and a wake-up of the loop. Callbacks drive it: a task would add to the wait of a lone write.
+"""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
+from math import inf
 from typing import Any, TypeAlias
 
 from stowq._errors import Full, Stalled
-from stowq._native import Internals, Prepared, Queue
-from stowq._os.loops import deadline_of, hand_over
+from stowq._native import Internals, Prepared, Queue, timeout_seconds
+from stowq._os.loops import hand_over
 from stowq._queue.cooperative import room_backoff
 from stowq._queue.options import blocks_when_full
 from stowq._units import Duration
 
 Outcome: TypeAlias = Sequence[int] | BaseException
-_Write: TypeAlias = tuple[Prepared, "asyncio.Future[Sequence[int]]", float | None]
+# The items, the future of their positions, and the deadline on the loop's clock.
+_Write: TypeAlias = tuple[Prepared, "asyncio.Future[Sequence[int]]", float]
 
 
-class _Writer:
-    """One queue's writes from one loop, for as long as there are any."""
+class Batcher:
+    """Commits one loop's writes to one queue, a batch at a time. Each write has its own outcome.
 
-    def __init__(self, queue: Queue[Any], loop: asyncio.AbstractEventLoop) -> None:
-        self._queue = queue
+    Args:
+        on_commit: Called after a commit with its seconds, and the outcomes of the writes it ended.
+        on_idle: Called when no write is left.
+    """
+
+    def __init__(
+        self,
+        queue: Queue[Any],
+        *,
+        on_commit: Callable[[float, list[Outcome]], object] | None = None,
+        on_idle: Callable[[], object] | None = None,
+    ) -> None:
+        self.max_writes = sys.maxsize
+        """The most writes in one commit."""
+        self.linger = 0.0
+        """Under load, the longest that a write waits for others to join it."""
         self._inner = Internals(queue)
-        self._loop = loop
+        self._on_commit, self._on_idle = on_commit, on_idle
+        self._loop = asyncio.get_running_loop()
+        self._pending: deque[_Write] = deque()
+        self._pending_since = 0.0
+        self.is_busy = False
         self._backoff = room_backoff()
-        self._blocked: list[_Write] = []
-        self.gathered: list[_Write] = []
-        # Set while only blocked writes are left, so that a new one need not wait it out.
-        self.timer: asyncio.TimerHandle | None = None
-        loop.call_soon(self.send)
+        # Set while only blocked writes would be tried, so that a new one need not wait it out.
+        self._retry: asyncio.TimerHandle | None = None
 
-    def send(self) -> None:
-        if self.timer is not None:
-            self.timer.cancel()
-            self.timer = None
-        writes = [write for write in self._blocked + self.gathered if not write[1].done()]
-        self._blocked, self.gathered = [], []
-        if not writes:
-            del _writers[self._loop, self._queue]
+    def submit(self, prepared: Prepared, timeout: float | None) -> asyncio.Future[Sequence[int]]:
+        """The write's positions. If it is cancelled before its commit starts, nothing is stored."""
+        future, now = self._loop.create_future(), self._loop.time()
+        if not self._pending:
+            self._pending_since = now
+        self._pending.append((prepared, future, inf if timeout is None else now + timeout))
+        if not self.is_busy:
+            self.is_busy = True
+            self._loop.call_soon(self._commit)
+        elif self._retry is not None:
+            self._commit()
+        return future
+
+    def _gather(self, gathered: int) -> None:
+        """Go on gathering for as long as every turn of the loop brings more writes."""
+        is_growing = gathered < len(self._pending) < self.max_writes
+        if is_growing and self._loop.time() < self._pending_since + self.linger:
+            self._loop.call_soon(self._gather, len(self._pending))
+        else:
+            self._commit()
+
+    def _commit(self) -> None:
+        if self._retry is not None:
+            self._retry.cancel()
+            self._retry = None
+        pending, writes = self._pending, list[_Write]()
+        while pending and not writes:
+            taken = [pending.popleft() for _ in range(min(len(pending), self.max_writes))]
+            writes = [write for write in taken if not write[1].done()]
+        if writes:
+            hand_over(partial(self._store, writes))
             return
-        hand_over(lambda: self._store(writes))
+        self.is_busy = False
+        if self._on_idle is not None:
+            self._on_idle()
 
     def _store(self, writes: list[_Write]) -> None:
-        """On a thread."""
+        """On a thread. It waits neither for room nor for long, since `_conclude` tries again."""
         outcomes: Sequence[Outcome]
-        may_repeat: tuple[type[Exception], ...] = (Stalled,)
+        retried: tuple[type[Exception], ...] = (Stalled,)
+        started = time.perf_counter()
         try:
             outcomes = self._inner.store_each([write[0] for write in writes])
             if Full in map(type, outcomes) and blocks_when_full(self._inner):
-                may_repeat = (Full, Stalled)
+                retried = (Full, Stalled)
         except BaseException as error:  # Even after a panic, the callers must not wait on.
-            outcomes, may_repeat = [error] * len(writes), ()
+            outcomes, retried = [error] * len(writes), ()
         with suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self._settle, writes, outcomes, may_repeat)
+            self._loop.call_soon_threadsafe(self._conclude, writes, outcomes, retried, started)
 
-    def _settle(
+    def _conclude(
         self,
         writes: list[_Write],
         outcomes: Sequence[Outcome],
-        may_repeat: tuple[type[Exception], ...],
+        retried: tuple[type[Exception], ...],
+        started: float,
     ) -> None:
-        now = self._loop.time()
+        now, blocked, ended = self._loop.time(), list[_Write](), list[Outcome]()
         for write, outcome in zip(writes, outcomes, strict=True):
             _, future, deadline = write
             if future.done():
                 continue
             if not isinstance(outcome, BaseException):
                 future.set_result(outcome)
-            elif isinstance(outcome, may_repeat) and (deadline is None or now < deadline):
-                self._blocked.append(write)
+            elif isinstance(outcome, retried) and now < deadline:
+                blocked.append(write)
+                continue
             else:
                 future.set_exception(outcome)
-        if len(self._blocked) < len(writes):
+            ended.append(outcome)
+        if len(writes) == self.max_writes and isinstance(last := outcomes[-1], retried):
+            self._fail_overdue(last, now)
+        if len(blocked) < len(writes):
             self._backoff.reset()
-        if self._blocked and not self.gathered:
-            deadlines = [write[2] for write in self._blocked if write[2] is not None]
-            self.timer = self._loop.call_at(
-                min([now + self._backoff.next(), *deadlines]), self.send
-            )
+        has_new_writes = self._pending and len(blocked) < self.max_writes
+        self._pending.extendleft(reversed(blocked))
+        if blocked and not has_new_writes:
+            first_deadline = min(write[2] for write in blocked)
+            due = min(now + self._backoff.next(), first_deadline)
+            self._retry = self._loop.call_at(due, self._commit)
         else:
             # Behind the callers that were just woken, so that their next writes come along.
-            self._loop.call_soon(self.send)
+            self._loop.call_soon(self._gather, 0)
+        if ended and self._on_commit is not None:
+            self._on_commit(time.perf_counter() - started, ended)
+
+    def _fail_overdue(self, error: BaseException, now: float) -> None:
+        """Writes behind a full batch that is blocked must not each wait for a try of their own."""
+        while self._pending and self._pending[0][2] <= now:
+            if not (future := self._pending.popleft()[1]).done():
+                future.set_exception(error)
 
 
-_writers: dict[tuple[asyncio.AbstractEventLoop, Queue[Any]], _Writer] = {}
+# Each exists only while it has writes, so that it keeps no queue open.
+_batchers: dict[tuple[asyncio.AbstractEventLoop, Queue[Any]], Batcher] = {}
 
 
 def submit(
     queue: Queue[Any], prepared: Prepared, timeout: Duration | None
 ) -> asyncio.Future[Sequence[int]]:
-    """The write's positions. Cancelled before its round sets out, it stores nothing."""
-    loop = asyncio.get_running_loop()
-    deadline = None if timeout is None else deadline_of(timeout)
-    if (writer := _writers.get((loop, queue))) is None:
-        for key in list(_writers):
-            if key[0].is_closed():
-                _writers.pop(key, None)
-        writer = _writers[loop, queue] = _Writer(queue, loop)
-    future = loop.create_future()
-    writer.gathered.append((prepared, future, deadline))
-    if writer.timer is not None:
-        writer.send()
-    return future
+    """`Batcher.submit`, on the batcher that the running loop's writers to `queue` share."""
+    key = asyncio.get_running_loop(), queue
+    seconds = None if timeout is None else timeout_seconds(timeout)
+    if (batcher := _batchers.get(key)) is None:
+        for other in list(_batchers):
+            if other[0].is_closed():
+                _batchers.pop(other, None)
+        batcher = _batchers[key] = Batcher(queue, on_idle=partial(_batchers.pop, key))
+    return batcher.submit(prepared, seconds)

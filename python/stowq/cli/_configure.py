@@ -210,7 +210,7 @@ def _configure_queue(store: Store, name: str, changes: dict[str, Any]) -> None:
         store.queue(name).configure(**changes)
     if store.kind == "streams" and "keep" in changes:
         with stowq.Queue(store.queue(name).path, create=False) as queue:
-            _changes.apply_retention(queue, timedelta(seconds=changes["keep"] or 0))
+            _changes.apply_retention(queue)
 
 
 def _remove_group(group: Group) -> None:

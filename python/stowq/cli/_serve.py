@@ -12,6 +12,7 @@ from pathlib import Path
 import click
 
 from stowq._errors import missing_extra
+from stowq._os.fork import no_fork
 from stowq.cli._parameters import as_duration, location_argument
 from stowq.cli._terminal import note, say
 from stowq.streams import _catalog, create_app
@@ -62,7 +63,8 @@ def serve(
     The API key is STOWQ_API_KEY, or else the one in DIR/api-key, which the first start makes.
     """
     try:
-        from stowq.streams import _server
+        with no_fork():
+            from stowq.streams import _server
     except ModuleNotFoundError as error:
         raise missing_extra("server", "stowq serve") from error
     tls = _tls_files(tls_cert, tls_key)

@@ -27,7 +27,7 @@ _PARTS = re.compile(r"[^/]*//(?:(?P<login>[^/?#]*)@)?[^/?#]*(?P<target>[^#]*)")
 _NEEDS_ESCAPE = re.compile(r"[^A-Za-z0-9._~!$&'()*+,;=:@/?\[\]%-]|%(?![0-9A-Fa-f]{2})")
 
 
-def objection(address: str) -> str | None:
+def why_blocked(address: str) -> str | None:
     """Why the IP address `address` must not be connected to, or None if it may."""
     parsed = ip_address(address)
     for meant in (parsed, *_carried(parsed)):
@@ -59,7 +59,7 @@ def checked_url(text: str) -> str:
         raise ValueError("must start with http:// or https://, and then name a host")
     problem = None
     with suppress(ValueError):  # A name is judged when it has been resolved.
-        problem = objection(host)
+        problem = why_blocked(host)
     if problem:
         raise ValueError(problem)
     return text

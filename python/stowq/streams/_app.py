@@ -1,4 +1,4 @@
-"""The ASGI application: its life, the check of the key, and the choice of ingest or admin."""
+"""The ASGI application: its lifespan, the check of the key, and the choice of ingest or admin."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from stowq._errors import Error
 from stowq._native import seconds
 from stowq._units import Duration, Size, size_in_bytes
 from stowq.streams._admin import admin_api
-from stowq.streams._catalog import Catalog, find_api_key
-from stowq.streams._ingest import Headers, Ingest, ingest_route
-from stowq.streams._ingest.bodies import Bodies, HungUp
-from stowq.streams._registry import View
-from stowq.streams._replies import JSON, Refusal, refusal_for, unauthorized
+from stowq.streams._catalog import Catalog
+from stowq.streams._ingest import Ingest, ingest_route
+from stowq.streams._ingest.bodies import BodyReader, Headers
+from stowq.streams._refusals import JSON, Refusal, refusal_for, unauthorized
+from stowq.streams._registry import Registry
 
 _OPEN_PATHS = ("/health", "/health/ready")
 _MAX_ADMIN_BODY = 256 * 1024
@@ -32,21 +32,36 @@ class _Running:
     """All that belongs to one event loop."""
 
     def __init__(self, catalog: Catalog, max_body: int, read_timeout: float) -> None:
-        self.view = View(catalog)
-        self.bodies = Bodies(read_timeout)
-        self.ingest = Ingest(self.view, self.bodies, max_body)
-        self.admin = admin_api(self.view)
+        self.registry = Registry(catalog)
+        self._bodies = BodyReader(read_timeout)
+        self.ingest = Ingest(self.registry, self._bodies, max_body)
+        self._admin = admin_api(self.registry)
         self.task = asyncio.create_task(self._run(), name="stowq streams", context=Context())
 
     async def _run(self) -> None:
         try:
-            await asyncio.gather(self.view.keep_up(), self.bodies.end_stalls())
+            await asyncio.gather(self.registry.maintain(), self._bodies.enforce_deadlines())
         finally:
-            await self.view.close()
+            await self.registry.close()
+
+    async def call_admin(
+        self, scope: Scope, headers: Headers, is_admin: bool, receive: Receive, send: Send
+    ) -> None:
+        body = await self._bodies.read(headers, receive, _MAX_ADMIN_BODY)
+        unread = [{"type": "http.request", "body": body}]
+
+        async def receive_again() -> Message:
+            return unread.pop() if unread else await receive()
+
+        # The body is JSON whatever it is called: `curl -d` calls it a form.
+        await self._admin({**scope, "headers": [JSON], "auth": is_admin}, receive_again, send)
 
 
 class App:
-    """Its relays start with the server's lifespan, in `running()`, or at the first request."""
+    """The ASGI application that `create_app` returns.
+
+    Its relays start with the server's lifespan, in `running()`, or at the first request.
+    """
 
     def __init__(
         self,
@@ -62,15 +77,23 @@ class App:
         if not self._read_timeout:
             raise ValueError("read_timeout must be more than 0")
         self._catalog = Catalog(path)
-        self._key = find_api_key(self._catalog, api_key)
+        self._key = self._catalog.api_key(api_key)
         self._running: _Running | None = None
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """Run the relays. An application that mounts this one enters it in its own lifespan."""
+        """Open the streams and run their relays for the length of an `async with` block.
+
+        An application that mounts this one enters it in its own lifespan. At the end, deliveries
+        in flight get five seconds to finish.
+
+        Raises:
+            Unsupported: A process of another release has one of the streams open.
+            Corrupt: The settings are damaged.
+        """
         running = self._start()
         try:
-            await running.view.refresh()
+            await running.registry.refresh()
             yield
         finally:
             running.task.cancel()
@@ -83,6 +106,7 @@ class App:
         return self._running
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Answer one HTTP request or follow the lifespan, as ASGI 3 says. It closes a WebSocket."""
         if scope["type"] != "http":
             await self._other_protocol(scope, receive, send)
             return
@@ -93,22 +117,20 @@ class App:
         headers = dict(scope["headers"])
         if len(headers) < len(scope["headers"]):
             headers = _joined(scope["headers"])
-        is_admin = compare_digest(headers.get(b"x-api-key", b""), self._key.secret)
+        is_admin = compare_digest(headers.get(b"x-api-key", b""), self._key)
         try:
-            if running.view.is_stale() and path != "/health":
-                await running.view.refresh()
+            if running.registry.is_stale() and path != "/health":
+                await running.registry.refresh()
             if route := ingest_route(path):
                 await running.ingest.handle(route, scope, headers, is_admin, receive, send)
             elif is_admin or path in _OPEN_PATHS:
-                await _call_admin(running, scope, headers, receive, send)
+                await running.call_admin(scope, headers, is_admin, receive, send)
             else:
                 raise unauthorized()
         except Refusal as refusal:
             await refusal.send(send)
         except (Error, OSError) as error:
             await refusal_for(error, to_admin=is_admin).send(send)
-        except HungUp:
-            await Refusal(400, "the body is incomplete, and nothing was stored").send(send)
 
     async def _other_protocol(self, scope: Scope, receive: Receive, send: Send) -> None:
         await receive()
@@ -131,16 +153,3 @@ def _joined(lines: Iterable[tuple[bytes, bytes]]) -> dict[bytes, bytes]:
     for name, value in lines:
         values[name].append(value)
     return {name: b", ".join(each) for name, each in values.items()}
-
-
-async def _call_admin(
-    running: _Running, scope: Scope, headers: Headers, receive: Receive, send: Send
-) -> None:
-    body = await running.bodies.read(headers, receive, _MAX_ADMIN_BODY)
-    unread = [{"type": "http.request", "body": body}]
-
-    async def receive_again() -> Message:
-        return unread.pop() if unread else await receive()
-
-    # The body is JSON whatever it is called: `curl -d` calls it a form.
-    await running.admin({**scope, "headers": [JSON]}, receive_again, send)

@@ -1,7 +1,7 @@
-"""Changes to streams and relays. Each blocks, and holds the catalog's lock throughout.
+"""Changes to streams and relays, each under the catalog's lock, and retention. All of it blocks.
 
 Settings never name a queue or a group that does not exist: those are made before the settings are
-saved, and removed after. `tidy` and `purge` finish what a death in between has left.
+saved, and removed after. `reconcile` and `purge` finish what a death in between has left.
 
 Settings that were lost, or restored from an older copy, must cost no message. So a queue's longer
 retention wins over theirs, and a relay's group that they do not know waits for a relay.
@@ -23,7 +23,7 @@ from msgspec.structs import replace
 from stowq._errors import Error
 from stowq._os.files import make_subfolder, sync_path
 from stowq._queue.queue import Queue
-from stowq.streams._catalog import Catalog, Contents, relay_of
+from stowq.streams._catalog import Catalog, Contents
 from stowq.streams._settings import MAX_RETENTION_HOURS, RelaySettings, StreamSettings, relay_number
 from stowq.streams._signatures import new_secret
 
@@ -31,6 +31,7 @@ Fields = Mapping[str, Any]
 
 # Every relay keeps connections and files open, and gets its own copy of each message.
 MAX_RELAYS = 100
+_SWEEPER = "_retention-"
 
 
 class Conflict(Error):
@@ -39,8 +40,8 @@ class Conflict(Error):
 
 def create_stream(catalog: Catalog, fields: Fields, *, retention_given: bool) -> StreamSettings:
     """A queue that is already in the stream's place is adopted with all that it keeps."""
-    born = {"uid": secrets.token_hex(8), "createdAt": datetime.now(UTC)}
-    stream = msgspec.convert({**fields, **born}, StreamSettings)
+    identity = {"uid": secrets.token_hex(8), "createdAt": datetime.now(UTC)}
+    stream = msgspec.convert({**fields, **identity}, StreamSettings)
     with catalog.editing() as contents:
         _purge(catalog, contents)
         for name in (*contents.streams, *contents.deleted):
@@ -70,7 +71,7 @@ def change_stream(catalog: Catalog, stream_id: str, fields: Fields) -> StreamSet
             if _kept_hours(queue) > stream.retention_hours:
                 queue.configure(keep=stream.retention)
             _save(catalog, contents, stream)
-            _match(catalog, contents, stream, queue)
+            _reconcile(catalog, contents, stream, queue)
     return stream
 
 
@@ -92,9 +93,10 @@ def purge(catalog: Catalog) -> list[str]:
 
 def _purge(catalog: Catalog, contents: Contents) -> None:
     for stream_id, uid in list(contents.deleted.items()):
-        if (unused := catalog.try_lock(uid, "open")) is None:
+        # Each server that has the stream open holds this lock shared.
+        if (open_lock := catalog.try_lock(uid, "open")) is None:
             continue
-        with unused:
+        try:
             if not _removed(path := catalog.queue_path(stream_id)):
                 continue
             sync_path(path.parent)
@@ -102,6 +104,8 @@ def _purge(catalog: Catalog, contents: Contents) -> None:
             catalog.save(contents)
             for transient in catalog.run.glob(f"{uid}.*"):
                 transient.unlink()
+        finally:
+            open_lock.release()
 
 
 def _removed(path: Path) -> bool:
@@ -120,7 +124,8 @@ def add_relay(catalog: Catalog, stream_id: str, fields: Fields) -> RelaySettings
         if len(stream.relays) >= MAX_RELAYS:
             raise Conflict(f"the stream {stream_id!r} has {MAX_RELAYS} relays, which is the limit")
         with _open(catalog, stream) as queue:
-            stream = _match(catalog, contents, stream, queue)
+            stream = _reconcile(catalog, contents, stream, queue)
+            # Groups of relays whose settings were lost: the new relay goes on with the first.
             waiting = [n for n in _relay_groups(queue).values() if n > stream.relays_added]
             number = min(waiting, default=stream.relays_added + 1)
             chosen = {
@@ -144,7 +149,7 @@ def add_relay(catalog: Catalog, stream_id: str, fields: Fields) -> RelaySettings
 def change_relay(catalog: Catalog, stream_id: str, config_id: int, fields: Fields) -> RelaySettings:
     with catalog.editing() as contents:
         stream = contents.stream(stream_id)
-        before = msgspec.to_builtins(relay_of(stream, config_id))
+        before = msgspec.to_builtins(stream.relay(config_id))
         relay = msgspec.convert({**before, **fields}, RelaySettings)
         _save(catalog, contents, replace(stream, relays=stream.relays | {config_id: relay}))
     return relay
@@ -153,9 +158,9 @@ def change_relay(catalog: Catalog, stream_id: str, config_id: int, fields: Field
 def delete_relay(catalog: Catalog, stream_id: str, config_id: int) -> None:
     with catalog.editing() as contents:
         stream = contents.stream(stream_id)
-        group = relay_of(stream, config_id).group
+        group = stream.relay(config_id).group
         with _open(catalog, stream) as queue:
-            stream = _match(catalog, contents, stream, queue)
+            stream = _reconcile(catalog, contents, stream, queue)
             counts = queue.stats(group)
             stream = replace(
                 stream,
@@ -167,17 +172,15 @@ def delete_relay(catalog: Catalog, stream_id: str, config_id: int) -> None:
             queue.remove_group(group)
 
 
-def tidy(catalog: Catalog, known: StreamSettings, queue: Queue[Any]) -> None:
+def reconcile(catalog: Catalog, known: StreamSettings, queue: Queue[Any]) -> None:
     """Make `queue` agree with the stream's settings. `known` may be out of date."""
-    if _agrees(queue, known):
-        return
     with catalog.editing() as contents:
-        stream = contents.streams.get(known.stream_id)
-        if stream is not None and stream.uid == known.uid:
-            _match(catalog, contents, stream, queue)
+        if contents.has(known):
+            _reconcile(catalog, contents, contents.stream(known.stream_id), queue)
 
 
-def _agrees(queue: Queue[Any], stream: StreamSettings) -> bool:
+def agrees(stream: StreamSettings, queue: Queue[Any]) -> bool:
+    """Whether `reconcile` would find nothing to do. This needs no lock of the catalog."""
     wanted = {relay.group for relay in stream.relays.values()}
     return _relay_groups(queue).keys() == wanted and _keeps(queue, stream)
 
@@ -194,7 +197,7 @@ def _kept_hours(queue: Queue[Any]) -> float:
     return float(queue.options["keep"] or 0) / 3600
 
 
-def _match(
+def _reconcile(
     catalog: Catalog, contents: Contents, stream: StreamSettings, queue: Queue[Any]
 ) -> StreamSettings:
     """Make `queue` and `stream` agree, and return the settings that then hold."""
@@ -229,9 +232,6 @@ def _save(catalog: Catalog, contents: Contents, stream: StreamSettings) -> None:
     catalog.save(contents)
 
 
-_SWEEPER = "_retention-"
-
-
 def _consumer_groups(queue: Queue[Any]) -> list[str]:
     """The groups of relays and of other programs."""
     return [name for name in queue.groups if not name.startswith(_SWEEPER)]
@@ -243,15 +243,17 @@ def first_kept(queue: Queue[Any], retention: timedelta) -> int:
     return min([queue._inner.locate(datetime.now(UTC) - retention), *floors])
 
 
-def apply_retention(queue: Queue[Any], retention: timedelta) -> None:
+def apply_retention(queue: Queue[Any]) -> None:
     """Delete the files that hold only what has expired."""
-    start = first_kept(queue, retention)
+    # The queue's own retention, since this process's settings may be out of date.
+    start = first_kept(queue, timedelta(hours=_kept_hours(queue)))
     if not queue._inner.count(0, start):
         return
     if _consumer_groups(queue):
         queue.sync()
         return
-    # Not `max_age`, which would also drop the backlog of a group that appears later.
+    # `keep` expires settled messages, and with no group none is ever settled: a passing group does
+    # that. Not `max_age`, which would also drop the backlog of a group that appears later.
     sweeper = _SWEEPER + secrets.token_hex(4)
     queue._inner.add_private_group(sweeper, start)
     try:

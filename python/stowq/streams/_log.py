@@ -9,12 +9,12 @@ from collections import Counter
 
 from stowq._errors import Error
 
-log = logging.getLogger("stowq.streams")
+_logger = logging.getLogger("stowq.streams")
 
 _QUIET_SECONDS = 10
 
 
-class Complaints:
+class ThrottledLog:
     """At most one line per level every few seconds, which counts those left out before it."""
 
     def __init__(self, subject: str) -> None:
@@ -30,9 +30,9 @@ class Complaints:
         self._last[level] = now
         if count := self._left_out.pop(level, 0):
             text += f" ({count:,} more since the last line)"
-        log.log(level, "%s: %s", self._subject, text, exc_info=trace)
+        _logger.log(level, "%s: %s", self._subject, text, exc_info=trace)
 
-    def about(self, error: BaseException) -> None:
+    def exception(self, error: BaseException) -> None:
         """With a traceback only if it is not the kind of error that explains itself."""
         trace = None if isinstance(error, Error | OSError) else error
         self.log(logging.ERROR, str(error), trace=trace)

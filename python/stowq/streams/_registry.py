@@ -1,50 +1,73 @@
-"""This process's streams, kept in step with the settings that any process may change."""
+"""This process's streams and relays, kept in step with settings that any process may change."""
 
 from __future__ import annotations
 
 import asyncio
-import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from functools import partial
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from stowq._errors import Closed, Error
-from stowq._os import descriptors
+from stowq._errors import Closed, Error, Stalled, Unsupported
+from stowq._os import descriptors, loops
+from stowq._os.waiting import Flag
 from stowq.streams import _changes
 from stowq.streams._catalog import Catalog, no_such_stream
-from stowq.streams._log import Complaints
-from stowq.streams._relay import GRACE
-from stowq.streams._settings import StreamSettings
+from stowq.streams._log import ThrottledLog
+from stowq.streams._relay import Relay
 from stowq.streams._stream import Stream
 
-# Requests and deliveries look for changes themselves; this is for a process that has neither.
-_WATCH_EVERY = 0.1
-_MEND_EVERY = 1.0
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# How long deliveries in flight get to finish, when their relay is changed or the server stops.
+_GRACE = 5.0
+_CHECK_EVERY = 1.0
 _RETENTION_EVERY = 60.0
+# Streams are opened in turn, but one that takes longer than this is not waited for.
+_OPEN_SECONDS = 0.1
+# Descriptors. A stream has its directory, its queue's lock and newest section, and its open lock.
+_PER_STREAM = 4
+# A relay has its leader's lock, its ledger, the two ends of its reader's pipe, and a connection.
+_PER_RELAY = 5
+# So many, or a quarter of all, are left to answer requests with.
+_LEAST_SPARE = 64
 
 
-class View:
+class Registry:
     def __init__(self, catalog: Catalog) -> None:
         self.catalog = catalog
         self.streams: dict[str, Stream] = {}
-        self.allowance = Allowance(str(catalog.root))
-        self.changes_under_way = 0
-        self._revision = catalog.revision
-        self._seen = -1
+        self.bulkhead = loops.Bulkhead(1)
+        """Runs what needs the catalog's lock."""
+        self._relays: dict[tuple[Stream, int], Relay] = {}
+        self._given_descriptors: set[Stream] = set()
+        self._revision = -1
+        self._file_version: tuple[int, int] | None = None
         self._closed = False
-        self._changing = asyncio.Lock()
+        self._loading = asyncio.Lock()
         self._refreshing: asyncio.Task[None] | None = None
         self._closing: set[asyncio.Task[None]] = set()
-        self._complaints = Complaints(str(catalog.root))
+        self._log = ThrottledLog(str(catalog.root))
 
     def stream(self, stream_id: str) -> Stream:
         if stream_id not in self.streams:
             raise no_such_stream(stream_id)
         return self.streams[stream_id]
 
+    async def change(
+        self, change: Callable[Concatenate[Catalog, P], T], /, *args: P.args, **options: P.kwargs
+    ) -> T:
+        """Make `change` to the catalog, and return once this process acts on it."""
+        result = await self.bulkhead.run(partial(change, self.catalog, *args, **options))
+        await self.refresh()
+        return result
+
     def is_stale(self) -> bool:
-        return self._revision[0] != self._seen
+        return self.catalog.revision() != self._revision
 
     async def refresh(self) -> None:
-        """Catch up with every change that was made before this call."""
+        """Catch up with every change that was answered before this call."""
         # A reload that is under way may have read the settings too early; the next cannot have.
         for _ in range(2):
             if not self.is_stale():
@@ -55,90 +78,55 @@ class View:
             await asyncio.shield(self._refreshing)
 
     async def _reload(self) -> None:
-        async with self._changing:
+        async with self._loading:
             if self._closed:
                 raise Closed("the server is stopping")
-            revision, contents = await asyncio.to_thread(self.catalog.snapshot)
-            for name, stream in list(self.streams.items()):
-                if (
-                    name not in contents.streams
-                    or contents.streams[name].uid != stream.settings.uid
-                ):
-                    self._close_later(self.streams.pop(name), grace=0)
+            # Taken before the settings are read, so that a change in between causes another reload.
+            versions = self.catalog.revision(), self.catalog.file_version()
+            contents = await loops.run(self.catalog.snapshot)
+            for stream in list(self.streams.values()):
+                if not contents.has(stream.settings):
+                    self._close_later(self._close_stream(self.streams.pop(stream.id)))
             for name, settings in contents.streams.items():
                 if name not in self.streams:
-                    self.streams[name] = Stream(self, settings)
-                    await self.streams[name].mend()
-                await self.streams[name].follow(settings)
-            self._seen = revision
+                    self.streams[name] = Stream(self.catalog, self.bulkhead, settings)
+                    if self._give_descriptors(self.streams[name]):
+                        await asyncio.wait([self.streams[name].recover()], timeout=_OPEN_SECONDS)
+                await self.streams[name].update(settings)
+            if self._file_version is None:
+                await self._refuse_other_releases()
+            self._match_relays()
+            self._revision, self._file_version = versions
 
-    def _close_later(self, stream: Stream, grace: float) -> None:
-        task = asyncio.create_task(stream.close(grace))
-        self._closing.add(task)
-        task.add_done_callback(self._closing.discard)
+    async def _refuse_other_releases(self) -> None:
+        """Before any relay starts, raise if a process of another release has a queue open."""
+        openings = [each.recover() for each in self._given_descriptors if each.problem]
+        for opening in openings:
+            error = await asyncio.shield(opening)
+            # A queue in a newer format is `Unsupported` too, but harms no other stream.
+            if isinstance(error, Unsupported) and "another version of stowq" in str(error):
+                raise error
 
-    async def keep_up(self) -> None:
-        """Do the chores until cancelled."""
-        await asyncio.gather(
-            self._repeat(self.refresh, _WATCH_EVERY),
-            self._repeat(self._look_after_streams, _MEND_EVERY),
-            self._repeat(self._clean_up, _RETENTION_EVERY),
-        )
+    def _match_relays(self) -> None:
+        wanted = {
+            (stream, number): settings
+            for stream in self.streams.values()
+            for number, settings in stream.settings.relays.items()
+        }
+        for key, relay in list(self._relays.items()):
+            if wanted.get(key) != relay.settings:
+                self._close_later(self._relays.pop(key).stop(_GRACE if key in wanted else 0))
+        for key, settings in wanted.items():
+            if key not in self._relays:
+                self._relays[key] = Relay(key[0], settings, self.refresh)
+            self._relays[key].recheck_limit()
 
-    async def _repeat(self, chore: Callable[[], Awaitable[None]], seconds: float) -> None:
-        while True:
-            try:
-                await chore()
-            except Exception as error:
-                self._complaints.about(error)
-            await asyncio.sleep(seconds)
-
-    async def _look_after_streams(self) -> None:
-        for stream in list(self.streams.values()):
-            if stream.problem is not None:
-                async with self._changing:
-                    if self.streams.get(stream.id) is stream:
-                        await stream.mend()
-            if stream.timings.has_news:
-                await stream.share_timings()
-
-    async def _clean_up(self) -> None:
-        await self.refresh()
-        for stream in list(self.streams.values()):
-            try:
-                if stream.problem is None:
-                    await asyncio.to_thread(stream.apply_retention)
-            except Error as error:
-                if self.streams.get(stream.id) is stream:
-                    stream.notice(error)
-                    self._complaints.about(error)
-        await asyncio.to_thread(_changes.purge, self.catalog)
-
-    async def close(self) -> None:
-        async with self._changing:
-            self._closed, self._seen = True, -1
-            while self.streams:
-                self._close_later(self.streams.popitem()[1], GRACE)
-        await asyncio.gather(*self._closing)
-
-
-# Its directory, its queue's lock and newest section, and the lock that says that it is open.
-_PER_STREAM = 4
-# Its turn, its ledger, the two ends of its reader's pipe, and a connection.
-_PER_RELAY = 5
-_LEAST_SPARE = 64
-
-
-class Allowance:
-    def __init__(self, subject: str) -> None:
-        self._granted: dict[str, int] = {}
-        self._complaints = Complaints(subject)
-
-    def shortage(self, *, streams: int = 0, relays: int = 0) -> str | None:
-        """Why so many more cannot be opened, or None if they can."""
+    def descriptor_shortage(self, *, streams: int = 0, relays: int = 0) -> str | None:
+        """Why so many more streams and relays cannot be opened, or None if they can."""
+        streams += len(self._given_descriptors)
+        relays += sum(len(each.settings.relays) for each in self._given_descriptors)
         limit = descriptors.limit()
-        wanted = sum(self._granted.values()) + streams * _PER_STREAM + relays * _PER_RELAY
-        if wanted <= limit - max(_LEAST_SPARE, limit // 4):
+        if streams * _PER_STREAM + relays * _PER_RELAY <= limit - max(_LEAST_SPARE, limit // 4):
             return None
         return (
             f"the server may open {limit:,} files, which is too few for more streams and relays: "
@@ -146,23 +134,84 @@ class Allowance:
             "each relay"
         )
 
-    def grant(self, stream: StreamSettings) -> str | None:
-        """Set aside what `stream` needs. Returns the shortage, which is logged, if there is one."""
-        self.give_back(stream)
-        if shortage := self.shortage(streams=1, relays=len(stream.relays)):
-            text = f"the stream {stream.stream_id!r} is unavailable: {shortage}"
-            self._complaints.log(logging.ERROR, text)
-        else:
-            self._granted[stream.uid] = _needs(stream)
-        return shortage
+    def _give_descriptors(self, stream: Stream) -> bool:
+        """Whether `stream` may be opened. If not, that becomes its problem."""
+        if stream not in self._given_descriptors:
+            if shortage := self.descriptor_shortage(streams=1, relays=len(stream.settings.relays)):
+                stream.problem = shortage
+                self._log.exception(Error(f"the stream {stream.id!r} is unavailable: {shortage}"))
+                return False
+            self._given_descriptors.add(stream)
+        return True
 
-    def update(self, stream: StreamSettings) -> None:
-        if stream.uid in self._granted:
-            self._granted[stream.uid] = _needs(stream)
+    async def maintain(self) -> None:
+        """Do the background work until cancelled."""
+        changed = Flag()
+        stop_listening = self.catalog.listen(changed.set)
+        try:
+            await asyncio.gather(
+                self._repeat(self._follow_settings, _CHECK_EVERY, changed),
+                self._repeat(self._check_streams, _CHECK_EVERY, Flag()),
+                self._repeat(self._check_catalog, _CHECK_EVERY, Flag()),
+                self._repeat(self._collect_garbage, _RETENTION_EVERY, Flag()),
+            )
+        finally:
+            stop_listening()
 
-    def give_back(self, stream: StreamSettings) -> None:
-        self._granted.pop(stream.uid, None)
+    async def _repeat(self, work: Callable[[], Awaitable[None]], every: float, due: Flag) -> None:
+        while True:
+            due.clear()
+            try:
+                await work()
+            except Exception as error:
+                self._log.exception(error)
+            await due.wait_async(every)
 
+    async def _follow_settings(self) -> None:
+        await self.refresh()
+        if self.catalog.file_version() != self._file_version:
+            await self._reload()
 
-def _needs(stream: StreamSettings) -> int:
-    return _PER_STREAM + _PER_RELAY * len(stream.relays)
+    async def _check_streams(self) -> None:
+        for name in list(self.streams):
+            if (stream := self.streams.get(name)) is None:
+                continue
+            if (stream.problem or stream.bulkhead.stall) and self._give_descriptors(stream):
+                await asyncio.wait([stream.recover()], timeout=_OPEN_SECONDS)
+            elif stream.timings.requests or stream.timings.attempts:
+                await stream.share_timings()
+
+    async def _check_catalog(self) -> None:
+        if self.bulkhead.stall:
+            with suppress(Stalled):
+                await self.bulkhead.probe(partial(_changes.purge, self.catalog))
+
+    async def _collect_garbage(self) -> None:
+        await self.refresh()
+        for stream in list(self.streams.values()):
+            try:
+                if not (stream.problem or stream.bulkhead.stall):
+                    await stream.reconcile()
+                    await stream.call(_changes.apply_retention)
+            except Error as error:
+                if self.streams.get(stream.id) is stream:
+                    stream.note_error(error)
+                    self._log.exception(error)
+        await self.change(_changes.purge)
+
+    def _close_later(self, closing: Coroutine[Any, Any, None] | asyncio.Task[None]) -> None:
+        task = asyncio.ensure_future(closing)
+        self._closing.add(task)
+        task.add_done_callback(self._closing.discard)
+
+    async def _close_stream(self, stream: Stream) -> None:
+        await stream.close()
+        self._given_descriptors.discard(stream)
+
+    async def close(self) -> None:
+        async with self._loading:
+            self._closed, self._revision = True, -1
+            streams, self.streams = self.streams, {}
+        relays = [relay.stop(_GRACE) for relay in self._relays.values()]
+        await asyncio.gather(*relays, *self._closing, return_exceptions=True)
+        await asyncio.gather(*(stream.close() for stream in streams.values()))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import errno
 import gc
-import signal
 import socket
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,6 +12,7 @@ from pathlib import Path
 
 import uvloop
 from granian.constants import HTTPModes, Interfaces, SSLProtocols
+from granian.errors import FatalError
 from granian.http import HTTP1Settings
 from granian.log import LogLevels
 from granian.server.embed import Server
@@ -20,6 +20,7 @@ from starlette.types import ASGIApp
 
 from stowq._errors import Error
 from stowq._os import descriptors
+from stowq._os.signals import STOP_SIGNALS
 
 _BACKLOG = 4096
 _MAX_CONNECTIONS = 16_384
@@ -73,11 +74,12 @@ def run(
             ssl_key=tls[1] if tls else None,
             ssl_protocol_min=SSLProtocols.tls12,
         )
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in STOP_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, server.stop)
         announcing = asyncio.create_task(_announce(address, on_listening))
         try:
-            await server.serve()
+            with suppress(FatalError):  # The start has failed, and granian has logged why.
+                await server.serve()
         finally:
             announcing.cancel()
         if server.interrupt_children:

@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
+from stowq._errors import NotFound
 from stowq._native import Retry
 
 Scheme: TypeAlias = Literal["hex", "base64", "stripe", "standard"]
@@ -17,6 +18,8 @@ Start: TypeAlias = Literal["earliest", "latest"]
 
 # Safe as a file name, in a URL and in a shell, and never taken for an option.
 STREAM_ID = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$"
+# An API key or an ingest key: what survives the journey in a header unchanged.
+KEY = r"^[!-~]([ -~]*[!-~])?$"
 ORDERED_KEY = "ordered"
 """The queue key of the messages that are in order with one another and name no key."""
 MAX_RETENTION_HOURS = 24 * 365 * 50
@@ -98,6 +101,11 @@ class StreamSettings(_Stored, frozen=True):
     @property
     def retention(self) -> timedelta:
         return timedelta(hours=self.retention_hours)
+
+    def relay(self, config_id: int) -> RelaySettings:
+        if config_id not in self.relays:
+            raise NotFound(f"the stream {self.stream_id!r} has no relay {config_id}")
+        return self.relays[config_id]
 
 
 def relay_number(group: str) -> int | None:

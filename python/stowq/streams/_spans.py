@@ -17,8 +17,8 @@ from opentelemetry.trace import SpanKind, StatusCode
 from yarl import URL
 
 from stowq._native import Message, __version__
-from stowq.streams._addresses import objection
-from stowq.streams._log import Complaints
+from stowq.streams._addresses import why_blocked
+from stowq.streams._log import ThrottledLog
 
 _EXPORT_TIMEOUT = 2
 _EXPORT_EVERY_MS = 1000
@@ -30,7 +30,7 @@ class _GuardedExporter(SpanExporter):
 
     def __init__(self, stream_id: str, endpoint: str) -> None:
         self._url = URL(endpoint)
-        self._complaints = Complaints(f"stream {stream_id}")
+        self._log = ThrottledLog(f"stream {stream_id}")
         self._addresses: set[str] = set()
         self._exporter: OTLPSpanExporter | None = None
 
@@ -38,13 +38,13 @@ class _GuardedExporter(SpanExporter):
         try:
             exporter = self._exporter_for(self._resolved())
         except Exception as error:
-            self._complaints.log(logging.ERROR, f"no spans are sent: {error}")
+            self._log.log(logging.ERROR, f"no spans are sent: {error}")
             return SpanExportResult.FAILURE
         return exporter.export(spans)
 
     def _resolved(self) -> list[str]:
         found = socket.getaddrinfo(self._url.raw_host, None, type=socket.SOCK_STREAM)
-        problems = {str(each[4][0]): objection(str(each[4][0])) for each in found}
+        problems = {str(each[4][0]): why_blocked(str(each[4][0])) for each in found}
         if allowed := [address for address, problem in problems.items() if problem is None]:
             return allowed
         raise OSError(next(iter(problems.values())))

@@ -1,219 +1,285 @@
-"""A stream that this process has open: its queue, its intake and its relays."""
+"""A stream that this process has open: its queue, its commits and its measurements.
+
+Every call on the queue that can wait goes through the stream's own bulkhead or batcher, so a
+stopped holder of the queue's lock holds up neither the event loop nor another stream.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import logging
 import math
+import struct
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable
 from contextlib import suppress
-from datetime import timedelta
-from importlib import import_module
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
+from dataclasses import astuple, dataclass
+from functools import partial
+from operator import add
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from stowq._errors import Closed, DiskFull, Error, NotFound, Poisoned, TooLarge
+from stowq._errors import Closed, DiskFull, Error, Full, Poisoned, Stalled, TooLarge
+from stowq._native import Item
+from stowq._os import loops
 from stowq._os.files import share
+from stowq._os.fork import load
+from stowq._os.locks import NamedLock
+from stowq._os.waiting import Backoff
+from stowq._queue.async_writes import Batcher, Outcome
+from stowq._queue.internals import Internals
 from stowq._queue.queue import Queue
-from stowq._queue.reader import Reader
-from stowq._reports import Stats
 from stowq.streams import _changes
-from stowq.streams._intake import Intake
-from stowq.streams._log import Complaints
-from stowq.streams._relay import GRACE, Relay
-from stowq.streams._settings import RelaySettings, StreamSettings
-from stowq.streams._timings import Sums, Timings
+from stowq.streams._catalog import Catalog, read
+from stowq.streams._log import ThrottledLog
+from stowq.streams._settings import StreamSettings
 
 if TYPE_CHECKING:
-    from stowq.streams._registry import View
     from stowq.streams._spans import Spans
 
-# How long a commit that found the disk full counts as news.
-_FULL_FOR = 2.0
+T = TypeVar("T")
+
+# Bodies of one stream that one process holds, half read or waiting.
+MAX_HELD_BYTES = 256 * 2**20
+# The wait for room under a limit on the queue, or for a lock held by a stopped process.
+_COMMIT_TIMEOUT = 5
+# How long after a commit has found the disk full it is taken to be so.
+_FULL_SECONDS = 2.0
+# Enough that a slow call, such as retention, does not keep the relays waiting.
+_THREADS = 4
+_TIMINGS = struct.Struct("<QdQd")
+
+
+@dataclass(slots=True)
+class Timings:
+    """Latencies, as sums to which every process can add its own."""
+
+    requests: int = 0
+    ingest_seconds: float = 0
+    attempts: int = 0
+    relay_seconds: float = 0
+
+    def __add__(self, other: Timings) -> Timings:
+        return Timings(*map(add, astuple(self), astuple(other)))
 
 
 class Stream:
-    """`follow`, `mend` and `close` are called by the view, one at a time."""
+    """It starts closed, and `recover` opens it. `catalog_bulkhead` runs what needs that lock."""
 
-    def __init__(self, view: View, settings: StreamSettings) -> None:
-        self.view = view
-        self.settings = settings
+    def __init__(
+        self, catalog: Catalog, catalog_bulkhead: loops.Bulkhead, settings: StreamSettings
+    ) -> None:
         self.id = settings.stream_id
-        self.intake = Intake(self)
-        self.timings = Timings(self.run_path("timings"))
-        self.spans: Spans | None = None
+        self.settings = settings
+        self.bulkhead = loops.Bulkhead(_THREADS)
+        self.is_open = asyncio.Event()
         self.problem: str | None = "it is being opened"
-        """Why the queue cannot be used. The view keeps opening it again until this is None."""
+        """Why the queue cannot be used. The registry calls `recover` until this is None."""
+        self.waiting = 0
+        """Requests that wait for the disk."""
+        self.held_bytes = 0
+        self.timings = Timings()
+        """What this process has measured, and not yet added to the stream's file."""
+        self.spans: Spans | None = None
+        self.try_lock = partial(catalog.try_lock, settings.uid)
+        self._catalog, self._catalog_bulkhead = catalog, catalog_bulkhead
+        self._open: tuple[Queue[Any], Internals[Any], Batcher] | None = None
+        # Every server holds this shared, and the stream's files are deleted only once none does.
+        self._open_lock: NamedLock | None = None
+        self._recovering: asyncio.Task[Exception | None] | None = None
         self._found_full = -math.inf
-        self._queue: Queue[Any] | None = None
-        self._in_use: BinaryIO | None = None
-        self._relays: dict[int, Relay] = {}
-        self._ending: set[asyncio.Task[None]] = set()
-        self._sharing = asyncio.Lock()
-        self._complaints = Complaints(f"stream {self.id}")
-
-    @property
-    def queue(self) -> Queue[Any]:
-        if self._queue is None:
-            raise Closed(f"the stream {self.id!r} is unavailable: {self.problem}")
-        return self._queue
+        self._sharing_timings = asyncio.Lock()
+        self._log = ThrottledLog(f"stream {self.id}")
 
     @property
     def lately_found_full(self) -> bool:
-        return time.monotonic() - self._found_full < _FULL_FOR
+        return time.monotonic() - self._found_full < _FULL_SECONDS
 
-    def run_path(self, name: str) -> Path:
-        return self.view.catalog.run_path(self.settings.uid, name)
+    async def _opened(self) -> tuple[Queue[Any], Internals[Any], Batcher]:
+        if self._open is None and self._recovering is not None:
+            await asyncio.wait([self._recovering])
+        if self._open is None:
+            raise Closed(f"the stream {self.id!r} is unavailable: {self.problem}")
+        return self._open
 
-    async def follow(self, settings: StreamSettings) -> None:
+    async def call(self, function: Callable[[Queue[Any]], T]) -> T:
+        """Call `function` with the queue, off the loop."""
+        queue, _, _ = await self._opened()
+        return await self.bulkhead.run(partial(function, queue))
+
+    async def check_lock(self) -> None:
+        """Raise `Stalled` now, and not in a change that would hold the catalog's lock meanwhile."""
+        if self._open is not None:
+            await self.call(lambda queue: queue.groups)
+        elif self.bulkhead.stall:
+            raise Stalled(str(self.bulkhead.stall))
+
+    async def store(
+        self, bodies: list[bytes], key: str | None, headers: dict[str, str], size: int
+    ) -> int:
+        """Store all of a request's messages or none, and return the position of the first.
+
+        `size` is about how much memory they take until then.
+        """
+        arrived = time.perf_counter()
+        if self.waiting >= self.settings.channel_capacity or self.held_bytes > MAX_HELD_BYTES:
+            reason = self.bulkhead.stall or "try again"
+            raise Full(f"{self.waiting} requests are waiting for the disk; {reason}")
+        if self._catalog_bulkhead.calls and self.lately_found_full:
+            # A commit would take the room that the catalog's reserve makes for a change.
+            self._found_full = time.monotonic()
+            raise DiskFull("the disk is full, and nothing was stored; try again later")
+        self.waiting += 1
+        self.held_bytes += size
+        try:
+            _, inner, batcher = self._open or await self._opened()
+            if len(bodies) == 1:
+                write = inner.prepare(bodies[0], key, headers, None, None)
+            else:
+                items = [Item(body, key=key, headers=headers) for body in bodies]
+                write = inner.prepare_many(items, True)
+            positions = await batcher.submit(write, _COMMIT_TIMEOUT)
+        finally:
+            self.waiting -= 1
+            self.held_bytes -= size
+        self.timings.requests += 1
+        self.timings.ingest_seconds += time.perf_counter() - arrived
+        return positions[0]
+
+    def _after_commit(self, seconds: float, outcomes: list[Outcome]) -> None:
+        errors = [each for each in outcomes if isinstance(each, BaseException)]
+        if error := next((each for each in errors if not isinstance(each, TooLarge)), None):
+            self._log.exception(error)
+            self.note_error(error)
+            if isinstance(error, DiskFull):
+                self._found_full = time.monotonic()
+            elif isinstance(error, Stalled):
+                self.bulkhead.stall = error
+        if self.spans:
+            stored = sum(len(each) for each in outcomes if not isinstance(each, BaseException))
+            self.spans.commit(seconds, stored, str(errors[0]) if errors else None)
+
+    def note_error(self, error: BaseException) -> None:
+        """After a failed sync, the queue takes writes only once it has been opened again."""
+        if isinstance(error, Poisoned):
+            self.problem = str(error)
+
+    async def update(self, settings: StreamSettings) -> None:
         """Act on `settings` from now on."""
         self.settings = settings
-        self.view.allowance.update(settings)
-        self._match_relays()
+        self._limit_batches()
         if settings.otel_endpoint != (self.spans and self.spans.endpoint):
             self._close_spans()
             if endpoint := settings.otel_endpoint:
                 try:
-                    self.spans = await asyncio.to_thread(_open_spans, self.id, endpoint)
+                    self.spans = await loops.run(
+                        lambda: load("stowq.streams._spans").Spans(self.id, endpoint)
+                    )
                 except Exception as error:
                     # A wrong OTEL_ variable, say. Messages matter more than their spans.
-                    self._complaints.log(logging.ERROR, f"no spans are sent: {error}")
+                    self._log.log(logging.ERROR, f"no spans are sent: {error}")
 
-    async def mend(self) -> None:
-        """Open the queue, which also recovers it after a failed sync."""
-        await self._close_queue(grace=0)
-        if shortage := self.view.allowance.grant(self.settings):
-            self.problem = shortage
-            return
-        try:
-            self._queue = await asyncio.to_thread(self._open_queue)
-        except (Error, OSError) as error:
-            self.problem = str(error)
-            self._complaints.about(error)
-        else:
-            self.problem = None
-            self._match_relays()
-
-    def _open_queue(self) -> Queue[Any]:
-        # Under the lock, or the stream could be deleted and another made in its place meanwhile.
-        catalog = self.view.catalog
-        with catalog.editing() as contents:
-            if contents.stream(self.id).uid != self.settings.uid:
-                raise Closed("it was deleted")
-            self._in_use = self._in_use or catalog.try_lock(self.settings.uid, "open", shared=True)
-        share(catalog.queue_path(self.id))
-        return Queue(catalog.queue_path(self.id), create=False)
-
-    async def open_reader(self, relay: RelaySettings) -> Reader[Any]:
-        def open_reader(queue: Queue[Any]) -> Reader[Any]:
-            _changes.tidy(self.view.catalog, self.settings, queue)
-            return queue._inner.reader(
-                relay.group,
-                retry=relay.retry,
-                on_dead="hold_key" if relay.on_dead == "hold" else "continue",
-                # No message can kill a relay, and one handed out alone would stop the other relays.
-                quarantines=False,
-            )
-
-        return await asyncio.to_thread(open_reader, self.queue)
-
-    def _match_relays(self) -> None:
-        wanted = self.settings.relays if self._queue is not None else {}
-        for number, relay in list(self._relays.items()):
-            if wanted.get(number) != relay.settings:
-                self._stop_relay(number, GRACE if number in wanted else 0)
-        for number, settings in wanted.items():
-            if number not in self._relays:
-                self._relays[number] = Relay(self, settings)
-            self._relays[number].look_again()
-
-    def _stop_relay(self, number: int, grace: float) -> None:
-        relay = self._relays.pop(number)
-        relay.stop(grace)
-        self._await_at_close(relay.task)
-
-    def _await_at_close(self, work: asyncio.Task[None] | Coroutine[Any, Any, None]) -> None:
-        task = asyncio.ensure_future(work)
-        self._ending.add(task)
-        task.add_done_callback(self._ending.discard)
+    def _limit_batches(self) -> None:
+        if self._open is not None:
+            _, _, batcher = self._open
+            batcher.max_writes = self.settings.batch_max_size
+            batcher.linger = self.settings.batch_interval_ms / 1000
 
     def _close_spans(self) -> None:
         if self.spans is not None:
-            self._await_at_close(asyncio.to_thread(self.spans.close))
+            # It waits for the collector, which must not delay a change of the settings.
+            loops.hand_over(self.spans.close)
             self.spans = None
 
-    def notice(self, error: BaseException) -> None:
-        if isinstance(error, Poisoned):
-            self.problem = str(error)
+    def recover(self) -> asyncio.Task[Exception | None]:
+        """Open the queue again if it has a problem, or else see whether its stall is over.
 
-    def commit_failed(self, error: BaseException) -> None:
-        if not isinstance(error, TooLarge):
-            self._complaints.about(error)
-        if isinstance(error, DiskFull):
-            self._found_full = time.monotonic()
-        self.notice(error)
+        The task's result is the error that was in the way.
+        """
+        if self._recovering is None or self._recovering.done():
+            self._recovering = asyncio.create_task(self._recover())
+        return self._recovering
 
-    def apply_retention(self) -> None:
-        """It blocks."""
-        _changes.tidy(self.view.catalog, self.settings, self.queue)
-        # The queue's own, since `settings` may be out of date.
-        _changes.apply_retention(self.queue, timedelta(seconds=self.queue.options["keep"] or 0))
-
-    async def share_timings(self) -> Sums:
-        # One at a time, or the answer could lack what another call has taken and not yet added.
-        async with self._sharing:
-            return await asyncio.to_thread(self.timings.share, self.timings.take())
-
-    async def close(self, grace: float) -> None:
-        self.problem = "it is closing"
-        await self._close_queue(grace)
-        self._close_spans()
-        await asyncio.gather(*self._ending, return_exceptions=True)
-        if self._in_use is not None:
-            await self.share_timings()
-            self._in_use.close()
-        self.view.allowance.give_back(self.settings)
-
-    async def _close_queue(self, grace: float) -> None:
-        relays = [relay.task for relay in self._relays.values()]
-        for number in list(self._relays):
-            self._stop_relay(number, grace)
-        await asyncio.gather(*(self._ending if grace else relays), return_exceptions=True)
-        queue, self._queue = self._queue, None
-        await self.intake.drain()
-        if queue is not None:
-            # All that was confirmed is on disk already.
+    async def _recover(self) -> Exception | None:
+        if self.problem is None and self._open is not None:
             with suppress(Error):
-                await asyncio.to_thread(queue.close)
+                await self.bulkhead.probe(self._open[0].sync)
+            return None
+        await self._close_queue()
+        try:
+            queue = await self.bulkhead.probe(self._open_queue)
+        except (Error, OSError) as error:
+            self.problem = str(error)
+            self._log.exception(error)
+            return error
+        self._open = queue, queue._inner, Batcher(queue, on_commit=self._after_commit)
+        self.problem = None
+        self._limit_batches()
+        self.is_open.set()
+        return None
 
+    def _open_queue(self) -> Queue[Any]:
+        self._open_lock = self._open_lock or self.try_lock("open", shared=True)
+        # Only now, when the files cannot go: until then another stream could take their place.
+        if self._open_lock is None or not read(self._catalog.root).has(self.settings):
+            raise Closed("it was deleted")
+        share(path := self._catalog.queue_path(self.id))
+        return Queue(path, create=False)
 
-def _open_spans(stream_id: str, endpoint: str) -> Spans:
-    spans: Spans = import_module("stowq.streams._spans").Spans(stream_id, endpoint)
-    return spans
+    async def reconcile(self) -> None:
+        """Make the queue's groups and retention agree with the settings, if they do not."""
+        if not await self.call(partial(_changes.agrees, self.settings)):
+            queue, _, _ = await self._opened()
+            change = partial(_changes.reconcile, self._catalog, self.settings, queue)
+            await self._catalog_bulkhead.run(change)
 
+    async def share_timings(self) -> Timings:
+        """Add this process's timings to the stream's file, and return the sums of all processes."""
+        # One at a time, or the answer could lack what another call has taken and not yet added.
+        async with self._sharing_timings:
+            own, self.timings = self.timings, Timings()
+            sums, is_added = await loops.run(partial(self._add_to_file, own))
+            if not is_added:
+                self.timings += own
+            return sums
 
-class Counts(NamedTuple):
-    received: int
-    relayed: int
-    failed: int
-    stored: int
-    disk_bytes: int
-    relays: dict[int, Stats]
+    def _add_to_file(self, sums: Timings) -> tuple[Timings, bool]:
+        """If another process has the file's lock, this only reads. The file is never synced."""
+        lock = NamedLock(path := self._catalog.run_path(self.settings.uid, "timings"))
+        try:
+            is_held = lock.try_acquire()
+            share(path)
+            with open(path, "r+b", buffering=0) as file:
+                if len(stored := file.read()) == _TIMINGS.size:
+                    sums += Timings(*_TIMINGS.unpack(stored))
+                if is_held:
+                    file.seek(0)
+                    file.write(_TIMINGS.pack(*astuple(sums)))
+                    file.truncate()
+            return sums, is_held
+        except (Error, OSError):
+            return sums, False
+        finally:
+            lock.release()
 
+    async def close(self) -> None:
+        if self._recovering is not None:
+            await asyncio.wait([self._recovering])
+        self.problem, self._recovering = "it is closing", None
+        await self._close_queue()
+        if self.spans is not None:
+            await self.bulkhead.run(self.spans.close)
+        if self._open_lock is not None:
+            await self.share_timings()
+            self._open_lock.release()
 
-def read_counts(stream: Stream) -> Counts:
-    """It blocks."""
-    queue, settings, relays = stream.queue, stream.settings, {}
-    for number, relay in settings.relays.items():
-        with suppress(NotFound):  # Deleted just now.
-            relays[number] = queue.stats(relay.group)
-    whole = next(iter(relays.values()), None) or queue.stats()
-    return Counts(
-        received=whole.enqueued,
-        relayed=settings.past_relayed + sum(each.acked for each in relays.values()),
-        failed=settings.past_failed + sum(each.dead_lettered for each in relays.values()),
-        stored=queue._inner.count(0, queue._inner.locate("latest")),
-        disk_bytes=whole.disk_bytes,
-        relays=relays,
-    )
+    async def _close_queue(self) -> None:
+        was_open, self._open = self._open, None
+        self.is_open.clear()
+        if was_open is not None:
+            queue, _, batcher = was_open
+            # A close in the middle of a commit would leave its requests in doubt.
+            backoff = Backoff(0.001, 0.1)
+            while batcher.is_busy:
+                await asyncio.sleep(backoff.next())
+            with suppress(Error):  # All that was confirmed is on disk already.
+                await self.bulkhead.run(queue.close)

@@ -10,10 +10,10 @@ from starlette.exceptions import HTTPException
 
 from stowq._errors import Error
 from stowq._native import __version__
-from stowq.streams._admin import health, messages, metrics, relays, streams
+from stowq.streams._admin import monitoring, routes
 from stowq.streams._admin.openapi import completed
-from stowq.streams._registry import View
-from stowq.streams._replies import Refusal, refusal_for
+from stowq.streams._refusals import Refusal, refusal_for
+from stowq.streams._registry import Registry
 
 _PROBLEMS_SHOWN = 5
 
@@ -25,7 +25,7 @@ class _Api(FastAPI):
         return self.openapi_schema
 
 
-def admin_api(view: View) -> FastAPI:
+def admin_api(registry: Registry) -> FastAPI:
     api = _Api(
         title="stowq streams",
         version=__version__,
@@ -34,10 +34,10 @@ def admin_api(view: View) -> FastAPI:
         redirect_slashes=False,
         generate_unique_id_function=lambda route: route.name,
     )
-    api.state.view = view
-    api.state.readiness = health.Readiness(view)
-    for part in (streams, relays, messages, metrics, health):
-        api.include_router(part.router)
+    api.state.registry = registry
+    api.state.readiness = monitoring.Readiness(registry)
+    for router in (routes.streams, routes.relays, routes.messages, monitoring.router):
+        api.include_router(router)
     for kind in (Refusal, Error, OSError, RequestValidationError, HTTPException):
         api.add_exception_handler(kind, _refuse)
     return api

@@ -14,7 +14,7 @@ _REFUSALS = {
     "409": "The change does not fit what is there.",
     "413": "The body is too large.",
     "415": "A batch has a Content-Encoding.",
-    "503": "There is no room just now. Try again after Retry-After.",
+    "503": "There is no room just now, or a lock is stalled. Try again after Retry-After.",
 }
 _OF_ANY_ROUTE = ("400", "401", "404", "408", "413", "503")
 _ALSO = {

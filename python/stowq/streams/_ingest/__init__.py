@@ -3,22 +3,17 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
 from hmac import compare_digest
 from urllib.parse import parse_qsl
 
 from starlette.types import Receive, Scope, Send
 
-from stowq._native import Item
 from stowq.streams._catalog import no_such_stream
-from stowq.streams._ingest.bodies import Bodies, split_lines
-from stowq.streams._registry import View
-from stowq.streams._replies import JSON, Refusal, unauthorized
+from stowq.streams._ingest.bodies import BodyReader, Headers, split_lines
+from stowq.streams._refusals import JSON, Refusal, unauthorized
+from stowq.streams._registry import Registry
 from stowq.streams._settings import ORDERED_KEY, StreamSettings
 from stowq.streams._signatures import is_signed
-from stowq.streams._stream import Stream
-
-Headers = Mapping[bytes, bytes]
 
 MAX_KEY_BYTES = 256
 _MAX_HEADER_BYTES = 1024
@@ -42,8 +37,8 @@ def ingest_route(path: str) -> tuple[str | None, bool] | None:
 
 
 class Ingest:
-    def __init__(self, view: View, bodies: Bodies, max_body: int) -> None:
-        self._view = view
+    def __init__(self, registry: Registry, bodies: BodyReader, max_body: int) -> None:
+        self._registry = registry
         self._bodies = bodies
         self._max_body = max_body
 
@@ -61,7 +56,7 @@ class Ingest:
             raise Refusal(405, "use POST", {"allow": "POST"}) if is_admin else unauthorized()
         if stream_id is None:
             stream_id = _named_stream(scope, headers)
-        stream = self._view.streams.get(stream_id)
+        stream = self._registry.streams.get(stream_id)
         if stream is None:
             raise _unknown(stream_id) if is_admin else unauthorized()
         signature = None
@@ -69,14 +64,13 @@ class Ingest:
             signature = stream.settings.hmac
             if signature is None or signature.header.lower().encode() not in headers:
                 raise unauthorized()
-        body = await self._bodies.read(headers, receive, self._max_body, stream.intake)
-        arrived = time.perf_counter()
+        body = await self._bodies.read(headers, receive, self._max_body, stream)
         if signature is not None and not is_signed(signature, headers, body, time.time()):
             raise unauthorized()
-        items, size = _items(stream, headers, body, is_batch)
-        position = await stream.intake.submit(items, size, arrived)
+        bodies, key, kept, size = _messages(stream.settings, headers, body, is_batch)
+        position = await stream.store(bodies, key, kept, size)
         await send({"type": "http.response.start", "status": 202, "headers": [JSON]})
-        receipt = b'{"position":%d,"count":%d}\n' % (position, len(items))
+        receipt = b'{"position":%d,"count":%d}\n' % (position, len(bodies))
         await send({"type": "http.response.body", "body": receipt})
 
 
@@ -96,20 +90,19 @@ def _has_ingest_key(settings: StreamSettings, headers: Headers) -> bool:
     return key is not None and compare_digest(headers.get(b"x-api-key", b""), key.encode())
 
 
-def _items(
-    stream: Stream, headers: Headers, body: bytes, is_batch: bool
-) -> tuple[list[Item[bytes]], int]:
-    """The request's messages, and about how much memory they take until they are stored."""
-    settings = stream.settings
+def _messages(
+    settings: StreamSettings, headers: Headers, body: bytes, is_batch: bool
+) -> tuple[list[bytes], str | None, dict[str, str], int]:
+    """The request's bodies, their key and headers, and about how much memory they take."""
     if not settings.enabled:
-        raise Refusal(400, f"the stream {stream.id!r} is disabled")
+        raise Refusal(400, f"the stream {settings.stream_id!r} is disabled")
     key = ORDERED_KEY if settings.ordering_required else _asked_order(headers)
     kept = {}
     for name in ("content-type", "content-encoding", *settings.keep_headers):
         if (value := headers.get(name.encode())) is not None:
             kept[name] = _text(name, value, _MAX_HEADER_BYTES)
     if not is_batch:
-        return [Item(body, key=key, headers=kept)], len(body)
+        return [body], key, kept, len(body)
     if kept.pop("content-encoding", "identity").lower() != "identity":
         raise Refusal(415, "a batch is split into lines, so send it without Content-Encoding")
     kept |= _LINE_HEADERS
@@ -121,8 +114,7 @@ def _items(
             "every line is stored with the key and the kept headers, which together are over the "
             f"limit of {_MAX_REPEATED_BYTES:,} bytes; send fewer lines",
         )
-    size = len(body) + repeated + len(lines) * _BYTES_PER_ITEM
-    return [Item(line, key=key, headers=kept) for line in lines], size
+    return lines, key, kept, len(body) + repeated + len(lines) * _BYTES_PER_ITEM
 
 
 def _asked_order(headers: Headers) -> str | None:

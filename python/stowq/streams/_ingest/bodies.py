@@ -1,4 +1,4 @@
-"""Reading request bodies within limits of size and time."""
+"""Request bodies: reading one within limits of size and time, and splitting a batch into lines."""
 
 from __future__ import annotations
 
@@ -11,19 +11,21 @@ from typing import Any
 import msgspec
 from starlette.types import Receive
 
-from stowq.streams._intake import MAX_HELD_BYTES, Intake
-from stowq.streams._replies import Refusal
+from stowq.streams._refusals import Refusal
+from stowq.streams._stream import MAX_HELD_BYTES, Stream
+
+Headers = Mapping[bytes, bytes]
 
 # A body may take this many read timeouts in all, so that a trickle cannot go on for ever.
 _TIMEOUTS_PER_BODY = 10
 _CHECKS_PER_TIMEOUT = 4
+# Each line costs far more memory as a message than it does in the body.
+MAX_LINES = 100_000
+
+_check_json = msgspec.json.Decoder(msgspec.Raw).decode
 
 
-class HungUp(Exception):
-    """The client left before its body was complete."""
-
-
-class Bodies:
+class BodyReader:
     """One sweep watches all readers, since a timer for each request would slow ingest down."""
 
     def __init__(self, read_timeout: float) -> None:
@@ -32,13 +34,9 @@ class Bodies:
         self._deadlines: dict[asyncio.Task[Any] | None, float] = {}
 
     async def read(
-        self,
-        headers: Mapping[bytes, bytes],
-        receive: Receive,
-        limit: int,
-        intake: Intake | None = None,
+        self, headers: Headers, receive: Receive, limit: int, stream: Stream | None = None
     ) -> bytes:
-        """The whole body. While it is incomplete it counts towards what `intake` holds."""
+        """The whole body. While it is incomplete it counts towards what `stream` holds."""
         length = _declared_length(headers)
         if length > limit:
             raise _too_large(limit)
@@ -61,27 +59,28 @@ class Bodies:
                     if len(body) < length:
                         break
                     return bytes(body)
-                if intake is not None:
-                    intake.held_bytes += len(body) - held
+                if stream is not None:
+                    stream.held_bytes += len(body) - held
                     held = len(body)
-                    if intake.held_bytes > MAX_HELD_BYTES:
+                    if stream.held_bytes > MAX_HELD_BYTES:
                         raise Refusal(503, "too many large bodies are arriving at once; try again")
                 deadlines[task] = min(
                     time.monotonic() + self._timeout, started + self._timeout * _TIMEOUTS_PER_BODY
                 )
                 event = await receive()
-            raise HungUp
+            raise Refusal(400, "the body is incomplete, and nothing was stored")
         except asyncio.CancelledError:
+            # The sweep takes the deadline out before it cancels. Any other cancellation goes on.
             if task in deadlines or task is None or task.uncancel():
                 raise
             reason = "the body came too slowly, and nothing was stored"
             raise Refusal(408, reason, {"connection": "close"}) from None
         finally:
             deadlines.pop(task, None)
-            if held and intake is not None:
-                intake.held_bytes -= held
+            if held and stream is not None:
+                stream.held_bytes -= held
 
-    async def end_stalls(self) -> None:
+    async def enforce_deadlines(self) -> None:
         """Until cancelled, interrupt the readers whose time is up."""
         while True:
             await asyncio.sleep(self._timeout / _CHECKS_PER_TIMEOUT)
@@ -92,7 +91,7 @@ class Bodies:
                     task.cancel()
 
 
-def _declared_length(headers: Mapping[bytes, bytes]) -> int:
+def _declared_length(headers: Headers) -> int:
     if b"transfer-encoding" in headers:
         return -1
     try:
@@ -103,12 +102,6 @@ def _declared_length(headers: Mapping[bytes, bytes]) -> int:
 
 def _too_large(limit: int) -> Refusal:
     return Refusal(413, f"the body is over the limit of {limit:,} bytes")
-
-
-# Each line costs far more memory as a message than it does in the body.
-MAX_LINES = 100_000
-
-_check = msgspec.json.Decoder(msgspec.Raw).decode
 
 
 def split_lines(body: bytes) -> list[bytes]:
@@ -122,7 +115,7 @@ def split_lines(body: bytes) -> list[bytes]:
     lines = []
     for number, line in enumerate(body.removeprefix(BOM_UTF8).split(b"\n"), start=1):
         try:
-            _check(line)
+            _check_json(line)
         except (msgspec.DecodeError, RecursionError) as error:
             if line.strip():
                 raise _bad_line(number, f"is not one JSON value ({error})") from None

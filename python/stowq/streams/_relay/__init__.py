@@ -1,7 +1,7 @@
 """A running relay: it takes its group's messages and delivers them.
 
-One process at a time runs a relay, so its limit on deliveries holds however many servers there are.
-A message is taken only when it can be sent at once, so a crash costs no other message an attempt.
+One process at a time leads a relay, so its limit on deliveries holds however many servers there
+are. A message is taken only when it can be sent at once, so a crash costs no other an attempt.
 """
 
 from __future__ import annotations
@@ -9,21 +9,24 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any, TypeVar
 
-from stowq._errors import Corrupt, Error, LeaseLost
-from stowq._native import Message, Record
+from stowq._errors import Closed, Corrupt, Error, LeaseLost, Stalled
+from stowq._native import Message
+from stowq._os.readiness import readable
+from stowq._queue.queue import Queue
 from stowq._queue.reader import Reader
-from stowq.streams._log import Complaints
-from stowq.streams._relay.endpoint import Endpoint, Setback
+from stowq.streams._log import ThrottledLog
+from stowq.streams._relay.endpoint import DeliveryFailure, Endpoint
 from stowq.streams._settings import RelaySettings
+from stowq.streams._stream import Stream
 
-if TYPE_CHECKING:
-    from stowq.streams._stream import Stream
+T = TypeVar("T")
 
-# How long deliveries in flight get to finish, when their relay is changed or the server stops.
-GRACE = 5.0
+# A leader that dies wakes nobody, so the other servers try its lock this often.
 _TAKEOVER_POLL = 0.1
 _PAUSE_AFTER_ERROR = 1.0
 _BODY_HEADERS = ("content-type", "content-encoding")
@@ -31,43 +34,55 @@ _CODEC_TYPES = {"json": "application/json", "msgpack": "application/msgpack"}
 
 
 class Relay:
-    def __init__(self, stream: Stream, settings: RelaySettings) -> None:
+    """`refresh` catches up with changes to the settings, and may stop the relay."""
+
+    def __init__(
+        self, stream: Stream, settings: RelaySettings, refresh: Callable[[], Awaitable[None]]
+    ) -> None:
         self.settings = settings
-        self._stream = stream
+        self._stream, self._refresh = stream, refresh
         self._retry = settings.retry
         self._id_prefix = f"msg_{stream.settings.uid}_{settings.config_id}_"
-        self._complaints = Complaints(f"stream {stream.id}, relay {settings.config_id}")
+        self._log = ThrottledLog(f"stream {stream.id}, relay {settings.config_id}")
         self._workers: set[asyncio.Task[None]] = set()
         self._vacancy = asyncio.Event()
         self._stopping = False
         self._grace = 0.0
-        self.task = asyncio.create_task(self._run(), name=f"stowq {stream.id} {settings.group}")
+        self._task = asyncio.create_task(self._run(), name=f"stowq {stream.id} {settings.group}")
 
-    def stop(self, grace: float) -> None:
-        """Start no more deliveries. `task` ends when those in flight have, or after `grace`."""
-        if not self._stopping:
-            self._stopping, self._grace = True, grace
-            self.task.cancel()
+    def stop(self, grace: float) -> asyncio.Task[None]:
+        """Start no more deliveries. The task ends when those in flight have, or after `grace`."""
+        self._stopping, self._grace = True, grace
+        self._task.cancel()
+        return self._task
 
-    def look_again(self) -> None:
-        """The stream's settings have changed."""
+    def recheck_limit(self) -> None:
+        """The stream's settings have changed, and may allow more deliveries in flight."""
         self._vacancy.set()
 
+    @property
+    def _limit(self) -> int:
+        stream = self._stream.settings
+        return 1 if stream.ordering_required else stream.relay_worker_count
+
     async def _run(self) -> None:
-        catalog, uid = self._stream.view.catalog, self._stream.settings.uid
         while not self._stopping:
             try:
-                if (turn := catalog.try_lock(uid, self.settings.group)) is None:
+                await self._stream.is_open.wait()
+                if (leadership := self._stream.try_lock(self.settings.group)) is None:
                     await asyncio.sleep(_TAKEOVER_POLL)
                     continue
-                with turn:
-                    await self._take_turn()
+                try:
+                    await self._lead()
+                finally:
+                    leadership.release()
             except Exception as error:
-                self._trouble(error)
+                await self._report(error)
                 await asyncio.sleep(_PAUSE_AFTER_ERROR)
 
-    async def _take_turn(self) -> None:
-        reader = await self._stream.open_reader(self.settings)
+    async def _lead(self) -> None:
+        await self._stream.reconcile()
+        reader = await self._stream.call(self._open_reader)
         endpoint = Endpoint(self.settings)
         try:
             await self._dispatch(reader, endpoint)
@@ -76,60 +91,78 @@ class Relay:
                 await self._finish_deliveries()
             finally:
                 await endpoint.close()
-                await asyncio.to_thread(reader.close)
+                await self._off_loop(reader.close)
+
+    def _open_reader(self, queue: Queue[Any]) -> Reader[Any]:
+        reader = queue._inner.reader(
+            self.settings.group,
+            retry=self._retry,
+            on_dead="hold_key" if self.settings.on_dead == "hold" else "continue",
+            # No message can kill a relay, and one in quarantine would stop the other relays.
+            quarantines=False,
+        )
+        reader.fileno()  # The first call may wait, so it is made here and not on the loop.
+        return reader
+
+    async def _off_loop(self, call: Callable[[], T]) -> T:
+        """Outwaits a stall, so that a message that was delivered meanwhile is not sent again."""
+        while True:
+            with suppress(Stalled):
+                return await self._stream.bulkhead.run(call)
 
     async def _dispatch(self, reader: Reader[Any], endpoint: Endpoint) -> None:
         while True:
-            while len(self._workers) >= self._width:
+            while len(self._workers) >= self._limit:
                 self._vacancy.clear()
                 await self._vacancy.wait()
             try:
-                message = await reader.recv_async()
+                message = await self._try_receive(reader)
             except Corrupt as error:
                 if not error.positions:
                     raise
-                self._trouble(error)
+                await self._report(error)  # They are dead letters now, and the rest flow.
                 continue
-            if message is not None:
-                worker = asyncio.create_task(self._work(reader, endpoint, message))
-                self._workers.add(worker)
+            if message is None:
+                await readable(reader, None)
+            else:
+                self._workers.add(asyncio.create_task(self._work(reader, endpoint, message)))
 
-    @property
-    def _width(self) -> int:
-        stream = self._stream.settings
-        return 1 if stream.ordering_required else stream.relay_worker_count
+    async def _try_receive(self, reader: Reader[Any]) -> Message[Any] | None:
+        try:
+            batch = reader._poll(1, decisive=True)
+        except Stalled:  # The lock is busy. `recv_async` would keep trying it on the loop.
+            return await self._off_loop(reader.try_recv)
+        return batch[0] if batch else None
 
     async def _work(self, reader: Reader[Any], endpoint: Endpoint, message: Message[Any]) -> None:
         """Deliver `message`, and then more for as long as some are ready."""
-        view = self._stream.view
         try:
             while True:
-                if view.is_stale():
-                    await view.refresh()
-                if self._stopping or len(self._workers) > self._width:
-                    message.release()
+                await self._refresh()
+                if self._stopping or len(self._workers) > self._limit:
+                    await self._off_loop(message.release)
                     return
                 await self._deliver(endpoint, message)
                 if self._stopping or not (ready := reader._poll(1)):
                     return
                 message = ready[0]
         except Exception as error:
-            self._trouble(error)
-            await self._give_back(message)
+            await self._report(error)
+            await self._release_after_error(message)
         finally:
             self._workers.discard(asyncio.current_task())
             self._vacancy.set()
 
-    async def _give_back(self, message: Message[Any]) -> None:
-        """Its reader stays open, so a message that could not be settled must be tried again."""
+    async def _release_after_error(self, message: Message[Any]) -> None:
+        """Its reader stays open, so a message that could not be settled would be held for ever."""
         while not (message._settled or self._stopping):
             await asyncio.sleep(_PAUSE_AFTER_ERROR)
             try:
-                message.release()
-            except LeaseLost:
+                await self._off_loop(message.release)
+            except (LeaseLost, Closed):
                 return
             except Error as error:
-                self._trouble(error)
+                await self._report(error)
 
     async def _deliver(self, endpoint: Endpoint, message: Message[Any]) -> None:
         stream, started = self._stream, time.perf_counter()
@@ -138,41 +171,42 @@ class Relay:
         headers = {name: stored[name] for name in passed if name in stored}
         if message.codec in _CODEC_TYPES:
             headers["content-type"] = _CODEC_TYPES[message.codec]
-        setback = await endpoint.send(self._delivery_id(message), message.raw, headers)
-        seconds = time.perf_counter() - started
-        stream.timings.delivered(seconds)
-        if stream.spans:
-            stream.spans.relay(
-                seconds, self.settings.config_id, message, setback and setback.reason
-            )
-        if setback is None:
-            message.ack()
-        else:
-            self._fail(message, setback)
-            # A failure can come with no wait at all, and then nothing else would get to run.
-            await asyncio.sleep(0)
-
-    def _delivery_id(self, record: Record[Any]) -> str:
         # With the time, since a restored backup gives positions out for a second time.
-        return f"{self._id_prefix}{record.position}_{int(record.timestamp.timestamp() * 1000)}"
+        millis = int(message.timestamp.timestamp() * 1000)
+        delivery_id = f"{self._id_prefix}{message.position}_{millis}"
+        failure = await endpoint.send(delivery_id, message.raw, headers)
+        seconds = time.perf_counter() - started
+        stream.timings.attempts += 1
+        stream.timings.relay_seconds += seconds
+        if stream.spans:
+            reason = failure and failure.reason
+            stream.spans.relay(seconds, self.settings.config_id, message, reason)
+        if failure is not None:
+            await self._fail(message, failure)
+        elif not message._try_ack():
+            await self._off_loop(message.ack)
 
-    def _fail(self, message: Message[Any], setback: Setback) -> None:
+    async def _fail(self, message: Message[Any], failure: DeliveryFailure) -> None:
         wait = self._retry.wait_after(message.attempt)
         with suppress(LeaseLost):
             if wait is None:
-                message.reject(setback.reason)
+                await self._off_loop(partial(message.reject, failure.reason))
             else:
-                message.nack(setback.reason, delay=max(wait, setback.retry_after))
+                delay = max(wait, failure.retry_after)
+                await self._off_loop(partial(message.nack, failure.reason, delay=delay))
         outcome = "it is now a dead letter" if wait is None else "it will be tried again"
-        self._complaints.log(
+        self._log.log(
             logging.ERROR if wait is None else logging.WARNING,
-            f"message {message.position}, attempt {message.attempt}: {setback.reason}; {outcome}",
+            f"message {message.position}, attempt {message.attempt}: {failure.reason}; {outcome}",
         )
 
-    def _trouble(self, error: Exception) -> None:
-        if not self._stopping:
-            self._complaints.about(error)
-            self._stream.notice(error)
+    async def _report(self, error: Exception) -> None:
+        # Another process may have just deleted the relay, and then its errors are no news.
+        with suppress(Error, OSError):
+            await self._refresh()
+        if not (self._stopping or isinstance(error, Closed)):
+            self._log.exception(error)
+            self._stream.note_error(error)
 
     async def _finish_deliveries(self) -> None:
         try:

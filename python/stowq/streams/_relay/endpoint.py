@@ -21,7 +21,7 @@ import aiohttp
 from multidict import CIMultiDict
 
 from stowq._native import __version__
-from stowq.streams._addresses import login_of, objection, request_url
+from stowq.streams._addresses import login_of, request_url, why_blocked
 from stowq.streams._settings import RelaySettings
 from stowq.streams._signatures import Signer
 
@@ -32,7 +32,7 @@ _MAX_RETRY_AFTER = 3600
 _KEEP_ALIVE = 4
 
 
-class Setback(NamedTuple):
+class DeliveryFailure(NamedTuple):
     """Why a delivery failed. `reason` quotes neither URL nor reply: both can hold secrets."""
 
     reason: str
@@ -65,7 +65,9 @@ class Endpoint:
             auto_decompress=False,
         )
 
-    async def send(self, delivery_id: str, body: bytes, own: Mapping[str, str]) -> Setback | None:
+    async def send(
+        self, delivery_id: str, body: bytes, own: Mapping[str, str]
+    ) -> DeliveryFailure | None:
         """None means success. The relay's configured headers win over the message's `own`.
 
         Raises `OSError` if this process has no descriptor to spare, which is no failed attempt.
@@ -82,12 +84,12 @@ class Endpoint:
                 self._method, self._url, data=body, headers=headers, allow_redirects=False
             )
         except TimeoutError:
-            return Setback(f"no answer in {self._timeout_ms} ms")
+            return DeliveryFailure(f"no answer in {self._timeout_ms} ms")
         except (aiohttp.ClientError, OSError, ValueError) as error:
             if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
                 advice = "no descriptor is left for a connection: raise `ulimit -n`"
                 raise OSError(error.errno, advice) from None
-            return Setback(_described(error))
+            return DeliveryFailure(_described(error))
         try:
             if not reply.content.is_eof():
                 await _skip(reply.content)
@@ -98,7 +100,9 @@ class Endpoint:
         reason = f"HTTP {reply.status} {responses.get(reply.status, '')}".rstrip()
         if 300 <= reply.status < 400:
             reason += " (redirects are not followed)"
-        return Setback(reason, retry_after(reply.headers.get("Retry-After", ""), time.time()))
+        return DeliveryFailure(
+            reason, retry_after(reply.headers.get("Retry-After", ""), time.time())
+        )
 
     async def close(self) -> None:
         await self._session.close()
@@ -107,7 +111,7 @@ class Endpoint:
 def guarded_socket(resolved: tuple[Any, ...]) -> socket.socket:
     """Judges the very address that is then connected to, so no second look-up can differ."""
     family, kind, protocol, _, address = resolved
-    if problem := objection(address[0]):
+    if problem := why_blocked(address[0]):
         raise OSError(problem)
     return socket.socket(family, kind, protocol)
 

@@ -17,8 +17,15 @@ from pydantic.alias_generators import to_camel
 from yarl import URL
 
 from stowq.streams._addresses import checked_url
-from stowq.streams._catalog import KEY
-from stowq.streams._settings import MAX_RETENTION_HOURS, STREAM_ID, Backoff, OnDead, Scheme, Start
+from stowq.streams._settings import (
+    KEY,
+    MAX_RETENTION_HOURS,
+    STREAM_ID,
+    Backoff,
+    OnDead,
+    Scheme,
+    Start,
+)
 from stowq.streams._signatures import USUAL_HEADERS, standard_key
 
 HIDDEN = "***"
@@ -122,7 +129,7 @@ _Headers = Annotated[
 ]
 
 
-class _Form(BaseModel):
+class _RequestBody(BaseModel):
     model_config = ConfigDict(
         alias_generator=to_camel, extra="forbid", strict=True, allow_inf_nan=False
     )
@@ -134,7 +141,7 @@ class _Form(BaseModel):
         return self.model_dump(by_alias=True, include=self.model_fields_set)
 
 
-class SenderSignature(_Form):
+class SenderSignature(_RequestBody):
     """An HMAC-SHA256 of the raw body. `header` defaults to the scheme's usual one."""
 
     secret: _Secret
@@ -149,7 +156,7 @@ class SenderSignature(_Form):
         return self
 
 
-class StreamChange(_Form):
+class StreamChange(_RequestBody):
     """A field that is left out stays as it is, and null clears an optional one."""
 
     display_name: Annotated[str, Field(max_length=200)] | None = None
@@ -174,7 +181,7 @@ class NewStream(StreamChange):
     stream_id: str = Field(pattern=STREAM_ID)
 
 
-class _RelayOptions(_Form):
+class _RelayOptions(_RequestBody):
     http_method: _Method = "POST"
     headers: _Headers = Field(default_factory=dict)
     timeout_ms: int = Field(5000, ge=1, le=3_600_000)
@@ -199,13 +206,13 @@ class RelayChange(_RelayOptions):
     signing_secret: _SigningSecret = Field(default_factory=str)
 
 
-class DeadLetterChoice(_Form):
+class DeadLetterChoice(_RequestBody):
     """Without `positions`, all of the relay's dead letters."""
 
     positions: list[Annotated[int, Field(ge=0, le=MAX_POSITION)]] | None = None
 
 
-class ReplayStart(_Form):
+class ReplayStart(_RequestBody):
     """Messages stored at this time or later are sent again."""
 
     start: Annotated[AwareDatetime, Field(alias="from", strict=False), BeforeValidator(_time_text)]

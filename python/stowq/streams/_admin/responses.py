@@ -1,4 +1,4 @@
-"""What the admin routes answer. Secrets are taken out here."""
+"""The bodies that the admin routes answer with. Secrets are taken out here."""
 
 from base64 import b64encode
 from contextlib import suppress
@@ -12,11 +12,11 @@ from pydantic.alias_generators import to_camel
 from stowq._errors import Corrupt
 from stowq._native import DeadLetter, Record
 from stowq.streams._addresses import login_of
-from stowq.streams._admin.forms import HIDDEN
+from stowq.streams._admin.requests import HIDDEN
 from stowq.streams._settings import Backoff, OnDead, RelaySettings, Scheme, Start, StreamSettings
 
 
-class Answer(BaseModel):
+class ResponseBody(BaseModel):
     model_config = ConfigDict(alias_generator=to_camel, populate_by_name=True)
 
 
@@ -25,7 +25,7 @@ def without_login(url: str) -> str:
     return url if login is None else url.replace(f"//{login}@", f"//{HIDDEN}@", 1)
 
 
-class RelayDetails(Answer):
+class RelayDetails(ResponseBody):
     config_id: int
     endpoint_url: str
     http_method: str
@@ -49,12 +49,12 @@ class RelayDetails(Answer):
         return cls.model_validate(asdict(relay) | shown)
 
 
-class SignatureDetails(Answer):
+class SignatureDetails(ResponseBody):
     header: str
     scheme: Scheme
 
 
-class StreamDetails(Answer):
+class StreamDetails(ResponseBody):
     stream_id: str
     display_name: str | None
     enabled: bool
@@ -83,7 +83,7 @@ class StreamDetails(Answer):
         return cls.model_validate(asdict(stream) | shown)
 
 
-class StoredMessage(Answer):
+class StoredMessage(ResponseBody):
     position: int
     timestamp: datetime | None = None
     ordering_key: str | None = None
@@ -115,7 +115,7 @@ def _body(raw: bytes) -> dict[str, str]:
         return {"body_base64": b64encode(raw).decode()}
 
 
-class FailedAttempt(Answer):
+class FailedAttempt(ResponseBody):
     time: datetime
     error: str
 
@@ -130,5 +130,22 @@ class DeadMessage(StoredMessage):
         return cls.of(letter, with_body=with_body, attempts=letter.attempts, failures=failures)
 
 
-class Count(Answer):
+class Cleanup(ResponseBody):
+    messages_deleted: int
+    bytes_freed: int
+
+
+class DeletedStream(ResponseBody):
+    stream_id: str
+
+
+class RelayId(ResponseBody):
+    config_id: int
+
+
+class SigningSecret(ResponseBody):
+    signing_secret: str
+
+
+class Count(ResponseBody):
     count: int

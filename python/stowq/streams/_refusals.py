@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from starlette.types import Send
 
-from stowq._errors import Corrupt, DiskFull, Error, NotFound, TooLarge, Unsupported
+from stowq._errors import Corrupt, DiskFull, Error, NotFound, Stalled, TooLarge, Unsupported
 from stowq.streams._changes import Conflict
 
 JSON = (b"content-type", b"application/json")
@@ -46,6 +46,8 @@ def refusal_for(error: Error | OSError, *, to_admin: bool) -> Refusal:
         return Refusal(status, "the message is larger than this stream takes")
     if isinstance(error, DiskFull):
         return Refusal(status, "the disk is full, and nothing was stored; try again later")
+    if isinstance(error, Stalled):
+        return Refusal(status, "a stopped process holds this stream up; the server's log names it")
     if isinstance(error, Corrupt | Unsupported):
         return Refusal(status, "the server cannot read its data; its log says why")
     return Refusal(503, "the stream cannot take this now; try again")

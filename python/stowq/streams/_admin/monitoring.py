@@ -1,0 +1,241 @@
+"""The routes that report health, counts and latencies, as JSON and as Prometheus text."""
+
+import asyncio
+import math
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client import Metric, generate_latest
+from prometheus_client.registry import Collector
+
+from stowq._errors import DiskFull, Error, NotFound
+from stowq._native import __version__
+from stowq._os import loops
+from stowq._os.files import open_file, sync_path
+from stowq._prometheus import families
+from stowq._queue.queue import Queue
+from stowq._reports import Stats
+from stowq.streams._admin.responses import ResponseBody
+from stowq.streams._admin.routes import TheRegistry, TheStream
+from stowq.streams._refusals import Refusal
+from stowq.streams._registry import Registry
+from stowq.streams._settings import StreamSettings
+from stowq.streams._stream import Stream
+
+router = APIRouter()
+
+_PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
+# Anybody may ask for readiness, so the disk is tried no more often than this.
+_PROBE_EVERY = 0.25
+# With less than this free, a small file can still be written but a queue cannot grow.
+_LEAST_FREE_BYTES = 2**20
+_FULL = "the disk is full"
+
+
+class Health(ResponseBody):
+    status: str
+    timestamp: datetime
+    version: str
+    problems: list[str]
+
+
+class StreamMetrics(ResponseBody):
+    stream_id: str
+    total_messages_received: int
+    total_messages_relayed: int
+    total_messages_failed: int
+    avg_ingest_latency_ms: float
+    avg_relay_latency_ms: float
+    channel_utilization: float
+    disk_usage_bytes: int
+
+
+class RelayStats(ResponseBody):
+    config_id: int
+    ready: int
+    delayed: int
+    in_flight: int
+    dead: int
+    relayed: int
+    dropped: int
+    oldest_age_seconds: float | None
+    paused: bool
+
+
+class StreamStats(ResponseBody):
+    stream_id: str
+    received: int
+    stored: int
+    relays: list[RelayStats]
+
+
+class Readiness:
+    """Finds out whether the disk takes writes."""
+
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self._probing = asyncio.Lock()
+        self._probed = -math.inf
+        self._problem: str | None = None
+
+    async def problem(self) -> str | None:
+        if any(stream.lately_found_full for stream in self._registry.streams.values()):
+            return _FULL
+        async with self._probing:
+            if time.monotonic() - self._probed > _PROBE_EVERY:
+                self._problem = await loops.run(partial(_probe, self._registry.catalog.run))
+                self._probed = time.monotonic()
+        return self._problem
+
+
+def _probe(directory: Path) -> str | None:
+    try:
+        if shutil.disk_usage(directory).free < _LEAST_FREE_BYTES:
+            return _FULL
+        with open(open_file(directory / "probe", os.O_WRONLY | os.O_CREAT), "wb") as file:
+            file.write(b"ready\n")
+        sync_path(directory / "probe")
+    except DiskFull:
+        return _FULL
+    except OSError as error:
+        return f"the disk takes no writes: {error.strerror}"
+    return None
+
+
+@router.get("/health", tags=["health"])
+async def show_health(registry: TheRegistry, request: Request) -> Health:
+    """The status is "degraded" while a lock is stalled. With the API key, its holder is named."""
+    stalls = [("the settings", registry.bulkhead.stall)]
+    stalls += [("a stream", each.bulkhead.stall) for each in registry.streams.values()]
+    problems = [
+        str(stall) if request.auth else f"a process holds the lock of {what} and is not letting go"
+        for what, stall in stalls
+        if stall
+    ]
+    return _health("degraded" if problems else "healthy", problems)
+
+
+@router.get("/health/ready", tags=["health"])
+async def show_readiness(request: Request) -> Health:
+    """Whether the store takes writes."""
+    if problem := await request.app.state.readiness.problem():
+        raise Refusal(503, problem)
+    return _health("ready", [])
+
+
+def _health(status: str, problems: list[str]) -> Health:
+    now = datetime.now(UTC)
+    return Health(status=status, timestamp=now, version=__version__, problems=problems)
+
+
+class _Counts(NamedTuple):
+    """They come from the queue, so they are the same in every process."""
+
+    received: int
+    relayed: int
+    failed: int
+    stored: int
+    disk_bytes: int
+    relays: dict[int, Stats]
+
+
+def _read_counts(settings: StreamSettings, queue: Queue[Any]) -> _Counts:
+    relays = {}
+    for number, relay in settings.relays.items():
+        with suppress(NotFound):  # Deleted just now.
+            relays[number] = queue.stats(relay.group)
+    whole = next(iter(relays.values()), None) or queue.stats()
+    return _Counts(
+        received=whole.enqueued,
+        relayed=settings.past_relayed + sum(each.acked for each in relays.values()),
+        failed=settings.past_failed + sum(each.dead_lettered for each in relays.values()),
+        stored=queue._inner.count(0, queue._inner.locate("latest")),
+        disk_bytes=whole.disk_bytes,
+        relays=relays,
+    )
+
+
+async def _figures(stream: Stream) -> dict[str, Any]:
+    """Under the names that the table in `stowq._prometheus` has for them."""
+    utilization = min(1, stream.waiting / stream.settings.channel_capacity)
+    counts = await stream.call(partial(_read_counts, stream.settings))
+    timings = await stream.share_timings()
+    return {"up": True, "utilization": utilization, **counts._asdict(), **asdict(timings)}
+
+
+@router.get("/admin/streams/{streamId}/metrics", tags=["metrics"])
+async def show_stream_metrics(stream: TheStream) -> StreamMetrics:
+    figures = await _figures(stream)
+
+    def average_ms(seconds: str, count: str) -> float:
+        return float(round(1000 * figures[seconds] / max(1, figures[count]), 3))
+
+    return StreamMetrics(
+        stream_id=stream.id,
+        total_messages_received=figures["received"],
+        total_messages_relayed=figures["relayed"],
+        total_messages_failed=figures["failed"],
+        avg_ingest_latency_ms=average_ms("ingest_seconds", "requests"),
+        avg_relay_latency_ms=average_ms("relay_seconds", "attempts"),
+        channel_utilization=figures["utilization"],
+        disk_usage_bytes=figures["disk_bytes"],
+    )
+
+
+@router.get("/admin/streams/{streamId}/stats", tags=["metrics"])
+async def show_stream_stats(stream: TheStream) -> StreamStats:
+    counts = await stream.call(partial(_read_counts, stream.settings))
+    relays = [
+        RelayStats(
+            config_id=number,
+            ready=stats.ready,
+            delayed=stats.delayed,
+            in_flight=stats.in_flight,
+            dead=stats.dead,
+            relayed=stats.acked,
+            dropped=stats.dropped,
+            oldest_age_seconds=stats.oldest_age,
+            paused=stats.paused,
+        )
+        for number, stats in counts.relays.items()
+    ]
+    return StreamStats(
+        stream_id=stream.id, received=counts.received, stored=counts.stored, relays=relays
+    )
+
+
+@router.get("/metrics", response_class=PlainTextResponse, tags=["metrics"])
+async def show_prometheus_metrics(registry: TheRegistry) -> Response:
+    readings: dict[tuple[str, ...], dict[str, Any]] = {}
+    for name, stream in list(registry.streams.items()):
+        figures = {"up": False}
+        if not stream.bulkhead.stall:  # A scrape must not wait for a stall that is known.
+            with suppress(Error):
+                figures = await _figures(stream)
+        if registry.streams.get(name) is stream:  # Otherwise it has just been deleted.
+            readings[(name,)] = figures
+    return Response(generate_latest(_Scrape(readings)), media_type=_PROMETHEUS_TEXT)
+
+
+class _Scrape(Collector):
+    def __init__(self, streams: dict[tuple[str, ...], dict[str, Any]]) -> None:
+        self._streams = streams
+
+    def collect(self) -> Iterator[Metric]:
+        yield from families("stream", self._streams)
+        relays = {
+            (*labels, str(number)): asdict(stats)
+            for labels, figures in self._streams.items()
+            for number, stats in figures.get("relays", {}).items()
+        }
+        yield from families("relay", relays)

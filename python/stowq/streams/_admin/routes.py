@@ -1,0 +1,309 @@
+"""The routes under `/admin/streams` that show and change streams, relays and messages."""
+
+import asyncio
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Path, Query, Request
+from yarl import URL
+
+from stowq._errors import Corrupt, NotFound
+from stowq._native import Record
+from stowq._os.waiting import Backoff, Deadline
+from stowq._queue.queue import Queue
+from stowq.streams import _changes
+from stowq.streams._admin import requests, responses
+from stowq.streams._admin.requests import HIDDEN, MAX_POSITION
+from stowq.streams._admin.responses import (
+    Count,
+    DeadMessage,
+    RelayDetails,
+    RelayId,
+    StoredMessage,
+    StreamDetails,
+)
+from stowq.streams._changes import Conflict, first_kept
+from stowq.streams._refusals import Refusal
+from stowq.streams._registry import Registry
+from stowq.streams._settings import RelaySettings
+from stowq.streams._stream import Stream
+
+streams = APIRouter(prefix="/admin/streams", tags=["streams"])
+relays = APIRouter(prefix="/admin/streams/{streamId}/relays", tags=["relays"])
+messages = APIRouter(prefix="/admin/streams/{streamId}", tags=["messages"])
+
+# How long a delete waits for every server to close the stream, before leaving the files for later.
+_CLOSE_SECONDS = 5
+# A page of messages ends early once their bodies add up to this.
+_PAGE_BYTES = 2**20
+# Dead letters come with their bodies, which may be large, so a list reads few at a time.
+_LETTERS_AT_ONCE = 10
+
+
+async def _registry(request: Request) -> Registry:
+    registry: Registry = request.app.state.registry
+    return registry
+
+
+TheRegistry = Annotated[Registry, Depends(_registry)]
+
+
+async def _stream(
+    registry: TheRegistry, stream_id: Annotated[str, Path(alias="streamId")]
+) -> Stream:
+    return registry.stream(stream_id)
+
+
+TheStream = Annotated[Stream, Depends(_stream)]
+
+
+async def _relay(
+    stream: TheStream, config_id: Annotated[int, Path(alias="configId")]
+) -> RelaySettings:
+    return stream.settings.relay(config_id)
+
+
+_TheRelay = Annotated[RelaySettings, Depends(_relay)]
+_From = Annotated[int, Query(alias="from", ge=0, le=MAX_POSITION, description="A position.")]
+_Limit = Annotated[int, Query(ge=1, le=1000)]
+_Position = Annotated[int, Path(ge=0, le=MAX_POSITION)]
+
+
+@streams.post("", status_code=201)
+async def create_stream(registry: TheRegistry, body: requests.NewStream) -> StreamDetails:
+    if shortage := registry.descriptor_shortage(streams=1):
+        raise Refusal(503, shortage)
+    given = "retention_hours" in body.model_fields_set
+    return StreamDetails.of(
+        await registry.change(_changes.create_stream, body.everything(), retention_given=given)
+    )
+
+
+@streams.get("")
+async def list_streams(registry: TheRegistry) -> list[StreamDetails]:
+    return [StreamDetails.of(registry.streams[name].settings) for name in sorted(registry.streams)]
+
+
+@streams.get("/{streamId}")
+async def show_stream(stream: TheStream) -> StreamDetails:
+    return StreamDetails.of(stream.settings)
+
+
+@streams.patch("/{streamId}")
+async def change_stream(
+    registry: TheRegistry, stream: TheStream, body: requests.StreamChange
+) -> StreamDetails:
+    return await _change(registry, stream, body.given())
+
+
+@streams.put("/{streamId}/enable")
+async def enable_stream(registry: TheRegistry, stream: TheStream) -> StreamDetails:
+    return await _change(registry, stream, {"enabled": True})
+
+
+@streams.put("/{streamId}/disable")
+async def disable_stream(registry: TheRegistry, stream: TheStream) -> StreamDetails:
+    """Refuse ingest. The relays go on with what is stored."""
+    return await _change(registry, stream, {"enabled": False})
+
+
+async def _change(registry: Registry, stream: Stream, fields: _changes.Fields) -> StreamDetails:
+    if "retentionHours" in fields:
+        await stream.check_lock()
+    return StreamDetails.of(await registry.change(_changes.change_stream, stream.id, fields))
+
+
+@streams.delete("/{streamId}")
+async def delete_stream(registry: TheRegistry, stream: TheStream) -> responses.DeletedStream:
+    """Delete the stream with its relays and all of its messages, relayed or not."""
+    await registry.change(_changes.delete_stream, stream.id)
+    deadline, backoff = Deadline(_CLOSE_SECONDS), Backoff(0.005, 0.1)
+    while stream.id in await registry.change(_changes.purge) and deadline.left():
+        await asyncio.sleep(backoff.next())
+    return responses.DeletedStream(stream_id=stream.id)
+
+
+@streams.post("/{streamId}/cleanup")
+async def clean_up_stream(stream: TheStream) -> responses.Cleanup:
+    """Apply retention now, instead of within the minute."""
+    await stream.reconcile()
+    return await stream.call(_clean_up)
+
+
+def _clean_up(queue: Queue[Any]) -> responses.Cleanup:
+    end = queue._inner.locate("latest")
+    count, size = queue._inner.count(0, end), queue.stats().disk_bytes
+    _changes.apply_retention(queue)
+    return responses.Cleanup(
+        messages_deleted=count - queue._inner.count(0, end),
+        bytes_freed=max(0, size - queue.stats().disk_bytes),
+    )
+
+
+@relays.post("", status_code=201)
+async def add_relay(registry: TheRegistry, stream: TheStream, body: requests.NewRelay) -> RelayId:
+    if shortage := registry.descriptor_shortage(relays=1):
+        raise Refusal(503, shortage)
+    fields = body.everything() | {
+        "endpointUrl": _unmasked_url(body.endpoint_url, None),
+        "headers": _unmasked_headers(body.headers, {}),
+    }
+    await stream.check_lock()
+    relay = await registry.change(_changes.add_relay, stream.id, fields)
+    return RelayId(config_id=relay.config_id)
+
+
+@relays.get("")
+async def list_relays(stream: TheStream) -> list[RelayDetails]:
+    return [RelayDetails.of(relay) for relay in stream.settings.relays.values()]
+
+
+@relays.get("/{configId}")
+async def show_relay(relay: _TheRelay) -> RelayDetails:
+    return RelayDetails.of(relay)
+
+
+@relays.get("/{configId}/secret")
+async def show_signing_secret(relay: _TheRelay) -> responses.SigningSecret:
+    """The secret with which the endpoint verifies deliveries. No other route shows it."""
+    return responses.SigningSecret(signing_secret=relay.signing_secret)
+
+
+@relays.patch("/{configId}")
+async def change_relay(
+    registry: TheRegistry, stream: TheStream, relay: _TheRelay, body: requests.RelayChange
+) -> RelayDetails:
+    """A value that is sent back hidden, as it was shown, stays as it is."""
+    fields = body.given()
+    if "headers" in fields:
+        fields["headers"] = _unmasked_headers(body.headers, relay.headers)
+    if "endpointUrl" in fields:
+        fields["endpointUrl"] = _unmasked_url(body.endpoint_url, relay.endpoint_url)
+    return RelayDetails.of(
+        await registry.change(_changes.change_relay, stream.id, relay.config_id, fields)
+    )
+
+
+@relays.delete("/{configId}")
+async def delete_relay(registry: TheRegistry, stream: TheStream, relay: _TheRelay) -> RelayId:
+    """Delete the relay with its progress and its dead letters."""
+    await stream.check_lock()
+    await registry.change(_changes.delete_relay, stream.id, relay.config_id)
+    return RelayId(config_id=relay.config_id)
+
+
+def _unmasked_url(given: str, stored: str | None) -> str:
+    if stored is not None and given == responses.without_login(stored):
+        return stored
+    if URL(given).user == HIDDEN:
+        raise Refusal(400, f"endpointUrl: {HIDDEN} only stands for a login; send the login")
+    return given
+
+
+def _unmasked_headers(given: dict[str, str], stored: dict[str, str]) -> dict[str, str]:
+    known = {name.lower(): value for name, value in stored.items()}
+    for name, value in given.items():
+        if value == HIDDEN and name.lower() not in known:
+            raise Refusal(400, f"headers.{name}: {HIDDEN} only stands for a value; send the value")
+    return {
+        name: known[name.lower()] if value == HIDDEN else value for name, value in given.items()
+    }
+
+
+@messages.get("/messages")
+async def list_messages(
+    stream: TheStream, start: _From = 0, limit: _Limit = 100
+) -> list[StoredMessage]:
+    """Stored messages, oldest first. The next page is `from` the last position plus one."""
+
+    def read(queue: Queue[Any]) -> list[StoredMessage]:
+        page, size = [], 0
+        with queue.replay(max(start, first_kept(queue, stream.settings.retention))) as records:
+            for message in _shown(records):
+                page.append(message)
+                size += message.size or 0
+                if len(page) == limit or size >= _PAGE_BYTES:
+                    break
+        return page
+
+    return await stream.call(read)
+
+
+def _shown(records: Iterator[Record[Any]]) -> Iterator[StoredMessage]:
+    """A replay raises once for each damaged stretch, and then goes on behind it."""
+    while True:
+        try:
+            yield from map(StoredMessage.of, records)
+            return
+        except Corrupt as error:
+            if not error.positions:
+                raise
+            yield from (StoredMessage(position=each) for each in error.positions)
+
+
+@messages.get("/relays/{configId}/dead")
+async def list_dead_letters(
+    stream: TheStream, relay: _TheRelay, start: _From = 0, limit: _Limit = 100
+) -> list[DeadMessage]:
+    """The relay's dead letters by position, without their bodies."""
+
+    def read(queue: Queue[Any]) -> list[DeadMessage]:
+        page: list[DeadMessage] = []
+        while letters := queue._inner.dead_letters(
+            relay.group, page[-1].position + 1 if page else start, _LETTERS_AT_ONCE
+        ):
+            page += [DeadMessage.of_letter(letter, with_body=False) for letter in letters]
+            if len(page) >= limit:
+                break
+        return page[:limit]
+
+    return await stream.call(read)
+
+
+@messages.post("/relays/{configId}/dead/retry")
+async def retry_dead_letters(
+    stream: TheStream, relay: _TheRelay, choice: requests.DeadLetterChoice | None = None
+) -> Count:
+    """Deliver dead letters again with fresh attempts, through this relay only."""
+    positions = choice.positions if choice else None
+    count = await stream.call(lambda queue: queue.retry_dead(positions, group=relay.group))
+    return Count(count=count)
+
+
+@messages.get("/relays/{configId}/dead/{position}")
+async def show_dead_letter(stream: TheStream, relay: _TheRelay, position: _Position) -> DeadMessage:
+    letters = await stream.call(lambda queue: queue._inner.dead_letters(relay.group, position, 1))
+    if not letters or letters[0].position != position:
+        raise _no_dead_letter(relay.config_id, position)
+    return DeadMessage.of_letter(letters[0], with_body=True)
+
+
+@messages.delete("/relays/{configId}/dead/{position}")
+async def drop_dead_letter(stream: TheStream, relay: _TheRelay, position: _Position) -> Count:
+    if not await stream.call(lambda queue: queue.drop_dead([position], group=relay.group)):
+        raise _no_dead_letter(relay.config_id, position)
+    return Count(count=1)
+
+
+def _no_dead_letter(config_id: int, position: int) -> NotFound:
+    return NotFound(f"relay {config_id} has no dead letter at position {position}")
+
+
+@messages.post("/relays/{configId}/replay")
+async def replay_messages(stream: TheStream, relay: _TheRelay, body: requests.ReplayStart) -> Count:
+    """Send again, through this relay, all that is kept from a time on."""
+
+    def seek(queue: Queue[Any]) -> int:
+        start = max(queue._inner.locate(body.start), first_kept(queue, stream.settings.retention))
+        if not (count := queue._inner.count(start, queue._inner.locate("latest"))):
+            return 0
+        floor, unsettled = queue._inner.backlog(relay.group)
+        if unsettled and queue._inner.count(floor, max(floor, start)):
+            raise Conflict(
+                f"relay {relay.config_id} has yet to deliver earlier messages, which a replay "
+                "would skip; wait for them, or replay from an earlier time"
+            )
+        queue.seek(start, group=relay.group)
+        return count
+
+    return Count(count=await stream.call(seek))
