@@ -10,7 +10,7 @@ import signal
 import stat
 import struct
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeAlias, TypeVar
@@ -227,6 +227,24 @@ def is_open_for_writing(path: Path) -> bool:
                 return True
             fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
     return False
+
+
+def record_lock_holder(paths: Iterable[Path]) -> int | None:
+    """Another process that holds a POSIX write lock on one of `paths`, if the system tells.
+
+    No file is opened, since closing it would drop this process's own locks on it.
+    """
+    files = set()
+    for path in paths:
+        with suppress(OSError):
+            found = path.stat()
+            files.add(f"{os.major(found.st_dev):02x}:{os.minor(found.st_dev):02x}:{found.st_ino}")
+    with suppress(OSError):
+        for line in Path("/proc/locks").read_text().splitlines():
+            _, kind, _, access, pid, file, *_ = line.split()
+            if (kind, access) == ("POSIX", "WRITE") and file in files and int(pid) != os.getpid():
+                return int(pid)
+    return None
 
 
 def is_on_btrfs(folder: Path) -> bool:

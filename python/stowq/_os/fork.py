@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, suppress
-from functools import cache
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from importlib import import_module
 from types import MethodType
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 from weakref import WeakMethod, WeakSet
 
 Hook: TypeAlias = Callable[[], object]
@@ -79,11 +79,23 @@ def no_fork() -> AbstractContextManager[object]:
     return lock
 
 
-@cache
+@functools.cache
 def load(module: str) -> Any:
     """A module that is imported at first use, since it is slow to import or optional."""
     with no_fork():
         return import_module(module)
+
+
+if TYPE_CHECKING or sys.version_info >= (3, 12):
+    from functools import cached_property as cached_property
+else:
+
+    class cached_property(functools.cached_property):
+        """Without the lock that Python 3.11 gives it, which a forked child may inherit taken."""
+
+        def __init__(self, function):
+            super().__init__(function)
+            self.lock = nullcontext()
 
 
 def _stop_other_threads() -> None:
