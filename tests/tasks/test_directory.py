@@ -7,6 +7,7 @@ import os
 import shutil
 import signal
 import sqlite3
+import threading
 import time
 from contextlib import closing
 from datetime import UTC, datetime
@@ -18,8 +19,7 @@ import stowq
 from rig import disks
 from rig.waiting import DEADLINE, eventually
 from stowq.tasks import JobFailed
-from stowq.tasks._store.marks import Marks
-from stowq.tasks._store.results import Results
+from stowq.tasks._store.tables import Marks, Results
 
 
 def one():
@@ -35,7 +35,7 @@ def test_a_newer_format_is_refused_with_both_versions(app, make_app, location):
     app.task(one).enqueue()
     marker = Path(location, "tasks.json")
     marker.write_text(json.dumps(json.loads(marker.read_text()) | {"format": 2}))
-    with pytest.raises(stowq.Unsupported, match=r"version 2.*version 1"):
+    with pytest.raises(stowq.Unsupported, match=r"version 2.*up to 1"):
         make_app().task(one).enqueue()
 
 
@@ -160,23 +160,14 @@ def test_expired_results_and_bindings_leave_the_disk(make_app, location):
     assert results.stat().st_size < 100_000
 
 
-def test_a_waiter_that_was_killed_leaves_no_litter(app, location, children):
-    job = app.task(one).enqueue()
-    code = "import stowq, sys; stowq.Tasks(sys.argv[1]).job(sys.argv[2]).result()"
-    waiter = children.python(code, location, job.id)
-    folder = Path(location, "run/watchers")
-    eventually(lambda: list(folder.glob("[!.]*")))
-    waiter.kill()
-    with app.worker(burst=True):
-        pass
-    assert list(folder.iterdir()) == []
+def test_a_process_that_no_longer_waits_stops_listening_to_a_busy_worker(app):
+    def is_listening():
+        return any(thread.name == "stowq-events" for thread in threading.enumerate())
 
-
-def test_a_process_that_no_longer_waits_stops_listening_to_a_busy_worker(app, location):
-    task, folder = app.task(one), Path(location, "run/watchers")
+    task = app.task(one)
     with app.worker():
-        eventually(lambda: task.enqueue().result(DEADLINE) and list(folder.glob("*")))
-        eventually(lambda: task.enqueue() and not list(folder.glob("*")))
+        eventually(lambda: task.enqueue().result(DEADLINE) and is_listening())
+        eventually(lambda: task.enqueue() and not is_listening())
 
 
 def test_a_result_that_is_larger_than_the_reserve_waits_for_room(tmp_path, trail):

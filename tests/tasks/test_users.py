@@ -87,8 +87,8 @@ def test_root_gives_away_no_file_behind_a_link_in_a_users_directory(run, link):
 def test_a_worker_serves_a_colleague_who_has_the_results_open(run, shared, children):
     waiter = COLLEAGUE.children(children).python(WAIT, shared)
     waiter.line()
-    [fifo] = eventually(lambda: list(shared.glob("run/watchers/[!.]*")))
-    assert subprocess.run(OWNER.command("/usr/bin/test", "-w", fifo)).returncode == 0
+    [event] = eventually(lambda: list(shared.glob("run/reserves/job-ended")))
+    assert subprocess.run(OWNER.command("/usr/bin/test", "-w", event)).returncode == 0
     run(OWNER, BURST, shared)
     assert waiter.line() == "1"
 

@@ -1,8 +1,8 @@
 """A crash-safe job runner with no broker."""
 
-from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
+from stowq._os.fork import load as _load
 from stowq.tasks._app import Tasks
 from stowq.tasks._errors import (
     GiveUp,
@@ -51,4 +51,4 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in _LAZY:
             raise AttributeError(f"module 'stowq.tasks' has no attribute {name!r}")
-        return getattr(_import_module(f"{__name__}.{_LAZY[name]}"), name)
+        return getattr(_load(f"{__name__}.{_LAZY[name]}"), name)

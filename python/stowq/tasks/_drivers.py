@@ -8,6 +8,7 @@ from contextlib import closing
 from typing import Any, NamedTuple
 
 from stowq._errors import Unsupported
+from stowq._os.fork import load
 
 
 class Statement(NamedTuple):
@@ -89,11 +90,10 @@ class _SQLAlchemy(Driver):
         return _database_at(self._bind)
 
     def _adapted(self, statement: Statement) -> Any:
-        from sqlalchemy import text
-
         head, *parts = statement.sql.split("?")
         sql = head + "".join(f":p{number}{part}" for number, part in enumerate(parts))
-        return text(sql), {f"p{n}": value for n, value in enumerate(statement.parameters)}
+        parameters = {f"p{number}": value for number, value in enumerate(statement.parameters)}
+        return load("sqlalchemy").text(sql), parameters
 
     def execute(self, statement: Statement) -> list[tuple[Any, ...]]:
         result = self._connection.execute(*self._adapted(statement), **self._routing)
@@ -107,9 +107,7 @@ class _AwaitingSQLAlchemy(_Awaiting, _SQLAlchemy):
 
 class _Django(Driver):
     async def execute_async(self, statement: Statement) -> None:
-        from asgiref.sync import sync_to_async
-
-        await sync_to_async(self.execute)(statement)
+        await load("asgiref.sync").sync_to_async(self.execute)(statement)
 
     def commit(self) -> None:
         if not self._connection.in_atomic_block:
@@ -166,8 +164,6 @@ def database_of(connect: Callable[[], Any]) -> Database:
 
 def _bind_of(session: Any, wanted: Callable[[], Database] | None) -> Any:
     """The engine or connection of a session's in whose database the workers look."""
-    from sqlalchemy.exc import UnboundExecutionError
-
     session = session() if callable(session) else session  # a scoped one
     session = getattr(session, "sync_session", session)
     # The attribute is public from SQLAlchemy 2.1 on.
@@ -175,7 +171,7 @@ def _bind_of(session: Any, wanted: Callable[[], Database] | None) -> Any:
     binds = list(mapped.values())
     try:
         binds.insert(0, session.get_bind())
-    except UnboundExecutionError:
+    except load("sqlalchemy.exc").UnboundExecutionError:
         if not binds:
             raise ValueError("the session given for the outbox is bound to no database") from None
     if len(set(binds)) == 1:

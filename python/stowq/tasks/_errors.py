@@ -1,16 +1,11 @@
 """What a task raises to steer its retries, and what waiting for a job can raise."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from stowq._errors import Error
 from stowq._native import seconds
-
-if TYPE_CHECKING:
-    from stowq._reports import Failure
-    from stowq._units import Duration
+from stowq._reports import Failure
+from stowq._units import Duration
 
 
 class GiveUp(Error):

@@ -2,49 +2,42 @@
 
 from __future__ import annotations
 
-import math
-import threading
-import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 import msgspec
 
 from stowq._errors import DecodeError
-from stowq._native import seconds
+from stowq._os.fork import load
+from stowq._os.waiting import Deadline, Flag, stall_timeout
 from stowq._reports import Failure
 from stowq._units import Duration
 from stowq.tasks import _values
 from stowq.tasks._definition import TaskDefinition
 from stowq.tasks._errors import JobCancelled, JobFailed
 from stowq.tasks._store.ids import JobRef
-from stowq.tasks._store.jobs import JobStore
-from stowq.tasks._store.status import JobInfo, State, Status
+from stowq.tasks._store.jobs import JobStore, off_loop
+from stowq.tasks._store.status import ENDED, JobInfo, State, Status
 
 R_co = TypeVar("R_co", covariant=True)
 FindTask: TypeAlias = Callable[[str], TaskDefinition | None]
 
-# Word of a job's end can be lost, and `stowq cancel` sends none.
+# A waiter also looks this often, since a wake-up can be lost and `stowq cancel` sends none.
 _BACKSTOP = 1.0
-_ENDED = ("succeeded", "dead", "cancelled")
 
 
 class Job(Generic[R_co]):
-    """One call of a task. Each property reads the job's present state.
+    """One call of a task. `enqueue` returns it, and `Tasks.job` finds it in any process.
 
-    They raise `NotFound` once the job has ended and its result has expired.
+    Each property but `id` reads the job's present state, and raises `NotFound` once the job has
+    ended and its result has expired.
     """
 
     __slots__ = ("_find_task", "_ref", "_store", "queue")
 
-    def __init__(
-        self,
-        store: JobStore,
-        queue: str,
-        ref: JobRef,
-        find_task: FindTask,
-    ) -> None:
+    def __init__(self, store: JobStore, queue: str, ref: JobRef, find_task: FindTask) -> None:
         self.queue = queue
         """The name of its queue."""
         self._store = store
@@ -59,79 +52,80 @@ class Job(Generic[R_co]):
     @property
     def state(self) -> State:
         """One of "queued", "scheduled", "running", "succeeded", "dead" and "cancelled"."""
-        return self._look().state
+        return self._status().state
 
     @property
     def attempts(self) -> int:
         """How many attempts have been started."""
-        return self._look().attempts
+        return self._status().attempts
 
     @property
     def failures(self) -> list[Failure]:
         """Each failed attempt, oldest first."""
-        return self._look().failures
+        return self._status().failures
 
     def info(self) -> JobInfo:
-        """All of the above and the job's times, read at one moment."""
-        return self._look().info(self.id)
+        """The job's task, state, attempts, failures and times, all read at one moment."""
+        return self._status().info(self.id)
 
     async def info_async(self) -> JobInfo:
         """`info` without blocking the loop."""
-        from asyncio import to_thread
-
-        return await to_thread(self.info)
+        return await off_loop(self.info)
 
     def result(self, timeout: Duration | None = None) -> R_co:
         """Wait for the job to end, through its retries, and return what the task returned.
 
-        Raises `JobFailed` if it is dead, `JobCancelled`, or `TimeoutError`.
+        Args:
+            timeout: How long to wait. None is for ever, and 0 only looks.
+
+        Raises:
+            JobFailed: The job is dead.
+            JobCancelled: It was cancelled.
+            TimeoutError: It has not ended in time. This is a `Stalled` if a stopped process holds a
+                lock that is needed to look.
+            NotFound: Its result has expired.
+            DecodeError: The result does not fit the task's return type.
         """
-        deadline = self._deadline(timeout)
-        woken = threading.Event()
-        while (status := self._look()).state not in _ENDED:
-            wait = self._next_wait(status, deadline)
-            woken.clear()
-            with self._watching(status, woken.set) as unchanged:
-                if unchanged:
-                    woken.wait(wait)
+        with stall_timeout(timeout) as deadline:
+            while (status := self._status()).state not in ENDED:
+                wait, woken = self._next_wait(status, deadline), Flag()
+                with self._store.backend.results.watch(self.queue, status.position, woken.set):
+                    # It may have ended before the watch began.
+                    if self._status().is_still(status):
+                        woken.wait(wait)
         return cast(R_co, value_of(self.id, status, self._find_task))
 
     async def result_async(self, timeout: Duration | None = None) -> R_co:
         """`result` without blocking the loop."""
-        import asyncio
-
-        deadline = self._deadline(timeout)
-        loop, woken = asyncio.get_running_loop(), asyncio.Event()
-
-        def wake() -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(woken.set)
-
-        def close_later(watch: ExitStack, entering: asyncio.Future[bool]) -> None:
-            entering.add_done_callback(lambda _: loop.run_in_executor(None, watch.close))
-
-        while (status := await asyncio.to_thread(self._look)).state not in _ENDED:
-            wait = self._next_wait(status, deadline)
-            woken.clear()
+        deadline, loops = Deadline(timeout), load("stowq._os.loops")
+        look = partial(self._store.status_async, self.queue, self._ref, deadline)
+        while (status := await look()).state not in ENDED:
+            wait, woken, watching = self._next_wait(status, deadline), Flag(), ExitStack()
+            watch = self._store.backend.results.watch(self.queue, status.position, woken.set)
             # A remote back end goes to its server both to start a watch and to end it.
-            watch = ExitStack()
-            entering = loop.run_in_executor(None, watch.enter_context, self._watching(status, wake))
+            entering = loops.run(partial(watching.enter_context, watch))
             try:
-                if await asyncio.shield(entering):
-                    with suppress(TimeoutError):
-                        await asyncio.wait_for(woken.wait(), wait)
-            except BaseException:
-                close_later(watch, entering)
-                raise
-            await asyncio.to_thread(watch.close)
+                await load("asyncio").shield(entering)
+                if (await look()).is_still(status):
+                    await woken.wait_async(wait)
+            finally:
+                entering.add_done_callback(lambda _, end=watching.close: loops.hand_over(end))
         return cast(R_co, value_of(self.id, status, self._find_task))
 
     def cancel(self) -> bool:
-        """Cancel it if it is queued or scheduled, and say whether this call did."""
+        """Cancel the job if it is queued or scheduled. One that is running is left to end.
+
+        Returns:
+            Whether this call cancelled it.
+        """
         return self._store.cancel(self.queue, self._ref)
 
     def retry(self) -> bool:
-        """Run it again with fresh attempts if it is dead, and say whether it was."""
+        """Run the job again, with fresh attempts and the same id, if it is dead.
+
+        Returns:
+            Whether it was dead.
+        """
         return self._store.retry(self.queue, self._ref)
 
     def __eq__(self, other: object) -> bool:
@@ -143,28 +137,17 @@ class Job(Generic[R_co]):
     def __repr__(self) -> str:
         return f"<stowq.Job {self.id}>"
 
-    def _look(self) -> Status:
+    def _status(self) -> Status:
         return self._store.status(self.queue, self._ref)
 
-    @contextmanager
-    def _watching(self, seen: Status, wake: Callable[[], object]) -> Iterator[bool]:
-        """Watch, and then say whether the job is still as `seen`, so that no word slips between."""
-        with self._store.backend.results.watch(self.queue, seen.position, wake):
-            status = self._look()
-            yield status.state not in _ENDED and status.position == seen.position
-
-    @staticmethod
-    def _deadline(timeout: Duration | None) -> float:
-        return math.inf if timeout is None else time.monotonic() + seconds("timeout", timeout)
-
-    def _next_wait(self, status: Status, deadline: float) -> float:
+    def _next_wait(self, status: Status, deadline: Deadline) -> float:
         if not self._store.has_workers:
             raise TimeoutError(
                 f"job {self.id} is {status.state}, and under testing() only drain() runs jobs"
             )
-        if (left := deadline - time.monotonic()) <= 0:
+        if deadline.left() == 0:
             raise TimeoutError(f"job {self.id} is still {status.state}")
-        return min(left, _BACKSTOP)
+        return deadline.at_most(_BACKSTOP)
 
 
 def find_job(store: JobStore, job_id: str, find_task: FindTask = lambda name: None) -> Job[Any]:

@@ -11,7 +11,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import partial
 from inspect import Parameter
 from types import SimpleNamespace
 from typing import Any, get_type_hints
@@ -20,6 +20,7 @@ import msgspec
 
 from stowq._backend.queue import Record
 from stowq._errors import DecodeError
+from stowq._os.fork import cached_property
 from stowq.tasks import _values
 from stowq.tasks._store.ids import POSITIONAL_HEADER
 

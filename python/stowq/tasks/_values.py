@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from stowq._os.fork import load
 from stowq._queue import lossless
 from stowq._queue.codec import _from_plain, _is_model, _to_plain
 
@@ -52,12 +53,9 @@ def encode_by_fields(value: Any) -> bytes:
     """For pydantic models whose own JSON does not bring them back: aliases, binary data, ..."""
 
     def inner(each: Any) -> Any:
-        from pydantic import RootModel
-        from pydantic_core import to_jsonable_python
-
         if not _is_model(type(each)):
-            return to_jsonable_python(each)
-        return each.root if isinstance(each, RootModel) else dict(each)
+            return load("pydantic_core").to_jsonable_python(each)
+        return each.root if isinstance(each, load("pydantic.root_model").RootModel) else dict(each)
 
     def outer(each: Any) -> Any:
         if not _is_model(type(each)):

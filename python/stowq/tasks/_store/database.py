@@ -2,26 +2,34 @@
 
 from __future__ import annotations
 
-import fcntl
+import logging
 import os
 import sqlite3
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from shutil import disk_usage
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
-from stowq._errors import Corrupt, DiskFull, Error, StorageError
-from stowq._os.files import disk_errors, make_if_missing, share
-from stowq.tasks._store.files import open_shared
-from stowq.tasks._store.forks import ForkSafe
+from stowq._errors import Corrupt, DiskFull, Error, Stalled, StorageError
+from stowq._os.files import disk_errors, make_if_missing, record_lock_holder, share
+from stowq._os.fork import before_fork, no_fork
+from stowq._os.locks import Mutex, NamedLock
+from stowq._os.waiting import Backoff, is_overdue
 from stowq.tasks._store.reserves import NEARLY_FULL, Reserves
 
 T = TypeVar("T")
+Action: TypeAlias = Callable[[sqlite3.Connection], T]
 
-_BUSY_SECONDS = 30
+_log = logging.getLogger("stowq")
+# SQLite's own wait holds up forks, signal handlers and greenlets, so it is kept short.
+_BUSY_SECONDS = 0.01
+_STALL_SECONDS = 3
+_NO_LOCK = nullcontext()
 # On a full disk the log must fit into the reserve, to be copied to the database. And a delete must
 # not log the pages that it frees, as it does where SQLite was built to zero them.
 _SETTINGS = """
@@ -53,18 +61,19 @@ class Database:
     def __init__(self, path: Path, schema: str, reserves: Reserves, *, synced: bool) -> None:
         self.path = path
         self._reserves = reserves
+        # Writers wait for a lock of our own, which is handed on sooner than SQLite's.
+        self._lock_path = os.fspath(path.parent / "run" / f"{path.stem}.lock")
         self._reading = _Connection(path, schema, synced)
         self._writing = _Connection(path, schema, synced)
 
     def rows(self, query: str, parameters: Sequence[object] = ()) -> list[Any]:
-        def read() -> list[Any]:
-            with self._reading.use() as connection:
-                return connection.execute(query, parameters).fetchall()
-
+        read = partial(
+            self._reading.run, lambda opened: opened.execute(query, parameters).fetchall()
+        )
         # Even a read writes when it is the first: it makes the log's index.
         return read() if self._reading.is_open else self._reserves.open(read)
 
-    def write(self, change: Callable[[sqlite3.Connection], T], *, result_bytes: int = 0) -> T:
+    def write(self, change: Action[T], *, result_bytes: int = 0) -> T:
         """Run `change` in a transaction, which is on disk at the return. It may be run again.
 
         `result_bytes` is the size of the results that it stores.
@@ -75,7 +84,7 @@ class Database:
                 connection.execute("BEGIN IMMEDIATE")
                 return change(connection)
 
-        return self._in_turn(commit, result_bytes)
+        return self._run_as_writer(commit, result_bytes)
 
     def shrink(self) -> None:
         """Give free pages back to the file system."""
@@ -83,34 +92,38 @@ class Database:
             return
         vacuum = f"PRAGMA incremental_vacuum({_PAGES_PER_SHRINK})"
         for _ in range(0, pages, _PAGES_PER_SHRINK):
-            self._in_turn(lambda connection: connection.executescript(vacuum))
-        self._in_turn(_checkpoint)
+            self._run_as_writer(lambda connection: connection.executescript(vacuum))
+        self._run_as_writer(_checkpoint)
 
     def empty_log(self) -> None:
         """Give the log's space back to the file system."""
-        self._in_turn(partial(_checkpoint, mode="TRUNCATE"))
+        self._run_as_writer(partial(_checkpoint, mode="TRUNCATE"))
 
     def close(self) -> None:
         self._reading.close()
         self._writing.close()
 
-    def _in_turn(self, act: Callable[[sqlite3.Connection], T], result_bytes: int = 0) -> T:
+    def _run_as_writer(self, act: Action[T], result_bytes: int = 0) -> T:
         is_retry = False
+
+        def checked(connection: sqlite3.Connection) -> T:
+            # A log that cannot be copied must not grow, or no delete could ever shrink it. And
+            # the last reserve, which results may not use, gets the log's space in return.
+            if is_retry:
+                _checkpoint(connection, "PASSIVE" if result_bytes else "TRUNCATE")
+            if result_bytes > _LARGE_BYTES and disk_usage(self.path).free < 2 * result_bytes:
+                raise DiskFull(f"the disk has no room for {self.path}")
+            return act(connection)
 
         def step() -> T:
             nonlocal is_retry
-            was_full, is_retry = is_retry, True
-            with self._writing.use() as connection, self._writing.turn():
-                # A log that cannot be copied must not grow, or no delete could ever shrink it. And
-                # the last reserve, which results may not use, gets the log's space in return.
-                if was_full:
-                    _checkpoint(connection, "PASSIVE" if result_bytes else "TRUNCATE")
-                if result_bytes > _LARGE_BYTES and disk_usage(self.path).free < 2 * result_bytes:
-                    raise DiskFull(f"the disk has no room for {self.path}")
-                return act(connection)
+            try:
+                return self._writing.run(checked, NamedLock(self._lock_path))
+            finally:
+                is_retry = True  # The reserves run a step again only on a full disk.
 
         if not self._writing.is_open:
-            self._reserves.open(self._writing.open)
+            self._reserves.open(partial(self._writing.run, lambda _: None))
         return self._reserves.run(step, stores_results=result_bytes > 0)
 
 
@@ -119,54 +132,76 @@ def _checkpoint(connection: sqlite3.Connection, mode: str = "PASSIVE") -> None:
     connection.execute(f"PRAGMA wal_checkpoint({mode})").fetchall()
 
 
-class _Connection(ForkSafe):
+@dataclass
+class _Stall:
+    since: float
+    last_seen: float
+    is_logged: bool = False
+
+
+class _Connection:
+    """Opened at first use. Nobody waits for another process while holding its mutex."""
+
     def __init__(self, path: Path, schema: str, synced: bool) -> None:
         self._path = path
-        self._lock_path = os.fspath(path.parent / "run" / f"{path.stem}.lock")
         self._settings = _SETTINGS.format("FULL" if synced else "OFF")
         self._schema = schema
+        self._mutex = Mutex()
         self._open: sqlite3.Connection | None = None
-        super().__init__()
+        self._stall: _Stall | None = None
+        # SQLite notes its locks per process. A child that inherited the notes would take none.
+        before_fork(self._disconnect)
 
     @property
     def is_open(self) -> bool:
         return self._open is not None
 
-    def open(self) -> None:
-        with self.use():
-            pass
-
-    @contextmanager
-    def use(self) -> Iterator[sqlite3.Connection]:
-        with self._lock:
-            try:
-                if self._open is None:
-                    self._open = self._connect()
-                yield self._open
-            except sqlite3.DatabaseError as error:
-                if _code(error) == sqlite3.SQLITE_READONLY:
-                    self._before_fork()  # only a new connection sees rights that were mended
-                raise self._explained(error) from error
-
-    @contextmanager
-    def turn(self) -> Iterator[None]:
-        """Writers line up in the kernel, which is quicker than SQLite's sleeping and retrying."""
-        file = open_shared(self._lock_path, os.O_RDONLY)
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            yield
-        finally:
-            os.close(file)
+    def run(self, act: Action[T], lock: AbstractContextManager[None] = _NO_LOCK) -> T:
+        """Call `act` under `lock`. SQLite's own locks are waited for as a `NamedLock` is."""
+        backoff = Backoff(0.001, 0.1)
+        while True:
+            with lock, self._mutex, no_fork():
+                try:
+                    if self._open is None:
+                        self._open = self._connect()
+                    result = act(self._open)
+                    self._stall = None
+                    return result
+                except sqlite3.DatabaseError as error:
+                    if _code(error) == sqlite3.SQLITE_READONLY:
+                        self._disconnect()  # Only a new connection sees rights that were changed.
+                    if _code(error) not in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL):
+                        raise self._explained(error) from error
+            self._note_busy()
+            time.sleep(backoff.next())
 
     def close(self) -> None:
-        with self._lock:
-            self._before_fork()
+        with self._mutex, no_fork():
+            self._disconnect()
 
-    def _before_fork(self) -> None:
-        # SQLite notes its locks per process. A child that inherited the notes would take none.
-        if self._open is not None:
-            self._open.close()
-            self._open = None
+    def _note_busy(self) -> None:
+        """Callers share the time that SQLite has been busy, so only the first waits it out."""
+        now, stall = time.monotonic(), self._stall
+        if stall is None or now > stall.last_seen + _STALL_SECONDS:
+            stall = self._stall = _Stall(since=now, last_seen=now)
+        stall.last_seen = now
+        if now < stall.since + _STALL_SECONDS or (stall.is_logged and not is_overdue()):
+            return
+        pid = record_lock_holder(files_of(self._path))
+        text = (
+            f"{f'process {pid}' if pid else 'a process'} holds SQLite's lock on {self._path} and "
+            "is not letting go. If it is stopped, continue it or kill it"
+        )
+        if not stall.is_logged:
+            stall.is_logged = True
+            _log.warning("%s", text)
+        if is_overdue():
+            raise Stalled(f"timed out: {text}")
+
+    def _disconnect(self) -> None:
+        connection, self._open = self._open, None
+        if connection is not None:
+            connection.close()
 
     def _connect(self) -> sqlite3.Connection:
         # SQLite would give its files to their maker alone. And it maps the log's index, so on btrfs
@@ -180,8 +215,7 @@ class _Connection(ForkSafe):
         try:
             connection.executescript(self._settings)
             if connection.execute("PRAGMA user_version").fetchall() == [(0,)]:
-                with self.turn():
-                    connection.executescript(_LAYOUT.format(schema=self._schema))
+                connection.executescript(_LAYOUT.format(schema=self._schema))
             for file in files:  # a process that closed meanwhile has deleted the last two
                 share(file)
         except BaseException:

@@ -1,45 +1,42 @@
-"""The store itself: its marker file, its queues, and custody of their jobs."""
+"""The back end for a directory: its files and queues, limits, and custody of held jobs."""
 
 from __future__ import annotations
 
 import glob
 import json
 import os
-import secrets
+import random
+import struct
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from hashlib import blake2b
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 
+from stowq._backend import queue as seam
+from stowq._backend.marker import FORMAT, Marker
 from stowq._backend.tasks import NOWHERE
-from stowq._errors import Corrupt, NotFound, StorageError, Unsupported
-from stowq._os.files import (
-    check_file_system,
-    make_folders,
-    make_if_missing,
-    make_subfolder,
-    other_kind,
-    share,
-)
+from stowq._errors import NotFound, StorageError
+from stowq._os.files import check_file_system, make_folders, make_if_missing, make_subfolder, share
+from stowq._os.locks import NamedLock
 from stowq._queue.options import Durability
 from stowq._queue.queue import Queue
 from stowq._queue.reader import Reader
 from stowq.tasks._store.database import files_of
-from stowq.tasks._store.limits import Limits
-from stowq.tasks._store.marks import Marks
 from stowq.tasks._store.reserves import Reserves
-from stowq.tasks._store.results import Results
-
-if TYPE_CHECKING:
-    from stowq._backend import queue as seam
+from stowq.tasks._store.tables import Marks, Results
 
 T = TypeVar("T")
 
-_FORMAT = 1
-_MARKER = "tasks.json"
+_REMEDY = (
+    "restore it from a backup, or delete it, which keeps every job but voids the job ids that were "
+    "handed out"
+)
+_NUMBER = struct.Struct("<d")
 _SECRET_BYTES = 32
 
 
@@ -55,47 +52,47 @@ class DirectoryStore:
         clock: Callable[[], float] = time.time,
     ) -> None:
         self._root = Path(path)
+        self._marker = Marker(self._root, "tasks", _REMEDY)
         self._durability = durability
         self._queues: dict[str, Queue[Any]] = {}
         # A store that need not outlive a power cut is a test's, which needs no reserve either.
-        self._lasts = durability == "disk"
+        self._is_durable = durability == "disk"
         self._reserves = Reserves(self._root / "run" / "reserves")
         check_file_system(self._root)
-        if not (self._root / _MARKER).exists():
+        if not self._marker.path.exists():
             self._make(create)
         self.secret = read_secret(self._root)
-        self._reserves.run(partial(self._prepare, durable=create and self._lasts))
-        self.results = Results(self._root, self._reserves, synced=self._lasts)
-        self.marks = Marks(self._root, self._reserves, clock, synced=self._lasts)
-        self.limits = Limits(self._root / "run" / "limits", self._reserves, clock)
-        self.custody = _Custody(self)
+        self._reserves.run(partial(self._prepare, durable=create and self._is_durable))
+        self.results = Results(self._root, self._reserves, synced=self._is_durable)
+        self.marks = Marks(self._root, self._reserves, clock, synced=self._is_durable)
+        self.limits = _Limits(self._root / "run" / "limits", self._reserves, clock)
+        self.custody = _Custody(self.queue)
 
     def queue(self, name: str, *, create: bool = True) -> Queue[Any]:
-        if name not in self._queues:
+        if (queue := self._queues.get(name)) is None:
             folder = self._root / "queues" / name
             if create:
-                make_subfolder(folder, durable=self._lasts)
+                make_subfolder(folder, durable=self._is_durable)
             opened: Queue[Any] = Queue(
                 folder,
                 create=create,
                 durability=self._durability,
                 groups=["default"] if create else [],
             )
-            if self._queues.setdefault(name, opened) is not opened:
+            if (queue := self._queues.setdefault(name, opened)) is not opened:
                 opened.close()
-        return self._queues[name]
+        return queue
 
     def queue_names(self) -> list[str]:
         return sorted(file.parent.name for file in self._root.glob("queues/[!.]*/manifest"))
 
     def make_room(self, queue: str, jobs: int, *, most: int | None) -> None:
-        if self._lasts:
-            stored = self.queue(queue)
-            jobs += stored._inner.count(0, stored._inner.locate("latest"))
+        if self._is_durable:
+            jobs += self.queue(queue)._inner.count(0, sys.maxsize)
             self._reserves.require(queue, jobs if most is None else min(jobs, most))
 
     def fit_room(self, jobs: Mapping[str, int]) -> None:
-        if self._lasts:
+        if self._is_durable:
             self._reserves.fit(jobs)
 
     def with_room(self, step: Callable[[], T]) -> T:
@@ -123,8 +120,9 @@ class DirectoryStore:
         self.marks.prune(now, self._is_gone)
 
     def close(self) -> None:
-        while self._queues:
-            self._queues.popitem()[1].close()
+        queues, self._queues = self._queues, {}
+        for queue in list(queues.values()):
+            queue.close()
         self.results.close()
         self.marks.close()
         self._reserves.close()
@@ -137,23 +135,22 @@ class DirectoryStore:
         return self.results.get(queue, position) is None
 
     def _make(self, create: bool) -> None:
-        if kind := other_kind(self._root, _MARKER):
-            raise ValueError(f"{self._root} holds {kind}: tasks need a directory of their own")
+        self._marker.refuse_other_kinds()
         if not create:
             raise NotFound(f"{self._root} is not a tasks directory")
         make_folders(self._root)
-        content = {"format": _FORMAT, "secret": secrets.token_hex(_SECRET_BYTES)}
-        make_if_missing(self._root / _MARKER, f"{json.dumps(content)}\n".encode())
+        content = {"format": FORMAT, "secret": os.urandom(_SECRET_BYTES).hex()}
+        make_if_missing(self._marker.path, f"{json.dumps(content)}\n".encode())
 
     def _prepare(self, *, durable: bool) -> None:
         """At every open: a process may have died before its sync, or have been of stowq 0.1."""
         if durable:
             make_folders(self._root)
         make_subfolder(self._root / "queues", durable=durable)  # it also syncs the marker's name
-        for folder in ("run", "run/limits", "run/watchers"):
+        for folder in ("run", "run/limits"):
             make_subfolder(self._root / folder, durable=False)
         reserves = self._matching("run/reserves", "run/reserves/*", "run/reserves/*/*")
-        for path in (self._root / _MARKER, *self._written_files(), *reserves):
+        for path in (self._marker.path, *self._written_files(), *reserves):
             share(path)
 
     def _written_files(self) -> list[Path]:
@@ -173,35 +170,77 @@ class DirectoryStore:
 
 
 def read_secret(root: Path) -> bytes:
-    path = root / _MARKER
-    try:
-        content = json.loads(path.read_bytes())
-        if content["format"] > _FORMAT:
-            raise Unsupported(
-                f"{path} has format version {content['format']}, and this stowq reads "
-                f"version {_FORMAT}: upgrade stowq"
-            )
-        secret = bytes.fromhex(content["secret"])
-        if len(secret) != _SECRET_BYTES:
+    """Raises `Corrupt` or `Unsupported` if the directory's marker cannot be used."""
+
+    def parse(stored: dict[str, Any]) -> bytes:
+        if len(secret := bytes.fromhex(stored["secret"])) != _SECRET_BYTES:
             raise ValueError("the secret has the wrong length")
-    except (KeyError, TypeError, ValueError) as error:
-        damage = Corrupt(
-            f"{path} is damaged: restore it from a backup, or delete it, which keeps every "
-            "job but voids the job ids that were handed out"
-        )
-        damage.file = str(path)
-        raise damage from error
-    return secret
+        return secret
+
+    return Marker(root, "tasks", _REMEDY).read(parse)
+
+
+class _Limits:
+    """Rate and concurrency limits over all processes, kept in locked files."""
+
+    def __init__(self, folder: Path, reserves: Reserves, clock: Callable[[], float]) -> None:
+        self._folder = folder
+        self._reserves = reserves
+        self._clock = clock
+
+    def take_turn(self, task: str, count: int, period: float) -> float:
+        path = f"{self._stem(task)}.{count}-per-{period:g}s"
+        return self._reserves.run(partial(self._take_turn, path, count, period))
+
+    def take_slot(self, task: str, limit: int) -> Callable[[], object] | None:
+        return self._reserves.run(partial(self._take_slot, self._stem(task), limit))
+
+    def _take_turn(self, path: str, count: int, period: float) -> float:
+        # The file holds an index, and then a ring of the last `count` starts. The index names the
+        # oldest, and a start is allowed once that one is a whole period ago.
+        with NamedLock(path), open(path, "r+b", buffering=0) as opened:
+            file, now = opened.fileno(), self._clock()
+            index = int(_read(file, 0)) % count
+            oldest = _read(file, 1 + index)
+            if oldest > now:  # the clock was set back
+                _write(file, 1 + index, oldest := now)
+            if oldest and oldest + period > now:
+                return oldest + period - now
+            # The index first: a failure in between must not make this start the oldest.
+            _write(file, 0, (index + 1) % count)
+            _write(file, 1 + index, now)
+            return 0
+
+    def _take_slot(self, stem: str, limit: int) -> Callable[[], object] | None:
+        # A slot is a named lock, so its holder's death frees it, and a forked child has none.
+        first = random.randrange(limit)
+        for number in range(first, first + limit):
+            if (slot := NamedLock(f"{stem}.slot-{number % limit}")).try_acquire():
+                return slot.release
+        return None
+
+    def _stem(self, task: str) -> str:
+        return f"{self._folder}/{blake2b(task.encode(), digest_size=12).hexdigest()}"
+
+
+def _read(file: int, index: int) -> float:
+    data = os.pread(file, _NUMBER.size, index * _NUMBER.size)
+    number: float = _NUMBER.unpack(data.ljust(_NUMBER.size, b"\0"))[0]
+    return number
+
+
+def _write(file: int, index: int, number: float) -> None:
+    os.pwrite(file, _NUMBER.pack(number), index * _NUMBER.size)
 
 
 class _Custody:
     """A holder is a seat, and the supervisor does all the work, so a stuck process need do none."""
 
-    def __init__(self, store: DirectoryStore) -> None:
-        self._store = store
+    def __init__(self, queue: Callable[[str], Queue[Any]]) -> None:
+        self._queue = queue
 
     def holder(self, queue: str) -> int:
-        return self._store.queue(queue)._inner.seat
+        return self._queue(queue)._inner.seat
 
     def take_over(
         self, reader: seam.Reader[Any], holder: int, position: int
@@ -209,7 +248,7 @@ class _Custody:
         return cast("Reader[Any]", reader)._adopt(holder, position)
 
     def forgive(self, queue: str, holder: int) -> None:
-        self._store.queue(queue)._inner.forgive(holder)
+        self._queue(queue)._inner.forgive(holder)
 
     def leave(
         self, readers: Sequence[seam.Reader[Any]], fail_overdue: Callable[[], object]

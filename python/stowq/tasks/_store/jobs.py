@@ -10,15 +10,17 @@ import os
 import sys
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Final, TypeVar
 
 from stowq._backend.location import remote, shown
 from stowq._backend.queue import Queue, Record
 from stowq._backend.tasks import NOWHERE, Result, Store
-from stowq._errors import Corrupt, NotFound
+from stowq._errors import Corrupt, NotFound, Stalled
 from stowq._os.fork import load
+from stowq._os.locks import run_unlocked
+from stowq._os.waiting import Deadline, stall_timeout
 from stowq._queue.closing import Closing
 from stowq._reports import Failure
 from stowq.tasks._store import ids
@@ -43,6 +45,17 @@ OUTBOX_MARK: Final = "outbox"
 _LONGEST_TRANSACTION = 23 * 3600
 # Room for results is set aside for this many jobs at a time, and checked at least this often.
 _JOBS_AHEAD, _ROOM_SECONDS = 1000, 1.0
+_STALLED_PAUSE = 0.1
+
+
+@dataclass(slots=True)
+class _Opened:
+    """All that ends at a close. A call that a close interrupts cannot leave any of it behind."""
+
+    backend: Store
+    queues: dict[str, Queue[Any]] = field(default_factory=dict)
+    room: dict[str, tuple[int, float]] = field(default_factory=dict)
+    """For each queue: for how many more jobs room was set aside, and until when that counts."""
 
 
 class JobStore(Closing):
@@ -68,63 +81,63 @@ class JobStore(Closing):
         self.max_results = max_results
         self.max_dead = max_dead
         self.now = clock
-        self._opened: dict[None, Store] = {}
-        self._queues: dict[str, Queue[Any]] = {}
-        self._room: dict[str, tuple[int, float]] = {}
-        """For each queue: for how many more jobs room was set aside, and until when that counts."""
+        self._opened: dict[None, _Opened] = {}
+        """It has one entry at most. One atomic call fills or empties it, so it needs no lock."""
 
     # Opening and closing
 
     @property
     def backend(self) -> Store:
-        if not self._opened:
-            # With no lock, there is none for a fork to inherit.
-            backend = self._open_backend()
-            if self._opened.setdefault(None, backend) is not backend:
-                backend.close()
-        return self._opened[None]
+        return self._open().backend
 
     def queue(self, name: str) -> Queue[Any]:
         """The queue `name`, made if it is missing."""
-        if name not in self._queues:
-            queue = self.backend.queue(name)
+        opened = self._open()
+        if (queue := opened.queues.get(name)) is None:
+            queue = opened.backend.queue(name)
             if self.max_dead is not None and queue.options["max_dead"] != self.max_dead:
                 queue.configure(max_dead=self.max_dead)
-            self._queues[name] = queue
-        return self._queues[name]
+            opened.queues[name] = queue
+        return queue
 
     async def queue_async(self, name: str) -> Queue[Any]:
-        if name in self._queues:
-            return self._queues[name]
-        return await off_loop(self.queue, name)
+        opened = self._opened.get(None)
+        queue = opened.queues.get(name) if opened else None
+        return await off_loop(self.queue, name) if queue is None else queue
 
     def close(self) -> None:
-        self._room.clear()
-        self._queues.clear()
-        if backend := self._opened.pop(None, None):
-            backend.close()
+        """The next use opens the store again. It is safe in a signal handler."""
+        if opened := self._opened.pop(None, None):
+            run_unlocked(opened.backend.close)
+
+    def _open(self) -> _Opened:
+        if (opened := self._opened.get(None)) is None:
+            own = _Opened(self._open_backend())
+            if (opened := self._opened.setdefault(None, own)) is not own:
+                run_unlocked(own.backend.close)
+        return opened
 
     # Room for results
 
     def queue_for(self, name: str, jobs: int) -> Queue[Any]:
         """The queue in which to store `jobs` jobs, once there is room for their results."""
-        queue = self.queue(name)
-        if not self._takes_room(name, jobs):
-            self._room.pop(name, None)
-            self.backend.make_room(name, jobs + _JOBS_AHEAD, most=self._most_results)
-            self._room[name] = _JOBS_AHEAD, time.monotonic() + _ROOM_SECONDS
+        if (queue := self._queue_with_room(name, jobs)) is None:
+            opened, queue = self._open(), self.queue(name)
+            opened.room.pop(name, None)
+            opened.backend.make_room(name, jobs + _JOBS_AHEAD, most=self._most_results)
+            opened.room[name] = _JOBS_AHEAD, time.monotonic() + _ROOM_SECONDS
         return queue
 
     async def queue_for_async(self, name: str, jobs: int) -> Queue[Any]:
-        if self._takes_room(name, jobs):
-            return self._queues[name]
-        return await off_loop(self.queue_for, name, jobs)
+        queue = self._queue_with_room(name, jobs)
+        return await off_loop(self.queue_for, name, jobs) if queue is None else queue
 
     def fit_room(self) -> None:
         """Set aside what the backlogs of the open queues need, and give back the rest."""
         most = sys.maxsize if self._most_results is None else self._most_results
-        queues = dict(self._queues)
-        self.backend.fit_room(
+        opened = self._open()
+        queues = opened.queues.copy()
+        opened.backend.fit_room(
             {name: min(each._inner.backlog()[1], most) for name, each in queues.items()}
         )
 
@@ -132,13 +145,15 @@ class JobStore(Closing):
     def _most_results(self) -> int | None:
         return self.max_results if self.keep_results else 0
 
-    def _takes_room(self, name: str, jobs: int) -> bool:
+    def _queue_with_room(self, name: str, jobs: int) -> Queue[Any] | None:
         """Count `jobs` against the room that this process has set aside, if that is enough."""
-        left, until = self._room.get(name, (0, 0.0))
+        if (opened := self._opened.get(None)) is None:
+            return None
+        left, until = opened.room.get(name, (0, 0.0))
         if jobs > left or time.monotonic() > until:
-            return False
-        self._room[name] = left - jobs, until
-        return True
+            return None
+        opened.room[name] = left - jobs, until
+        return opened.queues.get(name)
 
     # Ids
 
@@ -209,6 +224,18 @@ class JobStore(Closing):
             f"job {self.job_id(queue_name, ref)} has ended and its result has expired, or it "
             "was dropped from its queue, or lost in a restore"
         )
+
+    async def status_async(self, queue: str, ref: JobRef, deadline: Deadline) -> Status:
+        """`status` off the loop. Past `deadline`, a stopped holder of a lock raises `Stalled`."""
+        while True:
+            try:
+                # The waiting is done here, so that many waiters cannot fill the pool of threads.
+                with stall_timeout(0):
+                    return await off_loop(self.status, queue, ref)
+            except Stalled:
+                if deadline.left() == 0:
+                    raise
+            await load("asyncio").sleep(deadline.at_most(_STALLED_PAUSE))
 
     def failures(self, queue: str, position: int) -> list[Failure]:
         """The failed attempts of a job that is not settled, oldest first."""

@@ -10,17 +10,19 @@ run/reserves/queue-NAME/reserve    for the results of a long backlog
 
 from __future__ import annotations
 
+import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property
+from contextvars import ContextVar
 from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
 from stowq._errors import DiskFull
 from stowq._os.files import RESERVE, Reserve, disk_errors, is_on_btrfs, make_subfolder, sync_path
-from stowq.tasks._store.files import locked
+from stowq._os.fork import cached_property
+from stowq._os.locks import Mutex, NamedLock
 
 T = TypeVar("T")
 
@@ -37,18 +39,24 @@ _PIECE = 256 * 1024
 _MOST_PIECES = 32
 NEARLY_FULL = 8 * 1024 * 1024
 """With less than this free, the disk may only look roomy because a reserve is given up."""
+_call: ContextVar[Mutex | None] = ContextVar("stowq_tasks_call", default=None)
+"""Held for as long as the caller is in a step."""
 
 
 class Reserves:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
         self._root = folder.parents[1]
         self._basic = {folder: _LAST_BYTES, folder / ".results": _RESULTS_BYTES}
+        self._basic_files = [(f"{each}/{RESERVE}", size) for each, size in self._basic.items()]
         self._has_spent = False
 
     def require(self, queue: str, jobs: int) -> None:
         """Set aside room for the results of a queue's `jobs`, or raise `DiskFull`."""
-        wanted = self._basic | {self._folder_of(queue): _bytes_for(jobs)}
+        size = _bytes_for(jobs)
+        if self._are_whole(queue, size):
+            return
+        wanted = self._basic | {self._folder_of(queue): size}
         missing = sum(max(size - _held(folder), 0) for folder, size in wanted.items())
         # The last piece is left alone: a worker may just have given it up for its own use.
         if missing and not (
@@ -70,15 +78,23 @@ class Reserves:
 
     def run(self, step: Callable[[], T], *, stores_results: bool = False) -> T:
         """Run `step`, and on a full disk again with ever more of the reserves."""
-        with suppress(DiskFull), disk_errors(self._folder):
-            return step()
-        return self._run_when_full(step, stores_results=stores_results)
+        with (call := Mutex()):
+            _enter(call)
+            with suppress(DiskFull), disk_errors(self.folder):
+                return step()
+            return self._run_when_full(step, stores_results=stores_results)
 
     def open(self, step: Callable[[], T]) -> T:
         """`run` for a step that maps a new file: btrfs answers a lack of room with SIGBUS."""
-        if self._slack and self._free() < NEARLY_FULL:
+        if self.may_map():
+            return self.run(step)
+        with (call := Mutex()):
+            _enter(call)
             return self._run_when_full(step, needs=self._slack // 2)
-        return self.run(step)
+
+    def may_map(self) -> bool:
+        """Whether a write to a mapped file is sure to find room, or to need none."""
+        return not self._slack or self._free() >= NEARLY_FULL
 
     def close(self) -> None:
         """Take back what the files of the open databases took."""
@@ -89,29 +105,40 @@ class Reserves:
     def _run_when_full(
         self, step: Callable[[], T], *, stores_results: bool = False, needs: int = 0
     ) -> T:
-        # One at a time, or each would take back what another has just given up.
-        with locked(self._root):
-            files = sorted(self._folder.glob(f"*/{RESERVE}"), reverse=True)
-            folders = [file.parent for file in files] + ([] if stores_results else [self._folder])
+        # One at a time, or each would take back what another has just given up. The lock is the
+        # folder's own, which takes no space on the disk.
+        with NamedLock(self._root.resolve()):
+            files = sorted(self.folder.glob(f"*/{RESERVE}"), reverse=True)
+            folders = [file.parent for file in files] + ([] if stores_results else [self.folder])
             held = {folder: _held(folder) for folder in folders}
             self._has_spent = True
             try:
                 # While it waited for the lock, another process may have made room.
                 for _ in chain([None], _give_up(held)):
                     if not needs or self._free() >= needs:
-                        with suppress(DiskFull), disk_errors(self._folder):
+                        with suppress(DiskFull), disk_errors(self.folder):
                             return step()
-                with disk_errors(self._folder):
+                with disk_errors(self.folder):
                     return step()
             finally:
                 for folder, size in reversed(held.items()):
                     # Slack at the last reserve's cost would let results use that up.
-                    leaves_slack = self._slack and folder != self._folder
+                    leaves_slack = self._slack and folder != self.folder
                     room = self._free() - self._slack if leaves_slack else size
                     _grow(folder, min(size, _held(folder) + room))
 
+    def _are_whole(self, queue: str, size: int) -> bool:
+        """The usual case. It comes before a job that follows a pause, so it avoids pathlib."""
+        try:
+            for file, wanted in self._basic_files:
+                if os.stat(file).st_size < wanted:
+                    return False
+            return not size or os.stat(f"{self.folder}/queue-{queue}/{RESERVE}").st_size >= size
+        except FileNotFoundError:
+            return False
+
     def _folder_of(self, queue: str) -> Path:
-        return self._folder / f"queue-{queue}"  # A queue may be called "reserve".
+        return self.folder / f"queue-{queue}"  # A queue may be called "reserve".
 
     @cached_property
     def _slack(self) -> int:
@@ -120,6 +147,20 @@ class Reserves:
 
     def _free(self) -> int:
         return shutil.disk_usage(self._root).free
+
+
+def _enter(call: Mutex) -> None:
+    """Refuse a step that has interrupted another, as one in a signal handler can.
+
+    Steps take several locks. The second would take them out of order, and might wait for a process
+    that waits for the first.
+    """
+    if (outer := _call.get()) is not None and outer.is_mine:
+        raise RuntimeError(
+            "this call has interrupted another one on stowq's jobs, as one in a signal handler "
+            "can. Set a flag there, and make the call after the handler"
+        )
+    _call.set(call)
 
 
 def _bytes_for(jobs: int) -> int:

@@ -14,6 +14,7 @@ from stowq.tasks._store.ids import TASK_HEADER, identity_of
 
 State: TypeAlias = Literal["queued", "scheduled", "running", "succeeded", "dead", "cancelled"]
 
+ENDED: Final = ("succeeded", "dead", "cancelled")
 NO_ATTEMPTS_LEFT: Final = "no attempts are left: "
 """Starts the failure of a claim that only found the job's last attempt to have died."""
 NONE: Final = msgspec.Raw(msgspec.msgpack.encode(None))
@@ -81,6 +82,10 @@ class Status:
     """Of a job that is not settled, unless it is damaged."""
     stale_result: bool = False
     """Whether another job's result is stored at its position."""
+
+    def is_still(self, earlier: Status) -> bool:
+        """Whether a watch that was set for the `earlier` status has anything left to wait for."""
+        return self.state not in ENDED and self.position == earlier.position
 
     def record(self) -> Record[Any] | None:
         """The job's message, while its queue still has it."""
