@@ -60,6 +60,7 @@ _TABLE: dict[Subject, list[_Row]] = {
         _Row("enqueued_total", "enqueued", "Messages stored."),
         _Row("disk_bytes", "disk_bytes", "The size of the queue's files."),
         _Row("torn_tails_total", "torn_tails", "Unconfirmed writes cut by recovery."),
+        _Row("stalled", "stalled", "1 while a process keeps the queue's lock; otherwise absent."),
     ],
     "stream": [
         _Row("stream_up", "up", "1 if the stream's queue can be read."),

@@ -10,7 +10,8 @@ from typing import Any
 from stowq._admin.stats import GroupStats, read_stats
 from stowq._admin.store import Store
 from stowq._backend.location import remote, shown
-from stowq._errors import Error, missing_extra
+from stowq._errors import Error, Stalled, missing_extra
+from stowq._os.waiting import stall_timeout
 
 try:
     from prometheus_client import Metric, registry
@@ -28,7 +29,8 @@ class Collector(registry.Collector):
     """A `prometheus_client` collector that reads directories at each scrape.
 
     One collector reports for all the processes that use them. It creates nothing and keeps nothing
-    open. A directory that cannot be read shows as `stowq_up 0`.
+    open. A directory that cannot be read shows as `stowq_up 0`, and a queue whose lock is held by a
+    stopped process also as `stowq_stalled 1`; one thread then waits for that queue.
 
     Args:
         *locations: Queue, bus, tasks or streams directories, or their URLs. They need not exist.
@@ -67,7 +69,9 @@ def _scrape(locations: Sequence[str]) -> Iterator[Metric]:
         for each in counts:
             labels = _labels(directory, each.queue)
             queues[labels] = group_names[*labels, each.group or ""] = each.fields()
-        for error in errors.values():
+        for name, error in errors.items():
+            if isinstance(error, Stalled):
+                queues[_labels(directory, name)] = {"stalled": True}
             _log.warning("cannot read all of %s: %s", directory, error)
     yield from families("directory", directories)
     yield from families("group", group_names)
@@ -76,7 +80,7 @@ def _scrape(locations: Sequence[str]) -> Iterator[Metric]:
 
 def _read(location: str) -> tuple[list[GroupStats], dict[str, Exception]]:
     try:
-        with Store(location) as store:
+        with stall_timeout(0), Store(location) as store:
             return read_stats(store)
     except (Error, OSError) as error:
         return [], {"": error}

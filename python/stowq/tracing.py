@@ -42,9 +42,17 @@ def send(
     *,
     count: int | None = None,
 ) -> Iterator[dict[str, str]]:
-    """A producer span. It gives the headers to store: `headers`, and the span's context.
+    """Run the block in a producer span, whose context travels in the message's headers.
 
-    `destination` is a queue, or any name. `count` is the size of a batch.
+    An exception that leaves the block is recorded on the span.
+
+    Args:
+        destination: The queue, or any name, such as a topic's.
+        headers: The message's own headers. They are not changed.
+        count: How many messages are sent, if it is a batch.
+
+    Yields:
+        The headers to store: `headers`, and the span's context.
     """
     facts = {"messaging.batch.message_count": count}
     with _span("send", trace.SpanKind.PRODUCER, destination, facts, []):
@@ -57,7 +65,19 @@ def send(
 def process(
     destination: str | _Located, message: _Received, *, group: str | None = None
 ) -> Iterator[trace.Span]:
-    """A consumer span for a message or an event, in the trace of the span that sent it."""
+    """Run the block in a consumer span, in the trace of the span that sent `message`.
+
+    An exception that leaves the block is recorded on the span.
+
+    Args:
+        destination: The queue, or any name, such as a topic's.
+        message: A message or an event. If its headers carry no context, the current span is the
+            parent.
+        group: The group that received it.
+
+    Yields:
+        The span, for attributes of your own.
+    """
     ambient = trace.get_current_span().get_span_context()
     # On top of the current context, which stays the parent if the message brings none.
     carried = propagate.extract(message.headers, context.get_current())

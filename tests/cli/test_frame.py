@@ -2,7 +2,9 @@ import click
 import pytest
 
 import stowq
+from rig.directories import overwrite
 from rig.mishaps import ESCAPES, bury
+from rig.processes import free_port
 from rig.queues import take
 from rig.shell import on_terminal, sh
 from stowq.cli import main
@@ -93,3 +95,19 @@ def test_stored_control_characters_never_reach_a_terminal(queue, path):
 
 def test_the_version_is_the_packages():
     assert sh("--version").out == f"stowq {stowq.__version__}\n"
+
+
+def test_a_queue_that_another_release_has_open_is_refused_in_one_line(queue, path):
+    queue.enqueue("kept")
+    # The version of the layout follows the prefix of the control file's magic.
+    overwrite(path / "control", len(b"stowqc"), b"01")
+    commands = [[*each.split(), path] for each in READING if each not in ("verify", "repair", "ui")]
+    commands += [
+        ["put", path, "x"],
+        ["stats", path, "--check"],
+        ["backup", path, path.with_name("copy")],
+        ["forward", path, f"nats://127.0.0.1:{free_port()}/jobs"],
+    ]
+    for command in commands:
+        [line] = sh(*command, status=1).err.splitlines()
+        assert line.startswith("Error: another version of stowq has the queue"), command

@@ -6,21 +6,21 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from heapq import merge
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from stowq._admin.payloads import body_fields
 from stowq._admin.store import Group
-from stowq._backend.queue import Record
+from stowq._backend.queue import Queue, Record
 from stowq._errors import Corrupt
 from stowq._queue.paging import paged
+from stowq._queue.readers import OnDamage, report_or_raise
 from stowq._reports import Holding
 
 State: TypeAlias = Literal["ready", "delayed", "held", "dead"]
-OnDamage: TypeAlias = Callable[[str], object]
 R = TypeVar("R", bound=Record[Any])
 
-_ALL_HOLDINGS = 2**31
+ALL_HOLDINGS = 2**31
 
 
 @dataclass(frozen=True)
@@ -34,16 +34,19 @@ class Located:
 
 
 def skip_damage(replay: Iterator[R], on_damage: OnDamage) -> Iterator[R]:
-    """The records of `replay`, past any damage, which is told to `on_damage`."""
+    """The records of `replay`, past any damaged messages, which go to `on_damage`."""
     while True:
         try:
             yield from replay
             return
-        except Corrupt as error:
-            # A replay goes on after damaged messages, but not after a damaged manifest.
-            if not error.positions:
-                raise
-            on_damage(str(error))
+        except Corrupt as damage:
+            report_or_raise(damage, on_damage)
+
+
+def stored(queue: Queue[Any], start: int, end: int, on_damage: OnDamage) -> Iterator[Record[Any]]:
+    """The stored records from position `start` to just before `end`, whether settled or not."""
+    with queue.replay(start or "earliest") as replay:
+        yield from takewhile(lambda each: each.position < end, skip_damage(replay, on_damage))
 
 
 def in_states(group: Group, states: Sequence[State], start: int = 0) -> Iterator[Located]:
@@ -55,11 +58,11 @@ def in_states(group: Group, states: Sequence[State], start: int = 0) -> Iterator
 def oldest_first(
     groups: Sequence[Group], states: Sequence[State], start: int, limit: int
 ) -> list[Located]:
-    """The first `limit` sightings of several groups together."""
+    """The first `limit` messages of several groups together."""
     first: list[Located] = []
     # One group at a time, so that one queue at a time is open.
     for group in groups:
-        with group.unless_deleted():
+        with group.if_available():
             found = merge(first, in_states(group, states, start), key=lambda s: s.record.timestamp)
             first = list(islice(found, limit))
     return first
@@ -70,7 +73,7 @@ def waiting_before(group: Group, end: int) -> int:
     first = next(in_states(group, ("ready", "delayed")), None)
     if first is None or first.record.position >= end:
         return 0
-    stats = group.queue.stats(group.name)
+    stats = group.stats()
     return min(group.queue._inner.count(first.record.position, end), stats.ready + stats.delayed)
 
 
@@ -86,7 +89,7 @@ def _in_state(group: Group, state: State, start: int) -> Iterator[Located]:
 
 
 def _held(group: Group, start: int) -> Iterator[Located]:
-    holdings = group.queue._inner.holdings(_ALL_HOLDINGS, group.name)
+    holdings = group.queue._inner.holdings(ALL_HOLDINGS, group.name)
     for holding in sorted(holdings, key=lambda each: each.position):
         for position in range(max(start, holding.position), holding.position + holding.count):
             if (record := group.queue._inner.record(position, group.name)) is not None:

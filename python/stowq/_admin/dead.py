@@ -1,4 +1,4 @@
-"""Dead letters: finding them, telling their causes apart, and mending them."""
+"""Dead letters: finding them, grouping them by cause, and retrying, dropping or editing them."""
 
 from __future__ import annotations
 
@@ -124,14 +124,14 @@ def causes(letters: Iterable[Letter]) -> list[Cause]:
 def scan(store: Store, groups: Sequence[Group]) -> Iterator[Letter]:
     """Every dead letter of `groups`."""
     for group in groups:
-        with group.unless_deleted():
+        with group.if_available():
             for letter in group.queue.dead_letters(group.name):
                 yield _described(store, group, letter)
 
 
 def at(store: Store, group: Group, position: int) -> Letter | None:
     """The dead letter at `position`, if there is one."""
-    with group.unless_deleted():
+    with group.if_available():
         for letter in group.queue._inner.dead_letters(group.name, position, 1):
             if letter.position == position:
                 return _described(store, group, letter)
@@ -188,7 +188,7 @@ def check_editable(dead: Letter) -> None:
     if dead.letter.codec not in (RAW, *CODECS):
         raise Unsupported(
             f"this message is in the application's own codec, {dead.letter.codec!r}: "
-            "mend it with Queue.replace_dead on a handle that has that codec"
+            "edit it with Queue.replace_dead on a handle that has that codec"
         )
 
 

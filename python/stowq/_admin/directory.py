@@ -14,6 +14,7 @@ from stowq._backend.marker import MARKERS, Kind, Marker
 from stowq._backend.queue import Record
 from stowq._errors import NotFound, Unsupported
 from stowq._os.files import RESERVE
+from stowq._os.fork import no_fork
 
 ASIDE = "damaged"
 """The folder in which `repair` keeps the originals."""
@@ -152,20 +153,23 @@ def _read(root: Path, kind: Kind) -> tuple[dict[Path, str], set[Path]]:
     if not (marker := marker_of(root, kind)).path.exists():
         raise marker.damage("is missing")
     if kind == "bus":
-        from stowq.bus._options import MADE
-        from stowq.bus._storage.directory import Directory
+        with no_fork():
+            from stowq.bus._options import MADE
+            from stowq.bus._storage.directory import Directory
 
         with closing(Directory(root, "disk", create=False)) as bus:
             made = {name: each["partitions"] for name, each in bus.topics().items() if MADE in each}
         partitions = [root / "topics" / name / str(n) for name in made for n in range(made[name])]
         return dict.fromkeys(partitions, ""), set()
     if kind == "streams":
-        from stowq.streams import _catalog
+        with no_fork():
+            from stowq.streams import _catalog
 
         contents, home = _catalog.read(root), root / "streams"
         uids = {home / name: stream.uid for name, stream in contents.streams.items()}
         return uids, {home / name for name in contents.deleted}
-    from stowq.tasks._store.directory import read_secret
+    with no_fork():
+        from stowq.tasks._store.directory import read_secret
 
     read_secret(root)
     return {}, set()

@@ -1,4 +1,4 @@
-"""The loop: receive a batch, have the broker confirm it, ack it.
+"""Draining local queues to a broker: receive a batch, have the broker confirm it, ack it.
 
 A held message cannot be dropped to make room for a new one. So a batch is released as soon as the
 broker keeps it waiting, or at once if its queue drops its oldest, and its copies go on being sent.
@@ -7,22 +7,27 @@ Then it is received again, and settled by what the broker said.
 
 from __future__ import annotations
 
-import select
-import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from hashlib import sha256
-from time import monotonic
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 from stowq._admin.store import DEFAULT_GROUP, Store, label
-from stowq._backend.location import remote, shown
 from stowq._backend.queue import Batch, Message, Reader, Record
-from stowq._errors import Corrupt, Error, LeaseLost, NotFound, Unsupported
+from stowq._errors import Corrupt, Error, LeaseLost, NotFound, Stalled, Unsupported
 from stowq._native import Retry
-from stowq._os.descriptors import raise_limit
+from stowq._os.waiting import Backoff, Deadline, stall_timeout
+from stowq._queue.readers import Readers, report_or_raise
+
+T = TypeVar("T")
+
+OWN_GROUP = "forward"
+_BATCH = 1000
+_BATCH_BYTES = 4 << 20
+_SEARCH_SECONDS = 1
+# Neither an outage nor any number of kills may make a dead letter.
+_FOR_EVER = Retry(attempts=None)
 
 
 class BrokerUnavailable(Exception):
@@ -30,7 +35,7 @@ class BrokerUnavailable(Exception):
 
 
 class Copy(NamedTuple):
-    """What is sent of a message. It outlives the hold on it."""
+    """What is sent of a message. It can be used after the message is released."""
 
     id: str
     """The same each time that the message is sent, with nothing to remember."""
@@ -42,7 +47,7 @@ class Copy(NamedTuple):
 
     @classmethod
     def of(cls, source: str, record: Record[Any]) -> Self:
-        # The time and the body tell apart the directories of two machines, and a mended message.
+        # The time and the body tell apart the directories of two machines, and an edited message.
         body, key, time = record.raw, record.key, record.timestamp
         digest = sha256(f"{source} {record.position} {time} {key!r} ".encode())
         digest.update(body)
@@ -64,61 +69,84 @@ class Sink(Protocol):
     def close(self) -> None: ...
 
 
-OWN_GROUP = "forward"
-_LOOK_EVERY = 1
-# Neither an outage nor any number of kills may make a dead letter.
-_FOR_EVER = Retry(attempts=None)
+class Forwarder:
+    """Drains each queue of `store`, or the topic or stream `wanted`, as queues come and go.
 
+    `tell` gets remarks for the operator. `forwarded` and `dead` count the messages.
+    """
 
-class Sources:
-    """A reader on each queue of `store`, or on those of the topic or stream `wanted`."""
-
-    def __init__(self, store: Store, wanted: str | None, group_name: str | None) -> None:
+    def __init__(
+        self, store: Store, wanted: str | None, group_name: str | None, tell: Callable[[str], None]
+    ) -> None:
         if store.kind == "tasks":
             raise Unsupported(
                 "jobs cannot be forwarded, since their ids and results belong to the directory: "
                 "finish them with `stowq worker --burst`"
             )
-        store.names(wanted)  # a mistyped name is an error at the start
-        self._readers: dict[str, Reader[Any]] = {}
-        self._look_at = 0.0
-        self._store = store
-        self._wanted = wanted
-        self._group_name = group_name
+        if store.kind == "streams" and wanted is None:
+            # A later stream is another sender's, and must not flow into this one's queue.
+            wanted = store.one_name(None)
+            tell(f"Forwarding only the stream {wanted}.")
+        store.names(wanted)  # A mistyped name is an error at the start.
+        self._store, self._wanted, self._group_name, self._tell = store, wanted, group_name, tell
+        self._readers = Readers[Reader[Any]](self._count_damage)
+        self._next_search: Deadline | None = None
+        self._until_stopped = Deadline(None)
+        self.forwarded = self.dead = 0
 
-    def open_readers(self) -> list[tuple[str, Reader[Any]]]:
-        """The store closes the reader of a queue that it finds deleted."""
-        return [(name, reader) for name, reader in self._readers.items() if not reader.closed]
+    def stop(self) -> None:
+        """End after the batch in hand, or at once if the broker is away or a queue is stalled.
 
-    def follow(self) -> None:
-        """Read the queues that are there now, if it is time to look."""
-        if monotonic() < self._look_at:
+        It is safe in a signal handler.
+        """
+        self._until_stopped.expire()
+        self._readers.stop()
+
+    def run(self, sink: Sink, *, burst: bool) -> None:
+        """Until `stop`, or with `burst` until nothing is ready."""
+        readers = self._readers
+        with readers, stall_timeout(self._until_stopped), self._ending():
+            self._retry(lambda: sink.connect(list(readers.by_name())), give_up=burst)
+            while not readers.stopped:
+                self._open_new_queues()
+                if found := readers.take(self._receive):
+                    source, (reader, batch, drops_oldest) = found
+                    with self._store.if_available(source):
+                        self._forward(sink, source, reader, batch, drops_oldest)
+                elif burst and not self._may_get_more():
+                    return
+                else:
+                    readers.wait()
+
+    @contextmanager
+    def _ending(self) -> Iterator[None]:
+        """What is held goes back, and a wait that `stop` has cut short is no error."""
+        try:
+            yield
+        except (BrokerUnavailable, Stalled):
+            if not self._readers.stopped:
+                raise
+        finally:
+            for reader in self._readers.by_name().values():
+                reader.close()
+
+    def _open_new_queues(self) -> None:
+        if self._next_search and self._next_search.left():
             return
-        self._store.refresh()
-        self._readers, names = dict(self.open_readers()), []
-        with suppress(NotFound):  # the stream has been deleted, and may be made again
-            names = self._store.names(self._wanted)
+        self._store.refresh()  # It closes a deleted queue, and so its reader.
+        store, names, known = self._store, [], self._readers.by_name()
+        with suppress(NotFound):  # The stream has been deleted, and may be made again.
+            names = store.names(self._wanted)
         for name in names:
-            if name not in self._readers:
+            if name not in known:
                 try:
-                    with self._store.unless_deleted(name):
-                        self._readers[name] = self._open(name)
+                    with store.if_available(name):
+                        self._readers.add(name, self._open(name))
                 except NotFound:
                     # A topic names its partitions before it has made them, or its groups.
-                    if not self._look_at or self._store.kind == "queue":
+                    if not self._next_search or store.kind == "queue":
                         raise
-        self._look_at = monotonic() + _LOOK_EVERY
-
-    def are_busy(self) -> bool:
-        """A killed forwarder's messages take a moment to come back."""
-        return any(
-            self._store.queue(name).stats(reader.group).in_flight
-            for name, reader in self.open_readers()
-        )
-
-    def close(self) -> None:
-        for reader in self._readers.values():
-            reader.close()
+        self._next_search = Deadline(_SEARCH_SECONDS)
 
     def _open(self, name: str) -> Reader[Any]:
         queue, group_name = self._store.queue(name), self._group_name
@@ -126,91 +154,44 @@ class Sources:
             queue.add_group(group_name := OWN_GROUP)
         return queue.reader(group_name or DEFAULT_GROUP, retry=_FOR_EVER)
 
+    def _may_get_more(self) -> bool:
+        """A killed forwarder's messages take a moment to come back."""
+        return bool(self._readers.stalled) or any(
+            self._store.queue(name).stats(reader.group).in_flight
+            for name, reader in self._readers.by_name().items()
+        )
 
-T = TypeVar("T")
+    def _count_damage(self, damage: Corrupt) -> None:
+        self._tell(str(damage))
+        self.dead += len(damage.positions)
 
-_BATCH = 1000
-_BATCH_BYTES = 4 << 20
-_PAUSE = 0.25
-
-
-class _Stopped(Exception):
-    pass
-
-
-@dataclass
-class Totals:
-    forwarded: int = 0
-    dead: int = 0
-
-
-class Forwarder:
-    """`stop` may be called from a signal handler. `tell` gets remarks for the operator."""
-
-    def __init__(self, tell: Callable[[str], None]) -> None:
-        self.totals = Totals()
-        self._tell = tell
-        self._stopping = False
-        self._sources: Sources
-
-    def stop(self) -> None:
-        """End after the batch in hand, or at once if the broker is away."""
-        self._stopping = True
-
-    def run(
-        self,
-        location: str,
-        open_sink: Callable[[Store], Sink],
-        name: str | None,
-        group_name: str | None,
-        burst: bool,
-    ) -> None:
-        if remote(location):
-            raise ValueError(f"forward reads a directory, and {shown(location)} is a URL")
-        raise_limit()
-        with Store(location) as store, ExitStack() as stack, suppress(_Stopped):
-            if store.kind == "streams" and name is None:
-                # A later stream is another sender's, and must not flow into this one's queue.
-                name = store.one_name(None)
-                self._tell(f"Forwarding only the stream {name}.")
-            self._sources = sources = stack.enter_context(closing(Sources(store, name, group_name)))
-            sink = stack.enter_context(closing(open_sink(store)))
-            self._retry(lambda: sink.connect(list(dict(sources.open_readers()))), give_up=burst)
-            while not self._stopping:
-                sources.follow()
-                moved = False
-                for source, reader in sources.open_readers():
-                    with store.unless_deleted(source):
-                        moved |= self._forward(sink, source, reader, store.queue(source).options)
-                if moved:
-                    continue
-                if burst and not sources.are_busy():
-                    return
-                poll = select.poll()
-                for _, reader in sources.open_readers():
-                    poll.register(reader.fileno(), select.POLLIN)
-                poll.poll(_PAUSE * 1000)
+    def _receive(
+        self, source: str, reader: Reader[Any]
+    ) -> tuple[Reader[Any], Batch[Any], bool] | None:
+        # A stall here leaves nothing half done, so the other queues can go on.
+        with self._store.if_available(source), stall_timeout(0):
+            count, size, options = _BATCH, _BATCH_BYTES, self._store.queue(source).options
+            if drops_oldest := options["overflow"] == "drop_oldest":
+                # Even for a moment, a writer must find something that it may drop.
+                count = min(count, max((options["max_items"] or 2 * count) // 2, 1))
+                size = min(size, (options["max_bytes"] or 4 * size) // 4)
+            if batch := reader.recv_many(count, max_bytes=size, timeout=0):
+                return reader, batch, drops_oldest
+        return None
 
     def _forward(
-        self, sink: Sink, source: str, reader: Reader[Any], options: Mapping[str, Any]
-    ) -> bool:
-        count, size = _BATCH, _BATCH_BYTES
-        if drops_oldest := options["overflow"] == "drop_oldest":
-            # Even for a moment, a writer must find something that it may drop.
-            count = min(count, max((options["max_items"] or 2 * count) // 2, 1))
-            size = min(size, (options["max_bytes"] or 4 * size) // 4)
-        if not (batch := self._receive(reader, count, size)):
-            return False
+        self, sink: Sink, source: str, reader: Reader[Any], batch: Batch[Any], drops_oldest: bool
+    ) -> None:
         copies = [Copy.of(source, message) for message in batch]
-        sending, refused, why = sink.send(source, copies), None, None
+        sending, refused, outage = sink.send(source, copies), None, None
         if not drops_oldest:
             try:
                 refused = sending.finish()
             except BrokerUnavailable as error:
-                why = error
+                outage = error
         if refused is None:
             batch.release()
-            refused = self._retry(sending.finish, after=why)
+            refused = self._retry(sending.finish, outage=outage)
             answers = {copy.id: refused.get(index) for index, copy in enumerate(copies)}
             self._settle_released(source, reader, answers)
         elif refused:
@@ -218,33 +199,29 @@ class Forwarder:
             self._settle(label(source, reader.group), pairs)
         else:
             batch.ack()
-        self.totals.forwarded += len(copies) - len(refused)
-        return True
-
-    def _receive(self, reader: Reader[Any], count: int, size: int) -> Batch[Any]:
-        while True:
-            try:
-                return reader.recv_many(count, max_bytes=size, timeout=0)
-            except Corrupt as error:
-                # Damaged messages become dead letters, but a damaged ledger stays in the way.
-                if not error.positions:
-                    raise
-                self._tell(str(error))
-                self.totals.dead += len(error.positions)
+        self.forwarded += len(copies) - len(refused)
 
     def _settle_released(
         self, source: str, reader: Reader[Any], answers: Mapping[str, str | None]
     ) -> None:
-        """What was released comes first, unless it has been dropped since."""
-        pairs, others = [], []
-        for message in self._receive(reader, len(answers), _BATCH_BYTES):
+        """Receive the released batch again. It comes first, unless it has been dropped since."""
+        batch, pairs, others = None, [], []
+        while batch is None:
+            try:
+                batch = reader.recv_many(len(answers), max_bytes=_BATCH_BYTES, timeout=0)
+            except Corrupt as damage:
+                report_or_raise(damage, self._count_damage)
+            except Stalled:
+                if self._readers.stopped:
+                    raise
+        for message in batch:
             if (id := Copy.of(source, message).id) in answers:
                 pairs.append((message, answers[id]))
             else:
                 others.append(message)
         self._settle(label(source, reader.group), pairs)
         for message in others:
-            with suppress(LeaseLost):  # it went back with an earlier one of its key
+            with suppress(LeaseLost):  # It went back with an earlier one of its key.
                 message.release()
 
     def _settle(self, place: str, pairs: Sequence[tuple[Message[Any], str | None]]) -> None:
@@ -254,35 +231,32 @@ class Forwarder:
                 message.ack()
         for message, why in pairs:
             if why:
-                with suppress(LeaseLost):  # it went back with an earlier one of its key
+                with suppress(LeaseLost):  # It went back with an earlier one of its key.
                     message.reject(why)
-                    self.totals.dead += 1
+                    self.dead += 1
                     self._tell(f"Position {message.position} ({place}) is a dead letter: {why}")
 
     def _retry(
-        self,
-        attempt: Callable[[], T],
-        *,
-        give_up: bool = False,
-        after: BrokerUnavailable | None = None,
+        self, attempt: Callable[[], T], *, give_up: bool = False, outage: Exception | None = None
     ) -> T:
-        told = False
+        """Call `attempt` until the broker answers. `outage` is an error that has already come."""
+        told, backoff = False, Backoff(0.05, 0.25)
         while True:
-            if after:
+            if outage:
                 if give_up:
-                    raise Error(str(after))
+                    raise Error(str(outage))
                 if not told:
-                    self._tell(f"Waiting: {after}")
-                if self._stopping:
-                    raise _Stopped
+                    self._tell(f"Waiting: {outage}")
+                if self._readers.stopped:
+                    raise outage
                 told = True
-                time.sleep(_PAUSE)
+                self._readers.wait_for_wake(backoff.next())
             # A new topic needs its group at once, or its other groups would free its events.
-            self._sources.follow()
+            self._open_new_queues()
             try:
                 result = attempt()
-            except BrokerUnavailable as why:
-                after = why
+            except BrokerUnavailable as error:
+                outage = error
             else:
                 if told:
                     self._tell("The broker answers again.")

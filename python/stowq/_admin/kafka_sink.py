@@ -26,7 +26,7 @@ _URL = re.compile(
     r"(?:/(?P<topic>[\w.-]{0,249}))?(?:\?(?P<query>.*))?",
     re.IGNORECASE | re.ASCII,
 )
-_PROMISES = {
+_REQUIRED = {
     "enable.idempotence": "true",
     "acks": "all",
     # For ever, so that an outage fails nothing and no later message overtakes.
@@ -43,7 +43,7 @@ _DEFAULTS = {
     # The broker judges a message's size. It hangs up on a request of more than 100 MiB.
     "message.max.bytes": "100000000",
 }
-# A wave leaves whole at its flush, and no sooner, whatever the URL says.
+# A chunk leaves whole at its flush, and no sooner, whatever the URL says.
 _LINGER = {"linger.ms": "60000", "queue.buffering.max.ms": "60000"}
 # No less than Kafka's framing and our headers add to a message, and its framing to a batch.
 _RECORD_BYTES, _BATCH_BYTES = 100, 512
@@ -53,7 +53,7 @@ _HUNG_UP = re.compile(
     re.IGNORECASE,
 )
 _TOO_LARGE = (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.RECORD_LIST_TOO_LARGE)
-_TRY = 2
+_TRY_SECONDS = 2
 # A broker that is only slow gets longer than one that is known to be away.
 _SILENT_TRIES = 5
 _SILENCE = "no answer"
@@ -77,30 +77,30 @@ class KafkaSink:
         self._known: set[str | None] = set()
         settings = _settings(parts)
         try:
-            self.producer = Producer(settings | {"error_cb": self._note, "logger": log})
+            self.producer = Producer(settings | {"error_cb": self._on_error, "logger": log})
         except KafkaException as error:
             raise ValueError(f"{self._shown}: {error.args[0].str()}") from None
         self.batch_messages = int(settings["batch.num.messages"])
         largest = min(int(settings["batch.size"]), int(settings["message.max.bytes"]))
-        self.wave_bytes = self.batch_bytes = largest - _BATCH_BYTES
+        self.chunk_bytes = self.batch_bytes = largest - _BATCH_BYTES
 
     def connect(self, sources: Sequence[str]) -> None:
         self.look_up(self._topic_of(sources[0]) if sources else self._topic or None, _SILENT_TRIES)
 
     def look_up(self, topic: str | None, tries: int = 1) -> None:
-        """Learn a topic's partitions first, or a wave would reach them in pieces."""
+        """Learn a topic's partitions first, or a chunk would reach them in pieces."""
         if topic in self._known:
             return
         for _ in range(tries):
             try:
-                self.producer.list_topics(topic, _TRY)
+                self.producer.list_topics(topic, _TRY_SECONDS)
                 self._known.add(topic)
                 return
             except KafkaException:
                 self.producer.poll(0)
             if self._refusal or self._last_error != _SILENCE:
                 break
-        raise self.trouble()
+        raise self.outage()
 
     def send(self, source: str, copies: Sequence[Copy]) -> _Sending:
         return _Sending(self, self._topic_of(source), copies)
@@ -108,7 +108,7 @@ class KafkaSink:
     def close(self) -> None:
         self.producer.purge()
 
-    def trouble(self) -> Exception:
+    def outage(self) -> Exception:
         if self._refusal:
             return Error(f"{self._shown} refused the connection: {self._refusal}")
         return BrokerUnavailable(f"Kafka at {self._shown} does not confirm: {self._last_error}")
@@ -119,7 +119,7 @@ class KafkaSink:
     def _topic_of(self, source: str) -> str:
         return self._topic or source.partition("/")[0]
 
-    def _note(self, error: KafkaError) -> None:
+    def _on_error(self, error: KafkaError) -> None:
         in_handshake = error.code() in (KafkaError._AUTHENTICATION, KafkaError._SSL)
         if in_handshake and not _HUNG_UP.search(error.str()):
             self._refusal = error.str()
@@ -128,10 +128,10 @@ class KafkaSink:
 
 
 class _Sending:
-    """Messages go in waves that are each at most one batch to a partition.
+    """Messages go in chunks that are each at most one batch to a partition.
 
     Kafka calls a whole batch too large. With no later batch on its way to overtake it, a refused
-    one is sent again in smaller waves, down to the message that is refused alone.
+    one is sent again in smaller chunks, down to the message that is refused alone.
     """
 
     def __init__(self, sink: KafkaSink, topic: str, copies: Sequence[Copy]) -> None:
@@ -140,30 +140,30 @@ class _Sending:
         self._copies = copies
         self._sizes = list(map(_size, copies))
         self._unsent = deque(range(len(copies)))
-        self._wave: list[int] = []
+        self._chunk: list[int] = []
         self._errors: dict[int, KafkaError] = {}
         self._refused: dict[int, str] = {}
 
     def finish(self) -> dict[int, str]:
         sink = self._sink
         sink.look_up(self._topic)
-        while self._unsent or self._wave:
+        while self._unsent or self._chunk:
             try:
-                if not self._wave:
+                if not self._chunk:
                     self._produce()
-                if sink.producer.flush(_TRY):
-                    raise sink.trouble()
+                if sink.producer.flush(_TRY_SECONDS):
+                    raise sink.outage()
             except KafkaException as error:
                 raise sink.failure(error.args[0].str()) from None
-            self._sort_out()
+            self._handle_errors()
         return self._refused
 
     def _produce(self) -> None:
-        sink, room = self._sink, self._sink.wave_bytes
-        while self._unsent and len(self._wave) < sink.batch_messages:
+        sink, room = self._sink, self._sink.chunk_bytes
+        while self._unsent and len(self._chunk) < sink.batch_messages:
             copy = self._copies[index := self._unsent[0]]
             room -= self._sizes[index]
-            if self._wave and room < 0:
+            if self._chunk and room < 0:
                 return
             ours = {"stowq-codec": copy.codec, "stowq-id": copy.id}
             try:
@@ -173,11 +173,11 @@ class _Sending:
                     copy.key,
                     timestamp=int(copy.time.timestamp() * 1000),
                     headers=[*(copy.headers | ours).items()],
-                    on_delivery=partial(self._note, index),
+                    on_delivery=partial(self._on_delivery, index),
                 )
-                self._wave.append(index)
+                self._chunk.append(index)
             except BufferError:
-                if self._wave:
+                if self._chunk:
                     return
                 raise sink.failure(
                     f"a message of {len(copy.body):,} bytes does not fit in the producer's buffer: "
@@ -189,21 +189,21 @@ class _Sending:
                 self._refuse(index, error.args[0])
             self._unsent.popleft()
 
-    def _sort_out(self) -> None:
-        sink, wave, errors = self._sink, self._wave, self._errors
-        self._wave, self._errors = [], {}
+    def _handle_errors(self) -> None:
+        sink, chunk, errors = self._sink, self._chunk, self._errors
+        self._chunk, self._errors = [], {}
         for error in errors.values():
             if error.code() not in _TOO_LARGE:
                 raise sink.failure(error.str())
         if not errors:
-            sink.wave_bytes = min(sink.wave_bytes * 5 // 4, sink.batch_bytes)
-        elif len(wave) == 1:
-            self._refuse(wave[0], errors[wave[0]])
+            sink.chunk_bytes = min(sink.chunk_bytes * 5 // 4, sink.batch_bytes)
+        elif len(chunk) == 1:
+            self._refuse(chunk[0], errors[chunk[0]])
         else:
-            sink.wave_bytes = sum(self._sizes[index] for index in errors) // 2
+            sink.chunk_bytes = sum(self._sizes[index] for index in errors) // 2
             self._unsent.extendleft(sorted(errors, reverse=True))
 
-    def _note(self, index: int, error: KafkaError | None, _: object) -> None:
+    def _on_delivery(self, index: int, error: KafkaError | None, _: object) -> None:
         if error is not None:
             self._errors[index] = error
 
@@ -219,7 +219,7 @@ def _size(copy: Copy) -> int:
 
 def _settings(parts: re.Match[str]) -> dict[str, Any]:
     given = dict(parse_qsl(parts["query"] or "", keep_blank_values=True))
-    for name in given.keys() & {*_PROMISES, *_ALIASES}:
+    for name in given.keys() & {*_REQUIRED, *_ALIASES}:
         raise ValueError(f"{name} cannot be set: forward's promises rest on it")
     settings = _DEFAULTS | {"bootstrap.servers": parts["hosts"]}
     if parts["user"]:
@@ -231,4 +231,4 @@ def _settings(parts: re.Match[str]) -> dict[str, Any]:
         # A password goes over TLS unless the URL says otherwise.
         settings |= {"security.protocol": "SASL_SSL", "sasl.mechanism": "PLAIN"}
         settings["sasl.password"] = os.environ.get("KAFKA_PASSWORD", "")
-    return settings | given | _PROMISES | _LINGER
+    return settings | given | _REQUIRED | _LINGER

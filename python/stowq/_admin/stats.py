@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from stowq._admin.store import DEFAULT_GROUP, Group, Store
+from stowq._admin.store import DEFAULT_GROUP, Store, skipping_stalled
 from stowq._reports import Stats
 
 _PER_GROUP = ("ready", "delayed", "in_flight", "dead", "dropped", "acked", "dead_lettered")
@@ -33,44 +33,38 @@ class GroupStats:
         return {"queue": self.queue, "group": self.group, **asdict(self.stats), "lag": self.lag}
 
 
-def queue_stats(store: Store, name: str) -> list[GroupStats]:
-    """The counts of each group of the queue `name`, or none if it has been deleted."""
-    with store.unless_deleted(name):
-        counts = _read_groups(
-            [Group(name, group_name, store) for group_name in store.group_names(name)]
-        )
-        return counts or [GroupStats(name, None, store.queue(name).stats(DEFAULT_GROUP))]
-    return []
-
-
-def _read_groups(groups: Sequence[Group]) -> list[GroupStats]:
+def queue_stats(store: Store, name: str, group_name: str | None = None) -> list[GroupStats]:
+    """The counts of a queue's groups, or of the one named. Empty if the queue is not available."""
     counts = []
-    for group in groups:
-        with group.unless_deleted():
-            counts.append(GroupStats(group.queue_name, group.name, group.queue.stats(group.name)))
+    with store.if_available(name):
+        for each in [group_name] if group_name else store.group_names(name):
+            with store.if_available(name, each):
+                counts.append(GroupStats(name, each, store.queue(name).stats(each)))
+        if not (counts or group_name):
+            counts.append(GroupStats(name, None, store.queue(name).stats(DEFAULT_GROUP)))
     return counts
 
 
-def group_stats(
-    store: Store, wanted: str | None = None, group_name: str | None = None
-) -> list[GroupStats]:
+def group_stats(store: Store, wanted: str | None, group_name: str | None) -> list[GroupStats]:
     """The counts of every group, or only of those asked for."""
-    if group_name is None:
-        return [each for name in store.names(wanted) for each in queue_stats(store, name)]
-    return _read_groups(store.groups(wanted, group_name))
+    names = store.names(wanted)
+    if group_name is not None:
+        names = [group.queue_name for group in store.groups(wanted, group_name)]
+    return [each for name in names for each in queue_stats(store, name, group_name)]
 
 
 def read_stats(store: Store) -> tuple[list[GroupStats], dict[str, Exception]]:
     """For a monitor: the counts that can be read now, and the error of each queue that cannot."""
-    store.refresh()
     counts: list[GroupStats] = []
     errors: dict[str, Exception] = {}
-    for name in store.names():
-        try:
-            counts += queue_stats(store, name)
-        except Exception as error:
-            errors[name] = error
-            store.forget(name)
+    with skipping_stalled(errors.__setitem__):
+        store.refresh()
+        for name in store.names():
+            try:
+                counts += queue_stats(store, name)
+            except Exception as error:
+                errors[name] = error
+                store.forget(name)
     return counts, errors
 
 
@@ -97,13 +91,13 @@ class Rates:
 
 
 class RateMeter:
-    """Turns successive measures into rates over the last ten seconds."""
+    """Turns successive counts into rates over the last ten seconds."""
 
     def __init__(self) -> None:
         self._history: dict[tuple[str, str | None], deque[tuple[float, GroupStats]]] = {}
 
     def update(self, latest: GroupStats) -> Rates | None:
-        """The group's flow, or None at its first measure."""
+        """The group's rates, or None at its first counts."""
         now = time.monotonic()
         history = self._history.setdefault((latest.queue, latest.group), deque())
         while len(history) > 1 and now - history[0][0] > _RATE_WINDOW:

@@ -3,25 +3,70 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 from weakref import WeakValueDictionary
 
 import stowq
 from stowq._admin.directory import Listing, kind_of
+from stowq._backend.bus import PRIVATE
 from stowq._backend.location import remote, shown
 from stowq._backend.marker import Kind
 from stowq._backend.queue import Queue
-from stowq._errors import Error, NotFound
+from stowq._errors import Error, NotFound, Stalled
 from stowq._os import descriptors
+from stowq._os.fork import after_fork
+from stowq._os.locks import Mutex
+from stowq._os.threads import start_thread
+from stowq._os.waiting import stall_timeout
 from stowq._queue.closing import Closing
+from stowq._reports import Stats
 
+OnStall: TypeAlias = Callable[[str, Stalled], object]
+
+DEFAULT_GROUP = "default"
 # A queue's directory, lock and newest section. Each group that is looked at adds its ledger.
 _DESCRIPTORS_PER_QUEUE = 3
+_FOLDERS = ("topics/", "queues/", "streams/")
+_NAMES_IN_AN_ERROR = 12
+
+_on_stall: ContextVar[OnStall | None] = ContextVar("on_stall", default=None)
+# The queues that are known to be stalled, by path. Finding a stall takes three seconds, which
+# every request to a dashboard would otherwise spend in a thread of its pool.
+_stalls: dict[str, Stalled] = {}
+after_fork(lambda: _stalls.clear())
+
+
+@contextmanager
+def skipping_stalled(on_stall: OnStall) -> Iterator[None]:
+    """In this block no call outwaits a stalled lock, and `Store.if_available` skips its queue.
+
+    `on_stall` gets that queue's name and the error. It may raise the error, to skip nothing.
+    """
+    token = _on_stall.set(on_stall)
+    try:
+        with stall_timeout(0):
+            yield
+    finally:
+        _on_stall.reset(token)
+
+
+def _remember_stall(path: str, error: Stalled) -> None:
+    """One thread waits for the queue on behalf of all callers, and then forgets the stall."""
+
+    def outwait() -> None:
+        try:
+            with suppress(Error, OSError), stall_timeout(None):
+                open_queue(path, create=False).close()  # Opening takes the lock.
+        finally:
+            del _stalls[path]
+
+    if path not in _stalls and _stalls.setdefault(path, error) is error:
+        start_thread("stowq-stalled", outwait)
 
 
 def descriptor_budget() -> int:
@@ -29,50 +74,48 @@ def descriptor_budget() -> int:
     return descriptors.limit() // 4
 
 
-class Handles:
-    """Keeps open the first queues that fit the budget, and the one that was last asked for.
+class _Handles:
+    """Keeps open the first queues that fit the budget, and the one that was last opened.
 
     Any other closes with its last user, so no thread loses a queue that it is reading. Commands
-    go round all queues in order, and keeping the most recently used would then keep none of use.
+    go round all queues in order, so a cache of the most recently used would never have a hit.
+    No queue is opened or closed under the mutex, since a stalled one would hold up the rest.
     """
 
     def __init__(self, open_queue: Callable[[str], Queue[Any]], *, bounded: bool) -> None:
         self._open_queue = open_queue
         self._bounded = bounded
-        self._lock = threading.Lock()
-        self._kept: dict[str, Queue[Any]] = {}
-        self._costs: dict[str, int] = {}
-        self._lent: WeakValueDictionary[str, Queue[Any]] = WeakValueDictionary()
+        self._mutex = Mutex()
+        self._open: WeakValueDictionary[str, Queue[Any]] = WeakValueDictionary()
+        self._kept: dict[str, tuple[Queue[Any], int]] = {}
         self._last: Queue[Any] | None = None
+        self._closes = 0
 
     def get(self, name: str) -> Queue[Any]:
-        with self._lock:
-            for handles in (self._kept, self._lent):
-                if (queue := handles.get(name)) is not None:
-                    return queue
-            queue = self._open_queue(name)
-            cost = _DESCRIPTORS_PER_QUEUE + len(queue.groups) if self._bounded else 0
-            if sum(self._costs.values()) + cost <= descriptor_budget():
-                self._kept[name], self._costs[name] = queue, cost
-            else:
-                self._lent[name] = self._last = queue
-            return queue
+        with self._mutex:
+            if (queue := self._open.get(name)) is not None:
+                return queue
+            closes = self._closes
+        self._last = queue = self._open_queue(name)
+        cost = _DESCRIPTORS_PER_QUEUE + len(queue.groups) if self._bounded else 0
+        with self._mutex:
+            # After a `close` meanwhile, this may be a deleted queue whose name is in use again.
+            is_new = closes == self._closes and self._open.setdefault(name, queue) is queue
+            if is_new and sum(n for _, n in self._kept.values()) + cost <= descriptor_budget():
+                self._kept[name] = queue, cost
+        return queue
 
     def names(self) -> set[str]:
-        with self._lock:
-            return {*self._kept, *self._lent}
+        with self._mutex:
+            return set(self._open)
 
     def close(self, name: str) -> None:
-        with self._lock:
-            self._costs.pop(name, None)
-            queue = self._kept.pop(name) if name in self._kept else self._lent.pop(name, None)
+        with self._mutex:
+            self._closes += 1
+            queue = self._open.pop(name, None)
+            self._kept.pop(name, None)
         if queue is not None:
             queue.close()
-
-
-DEFAULT_GROUP = "default"
-_FOLDERS = ("topics/", "queues/", "streams/")
-_NAMES_IN_AN_ERROR = 12
 
 
 def open_queue(location: str, **options: Any) -> Queue[Any]:
@@ -94,9 +137,12 @@ class Group:
     def queue(self) -> Queue[Any]:
         return self.store.queue(self.queue_name)
 
-    def unless_deleted(self) -> AbstractContextManager[None]:
-        """Ends its block quietly if the queue or the group turns out to have been deleted."""
-        return self.store.unless_deleted(self.queue_name, self.name)
+    def if_available(self) -> AbstractContextManager[None]:
+        """`Store.if_available` for this group."""
+        return self.store.if_available(self.queue_name, self.name)
+
+    def stats(self) -> Stats:
+        return self.queue.stats(self.name)
 
     @property
     def label(self) -> str:
@@ -119,7 +165,7 @@ class Store(Closing):
         self.noun = {"bus": "topic", "streams": "stream"}.get(self.kind, "queue")
         if not self._remote:
             self.location = os.path.realpath(self.location)
-        self._handles = Handles(self.open, bounded=not self._remote)
+        self._handles = _Handles(self.open, bounded=not self._remote)
         self._places: dict[str, str] = {}
         self._listing: Listing | None = None
         self.refresh()
@@ -138,7 +184,7 @@ class Store(Closing):
         elif self._remote:
             places = self._remote.queues(self.location)
         else:
-            # One that is promised but missing stays in the list, and fails when it is opened.
+            # An expected queue that is missing stays in the list, and fails when it is opened.
             root = Path(self.location)
             before, listing = self._listing, Listing(root, self.kind)
             paths = [*listing.expected, *listing.present]
@@ -152,21 +198,31 @@ class Store(Closing):
             self.forget(name)
 
     @contextmanager
-    def unless_deleted(self, name: str, group_name: str | None = None) -> Iterator[None]:
-        """Ends its block quietly at an error, if the queue or its `group` has been deleted."""
+    def if_available(self, name: str, group_name: str | None = None) -> Iterator[None]:
+        """Ends its block quietly at an error, if the queue or that group has been deleted.
+
+        Inside `skipping_stalled` it does so too if the queue is stalled.
+        """
         listing, place = self._listing, self._places.get(name)
         try:
             yield
         except BrokenPipeError:
             raise
+        except Stalled as error:
+            if place is None or (on_stall := _on_stall.get()) is None:
+                raise
+            _remember_stall(place, error)
+            on_stall(name, error)
         except (Error, OSError) as error:
+            may_lack_group = group_name and isinstance(error, NotFound)
             if place is None or (listing and Path(place) in listing.deleted_since()):
                 self.forget(name)
-            elif (
-                not (group_name and isinstance(error, NotFound))
-                or group_name in self.queue(name).groups
-            ):
+            elif not may_lack_group or group_name in self.queue(name).groups:
                 raise
+
+    def _raise_known_stall(self, name: str) -> None:
+        if _on_stall.get() and (stall := _stalls.get(self._places.get(name, ""))):
+            raise Stalled(*stall.args)
 
     def names(self, wanted: str | None = None) -> list[str]:
         """The queues' names: all of them, or the one `wanted`, or that topic's partitions."""
@@ -190,6 +246,7 @@ class Store(Closing):
 
     def queue(self, name: str) -> Queue[Any]:
         """The shared handle on the queue `name`."""
+        self._raise_known_stall(name)
         return self._handles.get(name)
 
     def open(self, name: str, codec: Literal["msgpack", "json"] = "msgpack") -> Queue[Any]:
@@ -204,27 +261,29 @@ class Store(Closing):
 
     def group_names(self, name: str) -> list[str]:
         """A queue's groups. Where readers will make the default group, it counts as there."""
-        group_names = self.queue(name).groups
+        found = self.queue(name).groups
         if self.kind in ("bus", "streams"):
             # Private groups, such as that of a consumer with none, end with their process.
-            return [group_name for group_name in group_names if not group_name.startswith("_")]
-        return group_names or [DEFAULT_GROUP]
+            return [each for each in found if not each.startswith(PRIVATE)]
+        return found or [DEFAULT_GROUP]
 
     def groups(self, wanted: str | None = None, group_name: str | None = None) -> list[Group]:
         """Every group of every queue, or only those asked for. A mistyped name is an error."""
-        groups = []
-        for name in self.names(wanted):
-            with self.unless_deleted(name):
+        groups, names = [], self.names(wanted)
+        for name in names:
+            with self.if_available(name):
                 groups += [Group(name, each, self) for each in self.group_names(name)]
-        if group_name is None:
-            return groups
-        if chosen := [group for group in groups if group.name == group_name]:
+        if chosen := [group for group in groups if group_name in (None, group.name)]:
             return chosen
+        for name in names:  # What was asked for may be in a queue that was skipped.
+            self._raise_known_stall(name)
+        if group_name is None:
+            return []
         known = listed(sorted({group.name for group in groups}))
         raise NotFound(f"{self.shown} has no group {group_name!r}; it has {known}")
 
     def groups_of_one_name(self, wanted: str | None, group_name: str | None) -> list[Group]:
-        """The groups of a single group, which must be named if there is a choice."""
+        """One group in each queue that has it. It must be named if there is a choice."""
         groups = self.groups(wanted, group_name)
         group_names = sorted({group.name for group in groups})
         if len(group_names) != 1:
@@ -232,7 +291,7 @@ class Store(Closing):
         return groups
 
     def one_group(self, wanted: str | None, group_name: str | None) -> Group:
-        """One group of one queue, for what is told by position."""
+        """One group of one queue, for a command that takes positions."""
         return self.groups_of_one_name(self.one_name(wanted), group_name)[0]
 
     def close(self) -> None:

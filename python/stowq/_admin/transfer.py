@@ -14,14 +14,16 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from stowq._admin.browse import OnDamage, State, in_states, record_fields, skip_damage
+from stowq._admin.browse import State, in_states, record_fields, skip_damage, stored
 from stowq._admin.payloads import CODECS, parse_json_line, untagged
 from stowq._admin.store import Group, Store
 from stowq._backend.queue import Queue, Record
-from stowq._errors import NotFound
+from stowq._errors import Corrupt, NotFound
 from stowq._native import Item
+from stowq._os.fork import load
 from stowq._os.pipes import read_chunks
 from stowq._queue.codec import RAW
+from stowq._queue.readers import OnDamage
 
 # Room for the largest default message in base64, and then some.
 MAX_LINE = 256 * 2**20
@@ -98,11 +100,11 @@ def export_queue(
     states: Sequence[State] | None,
     on_damage: OnDamage,
 ) -> Iterator[dict[str, Any]]:
-    """A line for each message in one of `states` in any group or in `group`. None is all stored.
+    """A line for each message in one of `states` in any group or the one named. None is all stored.
 
     When a group is deleted meanwhile it goes on without it, and when the queue is, it ends.
     """
-    with store.unless_deleted(name):
+    with store.if_available(name):
         queue = store.queue(name)
         start, end = 0, queue._inner.locate("latest")
         while True:
@@ -112,7 +114,7 @@ def export_queue(
             if groups and states is not None:
                 lines = _unsettled(groups, states, start, end, on_damage)
             elif group_name is None and (states is None or "ready" in states):
-                lines = _stored(name, queue, start, end, on_damage)
+                lines = (record_fields(name, r) for r in stored(queue, start, end, on_damage))
             else:
                 return
             try:
@@ -125,28 +127,18 @@ def export_queue(
                     raise
 
 
-def _stored(
-    name: str, queue: Queue[Any], start: int, end: int, on_damage: OnDamage
-) -> Iterator[dict[str, Any]]:
-    with queue.replay(start or "earliest") as replay:
-        for record in skip_damage(replay, on_damage):
-            if record.position >= end:
-                return
-            yield record_fields(name, record)
-
-
 def _unsettled(
     groups: Sequence[Group], states: Sequence[State], start: int, end: int, on_damage: OnDamage
 ) -> Iterator[dict[str, Any]]:
     """A line for each message of one queue that is in one of `states` in any of its `groups`."""
     name, queue = groups[0].queue_name, groups[0].queue
-    # A group's own view has the values that were mended. But it is read state by state, and live
+    # A group's own view has the values that were edited. But it is read state by state, and live
     # workers can move a message past that, so the journal is read beside it.
     first = end if set(states) == {"dead"} else min(map(_first_unsettled, groups))
     with queue.replay(max(start, first)) as replay:
         views = [((s.record, s.state) for s in in_states(group, states, start)) for group in groups]
-        stored = ((record, None) for record in skip_damage(replay, on_damage))
-        found: Iterable[tuple[Record[Any], str | None]] = merge(*views, stored, key=_position)
+        journal = ((record, None) for record in skip_damage(replay, on_damage))
+        found: Iterable[tuple[Record[Any], str | None]] = merge(*views, journal, key=_position)
         for position, same in groupby(found, _position):
             if position >= end:
                 return
@@ -154,7 +146,7 @@ def _unsettled(
             if state := state or _state_among(groups, position, states):
                 fields = record_fields(name, record)
                 if "damaged" in fields:
-                    on_damage(fields["damaged"])
+                    on_damage(Corrupt(fields["damaged"]))
                 else:
                     yield fields | {"state": state}
 
@@ -190,7 +182,7 @@ class _Fields(msgspec.Struct, forbid_unknown_fields=True):
     queue: str | None = None
 
 
-# What the commands print beside a message. It tells of the past, and is not imported.
+# What the commands print beside a message. It describes the original, and is not imported.
 _HISTORY = frozenset(
     ("position", "timestamp", "group", "state", "attempt", "attempts", "failures")
 ) | frozenset(("task", "job", "cause", "error", "pid", "held_since"))
@@ -251,8 +243,7 @@ def _body(form: str, fields: _Fields) -> tuple[str, bytes]:
 
 def as_new_jobs(entries: Sequence[ImportLine]) -> list[ImportLine]:
     """Each with an id of its own, or a worker would take it for a repeat of the original."""
-    from stowq.tasks._store.ids import as_new_job
-
+    as_new_job = load("stowq.tasks._store.ids").as_new_job
     return [entry._replace(item=as_new_job(entry.item)) for entry in entries]
 
 

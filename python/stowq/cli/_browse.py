@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
-import threading
-import time
-from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import suppress
 from datetime import UTC, datetime
 from heapq import merge
 from itertools import islice, repeat
-from queue import Queue as Mailbox
 from typing import Any, get_args
 
 import click
 
-from stowq._admin.browse import Located, OnDamage, State, oldest_first, record_fields, skip_damage
+from stowq._admin.browse import (
+    Located,
+    State,
+    oldest_first,
+    record_fields,
+    stored,
+)
 from stowq._admin.directory import task_name
 from stowq._admin.payloads import one_line, preview
-from stowq._admin.store import Store, descriptor_budget
-from stowq._backend.queue import Record
+from stowq._admin.store import Store, descriptor_budget, skipping_stalled
+from stowq._backend.location import remote
+from stowq._backend.queue import Place, Record
 from stowq._os.descriptors import raise_limit
+from stowq._os.waiting import Deadline, stall_timeout
+from stowq._queue.readers import OnDamage, Readers
 from stowq.cli._parameters import (
     POSITION,
     group_option,
@@ -30,6 +35,7 @@ from stowq.cli._parameters import (
 from stowq.cli._terminal import (
     cell,
     duration_text,
+    looking,
     note,
     passing_damage,
     print_json,
@@ -38,9 +44,9 @@ from stowq.cli._terminal import (
 )
 
 _PREVIEW = 200
-_MAILBOX = 64
+_PAGE = 100
 _DESCRIPTORS_TO_FOLLOW = 4
-_BETWEEN_ROUNDS = 0.2
+_POLL_SECONDS = 0.1
 
 
 @click.command(
@@ -76,7 +82,7 @@ def peek(
     group_name: str | None,
 ) -> None:
     """Show the oldest unsettled messages, and who holds them. It takes nothing."""
-    with passing_damage(), Store(location) as store:
+    with looking(), Store(location) as store:
         groups = store.groups(queue_name, group_name)
         found = oldest_first(groups, states, start, count)
         if as_json:
@@ -139,84 +145,71 @@ def tail(location: str, count: int, follow: bool, as_json: bool, queue_name: str
             say(f"{cell(record.timestamp)}  {place}  {one_line(record)}")
 
     raise_limit()
-    with passing_damage() as on_damage, Store(location) as store, ExitStack() as stack:
-        ends: dict[str, int] = {}
+    with passing_damage() as on_problem, Store(location) as store:
+        ends: dict[str, int | None] = dict.fromkeys(store.names(queue_name))
         newest: list[tuple[str, Record[Any]]] = []
-        for name in store.names(queue_name):
-            with store.unless_deleted(name):
-                ends[name] = end = store.queue(name)._inner.locate("latest")
-                own = _newest(store, name, count, end, on_damage)
-                together = list(merge(newest, own, key=lambda named: named[1].timestamp))
-                newest = together[max(len(together) - count, 0) :]
+        with skipping_stalled(lambda _, stall: on_problem(stall)):
+            for name in ends:
+                with store.if_available(name):
+                    queue = store.queue(name)
+                    ends[name] = end = queue._inner.locate("latest")
+                    start = min(queue._inner.locate_last(count), end)
+                    own = zip(repeat(name), islice(stored(queue, start, end, on_problem), count))
+                    together = list(merge(newest, own, key=lambda named: named[1].timestamp))
+                    newest = together[max(len(together) - count, 0) :]
         for name, record in newest:
             show(name, record)
         if not follow:
             return
-        if len(ends) * _DESCRIPTORS_TO_FOLLOW > descriptor_budget():
-            arrivals = _in_rounds(store, ends, on_damage)
-        else:
-            replays = {
-                name: stack.enter_context(store.queue(name).replay(end, follow=True))
-                for name, end in ends.items()
-            }
-            arrivals = _as_they_come(
-                {name: _followed(store, name, each, on_damage) for name, each in replays.items()}
-            )
-        for name, record in arrivals:
-            show(name, record)
+        wakes = not remote(location) and len(ends) * _DESCRIPTORS_TO_FOLLOW <= descriptor_budget()
+        with Readers[_Follower](on_problem) as readers, stall_timeout(0):
+            for name, start_at in ends.items():
+                readers.add(name, _Follower(store, name, start_at, on_problem, wakes=wakes))
+            while readers.by_name():
+                while found := readers.take(lambda _, follower: follower.receive()):
+                    for record in found[1]:
+                        show(found[0], record)
+                readers.wait()
 
 
-def _followed(
-    store: Store, name: str, replay: Iterator[Record[Any]], on_damage: OnDamage
-) -> Iterator[Record[Any]]:
-    with store.unless_deleted(name):
-        yield from skip_damage(replay, on_damage)
+class _Follower:
+    """The new records of one queue, from `start` on, or from its end when that can be read.
 
+    With `wakes` it keeps a replay open, whose descriptor ends a wait. Otherwise it polls: a server
+    has no descriptor, and there may be more queues than can be open at once.
+    """
 
-def _in_rounds(
-    store: Store, ends: dict[str, int], on_damage: OnDamage
-) -> Iterator[tuple[str, Record[Any]]]:
-    """New records, from more queues than can be open at once."""
-    while ends:
-        time.sleep(_BETWEEN_ROUNDS)
-        ends, starts = {}, ends
-        for name, start in starts.items():
-            with store.unless_deleted(name):
-                queue = store.queue(name)
-                if (end := queue._inner.locate("latest")) > start:
-                    with queue.replay(start) as replay:
-                        for record in skip_damage(replay, on_damage):
-                            if record.position >= end:
-                                break
-                            yield name, record
-                ends[name] = end
+    def __init__(
+        self, store: Store, name: str, start: int | None, on_damage: OnDamage, *, wakes: bool
+    ) -> None:
+        self._store, self._name, self._start, self._on_damage = store, name, start, on_damage
+        self._wakes = wakes
+        self._replay: Any = None
+        self._next_poll = Deadline(0)
+        self.closed = False
 
+    def fileno(self) -> int | None:
+        return self._replay.fileno() if self._replay else None
 
-def _newest(
-    store: Store, name: str, count: int, end: int, on_damage: OnDamage
-) -> list[tuple[str, Record[Any]]]:
-    queue = store.queue(name)
-    with queue.replay(min(queue._inner.locate_last(count), end)) as replay:
-        records = islice(skip_damage(replay, on_damage), count)
-        return [(name, record) for record in records if record.position < end]
+    def receive(self) -> list[Record[Any]]:
+        with self._store.if_available(self._name), suppress(StopAsyncIteration):
+            if self._wakes:
+                if self._replay is None:
+                    start: Place = "latest" if self._start is None else self._start
+                    self._replay = self._store.queue(self._name).replay(start, follow=True)
+                return [] if (record := self._replay._poll()) is None else [record]
+            with suppress(ConnectionError):  # A server's outage is waited out.
+                return [] if self._next_poll.left() else self._poll()
+            return []
+        self.closed = True
+        return []
 
-
-def _as_they_come(replays: dict[str, Iterator[Record[Any]]]) -> Iterator[tuple[str, Record[Any]]]:
-    if len(replays) <= 1:
-        for name, replay in replays.items():
-            yield from zip(repeat(name), replay)
-        return
-    mailbox: Mailbox[tuple[str, Record[Any]] | Exception] = Mailbox(_MAILBOX)
-
-    def forward(name: str) -> None:
-        try:
-            for record in replays[name]:
-                mailbox.put((name, record))
-        except Exception as error:
-            mailbox.put(error)
-
-    for name in replays:
-        threading.Thread(target=forward, args=(name,), daemon=True).start()
-    while not isinstance(arrival := mailbox.get(), Exception):
-        yield arrival
-    raise arrival
+    def _poll(self) -> list[Record[Any]]:
+        self._next_poll, queue = Deadline(_POLL_SECONDS), self._store.queue(self._name)
+        end, records = queue._inner.locate("latest"), []
+        if self._start is not None and self._start < end:
+            records = list(islice(stored(queue, self._start, end, self._on_damage), _PAGE))
+        if len(records) == _PAGE:
+            end, self._next_poll = records[-1].position + 1, Deadline(0)
+        self._start = end
+        return records

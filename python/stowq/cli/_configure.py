@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, get_args
@@ -29,9 +29,10 @@ from stowq.cli._terminal import (
     confirm,
     counted,
     duration_text,
+    looking,
     print_json,
-    print_table,
     size_text,
+    table,
 )
 from stowq.streams import _changes
 from stowq.streams._catalog import Catalog
@@ -128,22 +129,23 @@ def configure(
 ) -> None:
     """Show the stored options, after changing any that are given. "none" lifts a limit."""
     changes = {name: given[0] for name, given in options.items() if given}
-    with Store(location) as store:
+    only_looks = not changes and add_group is None and remove_group is None
+    with looking() if only_looks else nullcontext(), Store(location) as store:
         _check_changeable(store, queue_name, changes)
         _check_groups(store, queue_name, add_group, remove_group)
         names = store.names(queue_name)
         leaving = store.groups(queue_name, remove_group) if remove_group is not None else []
         losses = [_loss_of_group(group) for group in leaving]
         for name in names:
-            with store.unless_deleted(name):
+            with store.if_available(name):
                 losses += _losses(store, name, changes)
         if losses:
             confirm("\n".join(losses), yes=yes)
-        # A group goes last: the rest may be refused, or may keep what only that group kept.
+        # Groups are removed last: a change may be refused, or may keep what only they kept.
         _change(store, names, changes, add_group)
         _remove_groups(store, leaving)
         for name in names:
-            with store.unless_deleted(name):
+            with store.if_available(name):
                 if changes:
                     # There may be no worker to delete what the new limits give up.
                     store.queue(name).sync()
@@ -218,29 +220,25 @@ def _remove_group(group: Group) -> None:
         # A server would make the group of a relay again, and send it all that is kept.
         with suppress(NotFound):
             return _changes.delete_relay(Catalog(group.store.location), group.queue_name, number)
-    with group.unless_deleted():
+    with group.if_available():
         group.queue.remove_group(group.name)
 
 
 def _topics(store: Store, names: list[str]) -> Iterator[Topic[Any]]:
     """Through the bus, which knows a group's live members and what retention has dropped."""
-    from stowq.bus import Bus
-
     for name in dict.fromkeys(each.partition("/")[0] for each in names):
         # One for each topic, since a bus keeps all of its topics open.
-        with Bus(store.location, create=False) as bus:
+        with stowq.Bus(store.location, create=False) as bus:
             yield bus.topic(name)
 
 
 def _topic_settings(topic: Topic[Any], changes: dict[str, Any]) -> dict[str, Any]:
-    from stowq.bus import Retention
-
     settings = {_OF_A_TOPIC[option]: value for option, value in changes.items()}
     if "max_age" in changes:
         count = topic.options.retention.count if topic.options.retention else None
         bounds = {"count": count, "age": changes["max_age"]}
         limited = any(bound is not None for bound in bounds.values())
-        settings["retention"] = Retention(**bounds) if limited else None
+        settings["retention"] = stowq.Retention(**bounds) if limited else None
     return settings
 
 
@@ -254,11 +252,12 @@ def _show(store: Store, name: str, as_json: bool) -> None:
         (option, "none" if options.get(option) is None else str(unit.show(options[option])))
         for option, (unit, _) in _OPTIONS.items()
     ]
-    print_table(["option", name or "value"], [*rows, ("groups", ", ".join(queue.groups) or "none")])
+    rows.append(("groups", ", ".join(queue.groups) or "none"))
+    click.echo(table(["option", name or "value"], rows))
 
 
 def _loss_of_group(group: Group) -> str:
-    stats = group.queue.stats(group.name)
+    stats = group.stats()
     unsettled = counted(stats.ready + stats.delayed + stats.in_flight, "unsettled message")
     is_relay = group.store.kind == "streams" and relay_number(group.name) is not None
     what = f"{group.label} and its relay" if is_relay else group.label
@@ -277,17 +276,17 @@ def _losses(store: Store, name: str, changes: dict[str, Any]) -> Iterator[str]:
     groups = store.groups(name)
     for group in groups or [Group(name, DEFAULT_GROUP, store)]:
         stats = queue.stats(group.name)
-        doomed = {"dead letter": 0, "waiting message": 0}
+        lost = {"dead letter": 0, "waiting message": 0}
         if changes.get("max_dead") is not None:
-            doomed["dead letter"] = stats.dead - new["max_dead"]
+            lost["dead letter"] = stats.dead - new["max_dead"]
         if changes.get("max_age") is not None:
-            doomed["waiting message"] = waiting_before(
+            lost["waiting message"] = waiting_before(
                 group, queue._inner.locate(_ago(new["max_age"]))
             )
         if drops and new["max_items"] is not None:
             over = stats.ready + stats.delayed + stats.in_flight - new["max_items"]
-            doomed["waiting message"] = max(doomed["waiting message"], over)
-        for noun, count in doomed.items():
+            lost["waiting message"] = max(lost["waiting message"], over)
+        for noun, count in lost.items():
             if count > 0:
                 yield f"This drops up to {counted(count, noun)} of {group.label}."
     size = queue_stats(store, name)[0].stats.disk_bytes

@@ -26,7 +26,7 @@ from stowq.cli._parameters import (
     queue_option,
     yes_option,
 )
-from stowq.cli._terminal import cell, confirm, counted, print_json, report, safe, say
+from stowq.cli._terminal import cell, confirm, counted, looking, print_json, report, safe, say
 from stowq.tasks._job import find_job
 from stowq.tasks._store.jobs import JobStore
 
@@ -65,8 +65,8 @@ def cancel(
         else:
             group = store.one_group(queue_name, group_name)
             chosen = [_waiting(group, position) for position in sorted(set(positions))]
-            doomed = counted(len(chosen), "waiting message")
-            confirm(f"This cancels {doomed} for good.{_whose(group)}", yes=yes)
+            amount = counted(len(chosen), "waiting message")
+            confirm(f"This cancels {amount} for good.{_whose(group)}", yes=yes)
             missed = [each for each in chosen if not group.queue.cancel(each, group=group.name)]
             done = len(chosen) - len(missed)
     report(as_json, f"Cancelled {counted(done, 'message')}.", cancelled=done, missed=missed)
@@ -76,13 +76,13 @@ def cancel(
 
 def _cancel_all(groups: list[Group], *, yes: bool) -> int:
     def waiting(group: Group) -> int:
-        stats = group.queue.stats(group.name)
+        stats = group.stats()
         return stats.ready + stats.delayed
 
     if not (total := sum(map(waiting, groups))):
         return 0
-    doomed = counted(total, "waiting message")
-    consequence = f"This cancels {doomed} for good, and any that come before you answer."
+    amount = counted(total, "waiting message")
+    consequence = f"This cancels {amount} for good, and any that come before you answer."
     confirm(consequence + _whose(groups[0]), yes=yes)
     done = 0
     for group in groups:
@@ -210,12 +210,12 @@ def seek(
         # Fixed now, so that what arrives during the question is not skipped uncounted.
         targets = {group: group.queue._inner.locate(to) for group in groups}
         if skipped := sum(waiting_before(group, target) for group, target in targets.items()):
-            doomed = counted(skipped, "waiting message")
-            confirm(f"This skips up to {doomed}.{_whose(groups[0])}", yes=yes)
+            amount = counted(skipped, "waiting message")
+            confirm(f"This skips up to {amount}.{_whose(groups[0])}", yes=yes)
         moved = []
         for group, target in targets.items():
             group.queue.seek(target, group=group.name)
-            moved.append((group, target, group.queue.stats(group.name).ready))
+            moved.append((group, target, group.stats().ready))
     report(
         as_json,
         "\n".join(
@@ -249,6 +249,7 @@ def job() -> None:
 @location_argument
 @_id_argument
 @json_option
+@looking()
 def show_job(location: str, job_id: str, as_json: bool) -> None:
     """Print a job's state, arguments, result, and every failure with its traceback."""
     with JobStore(location, create=False) as jobs:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import chain, islice
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
 
 import click
 
@@ -34,6 +34,7 @@ from stowq.cli._terminal import (
     cell,
     confirm,
     counted,
+    looking,
     note,
     print_json,
     print_rows,
@@ -41,6 +42,10 @@ from stowq.cli._terminal import (
     safe,
     say,
 )
+from stowq.tasks._store.jobs import JobStore
+
+_LISTED = 20
+_PREVIEW = 120
 
 all_option = click.option("--all", "everything", is_flag=True, help="Every dead letter.")
 
@@ -120,13 +125,6 @@ def choosing(command: Callable[..., None]) -> Callable[..., None]:
     return wrapper
 
 
-if TYPE_CHECKING:
-    from stowq.tasks._store.jobs import JobStore
-
-_LISTED = 20
-_PREVIEW = 120
-
-
 @click.command(
     "list",
     epilog="""\b
@@ -143,6 +141,7 @@ Examples:
     metavar="N",
     help=f"How many letters. [default: {_LISTED}, or all with --json]",
 )
+@looking()
 def list_(choice: Choice, as_json: bool, count: int | None) -> None:
     """Count dead letters by cause, and list the first of them."""
     if as_json:
@@ -193,11 +192,13 @@ Examples:
 @choosing
 @all_option
 @click.option("--count", "-n", type=click.IntRange(0), metavar="N", help="At most this many.")
+@looking()
 def show(choice: Choice, as_json: bool, everything: bool, count: int | None) -> None:
     """Show dead letters whole: the value, and each failure with its traceback."""
     choice.require(everything)
     shown = 0
-    with _job_ids(choice.store) as ids:
+    store = choice.store
+    with JobStore(store.location, create=False) if store.kind == "tasks" else nullcontext() as ids:
         for shown, each in enumerate(islice(choice, count), start=1):
             job = ids.id_of(each.group.queue_name, each.letter) if ids else None
             if as_json:
@@ -206,14 +207,6 @@ def show(choice: Choice, as_json: bool, everything: bool, count: int | None) -> 
                 say(("\n" if shown > 1 else "") + "\n".join(_description(each, job)))
     if not shown:
         choice.note_none()
-
-
-def _job_ids(store: Store) -> AbstractContextManager[JobStore | None]:
-    if store.kind != "tasks":
-        return nullcontext()
-    from stowq.tasks._store.jobs import JobStore
-
-    return JobStore(store.location, create=False)
 
 
 def _description(each: Letter, job: str | None) -> Iterator[str]:
@@ -283,7 +276,7 @@ def drop(choice: Choice, as_json: bool, everything: bool, yes: bool) -> None:
 Examples:
   stowq dead edit data/jobs 17
   stowq dead edit data/jobs 17 --value '{"resize": "17.png"}'
-  stowq dead edit data/streams 4 --stream github --file mended.json"""
+  stowq dead edit data/streams 4 --stream github --file fixed.json"""
 )
 @location_argument
 @click.argument("position", type=POSITION)

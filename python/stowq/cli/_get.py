@@ -2,35 +2,41 @@
 
 from __future__ import annotations
 
-import fcntl
-import os
-import select
-import stat
 import sys
-import termios
-from array import array
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import click
 
-from stowq import Corrupt
-from stowq._admin.browse import OnDamage, record_fields
+import stowq
+from stowq._admin.browse import record_fields
 from stowq._admin.directory import enclosing
 from stowq._admin.payloads import exact_bytes, one_line
-from stowq._admin.store import Group, Store, descriptor_budget, listed
+from stowq._admin.store import Store, descriptor_budget, listed
 from stowq._admin.text import json_text
-from stowq._backend.queue import Message, Reader
+from stowq._backend.queue import Message
 from stowq._os.descriptors import raise_limit
-from stowq._os.waiting import LONGEST_SLEEP
+from stowq._os.pipes import confirmed_stdout
+from stowq._queue.readers import Readers
 from stowq.cli._parameters import group_option, json_option, location_argument, queue_option
 from stowq.cli._terminal import note, passing_damage
 
+if TYPE_CHECKING:
+    from stowq.bus._event import EventOf
+
 _FILE_BATCH = 1000
-# The wait between looks at what has no descriptor to wake us.
-_POLL_MS = 50
+_BATCH_BYTES = 4 * 2**20
+# A consumer cannot bound a batch by its bytes.
+_BATCH_EVENTS = 100
+_DESCRIPTORS_PER_READER = 7
+# How long the other members get to hand over a newcomer's share of the partitions.
+_HANDOVER_SECONDS = 1
+_PAUSE_BETWEEN_ROUNDS = 0.05
+
+_Taken: TypeAlias = tuple[Sequence[tuple[str, Message[Any]]], Callable[[], None]]
+"""Messages, each with its queue's name, and the call that acks them all."""
 
 
 @click.command(
@@ -78,7 +84,7 @@ def get(
         return f"{one_line(message)}\n".encode()
 
     raise_limit()
-    with passing_damage() as on_damage, Store(location) as store, _standard_output() as output:
+    with passing_damage() as on_damage, Store(location) as store, confirmed_stdout() as output:
         if group_name is None and store.kind != "queue":
             known = sorted({group.name for group in store.groups(queue_name)})
             raise ValueError(
@@ -91,208 +97,69 @@ def get(
                 f"{store.shown} is a part of {outer[0]}, whose application would miss what get "
                 "takes: give get that directory, with --queue and --group. `stowq tail` takes none"
             )
-        printer = _Printer(output, rendered, sys.maxsize if count is None else count, on_damage)
-        printer.run(sources(store, queue_name, group_name), follow=follow)
+        groups = store.groups_of_one_name(queue_name, group_name)
+        # A topic is read as a whole, by a member of the group.
+        names = list(dict.fromkeys(group.queue_name.partition("/")[0] for group in groups))
+        if queue_name and "/" in queue_name and len(store.names(names[0])) > 1:
+            raise ValueError(
+                f"a member of a group does not choose its partitions: say --topic {names[0]}, "
+                "or look at one with `stowq peek`"
+            )
+        left = sys.maxsize if count is None else count
+        # One at a time to a pipe, so that `get | head -1` acks one, and not a whole buffer.
+        batch_size = _FILE_BATCH if output.is_file else 1
 
+        def print_from(some_names: Sequence[str], *, waits: bool) -> None:
+            nonlocal left
 
-class _Printer:
-    def __init__(
-        self,
-        output: _Output,
-        rendered: Callable[[str, Message[Any]], bytes],
-        count: int,
-        on_damage: OnDamage,
-    ) -> None:
-        self._output = output
-        self._rendered = rendered
-        self._left = count
-        self._on_damage = on_damage
+            def take(name: str, source: _Source) -> _Taken | None:
+                taken = source.take(min(left, batch_size), is_last=not waits)
+                return taken if taken[0] else None
 
-    def run(self, sources: Sequence[Source], *, follow: bool) -> None:
-        if not follow:
-            self._one_by_one(sources, tell=True)
-        elif len(sources) == 1 or sum(each.descriptors for each in sources) <= descriptor_budget():
-            self._together(sources)
-        else:
-            while self._left:
-                self._one_by_one(sources, tell=False)
-                self._output.wait_for_any([None])
+            # On an error the sources close, which releases what they hold at no cost in attempts.
+            with ExitStack() as stack, Readers[_Source](on_damage) as readers:
+                kind = _TopicSource if store.kind == "bus" else _QueueSource
+                for name in some_names if left else ():
+                    readers.add(name, kind(stack, store, name, groups[0].name))
+                while left:
+                    if found := readers.take(take):
+                        messages, ack = found[1]
+                        output.write(b"".join(rendered(*each) for each in messages))
+                        ack()
+                        left -= len(messages)
+                    elif waits or readers.stalled:
+                        readers.wait()
+                        output.check_has_reader()
+                    else:
+                        for source in () if follow else readers.by_name().values():
+                            if others := source.left_to_others():
+                                note(f"Other members of the group have {listed(others)}.")
+                        return
 
-    def _one_by_one(self, sources: Sequence[Source], *, tell: bool) -> None:
-        for source in sources:
-            if not self._left:
+        all_fit = len(names) == 1 or len(groups) * _DESCRIPTORS_PER_READER <= descriptor_budget()
+        if follow and all_fit:
+            print_from(names, waits=True)
+        while left:
+            for name in names:
+                print_from([name], waits=False)
+            if not follow:
                 return
-            with source.opened():
-                while self._left and self._print(source, patient=True):
-                    pass
-                if tell and self._left and (others := source.left_to_others()):
-                    note(f"Other members of the group have {listed(others)}.")
-
-    def _together(self, sources: Sequence[Source]) -> None:
-        with ExitStack() as stack:
-            for source in sources:
-                stack.enter_context(source.opened())
-            while self._left:
-                busy = [self._left and self._print(each, patient=False) for each in sources]
-                if not any(busy):
-                    self._output.wait_for_any([each.fileno() for each in sources])
-
-    def _print(self, source: Source, *, patient: bool) -> bool:
-        """Print and settle one batch. False if none was ready."""
-        try:
-            taken = source.take(min(self._left, self._output.batch), patient=patient)
-        except Corrupt as error:
-            # Damaged messages become dead letters, but a damaged ledger stays in the way.
-            if not error.positions:
-                raise
-            self._on_damage(str(error))
-            return True
-        if taken.messages:
-            # On an error the source closes, which releases the batch free of charge.
-            self._output.write(b"".join(self._rendered(*each) for each in taken.messages))
-            taken.settle()
-            self._left -= len(taken.messages)
-        return bool(taken.messages)
-
-
-class _Output:
-    """Standard output, where a write returns only once its bytes are in other hands.
-
-    A file is synced. A pipe that holds one page is writable only while it is empty, which tells
-    when its reader has taken a message: so `get | head -1` acks one, not a buffer's worth.
-    """
-
-    def __init__(self, descriptor: int, *, is_pipe: bool) -> None:
-        self._descriptor = descriptor
-        self._is_pipe = is_pipe
-        self._is_file = stat.S_ISREG(os.fstat(descriptor).st_mode)
-        self.batch = _FILE_BATCH if self._is_file else 1
-
-    def write(self, data: bytes) -> None:
-        rest = memoryview(data)
-        while rest:
-            with suppress(BlockingIOError):
-                rest = rest[os.write(self._descriptor, rest) :]
-            self._wait_until_writable()
-        if self._is_file:
-            os.fsync(self._descriptor)
-        # A pipe that could not be made small is writable while it still holds the message.
-        while self._is_pipe and self._unread():
-            poll = select.poll()
-            poll.register(self._descriptor, 0)
-            if poll.poll(1) and self._unread():
-                raise BrokenPipeError
-
-    def _unread(self) -> int:
-        count = array("i", [0])
-        fcntl.ioctl(self._descriptor, termios.FIONREAD, count)
-        return count[0]
-
-    def _wait_until_writable(self) -> None:
-        poll = select.poll()
-        poll.register(self._descriptor, select.POLLOUT)
-        while not (ready := poll.poll(LONGEST_SLEEP * 1000)):
-            pass
-        [(_, events)] = ready
-        if not events & (select.POLLOUT | select.POLLNVAL):
-            raise BrokenPipeError
-
-    def wait_for_any(self, descriptors: Sequence[int | None]) -> None:
-        """Sleep a while, or until one of `descriptors` is readable or nobody reads the output.
-
-        None stands for something that has no descriptor, and makes the sleep short.
-        """
-        poll = select.poll()
-        poll.register(self._descriptor, 0)
-        for descriptor in descriptors:
-            if descriptor is not None:
-                poll.register(descriptor, select.POLLIN)
-        longest = _POLL_MS if None in descriptors else LONGEST_SLEEP * 1000
-        if self._descriptor in dict(poll.poll(longest)):
-            raise BrokenPipeError
-
-
-@contextmanager
-def _standard_output() -> Iterator[_Output]:
-    descriptor = sys.stdout.fileno()
-    with ExitStack() as stack:
-        is_pipe = False
-        if sys.platform == "linux" and stat.S_ISFIFO(os.fstat(descriptor).st_mode):
-            is_pipe = True
-            size = fcntl.fcntl(descriptor, fcntl.F_GETPIPE_SZ)
-            # Refused while the pipe holds more than a page of another program's output.
-            with suppress(OSError):
-                fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, 1)
-                stack.callback(fcntl.fcntl, descriptor, fcntl.F_SETPIPE_SZ, size)
-        yield _Output(descriptor, is_pipe=is_pipe)
-
-
-if TYPE_CHECKING:
-    from stowq.bus._event import EventOf
-    from stowq.bus._groups.consumer import Consumer
-
-_BATCH_BYTES = 4 * 2**20
-# A consumer cannot bound a batch by its bytes.
-_BATCH_EVENTS = 100
-_DESCRIPTORS_PER_READER = 7
-# How long the other members get to hand over a newcomer's share of the partitions.
-_HANDOVER_SECONDS = 1
-
-
-class Taken(NamedTuple):
-    """Messages, each with its queue's name, and the call that acks them all."""
-
-    messages: Sequence[tuple[str, Message[Any]]]
-    settle: Callable[[], None]
-
-
-class Source(Protocol):
-    descriptors: int
-    """About how many it needs while it is open."""
-
-    def opened(self) -> AbstractContextManager[None]:
-        """At the end of the block, what was taken and not settled goes back."""
-
-    def take(self, most: int, *, patient: bool) -> Taken:
-        """What is ready. If `patient`, that includes partitions on their way from other members."""
-
-    def fileno(self) -> int | None:
-        """A descriptor that turns readable when `take` is worth calling, if there is one."""
-
-    def left_to_others(self) -> list[str]:
-        """The partitions that it does not get."""
-
-
-def sources(store: Store, wanted: str | None, group_name: str | None) -> Sequence[Source]:
-    """One for each queue or topic that `wanted` means, and that has the group."""
-    groups = store.groups_of_one_name(wanted, group_name)
-    if store.kind != "bus":
-        return [_QueueSource(group) for group in groups]
-    if wanted and "/" in wanted and len(store.names(topic := wanted.partition("/")[0])) > 1:
-        raise ValueError(
-            f"a member of a group does not choose its partitions: say --topic {topic}, "
-            "or look at one with `stowq peek`"
-        )
-    topics = Counter(group.queue_name.partition("/")[0] for group in groups)
-    return [_TopicSource(store, name, count, groups[0].name) for name, count in topics.items()]
+            time.sleep(_PAUSE_BETWEEN_ROUNDS)
+            output.check_has_reader()
 
 
 class _QueueSource:
-    descriptors = _DESCRIPTORS_PER_READER
-    _reader: Reader[Any]
+    """One of a group's readers of a queue. `stack` closes it."""
 
-    def __init__(self, group: Group) -> None:
-        self._group = group
+    closed = False
 
-    @contextmanager
-    def opened(self) -> Iterator[None]:
-        group = self._group
-        with group.store.open(group.queue_name) as queue, queue.reader(group.name) as self._reader:
-            yield
+    def __init__(self, stack: ExitStack, store: Store, name: str, group_name: str) -> None:
+        self._name = name
+        self._reader = stack.enter_context(stack.enter_context(store.open(name)).reader(group_name))
 
-    def take(self, most: int, *, patient: bool) -> Taken:
+    def take(self, most: int, *, is_last: bool) -> _Taken:
         batch = self._reader.recv_many(most, max_bytes=_BATCH_BYTES, timeout=0)
-        return Taken([(self._group.queue_name, message) for message in batch], batch.ack)
+        return [(self._name, message) for message in batch], batch.ack
 
     def fileno(self) -> int:
         return self._reader.fileno()
@@ -302,41 +169,32 @@ class _QueueSource:
 
 
 class _TopicSource:
-    _consumer: Consumer[Any]
+    """A member of a topic's group. `stack` closes it."""
 
-    def __init__(self, store: Store, topic: str, partitions: int, group_name: str) -> None:
-        self._store, self._topic, self._partitions, self._group_name = (
-            store,
-            topic,
-            partitions,
-            group_name,
-        )
-        self.descriptors = partitions * _DESCRIPTORS_PER_READER
+    closed = False
 
-    @contextmanager
-    def opened(self) -> Iterator[None]:
-        from stowq.bus import Bus
+    def __init__(self, stack: ExitStack, store: Store, name: str, group_name: str) -> None:
+        topic = stack.enter_context(stowq.Bus(store.location, create=False)).topic(name)
+        self._partitions = [f"{name}/{index}" for index in range(topic.options.partitions)]
+        self._consumer = stack.enter_context(topic.consumer(group_name, auto_commit=False))
 
-        with (
-            Bus(self._store.location, create=False) as bus,
-            bus.topic(self._topic).consumer(self._group_name, auto_commit=False) as self._consumer,
-        ):
-            yield
-
-    def take(self, most: int, *, patient: bool) -> Taken:
-        most = min(most, _BATCH_EVENTS)
-        # Asked first, or a partition could arrive between an empty look and the question.
-        may_get_more = patient and self.left_to_others()
-        events = self._consumer.recv_many(most, timeout=_HANDOVER_SECONDS if may_get_more else 0)
-        messages = [
-            (f"{self._topic}/{event.partition}", cast("EventOf[Any]", event)._contents)
+    def take(self, most: int, *, is_last: bool) -> _Taken:
+        """If finding nothing `is_last`, it waits for partitions that others are handing over."""
+        # Asked first, or a partition could arrive between an empty receive and the question.
+        timeout = _HANDOVER_SECONDS if is_last and self.left_to_others() else 0
+        events = self._consumer.recv_many(min(most, _BATCH_EVENTS), timeout=timeout)
+        messages: list[tuple[str, Any]] = [
+            (self._partitions[event.partition], cast("EventOf[Any]", event)._contents)
             for event in events
         ]
-        return Taken(cast("list[tuple[str, Message[Any]]]", messages), self._consumer.commit)
+        return messages, self._consumer.commit
 
     def fileno(self) -> None:
         return None
 
     def left_to_others(self) -> list[str]:
-        others = set(range(self._partitions)) - set(self._consumer.assignment)
-        return [f"{self._topic}/{index}" for index in sorted(others)]
+        own = set(self._consumer.assignment)
+        return [name for index, name in enumerate(self._partitions) if index not in own]
+
+
+_Source: TypeAlias = _QueueSource | _TopicSource

@@ -10,6 +10,7 @@ import socket
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -18,9 +19,10 @@ from urllib.parse import quote
 import click
 
 from stowq._admin.stats import GroupStats, RateMeter, Rates, group_stats, totals
-from stowq._admin.store import Store, label
-from stowq._errors import missing_extra
+from stowq._admin.store import Store, label, skipping_stalled
+from stowq._errors import Stalled, missing_extra
 from stowq._os.descriptors import raise_limit
+from stowq._os.fork import load
 from stowq.cli._parameters import (
     as_duration,
     group_option,
@@ -34,6 +36,7 @@ from stowq.cli._terminal import (
     cell,
     counted,
     duration_text,
+    looking,
     note,
     print_json,
     rows_table,
@@ -43,6 +46,8 @@ from stowq.cli._terminal import (
 )
 
 _SHORTEST_INTERVAL = 0.05
+_DEFAULT_PORT = 8765
+_SHUTDOWN_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -75,7 +80,7 @@ Examples:
 @click.option(
     "--interval", default="1s", metavar="DURATION", callback=as_duration, help="Between repeats."
 )
-@click.option("--check", is_flag=True, help="Exit with 3 if any group is past a threshold.")
+@click.option("--check", is_flag=True, help="Exit with 3 at a threshold or a stall.")
 @click.option("--max-dead", type=click.IntRange(0), metavar="N", help="Dead letters. [default: 0]")
 @click.option("--max-depth", type=click.IntRange(0), metavar="N", help="Ready messages.")
 @click.option(
@@ -102,21 +107,35 @@ def stats(
     check = check or any(limit is not None for limit in (max_dead, max_depth, max_age))
     if check and watch:
         raise click.UsageError("--check runs once, so it cannot go with --watch")
-    with Store(location) as store:
+    with looking() as on_problem, Store(location) as store:
         if watch:
             _watch(store, queue_name, group_name, max(interval, _SHORTEST_INTERVAL), as_json)
+        counts, stalls = _read(store, queue_name, group_name)
+        thresholds = _Thresholds(max_dead or 0, max_depth, max_age)
+        problems = stalls + [problem for each in counts for problem in thresholds.problems(each)]
+        if as_json:
+            verdict = {"ok": not problems, "problems": problems} if check else {}
+            print_json(_report(store, counts, stalls) | verdict)
+        elif check:
+            say("\n".join(f"FAIL {safe(problem)}" for problem in problems) or "OK")
+        elif counts or not stalls:
+            click.echo(_table(store, [_row(store, each, {}) for each in counts]))
+        if check and problems:
+            raise click.exceptions.Exit(PROBLEM_FOUND)
+        for stall in stalls:
+            on_problem(stall)
+
+
+def _read(
+    store: Store, queue_name: str | None, group_name: str | None
+) -> tuple[list[GroupStats], list[str]]:
+    """The counts, and the error of each queue that is left out because it is stalled."""
+    counts: list[GroupStats] = []
+    stalls: dict[str, Stalled] = {}
+    # `Stalled` gets out only after `stalls` has it, if no other queue has the group.
+    with skipping_stalled(stalls.__setitem__), suppress(Stalled):
         counts = group_stats(store, queue_name, group_name)
-    thresholds = _Thresholds(max_dead or 0, max_depth, max_age)
-    problems = [problem for each in counts for problem in thresholds.problems(each)]
-    if as_json:
-        verdict = {"ok": not problems, "problems": problems} if check else {}
-        print_json(_report(store, counts, [each.fields() for each in counts]) | verdict)
-    elif check:
-        say("\n".join(f"FAIL {safe(problem)}" for problem in problems) or "OK")
-    else:
-        click.echo(_table(store, [_row(store, each, {}) for each in counts]))
-    if check and problems:
-        raise click.exceptions.Exit(PROBLEM_FOUND)
+    return counts, list(map(str, stalls.values()))
 
 
 def _watch(
@@ -125,24 +144,26 @@ def _watch(
     meter = RateMeter()
     while True:
         store.refresh()
-        counts = group_stats(store, queue_name, group_name)
-        flowing = [(each, meter.update(each)) for each in counts]
-        now = datetime.now(UTC)
+        counts, stalls = _read(store, queue_name, group_name)
+        pairs, now = [(each, meter.update(each)) for each in counts], datetime.now(UTC)
         if as_json:
-            group_names = [
-                each.fields() | (asdict(rates) if rates else {}) for each, rates in flowing
-            ]
-            print_json({"time": now} | _report(store, counts, group_names))
+            groups = [each.fields() | (asdict(rates) if rates else {}) for each, rates in pairs]
+            print_json({"time": now} | _report(store, counts, stalls) | {"groups": groups})
         else:
-            text = _table(store, [_row(store, each, _rate_cells(rates)) for each, rates in flowing])
+            rows = [_row(store, each, _rate_cells(rates)) for each, rates in pairs]
+            lines = [_table(store, rows)] if rows or not stalls else []
             if sys.stdout.isatty():
                 click.clear()
-            click.echo(f"{safe(store.shown)}  {cell(now)}\n{text}\n")
+            click.echo(
+                "\n".join([f"{safe(store.shown)}  {cell(now)}", *lines, *map(safe, stalls), ""])
+            )
         time.sleep(interval)
 
 
-def _report(store: Store, counts: Sequence[GroupStats], group_names: object) -> dict[str, Any]:
-    return {"location": store.shown, "kind": store.kind, **totals(counts), "groups": group_names}
+def _report(store: Store, counts: Sequence[GroupStats], stalls: list[str]) -> dict[str, Any]:
+    report = {"location": store.shown, "kind": store.kind, **totals(counts)}
+    report["groups"] = [each.fields() for each in counts]
+    return report | ({"stalled": stalls} if stalls else {})
 
 
 def _table(store: Store, rows: Sequence[dict[str, object]]) -> str:
@@ -180,10 +201,6 @@ def _rate_cells(rates: Rates | None) -> dict[str, object]:
     }
 
 
-_DEFAULT_PORT = 8765
-_SHUTDOWN_SECONDS = 3
-
-
 @click.command(
     epilog="""\b
 Examples:
@@ -204,10 +221,9 @@ def ui(location: str, host: str, port: int | None) -> None:
     The token is STOWQ_UI_TOKEN, or a new one at each start. STOWQ_METRICS_TOKEN, if set, is good
     for /metrics alone.
     """
-    from stowq.ui import create_app
-
+    create_app = load("stowq.ui").create_app
     try:
-        import uvicorn
+        uvicorn = load("uvicorn")
     except ModuleNotFoundError as error:
         raise missing_extra("ui", "the dashboard") from error
 

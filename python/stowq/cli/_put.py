@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import click
 
+import stowq
 from stowq import Error, Item, TooLarge
 from stowq._admin.payloads import CODECS, parse_json_line
 from stowq._admin.store import Store, kind_at, listed, open_queue
@@ -281,13 +282,11 @@ def destination(location: str, name: str | None) -> Iterator[Destination]:
 
 @contextmanager
 def _topic(store: Store, name: str | None) -> Iterator[Destination]:
-    from stowq.bus import Bus
-
     partitions = store.names(name)
     topics = {partition.rpartition("/")[0] for partition in partitions}
     if len(topics) != 1:
         raise ValueError(f"choose a topic with --topic; {store.shown} has {listed(sorted(topics))}")
-    with Bus(store.location, create=False) as bus:
+    with stowq.Bus(store.location, create=False) as bus:
         topic = bus.topic(topics.pop())
         yield Destination(
             lambda items, timeout: [

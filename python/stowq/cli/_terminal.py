@@ -12,7 +12,9 @@ from datetime import datetime
 
 import click
 
+from stowq._admin.store import skipping_stalled
 from stowq._admin.text import json_text, shortened, visible
+from stowq._errors import Stalled
 
 PROBLEM_FOUND = 3
 INTERRUPTED = 130
@@ -34,14 +36,14 @@ def note(text: str) -> None:
 
 
 @contextmanager
-def passing_damage() -> Iterator[Callable[[str], None]]:
+def passing_damage() -> Iterator[Callable[[object], None]]:
     """Gives a function that names damage, once. The command goes on, and then exits with 3."""
     named: set[str] = set()
 
-    def name(damage: str) -> None:
-        if damage not in named:
-            named.add(damage)
-            note(f"Error: {safe(damage)}")
+    def name(damage: object) -> None:
+        if (text := str(damage)) not in named:
+            named.add(text)
+            note(f"Error: {safe(text)}")
 
     def divert(record: logging.LogRecord) -> bool:
         # A listing of a group's messages leaves a damaged one out, and only logs that.
@@ -59,6 +61,16 @@ def passing_damage() -> Iterator[Callable[[str], None]]:
         raise click.exceptions.Exit(PROBLEM_FOUND)
 
 
+@contextmanager
+def looking() -> Iterator[Callable[[object], None]]:
+    """`passing_damage` for a command that changes nothing, which names a stalled queue too."""
+    with passing_damage() as name, skipping_stalled(lambda _, stall: name(stall)):
+        try:
+            yield name
+        except Stalled as stall:
+            name(stall)
+
+
 def print_json(value: object) -> None:
     """Print one line of JSON. Dataclasses, datetimes and paths are converted."""
     click.echo(json_text(value))
@@ -70,11 +82,6 @@ def report(as_json: bool, text: str, /, **fields: object) -> None:
         print_json(fields)
     else:
         say(text)
-
-
-def print_table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Print aligned columns: numbers to the right, None as a dash, times in UTC."""
-    click.echo(table(titles, rows))
 
 
 def print_rows(rows: Sequence[dict[str, object]]) -> None:
@@ -94,7 +101,7 @@ def rows_table(rows: Sequence[dict[str, object]]) -> str:
 
 
 def table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """The text of `print_table`."""
+    """Aligned columns: numbers to the right, None as a dash, times in UTC."""
     listed = list(rows)
     numeric = [any(isinstance(row[i], int | Figure) for row in listed) for i in range(len(titles))]
     cells = [[title.upper() for title in titles], *([cell(v) for v in row] for row in listed)]

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import os
-import signal
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias, get_args
@@ -21,9 +20,12 @@ from stowq._admin.forward import OWN_GROUP, Forwarder, Sink
 from stowq._admin.store import Store, kind_at, listed, open_queue
 from stowq._admin.text import json_text
 from stowq._admin.transfer import BadLine, ImportLine, read_lines
-from stowq._backend.location import remote
+from stowq._backend.location import remote, shown
 from stowq._backend.marker import MARKERS
 from stowq._backend.queue import Queue
+from stowq._os.descriptors import raise_limit
+from stowq._os.fork import no_fork
+from stowq._os.signals import on_stop_signals
 from stowq.cli._parameters import (
     encoding_option,
     group_option,
@@ -32,7 +34,14 @@ from stowq.cli._parameters import (
     queue_option,
     timeout_option,
 )
-from stowq.cli._terminal import PROBLEM_FOUND, counted, note, passing_damage, progress_bar, report
+from stowq.cli._terminal import (
+    PROBLEM_FOUND,
+    counted,
+    looking,
+    note,
+    progress_bar,
+    report,
+)
 
 # A queue is asked for when it is needed, since there may be more than can be open at once.
 _Target: TypeAlias = Callable[[], Queue[Any]]
@@ -71,12 +80,12 @@ def export(
     if everything and (states or group_name):
         raise click.UsageError("--all is every stored message, so it takes no --state or --group")
     count = 0
-    with passing_damage() as on_damage, Store(location) as store, ExitStack() as stack:
+    with looking() as on_damage, Store(location) as store, ExitStack() as stack:
         names, total = store.names(queue_name), 0
         if group_name is not None:
             names = [group.queue_name for group in store.groups(queue_name, group_name)]
         for name in names:
-            with store.unless_deleted(name):
+            with store.if_available(name):
                 total += store.queue(name)._inner.count(
                     0, store.queue(name)._inner.locate("latest")
                 )
@@ -245,13 +254,18 @@ def forward(
     A message is acked here once the broker has confirmed it. An outage is waited out, however
     long. Only what the broker can never take, such as a message too large, becomes a dead letter.
     """
-    forwarder = Forwarder(note)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: forwarder.stop())
-    forwarder.run(location, partial(_sink, url), queue_name, group_name, burst)
-    done, dead = forwarder.totals.forwarded, forwarder.totals.dead
-    text = f"Forwarded {done:,}." + (f" {dead:,} became dead letters." if dead else "")
-    report(as_json, text, forwarded=done, dead=dead)
+    if remote(location):
+        raise ValueError(f"forward reads a directory, and {shown(location)} is a URL")
+    raise_limit()
+    with ExitStack() as signals:
+        with Store(location) as store:
+            forwarder = Forwarder(store, queue_name, group_name, note)
+            signals.enter_context(on_stop_signals(lambda _: forwarder.stop()))
+            with closing(_sink(url, store)) as sink:
+                forwarder.run(sink, burst=burst)
+        done, dead = forwarder.forwarded, forwarder.dead
+        text = f"Forwarded {done:,}." + (f" {dead:,} became dead letters." if dead else "")
+        report(as_json, text, forwarded=done, dead=dead)
     if dead:
         raise click.exceptions.Exit(PROBLEM_FOUND)
 
@@ -259,11 +273,11 @@ def forward(
 def _sink(url: str, store: Store) -> Sink:
     scheme = url.strip().partition("://")[0].lower()
     if scheme == "kafka":
-        from stowq._admin.kafka_sink import KafkaSink
-
+        with no_fork():
+            from stowq._admin.kafka_sink import KafkaSink
         return KafkaSink(url, needs_topic=store.kind == "queue")
     if scheme in ("nats", "tls"):
-        from stowq._admin.nats_sink import NatsSink
-
+        with no_fork():
+            from stowq._admin.nats_sink import NatsSink
         return NatsSink(url, store)
     raise ValueError("the URL must start with nats://, tls:// or kafka://")

@@ -1,4 +1,8 @@
-"""What the page may ask and do. No answer reads more than a bounded part of a queue."""
+"""What the page may ask and do. No answer reads more than a bounded part of a queue.
+
+Each function in `VIEWS` and `ACTIONS` is served under its own name, and the type of its `asked`
+says what the request holds. An action returns how many things it changed.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ from msgspec import Meta, Struct
 from starlette.exceptions import HTTPException
 
 from stowq._admin import dead
-from stowq._admin.browse import in_states, skip_damage
+from stowq._admin.browse import ALL_HOLDINGS, in_states, skip_damage
 from stowq._admin.directory import task_name
 from stowq._admin.payloads import editable_text, one_line, preview
 from stowq._admin.stats import group_stats, read_stats, totals
@@ -24,10 +28,21 @@ from stowq._errors import Corrupt, NotFound
 from stowq._reports import Holding
 from stowq.ui._history import History, Key
 
+MOST_EDITED = 256 * 1024
+_MOST_DEAD_READ = 10_000
+_MOST_CAUSES = 50
+_MOST_HOLDINGS = 200
+_MOST_FAILURES = 20
+_SAMPLES = 5
+_PAGE = 50
+_PREVIEW = 200
+
 Position: TypeAlias = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
 class Scope(Struct, kw_only=True, forbid_unknown_fields=True):
+    """It narrows a request as --queue and --group do."""
+
     queue: str | None = None
     group: str | None = None
 
@@ -66,16 +81,6 @@ class Members(Search, kw_only=True):
     skip: Annotated[int, Meta(ge=0, le=2**31)] = 0
 
 
-MOST_EDITED = 256 * 1024
-_MOST_DEAD_READ = 10_000
-_MOST_CAUSES = 50
-_MOST_HOLDINGS = 200
-_MOST_FAILURES = 20
-_SAMPLES = 5
-_PAGE = 50
-_PREVIEW = 200
-
-
 def overview(store: Store, history: History, asked: Since) -> dict[str, Any]:
     everything, errors = read_stats(store)
     names = set(store.names(asked.queue))
@@ -100,12 +105,12 @@ def overview(store: Store, history: History, asked: Since) -> dict[str, Any]:
 def holdings(store: Store, asked: Scope) -> dict[str, Any]:
     held: list[tuple[Group, Holding]] = []
     for group in store.groups(asked.queue, asked.group):
-        with group.unless_deleted():
-            held += [(group, run) for run in group.queue._inner.holdings(2**31, group.name)]
+        with group.if_available():
+            held += [(group, run) for run in group.queue._inner.holdings(ALL_HOLDINGS, group.name)]
     held.sort(key=lambda each: each[1].since)
     rows = []
     for group, run in held[:_MOST_HOLDINGS]:
-        with group.unless_deleted():
+        with group.if_available():
             if (record := group.queue._inner.record(run.position, group.name)) is not None:
                 rows.append(_place(group) | _summary(store, record) | asdict(run))
     return {"holdings": rows, "more": max(len(held) - _MOST_HOLDINGS, 0)}
@@ -113,7 +118,7 @@ def holdings(store: Store, asked: Scope) -> dict[str, Any]:
 
 def messages(store: Store, asked: Page) -> dict[str, Any]:
     name = store.one_name(asked.queue)
-    damage: list[str] = []
+    damage: list[Corrupt] = []
     if asked.state == "stored" or not store.group_names(name):
         with store.queue(name).replay(asked.start) as replay:
             records = skip_damage(replay, damage.append)
@@ -123,7 +128,7 @@ def messages(store: Store, asked: Page) -> dict[str, Any]:
         rows = [_summary(store, each.record) for each in islice(found, _PAGE + 1)]
     return {
         "messages": rows[:_PAGE],
-        "damage": damage[:_SAMPLES],
+        "damage": list(map(str, damage[:_SAMPLES])),
         "next": rows[_PAGE]["position"] if len(rows) > _PAGE else None,
         "newest": store.queue(name)._inner.locate_last(_PAGE),
     }
@@ -134,7 +139,7 @@ def message(store: Store, asked: One) -> dict[str, Any]:
     group = store.one_group(name, asked.group) if store.group_names(name) else None
     progress = group.queue._inner.progress(asked.position, group.name) if group else None
     record: Record[Any] | None = None
-    if group and progress and progress.state == "dead":  # there even if it cannot be read
+    if group and progress and progress.state == "dead":  # A damaged one has no record.
         found = dead.at(store, group, asked.position)
         record = found.letter if found else None
     record = record or store.queue(name)._inner.record(
@@ -159,7 +164,7 @@ def message(store: Store, asked: One) -> dict[str, Any]:
     }
 
 
-def first_dead(store: Store, asked: Search) -> Iterator[dead.Letter]:
+def _first_dead(store: Store, asked: Search) -> Iterator[dead.Letter]:
     """The dead letters that the page groups: the first so many, less those that do not match."""
     letters = dead.scan(store, store.groups(asked.queue, asked.group))
     return filter(dead.Filter(error=asked.error).admits, islice(letters, _MOST_DEAD_READ))
@@ -167,7 +172,7 @@ def first_dead(store: Store, asked: Search) -> Iterator[dead.Letter]:
 
 def causes(store: Store, asked: Search) -> dict[str, Any]:
     total = sum(each.stats.dead for each in group_stats(store, asked.queue, asked.group))
-    found = dead.causes(first_dead(store, asked))
+    found = dead.causes(_first_dead(store, asked))
     return {
         "total": total,
         "read": min(total, _MOST_DEAD_READ),
@@ -193,7 +198,7 @@ def _cause(store: Store, cause: dead.Cause) -> dict[str, Any]:
 
 
 def letters(store: Store, asked: Members) -> dict[str, Any]:
-    found = (each for each in first_dead(store, asked) if each.cause == asked.cause)
+    found = (each for each in _first_dead(store, asked) if each.cause == asked.cause)
     page = islice(found, asked.skip, asked.skip + _PAGE)
     return {"letters": [_letter(store, each) for each in page]}
 
@@ -289,4 +294,17 @@ def _find_letter(store: Store, asked: One) -> dead.Letter:
 
 def _of_cause(store: Store, asked: OfCause) -> dead.Selection:
     shown = dead.Filter(cause=asked.cause, until=asked.until)
-    return dead.select(filter(shown.admits, first_dead(store, asked)))
+    return dead.select(filter(shown.admits, _first_dead(store, asked)))
+
+
+VIEWS = (holdings, messages, message, causes, letters)
+ACTIONS = (
+    pause,
+    resume,
+    retry_all,
+    retry_cause,
+    drop_cause,
+    retry_letter,
+    drop_letter,
+    edit_letter,
+)

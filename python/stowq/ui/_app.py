@@ -6,7 +6,7 @@ import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from importlib.resources import files
-from typing import Any, TypeVar
+from typing import Any, get_type_hints
 
 import msgspec
 from prometheus_client import CollectorRegistry
@@ -21,15 +21,13 @@ from starlette.routing import Route
 from starlette.types import Message, Receive, Send
 from starlette.types import Scope as Connection
 
-from stowq._admin.store import Store
+from stowq._admin.store import Store, skipping_stalled
 from stowq._admin.text import json_text
-from stowq._errors import Error, NotFound, TooLarge, Unsupported
+from stowq._errors import Error, NotFound, Stalled, TooLarge, Unsupported
+from stowq._os.locks import run_unlocked
 from stowq.metrics import Collector
 from stowq.ui import _api, _guard
-from stowq.ui._api import Edit, Members, OfCause, One, Page, Scope, Search, Since
 from stowq.ui._history import History
-
-Asked = TypeVar("Asked", bound=Scope)
 
 # JSON spells a character in up to six bytes.
 _MOST_BODY = 8 * _api.MOST_EDITED
@@ -44,9 +42,19 @@ _MEDIA_TYPES = {
 def create_app(
     path: str | os.PathLike[str], *, token: str, metrics_token: str | None = None
 ) -> Dashboard:
-    """The dashboard of the queue, bus, tasks or streams directory `path`, which must exist.
+    """Make the dashboard of a directory, to run or to mount. Open it as `PREFIX/#token=TOKEN`.
 
-    Open it as `PREFIX/#token=TOKEN`. `token` allows everything, `metrics_token` only `/metrics`.
+    Args:
+        path: A queue, bus, tasks or streams directory, or its URL.
+        token: Allows everything. It is 16 to 512 ASCII characters, with no spaces.
+        metrics_token: A second token, which allows only `/metrics`.
+
+    Returns:
+        An ASGI application.
+
+    Raises:
+        NotFound: There is no such directory at `path`.
+        ValueError: A token is too short or too long, or has other characters.
     """
     _guard.checked_token("token", token)
     if metrics_token is not None:
@@ -73,26 +81,17 @@ class Dashboard:
                 Route("/", self._file),
                 Route("/static/{name}", self._file),
                 Route("/metrics", self._metrics),
-                self._view("overview", Since, self._overview),
-                self._view("holdings", Scope, _api.holdings),
-                self._view("messages", Page, _api.messages),
-                self._view("message", One, _api.message),
-                self._view("causes", Search, _api.causes),
-                self._view("letters", Members, _api.letters),
-                self._action("pause", Scope, _api.pause),
-                self._action("resume", Scope, _api.resume),
-                self._action("retry-all", Scope, _api.retry_all),
-                self._action("retry-cause", OfCause, _api.retry_cause),
-                self._action("drop-cause", OfCause, _api.drop_cause),
-                self._action("retry-letter", One, _api.retry_letter),
-                self._action("drop-letter", One, _api.drop_letter),
-                self._action("edit-letter", Edit, _api.edit_letter),
+                self._view("overview", self._overview),
+                *(self._view(view.__name__, view) for view in _api.VIEWS),
+                *(self._action(act.__name__.replace("_", "-"), act) for act in _api.ACTIONS),
             ],
             exception_handlers=dict.fromkeys(failures, _failure),
             lifespan=self._lifespan,
         )
 
     async def __call__(self, connection: Connection, receive: Receive, send: Send) -> None:
+        """Serve one ASGI connection."""
+
         async def send_guarded(message: Message) -> None:
             if message["type"] == "http.response.start":
                 MutableHeaders(scope=message).update(_guard.HEADERS)
@@ -101,7 +100,13 @@ class Dashboard:
         await self._app(connection, receive, send_guarded)
 
     def close(self) -> None:
-        """Stop sampling, and close the queues. A mounted application gets no shutdown event."""
+        """Stop sampling, and close the queues.
+
+        A server's shutdown does this. A mounted application gets no such event, so call it there.
+        """
+        run_unlocked(self._close)
+
+    def _close(self) -> None:
         self._history.stop()
         self._store.close()
 
@@ -125,25 +130,37 @@ class Dashboard:
         encode, media_type = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(self._registry), media_type=media_type)
 
-    def _overview(self, store: Store, asked: Since) -> dict[str, Any]:
+    def _overview(self, store: Store, asked: _api.Since) -> dict[str, Any]:
         self._history.start()
         return _api.overview(store, self._history, asked)
 
-    def _view(self, name: str, kind: type[Asked], view: Callable[[Store, Asked], object]) -> Route:
+    def _view(self, name: str, view: Callable[[Store, Any], object]) -> Route:
+        kind = get_type_hints(view)["asked"]
+
         def endpoint(request: Request) -> Response:
             _guard.admit(request, self._token)
             asked = msgspec.convert(dict(request.query_params), kind, strict=False)
-            return _json(view(self._store, asked))
+            # Every page shows the overview's errors, which name a stalled queue.
+            with skipping_stalled(lambda name, stall: None):
+                return _json(view(self._store, asked))
 
         return Route(f"/api/{name}", endpoint)
 
-    def _action(self, name: str, kind: type[Asked], act: Callable[[Store, Asked], int]) -> Route:
+    def _action(self, name: str, act: Callable[[Store, Any], int]) -> Route:
+        kind = get_type_hints(act)["asked"]
+
         async def endpoint(request: Request) -> Response:
             _guard.admit(request, self._token)
             asked = msgspec.json.decode(await _body(request), type=kind)
-            return _json({"count": await run_in_threadpool(act, self._store, asked)})
+            count = await run_in_threadpool(skipping_stalled(_refuse)(act), self._store, asked)
+            return _json({"count": count})
 
         return Route(f"/api/{name}", endpoint, methods=["POST"])
+
+
+def _refuse(name: str, stall: Stalled) -> None:
+    """An action fails on a stalled queue, since to skip it would look like success."""
+    raise stall
 
 
 async def _body(request: Request) -> bytearray:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -13,6 +12,9 @@ from typing import NamedTuple, TypeAlias
 from stowq._admin.stats import GroupStats, RateMeter, Rates, read_stats
 from stowq._admin.store import Store
 from stowq._errors import Error
+from stowq._os.locks import Mutex
+from stowq._os.threads import Thread, start_thread
+from stowq._os.waiting import Flag
 
 _INTERVAL = 1
 _SECONDS_KEPT = 900
@@ -44,18 +46,17 @@ class History:
         self._store = store
         self._samples: deque[_Sample] = deque(maxlen=_SECONDS_KEPT // _INTERVAL)
         self._rates: dict[Key, Rates | None] = {}
-        self._lock = threading.Lock()
-        self._stopped = threading.Event()
-        self._thread: threading.Thread | None = None
+        self._mutex = Mutex()
+        self._stopped = Flag()
+        self._thread: Thread | None = None
         self._wanted_until = 0.0
 
     def start(self) -> None:
-        with self._lock:
+        with self._mutex:
             self._wanted_until = time.monotonic() + _SECONDS_KEPT
             if self._thread is None or not self._thread.is_alive():
                 self._stopped.clear()
-                self._thread = threading.Thread(target=self._run, name="stowq-ui", daemon=True)
-                self._thread.start()
+                self._thread = start_thread("stowq-ui", self._run)
 
     def stop(self) -> None:
         self._stopped.set()
@@ -67,7 +68,7 @@ class History:
 
     def points(self, after: float, wanted: Callable[[Key], bool]) -> list[dict[str, float]]:
         """Sums over the `wanted` groups, and their rates, for each sample later than `after`."""
-        with self._lock:
+        with self._mutex:
             samples = list(self._samples)
         return [
             _point(before, sample, wanted)
@@ -94,7 +95,7 @@ class History:
             )
             for each in counts
         }
-        with self._lock:
+        with self._mutex:
             self._samples.append(_Sample(time.time(), by_group))
 
 
