@@ -40,7 +40,7 @@ groups:
         for: 2m
         labels: {severity: page}
         annotations:
-          summary: "Unreadable: run stowq verify {{ $labels.directory }}"
+          summary: "Unreadable: run stowq stats, then stowq verify, on {{ $labels.directory }}"
 
       - alert: StowqNotScraped
         expr: absent(stowq_up)
