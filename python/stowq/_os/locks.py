@@ -10,7 +10,19 @@ from collections.abc import Callable
 from stowq._native import Mutex, NamedLock, holds_a_lock
 from stowq._os.threads import start_thread
 
-__all__ = ["Mutex", "NamedLock", "holds_a_lock", "run_unlocked"]
+__all__ = ["Mutex", "NamedLock", "holds_a_lock", "refuse_nested_call", "run_unlocked"]
+
+
+def refuse_nested_call() -> None:
+    """Raise if the caller has interrupted the holder of a lock.
+
+    For a call that needs a lock whose holder may be waiting for another: the interrupted one.
+    """
+    if holds_a_lock():
+        raise RuntimeError(
+            "this call has interrupted another stowq call that holds a lock, as one in a signal "
+            "handler can. Set a flag there, and make the call after the handler"
+        )
 
 
 def run_unlocked(step: Callable[[], object]) -> None:
