@@ -7,6 +7,7 @@ import resource
 import shutil
 import sys
 import threading
+import time
 
 import pytest
 
@@ -234,3 +235,33 @@ def read_on_both_sides(path):
 @pytest.mark.parametrize("durable", [True, False])
 def test_a_consumer_with_no_group_goes_on_in_parent_and_child(path, children, durable):
     assert children.python(read_on_both_sides, path if durable else None).finish() == ["b", "b"]
+
+
+def own_the_partition(path):
+    with stowq.Bus(path).topic("t").consumer("g") as consumer:
+        print(receive(consumer).value)
+        sys.stdin.read()
+
+
+def test_a_killed_members_events_move_within_a_quarter_of_a_second(filled, children):
+    def moves_in_time():
+        owner = children.python(own_the_partition, filled)
+        owner.expect("a")
+        with stowq.Bus(filled) as bus, bus.topic("t").consumer("g") as heir:
+            assert_nothing_comes(heir)
+            began = time.monotonic()
+            owner.kill()
+            assert receive(heir).value == "a"
+            return time.monotonic() - began < 0.25
+
+    # A member that looks too seldom never does this, and on a busy machine one does in time.
+    eventually(moves_in_time)
+
+
+def test_the_fifos_that_release_0_1_left_are_no_members(filled):
+    (folder := filled / "run/groups/t/g").mkdir(parents=True)
+    for suffix in ("member", "joining"):
+        os.mkfifo(folder / f"0000000000000001-00-range.{suffix}")
+    with stowq.Bus(filled) as bus:
+        assert bus.topic("t").consumer("g").assignment == [0, 1]
+    assert sorted(os.listdir(folder)) == ["0.owner", "1.owner"]

@@ -9,13 +9,11 @@ or a digit. Names of private groups start with `PRIVATE`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence, Set
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
+from collections.abc import Callable, Mapping, Set
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from stowq._backend.queue import Place, Queue, Reader
-
-if TYPE_CHECKING:
-    from stowq._native import Retry
+from stowq._native import Retry
 
 T = TypeVar("T")
 
@@ -83,13 +81,8 @@ class BusStorage(Catalog, Protocol):
         replay while they are younger than `keep` and among the newest `_keep_items`; longer does no
         harm. Up to `_retry_room` events that wait for a retry do not count towards `max_items`.
 
-        With `_floor`, which only rises, `_locate` never again gives a position below that.
+        With `_floor`, which only rises, `locate` never again gives a position below that.
         """
-
-    async def store_async(
-        self, queue: Queue[Any], prepared: Any, timeout: float | None
-    ) -> Sequence[int]:
-        """`queue._inner.store` without blocking the loop."""
 
     def drop_before(self, queue: Queue[Any], group: str, position: int) -> int:
         """Make the group skip what waits below `position`, never going back. Returns how many."""

@@ -6,12 +6,14 @@ import inspect
 import re
 from collections.abc import Callable, Collection, Mapping
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from types import UnionType
+from typing import Any, Union, get_args, get_origin
 
+from stowq._backend.queue import Place
+from stowq._os.fork import load
 from stowq._units import whole_number
 
-if TYPE_CHECKING:
-    from stowq._backend.queue import Place
+TypeCheck = Callable[[object], None]
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")
 # A queue's limit. It holds in memory too, so that a program can move to a durable bus.
@@ -53,6 +55,14 @@ def checked_place(name: str, place: Place) -> Place:
     return place
 
 
+def checked_partition(topic: str, count: int, index: object) -> int:
+    if isinstance(index, bool) or not isinstance(index, int):
+        raise TypeError(f"partition must be an integer, not {type(index).__name__}")
+    if not 0 <= index < count:
+        raise ValueError(f"topic {topic!r} has no partition {index}: they go from 0 to {count - 1}")
+    return index
+
+
 def checked_key(key: object) -> str:
     if not isinstance(key, str):
         raise TypeError(f"key must be text, not {type(key).__name__}")
@@ -84,3 +94,51 @@ def check_handler(handler: Callable[..., object]) -> None:
 def is_async(handler: Callable[..., object]) -> bool:
     """Whether calling `handler` is known to give a coroutine."""
     return any(map(inspect.iscoroutinefunction, (handler, type(handler).__call__)))
+
+
+def type_name(kind: Any) -> str:
+    return kind.__name__ if isinstance(kind, type) else str(kind)
+
+
+def type_check(topic: str, kind: Any, *, encoded: bool) -> TypeCheck | None:
+    """The function that refuses a value of another type, or None if nothing needs checking.
+
+    A class asks for an instance on every bus. Shapes, such as `list[int]` or a `TypedDict`, are
+    checked by the codec where values are `encoded`.
+    """
+    if kind is Any or kind is object:
+        return None
+    choices = get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
+    classes = tuple(filter(_is_class, choices))
+    shapes = [choice for choice in choices if choice not in classes]
+    if shapes and encoded:
+        return None
+    if float in classes:
+        classes += (int,)
+
+    def check(value: object) -> None:
+        if isinstance(value, classes):
+            return
+        faults = [_mismatch(value, shape) for shape in shapes]
+        if None not in faults:
+            reason = f": {faults[0]}" if faults else f", not {type(value).__name__}"
+            raise TypeError(f"topic {topic!r} takes {type_name(kind)}{reason}")
+
+    return check
+
+
+def _is_class(kind: Any) -> bool:
+    try:
+        isinstance(None, kind)
+    except TypeError:
+        return False
+    return True
+
+
+def _mismatch(value: object, shape: Any) -> str | None:
+    msgspec = load("msgspec")
+    try:
+        msgspec.convert(value, shape)
+    except msgspec.ValidationError as error:
+        return str(error)
+    return None

@@ -4,44 +4,51 @@ from __future__ import annotations
 
 import builtins
 import os
+import time
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, overload
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, get_args, overload
 
+from stowq._backend.bus import BusStorage, Catalog, Settings
 from stowq._backend.location import remote, shown
-from stowq._errors import NotFound
+from stowq._errors import Closed, NotFound
+from stowq._os.fork import after_fork, load
+from stowq._os.locks import Mutex, refuse_nested_call, run_unlocked
+from stowq._os.signals import on_stop_signals
+from stowq._os.threads import Scheduler
+from stowq._os.waiting import Deadline, Flag, stall_timeout
+from stowq._os.watcher import Watcher
 from stowq._queue.closing import Closing
 from stowq._queue.codec import Codec, Values
 from stowq._queue.options import Durability, Overflow, default, given
-from stowq.bus._arguments import checked_name, one_of
-from stowq.bus._chores import Chores
-from stowq.bus._domain_events import DomainEvents
+from stowq._units import Duration
+from stowq.bus._arguments import checked_name, one_of, type_check, type_name
+from stowq.bus._groups.running import POLL_EVERY, Running
+from stowq.bus._groups.subscriber import Subscription
+from stowq.bus._listeners import DomainEvents
 from stowq.bus._monitor import Monitor
 from stowq.bus._options import (
     MADE,
     Backpressure,
+    Limits,
     Ordering,
     Retention,
     check_fixed,
     drafted,
     to_stored,
 )
-from stowq.bus._partitions.queue import Queues
-from stowq.bus._ring_partition import Rings
-from stowq.bus._runner import Runner
+from stowq.bus._partitions import Partition
+from stowq.bus._partitions.queue import QueuePartition
+from stowq.bus._partitions.ring import RingPartition
+from stowq.bus._routing import Partitioner
 from stowq.bus._storage.directory import Directory
 from stowq.bus._storage.memory import MemoryCatalog
-from stowq.bus._topic import Topic
-from stowq.bus._typing import Typing, type_name
+from stowq.bus._topic import BusContext, Topic
 
 if TYPE_CHECKING:
     from typing import TypedDict, Unpack
-
-    from stowq._backend.bus import BusStorage, Catalog, Settings
-    from stowq.bus._partitions import Partitions
-    from stowq.bus._routing import Partitioner
 
     class _Options(TypedDict, total=False):
         partitions: int
@@ -60,11 +67,25 @@ T = TypeVar("T")
 _BACKPRESSURE = Backpressure()
 
 
-class Bus(Runner, Closing):
+class _Typing(NamedTuple):
+    """What one process expects of a topic's values. It is not stored."""
+
+    type: Any
+    codec: Any
+
+
+class Bus(Closing):
     """Topics with partitions and consumer groups.
 
-    With no `path` they are in this process's memory, and hold objects by reference. With a
-    directory or a `nats://` URL they are durable, and shared by any number of processes.
+    Args:
+        path: With None, topics are in this process's memory, and hold objects by reference. With
+            a directory or a `nats://` URL they are durable, and shared by any number of processes.
+        durability: As for a `Queue`.
+        create: Whether to make a missing bus, or else raise `NotFound`.
+
+    Attributes:
+        monitor: Its `Monitor`, for backpressure.
+        events: Its `DomainEvents`.
     """
 
     def __init__(
@@ -76,24 +97,27 @@ class Bus(Runner, Closing):
     ) -> None:
         one_of("durability", durability, get_args(Durability))
         self._durability = durability
-        self._chores = Chores("stowq-bus")
-        # Apart from the chores, because users' listeners run on it.
-        self._lookout = Chores("stowq-monitor")
-        self._catalog: Catalog
-        self._partitions: Partitions
-        if path is None:
-            self._location = None
-            self._catalog, self._partitions = MemoryCatalog(), Rings(self._chores)
-        else:
-            self._location, storage = _open_storage(path, durability, create)
-            self._catalog, self._partitions = storage, Queues(storage)
-        self._topics: dict[str, Topic[Any]] = {}
-        self.monitor = Monitor(self)
+        self._location, self._storage = _open_storage(path, durability, create)
+        self._catalog: Catalog = self._storage or MemoryCatalog()
+        self._scheduler, self._watcher = Scheduler("stowq-bus"), Watcher()
+        # The monitor has a thread of its own, because users' listeners run on it.
+        monitor_scheduler = Scheduler("stowq-monitor")
+        self.monitor = Monitor(self._existing, monitor_scheduler)
         self.events = DomainEvents()
-        super().__init__()
-        parts = (self._chores, self._lookout, self._partitions, self._catalog)
-        self._release = weakref.finalize(self, _close_all, *(part.close for part in parts))
+        self._lock = Mutex()
+        self._topics: dict[str, tuple[Topic[Any], _Typing]] = {}
+        self._subscriptions: list[Subscription] = []
+        self._closed = False
+        self._forget_running()
+        after_fork(self._forget_running)
+        parts = (self._scheduler, monitor_scheduler, self._watcher, self._catalog)
+        release = partial(_close_all, *(part.close for part in parts))
+        self._release = weakref.finalize(self, run_unlocked, release)
         self._release.atexit = False
+
+    def _forget_running(self) -> None:
+        self._running: Running | None = None
+        self._stop_requested = Flag()
 
     @property
     def path(self) -> str | None:
@@ -102,10 +126,12 @@ class Bus(Runner, Closing):
 
     @property
     def durable(self) -> bool:
+        """Whether its events outlive the process."""
         return self._location is not None
 
     @property
     def closed(self) -> bool:
+        """Whether it has been closed."""
         return self._closed
 
     @property
@@ -139,6 +165,22 @@ class Bus(Runner, Closing):
 
         `type` and `codec` belong to this bus object. The rest are stored with the topic: left out,
         they are as stored, and only `Topic.configure` changes one.
+
+        Args:
+            name: Up to 100 ASCII letters, digits, ".", "_" and "-".
+            type: What values are checked against, and decoded as.
+            partitions: Up to 1,024. It cannot be changed.
+            max_dead: The dead letters that each group keeps. Past it the oldest is dropped.
+            capacity: The uncommitted events that a partition holds. In memory, 1,024 by default.
+            overflow: Whether a publish to a full partition waits, raises or drops the oldest.
+            retention: How many events, or how old, each partition keeps, read or not.
+            ordering: What a subscriber handles one at a time: a "key", a "partition" or "none".
+            partitioner: A hash's name, or `function(key, partitions)`. It cannot be changed.
+            backpressure: The monitor's watermarks, and what is done about a slow group.
+            codec: As for a `Queue`.
+
+        Raises:
+            ValueError: An option differs from the stored one.
         """
         checked_name("topic", name)
         options = {
@@ -152,19 +194,22 @@ class Bus(Runner, Closing):
             "backpressure": None if backpressure is _BACKPRESSURE else backpressure,
         }
         stated = to_stored(given(options))
-        typing = Typing(type, codec)
+        typing = _Typing(type, codec)
+        refuse_nested_call()
         with self._lock:
             self._check_open()
-            if topic := self._topics.get(name):
-                _check_same_typing(topic, typing)
+            if name in self._topics:
+                topic, first_typing = self._topics[name]
+                _check_same_typing(name, first_typing, typing)
                 topic._adopt(stated)
             else:
-                topic = self._topics[name] = self._open_topic(name, stated, typing)
+                topic = self._open_topic(name, stated, typing)
+                self._topics[name] = topic, typing
             if callable(partitioner):
                 topic._use_partitioner(partitioner)
             return topic
 
-    def _open_topic(self, name: str, stated: Settings, typing: Typing) -> Topic[Any]:
+    def _open_topic(self, name: str, stated: Settings, typing: _Typing) -> Topic[Any]:
         # A codec or a type that cannot work is refused before anything is made.
         Values(typing.codec, typing.type if self.durable else Any)
         known = self._catalog.topics()
@@ -175,7 +220,15 @@ class Bus(Runner, Closing):
         if MADE not in settings:
             settings = self._catalog.update_topic(name, partial(drafted, stated))
         check_fixed(name, settings, stated)
-        topic: Topic[Any] = Topic(self, name, settings, typing)
+        orders_keys = self._storage is None or self._storage.orders_keys
+        topic: Topic[Any] = Topic(
+            BusContext(self._catalog, orders_keys, self._scheduler, self.monitor, self._subscribe),
+            name,
+            settings,
+            type_check(name, typing.type, encoded=self.durable),
+            partial(self._open_partition, name, typing, MADE not in settings),
+            partial(self.topic, name, **typing._asdict()),
+        )
         try:
             topic._adopt(stated)
         except BaseException:
@@ -183,20 +236,114 @@ class Bus(Runner, Closing):
             raise
         return topic
 
+    def _open_partition(
+        self, topic: str, typing: _Typing, create: bool, index: int, limits: Limits
+    ) -> Partition[Any]:
+        if self._storage is None:
+            return RingPartition(topic, index, limits, typing.codec, self._scheduler)
+        queue = self._storage.open_partition(topic, index, **typing._asdict(), create=create)
+        return QueuePartition(topic, index, limits, queue, self._storage, self._watcher)
+
     def _existing(self, name: str) -> Topic[Any]:
         if name not in self._topics and name not in (known := self.topics):
             raise NotFound(f"the bus has no topic {name!r}; it has {', '.join(known) or 'none'}")
         return self.topic(name)
 
+    # Subscribers
+
+    def running(self) -> Running:
+        """Runs the subscribers in a `with` or `async with`, whose end finishes what is in hand."""
+        return Running(self._begin_running, self._end_running)
+
+    def run(self) -> None:
+        """Run the subscribers until SIGINT, SIGTERM or `stop`, then finish what is in hand.
+
+        A second signal has its usual effect.
+        """
+        with ExitStack() as handlers:
+            handlers.enter_context(on_stop_signals(lambda _: self.stop()))
+            with self.running():
+                self._stop_requested.wait()
+                handlers.close()
+        self._stop_requested.clear()
+
+    def stop(self) -> None:
+        """Make `run` return. Any thread, subscriber or signal handler may call it."""
+        self._stop_requested.set()
+
+    def wait_idle(self, timeout: Duration | None = None) -> bool:
+        """Wait until the running subscribers have handled every event, retries included.
+
+        Returns:
+            False if `timeout` passed.
+
+        Raises:
+            RuntimeError: The subscribers are not running.
+            Stalled: `timeout` passed while another process was stopped with a partition's lock.
+        """
+        deadline = Deadline(timeout)
+        while not (is_idle := self._is_idle(deadline)) and deadline.left() != 0:
+            time.sleep(POLL_EVERY)
+        return is_idle
+
+    async def wait_idle_async(self, timeout: Duration | None = None) -> bool:
+        """`wait_idle` without blocking the loop."""
+        deadline, run = Deadline(timeout), load("stowq._os.loops").run_unstalled
+        while not (is_idle := await run(self._is_idle, deadline.left())) and deadline.left() != 0:
+            await load("asyncio").sleep(POLL_EVERY)
+        return bool(is_idle)
+
+    def _is_idle(self, timeout: Deadline | float) -> bool:
+        self._check_open()
+        refuse_nested_call()
+        if (running := self._running) is None:
+            raise RuntimeError("no subscriber is running: wait inside `with bus.running():`")
+        with stall_timeout(timeout):
+            return running.is_idle()
+
+    def _subscribe(self, subscription: Subscription) -> None:
+        refuse_nested_call()
+        with self._lock:
+            self._check_open()
+            self._subscriptions.append(subscription)
+            running = self._running
+        if running is not None:
+            running.add(subscription)
+
+    def _begin_running(self, running: Running) -> list[Subscription]:
+        with self._lock:
+            self._check_open()
+            if self._running is not None:
+                raise RuntimeError("this bus is already running")
+            self._running = running
+            return self._subscriptions.copy()
+
+    def _end_running(self, running: Running) -> None:
+        with self._lock:
+            if self._running is running:
+                self._running = None
+
     def close(self) -> None:
-        """Stop the subscribers, and close consumers and topics. Waiting calls raise `Closed`."""
+        """Stop the subscribers, and close consumers and topics. Waiting calls raise `Closed`.
+
+        In a signal handler that has interrupted the bus, the closing follows the handler's return.
+        """
+        self.stop()
+        run_unlocked(self._close)
+
+    def _close(self) -> None:
         try:
-            self._finish_running()
+            if (running := self._running) is not None:
+                (running.finish if running.can_be_waited_for() else running.abandon)()
         finally:
             with self._lock:
                 self._closed = True
                 topics = list(self._topics.values())
-            _close_all(*(topic._close for topic in topics), self._release)
+            _close_all(*(topic._close for topic, _ in topics), self._release)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise Closed("the bus is closed")
 
     def __reduce__(self) -> tuple[Callable[[], Bus], tuple[()]]:
         """A child process that is handed a durable bus opens it again by its path."""
@@ -210,25 +357,24 @@ class Bus(Runner, Closing):
 
 
 def _open_storage(
-    path: str | os.PathLike[str], durability: Durability, create: bool
-) -> tuple[str, BusStorage]:
+    path: str | os.PathLike[str] | None, durability: Durability, create: bool
+) -> tuple[str | None, BusStorage | None]:
+    if path is None:
+        return None, None
     if back_end := remote(path):
         return str(path), back_end.open_bus(str(path), durability=durability, create=create)
     directory = Directory(path, durability, create)
     return directory.path, directory
 
 
-def _check_same_typing(topic: Topic[Any], typing: Typing) -> None:
-    if typing.type is not Any and typing.type != topic._typing.type:
+def _check_same_typing(topic: str, first: _Typing, typing: _Typing) -> None:
+    if typing.type is not Any and typing.type != first.type:
         raise ValueError(
-            f"topic {topic.name!r} is already open with type={type_name(topic._typing.type)}, not "
-            f"{type_name(typing.type)}: give the type at the first bus.topic({topic.name!r})"
+            f"topic {topic!r} is already open with type={type_name(first.type)}, not "
+            f"{type_name(typing.type)}: give the type at the first bus.topic({topic!r})"
         )
-    if (
-        given({"codec": typing.codec})
-        and Values(typing.codec).name != Values(topic._typing.codec).name
-    ):
-        raise ValueError(f"topic {topic.name!r} is already open with another codec")
+    if given({"codec": typing.codec}) and Values(typing.codec).name != Values(first.codec).name:
+        raise ValueError(f"topic {topic!r} is already open with another codec")
 
 
 def _close_all(*closers: Callable[[], object]) -> None:

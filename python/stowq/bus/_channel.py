@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import sys
-import threading
 from collections import deque
 from collections.abc import Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Generic, Self, TypeVar
+from typing import Generic, Self, TypeVar
 
 from stowq._errors import Closed, Empty, Full, TooLarge
 from stowq._native import timeout_seconds
+from stowq._os.fork import after_fork
+from stowq._os.locks import Mutex, run_unlocked
 from stowq._os.waiting import EVERYONE, WaitList
+from stowq._units import Duration
 from stowq.bus._arguments import positive
-from stowq.bus._forks import renew_after_fork
-
-if TYPE_CHECKING:
-    from stowq._units import Duration
 
 T = TypeVar("T")
 
@@ -30,19 +28,23 @@ class Channel(Generic[T]):
     def __init__(self, capacity: int | None = None) -> None:
         self._capacity = sys.maxsize if capacity is None else positive("capacity", capacity)
         self._items: deque[T] = deque()
-        self._completed = False
-        self._after_fork()
-        renew_after_fork(self)
-
-    def _after_fork(self) -> None:
         # Senders lock, to check and add in one step. For receivers `popleft` is that step.
-        self._sending = threading.Lock()
+        self._sending = Mutex()
+        self._completed = False
+        # Completed, and no send is still under way.
+        self._sealed = False
+        self._forget_waiters()
+        after_fork(self._forget_waiters)
+
+    def _forget_waiters(self) -> None:
+        self._sealed = self._completed
         self._receivers = WaitList()
         self._senders = WaitList()
         self._batch_senders = WaitList()
 
     @property
     def capacity(self) -> int | None:
+        """The most objects that it holds, or None if there is no limit."""
         return None if self._capacity == sys.maxsize else self._capacity
 
     @property
@@ -57,12 +59,12 @@ class Channel(Generic[T]):
         return True
 
     def try_send(self, item: T) -> None:
-        """Add `item`, or raise `Full`."""
+        """Add `item`, or raise `Full`, or `Closed` once the channel is completed."""
         if not self._offer(item):
             raise self._full()
 
     def send(self, item: T, *, timeout: Duration | None = None) -> None:
-        """Wait for room and add `item`. Raises `Full` at the timeout."""
+        """Wait for room and add `item`. Raises `Full` at the timeout, or `Closed` if completed."""
         if timeout is not None:
             timeout = timeout_seconds(timeout)
         if not (self._offer(item) or self._senders.wait(partial(self._offer, item), timeout)):
@@ -78,7 +80,13 @@ class Channel(Generic[T]):
             raise self._full()
 
     def send_many(self, items: Iterable[T], *, timeout: Duration | None = None) -> None:
-        """Wait for room and add all of `items` together, or none."""
+        """Wait for room and add all of `items` together, or none.
+
+        Raises:
+            Full: `timeout` passed.
+            TooLarge: There are more items than the capacity.
+            Closed: The channel is completed.
+        """
         if not self._batch_senders.wait(partial(self._offer_many, list(items)), timeout):
             raise self._full()
 
@@ -93,7 +101,12 @@ class Channel(Generic[T]):
         return _only(self._take())
 
     def recv(self, timeout: Duration | None = None) -> T:
-        """Wait for an object. Raises `Empty` at the timeout, since None may be an object."""
+        """Wait for an object, and return the oldest.
+
+        Raises:
+            Empty: `timeout` passed. It is not told by None, since that may be an object.
+            Closed: The channel is completed and drained.
+        """
         if timeout is not None:
             timeout = timeout_seconds(timeout)
         return _only(self._take() or self._receivers.wait(self._take, timeout))
@@ -123,11 +136,18 @@ class Channel(Generic[T]):
         return bool(await self._receivers.wait_async(self._peek, timeout))
 
     def complete(self) -> None:
-        """Refuse all further sends with `Closed`. What was sent can still be received."""
+        """Refuse all further sends with `Closed`. What was sent can still be received.
+
+        A signal handler may call it.
+        """
+        self._completed = True
+        run_unlocked(self._seal)
+
+    def _seal(self) -> None:
         with self._sending:
-            self._completed = True
-        for parking in (self._receivers, self._senders, self._batch_senders):
-            parking.wake(EVERYONE)
+            self._sealed = True
+        for waiters in (self._receivers, self._senders, self._batch_senders):
+            waiters.wake(EVERYONE)
 
     def _offer(self, item: T) -> bool | None:
         with self._sending:
@@ -154,11 +174,11 @@ class Channel(Generic[T]):
 
     def _take(self) -> tuple[T] | None:
         # Read first: whatever was sent before the completion is then in the deque.
-        completed = self._completed
+        sealed = self._sealed
         try:
             item = self._items.popleft()
         except IndexError:
-            if completed:
+            if sealed:
                 raise Closed("the channel is completed, and all of it was received") from None
             return None
         if self._senders.sleepers:
@@ -182,11 +202,11 @@ class Channel(Generic[T]):
         return taken
 
     def _peek(self) -> bool | None:
-        completed = self._completed
+        sealed = self._sealed
         if self._items:
             self._receivers.wake()  # The object is still there for the next in line.
             return True
-        return False if completed else None
+        return False if sealed else None
 
     def _full(self) -> Full:
         return Full(f"the channel has no room: its capacity is {self._capacity}")

@@ -4,29 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
-from functools import cached_property
 from itertools import chain
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Protocol, TypeVar, overload
 
 from stowq._errors import DecodeError
+from stowq._os.fork import cached_property
 from stowq._queue.codec import Codec, Values
-
-if TYPE_CHECKING:
-    from stowq._reports import Failure
+from stowq._reports import Failure
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 
 class Receipt(NamedTuple):
-    """Where an event was stored."""
+    """Where an event was stored: its `partition`, and its `offset` there."""
 
     partition: int
     offset: int
 
 
 class Event(Generic[T_co]):
-    """A published value, with its place in a topic. Make one yourself to test a handler."""
+    """A published value, with its `topic`, `partition`, `offset` and `key`.
+
+    Make one yourself to test a handler.
+    """
 
     __slots__ = ("_codec", "_headers", "_time", "_value", "key", "offset", "partition", "topic")
 
@@ -50,10 +51,11 @@ class Event(Generic[T_co]):
         self._time = _time
         self._codec = _codec
 
-    @property
-    def value(self) -> T_co:
-        """On a durable bus it is decoded here, and may raise `DecodeError`."""
-        return self._value
+    if TYPE_CHECKING:
+
+        @property
+        def value(self) -> T_co:
+            """What was published. A durable bus decodes it here, and may raise `DecodeError`."""
 
     @property
     def raw(self) -> bytes:
@@ -65,6 +67,7 @@ class Event(Generic[T_co]):
 
     @property
     def headers(self) -> dict[str, str]:
+        """A copy of the headers that it was published with."""
         return dict(self._headers or ())
 
     @property
@@ -78,7 +81,12 @@ class Event(Generic[T_co]):
         return 1
 
     def commit(self) -> None:
-        """In a subscriber's handler: mark this event, and no other, as done."""
+        """In a subscriber's handler: mark this event, and no other, as done.
+
+        Raises:
+            LeaseLost: The subscriber has stopped, so the event is delivered again.
+            TypeError: The event came from a consumer. Use `Consumer.commit`.
+        """
         raise TypeError(
             "event.commit() is for a subscriber's handler; with a consumer, call "
             "consumer.commit(event)"
@@ -92,6 +100,10 @@ class Event(Generic[T_co]):
         key = "" if self.key is None else f", key {self.key!r}"
         place = f"partition {self.partition}, offset {self.offset}"
         return f"<stowq.Event of {self.topic!r}, {place}{key}>"
+
+
+if not TYPE_CHECKING:
+    Event.value = Event._value  # The slot itself, since a property costs a tenth of a receive.
 
 
 class Contents(Protocol[T_co]):
@@ -177,12 +189,14 @@ class Run(Protocol[T_co]):
 
 
 class EventList(list[Event[T]]):
+    """A `Run` of events that are already made."""
+
     @property
     def values(self) -> list[T]:
         return [event.value for event in self]
 
 
-class _MadeWhenRead(Sequence[T]):
+class _LazyList(Sequence[T]):
     """A list whose elements, which a large batch often never needs, are made at first use."""
 
     def _make(self) -> list[T]:
@@ -203,13 +217,13 @@ class _MadeWhenRead(Sequence[T]):
         return iter(self._elements)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, list | _MadeWhenRead) and self._elements == list(other)
+        return isinstance(other, list | _LazyList) and self._elements == list(other)
 
     def __repr__(self) -> str:
         return repr(self._elements)
 
 
-class Events(_MadeWhenRead[Event[T]]):
+class Events(_LazyList[Event[T]]):
     """Events received together. Those of one partition are in order."""
 
     def __init__(self, runs: Sequence[Run[T]]) -> None:
@@ -230,22 +244,22 @@ class Events(_MadeWhenRead[Event[T]]):
         return list(chain.from_iterable(self._runs))
 
 
-class Receipts(_MadeWhenRead[Receipt]):
+class Receipts(_LazyList[Receipt]):
     """The receipts of a batch, in its order. Those of values not yet stored are None."""
 
     def __init__(self, count: int) -> None:
         self._count = count
-        self._parts: list[tuple[int, Sequence[int], Sequence[int]]] = []
+        self.parts: list[tuple[int, Sequence[int], Sequence[int]]] = []
 
     def __len__(self) -> int:
         return self._count
 
-    def _add(self, partition: int, indexes: Sequence[int], offsets: Sequence[int]) -> None:
-        self._parts.append((partition, indexes, offsets))
+    def add(self, partition: int, indexes: Sequence[int], offsets: Sequence[int]) -> None:
+        self.parts.append((partition, indexes, offsets))
 
     def _make(self) -> list[Receipt]:
         receipts: list[Any] = [None] * self._count
-        for partition, indexes, offsets in self._parts:
+        for partition, indexes, offsets in self.parts:
             for index, offset in zip(indexes, offsets, strict=True):
                 receipts[index] = Receipt(partition, offset)
         return receipts

@@ -1,20 +1,18 @@
-"""The options that are stored with a topic."""
+"""A topic's options: as users give them, as they are stored, and as limits of a partition."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from stowq._native import seconds
+from stowq._queue import options as queue_options
 from stowq._queue.options import Overflow
-from stowq._units import whole_number
+from stowq._units import Duration, whole_number
 from stowq.bus._arguments import one_of, positive
 from stowq.bus._routing import BUILT_IN
-
-if TYPE_CHECKING:
-    from stowq._units import Duration
 
 Ordering: TypeAlias = Literal["key", "partition", "none"]
 
@@ -23,6 +21,9 @@ MAX_PARTITIONS = 1024
 FIXED = ("partitions", "partitioner")
 MADE = "made"
 """Set once every partition exists. From then on a missing one is an error, and is not made anew."""
+_DAY = 86_400
+_KEEP_FOR_REPLAY = 7 * _DAY
+KEEP_FOR_EVER = 100 * 365 * _DAY
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -45,7 +46,7 @@ class Retention:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Backpressure:
-    """When the monitor speaks up.
+    """When the monitor's listeners are called.
 
     `high` and `low` are fractions of a partition's capacity. A group that is more than `lag`
     events behind on a partition is slow, and `slow_consumer` says what is done about it.
@@ -70,7 +71,7 @@ class Backpressure:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TopicOptions:
-    """A topic's stored options. `partitioner` is "custom" for a function."""
+    """A topic's stored options, as in `Bus.topic`. `partitioner` is "custom" for a function."""
 
     partitions: int = 1
     partitioner: str = "fnv1a"
@@ -81,24 +82,60 @@ class TopicOptions:
     ordering: Ordering = "key"
     backpressure: Backpressure = field(default_factory=Backpressure)
 
-    @property
-    def _max_age(self) -> float | None:
-        age = None if self.retention is None else self.retention.age
-        return None if age is None else seconds("age", age)
+
+class Limits(NamedTuple):
+    """What a topic's options ask of each of its partitions."""
+
+    capacity: int | None
+    overflow: Overflow
+    max_dead: int | None
+    max_count: int | None
+    max_age: float | None
+
+    @classmethod
+    def of(cls, options: TopicOptions) -> Limits:
+        kept = options.retention
+        age = None if kept is None or kept.age is None else seconds("age", kept.age)
+        count = None if kept is None else kept.count
+        return cls(options.capacity, options.overflow, options.max_dead, count, age)
 
     @property
-    def _max_count(self) -> int | None:
-        return None if self.retention is None else self.retention.count
+    def room(self) -> int | None:
+        """The most uncommitted events that a partition holds."""
+        return min(filter(None, (self.capacity, self.max_count)), default=None)
 
     @property
-    def _never_full(self) -> bool:
-        """Whether retention makes room before the capacity is reached."""
-        count = self._max_count
-        return count is not None and (self.capacity is None or count <= self.capacity)
+    def drops_oldest(self) -> bool:
+        """Retention by count does so too, if it applies before the capacity is reached."""
+        is_never_full = self.max_count is not None and self.max_count == self.room
+        return is_never_full or self.overflow == "drop_oldest"
 
-    @property
-    def _drops_oldest(self) -> bool:
-        return self._never_full or self.overflow == "drop_oldest"
+    def as_queue_options(self) -> dict[str, Any]:
+        """What `BusStorage.set_limits` takes."""
+        return {
+            "max_items": self.room,
+            "overflow": "drop_oldest" if self.drops_oldest else self.overflow,
+            "max_age": self.max_age,
+            "max_dead": self.max_dead,
+            "keep": self.max_age or (KEEP_FOR_EVER if self.max_count else _KEEP_FOR_REPLAY),
+            "_keep_items": self.room if self.drops_oldest else self.max_count,
+            "_retry_room": self.room,
+        }
+
+
+def settings_of_queue(stored: Mapping[str, int | None]) -> dict[str, Any]:
+    """The inverse of `as_queue_options`: settings that leave a queue's options as `stored`."""
+    limits, count = queue_options.from_stored(stored), stored.get("_keep_items")
+    settings = {"capacity": limits["max_items"], "max_dead": limits["max_dead"]}
+    if limits["overflow"] != "drop_oldest":
+        settings["overflow"] = "reject" if limits["overflow"] == "reject" else None
+    elif count is None or limits["keep"] == _KEEP_FOR_REPLAY:
+        settings["overflow"], count = "drop_oldest", None
+    else:
+        settings["capacity"] = None
+    if count is not None or limits["max_age"] is not None:
+        settings["retention"] = {"count": count, "age": limits["max_age"]}
+    return {name: value for name, value in settings.items() if value is not None}
 
 
 def _partitions(name: str, value: object) -> int:
@@ -158,14 +195,14 @@ def check_fixed(topic: str, stored: Mapping[str, Any], given: Mapping[str, Any])
 
 
 def drafted(given: Mapping[str, Any], stored: dict[str, Any] | None) -> dict[str, Any]:
-    """The settings to make a topic with. An attempt that failed half way binds nobody."""
+    """The settings to make a topic with. They replace those of an attempt that failed."""
     if stored is not None and MADE in stored:
         return stored
     return {"partitions": 1, "partitioner": "fnv1a", **(stored or {}), **given}
 
 
 def made(topic: str, draft: Mapping[str, Any], stored: Mapping[str, Any] | None) -> dict[str, Any]:
-    """The settings once `draft`'s partitions exist, unless a rival has drafted others."""
+    """The settings once `draft`'s partitions exist, unless another process has drafted others."""
     check_fixed(topic, stored or draft, draft)
     return {**(stored or draft), MADE: True}
 

@@ -1,4 +1,4 @@
-"""Who is calling a consumer: a task, a job of a thread pool, or a thread.
+"""Who is calling a consumer: a task, a job of a thread pool, or a thread or greenlet.
 
 `asyncio.wait_for` and `asyncio.to_thread` make a call in a task or job that ends with it, and pass
 its result on. So a call also has a `Request`: the task in which `consumer.recv` was written.
@@ -27,22 +27,35 @@ Request: TypeAlias = tuple[Caller, int]
 tick = count().__next__
 
 
-class _Life:
+class _Lifetime:
     """Only a thread's own storage holds it, so it goes when the thread does."""
 
     def __init__(self) -> None:
         self.is_main = threading.current_thread() is threading.main_thread()
 
 
-class _ThisThread(threading.local):
-    caller: Caller = None
-    life: _Life | None = None
+def _new_thread_state() -> Any:
+    return type("ThreadState", (threading.local,), {"caller": None, "life": None})()
 
 
-_this_thread = _ThisThread()
+_this_thread = _new_thread_state()
 _modules = sys.modules
+_has_asyncio = partial(_modules.get, "asyncio")
 # For each job that a task awaits, whether its result came too late for that task.
 _is_missed: weakref.WeakKeyDictionary[Caller, bool] = weakref.WeakKeyDictionary()
+
+
+def thread_state() -> Any:
+    """The object whose `caller` is the calling thread or job, or None if that is not yet known."""
+    global _this_thread
+    if not isinstance(_this_thread, threading.local):  # gevent has since made it per greenlet.
+        _this_thread = _new_thread_state()
+    return _this_thread
+
+
+def loop_probe() -> Callable[[], object]:
+    """A call that runs no Python code, and gives something false only if no loop is running."""
+    return getattr(_modules.get("asyncio"), "_get_running_loop", _has_asyncio)
 
 
 def current_task() -> Caller:
@@ -65,15 +78,10 @@ def current_caller() -> Caller:
             return task
     except AttributeError:
         pass
-    return _this_thread.caller or _meet_this_thread()
+    return _this_thread.caller or _identify_thread()
 
 
-def thread_caller() -> Caller:
-    """What runs this thread's event loop, if it has ever been a caller itself."""
-    return _this_thread.caller
-
-
-def _meet_this_thread() -> Caller:
+def _identify_thread() -> Caller:
     """Only the stack tells whether this thread runs a pool's job."""
     frame: FrameType | None = sys._getframe()
     while frame is not None:
@@ -90,7 +98,7 @@ def _meet_this_thread() -> Caller:
                 _watch_soon(job, job)
             return job  # It ends on the loop's thread, so this one could not be told to forget it.
         frame = frame.f_back
-    _this_thread.life = life = _Life()
+    _this_thread.life = life = _Lifetime()
     _this_thread.caller = weakref.ref(life)
     return _this_thread.caller
 

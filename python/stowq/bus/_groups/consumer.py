@@ -2,47 +2,40 @@
 
 from __future__ import annotations
 
+import time
 import weakref
 from collections.abc import Callable, Coroutine, Iterator
 from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
-from stowq._errors import Closed, LeaseLost
+from stowq._backend.queue import Place
+from stowq._errors import Closed, LeaseLost, Stalled
 from stowq._native import timeout_seconds
+from stowq._os.fork import after_fork, load
+from stowq._os.locks import holds_a_lock, refuse_nested_call
+from stowq._os.threads import weakly
+from stowq._os.waiting import stall_timeout
 from stowq._queue.closing import Closing
-from stowq.bus._arguments import checked_place, positive
-from stowq.bus._chores import weakly
+from stowq._units import Duration
+from stowq.bus._arguments import checked_partition, checked_place, positive
 from stowq.bus._event import Event, Events, Run
-from stowq.bus._forks import renew_after_fork
-from stowq.bus._groups.callers import (
-    Caller,
-    Request,
-    current_caller,
-    current_task,
-    is_main_thread,
-    requested,
-    state_of,
-    tick,
-)
-from stowq.bus._groups.in_hand import Hands, Portion
-from stowq.bus._groups.member import Member
+from stowq.bus._groups import callers
+from stowq.bus._groups.callers import Caller, Request, current_caller, requested
+from stowq.bus._groups.in_hand import InHand
+from stowq.bus._groups.member import Assignor, Member, TopicContext
 from stowq.bus._partitions import TURN, Partition, ReadCursor, Wake
-
-if TYPE_CHECKING:
-    from stowq._backend.queue import Place
-    from stowq._units import Duration
-    from stowq.bus._topic import Topic
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-# Enough to spread the cost of the locks thin, and few enough that a recall is cheap.
-_LOAN = 256
+# Enough to spread the cost of the locks thin, and few enough that taking them back is cheap.
+_PREFETCH = 256
 # As for a queue, a timeout applies to a lock only once it has been busy this long.
 _STALL = 3
+_LOCKED_PAUSE = 0.002
 # Nothing announces the end of a thread, so those that have events in hand are looked at.
-_ROLL_CALL = 0.2
+_CHECK_HOLDERS_EVERY = 0.2
 
 
 class Consumer(Closing, Generic[T]):
@@ -53,60 +46,85 @@ class Consumer(Closing, Generic[T]):
     """
 
     def __init__(
-        self, topic: Topic[T], group: str | None, start: Place, auto_commit: bool, assignor: str
+        self,
+        topic: TopicContext,
+        group: str | None,
+        start: Place,
+        auto_commit: bool,
+        assignor: Assignor,
     ) -> None:
         self._topic = topic
         self._auto_commit = auto_commit
         self._postponed: Exception | None = None
-        self._member: Member[ReadCursor[T]] = Member(topic, group, start, assignor, _read)
-        self._after_fork()
-        self._member.join()
-        renew_after_fork(self)
+        self._thread, self._running_loop = callers.thread_state(), callers.loop_probe()
+        self._member = member = Member[ReadCursor[T]](topic, group, start, assignor, _read)
+        self._forget_holders()
+        after_fork(self._forget_holders)
+        member.join()
         # A forgotten consumer must not keep its partitions, or hold up publishers.
-        self._finalizer = weakref.finalize(self, topic._chores.later, 0, self._member.close)
+        self._finalizer = weakref.finalize(self, member.rebalancer.later, 0, member.close)
         self._finalizer.atexit = False
 
-    def _after_fork(self) -> None:
-        self._hands = Hands(self._member, self._auto_commit)
-        self._roll_call_planned = False
+    def _forget_holders(self) -> None:
+        self._in_hand = InHand(self._member, self._auto_commit)
+        self._is_check_planned = False
+        self._main_thread: Caller = None
 
     @property
     def group(self) -> str | None:
+        """Its group's name, or None if it has all partitions to itself."""
         return None if self._member.private else self._member.group
 
     @property
     def assignment(self) -> list[int]:
         """The partitions that it owns now."""
-        if not self.closed:
-            self._member.join()
-            self._member.rebalance()
-        return sorted(self._member.lanes.copy())
+        if self.closed:
+            return []
+        refuse_nested_call()
+        self._member.join()
+        self._member.rebalance()
+        return sorted(self._member.owned.copy())
 
     @property
     def missed(self) -> int:
         """How many events a limit has dropped before its group got to them."""
+        refuse_nested_call()
         self._member.join()
-        return sum(each.losses(self._member.group)[1] for each in self._topic._partitions)
+        return sum(each.progress(self._member.group).dropped for each in self._topic.partitions)
 
     @property
     def closed(self) -> bool:
+        """Whether it, or its bus, has been closed."""
         return self._member.closed
 
     @requested
     def recv(
-        self, timeout: Duration | None = None, *, _request: Request | None = None
+        self, timeout: Duration | None = None, _request: Request | None = None
     ) -> Event[T] | None:
-        """Wait for an event. None means that `timeout` passed."""
+        """Wait for an event. With `auto_commit`, first commit what the caller had in hand.
+
+        Returns:
+            The event, or None if `timeout` passed.
+
+        Raises:
+            Closed: The consumer or its bus is closed.
+            Stalled: `timeout` passed while another process was stopped with a partition's lock.
+        """
         if timeout is not None:
             timeout = timeout_seconds(timeout)
-        # `_first_try` written out: in memory a call is a tenth of the whole.
-        lent, caller = self._member.lent, current_caller()
-        if caller is self._hands.borrower and (event := next(lent, None)):
+        # Read before the prefetcher, or they could be a later prefetch of another thread.
+        prefetched = self._member.prefetched
+        # `current_caller` for a plain thread, written out: a call is a tenth of the cost.
+        if not (caller := self._thread.caller) or self._running_loop():
+            caller = current_caller()
+        if caller is self._in_hand.prefetcher and (event := next(prefetched, None)):
             return event
-        if event := self._next(caller, _request, True):
-            return event
-        take = partial(self._next, caller, _request)
-        return self._member.parking.wait(take, timeout) or self._last_look(take)
+        try:  # The first try of `_receive`, written out for the same reason.
+            if event := self._take_one(caller, _request, True):
+                return event
+        except Stalled:
+            pass
+        return self._receive(partial(self._take_one, caller, _request), timeout)
 
     @requested
     async def recv_async(
@@ -115,33 +133,23 @@ class Consumer(Closing, Generic[T]):
         """`recv` without blocking the loop. If it is cancelled it has taken nothing."""
         if timeout is not None:
             timeout = timeout_seconds(timeout)
-        caller = current_caller()
-        if event := self._first_try(caller, _request):
+        prefetched, caller = self._member.prefetched, current_caller()
+        if caller is self._in_hand.prefetcher and (event := next(prefetched, None)):
             return event
-        take = partial(self._next, caller, _request)
-        waited = await self._member.parking.wait_async(take, timeout)
-        return waited or await self._last_look_async(take)
+        return await self._receive_async(partial(self._take_one, caller, _request), timeout)
 
     @requested
     def try_recv(self, *, _request: Request | None = None) -> Event[T] | None:
-        """An event if one is ready."""
-        caller = current_caller()
-        return self._first_try(caller, _request) or self._last_look(
-            partial(self._next, caller, _request)
-        )
+        """An event if one is ready, or else None."""
+        return Consumer.recv(self, 0, _request=_request)
 
     @requested
     def recv_many(
         self, max_items: int, *, timeout: Duration | None = None, _request: Request | None = None
     ) -> Events[T]:
-        """Wait for an event, and take up to `max_items`. Empty if `timeout` passed."""
+        """Like `recv`, but take up to `max_items` that are ready. Empty if `timeout` passed."""
         take = partial(self._take, positive("max_items", max_items), current_caller(), _request)
-        if timeout is not None:
-            timeout = timeout_seconds(timeout)
-        runs = take(True) or self._member.parking.wait(take, timeout)
-        if runs is None and self._member.was_any_busy():
-            runs = self._last_look(take)
-        return Events(runs or [])
+        return Events(self._receive(take, timeout_seconds(timeout)) or [])
 
     @requested
     async def recv_many_async(
@@ -149,12 +157,7 @@ class Consumer(Closing, Generic[T]):
     ) -> Events[T]:
         """`recv_many` without blocking the loop. If it is cancelled it has taken nothing."""
         take = partial(self._take, positive("max_items", max_items), current_caller(), _request)
-        if timeout is not None:
-            timeout = timeout_seconds(timeout)
-        runs = take(True) or await self._member.parking.wait_async(take, timeout)
-        if runs is None and self._member.was_any_busy():
-            runs = await self._last_look_async(take)
-        return Events(runs or [])
+        return Events(await self._receive_async(take, timeout_seconds(timeout)) or [])
 
     @requested
     def commit(self, event: Event[T] | None = None, *, _request: Request | None = None) -> None:
@@ -162,182 +165,195 @@ class Consumer(Closing, Generic[T]):
 
         What another thread or task has in hand is left out, unless `event` came with it.
 
-        Raises `LeaseLost` if such a partition has moved to another member. With no `event`, the
-        partitions that stay are committed first.
+        Raises:
+            LeaseLost: Such a partition has moved to another member. With no `event`, the
+                partitions that stay are committed first.
         """
-        if event is not None:
-            self._check_event(event)
-        member, lost = self._member, []
-        with member.lock:
-            member.check_open()
-            if event is None:
-                indexes = list(member.lanes)
-                lost = self._hands.commit_all(current_caller(), _request)
-            else:
-                indexes = [event.partition]
-                self._hands.commit(event, current_caller(), _request)
-            if self._hands.orphans:
-                member.parking.wake()
-        for index in indexes:
-            self._topic._pressure.check(index)
-        if lost:
-            raise LeaseLost(
-                f"this consumer lost partitions {lost} of topic {self._topic.name!r} before it "
-                f"committed what it had received from them, so group {member.group!r} gets those "
-                "events again. Its other partitions are committed"
-            )
+        commit = partial(self._commit, event, current_caller(), _request)
+        while True:
+            try:
+                return commit()
+            except Stalled:
+                self._wait_for_locks(None)
 
     @requested
     async def commit_async(
         self, event: Event[T] | None = None, *, _request: Request | None = None
     ) -> None:
-        """`commit`, which never waits for the disk."""
-        Consumer.commit(self, event, _request=_request)
+        """`commit` without blocking the loop."""
+        await self._unstalled(partial(self._commit, event, current_caller(), _request), None)
 
     @requested
     def seek(
         self, to: Place, *, partition: int | None = None, _request: Request | None = None
     ) -> None:
-        """Go on from an offset, a datetime, "earliest" or "latest", in one partition or in all.
+        """Move the group's committed offsets, in partitions that this consumer owns.
 
-        It moves the group's committed offsets, in partitions that this consumer owns.
+        Args:
+            to: An offset, a `datetime` with a time zone, "earliest" or "latest".
+            partition: The one to move, or None for all.
+
+        Raises:
+            LeaseLost: Another member owns `partition`.
         """
+        topic = self._topic
         checked_place("to", to)
         if partition is not None:
-            self._topic._checked_partition(partition)
-        self._topic._refresh()
+            checked_partition(topic.name, len(topic.partitions), partition)
+        topic.refresh()
         self._member.join()
-        self._member.seek(to, partition, partial(self._hands.give_back, current_caller(), _request))
-        self._topic._pressure.check_all()
+        give_back = partial(self._in_hand.give_back, current_caller(), _request)
+        self._member.seek(to, partition, give_back)
+        topic.pressure.check_all()
 
     def close(self) -> None:
-        """Leave the group, and end iteration. The event in hand is not committed."""
+        """Leave the group, and end iteration. The event in hand is not committed.
+
+        Any thread, or a signal handler, may call it.
+        """
         self._finalizer.detach()
         self._member.close()
 
-    def _check_event(self, event: Event[T]) -> None:
-        if not isinstance(event, Event):
-            raise TypeError(f"commit takes an event, not {type(event).__name__}")
-        if event.topic != self._topic.name:
-            raise ValueError(f"{event!r} is not from topic {self._topic.name!r}")
+    # Waiting. `take(True)` is a call's first try, which also finishes what the caller had in hand.
 
-    def _put_down(self, caller: Caller, request: Request | None) -> list[Portion[T]]:
-        """Under the lock: the caller has finished with what it had in hand."""
-        done = self._hands.put_down(caller, request)
-        if self._postponed is not None:
-            error, self._postponed = self._postponed, None
-            raise error
-        return done
+    def _receive(self, take: Callable[..., R | None], timeout: float | None) -> R | None:
+        member, began = self._member, monotonic()
+        while True:
+            try:
+                if not member.is_joined:  # in a forked child
+                    self._join(timeout)
+                found = take(True)
+                break
+            except Stalled:
+                if _left(timeout, began) == 0:
+                    raise
+            self._wait_for_locks(_left(timeout, began))
+        if not found and timeout != 0:
+            found = member.waiters.wait(take, _left(timeout, began))
+        if not found:
+            for found in self._last_looks(take):
+                if found:
+                    break
+                time.sleep(_LOCKED_PAUSE)
+        return found
 
-    def _put_down_watched(self, caller: Caller, request: Request | None) -> None:
-        # The monitor's listeners run outside the lock, and before the next event is taken.
-        with self._member.lock:
-            done = self._put_down(caller, request)
-        for portion in done:
-            self._topic._pressure.check(portion.lane.index)
-
-    def _plan_roll_call(self, caller: Caller) -> None:
-        if not is_main_thread(caller):
-            self._roll_call_planned = True
-            self._topic._chores.later(_ROLL_CALL, weakly(self._roll_call))
-
-    def _roll_call(self) -> None:
-        """Free what a thread or task that has failed had in hand, though nobody calls."""
-        with self._member.lock:
-            self._roll_call_planned = False
-            if self.closed:
-                return
-            self._hands.find_orphans()
-            if self._hands.orphans:
-                self._member.parking.wake()
-            for portion in self._hands.portions:
-                if not (self._roll_call_planned or state_of(portion.keeper()) == "returned"):
-                    self._plan_roll_call(portion.keeper())
-
-    def _first_try(self, caller: Caller, request: Request | None) -> Event[T] | None:
-        lent = self._member.lent  # First, or it could be a later loan to another thread.
-        if caller is self._hands.borrower and (event := next(lent, None)):
-            return event
-        return self._next(caller, request, True)
-
-    def _next(
-        self, caller: Caller, request: Request | None, first_try: bool = False
-    ) -> Event[T] | None:
-        member, hands, watched = self._member, self._hands, self._topic._pressure.watched
-        if first_try and watched:
-            self._put_down_watched(caller, request)
-        with member.lock:
-            if first_try:
-                self._put_down(caller, request)
-            elif hands.borrower is not None:
-                hands.recall()
-            if hands.orphans and (runs := self._adopt(1, caller, request)):
-                return next(iter(runs[0]))
-            ready = member.ready
-            while ready:
-                lane = ready[0]
-                if lane.open and (event := lane.cursor.next()) is not None:
-                    hands.pick_up(lane, (event,), caller, request)
-                    if not self._roll_call_planned:
-                        self._plan_roll_call(caller)
-                    if not lane.cursor.keeps_turn:
-                        ready.rotate(-1)
-                    if not first_try:
-                        member.parking.wake()  # There may be more, for another waiting call.
-                    elif self._auto_commit and not watched:
-                        hands.lend(_LOAN if len(ready) == 1 else TURN - 1)
-                    return event
-                ready.popleft()
-        member.join()
-        return None
-
-    def _adopt(self, most: int, caller: Caller, request: Request | None) -> list[Run[T]]:
-        runs = self._hands.adopt(most, caller, request)
-        if runs:
-            self._member.parking.wake()
-            if not self._roll_call_planned:
-                self._plan_roll_call(caller)
-        return runs
+    async def _receive_async(
+        self, take: Callable[..., R | None], timeout: float | None
+    ) -> R | None:
+        member, began = self._member, monotonic()
+        if not member.is_joined:
+            await load("stowq._os.loops").run_unstalled(self._join, timeout)
+        if self._auto_commit:
+            found = await self._unstalled(partial(take, True), timeout)
+        else:
+            found = take(True)
+        if not found and timeout != 0:
+            found = await member.waiters.wait_async(take, _left(timeout, began))
+        if not found:
+            for found in self._last_looks(take):
+                if found:
+                    break
+                await load("asyncio").sleep(_LOCKED_PAUSE)
+        return found
 
     def _last_looks(self, take: Callable[[], R | None]) -> Iterator[R | None]:
-        """Ends with nothing only if nothing is ready, or a partition's lock stays busy."""
+        """Look at every partition, and again while one is locked, so that None means empty."""
         member, give_up_at = self._member, monotonic() + _STALL
         while True:
             with member.lock:
-                member.look_everywhere()
-            yield take()
-            if not member.was_any_busy() or monotonic() > give_up_at:
+                member.mark_all_ready()
+            found, error = take(), member.lock_error()
+            if not (found or error):
                 return
+            if error and not found and monotonic() > give_up_at:
+                raise Stalled(
+                    f"timed out on topic {self._topic.name!r}: {error}. If that is stopped, "
+                    "continue it or kill it"
+                )
+            yield found
 
-    def _last_look(self, take: Callable[[], R | None]) -> R | None:
-        return next(filter(None, self._last_looks(take)), None)
+    async def _unstalled(self, commits: Callable[[], R], timeout: float | None) -> R:
+        """Call `commits` on the loop, once a thread has waited for any lock that is in its way."""
+        began = monotonic()
+        while True:
+            if any(cursor.seems_locked() for cursor in self._in_hand.cursors()):
+                run_unstalled = load("stowq._os.loops").run_unstalled
+                await run_unstalled(self._wait_for_locks, _left(timeout, began))
+            try:
+                return commits()
+            except Stalled:
+                if _left(timeout, began) == 0:
+                    raise
 
-    async def _last_look_async(self, take: Callable[[], R | None]) -> R | None:
-        import asyncio
+    def _wait_for_locks(self, timeout: float | None) -> None:
+        with stall_timeout(timeout):
+            for cursor in self._in_hand.cursors():
+                cursor.wait_for_lock()
 
-        for found in self._last_looks(take):
-            if found:
-                return found
-            await asyncio.sleep(0)
+    def _join(self, timeout: float | None) -> None:
+        refuse_nested_call()
+        with stall_timeout(timeout):
+            self._member.join()
+
+    # Taking
+
+    def _raise_if_unusable(self) -> None:
+        refuse_nested_call()
+        self._member.check_open()
+        error, self._postponed = self._postponed, None
+        if error is not None:
+            raise error
+
+    def _take_one(
+        self, caller: Caller, request: Request | None, is_first_try: bool = False
+    ) -> Event[T] | None:
+        member, in_hand, is_watched = self._member, self._in_hand, self._topic.pressure.is_active
+        if holds_a_lock() or member.closed or self._postponed is not None:
+            self._raise_if_unusable()
+        if is_first_try and is_watched:
+            self._finish_and_check(caller, request)
+        with member.lock:
+            if is_first_try:
+                in_hand.finish(caller, request)
+            else:
+                in_hand.end_prefetch()
+            if in_hand.orphans and (runs := self._adopt(1, caller, request)):
+                return next(iter(runs[0]))
+            ready = member.ready
+            while ready:
+                owned = ready[0]
+                if owned.open and (event := owned.cursor.next()) is not None:
+                    in_hand.hold(owned, (event,), caller, request)
+                    if not self._is_check_planned and caller is not self._main_thread:
+                        self._plan_check(caller)
+                    if not owned.cursor.keeps_turn:
+                        ready.rotate(-1)
+                    if not is_first_try:
+                        member.waiters.wake()  # There may be more, for another waiting call.
+                    elif self._auto_commit and not is_watched:
+                        in_hand.prefetch(_PREFETCH if len(ready) == 1 else TURN - 1)
+                    return event
+                ready.popleft()
         return None
 
     def _take(
-        self, max_items: int, caller: Caller, request: Request | None, first_try: bool = False
+        self, max_items: int, caller: Caller, request: Request | None, is_first_try: bool = False
     ) -> list[Run[T]] | None:
-        member, hands = self._member, self._hands
-        if first_try:
-            self._put_down_watched(caller, request)
+        member, in_hand = self._member, self._in_hand
+        self._raise_if_unusable()
+        if is_first_try:
+            self._finish_and_check(caller, request)
         with member.lock:
-            hands.recall()
-            if first_try:
-                member.look_everywhere()
+            in_hand.end_prefetch()
+            if is_first_try:
+                member.mark_all_ready()
             runs = self._adopt(max_items, caller, request)
             max_items -= sum(map(len, runs))
             ready = member.ready
             while ready and max_items:
-                lane = ready[0]
+                owned = ready[0]
                 try:
-                    run = lane.cursor.take(max_items) if lane.open else None
+                    run = owned.cursor.take(max_items) if owned.open else None
                 except Exception as error:
                     if not runs:
                         raise
@@ -349,15 +365,77 @@ class Consumer(Closing, Generic[T]):
                     continue
                 runs.append(run)
                 max_items -= len(run)
-                hands.pick_up(lane, run, caller, request)
+                in_hand.hold(owned, run, caller, request)
                 ready.rotate(-1)
-            if runs and not self._roll_call_planned:
-                self._plan_roll_call(caller)
+            if runs and not self._is_check_planned:
+                self._plan_check(caller)
         if not runs:
-            member.join()
             return None
-        member.parking.wake()
+        member.waiters.wake()
         return runs
+
+    def _adopt(self, most: int, caller: Caller, request: Request | None) -> list[Run[T]]:
+        runs = self._in_hand.adopt(most, caller, request)
+        if runs:
+            self._member.waiters.wake()
+            if not self._is_check_planned:
+                self._plan_check(caller)
+        return runs
+
+    def _plan_check(self, caller: Caller) -> None:
+        if callers.is_main_thread(caller):
+            self._main_thread = caller
+        else:
+            self._is_check_planned = True
+            self._topic.scheduler.later(_CHECK_HOLDERS_EVERY, weakly(self._check_holders))
+
+    def _check_holders(self) -> None:
+        """Free what a thread or task that has failed had in hand, though nobody calls."""
+        with self._member.lock:
+            self._is_check_planned = False
+            if self.closed:
+                return
+            self._in_hand.find_orphans()
+            if self._in_hand.orphans:
+                self._member.waiters.wake()
+            for holding in self._in_hand.holdings:
+                keeper = holding.keeper()
+                if not (self._is_check_planned or callers.state_of(keeper) == "returned"):
+                    self._plan_check(keeper)
+
+    # Committing
+
+    def _finish_and_check(self, caller: Caller, request: Request | None) -> None:
+        # The monitor's listeners run outside the lock, and before the next event is taken.
+        with self._member.lock:
+            done = self._in_hand.finish(caller, request)
+        for holding in done:
+            self._topic.pressure.check(holding.owned.index)
+
+    def _commit(self, event: Event[T] | None, caller: Caller, request: Request | None) -> None:
+        member, topic = self._member, self._topic
+        if event is not None and not isinstance(event, Event):
+            raise TypeError(f"commit takes an event, not {type(event).__name__}")
+        if event is not None and event.topic != topic.name:
+            raise ValueError(f"{event!r} is not from topic {topic.name!r}")
+        refuse_nested_call()
+        with member.lock:
+            member.check_open()
+            if event is None:
+                committed, lost = self._in_hand.commit_all(caller, request)
+            else:
+                committed, lost = [event.partition], []
+                self._in_hand.commit(event, caller, request)
+            if self._in_hand.orphans:
+                member.waiters.wake()
+        for index in committed:
+            topic.pressure.check(index)
+        if lost:
+            raise LeaseLost(
+                f"this consumer lost partitions {lost} of topic {topic.name!r} before it "
+                f"committed what it had received from them, so group {member.group!r} gets those "
+                "events again. Its other partitions are committed"
+            )
 
     def __iter__(self) -> Self:
         return self
@@ -374,8 +452,8 @@ class Consumer(Closing, Generic[T]):
         return self
 
     def __anext__(self) -> Coroutine[Any, Any, Event[T]]:
-        task = current_task()
-        return self._next_async(task and (task, tick()))
+        task = callers.current_task()
+        return self._next_async(task and (task, callers.tick()))
 
     async def _next_async(self, request: Request | None) -> Event[T]:
         try:
@@ -392,3 +470,8 @@ class Consumer(Closing, Generic[T]):
 
 def _read(partition: Partition[Any], group: str, wake: Wake) -> ReadCursor[Any]:
     return partition.read(group, wake)
+
+
+def _left(timeout: float | None, began: float) -> float | None:
+    """As `Deadline.left`, for calls too frequent to make one each."""
+    return timeout and max(began + timeout - monotonic(), 0)

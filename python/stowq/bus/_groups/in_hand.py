@@ -5,43 +5,42 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Container, Iterable
 from operator import attrgetter
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import Generic, TypeAlias, TypeVar
 
 from stowq._errors import LeaseLost
 from stowq.bus._event import Event, EventList, Run
-from stowq.bus._groups.callers import Caller, Request, state_of, thread_caller, tick
+from stowq.bus._groups.callers import Caller, Request, state_of, thread_state, tick
+from stowq.bus._groups.member import Member, OwnedPartition
 from stowq.bus._partitions import NO_EVENTS, ReadCursor
 
-if TYPE_CHECKING:
-    from stowq.bus._groups.member import Lane, Member
-
 T = TypeVar("T")
+Owned: TypeAlias = OwnedPartition[ReadCursor[T]]
 
 
-class Portion(Generic[T]):
+class Holding(Generic[T]):
     """What one call took from one partition."""
 
-    __slots__ = ("_events", "_sorted", "cursor", "holder", "lane", "request", "taken_at")
+    __slots__ = ("_events", "_sorted", "cursor", "holder", "owned", "request", "taken_at")
 
     def __init__(
         self,
-        lane: Lane[ReadCursor[T]],
+        owned: Owned[T],
         events: Iterable[Event[T]],
         holder: Caller,
         request: Request | None,
     ) -> None:
-        self.lane = lane
-        self.cursor = lane.cursor
+        self.owned = owned
+        self.cursor = owned.cursor
         self._events = events
         self._sorted: deque[Event[T]] | None = None
         self.holder = holder
         self.request = request
-        self.taken_at = tick()
+        self.taken_at = 0 if request is None else tick()
 
     @property
     def is_current(self) -> bool:
         """False after a seek, which gave its events back."""
-        return self.cursor is self.lane.cursor
+        return self.cursor is self.owned.cursor
 
     @property
     def events(self) -> deque[Event[T]]:
@@ -71,7 +70,7 @@ class Portion(Generic[T]):
     def is_done_at(self, caller: Caller, request: Request | None) -> bool:
         """Whether a call by `caller` says that the program has finished with it."""
         keeper = self.keeper()
-        if keeper is caller or keeper is thread_caller() or state_of(keeper) == "returned":
+        if keeper is caller or keeper is thread_state().caller or state_of(keeper) == "returned":
             return True
         # Of two calls that a task has begun together, the second knows nothing of the first's.
         return (
@@ -81,177 +80,189 @@ class Portion(Generic[T]):
         )
 
 
-class Hands(Generic[T]):
+class InHand(Generic[T]):
     """The member's lock guards all of it."""
 
     def __init__(self, member: Member[ReadCursor[T]], auto_commit: bool) -> None:
         self._member = member
         self._auto_commit = auto_commit
-        self.portions: list[Portion[T]] = []
-        self.orphans: deque[tuple[Lane[ReadCursor[T]], Event[T]]] = deque()
+        self.holdings: list[Holding[T]] = []
+        self.orphans: deque[tuple[Owned[T], Event[T]]] = deque()
         """Events whose holder failed. They go to the next call."""
-        self.borrower: Caller = None
-        """The only caller that may take from the member's loan."""
-        # The lanes where events were put down and not committed, and how far those may reach.
-        self._uncommitted: dict[Lane[ReadCursor[T]], int] = {}
+        self.prefetcher: Caller = None
+        """The only caller that may take the member's prefetched events."""
+        # By partition, the highest offset that may be finished and not yet committed.
+        self._uncommitted: dict[Owned[T], int] = {}
 
     # Taking
 
-    def pick_up(
+    def hold(
         self,
-        lane: Lane[ReadCursor[T]],
+        owned: Owned[T],
         events: Iterable[Event[T]],
         caller: Caller,
         request: Request | None,
     ) -> None:
-        lane.in_hand += 1
-        self.portions.append(Portion(lane, events, caller, request))
+        owned.in_hand += 1
+        self.holdings.append(Holding(owned, events, caller, request))
 
     def adopt(self, most: int, caller: Caller, request: Request | None) -> list[Run[T]]:
-        """Pick up to `most` of the orphans."""
-        runs: dict[Lane[ReadCursor[T]], EventList[T]] = {}
+        """Take up to `most` of the orphans."""
+        runs: dict[Owned[T], EventList[T]] = {}
         passed_over = []
         while self.orphans and most:
-            lane, event = self.orphans.popleft()
-            if lane.open:
-                runs.setdefault(lane, EventList()).append(event)
+            owned, event = self.orphans.popleft()
+            if owned.open:
+                runs.setdefault(owned, EventList()).append(event)
                 most -= 1
-            elif self._owns(lane):
-                passed_over.append((lane, event))
+            elif self._owns(owned):
+                passed_over.append((owned, event))
         self.orphans.extendleft(reversed(passed_over))
-        for lane, run in runs.items():
-            self.pick_up(lane, run, caller, request)
+        for owned, run in runs.items():
+            self.hold(owned, run, caller, request)
         return list(runs.values())
 
-    def lend(self, most: int) -> None:
+    def prefetch(self, most: int) -> None:
         """Let a lone caller take its next events with no lock."""
-        if len(self.portions) == 1 and not self.orphans:
-            [portion] = self.portions
-            if (loan := portion.cursor.lend(most)) is not NO_EVENTS:
-                self.borrower, self._member.lent = portion.holder, loan
+        if len(self.holdings) == 1 and not self.orphans:
+            holding = self.holdings[0]
+            if (events := holding.cursor.prefetch(most)) is not NO_EVENTS:
+                self.prefetcher, self._member.prefetched = holding.holder, events
+                if self._member.closed:  # By a signal handler, during this call.
+                    self.end_prefetch()
 
-    def recall(self) -> None:
-        if self.borrower is not None:
-            self.borrower, self._member.lent = None, NO_EVENTS
-            [portion] = self.portions
-            if (event := portion.cursor.recall()) is not None:
-                self.portions = [Portion(portion.lane, [event], portion.holder, None)]
+    def end_prefetch(self) -> None:
+        if self.prefetcher is not None:
+            self.prefetcher, self._member.prefetched = None, NO_EVENTS
+            [holding] = self.holdings
+            if (event := holding.cursor.end_prefetch()) is not None:
+                self.holdings = [Holding(holding.owned, [event], holding.holder, None)]
 
-    # Letting go
+    # Finishing
 
-    def put_down(self, caller: Caller, request: Request | None) -> list[Portion[T]]:
-        """`caller` is asking for more. Returns what it has finished with."""
-        done = self.portions
-        if len(done) == 1 and done[0].holder is caller:
-            # Its loan, if it has one, needs no recall: the commit accounts for it.
-            self.portions, self.borrower, self._member.lent = [], None, NO_EVENTS
-        else:
-            self.find_orphans()
-            done = [each for each in self.portions if each.is_done_at(caller, request)]
-            self.portions = [each for each in self.portions if each not in done]
-        for portion in done:
-            self._unpin(portion.lane)
-        for portion in done:
-            lane = portion.lane
-            if not portion.is_current:
-                continue
-            if not self._auto_commit:
-                self._uncommitted[lane] = lane.cursor.reached
-            elif self.portions or self.orphans:
-                self._commit_unless_lost(lane)
-            else:
-                lane.cursor.commit_all()
+    def finish(self, caller: Caller, request: Request | None) -> list[Holding[T]]:
+        """`caller` is asking for more. Returns what it has finished with.
+
+        It commits before it forgets, so that it can be repeated after `Stalled`.
+        """
+        done = self.holdings
+        if len(done) == 1 and done[0].holder is caller and not self.orphans:
+            # A lone caller. Its prefetch need not be ended, since the commit accounts for it.
+            self.prefetcher, self._member.prefetched = None, NO_EVENTS
+            owned = done[0].owned
+            if done[0].cursor is owned.cursor:
+                if self._auto_commit:
+                    owned.cursor.commit_all()
+                else:
+                    self._uncommitted[owned] = owned.cursor.reached
+            self.holdings = []
+            self._unpin(owned)
+            return done
+        self.find_orphans()
+        done = [each for each in self.holdings if each.is_done_at(caller, request)]
+        for holding in done:
+            if holding.is_current and self._auto_commit:
+                self._commit_unless_lost(holding.owned, done)
+            elif holding.is_current:
+                self._uncommitted[holding.owned] = holding.cursor.reached
+        for holding in done:
+            self._remove(holding)
         return done
 
-    def find_orphans(self) -> bool:
-        """Take back what those who have failed had in hand. Returns whether there was any."""
-        self.recall()
-        failed = [each for each in self.portions if state_of(each.keeper()) == "failed"]
-        for portion in failed:
-            self._remove(portion)
-            if portion.is_current:
-                self.orphans.extend((portion.lane, event) for event in portion.events)
-        return bool(failed)
+    def cursors(self) -> set[ReadCursor[T]]:
+        """Those that a commit may use. It needs no lock."""
+        held = {each.cursor for each in self.holdings.copy()}
+        return held | {each.cursor for each in self._uncommitted.copy()}
 
-    def give_back(self, caller: Caller, request: Request | None, lane: Lane[ReadCursor[T]]) -> None:
-        """Before `caller`'s seek. What others have in hand still keeps the lane from moving."""
-        self.recall()
-        for portion in self.portions.copy():
-            if portion.lane is lane and portion.is_done_at(caller, request):
-                self._remove(portion)
-        self.orphans = deque(each for each in self.orphans if each[0] is not lane)
-        self._forget_uncommitted(lane.index)
+    def find_orphans(self) -> None:
+        """Take back what those who have failed had in hand."""
+        self.end_prefetch()
+        failed = [each for each in self.holdings if state_of(each.keeper()) == "failed"]
+        for holding in failed:
+            self._remove(holding)
+            if holding.is_current:
+                self.orphans.extend((holding.owned, event) for event in holding.events)
+
+    def give_back(self, caller: Caller, request: Request | None, owned: Owned[T]) -> None:
+        """Before `caller`'s seek. What others have in hand still keeps the partition here."""
+        self.end_prefetch()
+        for holding in self.holdings.copy():
+            if holding.owned is owned and holding.is_done_at(caller, request):
+                self._remove(holding)
+        self.orphans = deque(each for each in self.orphans if each[0] is not owned)
+        self._forget_uncommitted(owned.index)
 
     def _forget_uncommitted(self, index: int) -> None:
         self._uncommitted = {
-            lane: n for lane, n in self._uncommitted.items() if lane.index != index
+            owned: n for owned, n in self._uncommitted.items() if owned.index != index
         }
 
-    def _remove(self, portion: Portion[T]) -> None:
-        self.portions.remove(portion)
-        self._unpin(portion.lane)
+    def _remove(self, holding: Holding[T]) -> None:
+        self.holdings.remove(holding)
+        self._unpin(holding.owned)
 
-    def _unpin(self, lane: Lane[ReadCursor[T]]) -> None:
-        lane.in_hand -= 1
-        if not lane.open:
-            self._member.plan()
+    def _unpin(self, owned: Owned[T]) -> None:
+        owned.in_hand -= 1
+        if not owned.open:
+            self._member.plan_rebalance()
 
-    def _owns(self, lane: Lane[ReadCursor[T]]) -> bool:
-        return self._member.lanes.get(lane.index) is lane
+    def _owns(self, owned: Owned[T]) -> bool:
+        return self._member.owned.get(owned.index) is owned
 
     # Committing
 
-    def commit_all(self, caller: Caller, request: Request | None) -> list[int]:
-        """Commit all but what others have in hand. Returns the partitions that were lost first."""
+    def commit_all(self, caller: Caller, request: Request | None) -> tuple[list[int], list[int]]:
+        """Commit all but what others have in hand. Returns the partitions committed, and lost."""
         self.find_orphans()
-        for portion in [each for each in self.portions if each.is_done_at(caller, request)]:
-            self._remove(portion)
-            if portion.is_current:
-                self._uncommitted[portion.lane] = portion.cursor.reached
-        lost = [lane for lane in list(self._uncommitted) if not self._commit_unless_lost(lane)]
+        for holding in [each for each in self.holdings if each.is_done_at(caller, request)]:
+            self._remove(holding)
+            if holding.is_current:
+                self._uncommitted[holding.owned] = holding.cursor.reached
+        tried = list(self._uncommitted)
+        lost = {owned.index for owned in tried if not self._commit_unless_lost(owned)}
         self._uncommitted.clear()
-        return sorted({lane.index for lane in lost})
+        return sorted({owned.index for owned in tried} - lost), sorted(lost)
 
     def commit(self, event: Event[T], caller: Caller, request: Request | None) -> None:
         """Commit up to `event`, except what is in other hands than the caller's and the event's."""
         self.find_orphans()
         offset = event.offset
-        here = [each for each in self.portions if each.lane.index == event.partition]
+        here = [each for each in self.holdings if each.owned.index == event.partition]
         own = [each for each in here if each.is_done_at(caller, request)]
         try:
-            lane = self._member.owned(event.partition)
+            owned = self._member.require(event.partition)
         except LeaseLost:
             # It has been told, so a later `commit()` need not say it again.
             self._forget_uncommitted(event.partition)
             raise
         was_moved = any(not each.is_current and each.has(offset) for each in own)
-        if was_moved or offset > lane.cursor.reached:
+        if was_moved or offset > owned.cursor.reached:
             raise LeaseLost(f"{event!r} was given back by a rebalance or a seek, and comes again")
-        here = [each for each in here if each.lane is lane and each.is_current]
+        here = [each for each in here if each.owned is owned and each.is_current]
         # An event may be passed to another thread, which commits it and so the batch before it.
         holders = [each.holder for each in here if each not in own and each.has(offset)]
         covered = [each for each in here if each in own or each.holder in holders]
-        spared = self._held(lane, apart_from=covered) - {offset}
-        lane.cursor.commit(offset, spared)
-        for portion in covered:
-            if not portion.trim(offset):
-                self._remove(portion)
+        spared = self._held(owned, apart_from=covered) - {offset}
+        owned.cursor.commit(offset, spared)
+        for holding in covered:
+            if not holding.trim(offset):
+                self._remove(holding)
         if self.orphans:
-            self.orphans = deque(o for o in self.orphans if (o[0], o[1].offset) != (lane, offset))
-        if self._uncommitted.get(lane, offset + 1) <= offset:
-            del self._uncommitted[lane]
+            self.orphans = deque(o for o in self.orphans if (o[0], o[1].offset) != (owned, offset))
+        if self._uncommitted.get(owned, offset + 1) <= offset:
+            del self._uncommitted[owned]
 
-    def _commit_unless_lost(self, lane: Lane[ReadCursor[T]]) -> bool:
-        if not self._owns(lane):
+    def _commit_unless_lost(self, owned: Owned[T], done: Container[Holding[T]] = ()) -> bool:
+        if not self._owns(owned):
             return False
         try:
-            lane.cursor.commit(lane.cursor.reached, self._held(lane))
+            owned.cursor.commit(owned.cursor.reached, self._held(owned, apart_from=done))
         except LeaseLost:
             return False
-        self._uncommitted.pop(lane, None)
+        self._uncommitted.pop(owned, None)
         return True
 
-    def _held(self, lane: Lane[ReadCursor[T]], apart_from: Container[Portion[T]] = ()) -> set[int]:
-        portions = (each for each in self.portions if each.cursor is lane.cursor)
-        held = {e.offset for each in portions if each not in apart_from for e in each.events}
-        return held | {event.offset for each, event in self.orphans if each is lane}
+    def _held(self, owned: Owned[T], apart_from: Container[Holding[T]]) -> set[int]:
+        holdings = (each for each in self.holdings if each.cursor is owned.cursor)
+        held = {e.offset for each in holdings if each not in apart_from for e in each.events}
+        return held | {event.offset for each, event in self.orphans if each is owned}

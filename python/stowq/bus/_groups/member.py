@@ -8,36 +8,66 @@ partition is let go only while none of its events is in hand.
 from __future__ import annotations
 
 import os
-import threading
+import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
-from stowq._backend.bus import PRIVATE
-from stowq._errors import Closed, LeaseLost, NotFound
-from stowq._os.waiting import EVERYONE, WaitList
-from stowq.bus._assignors import member_name, share
-from stowq.bus._forks import renew_after_fork
+from stowq._backend.bus import PRIVATE, Catalog, Membership
+from stowq._backend.queue import Place
+from stowq._errors import Closed, LeaseLost, NotFound, Stalled
+from stowq._os.fork import after_fork
+from stowq._os.locks import Mutex, run_unlocked
+from stowq._os.threads import Scheduler
+from stowq._os.waiting import EVERYONE, Backoff, WaitList, stall_timeout
+from stowq.bus._event import Event
+from stowq.bus._monitor import PressureWatch
 from stowq.bus._partitions import NO_EVENTS, Cursor, Partition, Wake
 
-if TYPE_CHECKING:
-    from stowq._backend.bus import Membership
-    from stowq._backend.queue import Place
-    from stowq.bus._event import Event
-    from stowq.bus._topic import Topic
-
 C = TypeVar("C", bound=Cursor)
+Assignor: TypeAlias = Literal["range", "round_robin"]
 
-# A dying owner's locks go a moment after the news of its death, and nothing announces that.
+# A dying owner's locks and events come free a moment apart, and nothing announces the last.
 _FIRST_RETRY = 0.005
 _LONGEST_RETRY = 0.25
 
 
-class Lane(Generic[C]):
-    """A partition that a member owns."""
+def member_name(assignor: Assignor) -> str:
+    """A name that sorts by the time of joining, and says which assignor the member wants."""
+    return f"{time.time_ns():016x}-{os.urandom(6).hex()}-{assignor}"
 
+
+def _assigned(member: str, members: Iterable[str], partitions: int) -> set[int]:
+    """Each member works out its share alone, with the assignor that the oldest one wants."""
+    ranked = sorted({member, *members})
+    rank = ranked.index(member)
+    if ranked[0].endswith("round_robin"):
+        return set(range(rank, partitions, len(ranked)))
+    each, extra = divmod(partitions, len(ranked))
+    start = rank * each + min(rank, extra)
+    return set(range(start, start + each + (rank < extra)))
+
+
+@dataclass(eq=False)
+class TopicContext:
+    """What the members of a topic's groups need of it."""
+
+    name: str
+    partitions: Sequence[Partition[Any]]
+    catalog: Catalog
+    scheduler: Scheduler
+    pressure: PressureWatch
+    refresh: Callable[[], None]
+    """Applies the stored settings."""
+    members: set[Member[Any]] = field(default_factory=set)
+    """Those in this process."""
+    closed: bool = False
+
+
+class OwnedPartition(Generic[C]):
     __slots__ = ("cursor", "in_hand", "index", "may_be_retrying", "open")
 
     cursor: C
@@ -50,7 +80,7 @@ class Lane(Generic[C]):
         self.may_be_retrying = True
 
 
-class _Alone:
+class _SoleMembership:
     """The membership of a private group."""
 
     def members(self) -> list[str]:
@@ -66,201 +96,233 @@ class _Alone:
 class Member(Generic[C]):
     def __init__(
         self,
-        topic: Topic[Any],
+        topic: TopicContext,
         group: str | None,
         start: Place,
-        assignor: str,
+        assignor: Assignor,
         open_cursor: Callable[[Partition[Any], str, Wake], C],
     ) -> None:
         self.topic = topic
         self.private = group is None
         self.group = group or ""
         self.closed = False
-        self._starts: list[Place] = [start] * topic.partitions
+        self.lock = Mutex()
+        self.rebalancer = Scheduler("stowq-rebalance")
+        """Its own, so that a stalled partition holds up no other member."""
+        # Held around joining, rebalancing, seeking and leaving. It is taken before `lock`.
+        self._changing = Mutex()
+        self._starts: list[Place] = [start] * len(topic.partitions)
         self._assignor = assignor
         self._open_cursor = open_cursor
-        self._start_afresh()
-        renew_after_fork(self)
+        self._backoff = Backoff(_FIRST_RETRY, _LONGEST_RETRY)
+        self._reset()
+        after_fork(self._reset_in_child)
 
-    def _after_fork(self) -> None:
-        # What the parent owns stays the parent's. A child joins anew when it first reads.
-        for index, lane in self.lanes.items():
-            if isinstance(start := self._starts[index], int):
-                self._starts[index] = max(start, lane.cursor.reached + 1)
-        self._start_afresh()
-
-    def _start_afresh(self) -> None:
-        self.lock = threading.Lock()
-        self.parking = WaitList()
-        self.lanes: dict[int, Lane[C]] = {}
-        self.ready: deque[Lane[C]] = deque()
-        """Lanes that may have an event. Any thread appends; only the holder of `lock` removes."""
-        self.lent: Iterator[Event[Any]] = NO_EVENTS
-        """A consumer's loan from one lane, until a lane is woken or that one moves."""
-        self._changing = threading.RLock()
+    def _reset(self) -> None:
+        self.waiters = WaitList()
+        self.owned: dict[int, OwnedPartition[C]] = {}
+        self.ready: deque[OwnedPartition[C]] = deque()
+        """Those that may have an event. Any thread appends; only the holder of `lock` removes."""
+        self.prefetched: Iterator[Event[Any]] = NO_EVENTS
+        """A consumer's next events from one partition, until another is woken or one moves."""
+        self.is_joined = False
         self._membership: Membership | None = None
         self._name = ""
-        self._planned = False
-        self._retry_planned = False
-        self._retry_delay = _FIRST_RETRY
+        self._is_planned = self._is_retry_planned = False
 
-    @property
-    def joined(self) -> bool:
-        return self._membership is not None
+    def _reset_in_child(self) -> None:
+        # What the parent owns stays the parent's. A child joins anew when it first reads.
+        for index, owned in self.owned.items():
+            if isinstance(start := self._starts[index], int):
+                self._starts[index] = max(start, owned.cursor.reached + 1)
+        self._reset()
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise Closed(f"this consumer of topic {self.topic.name!r} is closed")
 
     def join(self) -> None:
         """Join, unless that has been done, and take the partitions that are free."""
         self.check_open()
-        if self.joined:
+        if self.is_joined:
             return
         try:
             with self._changing:
-                if self.joined or self.closed:
+                if self.is_joined or self.closed:
                     return
                 self._enter()
             self._rebalance_peers()
             self.rebalance()
+        except Stalled:
+            raise  # Only a call with a timeout gets this, and the next call tries again.
         except BaseException:
             self.close()
             raise
 
     def _enter(self) -> None:
         topic = self.topic
-        topic._enrol(self)
-        self._name = member_name(self._assignor)
-        if self.private:
-            self.group = PRIVATE + os.urandom(8).hex()
-            self._membership = _Alone()
-        for index, partition in enumerate(topic._partitions):
+        topic.members.add(self)
+        if topic.closed:
+            raise Closed("the bus is closed")
+        if not self._name:
+            self._name = member_name(self._assignor)
+            self.group = PRIVATE + os.urandom(8).hex() if self.private else self.group
+        # Every queue is used before the join, so that one which is open in a process of another
+        # release refuses before a partition can be taken.
+        for index, partition in enumerate(topic.partitions):
             partition.add_group(self.group, self._starts[index])
             if self.private:
-                self._starts[index] = partition.committed(self.group)
-        if not self.private:
-            self._membership = topic._catalog.join(topic.name, self.group, self._name, self.plan)
+                self._starts[index] = partition.progress(self.group).committed
+        join = partial(topic.catalog.join, topic.name, self.group, self._name, self.plan_rebalance)
+        self._membership = _SoleMembership() if self.private else join()
+        self.is_joined = True
 
-    def check_open(self) -> None:
-        if self.closed:
-            raise Closed(f"this consumer of topic {self.topic.name!r} is closed")
+    # Rebalancing
 
-    def plan(self) -> None:
+    def plan_rebalance(self) -> None:
         """Rebalance soon, in the background."""
-        if not self._planned:
-            self._planned = True
-            self._retry_delay = _FIRST_RETRY
-            self.topic._chores.later(0, self.rebalance)
+        if not self._is_planned:
+            self._is_planned = True
+            self._backoff.reset()
+            self.rebalancer.later(0, self.rebalance)
 
     def rebalance(self) -> None:
+        """Move towards the assignment, and try again later until it is reached."""
         with self._changing:
-            self._planned = False
-            if self._membership is None:
+            self._is_planned = False
+            if self._membership is None or self.closed:
                 return
-            complete = False
+            is_reached = False
             try:
-                complete = self._follow_assignment(self._membership)
+                with stall_timeout(0):
+                    is_reached = self._follow_assignment(self._membership)
             finally:
-                if not complete and not self._retry_planned:
-                    self._retry_planned = True
-                    self.topic._chores.later(self._retry_delay, self._retry)
-                    self._retry_delay = min(2 * self._retry_delay, _LONGEST_RETRY)
+                if not is_reached and not self._is_retry_planned:
+                    self._is_retry_planned = True
+                    self.rebalancer.later(self._backoff.next(), self._retry)
 
     def _retry(self) -> None:
-        self._retry_planned = False
+        self._is_retry_planned = False
         self.rebalance()
 
     def _follow_assignment(self, membership: Membership) -> bool:
-        wanted = share(self._name, membership.members(), self.topic.partitions)
+        wanted = _assigned(self._name, membership.members(), len(self.topic.partitions))
         with self.lock:
-            self.lent = NO_EVENTS
-            for lane in self.lanes.values():
-                was_open, lane.open = lane.open, lane.index in wanted
-                if lane.open and not was_open:
-                    self._wake(lane)
-            free = [i for i, lane in self.lanes.items() if not (lane.open or lane.in_hand)]
+            self.prefetched = NO_EVENTS
+            for owned in self.owned.values():
+                was_open, owned.open = owned.open, owned.index in wanted
+                if owned.open and not was_open:
+                    self._wake(owned)
+            free = [i for i, owned in self.owned.items() if not (owned.open or owned.in_hand)]
         self._drop(free)
-        owned = membership.claim(wanted | self.lanes.keys())
-        self._drop(self.lanes.keys() - owned)
-        for index in sorted((wanted & owned) - self.lanes.keys()):
-            partition = self.topic._partitions[index]
-            if not partition.is_held(self.group):
-                lane = Lane(index)
-                lane.cursor = self._open_cursor(partition, self.group, partial(self._wake, lane))
-                with self.lock:
-                    self.lanes[index] = lane
-                self._wake(lane)
-        return wanted <= self.lanes.keys()
+        claimed = membership.claim(wanted | self.owned.keys())
+        self._drop(self.owned.keys() - claimed)
+        for index in sorted((wanted & claimed) - self.owned.keys()):
+            with suppress(Stalled):  # The queue has logged it, and the others can still be opened.
+                if not self.topic.partitions[index].is_held(self.group):
+                    owned = OwnedPartition(index)
+                    self._open(owned)
+                    with self.lock:
+                        self.owned[index] = owned
+                    self._wake(owned)
+        return wanted <= self.owned.keys()
+
+    def _open(self, owned: OwnedPartition[C]) -> None:
+        partition = self.topic.partitions[owned.index]
+        owned.cursor = self._open_cursor(partition, self.group, partial(self._wake, owned))
 
     def _drop(self, indexes: Iterable[int]) -> None:
         with self.lock:
-            dropped = [self.lanes.pop(index) for index in list(indexes)]
-            for lane in dropped:
-                lane.open = False
-        for lane in dropped:
-            lane.cursor.close()
+            dropped = [self.owned.pop(index) for index in list(indexes)]
+            for owned in dropped:
+                owned.open = False
+        for owned in dropped:
+            owned.cursor.close()
 
     def _rebalance_peers(self) -> None:
-        # They would hear of it anyway. This way the caller sees the new assignment at once.
-        for peer in self.topic._members.copy():
+        # They would be notified anyway. This way the caller sees the new assignment at once.
+        for peer in self.topic.members.copy():
             if peer is not self and peer.group == self.group:
                 peer.rebalance()
 
-    def _wake(self, lane: Lane[C]) -> None:
-        self.ready.append(lane)
-        self.lent = NO_EVENTS
-        if self.parking.sleepers:
-            self.parking.wake()
+    # Reading
 
-    def look_again(self, lane: Lane[C]) -> None:
-        """Under `lock`: count `lane` as worth a look."""
-        if lane not in self.ready:
-            self.ready.append(lane)
+    def _wake(self, owned: OwnedPartition[C]) -> None:
+        self.ready.append(owned)
+        self.prefetched = NO_EVENTS
+        if self.waiters.sleepers:
+            self.waiters.wake()
 
-    def look_everywhere(self) -> None:
-        """Under `lock`: count every lane as worth a look, since a wake-up may be on its way."""
+    def mark_ready(self, owned: OwnedPartition[C]) -> None:
+        """Under `lock`: count `owned` as worth a look."""
+        if owned not in self.ready:
+            self.ready.append(owned)
+
+    def mark_all_ready(self) -> None:
+        """Under `lock`: count every partition as worth a look, as a wake-up may be on its way."""
         present = set(self.ready.copy())
-        self.ready.extend([lane for lane in self.lanes.values() if lane not in present])
+        self.ready.extend([owned for owned in self.owned.values() if owned not in present])
 
-    def was_any_busy(self) -> bool:
-        return any(lane.open and lane.cursor.was_busy for lane in self.lanes.copy().values())
+    def lock_error(self) -> Stalled | None:
+        """Set if the last look at some partition found it locked."""
+        errors = (owned.cursor.lock_error for owned in self.owned.copy().values() if owned.open)
+        return next(filter(None, errors), None)
 
-    def owned(self, index: int) -> Lane[C]:
-        if lane := self.lanes.get(index):
-            return lane
+    def require(self, index: int) -> OwnedPartition[C]:
+        if owned := self.owned.get(index):
+            return owned
         self.check_open()
         raise LeaseLost(
             f"this consumer does not own partition {index} of topic {self.topic.name!r} now: "
             f"its owner in group {self.group!r} gets the events that were not committed"
         )
 
-    def seek(self, to: Place, index: int | None, moving: Callable[[Lane[C]], None]) -> None:
-        """Move one lane, or all, giving back what is not committed. `moving` runs under `lock`."""
+    def seek(
+        self, to: Place, index: int | None, before: Callable[[OwnedPartition[C]], None]
+    ) -> None:
+        """Move one partition, or all, giving back the uncommitted. `before` runs under `lock`."""
+        for owned in self.owned.copy().values():
+            if index in (None, owned.index):
+                owned.cursor.wait_for_lock()  # Or other threads would wait too, past any timeout.
         with self._changing, self.lock:
             self.check_open()
-            for lane in list(self.lanes.values()) if index is None else [self.owned(index)]:
-                partition = self.topic._partitions[lane.index]
-                moving(lane)
-                lane.cursor.close()
+            for owned in list(self.owned.values()) if index is None else [self.require(index)]:
+                before(owned)
+                owned.cursor.close()
                 try:
-                    partition.seek(self.group, to)
+                    self.topic.partitions[owned.index].seek(self.group, to)
                 finally:
-                    wake = partial(self._wake, lane)
-                    lane.cursor = self._open_cursor(partition, self.group, wake)
-                self.look_again(lane)
-        self.parking.wake()
+                    self._open(owned)
+                self.mark_ready(owned)
+        self.waiters.wake()
+
+    # Leaving
 
     def close(self) -> None:
-        with self._changing:
-            self.closed = True
+        """Calls raise `Closed` at once. In a signal handler, the leaving may follow its return."""
+        self.closed = True
+        self.prefetched = NO_EVENTS
+        run_unlocked(self._leave)
+
+    def _leave(self) -> None:
+        with self._changing, stall_timeout(0):
             membership, self._membership = self._membership, None
             try:
-                self._drop(self.lanes)
+                self._drop(self.owned)
             finally:
-                self.parking.wake(EVERYONE)
-                self.topic._members.discard(self)
+                self.waiters.wake(EVERYONE)
+                self.topic.members.discard(self)
                 if membership is not None:
                     membership.leave()
             if membership is not None and self.private:
-                for partition in self.topic._partitions:
-                    with suppress(NotFound, Closed):
-                        partition.remove_group(self.group)
-        if membership is not None and not self.topic._closed:
+                for partition in self.topic.partitions:
+                    try:
+                        self._remove_group(partition)
+                    except Stalled:
+                        self.rebalancer.later(0, partial(self._remove_group, partition))
+        if membership is not None and not self.topic.closed:
             self._rebalance_peers()
+
+    def _remove_group(self, partition: Partition[Any]) -> None:
+        with suppress(NotFound, Closed):
+            partition.remove_group(self.group)

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-import asyncio
-import concurrent.futures
-import threading
 import time
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 from stowq._errors import Closed
+from stowq._os.fork import after_fork, load
+from stowq._os.locks import Mutex, refuse_nested_call
+from stowq._os.threads import start_thread
+from stowq._os.waiting import Flag
 from stowq._queue.poison import Quarantine, QuarantineClock
 from stowq.bus._arguments import is_async
 from stowq.bus._groups.subscriber import Subscriber, Subscription
-from stowq.bus._partitions import in_handler
+from stowq.bus._listeners import in_handler
 
 if TYPE_CHECKING:
-    from stowq.bus._runner import Runner
+    from asyncio import AbstractEventLoop
+    from concurrent.futures import Future
 
-# How often a stopping bus looks at its handlers, and `wait_idle` at the lag.
-GLANCE = 0.005
+POLL_EVERY = 0.005
+"""How often a stopping bus looks at its handlers, and `wait_idle` at the lag."""
 
 
 class Running:
@@ -30,28 +33,36 @@ class Running:
     else on one loop in the background.
     """
 
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
-        self._lock = threading.RLock()
+    def __init__(
+        self, begin: Callable[[Running], list[Subscription]], end: Callable[[Running], None]
+    ) -> None:
+        self._begin, self._end = begin, end
+        self._lock = Mutex()
+        self._quarantine = Quarantine(QuarantineClock("a bus"))
+        self._loops = load("stowq._os.loops")  # It imports asyncio, which is slow.
+        self._own_loop = self._loops.LoopThread()
+        self._loop: AbstractEventLoop | None = None
+        self._is_entered = self._is_ending = False
+        self._forget_workers()
+        after_fork(self._forget_workers)
+
+    def _forget_workers(self) -> None:
         self._subscribers: list[Subscriber] = []
-        self._suspects = Quarantine(QuarantineClock("a bus"))
-        self._threads: list[threading.Thread] = []
-        self._tasks: list[concurrent.futures.Future[None]] = []
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._own_loop: threading.Thread | None = None
-        self._loop_done = asyncio.Event()
-        self._loop_lock = threading.Lock()
-        self._ending = False
-        self._entered = False
+        self._tasks: list[Future[None]] = []
+        # Each worker sets its flag at its end. A signal handler can wait for that, but joining a
+        # thread or asking a future takes a lock that the interrupted code may hold.
+        self._threads_ended: list[Flag] = []
+        self._tasks_ended: list[Flag] = []
 
     def __enter__(self) -> None:
-        if self._entered:
+        if self._is_entered:
             raise RuntimeError("call bus.running() anew for each `with`")
-        self._entered = True
+        refuse_nested_call()
+        self._is_entered = True
         try:
             with self._lock:
-                if not self._ending:
-                    self.add(self._runner._begin(self))
+                if not self._is_ending:
+                    self._start(self._begin(self))
         except BaseException:
             self.finish()
             raise
@@ -60,67 +71,64 @@ class Running:
         self.finish()
 
     async def __aenter__(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        try:
-            await asyncio.to_thread(self.__enter__)
-        except asyncio.CancelledError:
-            self.abandon()
-            raise
+        self._loop = load("asyncio").get_running_loop()
+        await self._off_loop(self.__enter__)
 
     async def __aexit__(self, *exc_info: object) -> None:
+        await self._off_loop(self.finish)
+
+    async def _off_loop(self, step: Callable[[], None]) -> None:
+        asyncio = load("asyncio")
         try:
-            await asyncio.to_thread(self.finish)
+            await asyncio.to_thread(step)
         except asyncio.CancelledError:
             self.abandon()
             raise
 
-    def add(self, subscriptions: Iterable[Subscription]) -> None:
+    def add(self, subscription: Subscription) -> None:
         with self._lock:
-            if self._ending:
-                return
-            added = [Subscriber(subscription, self._suspects) for subscription in subscriptions]
-            self._subscribers += added
-            # All join before any runs, so that none misses what another's handler publishes.
-            for subscriber in added:
-                subscriber.member.join()
-            for subscriber in added:
-                for _ in range(subscriber.subscription.concurrency):
-                    self._start_worker(subscriber)
+            if not self._is_ending:
+                self._start([subscription])
+
+    def _start(self, subscriptions: Iterable[Subscription]) -> None:
+        added = [Subscriber(subscription, self._quarantine) for subscription in subscriptions]
+        self._subscribers += added
+        # All join before any runs, so that none misses what another's handler publishes.
+        for subscriber in added:
+            subscriber.member.join()
+        for subscriber in added:
+            for _ in range(subscriber.subscription.concurrency):
+                self._start_worker(subscriber)
 
     def _start_worker(self, subscriber: Subscriber) -> None:
+        ended = Flag()
         if is_async(subscriber.subscription.handler):
-            task = asyncio.run_coroutine_threadsafe(subscriber.work_async(), self._event_loop())
+            work = subscriber.work_async()
+            task = load("asyncio").run_coroutine_threadsafe(work, self._event_loop())
+            task.add_done_callback(lambda _: ended.set())
             self._tasks.append(task)
+            self._tasks_ended.append(ended)
         else:
-            name = f"stowq-{subscriber.topic.name}"
-            thread = threading.Thread(target=subscriber.work, args=[self._await], name=name)
-            thread.daemon = True
-            thread.start()
-            self._threads.append(thread)
+            start_thread(f"stowq-{subscriber.topic.name}", partial(self._work, subscriber, ended))
+            self._threads_ended.append(ended)
+
+    def _work(self, subscriber: Subscriber, ended: Flag) -> None:
+        try:
+            subscriber.work(self._await)
+        finally:
+            ended.set()
 
     def _await(self, awaitable: Awaitable[object]) -> object:
-        async def wait() -> object:
-            return await awaitable
+        return self._loops.wait_on(self._event_loop(), awaitable)
 
-        return asyncio.run_coroutine_threadsafe(wait(), self._event_loop()).result()
-
-    def _event_loop(self) -> asyncio.AbstractEventLoop:
-        with self._loop_lock:
-            if self._loop is None:
-                self._loop = asyncio.new_event_loop()
-                self._own_loop = threading.Thread(target=self._run_loop, name="stowq-loop")
-                self._own_loop.daemon = True
-                self._own_loop.start()
-            return self._loop
-
-    def _run_loop(self) -> None:
-        with asyncio.Runner(loop_factory=self._event_loop) as runner:
-            runner.run(self._loop_done.wait())
+    def _event_loop(self) -> AbstractEventLoop:
+        self._loop = loop = self._loop or self._own_loop.loop
+        return loop
 
     def is_idle(self) -> bool:
         """Whether every subscriber's group has committed all that was published."""
         subscribers = self._subscribers.copy()
-        partitions = [(each, s.member.group) for s in subscribers for each in s.topic._partitions]
+        partitions = [(each, s.member.group) for s in subscribers for each in s.topic.partitions]
         tails = [partition.span()[1] for partition, _ in partitions]
         return (
             not any(partition.lag(group) for partition, group in partitions)
@@ -132,7 +140,7 @@ class Running:
     def can_be_waited_for(self) -> bool:
         """False in a handler, and on the loop that handlers need in order to finish."""
         with suppress(RuntimeError):
-            if asyncio.get_running_loop() is self._loop:
+            if load("asyncio").get_running_loop() is self._loop:
                 return False
         return not in_handler.get()
 
@@ -146,35 +154,36 @@ class Running:
 
     def abandon(self) -> None:
         """Cancel `async def` handlers, and leave the others to finish in the background."""
-        self._ending = True
+        self._is_ending = True
         for subscriber in self._subscribers.copy():
             subscriber.stop()
         for task in self._tasks.copy():
             with suppress(RuntimeError):  # Its loop has closed.
                 task.cancel()
-        self._runner._end(self)
-        threading.Thread(target=self._finish, name="stowq-stop", daemon=True).start()
+        self._end(self)
+        start_thread("stowq-stop", self._finish)
 
     def _finish(self) -> None:
         with self._lock:
-            self._ending = True
-        while not self._stop_if_empty_handed():
-            time.sleep(GLANCE)
-        for thread in self._threads:
-            thread.join()
-        while self._loop and not (self._loop.is_closed() or all(t.done() for t in self._tasks)):
-            time.sleep(GLANCE / 10)
+            self._is_ending = True
+        while not self._stop_if_idle():
+            time.sleep(POLL_EVERY)
+        for ended in self._threads_ended:
+            ended.wait()
+        for ended in self._tasks_ended:
+            while self._loop and not (self._loop.is_closed() or ended.wait(POLL_EVERY)):
+                pass
         with ExitStack() as closing:
-            closing.callback(self._runner._end, self)
-            closing.callback(self._close_loop)
+            closing.callback(self._end, self)
+            closing.callback(self._own_loop.close)
             for subscriber in self._subscribers:
                 closing.callback(subscriber.member.close)
 
-    def _stop_if_empty_handed(self) -> bool:
+    def _stop_if_idle(self) -> bool:
         subscribers = self._subscribers
         with suppress(Closed):
             for subscriber in subscribers:
-                subscriber.wind_down()
+                subscriber.drain()
         with ExitStack() as locks:
             for subscriber in subscribers:
                 locks.enter_context(subscriber.member.lock)
@@ -183,9 +192,3 @@ class Running:
             for subscriber in subscribers:
                 subscriber.stop()
             return True
-
-    def _close_loop(self) -> None:
-        if self._own_loop is not None and self._loop is not None:
-            with suppress(RuntimeError):  # Another call has closed it.
-                self._loop.call_soon_threadsafe(self._loop_done.set)
-            self._own_loop.join()

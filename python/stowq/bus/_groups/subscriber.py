@@ -7,66 +7,80 @@ import logging
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from contextvars import copy_context
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
+from itertools import islice
+from operator import attrgetter
+from typing import Any, Literal, NamedTuple, TypeVar
 
+from stowq._backend.queue import Place
 from stowq._errors import Closed, Corrupt, DiskFull, LeaseLost, StorageError
-from stowq._os.waiting import EVERYONE
+from stowq._native import Retry
+from stowq._os.fork import load
+from stowq._os.locks import refuse_nested_call
+from stowq._os.threads import start_thread
+from stowq._os.waiting import EVERYONE, Flag
 from stowq._queue.contexts import await_in, private_copy
+from stowq._queue.poison import Permit, Quarantine
 from stowq._reports import exc_info
 from stowq.bus._event import Event, EventOf
-from stowq.bus._groups.member import Lane, Member
-from stowq.bus._listeners import name_of
-from stowq.bus._partitions import Claim, Partition, Wake, WorkCursor, handler_context, in_handler
-
-if TYPE_CHECKING:
-    from stowq._backend.queue import Place
-    from stowq._native import Retry
-    from stowq._queue.poison import Permit, Quarantine
-    from stowq.bus._topic import Topic
+from stowq.bus._groups.member import Assignor, Member, OwnedPartition, TopicContext
+from stowq.bus._listeners import handler_context, in_handler, name_of
+from stowq.bus._options import Ordering
+from stowq.bus._partitions import Claim, Partition, Wake, WorkCursor
 
 T = TypeVar("T")
-WorkLane = Lane[WorkCursor[Any]]
+Owned = OwnedPartition[WorkCursor[Any]]
 
 log = logging.getLogger("stowq.bus")
 
-# After a failed read or release; and at most between looks at a retry, which may be cancelled.
+# The pause after a failed read or release. It is also the longest wait for a retry before
+# another look, since the event may have been cancelled.
 _PAUSE = 1.0
-_ASK_FOR_TURN = 0.05
+_ASK_FOR_PERMIT = 0.05
 
 
 class Subscription(NamedTuple):
-    topic: Topic[Any]
+    topic: TopicContext
+    ordering: Callable[[], Ordering]
+    """What is to be handled one at a time. It is asked at each start."""
     handler: Callable[[Event[Any]], object]
     group: str | None
     concurrency: int
     retry: Retry
     auto_commit: bool
     start: Place
-    assignor: str
+    assignor: Assignor
 
 
 class Delivery(EventOf[T]):
     """An event as a handler gets it."""
 
-    __slots__ = ("_claim", "_committed", "_lane", "_subscriber", "_turn")
+    __slots__ = ("_claim", "_committed", "_owned", "_permit", "_subscriber")
 
-    def __init__(self, event: Event[T], claim: Claim, lane: WorkLane, owner: Subscriber) -> None:
+    def __init__(self, event: Event[T], claim: Claim, owned: Owned, owner: Subscriber) -> None:
         super().__init__(event, event.topic, event.partition, event.offset)
         self._claim = claim
-        self._lane = lane
+        self._owned = owned
         self._subscriber = owner
         self._committed = False
-        self._turn: Permit | None = None
+        self._permit: Permit | None = None
 
     @property
     def attempt(self) -> int:
         return self._claim.attempt
 
     def commit(self) -> None:
+        refuse_nested_call()
         self._ack()
-        self._subscriber.wake_lane(self._lane)
-        self._subscriber.topic._pressure.check(self.partition)
+        self._subscriber.wake_partition(self._owned)
+        self._subscriber.topic.pressure.check(self.partition)
+
+    async def commit_async(self) -> None:
+        if (cursor := self._owned.cursor).seems_locked():
+            with suppress(Closed):
+                await load("stowq._os.loops").run(cursor.wait_for_lock)
+        self.commit()
 
     def _ack(self) -> None:
         if not self._committed:
@@ -77,21 +91,20 @@ class Delivery(EventOf[T]):
 class Subscriber:
     """`member.lock` guards its state."""
 
-    def __init__(self, subscription: Subscription, suspects: Quarantine) -> None:
+    def __init__(self, subscription: Subscription, quarantine: Quarantine) -> None:
         self.subscription = subscription
-        self._suspects = suspects
+        self._quarantine = quarantine
         self.topic = topic = subscription.topic
-        ordering = topic.options.ordering
-        self._by_key = ordering == "key" and topic._partitions[0].orders_keys
-        self._by_partition = ordering != "none" and not self._by_key
+        ordering = subscription.ordering()
+        self._by_key, self._by_partition = ordering == "key", ordering == "partition"
         self.in_hand = 0
         self.stopped = False
         # Once it is stopping: the partitions that must flow for other handlers to finish.
-        self._relieved: set[int] | None = None
+        self._needed: set[int] | None = None
         # A handler may commit before it returns. The next event of its key waits here till then.
         self._keys_in_hand: dict[tuple[int, str], Delivery[Any] | None] = {}
         self._freed: deque[Delivery[Any]] = deque()
-        self._alarms: set[WorkLane] = set()
+        self._timers: set[Owned] = set()
         self.member: Member[WorkCursor[Any]] = Member(
             topic, subscription.group, subscription.start, subscription.assignor, self._open_cursor
         )
@@ -105,7 +118,7 @@ class Subscriber:
         """A thread's loop. A `def` may wrap an `async def`, and then returns an awaitable."""
         in_handler.set(True)
         clean = handler_context()
-        while delivery := self._claim() or self.member.parking.wait(self._claim, None):
+        while delivery := self._claim() or self.member.waiters.wait(self._claim, None):
             private_copy(clean).run(self._handle, delivery, run_awaitable)
 
     def _handle(
@@ -122,11 +135,10 @@ class Subscriber:
 
     async def work_async(self) -> None:
         """A task's loop."""
-        import asyncio
-
+        asyncio = load("asyncio")
         in_handler.set(True)
         clean, task = handler_context(), asyncio.current_task()
-        while delivery := self._claim() or await self.member.parking.wait_async(self._claim, None):
+        while delivery := self._claim() or await self.member.waiters.wait_async(self._claim, None):
             await await_in(private_copy(clean), self._handle_async(delivery, task))
             await asyncio.sleep(0)  # A handler that never waits must not keep the loop to itself.
 
@@ -136,11 +148,31 @@ class Subscriber:
             await handler(delivery)
         except BaseException as error:
             if task.cancelling() or isinstance(error, KeyboardInterrupt | GeneratorExit):
-                self._finish(delivery, error, interrupted=True)
+                self._finish_from_loop(delivery, error, interrupted=True)
                 raise
-            self._finish(delivery, error)
+            finished = self._finish_from_loop(delivery, error)
         else:
-            self._finish(delivery, None)
+            finished = self._finish_from_loop(delivery, None)
+        if finished is not None:
+            await finished.wait_async()
+
+    def _finish_from_loop(
+        self, delivery: Delivery[Any], error: BaseException | None, interrupted: bool = False
+    ) -> Flag | None:
+        """If another process is in the way, a thread does it, and then sets the returned flag."""
+        if not delivery._owned.cursor.seems_locked():
+            self._finish(delivery, error, interrupted)
+            return None
+        finished = Flag()
+
+        def finish() -> None:
+            try:
+                self._finish(delivery, error, interrupted)
+            finally:
+                finished.set()
+
+        start_thread("stowq-settle", partial(copy_context().run, finish))
+        return finished
 
     # Claiming
 
@@ -151,82 +183,82 @@ class Subscriber:
             if self.stopped or member.closed:
                 return False
             delivery = self._freed.popleft() if self._freed else self._claim_anew()
-        if delivery is not None and member.parking.sleepers:
-            member.parking.wake()  # There may be more.
+        if delivery is not None and member.waiters.sleepers:
+            member.waiters.wake()  # There may be more.
         return delivery
 
     def _claim_anew(self) -> Delivery[Any] | None:
         ready = self.member.ready
         while ready:
-            lane = ready[0]
+            owned = ready[0]
             try:
-                delivery = self._claim_from(lane) if self._may_claim(lane) else None
+                delivery = self._claim_from(owned) if self._may_claim(owned) else None
             except Exception as error:
                 if not isinstance(error, Closed):
-                    log.exception("%s could not read partition %d", self, lane.index)
-                    self._wake_later(lane, 0 if isinstance(error, Corrupt) else _PAUSE)
+                    log.exception("%s could not read partition %d", self, owned.index)
+                    self._wake_later(owned, 0 if isinstance(error, Corrupt) else _PAUSE)
                 delivery = None
             if delivery is None:
                 ready.popleft()
                 continue
             ready.rotate(-1)
-            lane.in_hand += 1
+            owned.in_hand += 1
             self.in_hand += 1
             if not self._by_key or delivery.key is None:
                 return delivery
-            key = lane.index, delivery.key
+            key = owned.index, delivery.key
             if key not in self._keys_in_hand:
                 self._keys_in_hand[key] = None
                 return delivery
             self._keys_in_hand[key] = delivery
         return None
 
-    def _claim_from(self, lane: WorkLane) -> Delivery[Any] | None:
-        if (attempt := lane.cursor.suspects_attempt()) is None:
-            claimed = lane.cursor.claim()
-            return claimed and Delivery(*claimed, lane, self)
+    def _claim_from(self, owned: Owned) -> Delivery[Any] | None:
+        if (attempt := owned.cursor.poison_attempt()) is None:
+            claimed = owned.cursor.claim()
+            return claimed and Delivery(*claimed, owned, self)
         most = self.subscription.retry.attempts
-        if not (turn := self._suspects.admit(exclusive=most is not None and attempt >= most)):
-            self._wake_later(lane, _ASK_FOR_TURN)
+        if not (permit := self._quarantine.admit(exclusive=most is not None and attempt >= most)):
+            self._wake_later(owned, _ASK_FOR_PERMIT)
             return None
         claimed = None
         try:
-            claimed = lane.cursor.claim()
+            claimed = owned.cursor.claim()
         finally:
             if claimed is None:
-                self._suspects.release(turn)
+                self._quarantine.release(permit)
         if claimed is None:
             return None
-        delivery = Delivery(*claimed, lane, self)
-        delivery._turn = turn
+        delivery = Delivery(*claimed, owned, self)
+        delivery._permit = permit
         return delivery
 
-    def _may_claim(self, lane: WorkLane) -> bool:
-        if not lane.open or (self._relieved is not None and lane.index not in self._relieved):
+    def _may_claim(self, owned: Owned) -> bool:
+        if not owned.open or (self._needed is not None and owned.index not in self._needed):
             return False
         if not self._by_partition:
             return True
-        if lane.in_hand:
+        if owned.in_hand:
             return False
-        if lane.may_be_retrying and (wait := lane.cursor.retry_wait()) is not None:
-            self._wake_later(lane, min(wait, _PAUSE))
+        if owned.may_be_retrying and (wait := owned.cursor.retry_wait()) is not None:
+            self._wake_later(owned, min(wait, _PAUSE))
             return False
-        lane.may_be_retrying = False
+        owned.may_be_retrying = False
         return True
 
-    def _wake_later(self, lane: WorkLane, delay: float) -> None:
-        if lane not in self._alarms:
-            self._alarms.add(lane)
-            self.topic._chores.later(delay, partial(self._ring_alarm, lane))
+    def _wake_later(self, owned: Owned, delay: float) -> None:
+        if owned not in self._timers:
+            self._timers.add(owned)
+            self.topic.scheduler.later(delay, partial(self._on_timer, owned))
 
-    def _ring_alarm(self, lane: WorkLane) -> None:
-        self._alarms.discard(lane)
-        self.wake_lane(lane)
+    def _on_timer(self, owned: Owned) -> None:
+        self._timers.discard(owned)
+        self.wake_partition(owned)
 
-    def wake_lane(self, lane: WorkLane) -> None:
+    def wake_partition(self, owned: Owned) -> None:
         with self.member.lock:
-            self.member.look_again(lane)
-        self.member.parking.wake()
+            self.member.mark_ready(owned)
+        self.member.waiters.wake()
 
     # Settling
 
@@ -248,7 +280,7 @@ class Subscriber:
             log.exception("%s could not settle %r", self, delivery)
             if not is_back:
                 return
-        self._let_go(delivery, may_be_retrying=error is not None)
+        self._remove_from_hand(delivery, may_be_retrying=error is not None)
 
     def _give_back(self, delivery: Delivery[Any]) -> bool:
         """False if the disk refuses. Then the event stays in hand, and this is tried again."""
@@ -256,33 +288,33 @@ class Subscriber:
             try:
                 delivery._claim.release()
             except (DiskFull, StorageError):
-                if self._relieved is None and not self.stopped:  # A close releases it too.
-                    self.topic._chores.later(_PAUSE, partial(self._give_back_late, delivery))
+                if self._needed is None and not self.stopped:  # A close releases it too.
+                    self.topic.scheduler.later(_PAUSE, partial(self._give_back_late, delivery))
                     return False
         return True
 
     def _give_back_late(self, delivery: Delivery[Any]) -> None:
         if self._give_back(delivery):
-            self._let_go(delivery, may_be_retrying=True)
-            self.member.parking.wake()
+            self._remove_from_hand(delivery, may_be_retrying=True)
+            self.member.waiters.wake()
 
-    def _let_go(self, delivery: Delivery[Any], *, may_be_retrying: bool) -> None:
-        lane, member = delivery._lane, self.member
-        self.topic._pressure.check(lane.index)
+    def _remove_from_hand(self, delivery: Delivery[Any], *, may_be_retrying: bool) -> None:
+        owned, member = delivery._owned, self.member
+        self.topic.pressure.check(owned.index)
         with member.lock:
-            lane.in_hand -= 1
+            owned.in_hand -= 1
             self.in_hand -= 1
-            if delivery._turn:
-                self._suspects.release(delivery._turn)
-            lane.may_be_retrying |= may_be_retrying
+            if delivery._permit:
+                self._quarantine.release(delivery._permit)
+            owned.may_be_retrying |= may_be_retrying
             if self._by_key and delivery.key is not None:
-                key = lane.index, delivery.key
+                key = owned.index, delivery.key
                 if (follower := self._keys_in_hand.pop(key)) is not None:
                     self._keys_in_hand[key] = None
                     self._freed.append(follower)
-            member.look_again(lane)
-            if not lane.open:
-                member.plan()
+            member.mark_ready(owned)
+            if not owned.open:
+                member.plan_rebalance()
 
     def _fail(self, delivery: Delivery[Any], error: BaseException) -> None:
         if delivery._committed:
@@ -297,9 +329,23 @@ class Subscriber:
             raise
         if is_last:
             self._log(logging.ERROR, error, "gave up on %r, now a dead letter", delivery)
-            self.topic._limit_dead(self.member.group)
+            self._limit_dead()
         else:
             self._log(logging.WARNING, error, "failed attempt %d at %r", attempt, delivery)
+
+    def _limit_dead(self) -> None:
+        """Each partition keeps to `max_dead` by itself. This keeps their sum to it."""
+        partitions, group = self.topic.partitions, self.member.group
+        limit = partitions[0].limits.max_dead
+        if limit is None or len(partitions) == 1:
+            return
+        while sum(partition.progress(group).dead for partition in partitions) > limit:
+            firsts = [dead for each in partitions for dead in islice(each.dead_letters(group), 1)]
+            if oldest := min(firsts, key=attrgetter("timestamp"), default=None):
+                log.warning(
+                    "%r is dropped: group %r has over %d dead letters", oldest, group, limit
+                )
+                partitions[oldest.partition].drop_dead(group, [oldest.offset])
 
     def _log(self, level: int, error: BaseException, template: str, *args: object) -> None:
         # Error trackers group records by their template, so that names the subscriber.
@@ -308,21 +354,21 @@ class Subscriber:
 
     # Stopping
 
-    def wind_down(self) -> None:
+    def drain(self) -> None:
         """Take no more events, except where a handler in hand waits to publish."""
         member = self.member
         with member.lock:
-            self._relieved = self._relieved or set()
+            self._needed = self._needed or set()
         needed = {
             index
-            for index in member.lanes.copy()
-            if any(each.in_handler for each in self.topic._partitions[index].blocked())
+            for index in member.owned.copy()
+            if any(each.in_handler for each in self.topic.partitions[index].blocked())
         }
         with member.lock:
-            self._relieved = needed
+            self._needed = needed
             if needed:
-                member.look_everywhere()
-                member.parking.wake()
+                member.mark_all_ready()
+                member.waiters.wake()
 
     def is_busy(self) -> bool:
         # Once it is stopped, no worker comes for what was claimed and not begun.
@@ -330,7 +376,7 @@ class Subscriber:
 
     def stop(self) -> None:
         self.stopped = True
-        self.member.parking.wake(EVERYONE)
+        self.member.waiters.wake(EVERYONE)
 
     def __str__(self) -> str:
         return f"the subscriber {name_of(self.subscription.handler)} of topic {self.topic.name!r}"

@@ -1,20 +1,17 @@
-"""A partition as topics, groups and subscribers see it. A ring and a queue each make one."""
+"""A partition as topics, groups and subscribers see it. `ring` and `queue` implement it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import contextmanager
-from contextvars import Context, ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from stowq._queue.contexts import clean_context
-
-if TYPE_CHECKING:
-    from stowq._backend.queue import Place
-    from stowq._native import Item, Retry
-    from stowq.bus._event import DeadEvent, Event, Run
-    from stowq.bus._options import TopicOptions
-    from stowq.bus._typing import Typing
+from stowq._backend.queue import Place
+from stowq._errors import Stalled
+from stowq._native import Item, Retry
+from stowq.bus._event import DeadEvent, Event, Run
+from stowq.bus._listeners import in_handler
+from stowq.bus._options import Limits
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -29,17 +26,8 @@ TURN = 16
 Going from one to the next after every event would find each one's state gone from the caches.
 """
 
-in_handler: ContextVar[bool] = ContextVar("in_handler", default=False)
 
-
-def handler_context() -> Context:
-    """A context with none of the program's variables, which still knows if it is a handler's."""
-    context = clean_context()
-    context.run(in_handler.set, in_handler.get())
-    return context
-
-
-def from_on(first: int, runs: Iterable[range]) -> list[range]:
+def runs_from(first: int, runs: Iterable[range]) -> list[range]:
     """`runs` of offsets, without those below `first`."""
     return [range(max(run.start, first), run.stop) for run in runs if run.stop > first]
 
@@ -57,12 +45,14 @@ class Publishers:
 
     @contextmanager
     def adding(self, events: int) -> Iterator[None]:
-        ticket = object()
-        self._present[ticket] = Publisher(events, in_handler.get())
+        self._present[token := object()] = Publisher(events, in_handler.get())
         try:
             yield
         finally:
-            self._present.pop(ticket, None)
+            self._present.pop(token, None)
+
+    def __bool__(self) -> bool:
+        return bool(self._present)
 
     def needing_more_than(self, room: int) -> list[Publisher]:
         return [each for each in self._present.copy().values() if each.events > room]
@@ -72,6 +62,7 @@ class Cursor(Protocol):
     """An owner's access to a partition, for one thread at a time.
 
     A call that finds nothing arranges for the cursor's `wake` to be called when it may find more.
+    Any thread may call `seems_locked` and `wait_for_lock`.
     """
 
     @property
@@ -79,15 +70,24 @@ class Cursor(Protocol):
         """The highest offset handed out, or a lower one before the first."""
 
     @property
-    def was_busy(self) -> bool:
-        """Whether the last call found nothing only because another had the partition's lock."""
+    def lock_error(self) -> Stalled | None:
+        """Set if the last call found nothing only because another had the partition's lock."""
+
+    def seems_locked(self) -> bool:
+        """Whether settling would probably wait for another process. It does not wait to say."""
+
+    def wait_for_lock(self) -> None:
+        """Wait until the partition's lock is free, as long as `stall_timeout` allows."""
 
     def close(self) -> None:
         """Give back all that is not committed."""
 
 
 class ReadCursor(Cursor, Protocol[T_co]):
-    """For a consumer, which gets events in order and commits up to an offset."""
+    """For a consumer, which gets events in order and commits up to an offset.
+
+    A commit does not wait for a stalled lock. It raises `Stalled`, and can be repeated.
+    """
 
     @property
     def keeps_turn(self) -> bool:
@@ -101,14 +101,14 @@ class ReadCursor(Cursor, Protocol[T_co]):
     def commit_all(self) -> None:
         """Commit all that was handed out, unless the partition has been lost."""
 
-    def lend(self, most: int) -> Iterator[Event[T_co]]:
+    def prefetch(self, most: int) -> Iterator[Event[T_co]]:
         """Some of the next events, to be taken with no lock. It may end at any time.
 
         Taking one hands it out, and commits all that was handed out before it.
         """
 
-    def recall(self) -> Event[T_co] | None:
-        """End the loan. Returns the last event that was taken from it."""
+    def end_prefetch(self) -> Event[T_co] | None:
+        """Returns the last event that was taken from it."""
 
 
 class Claim(Protocol):
@@ -125,23 +125,28 @@ class WorkCursor(Cursor, Protocol[T_co]):
     """For a subscriber, which settles each event by itself."""
 
     def claim(self) -> tuple[Event[T_co], Claim] | None: ...
-    def suspects_attempt(self) -> int | None:
-        """If the next event is one whose holders have died twice, the number of its attempt."""
+    def poison_attempt(self) -> int | None:
+        """If the next event is poison, since its holders died twice, the number of its attempt."""
 
     def retry_wait(self) -> float | None:
         """Seconds until a failed event is due again, or None if none is waiting."""
+
+
+class GroupProgress(NamedTuple):
+    committed: int
+    """The group's lowest uncommitted offset, or the next offset."""
+    dead: int
+    dropped: int
 
 
 class Partition(Protocol[T]):
     """Calls that name a group raise `NotFound` if it is missing."""
 
     @property
-    def capacity(self) -> int | None: ...
-    @property
-    def max_dead(self) -> int | None: ...
-    @property
-    def orders_keys(self) -> bool: ...
-    def configure(self, options: TopicOptions) -> None: ...
+    def limits(self) -> Limits:
+        """Those of the last `configure`, with the partition's own defaults."""
+
+    def configure(self, limits: Limits) -> None: ...
     def close(self) -> None: ...
 
     def append(
@@ -155,8 +160,6 @@ class Partition(Protocol[T]):
 
     def store(self, prepared: Any, timeout: float | None) -> Sequence[int]: ...
     async def store_async(self, prepared: Any, timeout: float | None) -> Sequence[int]: ...
-    def expire(self) -> None:
-        """Apply retention by age, unless the partition sees to that itself."""
 
     def groups(self) -> list[str]: ...
     def add_group(self, group: str, start: Place) -> None:
@@ -181,26 +184,12 @@ class Partition(Protocol[T]):
     def span(self) -> tuple[int, int, int]:
         """The oldest kept offset, the next offset, and the count of events between them."""
 
-    def committed(self, group: str) -> int:
-        """The group's lowest uncommitted offset, or the next offset."""
-
     def lag(self, group: str) -> int:
         """How many events the group has not committed, dead letters apart."""
 
-    def losses(self, group: str) -> tuple[int, int]:
-        """The group's counts of dead letters, and of events that a limit dropped."""
-
+    def progress(self, group: str) -> GroupProgress: ...
     def used(self) -> int:
         """How many events hold room."""
 
     def blocked(self) -> list[Publisher]:
         """This process's publishers that wait for room."""
-
-
-class Partitions(Protocol):
-    """Where a bus keeps its events."""
-
-    def open(
-        self, topic: str, index: int, options: TopicOptions, typing: Typing, create: bool
-    ) -> Partition[Any]: ...
-    def close(self) -> None: ...

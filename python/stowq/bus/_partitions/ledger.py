@@ -4,7 +4,7 @@ Events from `cursor` on have never been delivered. A consumer holds those from `
 `cursor`. Every other unsettled event is `aside`, with a reference of its own, so that a slow or
 failing one pins no slot of the ring.
 
-While events are `lent`, `committed` and `cursor` lag behind the consumer, until `recall`.
+During a prefetch, `committed` and `cursor` lag behind the consumer, until `end_prefetch`.
 """
 
 from __future__ import annotations
@@ -12,11 +12,10 @@ from __future__ import annotations
 from bisect import bisect_left, insort
 from collections import OrderedDict, deque
 from collections.abc import Iterator
-from datetime import UTC, datetime
 from time import monotonic
 from typing import Any, Generic, TypeVar
 
-from stowq._reports import Failure, describe
+from stowq._reports import Failure
 from stowq.bus._event import Event
 
 T = TypeVar("T")
@@ -25,7 +24,9 @@ T = TypeVar("T")
 _KEPT_FAILURES = 31
 
 
-class Entry(Generic[T]):
+class Pending(Generic[T]):
+    """An event that is set aside, or dead."""
+
     __slots__ = ("attempts", "due", "event", "failures", "holder")
 
     def __init__(self, event: Event[T]) -> None:
@@ -39,55 +40,55 @@ class Entry(Generic[T]):
 class Ledger(Generic[T]):
     def __init__(self, start: int) -> None:
         self.committed = self.cursor = start
-        self.lent: Iterator[Event[T]] | None = None
-        self._loan: list[Event[T]] = []
-        self.last_lent: Event[T] | None = None
-        """The last event that was taken from the latest loan, once that has ended."""
+        self.prefetching: tuple[list[Event[T]], Iterator[Event[T]]] | None = None
+        self.last_prefetched: Event[T] | None = None
+        """The last event that was taken from the latest prefetch, once that has ended."""
         self.dropped = 0
         self.overtaken: list[range] = []
         """What a consumer holds and a limit has passed. It is lost if it is given back."""
-        self.aside: dict[int, Entry[T]] = {}
-        self.dead: OrderedDict[int, Entry[T]] = OrderedDict()
+        self.aside: dict[int, Pending[T]] = {}
+        self.dead: OrderedDict[int, Pending[T]] = OrderedDict()
         self.held = 0
         """How many of `aside` have a holder."""
         self.delayed: list[tuple[float, int]] = []
         self._ready: list[int] = []
         self._keyed = False
         # For each key, its events that are aside. Only the first is ready, delayed or held.
-        self._lines: dict[str, deque[Entry[T]]] = {}
+        self._by_key: dict[str, deque[Pending[T]]] = {}
 
     def floor(self) -> int:
         return min(self.committed, min(self.aside, default=self.committed))
 
-    def lend(self, events: list[Event[T]]) -> Iterator[Event[T]]:
-        self.lent, self._loan, self.last_lent = iter(events), events, None
-        return self.lent
+    def prefetch(self, events: list[Event[T]]) -> Iterator[Event[T]]:
+        remaining = iter(events)
+        self.prefetching, self.last_prefetched = (events, remaining), None
+        return remaining
 
-    def recall(self) -> None:
-        """End the loan, and account for the events that were taken."""
-        if self.lent is not None:
+    def end_prefetch(self) -> None:
+        """Take back the events that are left, and account for those that were taken."""
+        if self.prefetching is not None:
+            (events, remaining), self.prefetching = self.prefetching, None
             # `list` empties the iterator in one step, so each event is either taken or left.
-            if taken := len(self._loan) - len(list(self.lent)):
+            if taken := len(events) - len(list(remaining)):
                 self.cursor += taken
                 self.committed = self.cursor - 1
-                self.last_lent = self._loan[taken - 1]
+                self.last_prefetched = events[taken - 1]
                 self.overtaken = []
-            self.lent, self._loan = None, []
 
     def give_back(self, *, keyed: bool = False) -> None:
         """Start afresh for a new owner: nothing is held."""
-        self.recall()
+        self.end_prefetch()
         self.dropped += sum(map(len, self.overtaken))
         self.overtaken = []
         self.cursor = self.committed
         self.held = 0
         self._keyed = keyed
-        self._ready, self.delayed, self._lines = [], [], {}
+        self._ready, self.delayed, self._by_key = [], [], {}
         for _, entry in sorted(self.aside.items()):
             if entry.holder is not None:
                 entry.holder = None
                 entry.attempts -= 1
-            self._line_up(entry)
+            self._enqueue(entry)
 
     def seek(self, offset: int) -> None:
         self.committed = offset
@@ -105,24 +106,25 @@ class Ledger(Generic[T]):
         self.cursor = max(self.cursor, offset)
         self.committed = max(self.committed, offset)
 
-    def drop(self, entries: list[Entry[T]]) -> None:
+    def drop(self, entries: list[Pending[T]]) -> None:
         for entry in entries:
             self._unschedule(entry)
             self._remove(entry)
         self.dropped += len(entries)
 
-    def add(self, entry: Entry[T]) -> None:
-        self.aside[entry.event.offset] = entry
-        self._line_up(entry)
+    def add(self, entry: Pending[T]) -> None:
+        # A forked child may repeat an add that another thread was in the middle of.
+        if self.aside.setdefault(entry.event.offset, entry) is entry:
+            self._enqueue(entry)
 
-    def keep_held(self, event: Event[T], holder: object) -> Entry[T]:
+    def keep_held(self, event: Event[T], holder: object) -> Pending[T]:
         """Put aside an event that a consumer holds, so that `committed` may pass it."""
-        entry = self.aside[event.offset] = Entry(event)
+        entry = self.aside[event.offset] = Pending(event)
         entry.holder, entry.attempts = holder, 1
         self.held += 1
         return entry
 
-    def hold_next(self, holder: object) -> Entry[T] | None:
+    def hold_next(self, holder: object) -> Pending[T] | None:
         """The lowest event aside that is ready."""
         while self.delayed and self.delayed[0][0] <= monotonic():
             offset = self.delayed.pop(0)[1]
@@ -136,18 +138,18 @@ class Ledger(Generic[T]):
         self.held += 1
         return entry
 
-    def ack(self, entry: Entry[T]) -> None:
-        self._let_go(entry)
+    def ack(self, entry: Pending[T]) -> None:
+        self._unhold(entry)
         self._remove(entry)
 
-    def release(self, entry: Entry[T]) -> None:
-        self._let_go(entry)
+    def release(self, entry: Pending[T]) -> None:
+        self._unhold(entry)
         entry.attempts -= 1
         self._schedule(entry)
 
-    def nack(self, entry: Entry[T], failure: Failure, wait: float | None) -> None:
+    def nack(self, entry: Pending[T], failure: Failure, wait: float | None) -> None:
         """Retry after `wait`, or with None make it a dead letter."""
-        self._let_go(entry)
+        self._unhold(entry)
         entry.failures.append(failure)
         del entry.failures[1:-_KEPT_FAILURES]
         if wait is None:
@@ -162,44 +164,40 @@ class Ledger(Generic[T]):
             self.dead.popitem(last=False)
             self.dropped += 1
 
-    def _let_go(self, entry: Entry[T]) -> None:
+    def _unhold(self, entry: Pending[T]) -> None:
         entry.holder = None
         self.held -= 1
 
-    def _line_up(self, entry: Entry[T]) -> None:
+    def _enqueue(self, entry: Pending[T]) -> None:
         if self._keyed and entry.event.key is not None:
-            line = self._lines.setdefault(entry.event.key, deque())
-            line.append(entry)
-            if len(line) > 1:
+            same_key = self._by_key.setdefault(entry.event.key, deque())
+            same_key.append(entry)
+            if len(same_key) > 1:
                 return
         self._schedule(entry)
 
-    def _schedule(self, entry: Entry[T]) -> None:
+    def _schedule(self, entry: Pending[T]) -> None:
         if entry.due is None:
             insort(self._ready, entry.event.offset)
         else:
             insort(self.delayed, (entry.due, entry.event.offset))
 
-    def _unschedule(self, entry: Entry[T]) -> None:
+    def _unschedule(self, entry: Pending[T]) -> None:
         if entry.due is None:
             _discard(self._ready, entry.event.offset)
         else:
             _discard(self.delayed, (entry.due, entry.event.offset))
 
-    def _remove(self, entry: Entry[T]) -> None:
+    def _remove(self, entry: Pending[T]) -> None:
         del self.aside[entry.event.offset]
         if self._keyed and (key := entry.event.key) is not None:
-            line = self._lines[key]
-            was_first = line[0] is entry
-            line.remove(entry)
-            if not line:
-                del self._lines[key]
+            same_key = self._by_key[key]
+            was_first = same_key[0] is entry
+            same_key.remove(entry)
+            if not same_key:
+                del self._by_key[key]
             elif was_first:
-                self._schedule(line[0])
-
-
-def failure_of(error: BaseException) -> Failure:
-    return Failure(datetime.now(UTC), *describe(error))
+                self._schedule(same_key[0])
 
 
 def _discard(ordered: list[Any], element: Any) -> None:

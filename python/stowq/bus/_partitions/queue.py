@@ -4,86 +4,72 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, nullcontext, suppress
+from contextvars import Context
 from datetime import UTC, datetime, timedelta
 from itertools import chain
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from time import monotonic
+from typing import Any, Generic, TypeVar
 
-from stowq._backend.bus import PRIVATE
-from stowq._errors import DecodeError, Error, LeaseLost, NotFound, Stalled
+from stowq._backend.bus import PRIVATE, BusStorage
+from stowq._backend.queue import Batch, Message, Place, Queue, Reader, Record
+from stowq._errors import Corrupt, DecodeError, Error, LeaseLost, NotFound, Stalled
+from stowq._native import Item, Retry
 from stowq._native import Reader as LocalReader
+from stowq._os.fork import after_fork
+from stowq._os.threads import Thread, start_thread
+from stowq._os.waiting import stall_timeout
 from stowq._os.watcher import Watcher
 from stowq._queue.options import from_stored, to_stored
 from stowq._queue.poison import POISON_DEATHS, deaths
 from stowq.bus._event import DeadEvent, Event, EventOf
-from stowq.bus._forks import renew_after_fork
-from stowq.bus._limits import KEEP_FOR_EVER, limits_of
-from stowq.bus._partitions import NO_EVENTS, TURN, Publisher, Publishers, Wake, from_on
-
-if TYPE_CHECKING:
-    from stowq._backend.bus import BusStorage
-    from stowq._backend.queue import Batch, Message, Place, Queue, Reader, Record
-    from stowq._native import Item, Retry
-    from stowq.bus._options import TopicOptions
-    from stowq.bus._typing import Typing
+from stowq.bus._options import KEEP_FOR_EVER, Limits
+from stowq.bus._partitions import (
+    NO_EVENTS,
+    TURN,
+    GroupProgress,
+    Publisher,
+    Publishers,
+    Wake,
+    runs_from,
+)
 
 T = TypeVar("T")
 
 _NOT_COUNTED = nullcontext()
-
-
-class Queues:
-    def __init__(self, storage: BusStorage) -> None:
-        self._storage = storage
-        self._watcher = Watcher()
-
-    def open(
-        self, topic: str, index: int, options: TopicOptions, typing: Typing, create: bool
-    ) -> QueuePartition[Any]:
-        queue = self._storage.open_partition(
-            topic, index, type=typing.type, codec=typing.codec, create=create
-        )
-        return QueuePartition(self._storage, self._watcher, queue, topic, index, options)
-
-    def close(self) -> None:
-        self._watcher.close()
+# A peek waits two milliseconds for a queue's lock, and otherwise takes microseconds.
+_SLOW_PEEK = 0.0015
+_ASK_AGAIN = 0.05
 
 
 class QueuePartition(Generic[T]):
+    """A `Partition`. Its cursors wait for events through `watcher`."""
+
     def __init__(
         self,
-        storage: BusStorage,
-        watcher: Watcher,
-        queue: Queue[T],
         topic: str,
         index: int,
-        options: TopicOptions,
+        limits: Limits,
+        queue: Queue[T],
+        storage: BusStorage,
+        watcher: Watcher,
     ) -> None:
-        self.watcher = watcher
+        self.limits = limits
         self.queue = queue
-        self.orders_keys = storage.orders_keys
-        self._storage = storage
+        self.watcher = watcher
         self._topic = topic
         self._index = index
-        self._options = options
-        self._after_fork()
-        renew_after_fork(self)
+        self._storage = storage
+        self._forget_publishers()
+        after_fork(self._forget_publishers)
 
-    def _after_fork(self) -> None:
+    def _forget_publishers(self) -> None:
         self._publishers = Publishers()
 
-    @property
-    def capacity(self) -> int | None:
-        return self._options.capacity
-
-    @property
-    def max_dead(self) -> int | None:
-        return self._options.max_dead
-
-    def configure(self, options: TopicOptions) -> None:
-        limits, stored = limits_of(options), self.queue._inner.options()
-        if any(stored.get(name) != value for name, value in to_stored(limits).items()):
-            self._change_limits(stored, limits)
-        self._options = options
+    def configure(self, limits: Limits) -> None:
+        wanted, stored = limits.as_queue_options(), self.queue._inner.options()
+        if any(stored.get(name) != value for name, value in to_stored(wanted).items()):
+            self._change_limits(stored, wanted)
+        self.limits = limits
 
     def _change_limits(self, stored: Mapping[str, int | None], limits: dict[str, Any]) -> None:
         """What the old limits have passed stays gone, and what the new ones pass goes now."""
@@ -110,7 +96,7 @@ class QueuePartition(Generic[T]):
         return EventOf(record, self._topic, self._index, record.position)
 
     def _adding(self, events: int) -> AbstractContextManager[None]:
-        if self._options.capacity is None or self._options._drops_oldest:
+        if self.limits.capacity is None or self.limits.drops_oldest:
             return _NOT_COUNTED
         return self._publishers.adding(events)
 
@@ -135,10 +121,7 @@ class QueuePartition(Generic[T]):
 
     async def store_async(self, prepared: tuple[Any, int], timeout: float | None) -> Sequence[int]:
         with self._adding(prepared[1]):
-            return await self._storage.store_async(self.queue, prepared[0], timeout)
-
-    def expire(self) -> None:
-        pass
+            return await self.queue._inner.store_async(prepared[0], timeout)
 
     def _first_within(self, count: int | None, age: float | None) -> int:
         """The oldest offset that is among the newest `count`, and no older than `age`."""
@@ -149,7 +132,7 @@ class QueuePartition(Generic[T]):
 
     def _locate(self, place: Place) -> int:
         """A queue frees space in bulk, so it may store events that retention has already passed."""
-        limits = limits_of(self._options)
+        limits = self.limits.as_queue_options()
         oldest = self._first_within(limits["_keep_items"], limits["max_age"])
         return max(self.queue._inner.locate(place), oldest)
 
@@ -209,30 +192,27 @@ class QueuePartition(Generic[T]):
         head, tail = self._locate("earliest"), self.queue._inner.locate("latest")
         return head, tail, self.queue._inner.count(head, tail)
 
-    def committed(self, group: str) -> int:
-        return self.queue._inner.backlog(group)[0]
-
     def lag(self, group: str) -> int:
         return self.queue._inner.backlog(group)[1]
 
-    def losses(self, group: str) -> tuple[int, int]:
+    def progress(self, group: str) -> GroupProgress:
         stats = self.queue.stats(group)
-        return stats.dead, stats.dropped
+        return GroupProgress(self.queue._inner.backlog(group)[0], stats.dead, stats.dropped)
 
     def used(self) -> int:
         held = []
         for group in self.queue.groups:
             with suppress(NotFound):
                 stats = self.queue.stats(group)
-                retrying = max(stats.delayed - (self.capacity or 0), 0)
+                retrying = max(stats.delayed - (self.limits.capacity or 0), 0)
                 held.append(stats.ready + stats.in_flight + retrying)
         # With no group, a queue reports what its first one would get.
         return max(held) if held else self.lag("default")
 
     def blocked(self) -> list[Publisher]:
-        if self.capacity is None:
+        if self.limits.capacity is None or not self._publishers:
             return []
-        return self._publishers.needing_more_than(self.capacity - self.used())
+        return self._publishers.needing_more_than(self.limits.capacity - self.used())
 
 
 class _QueueCursor(Generic[T]):
@@ -243,16 +223,37 @@ class _QueueCursor(Generic[T]):
         self._descriptor: int | None = None
         self._local = reader if isinstance(reader, LocalReader) else None
         self.reached = -1
-        self.was_busy = False
+        self.lock_error: Stalled | None = None
+        # A queue reports damage once, so what a probe finds is kept for the next read.
+        self._damage: Corrupt | None = None
+
+    def seems_locked(self) -> bool:
+        if self._local is None:
+            return False
+        began = monotonic()
+        try:
+            self._local._peek(1)
+        except Corrupt as damage:
+            self._damage = damage
+        except Error:
+            return False  # The call that follows meets it too.
+        return monotonic() - began > _SLOW_PEEK
+
+    def wait_for_lock(self) -> None:
+        if self._local is not None and not self._local.closed:
+            self._partition.lag(self._local.group)
 
     def _poll(self, max_items: int) -> Batch[T] | None:
-        local, self.was_busy = self._local, False
+        if self._damage is not None:
+            damage, self._damage = self._damage, None
+            raise damage
+        local, self.lock_error = self._local, None
         try:
             batch = local._poll(max_items, None, True) if local else self._reader._poll(max_items)
             if batch:
                 return batch
-        except Stalled:
-            self.was_busy = True
+        except Stalled as error:
+            self.lock_error = error
         self._wake_when_ready()
         return None
 
@@ -295,6 +296,10 @@ class _QueueReader(_QueueCursor[T]):
     def __init__(self, partition: QueuePartition[T], reader: Reader[T], wake: Wake) -> None:
         super().__init__(partition, reader, wake)
         self._held: list[range] = []
+        # Commits hold the member's lock, so they run under `stall_timeout(0)`. Entering that for
+        # each one would cost as much as the commit.
+        self._impatient = Context()
+        self._impatient.run(stall_timeout(0).__enter__)
 
     def next(self) -> Event[T] | None:
         if not self._left_of_turn:
@@ -309,10 +314,10 @@ class _QueueReader(_QueueCursor[T]):
         self._hold(event.offset, event.offset)
         return event
 
-    def lend(self, most: int) -> Iterator[Event[T]]:
+    def prefetch(self, most: int) -> Iterator[Event[T]]:
         return NO_EVENTS  # Each commit has to reach the ledger by itself.
 
-    def recall(self) -> None:
+    def end_prefetch(self) -> None:
         pass
 
     def take(self, max_items: int) -> _Run[T] | None:
@@ -337,21 +342,22 @@ class _QueueReader(_QueueCursor[T]):
     def commit(self, offset: int, spared: Set[int]) -> None:
         end = offset + 1
         first_spared = min(min(spared, default=end), end)
-        self._reader.ack_up_to(first_spared)
-        self._held = from_on(first_spared, self._held)
+        self._impatient.run(self._reader.ack_up_to, first_spared)
+        self._held = runs_from(first_spared, self._held)
         if first_spared < end:
-            held, self._held = sorted(chain.from_iterable(self._held)), []
+            held = sorted(chain.from_iterable(self._held))
+            for each in held:
+                if each < end and each not in spared:
+                    self._impatient.run(self._reader.ack, each)
+            self._held = []
             for each in held:
                 if each >= end or each in spared:
                     self._hold(each, each)
-            for each in held:
-                if each < end and each not in spared:
-                    self._reader.ack(each)
 
     def commit_all(self) -> None:
         if not self._reader.closed:
             try:  # noqa: SIM105 - `suppress` costs as much as the commit
-                self._reader.ack_up_to(self.reached + 1)
+                self._impatient.run(self._reader.ack_up_to, self.reached + 1)
             except LeaseLost:
                 pass
             self._held.clear()
@@ -367,28 +373,46 @@ class _QueueReader(_QueueCursor[T]):
 
 class _QueueWorker(_QueueCursor[T]):
     _awaits_retry = False
+    _lock_waiter: Thread | None = None
 
     def __init__(self, partition: QueuePartition[T], reader: Reader[T], wake: Wake) -> None:
         super().__init__(partition, reader, wake)
-        # A server tells of a death only with the delivery, so its readers take turns themselves.
-        self._may_have_suspect = self._local is not None
-        try:
-            self.suspects_attempt()  # Here no lock is held, and no event loop waits.
-        except BaseException:
-            self.close()
-            raise
+        self._poison_attempt: int | None = None
+        # A server tells of a death only with the delivery, so its readers quarantine by themselves.
+        if self._local is not None:
+            try:
+                self._look_for_poison(self._local)
+            except BaseException:
+                self.close()
+                raise
 
-    def suspects_attempt(self) -> int | None:
-        # A death gives the partition a new owner, so none turns up later.
-        if self._may_have_suspect and self._local:
-            queue, group = self._partition.queue, self._reader.group
-            first = queue._inner.pending("ready", 0, 1, group)
-            progress = queue._inner.progress(first[0].position, group) if first else None
-            if progress and deaths(progress.failures) >= POISON_DEATHS:
-                self._local._peek(1)  # The queue's own five seconds start at a look.
-                return progress.attempts + 1
-            self._may_have_suspect = False
-        return None
+    def poison_attempt(self) -> int | None:
+        # A death gives the partition a new owner and cursor, so no poison turns up later.
+        if self._poison_attempt is not None and self._local and not self._stays_locked():
+            self._look_for_poison(self._local)
+        return self._poison_attempt
+
+    def _look_for_poison(self, reader: LocalReader[T]) -> None:
+        inner = self._partition.queue._inner
+        first = inner.pending("ready", 0, 1, reader.group)
+        progress = inner.progress(first[0].position, reader.group) if first else None
+        self._poison_attempt = None
+        if progress and deaths(progress.failures) >= POISON_DEATHS:
+            reader._peek(1)  # The queue's own five seconds start at a look.
+            self._poison_attempt = progress.attempts + 1
+
+    def _stays_locked(self) -> bool:
+        """Asked before a call that waits, as the caller may be a loop. A thread waits instead."""
+        if self._lock_waiter is None:
+            if self.seems_locked():
+                self._lock_waiter = start_thread("stowq-lock-wait", self._wait_quietly)
+        elif not self._lock_waiter.is_alive():
+            self._lock_waiter = None
+        return self._lock_waiter is not None
+
+    def _wait_quietly(self) -> None:
+        with suppress(Error):
+            self.wait_for_lock()
 
     def claim(self) -> tuple[Event[T], Message[T]] | None:
         if (batch := self._poll(1)) is None:
@@ -408,6 +432,8 @@ class _QueueWorker(_QueueCursor[T]):
 
     def retry_wait(self) -> float | None:
         self._awaits_retry = True
+        if self._stays_locked():
+            return _ASK_AGAIN
         queue, group = self._partition.queue, self._reader.group
         for record in queue._inner.pending("delayed", 0, 1, group):
             progress = queue._inner.progress(record.position, group)

@@ -1,83 +1,97 @@
-"""Publishing into a fixed ring of references, within the room that the groups' ledgers leave.
+"""A partition in memory: a ring of references, with a ledger for each of the topic's groups.
 
-An event stays, for replay, until its slot is needed. Where old events may be dropped, publishers
-just overwrite them, and a ledger learns what it has missed when it is next used.
+Offset n lives in slot n % size, and stays for replay until that slot is needed. Where old events
+may be dropped, publishers just overwrite them, and a ledger learns what it has missed when it is
+next used.
 """
 
 from __future__ import annotations
 
 import logging
 import sys
-import threading
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence, Set
+from datetime import UTC, datetime
 from functools import partial
 from itertools import islice
-from time import time
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from math import inf
+from time import monotonic, time
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from stowq._backend.bus import PRIVATE
-from stowq._errors import Closed, Full, TooLarge
-from stowq._native import Item
+from stowq._backend.queue import Place
+from stowq._errors import Closed, Full, LeaseLost, NotFound, TooLarge
+from stowq._native import Item, Retry
+from stowq._os.fork import after_fork
+from stowq._os.locks import Mutex, refuse_nested_call
+from stowq._os.threads import Scheduler, weakly
 from stowq._os.waiting import EVERYONE, Deadline, WaitList
+from stowq._reports import Failure, describe
 from stowq.bus._arguments import copied_headers
-from stowq.bus._event import Event
-from stowq.bus._forks import renew_after_fork
-from stowq.bus._partitions import Publisher, Publishers, Wake
-from stowq.bus._partitions.ledger import Entry, Ledger
-from stowq.bus._ring_slots import Slots
-
-if TYPE_CHECKING:
-    from stowq.bus._chores import Chores
-    from stowq.bus._options import TopicOptions
+from stowq.bus._event import DeadEvent, Event
+from stowq.bus._options import Limits
+from stowq.bus._partitions import NO_EVENTS, GroupProgress, Publisher, Publishers, Wake, runs_from
+from stowq.bus._partitions.ledger import Ledger, Pending
 
 T = TypeVar("T")
 Row: TypeAlias = tuple[T, str | None, dict[str, str] | None]
 
 log = logging.getLogger("stowq.bus")
 
-DEFAULT_CAPACITY = 1024
-DEFAULT_MAX_DEAD = 10_000
+_DEFAULT_CAPACITY = 1024
+_DEFAULT_MAX_DEAD = 10_000
+_EXPIRE_EVERY = 0.1
 _new_object = object.__new__
 
 
-class Ring(Slots[T]):
+class RingPartition(Generic[T]):
+    """A `Partition`. `lock` guards the slots and the ledgers, and none is taken under it."""
+
     def __init__(
-        self, topic: str, index: int, options: TopicOptions, codec: Any, chores: Chores
+        self, topic: str, index: int, limits: Limits, codec: Any, scheduler: Scheduler
     ) -> None:
-        super().__init__()
         self.topic = topic
         self.index = index
-        self.chores = chores
+        self.scheduler = scheduler
+        self.limits = limits
+        self.lock = Mutex()
+        self.slots: list[Any] = []
+        """Grows up to `size` as events come."""
+        self.size = self._room = 1
+        self.tail = 0
         self._codec = codec
+        # Events below this offset have expired, or were cut off by a smaller size.
+        self._first = 0
         # Up to this offset an append needs no further check. Whatever takes room lowers it.
         self._room_until = 0
-        # What holds room while there is no group: all from here on.
+        # While there is no group, the events from this offset on hold room.
         self._unclaimed = 0
         self._ledgers: dict[str, Ledger[T]] = {}
-        self._closed = False
-        self._warned = False
-        self._max_age: float | None = None
-        self._after_fork()
-        renew_after_fork(self)
-        self.configure(options)
+        self._closed = self._has_warned = self._is_expiry_planned = False
+        self._forget_other_threads()
+        self.configure(limits)
+        after_fork(self._forget_other_threads)
 
-    def _after_fork(self) -> None:
-        self.lock = threading.Lock()
+    def _forget_other_threads(self) -> None:
         self.readers: dict[Wake, None] = {}
         self.senders = WaitList()
         self.batch_senders = WaitList()
         self._publishers = Publishers()
+        for group, ledger in list(self._ledgers.items()):
+            ledger.give_back()
+            if group.startswith(PRIVATE):
+                self._unclaimed = self._ledgers.pop(group).committed
+        self._room_until = 0
 
-    def configure(self, options: TopicOptions) -> None:
-        count = options._max_count
-        self.expire()  # What the old age has passed stays gone.
+    def configure(self, limits: Limits) -> None:
+        count = limits.max_count
+        capacity = limits.capacity or max(_DEFAULT_CAPACITY, count or 0)
+        self._expire()  # What the old age has passed stays gone.
         with self.lock:
-            self.capacity = options.capacity or max(DEFAULT_CAPACITY, count or 0)
-            self.max_dead = DEFAULT_MAX_DEAD if options.max_dead is None else options.max_dead
-            self.overwrites = options._drops_oldest
-            self._rejects = options.overflow == "reject"
-            self._max_age = options._max_age
-            self._room = min(self.capacity, count or self.capacity)
+            self.max_dead = _DEFAULT_MAX_DEAD if limits.max_dead is None else limits.max_dead
+            self.limits = limits._replace(capacity=capacity, max_dead=self.max_dead)
+            self.overwrites = limits.drops_oldest
+            self._room = min(capacity, count or capacity)
             # A smaller capacity must not lose events that still hold room.
             kept = 0 if self.overwrites else self.tail - self._lowest_committed()
             self._resize(max(self._room, min(kept, count or kept)))
@@ -85,30 +99,64 @@ class Ring(Slots[T]):
                 self.catch_up(ledger)
                 ledger.trim_dead(self.max_dead)
             self._changed()
+            if limits.max_age is not None and not self._is_expiry_planned:
+                self._is_expiry_planned = True
+                self.scheduler.later(_EXPIRE_EVERY, weakly(self._keep_expiring))
 
     def close(self) -> None:
         with self.lock:
             self._closed = True
             self._changed()
 
+    # Slots
+
+    @property
+    def head(self) -> int:
+        return max(self._first, self.tail - self.size)
+
+    def between(self, start: int, end: int) -> list[Event[T]]:
+        first, count = start % self.size, end - start
+        events = self.slots[first : first + count]
+        return events + self.slots[: count - len(events)]
+
+    def _resize(self, size: int) -> None:
+        if size != self.size:
+            self._first = max(self.head, self.tail - size)
+            slots: list[Any] = [None] * min(size, self.tail)
+            for event in self.between(self._first, self.tail):
+                slots[event.offset % size] = event
+            self.slots, self.size = slots, size
+
+    def _locate(self, place: Place) -> int:
+        head = self.head
+        if isinstance(place, datetime):
+            kept = range(head, self.tail)
+            return head + bisect_left(
+                kept, place, key=lambda n: self.slots[n % self.size].timestamp
+            )
+        if isinstance(place, str):
+            return head if place == "earliest" else self.tail
+        return min(max(place, head), self.tail)
+
     # Publishing
 
     def append(
         self, value: T, key: str | None, headers: dict[str, str] | None, timeout: float | None
     ) -> int:
+        # Calling the class would be a fifth of the cost of a publish.
+        event = _new_object(Event)
+        event._value = value
+        event.topic = self.topic
+        event.partition = self.index
+        event.offset = offset = self.tail
+        event.key = key
+        event._headers = headers
+        event._time = time()
+        event._codec = self._codec
+        # Python changes threads only at calls and loops. With none under the lock, a consumer
+        # never has to queue for it, which would make the two threads swap at every event.
         with self.lock:
-            offset = self.tail
-            if offset < self._room_until:
-                # Calling the class would be a fifth of the cost of a publish.
-                event = _new_object(Event)
-                event._value = value
-                event.topic = self.topic
-                event.partition = self.index
-                event.offset = offset
-                event.key = key
-                event._headers = headers
-                event._time = time()
-                event._codec = self._codec
+            if offset == self.tail and offset < self._room_until:
                 self.slots[offset % self.size] = event
                 self.tail = offset + 1
                 if self.readers:
@@ -140,8 +188,8 @@ class Ring(Slots[T]):
             stored = self._offer(rows)
             if stored is None:
                 with self._publishers.adding(len(rows)):
-                    parking = self._parking(rows, deadline)
-                    stored = parking.wait(partial(self._offer, rows), deadline.left())
+                    waiters = self._begin_wait(rows, deadline)
+                    stored = waiters.wait(partial(self._offer, rows), deadline.left())
             offsets += self._or_full(stored)
         return offsets
 
@@ -154,8 +202,8 @@ class Ring(Slots[T]):
             stored = self._offer(rows)
             if stored is None:
                 with self._publishers.adding(len(rows)):
-                    parking = self._parking(rows, deadline)
-                    stored = await parking.wait_async(partial(self._offer, rows), deadline.left())
+                    waiters = self._begin_wait(rows, deadline)
+                    stored = await waiters.wait_async(partial(self._offer, rows), deadline.left())
             offsets += self._or_full(stored)
         return offsets
 
@@ -166,7 +214,7 @@ class Ring(Slots[T]):
                 raise TooLarge(f"{len(rows)} events can never fit in {self._name()}")
             free = sys.maxsize if self.overwrites else self._room - self._used()
             if len(rows) > free:
-                if self._rejects:
+                if self.limits.overflow == "reject":
                     raise Full(self._why_full())
                 return None
             start, now = self.tail, time()
@@ -185,9 +233,11 @@ class Ring(Slots[T]):
                 self.senders.wake()
             return range(start, end)
 
-    def _parking(self, rows: list[Row[T]], deadline: Deadline) -> WaitList:
-        if not self._warned and deadline.left() != 0:
-            self._warned = True
+    def _begin_wait(self, rows: list[Row[T]], deadline: Deadline) -> WaitList:
+        if deadline.left() != 0:
+            refuse_nested_call()
+        if not self._has_warned and deadline.left() != 0:
+            self._has_warned = True
             with self.lock:
                 reason = self._why_full()
             log.warning("a publisher waits, because %s", reason)
@@ -217,9 +267,6 @@ class Ring(Slots[T]):
         while self.readers:
             self.readers.popitem()[0]()
 
-    def has_sleeping_senders(self) -> bool:
-        return bool(self.senders.sleepers or self.batch_senders.sleepers)
-
     def wake_senders(self) -> None:
         self.senders.wake()
         self.batch_senders.wake(EVERYONE)
@@ -237,7 +284,7 @@ class Ring(Slots[T]):
         return max(lowest, self.head)
 
     def _held_by(self, ledger: Ledger[T]) -> int:
-        ledger.recall()
+        ledger.end_prefetch()
         in_ring = self.tail - max(ledger.committed, self.head)
         return in_ring + len(ledger.aside) - min(len(ledger.delayed), self._room)
 
@@ -255,7 +302,7 @@ class Ring(Slots[T]):
 
     def catch_up(self, ledger: Ledger[T]) -> None:
         """Under the lock: take from `ledger` what has been dropped."""
-        ledger.recall()
+        ledger.end_prefetch()
         if ledger.committed < (head := self.head):
             ledger.skip_to(head)
         if self.overwrites:
@@ -264,11 +311,18 @@ class Ring(Slots[T]):
                 waiting = (entry for entry in ledger.aside.values() if entry.holder is None)
                 ledger.drop(list(islice(waiting, extra)))
 
-    def expire(self) -> None:
-        if self._max_age is None:
+    def _keep_expiring(self) -> None:
+        self._expire()
+        with self.lock:
+            self._is_expiry_planned = self.limits.max_age is not None and not self._closed
+            if self._is_expiry_planned:
+                self.scheduler.later(_EXPIRE_EVERY, weakly(self._keep_expiring))
+
+    def _expire(self) -> None:
+        if (max_age := self.limits.max_age) is None:
             return
         with self.lock:
-            cutoff, head = time() - self._max_age, self.head
+            cutoff, head = time() - max_age, self.head
             while head < self.tail and self.slots[head % self.size]._time < cutoff:
                 self.slots[head % self.size] = None
                 head += 1
@@ -282,7 +336,7 @@ class Ring(Slots[T]):
                 self.wake_senders()
 
     @staticmethod
-    def _waiting_below(ledger: Ledger[T], offset: int, older_than: float) -> list[Entry[T]]:
+    def _waiting_below(ledger: Ledger[T], offset: int, older_than: float) -> list[Pending[T]]:
         return [
             entry
             for entry in ledger.aside.values()
@@ -293,3 +347,313 @@ class Ring(Slots[T]):
     def _check_open(self) -> None:
         if self._closed:
             raise Closed("the bus is closed")
+
+    def span(self) -> tuple[int, int, int]:
+        self._expire()
+        with self.lock:
+            self._check_open()
+            return self.head, self.tail, self.tail - self.head
+
+    def replay(self, start: Place) -> Iterator[Event[T]]:
+        self._expire()
+        with self.lock:
+            return iter(self.between(self._locate(start), self.tail))
+
+    # Groups
+
+    def _ledger(self, group: str) -> Ledger[T]:
+        self._check_open()
+        if group not in self._ledgers:
+            raise NotFound(f"topic {self.topic!r} has no group {group!r}")
+        self.catch_up(self._ledgers[group])
+        return self._ledgers[group]
+
+    def groups(self) -> list[str]:
+        return sorted(self._ledgers.copy())
+
+    def add_group(self, group: str, start: Place) -> None:
+        self._expire()
+        with self.lock:
+            self._check_open()
+            if group not in self._ledgers:
+                self._ledgers[group] = Ledger(self._locate(start))
+                self._changed()
+
+    def remove_group(self, group: str) -> None:
+        with self.lock:
+            self._unclaimed = self._ledger(group).committed
+            del self._ledgers[group]
+            self._changed()
+
+    def seek(self, group: str, to: Place) -> None:
+        self._expire()
+        with self.lock:
+            self._ledger(group).seek(self._locate(to))
+            self._changed()
+
+    def advance(self, group: str, keep: int) -> int:
+        with self.lock:
+            ledger = self._ledger(group)
+            before, target = ledger.dropped, self.tail - keep
+            ledger.skip_to(target)
+            ledger.drop(self._waiting_below(ledger, target, older_than=inf))
+            self._changed()
+            return ledger.dropped - before
+
+    def is_held(self, group: str) -> bool:
+        return False  # An owner gives everything back before it lets go.
+
+    def read(self, group: str, wake: Wake) -> _RingReader[T]:
+        with self.lock:
+            return _RingReader(self, self._ledger(group), wake)
+
+    def work(self, group: str, wake: Wake, retry: Retry, keyed: bool) -> _RingWorker[T]:
+        with self.lock:
+            return _RingWorker(self, self._ledger(group), wake, retry, keyed)
+
+    def lag(self, group: str) -> int:
+        with self.lock:
+            ledger = self._ledger(group)
+            passed = sum(map(len, ledger.overtaken))
+            return self.tail - ledger.committed + len(ledger.aside) + passed
+
+    def progress(self, group: str) -> GroupProgress:
+        with self.lock:
+            ledger = self._ledger(group)
+            return GroupProgress(ledger.floor(), len(ledger.dead), ledger.dropped)
+
+    def dead_letters(self, group: str) -> Iterator[DeadEvent[T]]:
+        with self.lock:
+            dead = self._ledger(group).dead.copy()
+        return (
+            DeadEvent(
+                entry.event, (self.topic, self.index, offset), group, entry.attempts, entry.failures
+            )
+            for offset, entry in sorted(dead.items())
+        )
+
+    def retry_dead(self, group: str, offsets: Iterable[int] | None) -> int:
+        with self.lock:
+            ledger = self._ledger(group)
+            revived = _take_dead(ledger, offsets)
+            for entry in revived:
+                ledger.add(Pending(entry.event))
+            self._changed()
+            return len(revived)
+
+    def drop_dead(self, group: str, offsets: Iterable[int] | None) -> int:
+        with self.lock:
+            return len(_take_dead(self._ledger(group), offsets))
+
+
+def _take_dead(ledger: Ledger[T], offsets: Iterable[int] | None) -> list[Pending[T]]:
+    chosen = ledger.dead.keys() if offsets is None else ledger.dead.keys() & offsets
+    return [ledger.dead.pop(offset) for offset in sorted(chosen)]
+
+
+class _Run(list[Event[T]]):
+    @property
+    def values(self) -> list[T]:
+        return [event._value for event in self]
+
+
+class _RingCursor(Generic[T]):
+    """It is made under the ring's lock."""
+
+    lock_error = None
+
+    def __init__(
+        self, ring: RingPartition[T], ledger: Ledger[T], wake: Wake, keyed: bool = False
+    ) -> None:
+        self._ring = ring
+        self._ledger = ledger
+        self._wake = wake
+        self._closed = False
+        self._timer_due: float | None = None
+        ledger.give_back(keyed=keyed)
+
+    @property
+    def reached(self) -> int:
+        with self._ring.lock:
+            self._ledger.end_prefetch()
+            return self._ledger.cursor - 1
+
+    def seems_locked(self) -> bool:
+        return False
+
+    def wait_for_lock(self) -> None:
+        pass
+
+    def close(self) -> None:
+        with self._ring.lock:
+            if not self._closed:
+                self._closed = True
+                self._ring.readers.pop(self._wake, None)
+                self._ring.catch_up(self._ledger)
+                self._ledger.give_back()
+
+    def _await_more(self) -> None:
+        self._ring.readers[self._wake] = None
+        if self._ledger.delayed:
+            due = self._ledger.delayed[0][0]
+            if self._timer_due is None or due < self._timer_due:
+                self._timer_due = due
+                self._ring.scheduler.later(due - monotonic(), partial(self._on_timer, due))
+
+    def _on_timer(self, due: float) -> None:
+        with self._ring.lock:
+            if self._timer_due != due:
+                return
+            self._timer_due = None
+        self._wake()
+
+
+class _RingReader(_RingCursor[T]):
+    keeps_turn = False  # It takes several events in a row by `prefetch` instead.
+
+    def __init__(self, ring: RingPartition[T], ledger: Ledger[T], wake: Wake) -> None:
+        super().__init__(ring, ledger, wake)
+        self._held_aside: list[Pending[T]] = []
+
+    def next(self) -> Event[T] | None:
+        ring, ledger = self._ring, self._ledger
+        with ring.lock:
+            if ledger.prefetching:
+                ledger.end_prefetch()
+            offset = ledger.cursor
+            if offset < ring.tail and not ledger.aside:
+                event: Event[T] | None = ring.slots[offset % ring.size]
+                if event is not None and event.offset == offset:
+                    ledger.cursor = offset + 1
+                    return event
+        run = self.take(1)
+        return run[0] if run else None
+
+    def prefetch(self, most: int) -> Iterator[Event[T]]:
+        ring, ledger = self._ring, self._ledger
+        if ledger.cursor == ring.tail or ring.overwrites:
+            return NO_EVENTS
+        with ring.lock:
+            # Taking a prefetched event wakes nobody, so a publisher ends that before it sleeps.
+            is_awaited = ring.senders.sleepers or ring.batch_senders.sleepers
+            if ring.overwrites or ledger.aside or is_awaited:
+                return NO_EVENTS
+            first = ledger.cursor % ring.size
+            return ledger.prefetch(ring.slots[first : first + min(most, ring.tail - ledger.cursor)])
+
+    def end_prefetch(self) -> Event[T] | None:
+        with self._ring.lock:
+            self._ledger.end_prefetch()
+            return self._ledger.last_prefetched
+
+    def take(self, max_items: int) -> _Run[T] | None:
+        ring, ledger = self._ring, self._ledger
+        run: _Run[T] = _Run()
+        with ring.lock:
+            ring.catch_up(ledger)
+            while len(run) < max_items and (entry := ledger.hold_next(self)):
+                self._held_aside.append(entry)
+                run.append(entry.event)
+            start = ledger.cursor
+            ledger.cursor = min(ring.tail, start + max_items - len(run))
+            run += ring.between(start, ledger.cursor)
+            if run:
+                return run
+            self._await_more()
+            return None
+
+    def commit(self, offset: int, spared: Set[int]) -> None:
+        ring, ledger = self._ring, self._ledger
+        with ring.lock:
+            ring.catch_up(ledger)
+            end = min(offset + 1, ledger.cursor)
+            if runs := ledger.overtaken:
+                kept = (n for n in spared if n < end and any(n in run for run in runs))
+                ledger.overtaken = [range(n, n + 1) for n in kept] + runs_from(end, runs)
+            passed = range(ledger.committed, end)
+            for held in sorted(each for each in spared if each in passed):
+                self._held_aside.append(ledger.keep_held(ring.slots[held % ring.size], self))
+            ledger.committed = max(ledger.committed, end)
+            for entry in self._held_aside:
+                if entry.event.offset <= offset and entry.event.offset not in spared:
+                    ledger.ack(entry)
+            self._held_aside = [entry for entry in self._held_aside if entry.holder is self]
+            ring.wake_senders()
+
+    def commit_all(self) -> None:
+        ring, ledger = self._ring, self._ledger
+        if self._closed:
+            return
+        if self._held_aside:
+            return self.commit(self.reached, frozenset())
+        with ring.lock:
+            ledger.end_prefetch()
+            ledger.committed = ledger.cursor
+            ledger.overtaken.clear()
+        if ring.senders.sleepers or ring.batch_senders.sleepers:
+            ring.wake_senders()
+
+
+class _RingWorker(_RingCursor[T]):
+    def __init__(
+        self, ring: RingPartition[T], ledger: Ledger[T], wake: Wake, retry: Retry, keyed: bool
+    ) -> None:
+        super().__init__(ring, ledger, wake, keyed)
+        self._retry = retry
+
+    def claim(self) -> tuple[Event[T], _Claim[T]] | None:
+        ring, ledger = self._ring, self._ledger
+        with ring.lock:
+            ring.catch_up(ledger)
+            claim = _Claim(self)
+            while (entry := ledger.hold_next(claim)) is None:
+                if ledger.cursor == ring.tail:
+                    self._await_more()
+                    return None
+                ledger.add(Pending(ring.slots[ledger.cursor % ring.size]))
+                ledger.committed = ledger.cursor = ledger.cursor + 1
+            claim.entry, claim.attempt = entry, entry.attempts
+            return entry.event, claim
+
+    def poison_attempt(self) -> int | None:
+        return None  # A handler that kills its process ends this bus too.
+
+    def retry_wait(self) -> float | None:
+        with self._ring.lock:
+            self._ring.catch_up(self._ledger)
+            delayed = self._ledger.delayed
+            wait = delayed[0][0] - monotonic() if delayed else 0.0
+            return wait if wait > 0 else None
+
+
+class _Claim(Generic[T]):
+    __slots__ = ("_worker", "attempt", "entry")
+
+    attempt: int
+    entry: Pending[T]
+
+    def __init__(self, worker: _RingWorker[T]) -> None:
+        self._worker = worker
+
+    def _ledger(self) -> Ledger[T]:
+        if self.entry.holder is not self:
+            raise LeaseLost(f"{self.entry.event!r} was given back, and is delivered again")
+        return self._worker._ledger
+
+    def ack(self) -> None:
+        ring = self._worker._ring
+        with ring.lock:
+            self._ledger().ack(self.entry)
+        ring.wake_senders()
+
+    def nack(self, error: BaseException, /) -> None:
+        ring, failure = self._worker._ring, Failure(datetime.now(UTC), *describe(error))
+        with ring.lock:
+            ledger = self._ledger()
+            ledger.nack(self.entry, failure, self._worker._retry.wait_after(self.attempt))
+            ledger.trim_dead(ring.max_dead)
+        ring.wake_senders()
+
+    def release(self) -> None:
+        with self._worker._ring.lock:
+            self._ledger().release(self.entry)

@@ -4,148 +4,146 @@ bus.json                 the format version, and every topic's settings
 bus.json.copy            for repair. It may be missing, but is never out of date
 reserve                  space for the bus's own files on a full disk
 topics/TOPIC/N/          a queue for each partition
-run/groups/TOPIC/GROUP/  the group's live members, and who owns which partition
+run/settings.lock        held while bus.json is replaced
+run/control              a shared event, with a key for each group, and beside it a small reserve
+run/groups/TOPIC/GROUP/  a lock MEMBER.alive for each member, and N.owner for each partition
 """
 
 from __future__ import annotations
 
+import errno
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
-from stowq._errors import Corrupt, DiskFull, NotFound, Unsupported
+from stowq._backend.bus import Settings
+from stowq._backend.marker import FORMAT, Marker
+from stowq._backend.queue import Place
+from stowq._errors import DiskFull, Error, NotFound
 from stowq._native import Retry
+from stowq._os.events import SharedEvent
 from stowq._os.files import (
-    RESERVE,
+    Reserve,
     check_file_system,
     make_folders,
+    make_if_missing,
     make_subfolder,
-    other_kind,
-    replace_durably,
     share,
     sync_path,
 )
-from stowq._os.watcher import Watcher
-from stowq._queue.options import to_stored
+from stowq._os.fork import after_fork
+from stowq._os.locks import Mutex, NamedLock
+from stowq._os.threads import Scheduler
+from stowq._queue.options import Durability, to_stored
 from stowq._queue.queue import Queue, _directory
+from stowq._queue.reader import Reader
 from stowq._units import whole_number
-from stowq.bus._files import Spare, lock_file, locked
-from stowq.bus._limits import settings_of
-from stowq.bus._options import from_stored
-from stowq.bus._seats import Seat
+from stowq.bus._options import from_stored, settings_of_queue
 
-if TYPE_CHECKING:
-    from stowq._backend.bus import Settings
-    from stowq._backend.queue import Place
-    from stowq._queue.options import Durability
-    from stowq._queue.reader import Reader
+T = TypeVar("T")
 
-FORMAT = 1
-MARKER = "bus.json"
-COPY = f"{MARKER}.copy"
 _FOR_EVER = Retry(attempts=None)
+# A group's folder takes a block, so this is for a hundred new groups and a copy of the settings.
+_RESERVE_BYTES = 512 * 1024
+# On a full btrfs even a write to the event's mapped file can need new space.
+_EVENT_RESERVE_BYTES = 128 * 1024
+# A death notifies nobody. This leaves over half of the quarter second that a rebalance may take.
+_PROBE_EVERY = 0.1
+_REMEDY = (
+    "it holds the topics' settings, so run `stowq repair`, or restore it from a backup. The events "
+    "are kept apart from it, under topics/"
+)
 
 
 class Directory:
+    """A `BusStorage`."""
+
     orders_keys = True
 
     def __init__(self, path: str | os.PathLike[str], durability: Durability, create: bool) -> None:
         self.path = _directory(path)
+        self._root = root = Path(self.path)
         self._durability = durability
-        self._marker = os.path.join(self.path, MARKER)
-        self._copy, self._draft = Path(self.path, COPY), Path(f"{self._marker}.new")
-        self._lock_file = os.path.join(self.path, "run", "settings.lock")
+        self._marker = Marker(root, "bus", _REMEDY)
+        self._draft = root / "bus.json.new"
         self._checked: dict[str, Settings] = {}
-        self._watcher = Watcher()
-        self._spare = Spare(self.path)
-        check_file_system(self.path)
-        if not os.path.exists(self._marker):
+        self._reserve, self._reserve_lock = Reserve(root), Mutex()
+        self._event: SharedEvent | None = None
+        self._prober = Scheduler("stowq-members")
+        self._is_prepared = False
+        check_file_system(root)
+        if not self._marker.path.exists():
             self._create(create)
         self.topics()
-        self._is_prepared = False
         if create:
             self._prepare()
+
+    def _create(self, allowed: bool) -> None:
+        self._marker.refuse_other_kinds()
+        if not allowed:
+            raise NotFound(f"there is no bus at {self.path!r}")
+        make_folders(self._root)
+        with self._settings_lock():
+            if self._marker.path.exists():
+                return
+            if (self._root / "topics").exists():
+                raise self._marker.damage("is missing")
+            self._write({})
 
     def _prepare(self) -> None:
         """Bring the bus's own files up to date. Merely listing the topics changes nothing."""
         if self._is_prepared:
             return
         self._is_prepared = True
-        for name in (MARKER, COPY, RESERVE, "topics", "run", "run/settings.lock", "run/groups"):
-            share(os.path.join(self.path, name))  # 0.1 left their rights to the umask.
+        own = ("reserve", "topics", "run", "run/settings.lock", "run/groups", "run/reserve")
+        for path in (self._marker.path, self._marker.copy, *own):
+            share(self._root / path)  # 0.1 left their rights to the umask.
         with suppress(OSError, DiskFull):  # One who may only read can still list the topics.
-            self._spare.refill()
-            if not self._has_copy():
-                with locked(lock_file(self._lock_file)):
-                    self._write_copy(Path(self._marker).read_bytes())
+            self._with_reserve(lambda: None)
+            # Whoever has the lock is writing the settings, and then their copy.
+            if not self._marker.has_copy() and (lock := self._settings_lock()).try_acquire():
+                try:
+                    self._marker.write_copy(draft=self._draft)
+                finally:
+                    lock.release()
 
-    def _has_copy(self) -> bool:
-        return self._copy.exists() and self._copy.read_bytes() == Path(self._marker).read_bytes()
+    def _with_reserve(self, step: Callable[[], T]) -> T:
+        """Run `step`, and if the disk is full once more, with the space that was set aside."""
+        with self._reserve_lock:  # Or one thread's refill would take what another has just freed.
+            return self._reserve.run(step, _RESERVE_BYTES)
 
-    def _create(self, allowed: bool) -> None:
-        if kind := other_kind(Path(self.path), MARKER):
-            raise ValueError(f"{self.path!r} holds {kind}: give the bus a directory of its own")
-        if not allowed:
-            raise NotFound(f"there is no bus at {self.path!r}")
-        make_folders(Path(self.path))
-        with locked(lock_file(self._lock_file)):
-            if os.path.exists(self._marker):
-                return
-            if os.path.exists(os.path.join(self.path, "topics")):
-                raise self._damaged("is missing")
-            self._write({})
-
-    def _damaged(self, fault: str) -> Corrupt:
-        error = Corrupt(
-            f"{self._marker!r}, which holds the topics' settings, {fault}: run `stowq repair`, "
-            "or restore it from a backup. The events are kept apart from it, under topics/"
-        )
-        error.file = self._marker
-        return error
+    def _settings_lock(self) -> NamedLock:
+        make_subfolder(self._root / "run", durable=False)
+        make_if_missing(path := self._root / "run" / "settings.lock")
+        return NamedLock(path)
 
     def _write(self, topics: dict[str, Settings]) -> None:
         text = json.dumps({"format": FORMAT, "topics": topics}, indent=2, sort_keys=True)
-        content = f"{text}\n".encode()
-        with suppress(FileNotFoundError):
-            self._copy.unlink()
-            sync_path(self.path)
-        replace_durably(Path(self._marker), content, draft=self._draft)
-        self._write_copy(content)
-
-    def _write_copy(self, content: bytes) -> None:
-        with suppress(DiskFull):
-            replace_durably(self._copy, content, draft=self._draft)
+        self._marker.replace(f"{text}\n".encode(), draft=self._draft)
+        self._marker.write_copy(draft=self._draft)
 
     def topics(self) -> dict[str, Settings]:
-        try:
-            with open(self._marker, "rb") as file:
-                stored = json.load(file)
-            if stored["format"] > FORMAT:
-                raise Unsupported(
-                    f"the bus at {self.path!r} has format version {stored['format']}, and this "
-                    f"stowq reads up to {FORMAT}: upgrade stowq"
-                )
-            topics = dict(stored["topics"])
-            for name, settings in topics.items():
-                if settings != self._checked.get(name):
-                    whole_number("partitions", from_stored(settings).partitions)
-            self._checked = topics
-            return topics.copy()
-        except FileNotFoundError:
-            raise self._damaged("is missing") from None
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise self._damaged(f"cannot be read ({error})") from None
+        return self._marker.read(self._parse).copy()
+
+    def _parse(self, stored: dict[str, Any]) -> dict[str, Settings]:
+        topics = dict(stored["topics"])
+        for name, settings in topics.items():
+            if settings != self._checked.get(name):
+                whole_number("partitions", from_stored(settings).partitions)
+        self._checked = topics
+        return topics
 
     def update_topic(self, topic: str, change: Callable[[Settings | None], Settings]) -> Settings:
-        with locked(self._spare.run(partial(lock_file, self._lock_file))):
+        with self._with_reserve(self._settings_lock):
             topics = self.topics()
             settings = change(topics.get(topic) or self._unlisted(topic))
             if settings != topics.get(topic):
-                self._spare.run(partial(self._write, topics | {topic: settings}))
+                self._with_reserve(partial(self._write, topics | {topic: settings}))
             else:
                 sync_path(self.path)  # Whoever wrote them may have died before its sync.
             return settings
@@ -157,15 +155,23 @@ class Directory:
         if not numbers:
             return None
         with Queue[Any](folder / "0", create=False) as first:
-            return {"partitions": max(numbers) + 1, **settings_of(first._inner.options())}
+            return {"partitions": max(numbers) + 1, **settings_of_queue(first._inner.options())}
 
-    def join(self, topic: str, group: str, member: str, changed: Callable[[], None]) -> Seat:
-        folder = os.path.join(self.path, "run", "groups", topic, group)
-        share(os.path.dirname(folder))
-        return Seat(folder, member, self._watcher, self._spare, changed)
+    def join(self, topic: str, group: str, member: str, changed: Callable[[], None]) -> _Membership:
+        folder = self._root / "run" / "groups" / topic / group
+        share(folder.parent)
+        event = self._with_reserve(partial(self._prepare_group, folder))
+        return _Membership(folder, member, changed, event, self._prober, self._with_reserve)
+
+    def _prepare_group(self, folder: Path) -> SharedEvent:
+        make_subfolder(folder, durable=False)
+        self._event = event = self._event or SharedEvent(self._root / "run" / "control")
+        Reserve(self._root / "run").fill(_EVENT_RESERVE_BYTES)
+        return event
 
     def close(self) -> None:
-        self._watcher.close()
+        self._prober.close()
+        self._event = None
 
     def open_partition(
         self, topic: str, partition: int, *, type: Any, codec: Any, create: bool
@@ -193,9 +199,6 @@ class Directory:
                 queue.sync()  # It also prunes.
         queue._inner.configure(to_stored(limits))
 
-    async def store_async(self, queue: Any, prepared: Any, timeout: float | None) -> Sequence[int]:
-        return list(await queue._inner.store_async(prepared, timeout))
-
     def drop_before(self, queue: Any, group: str, position: int) -> int:
         return int(queue._inner.drop_before(position, group))
 
@@ -207,3 +210,102 @@ class Directory:
             group, retry=retry or _FOR_EVER, orders_keys=keyed
         )
         return reader
+
+
+class _Membership:
+    """A member is alive while it holds its lock, and owns a partition while it holds that one's.
+
+    So there are no heartbeats. One thread at a time uses it, besides the one that probes.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        name: str,
+        changed: Callable[[], None],
+        event: SharedEvent,
+        prober: Scheduler,
+        with_reserve: Callable[[Callable[[], Any]], Any],
+    ) -> None:
+        self._folder = folder
+        self._path = folder / f"{name}.alive"
+        self._changed = changed
+        self._prober = prober
+        self._with_reserve = with_reserve
+        key = zlib.crc32(f"{folder.parent.name}/{folder.name}".encode())
+        self._notify = partial(event.notify, [key])
+        self._owned: dict[int, NamedLock] = {}
+        self._others: list[Path] = []
+        self._is_probing = False
+        self._alive = NamedLock(self._path.with_suffix(".new"))
+        after_fork(self._stop_probing)
+        self._stop_listening = event.listen(key, changed)
+        try:
+            with_reserve(self._announce)
+            self._notify()
+        except BaseException:
+            self.leave()
+            raise
+
+    def _announce(self) -> None:
+        # A file that nobody holds is removed as a dead member's, so it is locked under another
+        # name first. If it is removed before that, this starts again.
+        while not self._path.exists():
+            self._alive.release()
+            try:
+                if self._alive.try_acquire():
+                    self._path.with_suffix(".new").rename(self._path)
+            except OSError as error:
+                if error.errno != errno.ENOENT or not self._folder.is_dir():
+                    raise
+
+    def members(self) -> list[str]:
+        others = []
+        for path in self._folder.iterdir():
+            if path.suffix == ".owner" or path == self._path:
+                continue
+            # Any other suffix is that of a FIFO which 0.1 has left.
+            if path.suffix not in (".alive", ".new") or NamedLock(path).holder() is None:
+                with suppress(FileNotFoundError, PermissionError):
+                    path.unlink()
+            elif path.suffix == ".alive":
+                others.append(path)
+        self._others = others
+        self._start_probing()
+        return [path.stem for path in (self._path, *others)]
+
+    def _start_probing(self) -> None:
+        if self._others and not self._is_probing:
+            self._is_probing = True
+            self._prober.later(_PROBE_EVERY, self._probe)
+
+    def _stop_probing(self) -> None:
+        self._others = []
+
+    def _probe(self) -> None:
+        self._is_probing = False
+        self._start_probing()
+        with suppress(OSError):  # With no descriptor to spare, a later probe finds out.
+            if any(NamedLock(path).holder() is None for path in self._others):
+                self._changed()
+
+    def claim(self, partitions: Set[int]) -> Set[int]:
+        if given_up := self._owned.keys() - partitions:
+            for index in given_up:
+                self._owned.pop(index).release()
+            self._notify()
+        for index in partitions - self._owned.keys():
+            share(path := self._folder / f"{index}.owner")
+            if self._with_reserve((lock := NamedLock(path)).try_acquire):
+                self._owned[index] = lock
+        return set(self._owned)
+
+    def leave(self) -> None:
+        self._stop_probing()
+        self._stop_listening()
+        for lock in (*self._owned.values(), self._alive):
+            lock.release()
+        self._owned.clear()
+        with suppress(OSError, Error):  # The others' probes find the lock free too.
+            self._path.unlink(missing_ok=True)
+            self._notify()

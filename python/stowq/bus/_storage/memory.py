@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Set
-from typing import TYPE_CHECKING
 
-from stowq.bus._forks import renew_after_fork
-
-if TYPE_CHECKING:
-    from stowq._backend.bus import Settings
+from stowq._backend.bus import Settings
+from stowq._os.fork import after_fork
+from stowq._os.locks import Mutex
 
 
 class MemoryCatalog:
     def __init__(self) -> None:
         self._topics: dict[str, Settings] = {}
-        self._after_fork()
-        renew_after_fork(self)
-
-    def _after_fork(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = Mutex()
         self._groups: dict[tuple[str, str], _Group] = {}
+        after_fork(self.close)  # A child's members join anew.
 
     def topics(self) -> dict[str, Settings]:
         return self._topics.copy()
@@ -34,12 +28,12 @@ class MemoryCatalog:
         return _Membership(self._groups.setdefault((topic, group), _Group()), member, changed)
 
     def close(self) -> None:
-        pass
+        self._groups = {}
 
 
 class _Group:
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self.lock = Mutex()
         self.members: dict[str, Callable[[], None]] = {}
         self.owners: dict[int, str] = {}
 
@@ -49,7 +43,7 @@ class _Membership:
         self._group = group
         self._name = name
         group.members[name] = changed
-        self._tell_others()
+        self._notify_others()
 
     def members(self) -> list[str]:
         return list(self._group.members)
@@ -62,15 +56,15 @@ class _Membership:
                 del owners[index]
             owned = {i for i in partitions if owners.setdefault(i, self._name) == self._name}
         if given_up:
-            self._tell_others()
+            self._notify_others()
         return owned
 
     def leave(self) -> None:
         del self._group.members[self._name]
         self.claim(set())
-        self._tell_others()
+        self._notify_others()
 
-    def _tell_others(self) -> None:
+    def _notify_others(self) -> None:
         for name, changed in self._group.members.copy().items():
             if name != self._name:
                 changed()
