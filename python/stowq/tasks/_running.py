@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -148,8 +148,16 @@ class Hooks:
     def surround_jobs(self) -> bool:
         return bool(self.around_job) or _is_traced()
 
+    def enqueueing(
+        self, task: str, queue: str, headers: dict[str, str], count: int | None
+    ) -> AbstractContextManager[None]:
+        """Goes around a write of one job, or of `count`. It may add to `headers`."""
+        if self.around_enqueue or _is_traced():
+            return self._enqueueing(OutgoingJob(task, queue, headers), count)
+        return nullcontext()
+
     @contextmanager
-    def enqueueing(self, job: OutgoingJob, count: int | None) -> Iterator[None]:
+    def _enqueueing(self, job: OutgoingJob, count: int | None) -> Iterator[None]:
         with ExitStack() as stack:
             if _is_traced():
                 tracing = load("stowq.tracing")

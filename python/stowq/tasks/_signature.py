@@ -66,7 +66,9 @@ class Signature:
         self._function = function
         self._signature = _read_signature(function)
         self._parameters = self._signature.parameters
-        self._all_by_name = all(each.kind in _BY_NAME for each in self._parameters.values())
+        kinds = {each.kind for each in self._parameters.values()}
+        self._all_by_name = kinds <= set(_BY_NAME)
+        self._all_by_either = kinds <= {Parameter.POSITIONAL_OR_KEYWORD}
         self._has_optional = not self._all_by_name or any(
             each.default is not Parameter.empty for each in self._parameters.values()
         )
@@ -98,7 +100,7 @@ class Signature:
     def encode_result(self, value: Any) -> bytes:
         """Unlike an argument, a result that only loses its type is stored: the work is done."""
         kind = self._result_type
-        if type(value) in _PLAIN and (kind is Any or kind is type(value)):
+        if _is_plain(value, kind):
             return _values.encode(value)
         with suppress(TypeError):
             return _values.encode_exactly(value, self._decode_result, kind)
@@ -111,7 +113,16 @@ class Signature:
     def _encode_call(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[bytes, dict[str, str]]:
+        if not kwargs and self._are_plain(args):
+            with suppress(*_UNSTORABLE):  # The long way says which argument it is.
+                return _values.encode(dict(zip(self._types, args, strict=True))), {}
         return self._encode(self._signature.bind(*args, **kwargs).arguments), {}
+
+    def _are_plain(self, args: tuple[Any, ...]) -> bool:
+        """Whether `args` fill the parameters with values that are sure to arrive as they are."""
+        if not self._all_by_either or len(args) != len(self._types):
+            return False
+        return all(map(_is_plain, args, self._types.values()))
 
     def _encode(self, arguments: dict[str, Any]) -> bytes:
         try:
@@ -344,6 +355,10 @@ class DecoratedSignature(Signature):
             if _values.can_hold(kind := self._resolved(annotation)):
                 return kind
         return Any
+
+
+def _is_plain(value: Any, kind: Any) -> bool:
+    return type(value) in _PLAIN and (kind is Any or kind is type(value))
 
 
 def _may_be_keyword(constant: object) -> bool:

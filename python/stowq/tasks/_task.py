@@ -17,7 +17,6 @@ from stowq._units import Duration
 from stowq.tasks._definition import TaskDefinition
 from stowq.tasks._job import Job
 from stowq.tasks._registry import Registry
-from stowq.tasks._running import OutgoingJob
 from stowq.tasks._store.ids import (
     NONCE_HEADER,
     OWN_HEADERS,
@@ -125,8 +124,7 @@ class Enqueuer(Generic[P, R]):
     def _hooks(
         self, headers: dict[str, str], count: int | None = None
     ) -> AbstractContextManager[None]:
-        outgoing = OutgoingJob(self._task.name, self._queue, headers)
-        return self._registry.hooks.enqueueing(outgoing, count)
+        return self._registry.hooks.enqueueing(self._task.name, self._queue, headers, count)
 
     def _item(self, body: Raw, headers: dict[str, str]) -> Item[Raw]:
         return Item(

@@ -58,14 +58,19 @@ def checked_queue(name: object) -> str:
 
 def job_id(secret: bytes, queue: str, ref: JobRef) -> str:
     if isinstance(ref, Stamped):
-        rest, may_shorten = f".{ref.position}.{ref.nonce}", True
-        signed = f"{queue}{rest}"
-    else:
-        # Bare positions and names with "x" are in ids that 0.1 gave out, which must not change.
-        rest, may_shorten = f".{ref}.", isinstance(ref, str) and not ref.startswith("x")
-        signed = f"{queue}.{ref}"
-    rest += blake2b(signed.encode(), key=secret, digest_size=10).hexdigest()
-    return (_digest(queue) if may_shorten and len(queue) + len(rest) > _LONGEST else queue) + rest
+        return _stamped_id(secret, queue, *ref)
+    rest = f".{ref}.{_signature(secret, f'{queue}.{ref}')}"
+    # Bare positions and names with "x" are in ids that 0.1 gave out, which must not change.
+    may_shorten = isinstance(ref, str) and not ref.startswith("x")
+    return (_digest(queue) if may_shorten and len(queue + rest) > _LONGEST else queue) + rest
+
+
+def id_of(secret: bytes, queue: str, record: Record[Any]) -> str:
+    """`job_id` of `ref_of(record)`, at less cost, since a worker logs it for every job."""
+    headers = record.headers
+    if NONCE_HEADER in headers and NAME_HEADER not in headers:
+        return _stamped_id(secret, queue, record.position, headers[NONCE_HEADER])
+    return job_id(secret, queue, ref_of(record))
 
 
 def parse(
@@ -138,6 +143,16 @@ def moment_of(name: str) -> int:
 def fingerprint(secret: bytes) -> str:
     """Tells one store from another, without giving its secret away."""
     return blake2b(b"store", key=secret, digest_size=8).hexdigest()
+
+
+def _stamped_id(secret: bytes, queue: str, position: int, nonce: str) -> str:
+    signed = f"{queue}.{position}.{nonce}"
+    text = signed + _signature(secret, signed)
+    return text if len(text) <= _LONGEST else _digest(queue) + text[len(queue) :]
+
+
+def _signature(secret: bytes, text: str) -> str:
+    return blake2b(text.encode(), key=secret, digest_size=10).hexdigest()
 
 
 def _digest(queue: str) -> str:

@@ -88,7 +88,7 @@ class JobStore(Closing):
 
     @property
     def backend(self) -> Store:
-        return self._open().backend
+        return (self._opened.get(None) or self._open()).backend
 
     def queue(self, name: str) -> Queue[Any]:
         """The queue `name`, made if it is missing."""
@@ -161,7 +161,7 @@ class JobStore(Closing):
         return ids.job_id(self.backend.secret, queue, ref)
 
     def id_of(self, queue: str, record: Record[Any]) -> str:
-        return self.job_id(queue, ids.ref_of(record))
+        return ids.id_of(self.backend.secret, queue, record)
 
     def parse_id(self, job_id: str) -> tuple[str, JobRef]:
         """The queue and ref in an id. Raises `NotFound` if this store did not issue it."""
