@@ -1,18 +1,17 @@
 """All that ties tasks to one machine: queues, results, marks, limits and custody of held jobs.
 
 A job is a message in the group "default" of a named queue, and is known by that queue's name and
-its position. A store is thread-safe, and works after `fork`: worker processes are forked from one
-that has it open. Queue names match `[A-Za-z0-9][A-Za-z0-9_-]*`; other names are any text.
+its position. A store is thread-safe, and works after `fork`. Its waits for other processes keep
+`stall_timeout`. Queue names match `[A-Za-z0-9][A-Za-z0-9_-]*`; other names are any text.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-if TYPE_CHECKING:
-    from stowq._backend.queue import Message, Queue, Reader
+from stowq._backend.queue import Message, Queue, Reader
 
 T = TypeVar("T")
 
@@ -31,7 +30,7 @@ class Result(NamedTuple):
 
 
 class Results(Protocol):
-    """How jobs ended, and word of it for those who wait."""
+    """How jobs ended, and wake-ups for those who wait for that."""
 
     @property
     def max_bytes(self) -> int:
@@ -46,7 +45,7 @@ class Results(Protocol):
     def get(self, queue: str, position: int) -> Result | None: ...
 
     def announce(self, queue: str, positions: Iterable[int]) -> None:
-        """Wake the watchers of these jobs in every process. Word may be lost, but seldom."""
+        """Wake the watchers of these jobs in every process. A wake-up may be lost, but seldom."""
 
     def watch(
         self, queue: str, position: int, wake: Callable[[], object]
@@ -74,7 +73,7 @@ class Marks(Protocol):
 
 
 class Limits(Protocol):
-    """Limits on one task, over all worker processes. Neither call waits."""
+    """Limits on one task, over all worker processes. Neither call waits for its limit."""
 
     def take_turn(self, task: str, count: int, period: float) -> float:
         """Count a start and return 0, or return the seconds until it is worth asking again.

@@ -46,12 +46,17 @@ class _Decorator(Protocol):
 
 
 class Tasks(Closing):
-    """An application whose jobs are kept at `path`: a directory, or a `nats://` URL.
+    """An application: its tasks, schedules and hooks, and the place where their jobs are kept.
 
-    Nothing is opened until the first job. A result is kept for `keep_results` (None: for ever),
-    and while it is among the newest `max_results`. Each queue keeps its newest `max_dead` dead
-    jobs. `outbox` connects to the database that `using(outbox=...)` writes to. `queues` names
-    those that `using(queue=...)` may choose, besides the tasks' own.
+    Nothing is opened until the first job. It is thread-safe, and works after a fork.
+
+    Args:
+        path: A directory, which is made if it is missing, or a `nats://` URL.
+        keep_results: How long a finished job can be looked up. None is for ever, and 0 stores none.
+        max_results: Keep only this many of the newest results.
+        max_dead: Keep only this many of each queue's newest dead jobs.
+        outbox: Opens a connection to the database that `using(outbox=...)` writes to.
+        queues: Queues that `using(queue=...)` may choose, besides those that tasks name.
     """
 
     def __init__(
@@ -110,10 +115,18 @@ class Tasks(Closing):
         rate_limit: str | None = None,
         concurrency: int | None = None,
     ) -> Any:
-        """Make a `def` or `async def` function a task, named "module.function" by default.
+        """A decorator that makes a `def` or `async def` function a task.
 
-        `timeout` bounds one attempt. `rate_limit`, such as "100/s", bounds its starts, and
-        `concurrency` its running jobs, over all workers.
+        Args:
+            name: What jobs store to name the task. By default it is "module.function".
+            queue: The queue of its jobs.
+            retry: How often a job is attempted, and how long it waits in between.
+            timeout: How long one attempt may take. None is no limit.
+            rate_limit: Its starts in a period over all workers, such as "100/s" or "5/10s".
+            concurrency: How many of its jobs may run at once, over all workers.
+
+        Raises:
+            ValueError: An option is out of range, or another function has this name.
         """
 
         def register(function: Callable[..., Any]) -> Task[..., Any]:
@@ -137,9 +150,17 @@ class Tasks(Closing):
         return register if function is None else register(function)
 
     def cron(self, line: str, *, tz: str | tzinfo = "UTC", **options: Any) -> _Decorator:
-        """Make a function with no arguments a task that also runs at each tick of a cron line.
+        """A decorator that makes a function with no arguments a task, and runs it on a schedule.
 
-        `options` are those of `task`. It can be stacked on itself, and on `task`.
+        It can be stacked on itself, and on `task`.
+
+        Args:
+            line: A cron line of five fields, or six with seconds first, or such as "@daily".
+            tz: The time zone in which to read the line.
+            **options: Those of `task`.
+
+        Raises:
+            ValueError: The line or the zone is not valid.
         """
         timetable = Timetable(line, tz)
 
@@ -158,7 +179,11 @@ class Tasks(Closing):
         return register
 
     def job(self, id: str) -> Job[Any]:
-        """The job with this id. Raises `NotFound` if it is unknown or has expired."""
+        """The job whose `Job.id` this is, from whichever process enqueued it.
+
+        Raises:
+            NotFound: The id is unknown, or the job has ended and its result has expired.
+        """
         return find_job(self._store, id, self._registry.find)
 
     async def job_async(self, id: str) -> Job[Any]:
@@ -226,7 +251,8 @@ class Tasks(Closing):
     def testing(self, *, now: datetime | None = None) -> Testing:
         """Inside this `with`, jobs go to a temporary directory, and run only when the test says.
 
-        Its clock stands at `now` until the test moves it.
+        Args:
+            now: An aware time, at which the clock stands until the test moves it.
         """
         with no_fork():
             from stowq.tasks._testing import Testing
@@ -234,7 +260,10 @@ class Tasks(Closing):
         return Testing(self._registry, self._current, now)
 
     def close(self) -> None:
-        """Let go of the files or the connection. The next use opens them again."""
+        """Let go of the files or the connection. The next use opens them again.
+
+        It is safe in a signal handler.
+        """
         self._store.close()
 
     def __repr__(self) -> str:

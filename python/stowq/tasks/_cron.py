@@ -10,7 +10,6 @@ from __future__ import annotations
 import math
 from bisect import bisect_left
 from datetime import UTC, datetime, tzinfo
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import msgspec
 
@@ -22,7 +21,7 @@ from stowq.tasks._store import ids
 from stowq.tasks._store.ids import NAME_HEADER, TASK_HEADER
 from stowq.tasks._store.jobs import JobStore
 
-# A mark that is further ahead comes from a clock that has since been mended, and starts anew.
+# A mark that is further ahead comes from a clock that has since been set right, and starts anew.
 _CLOCK_SKEW = 3600
 _NICKNAMES = {
     "@hourly": "0 * * * *",
@@ -37,7 +36,9 @@ _DAY = 86_400
 """No zone changes its clocks twice in this time."""
 
 
-class _Listed(msgspec.Struct, array_like=True):
+class _OpenJob(msgspec.Struct, array_like=True):
+    """An entry in a schedule's list."""
+
     name: str
     position: int | None = None
     """None until it is stored."""
@@ -89,8 +90,8 @@ class Schedule:
                 return
 
     def _with_job_for(
-        self, tick: float, jobs: list[_Listed], store: JobStore
-    ) -> list[_Listed] | None:
+        self, tick: float, jobs: list[_OpenJob], store: JobStore
+    ) -> list[_OpenJob] | None:
         """The list with a new job and without those that have ended, or None if none is needed."""
         # Whoever read the same mark makes the same name, and a name runs once.
         name = ids.name_for(tick, self.name.encode())
@@ -107,7 +108,7 @@ class Schedule:
             if progress.state != "held" or (self._is_limited and job.started != progress.attempts):
                 return None
             running.append(job)
-        return [*running, _Listed(name)]
+        return [*running, _OpenJob(name)]
 
     def _enqueue(self, store: JobStore, name: str) -> int:
         task = self.task
@@ -117,12 +118,12 @@ class Schedule:
         )
         return store.backend.marks.bind(task.queue, {name: position})[name]
 
-    def _replace(self, store: JobStore, listed: str | None, jobs: list[_Listed]) -> bool:
+    def _replace(self, store: JobStore, listed: str | None, jobs: list[_OpenJob]) -> bool:
         return store.backend.marks.swap(self._list_name, listed, msgspec.json.encode(jobs).decode())
 
 
-def _decode(listed: str | None) -> list[_Listed]:
-    return msgspec.json.decode(listed, type=list[_Listed]) if listed else []
+def _decode(listed: str | None) -> list[_OpenJob]:
+    return msgspec.json.decode(listed, type=list[_OpenJob]) if listed else []
 
 
 class Timetable:
@@ -162,7 +163,7 @@ class Timetable:
                 if tick < change + jump and not self._follows_real_time:
                     return float(change)  # the clocks skip it
                 start, offset = change, offset + jump
-            elif self._follows_real_time or not self._is_second_round(tick):
+            elif self._follows_real_time or not self._is_repeated(tick):
                 return float(tick)
             else:
                 start = tick + 1
@@ -187,7 +188,7 @@ class Timetable:
                 return day[bisect_left(day, True, key=lambda each: self._offset(each) != offset)]
         return None
 
-    def _is_second_round(self, moment: int) -> bool:
+    def _is_repeated(self, moment: int) -> bool:
         """Whether the clocks were set back, and have shown this time already."""
         earlier = self._offset(moment - _DAY)
         set_back = earlier - self._offset(moment)
@@ -200,8 +201,8 @@ def _zone(tz: str | tzinfo) -> tzinfo:
     if not isinstance(tz, str):
         raise TypeError(f"tz must be a name such as 'Europe/Berlin', not {tz!r}")
     try:
-        return UTC if tz == "UTC" else ZoneInfo(tz)
-    except (ZoneInfoNotFoundError, ValueError, OSError):
+        return UTC if tz == "UTC" else load("zoneinfo").ZoneInfo(tz)
+    except (LookupError, ValueError, OSError):
         raise ValueError(
             f"{tz!r} is not a known time zone: give a name such as 'Europe/Berlin', and where the "
             "system has no zones, pip install tzdata"

@@ -13,7 +13,12 @@ class GiveUp(Error):
 
 
 class RetryLater(Error):
-    """Raise it in a task to fail this attempt, and to choose the wait before the next."""
+    """Raise it in a task to fail this attempt, and to choose the wait before the next.
+
+    Args:
+        reason: What is recorded as the failure.
+        delay: How long to wait, in place of what the task's `Retry` says.
+    """
 
     def __init__(self, reason: str = "", *, delay: Duration = 0) -> None:
         super().__init__(reason)
@@ -32,6 +37,7 @@ class JobFailed(Error):
     """The job that was waited for is dead."""
 
     failures: Sequence[Failure] = ()
+    """Each failed attempt, oldest first."""
 
 
 class JobCancelled(Error):

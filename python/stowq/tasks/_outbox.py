@@ -44,6 +44,8 @@ _CREATE = {
 }
 _PAGE = 200
 """Rows to a statement, within the 999 parameters of old builds of SQLite."""
+# Several applications may share a database, and each must find only its own jobs.
+_SELECT = "SELECT id, queue, name, job FROM stowq_outbox WHERE store = ? AND id > ? ORDER BY id"
 
 
 class Row(msgspec.Struct, array_like=True):
@@ -72,24 +74,24 @@ class Outbox:
         self.connect = connect
         self._database: Database | None = None
 
-    def insert(
+    def prepare(
         self, connection: object, store: JobStore, queue: str, items: Sequence[Item[msgspec.Raw]]
-    ) -> list[str]:
-        """Add the jobs to the connection's transaction, and return their names."""
+    ) -> tuple[Driver, list[Statement], list[str]]:
+        """The connection's driver, the statements that add these jobs, and the jobs' names."""
         driver = driver_for(connection, self._workers_database)
-        names, statements = _inserts(driver, store, queue, items)
-        for statement in statements:
-            driver.execute(statement)
-        return names
-
-    async def insert_async(
-        self, connection: object, store: JobStore, queue: str, items: Sequence[Item[msgspec.Raw]]
-    ) -> list[str]:
-        driver = driver_for(connection, self._workers_database)
-        names, statements = _inserts(driver, store, queue, items)
-        for statement in statements:
-            await driver.execute_async(statement)
-        return names
+        now, owner = store.now(), ids.fingerprint(store.backend.secret)
+        rows = {ids.new_name(now): _row(item, now) for item in items}
+        # What the queue would refuse must be refused now, while the caller can still roll back.
+        encoded = (("msgpack", _as_bytes(row.item(name))) for name, row in rows.items())
+        store.queue(queue)._inner.prepare_raw(encoded)
+        values = [(owner, queue, name, msgspec.msgpack.encode(row)) for name, row in rows.items()]
+        statements = [_create(driver)]
+        for start in range(0, len(values), _PAGE):
+            page = values[start : start + _PAGE]
+            sql = "INSERT INTO stowq_outbox (store, queue, name, job) VALUES "
+            sql += ",".join(["(?,?,?,?)"] * len(page))
+            statements.append(Statement(sql, [value for each in page for value in each]))
+        return driver, statements, list(rows)
 
     def find(self, store: JobStore, name: str) -> Row | None:
         """The row of a job that no worker has moved yet. The connection is left open."""
@@ -139,9 +141,9 @@ class Relay:
 
     def _move_all(self, driver: Driver) -> None:
         # Each pass starts from the lowest id, since transactions commit in any order.
-        after = -1
+        after, owner = -1, ids.fingerprint(self._store.backend.secret)
         while True:
-            rows = driver.execute(_select(self._store, after))
+            rows = driver.execute(Statement(f"{_SELECT} LIMIT {_PAGE}", [owner, after]))
             driver.commit()
             if moved := self._move([row for row in rows if row[0] not in self._refused]):
                 driver.execute(_delete(moved))
@@ -182,38 +184,8 @@ def _create(driver: Driver) -> Statement:
     return Statement(_CREATE[driver.dialect])
 
 
-def _select(store: JobStore, after: int) -> Statement:
-    # Several applications may share a database, and each must find only its own jobs.
-    return Statement(
-        "SELECT id, queue, name, job FROM stowq_outbox WHERE store = ? AND id > ? "
-        f"ORDER BY id LIMIT {_PAGE}",
-        [ids.fingerprint(store.backend.secret), after],
-    )
-
-
-def _delete(numbers: Sequence[int]) -> Statement:
-    return Statement(
-        f"DELETE FROM stowq_outbox WHERE id IN ({','.join('?' * len(numbers))})", numbers
-    )
-
-
-def _inserts(
-    driver: Driver, store: JobStore, queue: str, items: Sequence[Item[msgspec.Raw]]
-) -> tuple[list[str], list[Statement]]:
-    now, owner = store.now(), ids.fingerprint(store.backend.secret)
-    rows = {ids.new_name(now): _row(item, now) for item in items}
-    # What the queue would refuse must be refused now, while the caller can still roll back.
-    store.queue(queue)._inner.prepare_raw(
-        ("msgpack", _as_bytes(r.item(n))) for n, r in rows.items()
-    )
-    values = [(owner, queue, name, msgspec.msgpack.encode(row)) for name, row in rows.items()]
-    statements = [_create(driver)]
-    for start in range(0, len(values), _PAGE):
-        page = values[start : start + _PAGE]
-        sql = "INSERT INTO stowq_outbox (store, queue, name, job) VALUES "
-        sql += ",".join(["(?,?,?,?)"] * len(page))
-        statements.append(Statement(sql, [value for each in page for value in each]))
-    return list(rows), statements
+def _delete(rows: Sequence[int]) -> Statement:
+    return Statement(f"DELETE FROM stowq_outbox WHERE id IN ({','.join('?' * len(rows))})", rows)
 
 
 def _row(item: Item[msgspec.Raw], now: float) -> Row:

@@ -115,11 +115,14 @@ def success_result(
 
 @dataclass(frozen=True, slots=True)
 class OutgoingJob:
-    """A job, or a batch of them, about to be stored. A hook may add to its `headers`."""
+    """A job, or a batch of them, that is about to be stored. A hook may add to its `headers`."""
 
     task: str
+    """The name of its task."""
     queue: str
+    """The name of its queue."""
     headers: dict[str, str]
+    """What is stored with it."""
 
 
 running: ContextVar[RunningJob | None] = ContextVar("stowq_job", default=None)
@@ -132,6 +135,8 @@ def current_job() -> RunningJob | None:
 
 @dataclass
 class Hooks:
+    """The functions that an application asks to have called."""
+
     startup: list[Callable[[], object]] = field(default_factory=list)
     shutdown: list[Callable[[], object]] = field(default_factory=list)
     success: list[Callable[[RunningJob, Any], object]] = field(default_factory=list)
@@ -160,8 +165,8 @@ class Hooks:
     def _enqueueing(self, job: OutgoingJob, count: int | None) -> Iterator[None]:
         with ExitStack() as stack:
             if _is_traced():
-                tracing = load("stowq.tracing")
-                job.headers.update(stack.enter_context(tracing.send(job.queue, count=count)))
+                send = load("stowq.tracing").send(job.queue, count=count)
+                job.headers.update(stack.enter_context(send))
             for hook in self.around_enqueue:
                 stack.enter_context(hook(job))
             yield
@@ -170,8 +175,7 @@ class Hooks:
     def running(self, job: RunningJob) -> Iterator[None]:
         with ExitStack() as stack:
             if _is_traced():
-                tracing = load("stowq.tracing")
-                span = stack.enter_context(tracing.process(job.queue, job.message))
+                span = stack.enter_context(load("stowq.tracing").process(job.queue, job.message))
                 span.set_attribute("stowq.task", job.task)
             for hook in self.around_job:
                 stack.enter_context(hook(job))

@@ -15,16 +15,10 @@ from stowq._backend.queue import Queue
 from stowq._native import Item
 from stowq._units import Duration
 from stowq.tasks._definition import TaskDefinition
+from stowq.tasks._drivers import Driver, Statement
 from stowq.tasks._job import Job
 from stowq.tasks._registry import Registry
-from stowq.tasks._store.ids import (
-    NONCE_HEADER,
-    OWN_HEADERS,
-    TASK_HEADER,
-    JobRef,
-    Stamped,
-    new_nonce,
-)
+from stowq.tasks._store import ids
 from stowq.tasks._store.jobs import CurrentStore, off_loop
 
 P = ParamSpec("P")
@@ -40,56 +34,60 @@ class Enqueuer(Generic[P, R]):
         current: CurrentStore,
         task: TaskDefinition,
         queue: str,
-        delay: Duration | datetime | None = None,
-        key: str | None = None,
-        dedup_id: str | None = None,
         headers: Mapping[str, str] | None = None,
         outbox: object = None,
+        **options: Any,
     ) -> None:
         self._registry = registry
         self._current = current
         self._task = task
         self._queue = queue
-        self._delay = delay
-        self._key = key
-        # Two tasks that both use an order's number must not swallow each other's jobs.
-        self._dedup_id = None if dedup_id is None else f"{_tag(task.name)}:{dedup_id}"
-        self._headers = {**(headers or {}), TASK_HEADER: task.name}
+        self._headers = {**(headers or {}), ids.TASK_HEADER: task.name}
         self._outbox = outbox
+        self._options = options
+        """The queue's own: `key`, `delay` and `dedup_id`."""
+        self._has_dedup_id = options.get("dedup_id") is not None
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
-        """Check the arguments and store a job. It is on disk when this returns."""
-        body, shape = self._task.signature.encode_call(args, kwargs)
-        headers = self._headers | shape
+        """Store a job that calls the task with these arguments. It is on disk when this returns.
+
+        Raises:
+            TypeError: An argument does not fit the task's signature, or would arrive changed.
+            DiskFull: There is no room for the job, or for its result.
+        """
+        body, call_headers = self._task.signature.encode_call(args, kwargs)
+        headers = self._headers | call_headers
         with self._hooks(headers):
             if self._outbox is not None:
-                return self._to_outbox([self._item(body, headers)])[0]
-            nonce = headers[NONCE_HEADER] = new_nonce()
-            position = self._current.store.queue_for(self._queue, 1).enqueue(
-                body, key=self._key, headers=headers, delay=self._delay, dedup_id=self._dedup_id
-            )
+                return self._to_outbox([Item(body, headers=headers, **self._options)])[0]
+            nonce = headers[ids.NONCE_HEADER] = ids.new_nonce()
+            queue = self._current.store.queue_for(self._queue, 1)
+            position = queue.enqueue(body, headers=headers, **self._options)
         return self._stored([position], nonce)[0]
 
     async def enqueue_async(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         """`enqueue` without blocking the loop."""
-        body, shape = self._task.signature.encode_call(args, kwargs)
-        headers = self._headers | shape
+        body, call_headers = self._task.signature.encode_call(args, kwargs)
+        headers = self._headers | call_headers
         queue = await self._queue_async(1)
         with self._hooks(headers):
             if self._outbox is not None:
-                return (await self._to_outbox_async([self._item(body, headers)]))[0]
-            nonce = headers[NONCE_HEADER] = new_nonce()
-            position = await queue.enqueue_async(
-                body, key=self._key, headers=headers, delay=self._delay, dedup_id=self._dedup_id
-            )
+                item = Item(body, headers=headers, **self._options)
+                return (await self._to_outbox_async([item]))[0]
+            nonce = headers[ids.NONCE_HEADER] = ids.new_nonce()
+            position = await queue.enqueue_async(body, headers=headers, **self._options)
         return (await self._stored_async([position], nonce))[0]
 
     def enqueue_many(self, calls: Iterable[tuple[Any, ...]]) -> list[Job[R]]:
-        """Store a job for each tuple of arguments, with one sync. One wrong tuple stores none."""
+        """Store many jobs with one sync, and return them in order. It raises as `enqueue` does.
+
+        Args:
+            calls: A tuple of positional arguments for each job. If one is wrong, none is stored.
+        """
         bodies, headers = self._bodies(calls), dict(self._headers)
         with self._hooks(headers, len(bodies)):
-            nonce = headers[NONCE_HEADER] = new_nonce()
-            items = [self._item(body, headers | shape) for body, shape in bodies]
+            nonce = headers[ids.NONCE_HEADER] = ids.new_nonce()
+            items = [Item(body, headers=headers | own, **self._options) for body, own in bodies]
             if self._outbox is not None:
                 return self._to_outbox(items)
             queue = self._current.store.queue_for(self._queue, len(items))
@@ -100,8 +98,8 @@ class Enqueuer(Generic[P, R]):
         bodies, headers = self._bodies(calls), dict(self._headers)
         queue = await self._queue_async(len(bodies))
         with self._hooks(headers, len(bodies)):
-            nonce = headers[NONCE_HEADER] = new_nonce()
-            items = [self._item(body, headers | shape) for body, shape in bodies]
+            nonce = headers[ids.NONCE_HEADER] = ids.new_nonce()
+            items = [Item(body, headers=headers | own, **self._options) for body, own in bodies]
             if self._outbox is not None:
                 return await self._to_outbox_async(items)
             positions = await queue.enqueue_many_async(items, atomic=False)
@@ -117,7 +115,7 @@ class Enqueuer(Generic[P, R]):
         listed = list(calls)
         if not all(isinstance(call, tuple) for call in listed):
             raise TypeError("enqueue_many takes a tuple of arguments for each job: [(1,), (2,)]")
-        if self._dedup_id is not None and len(listed) > 1:
+        if self._has_dedup_id and len(listed) > 1:
             raise ValueError("one dedup_id cannot serve several jobs: enqueue them one by one")
         return [self._task.signature.encode_call(call, {}) for call in listed]
 
@@ -126,50 +124,46 @@ class Enqueuer(Generic[P, R]):
     ) -> AbstractContextManager[None]:
         return self._registry.hooks.enqueueing(self._task.name, self._queue, headers, count)
 
-    def _item(self, body: Raw, headers: dict[str, str]) -> Item[Raw]:
-        return Item(
-            body, key=self._key, headers=headers, delay=self._delay, dedup_id=self._dedup_id
-        )
-
-    def _job(self, ref: JobRef) -> Job[R]:
+    def _job(self, ref: ids.JobRef) -> Job[R]:
         return Job(self._current.store, self._queue, ref, self._registry.find)
 
     def _stored(self, positions: Sequence[int], nonce: str) -> list[Job[R]]:
-        if self._dedup_id is not None and positions:
+        if self._has_dedup_id and positions:
             # The position may be that of an earlier job, which has a nonce of its own.
             ref = self._current.store.ref_at(self._queue, positions[0])
             if ref is not None:
                 return [self._job(ref)]
-        return [self._job(Stamped(position, nonce)) for position in positions]
+        return [self._job(ids.Stamped(position, nonce)) for position in positions]
 
     async def _stored_async(self, positions: Sequence[int], nonce: str) -> list[Job[R]]:
-        if self._dedup_id is None:
+        if not self._has_dedup_id:
             return self._stored(positions, nonce)
         return await off_loop(self._stored, positions, nonce)
 
     def _to_outbox(self, items: list[Item[Raw]]) -> list[Job[R]]:
-        outbox, store = self._registry.outbox, self._current.store
-        assert outbox is not None
-        return list(map(self._job, outbox.insert(self._outbox, store, self._queue, items)))
+        driver, statements, names = self._prepare_rows(items)
+        for statement in statements:
+            driver.execute(statement)
+        return list(map(self._job, names))
 
     async def _to_outbox_async(self, items: list[Item[Raw]]) -> list[Job[R]]:
-        outbox, store = self._registry.outbox, self._current.store
-        assert outbox is not None
-        names = await outbox.insert_async(self._outbox, store, self._queue, items)
+        driver, statements, names = self._prepare_rows(items)
+        for statement in statements:
+            await driver.execute_async(statement)
         return list(map(self._job, names))
+
+    def _prepare_rows(self, items: list[Item[Raw]]) -> tuple[Driver, list[Statement], list[str]]:
+        assert self._registry.outbox is not None
+        return self._registry.outbox.prepare(self._outbox, self._current.store, self._queue, items)
 
 
 class Task(TaskDefinition, Enqueuer[P, R]):
     """A function that workers run. Made by `Tasks.task`. Calling it just calls the function."""
 
     def __init__(
-        self,
-        registry: Registry,
-        current: CurrentStore,
-        function: Callable[..., Any],
-        **options: Any,
+        self, registry: Registry, current: CurrentStore, function: Callable[..., Any], **given: Any
     ) -> None:
-        TaskDefinition.__init__(self, function, **options)
+        TaskDefinition.__init__(self, function, **given)
         Enqueuer.__init__(self, registry, current, self, self.queue)
         update_wrapper(self, function, updated=())
 
@@ -185,9 +179,17 @@ class Task(TaskDefinition, Enqueuer[P, R]):
     ) -> Enqueuer[P, R]:
         """Options for the jobs that are enqueued through what this returns.
 
-        Jobs of one `key` in one queue run one at a time, in order. A `dedup_id` that this task was
-        given in the last five minutes returns the earlier job. `outbox` is a database connection
-        or session, with whose transaction the job commits or rolls back.
+        Args:
+            delay: How long the job waits before it can run, or until when.
+            key: A queue's jobs with the same key run one at a time, in order.
+            dedup_id: If this task was given it in the last five minutes, `enqueue` stores nothing
+                and returns the earlier job.
+            queue: Another of the application's queues.
+            headers: Text for `current_job().headers`.
+            outbox: A database connection or session, with whose transaction the job commits.
+
+        Raises:
+            ValueError: The application does not have this queue, or has no outbox.
         """
         if queue is not None and queue not in self._registry.queue_names:
             raise ValueError(
@@ -197,26 +199,22 @@ class Task(TaskDefinition, Enqueuer[P, R]):
             raise TypeError(f"dedup_id must be text, not {type(dedup_id).__name__}")
         if dedup_id == "":
             raise ValueError("dedup_id must not be empty")
-        if headers and headers.keys() & OWN_HEADERS:
-            raise ValueError(f"the headers {sorted(OWN_HEADERS)} are stowq's own")
+        if headers and headers.keys() & ids.OWN_HEADERS:
+            raise ValueError(f"the headers {sorted(ids.OWN_HEADERS)} are stowq's own")
         if outbox is not None and self._registry.outbox is None:
             raise ValueError(
                 "no worker would find this job: give Tasks(outbox=...) a function that connects "
                 "to the same database"
             )
-        return Enqueuer(
-            self._registry,
-            self._current,
-            self,
-            queue or self.queue,
-            delay,
-            key,
-            dedup_id,
-            headers,
-            outbox,
-        )
+        if dedup_id is not None:
+            # Two tasks that both use an order's number must not swallow each other's jobs.
+            dedup_id = f"{blake2b(self.name.encode(), digest_size=6).hexdigest()}:{dedup_id}"
+        options = {"key": key, "delay": delay, "dedup_id": dedup_id}
+        queue = queue or self.queue
+        return Enqueuer(self._registry, self._current, self, queue, headers, outbox, **options)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Call the function here and now, with no job."""
         result: R = self.function(*args, **kwargs)
         return result
 
@@ -232,7 +230,3 @@ class AsyncTask(Task[P, R]):
         def __call__(  # type: ignore[override]
             self, /, *args: P.args, **kwargs: P.kwargs
         ) -> Coroutine[Any, Any, R]: ...
-
-
-def _tag(task: str) -> str:
-    return blake2b(task.encode(), digest_size=6).hexdigest()

@@ -6,6 +6,8 @@ TASKS = {"default": {"BACKEND": "stowq.contrib.django.Backend", "OPTIONS": {"PAT
 
 from typing import TYPE_CHECKING
 
+from stowq._os.fork import load as _load
+
 if TYPE_CHECKING:
     from stowq.contrib.django._backend import Backend
 
@@ -17,6 +19,4 @@ if not TYPE_CHECKING:
         # Django imports an app's package before much of itself can be used.
         if name != "Backend":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from stowq.contrib.django._backend import Backend
-
-        return Backend
+        return _load(f"{__name__}._backend").Backend

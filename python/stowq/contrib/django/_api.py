@@ -1,19 +1,27 @@
-"""The tasks API: `django.tasks` from Django 6 on, and the package `django_tasks` before that."""
+"""The tasks API: `django.tasks` from Django 6 on, and the package `django_tasks` before that.
+
+It also finds a Django task by its path, which is that of its function, whatever the task is called.
+"""
 
 from __future__ import annotations
 
+import logging
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 from stowq._errors import missing_extra
+from stowq._os.fork import load, no_fork
+from stowq.tasks._registry import Origin
+
+_log = logging.getLogger("stowq.tasks")
+_made: dict[str, tuple[Any, Origin]] = {}
 
 
 def _package() -> str:
     if find_spec("django") is None:
         raise missing_extra("django", "stowq.contrib.django")
-    from django.conf import settings
-
+    settings = load("django.conf").settings
     built_in = find_spec("django.tasks") is not None
     # A project may keep the package after it has moved to Django 6.
     if built_in and not (settings.configured and "django_tasks" in settings.INSTALLED_APPS):
@@ -37,4 +45,38 @@ normalize_json: Any = import_module(
 
 def register_checks() -> None:
     """The package does so only if it is in INSTALLED_APPS, which nothing else here needs."""
-    import_module(f"{_NAME}.checks")
+    load(f"{_NAME}.checks")
+
+
+def remember(task: Any) -> None:
+    """Django has each task validated as it is made, in whichever module that is."""
+    path, definition = task.module_path, Origin.here(task.func)
+    earlier = _made.get(path)
+    if earlier and earlier[0].func is task.func:
+        return
+    if earlier and not definition.repeats(earlier[1]):
+        raise InvalidTask(
+            f"two tasks have the path {path!r}, so a worker could not tell them apart: give each "
+            "a function of its own"
+        )
+    _made[path] = task, definition
+
+
+def made_at(path: str) -> Any:
+    """The task with this path that this process has made, or None."""
+    return _made[path][0] if path in _made else None
+
+
+def imported_from(path: str) -> Any:
+    """The task with this path, or None. Nothing else that a job may name is ever called."""
+    module, _, name = path.rpartition(".")
+    try:
+        with no_fork():
+            namespace = vars(import_module(module))
+    except Exception as error:
+        _log.error("the task %r cannot be imported: %r", path, error)
+        return None
+    # Not `isinstance`, which would evaluate a module's lazy objects.
+    found = {key: each for key, each in namespace.items() if issubclass(type(each), base.Task)}
+    renamed = (task for task in found.values() if task.module_path == path)
+    return found.get(name) or next(renamed, None) or made_at(path)

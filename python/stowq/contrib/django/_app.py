@@ -5,26 +5,31 @@ from __future__ import annotations
 import inspect
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, nullcontext
 from datetime import UTC, datetime
-from functools import partial, wraps
+from functools import wraps
 from hashlib import blake2b
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from asgiref.sync import sync_to_async
+from asgiref.sync import ThreadSensitiveContext, sync_to_async
+from django.conf import settings
+from django.core.cache import caches
 from django.core.exceptions import ImproperlyConfigured
-from django.db import connections
+from django.db import connections, reset_queries
+from django.urls import set_script_prefix
 
 from stowq._native import Retry, seconds
+from stowq._os.fork import no_fork
 from stowq._reports import Failure, describe, exc_info
-from stowq.contrib.django import _api, _definitions, _scope
-from stowq.contrib.django._results import NOT_JSON, task_result
-from stowq.tasks import GiveUp, RunningJob, Task, Tasks, current_job
+from stowq.contrib.django import _api
+from stowq.contrib.django._results import Attempt
+from stowq.tasks import RunningJob, Task, Tasks, current_job
 from stowq.tasks._app import DEFAULT_TIMEOUT, JobHook
 from stowq.tasks._definition import TaskDefinition
+from stowq.tasks._registry import Registry
 from stowq.tasks._store.ids import QUEUE_NAME
-from stowq.tasks._store.jobs import DEFAULT_KEEP_RESULTS
+from stowq.tasks._store.jobs import DEFAULT_KEEP_RESULTS, JobStore
 
 if TYPE_CHECKING:
     from stowq.tasks import Testing
@@ -34,16 +39,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _QUEUE_MARK = "django queue "
 _RENAMED = re.compile(r"-[0-9a-f]{8}$")
 _TASK_OPTIONS = {"RETRY", "TIMEOUT", "RATE_LIMIT", "CONCURRENCY"}
-_OPTIONS = {
-    "PATH",
-    "KEEP_RESULTS",
-    "MAX_RESULTS",
-    "MAX_DEAD",
-    "OUTBOX",
-    "RETRY",
-    "TIMEOUT",
-    "TASKS",
-}
+_STORE_OPTIONS = {"PATH", "KEEP_RESULTS", "MAX_RESULTS", "MAX_DEAD", "OUTBOX"}
+_OPTIONS = _STORE_OPTIONS | {"RETRY", "TIMEOUT", "TASKS"}
 
 
 class DjangoTasks(Tasks):
@@ -90,6 +87,14 @@ class DjangoTasks(Tasks):
         self.around_job(self._as_a_request)
         self.on_dead(self._announce_death)
 
+    @property
+    def store(self) -> JobStore:
+        return self._store
+
+    @property
+    def registry(self) -> Registry:
+        return self._registry
+
     def on_success(self, hook: JobHook) -> JobHook:
         super().on_success(self._with_connections(hook))
         return hook
@@ -103,7 +108,8 @@ class DjangoTasks(Tasks):
         return hook
 
     def testing(self, *, now: datetime | None = None) -> Testing:
-        from stowq.contrib.django._testing import DjangoTesting
+        with no_fork():
+            from stowq.contrib.django._testing import DjangoTesting
 
         return DjangoTesting(self._registry, self._current, now)
 
@@ -129,8 +135,8 @@ class DjangoTasks(Tasks):
     def definition(self, path: str) -> Any:
         """The Django task with the path `path`, or None."""
         if path in self._unimportable:
-            return _definitions.made_at(path)
-        if (found := _definitions.imported_from(path)) is None:
+            return _api.made_at(path)
+        if (found := _api.imported_from(path)) is None:
             self._unimportable.add(path)
         return found
 
@@ -168,13 +174,15 @@ class DjangoTasks(Tasks):
 
     @contextmanager
     def _as_a_request(self, job: RunningJob) -> Iterator[None]:
-        _scope.set_defaults()
+        # The language, time zone and URL configuration are context variables, which a job gets
+        # anew. `django.setup` has set the prefix of URLs, but only in its own context.
+        set_script_prefix(settings.FORCE_SCRIPT_NAME or "/")
         with nullcontext() if job.definition.is_async else self._fresh_connections():
             yield
 
     def _fresh_connections(self) -> AbstractContextManager[None]:
         # Under `testing()` they are the test's, and Django's test client leaves those alone too.
-        return _scope.fresh_connections() if self._store.has_workers else nullcontext()
+        return _fresh_connections() if self._store.has_workers else nullcontext()
 
     def _with_connections(self, function: Function) -> Function:
         @wraps(function)
@@ -184,7 +192,7 @@ class DjangoTasks(Tasks):
 
         @wraps(function)
         async def call_async(*args: Any, **kwargs: Any) -> Any:
-            async with _scope.own_connections() if self._store.has_workers else nullcontext():
+            async with _own_connections() if self._store.has_workers else nullcontext():
                 return await function(*args, **kwargs)
 
         return cast("Function", call_async if inspect.iscoroutinefunction(function) else call)
@@ -194,9 +202,18 @@ class DjangoTasks(Tasks):
         if (definition := self._django_tasks.get(job.task)) is None:
             return
         now = datetime.now(UTC)
-        failures = _failures(job) or [Failure(now, *describe(error))]
+        failures = job.store.failures(job.queue, job.message.position) or [
+            Failure(now, *describe(error))
+        ]
         call = job.message.value
-        attempt = _Attempt(self, job, definition, call["args"], call["kwargs"], failures)
+        attempt = Attempt(
+            self._backend,
+            self.placed(definition, job.queue),
+            job,
+            call["args"],
+            call["kwargs"],
+            failures,
+        )
         _, shown, traceback = exc_info(error)
         try:
             raise shown  # Django's receiver logs the exception that is being handled
@@ -231,11 +248,15 @@ class DjangoTasks(Tasks):
         )
 
     def _runner(self, definition: Any) -> Callable[..., Any]:
-        def begin(args: list[Any], kwargs: dict[str, Any]) -> tuple[_Attempt, Callable[[], Any]]:
+        def begin(args: list[Any], kwargs: dict[str, Any]) -> tuple[Attempt, Callable[[], Any]]:
             job = current_job()
             assert job is not None
-            failures = _failures(job) if job.attempt > 1 else []
-            attempt = _Attempt(self, job, definition, args, kwargs, failures)
+            failures = (
+                job.store.failures(job.queue, job.message.position) if job.attempt > 1 else []
+            )
+            attempt = Attempt(
+                self._backend, self.placed(definition, job.queue), job, args, kwargs, failures
+            )
             return attempt, attempt.start()
 
         def run(args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -250,63 +271,47 @@ class DjangoTasks(Tasks):
         return self._with_connections(run_async) if is_async else run
 
 
-class _Attempt:
-    """Sends Django's signals around one attempt."""
+@contextmanager
+def _fresh_connections() -> Iterator[None]:
+    """Closes old connections, so that a worker outlives a restart of its database."""
+    # A transaction that is open already is that of whoever started the worker.
+    outer = {each.alias for each in connections.all(initialized_only=True) if each.in_atomic_block}
+    reset_queries()
+    _close(but=outer, only_old=True)
+    try:
+        yield
+    finally:
+        _close(but=outer, only_old=True)
+        caches.close_all()
 
-    def __init__(
-        self,
-        app: DjangoTasks,
-        job: RunningJob,
-        definition: Any,
-        args: list[Any],
-        kwargs: dict[str, Any],
-        failures: list[Failure],
-    ) -> None:
-        self._job = job
-        self._sender = app._backend
-        self._call = args, kwargs
-        self._task = app.placed(definition, job.queue)
-        self._started = datetime.fromtimestamp(job.started, UTC)
-        self._failures = failures
 
-    def start(self) -> Callable[[], Any]:
-        """Returns the call to make."""
-        # The task gets copies, so that what it changes is not shown as what it was given.
-        result = self._result("running")
-        context = [_api.base.TaskContext(task_result=result)] if self._task.takes_context else []
-        _api.signals.task_started.send_robust(self._sender, task_result=result)
-        return partial(self._task.func, *context, *result.args, **result.kwargs)
+@asynccontextmanager
+async def _own_connections() -> AsyncIterator[None]:
+    """As under ASGI: one thread for all blocking calls, whose connections end with it."""
 
-    def succeed(self, returned: Any) -> Any:
+    def close() -> None:
+        _close(but=set(), only_old=False)
+        caches.close_all()
+
+    async with ThreadSensitiveContext():
         try:
-            value = _api.normalize_json(returned)
-        except (TypeError, ValueError) as error:
-            raise GiveUp(f"{NOT_JSON}{type(error).__name__}: {error}") from error
-        self.finish("succeeded", value)
-        return [value, *self._call]
-
-    def finish(self, state: str, value: Any) -> None:
-        finished = datetime.fromtimestamp(self._job.store.now(), UTC)
-        result = self._result(state, finished=finished, value=value)
-        _api.signals.task_finished.send_robust(self._sender, task_result=result)
-
-    def _result(self, state: str, **ending: Any) -> Any:
-        job = self._job
-        return task_result(
-            self._task,
-            job.id,
-            state,
-            *self._call,
-            attempts=job.attempt,
-            failures=self._failures,
-            enqueued=job.enqueued_at,
-            started=self._started,
-            **ending,
-        )
+            yield
+        finally:
+            await sync_to_async(close)()
 
 
-def _failures(job: RunningJob) -> list[Failure]:
-    return job.store.failures(job.queue, job.message.position)
+def _close(*, but: set[str], only_old: bool) -> None:
+    for connection in connections.all(initialized_only=True):
+        if connection.alias in but:
+            continue
+        if connection.in_atomic_block:
+            # Left open by the job, it would take in the work of all later ones, and never commit.
+            connection.close()
+            del connections[connection.alias]
+        elif only_old:
+            connection.close_if_unusable_or_obsolete()
+        else:
+            connection.close()
 
 
 def _refuse_unknown(where: str, options: Mapping[str, Any], known: set[str]) -> None:

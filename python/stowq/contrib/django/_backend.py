@@ -14,7 +14,7 @@ from django.db import connections
 from django.utils import timezone
 
 from stowq._errors import Error, NotFound
-from stowq.contrib.django import _api, _definitions
+from stowq.contrib.django import _api
 from stowq.contrib.django._app import DjangoTasks
 from stowq.contrib.django._results import task_result
 from stowq.tasks import Tasks
@@ -56,10 +56,12 @@ class Backend(_api.BaseTaskBackend):  # type: ignore[misc]
         return _apps[self._settings]
 
     def validate_task(self, task: Any) -> None:
+        """Raise `InvalidTask` if Django refuses the task, or another task has its path."""
         super().validate_task(task)
-        _definitions.remember(task)
+        _api.remember(task)
 
     def enqueue(self, task: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Store a job, in the open transaction if `OUTBOX` is set, and return its `TaskResult`."""
         self.validate_task(task)
         app, due = self._app, task.run_after
         # Outside a transaction there is nothing to wait for, and the queue is quicker.
@@ -75,25 +77,27 @@ class Backend(_api.BaseTaskBackend):  # type: ignore[misc]
             )
             .enqueue(args, kwargs)
         )
-        enqueued = _enqueued_at(app._store, *app._store.parse_id(job.id))
+        enqueued = _enqueued_at(app.store, *app.store.parse_id(job.id))
         result = task_result(task, job.id, "queued", args, kwargs, enqueued=enqueued)
         _api.signals.task_enqueued.send(type(self), task_result=result)
         return result
 
     def get_result(self, result_id: str) -> Any:
+        """The job's `TaskResult`. Raises `TaskResultDoesNotExist` if it is unknown or expired."""
         try:
             return self._result_of(str(result_id).strip())
         except NotFound as error:
             raise _api.exceptions.TaskResultDoesNotExist(str(error)) from None
 
     def check(self, **kwargs: Any) -> Iterator[checks.CheckMessage]:
+        """Report a wrong option to `manage.py check`."""
         try:
             self._app  # noqa: B018
         except ImproperlyConfigured as error:
             yield checks.Error(str(error), id="stowq.E001")
 
     def _result_of(self, job_id: str) -> Any:
-        app, store = self._app, self._app._store
+        app, store = self._app, self._app.store
         queue, ref = store.parse_id(job_id)
         status = store.status(queue, ref)
         info, value = status.info(job_id), None
@@ -107,7 +111,7 @@ class Backend(_api.BaseTaskBackend):  # type: ignore[misc]
         if definition is None:
             raise NotFound(f"job {job_id} was rolled back, or is not that of a Django task")
         if status.state == "succeeded":
-            value, args, kwargs = value_of(job_id, status, app._registry.find)
+            value, args, kwargs = value_of(job_id, status, app.registry.find)
         else:
             args, kwargs = (call["args"], call["kwargs"]) if call else ([], {})
         return task_result(
@@ -125,7 +129,7 @@ class Backend(_api.BaseTaskBackend):  # type: ignore[misc]
         )
 
     def _stored_call(self, queue: str, ref: JobRef, path: str | None) -> tuple[str | None, Any]:
-        store, outbox = self._app._store, self._app._registry.outbox
+        store, outbox = self._app.store, self._app.registry.outbox
         # The outbox first, since a row is deleted only after its job is in the queue.
         if path is None and outbox and (row := outbox.find(store, str(ref))):
             return row.headers[TASK_HEADER], msgspec.msgpack.decode(row.arguments)

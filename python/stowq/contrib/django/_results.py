@@ -1,10 +1,12 @@
-"""A job, as Django's `TaskResult`."""
+"""A job as Django sees it: a `TaskResult`, and the signals around each attempt."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
-from datetime import datetime
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 from django.conf import settings
@@ -12,8 +14,9 @@ from django.utils import timezone
 
 from stowq._reports import Failure
 from stowq.contrib.django import _api
+from stowq.tasks import GiveUp, RunningJob
 
-NOT_JSON = "the task ran, but its result is not JSON data: "
+_NOT_JSON = "the task ran, but its result is not JSON data: "
 """Starts the reason for giving up on such a job. The error that says why follows."""
 
 _STATUSES = {
@@ -24,6 +27,54 @@ _STATUSES = {
     "dead": "FAILED",
     "cancelled": "FAILED",
 }
+
+
+@dataclass
+class Attempt:
+    """Sends Django's signals around one attempt."""
+
+    sender: type
+    task: Any
+    job: RunningJob
+    args: list[Any]
+    kwargs: dict[str, Any]
+    failures: list[Failure]
+
+    def start(self) -> Callable[[], Any]:
+        """Returns the call to make."""
+        # The task gets copies, so that what it changes is not shown as what it was given.
+        result = self._result("running")
+        context = [_api.base.TaskContext(task_result=result)] if self.task.takes_context else []
+        _api.signals.task_started.send_robust(self.sender, task_result=result)
+        return partial(self.task.func, *context, *result.args, **result.kwargs)
+
+    def succeed(self, returned: Any) -> Any:
+        try:
+            value = _api.normalize_json(returned)
+        except (TypeError, ValueError) as error:
+            raise GiveUp(f"{_NOT_JSON}{type(error).__name__}: {error}") from error
+        self.finish("succeeded", value)
+        return [value, self.args, self.kwargs]
+
+    def finish(self, state: str, value: Any) -> None:
+        finished = datetime.fromtimestamp(self.job.store.now(), UTC)
+        result = self._result(state, finished=finished, value=value)
+        _api.signals.task_finished.send_robust(self.sender, task_result=result)
+
+    def _result(self, state: str, **ending: Any) -> Any:
+        job = self.job
+        return task_result(
+            self.task,
+            job.id,
+            state,
+            self.args,
+            self.kwargs,
+            attempts=job.attempt,
+            failures=self.failures,
+            enqueued=job.enqueued_at,
+            started=datetime.fromtimestamp(job.started, UTC),
+            **ending,
+        )
 
 
 def task_result(
@@ -69,7 +120,7 @@ def _task_error(failure: Failure) -> Any:
         path = "stowq.tasks.WorkerDied"
     else:
         # An error's text has the bare name of its class, and its traceback the full one.
-        name = re.escape(failure.error.removeprefix(f"GiveUp: {NOT_JSON}").partition(":")[0])
+        name = re.escape(failure.error.removeprefix(f"GiveUp: {_NOT_JSON}").partition(":")[0])
         found = re.findall(rf"^[ |]*((?:[\w<>]+\.)*{name})(?::|$)", failure.traceback, re.MULTILINE)
         path = found[-1] if found else "Exception"
         path = path if "." in path else f"builtins.{path}"

@@ -2,12 +2,12 @@
 
 from django.apps import AppConfig
 
+from stowq._os.fork import load
+
 
 class StowqConfig(AppConfig):
     name = "stowq.contrib.django"
     label = "stowq"
 
     def ready(self) -> None:
-        from stowq.contrib.django import _api
-
-        _api.register_checks()
+        load("stowq.contrib.django._api").register_checks()

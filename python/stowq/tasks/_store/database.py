@@ -67,9 +67,7 @@ class Database:
         self._writing = _Connection(path, schema, synced)
 
     def rows(self, query: str, parameters: Sequence[object] = ()) -> list[Any]:
-        read = partial(
-            self._reading.run, lambda opened: opened.execute(query, parameters).fetchall()
-        )
+        read = partial(self._reading.run, lambda db: db.execute(query, parameters).fetchall())
         # Even a read writes when it is the first: it makes the log's index.
         return read() if self._reading.is_open else self._reserves.open(read)
 

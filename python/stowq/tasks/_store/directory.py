@@ -41,6 +41,8 @@ _SECRET_BYTES = 32
 
 
 class DirectoryStore:
+    """`stowq._backend.tasks.Store` describes its methods."""
+
     descriptors_per_queue = 10
 
     def __init__(

@@ -39,8 +39,8 @@ _PIECE = 256 * 1024
 _MOST_PIECES = 32
 NEARLY_FULL = 8 * 1024 * 1024
 """With less than this free, the disk may only look roomy because a reserve is given up."""
-_call: ContextVar[Mutex | None] = ContextVar("stowq_tasks_call", default=None)
-"""Held for as long as the caller is in a step."""
+_step: ContextVar[Mutex | None] = ContextVar("stowq_tasks_step", default=None)
+"""Held while the caller is in `Reserves.run`. Unlike a flag, no interrupt can leave it set."""
 
 
 class Reserves:
@@ -76,21 +76,28 @@ class Reserves:
             elif held < size:
                 _grow(folder, min(size, held + self._free() - _PIECE))
 
-    def run(self, step: Callable[[], T], *, stores_results: bool = False) -> T:
-        """Run `step`, and on a full disk again with ever more of the reserves."""
-        with (call := Mutex()):
-            _enter(call)
-            with suppress(DiskFull), disk_errors(self.folder):
-                return step()
-            return self._run_when_full(step, stores_results=stores_results)
+    def run(self, step: Callable[[], T], *, stores_results: bool = False, needs: int = 0) -> T:
+        """Run `step`, and on a full disk again with ever more of the reserves.
+
+        With `needs` the disk counts as full, and `step` waits until so many bytes are freed.
+        """
+        # Steps take several locks. One in a signal handler would take them out of order, and might
+        # wait for a process that waits for the step which it has interrupted.
+        if (outer := _step.get()) is not None and outer.is_mine:
+            raise RuntimeError(
+                "this call has interrupted another one on stowq's jobs, as one in a signal handler "
+                "can. Set a flag there, and make the call after the handler"
+            )
+        with (own := Mutex()):
+            _step.set(own)
+            if not needs:
+                with suppress(DiskFull), disk_errors(self.folder):
+                    return step()
+            return self._run_when_full(step, stores_results, needs)
 
     def open(self, step: Callable[[], T]) -> T:
         """`run` for a step that maps a new file: btrfs answers a lack of room with SIGBUS."""
-        if self.may_map():
-            return self.run(step)
-        with (call := Mutex()):
-            _enter(call)
-            return self._run_when_full(step, needs=self._slack // 2)
+        return self.run(step, needs=0 if self.may_map() else self._slack // 2)
 
     def may_map(self) -> bool:
         """Whether a write to a mapped file is sure to find room, or to need none."""
@@ -102,9 +109,7 @@ class Reserves:
             for folder, size in self._basic.items():
                 _grow(folder, size)
 
-    def _run_when_full(
-        self, step: Callable[[], T], *, stores_results: bool = False, needs: int = 0
-    ) -> T:
+    def _run_when_full(self, step: Callable[[], T], stores_results: bool, needs: int) -> T:
         # One at a time, or each would take back what another has just given up. The lock is the
         # folder's own, which takes no space on the disk.
         with NamedLock(self._root.resolve()):
@@ -147,20 +152,6 @@ class Reserves:
 
     def _free(self) -> int:
         return shutil.disk_usage(self._root).free
-
-
-def _enter(call: Mutex) -> None:
-    """Refuse a step that has interrupted another, as one in a signal handler can.
-
-    Steps take several locks. The second would take them out of order, and might wait for a process
-    that waits for the first.
-    """
-    if (outer := _call.get()) is not None and outer.is_mine:
-        raise RuntimeError(
-            "this call has interrupted another one on stowq's jobs, as one in a signal handler "
-            "can. Set a flag there, and make the call after the handler"
-        )
-    _call.set(call)
 
 
 def _bytes_for(jobs: int) -> int:

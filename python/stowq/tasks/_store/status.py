@@ -54,7 +54,19 @@ decode_outcome = msgspec.msgpack.Decoder(Outcome).decode
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class JobInfo:
-    """A job at one moment. What is not known, or has not happened, is None."""
+    """A job at one moment. What is not known, or has not happened, is None.
+
+    Attributes:
+        id: As `Job.id`.
+        task: The name of its task.
+        state: As `Job.state`.
+        attempts: How many attempts have been started.
+        failures: Each failed attempt, oldest first.
+        enqueued_at: When it was stored in its queue.
+        due_at: When a scheduled job becomes queued.
+        started_at: When the attempt that succeeded started.
+        finished_at: When it succeeded, became dead or was cancelled.
+    """
 
     id: str
     task: str | None
@@ -63,14 +75,14 @@ class JobInfo:
     failures: list[Failure]
     enqueued_at: datetime | None
     due_at: datetime | None
-    """When a scheduled job becomes queued."""
     started_at: datetime | None
-    """When the attempt that succeeded started."""
     finished_at: datetime | None
 
 
 @dataclass(frozen=True, slots=True)
 class Status:
+    """All that the store knows of a job. `JobInfo` is the part of it that users see."""
+
     state: State
     position: int
     attempts: int = 0
@@ -142,7 +154,7 @@ def unsettled(
 ) -> Status:
     state, attempts, failures = _STATES[progress.state], progress.attempts, real_failures(progress)
     if state == "dead" and progress.failures[-1:] != failures[-1:]:
-        attempts -= 1
+        attempts -= 1  # The last claim only found the attempt before it to have died.
     due = progress.due if state == "scheduled" else None
     return Status(state, position, attempts, failures, due, None, queue, message, stale)
 

@@ -72,7 +72,7 @@ class Results:
             try:
                 # Results that do not fit together may fit one by one, each in an old one's place.
                 for result in results:
-                    self._put_alone(result, replace, keep_newest)
+                    self._put_one(result, replace, keep_newest)
             except DiskFull:
                 raise DiskFull(
                     f"{error}: free some space, wait until results expire, or restart the worker "
@@ -137,7 +137,7 @@ class Results:
         if keep_newest is not None and deleted == most_deleted:
             self._delete_all(_SURPLUS, keep_newest)
 
-    def _put_alone(self, result: Result, replace: bool, keep_newest: int | None) -> None:
+    def _put_one(self, result: Result, replace: bool, keep_newest: int | None) -> None:
         try:
             self._put([result], replace, keep_newest)
         except DiskFull:
