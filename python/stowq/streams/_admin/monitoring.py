@@ -198,14 +198,9 @@ async def show_stream_stats(stream: TheStream) -> StreamStats:
     relays = [
         RelayStats(
             config_id=number,
-            ready=stats.ready,
-            delayed=stats.delayed,
-            in_flight=stats.in_flight,
-            dead=stats.dead,
             relayed=stats.acked,
-            dropped=stats.dropped,
             oldest_age_seconds=stats.oldest_age,
-            paused=stats.paused,
+            **asdict(stats),
         )
         for number, stats in counts.relays.items()
     ]

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 from stowq._errors import Closed, Corrupt, Error, LeaseLost, Stalled
 from stowq._native import Message
 from stowq._os.readiness import readable
+from stowq._os.waiting import Backoff
 from stowq._queue.queue import Queue
 from stowq._queue.reader import Reader
 from stowq.streams._log import ThrottledLog
@@ -106,9 +107,11 @@ class Relay:
 
     async def _off_loop(self, call: Callable[[], T]) -> T:
         """Outwaits a stall, so that a message that was delivered meanwhile is not sent again."""
+        backoff = Backoff(0.01, _PAUSE_AFTER_ERROR)
         while True:
             with suppress(Stalled):
                 return await self._stream.bulkhead.run(call)
+            await asyncio.sleep(backoff.next())  # `try_recv` raises at once for a known stall.
 
     async def _dispatch(self, reader: Reader[Any], endpoint: Endpoint) -> None:
         while True:
