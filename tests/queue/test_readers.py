@@ -1,6 +1,5 @@
 """Several readers as one, which the worker and the commands are built on."""
 
-import os
 import signal
 from contextlib import ExitStack
 
@@ -77,16 +76,6 @@ def test_a_stalled_reader_is_passed_over_and_tried_again(queues, readers):
     assert (drain(readers), list(readers.stalled)) == ("bc", ["a"])
     assert eventually(lambda: drain(readers)) == "a"
     assert not readers.stalled
-
-
-def test_a_wait_names_the_other_descriptors_that_are_ready(queues, readers):
-    queues["a"].enqueue(1)
-    readers.add("a", queues["a"].reader())
-    read_end, write_end = os.pipe()
-    with open(read_end), open(write_end, "wb", 0) as pipe:
-        assert readers.wait(0, others=[read_end]) == []
-        pipe.write(b"x")
-        assert readers.wait(others=[read_end]) == [read_end]
 
 
 def test_a_signal_handler_stops_it_in_the_middle_of_a_take(queues, readers):

@@ -110,8 +110,8 @@ def loose_files(root: Path, kind: Kind) -> Iterator[Path]:
                     yield path
             elif path.is_dir() and path not in (root / _TRANSIENT, root / ASIDE):
                 # A folder at the depth of the queues is one, even if it has lost its files.
-                queue_depth = len(path.relative_to(root).parts) > _HOMES[kind][1]
-                if not queue_depth and not _is_queue(path):
+                is_deep = len(path.relative_to(root).parts) > _HOMES[kind][1]
+                if not is_deep and not _is_queue(path):
                     folders.append(path)
 
 

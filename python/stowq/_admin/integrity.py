@@ -118,8 +118,8 @@ def repair(location: str, aside: Path | None, done: RepairReport, on_progress: O
     check_file_system(root)
     inventory = _Inventory(root, kind)
     with on_any_file_system(), _aside_folders(aside, root, inventory.queues):
-        is_lost = inventory.unreadable
-        if is_lost and kind != "queue" and _restore_marker(marker_of(root, kind), aside, done):
+        marker = None if kind == "queue" or inventory.listing else marker_of(root, kind)
+        if marker and _restore_marker(marker, aside, done):
             done.damage += inventory.mismatches
             inventory = _Inventory(root, kind)
         _repair(root, kind, inventory, aside, done, on_progress)
@@ -217,9 +217,9 @@ class _Inventory:
     """A directory's queues, compared with its settings, even if those cannot be read."""
 
     def __init__(self, root: Path, kind: Kind) -> None:
-        self._listing: Listing | None = None
+        self.listing: Listing | None = None
         try:
-            self._listing = listing = Listing(root, kind)
+            self.listing = listing = Listing(root, kind)
         except Corrupt as error:
             self.queues = queue_directories(root, kind)
             self.mismatches = [Damage(MARKERS[kind], str(error))]
@@ -231,12 +231,8 @@ class _Inventory:
             if each not in present
         ]
 
-    @property
-    def unreadable(self) -> bool:
-        return self._listing is None
-
     def deleted_since(self) -> set[Path]:
-        return self._listing.deleted_since() if self._listing else set()
+        return self.listing.deleted_since() if self.listing else set()
 
 
 def _damaged_databases(root: Path, kind: Kind) -> list[Damage]:

@@ -141,6 +141,9 @@ class Group:
         """`Store.if_available` for this group."""
         return self.store.if_available(self.queue_name, self.name)
 
+    def fields(self) -> dict[str, Any]:
+        return {"queue": self.queue_name, "group": self.name}
+
     def stats(self) -> Stats:
         return self.queue.stats(self.name)
 
@@ -285,9 +288,8 @@ class Store(Closing):
     def groups_of_one_name(self, wanted: str | None, group_name: str | None) -> list[Group]:
         """One group in each queue that has it. It must be named if there is a choice."""
         groups = self.groups(wanted, group_name)
-        group_names = sorted({group.name for group in groups})
-        if len(group_names) != 1:
-            raise ValueError(f"choose a group with --group; {self.shown} has {listed(group_names)}")
+        if len(known := sorted({group.name for group in groups})) != 1:
+            raise ValueError(f"choose a group with --group; {self.shown} has {listed(known)}")
         return groups
 
     def one_group(self, wanted: str | None, group_name: str | None) -> Group:

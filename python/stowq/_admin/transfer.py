@@ -29,6 +29,9 @@ from stowq._queue.readers import OnDamage
 MAX_LINE = 256 * 2**20
 _GZIP = b"\x1f\x8b\x08"
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+_BODIES = ("value", "text", "base64")
+_PART_ITEMS = 1000
+_PART_BYTES = 2**20
 
 
 class Line(NamedTuple):
@@ -86,11 +89,6 @@ def _chunks(descriptor: int, encoding: str) -> Iterator[str | None]:
         is_first = is_first and not data
         yield decoder.decode(data) if data else None
     yield decoder.decode(b"", final=True) + "\n"
-
-
-_BODIES = ("value", "text", "base64")
-_PART_ITEMS = 1000
-_PART_BYTES = 2**20
 
 
 def export_queue(

@@ -12,7 +12,7 @@ A reader is anything with `closed` and `fileno`, from any back end.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Generic, Protocol, TypeAlias, TypeVar
 
 from stowq._errors import Corrupt, Stalled
@@ -106,17 +106,12 @@ class Readers(Closing, Generic[S]):
             del self.stalled[name]
         return name in self.stalled
 
-    def wait(self, timeout: float | None = None, *, others: Iterable[int] = ()) -> list[int]:
-        """Sleep until `take` is worth calling, or a `wake`. It may return early, so loop.
-
-        It also ends when a descriptor among `others` is readable or broken, and returns those.
-        """
+    def wait(self, timeout: float | None = None) -> None:
+        """Sleep until `take` is worth calling, or a `wake`. It may return early, so loop."""
         own = [each.fileno() for name, each in self.by_name().items() if name not in self.stalled]
         if None in own:
             timeout = Deadline(timeout).at_most(_POLL_SECONDS)
-        others = set(others)
-        ready = self._waker.wait([*(each for each in own if each is not None), *others], timeout)
-        return [each for each in ready if each in others]
+        self._waker.wait([each for each in own if each is not None], timeout)
 
     def wait_for_wake(self, timeout: float | None = None) -> None:
         """`wait` for a caller that could take nothing now, however many readers are ready."""

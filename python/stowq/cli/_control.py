@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from contextlib import suppress
 from datetime import datetime
-from typing import Any
+from typing import Any, cast
 
 import click
 import msgspec
@@ -29,6 +29,9 @@ from stowq.cli._parameters import (
 from stowq.cli._terminal import cell, confirm, counted, looking, print_json, report, safe, say
 from stowq.tasks._job import find_job
 from stowq.tasks._store.jobs import JobStore
+
+_id_argument = click.argument("job_id", metavar="ID")
+_BODIES = ("arguments", "result")
 
 
 @click.command(
@@ -93,7 +96,7 @@ def _cancel_all(groups: list[Group], *, yes: bool) -> int:
 
 
 def _whose(group: Group) -> str:
-    """The only group need not have been named, and may be an application's."""
+    """Names the group in a question, since a sole group is chosen without --group."""
     return "" if group.name == DEFAULT_GROUP else f" The group is {group.name}."
 
 
@@ -120,11 +123,7 @@ Examples:
 @group_option
 def pause(location: str, as_json: bool, queue_name: str | None, group_name: str | None) -> None:
     """Stop deliveries to every group, or to those named. Producers and work in hand go on."""
-    with Store(location) as store:
-        groups = _some_groups(store, queue_name, group_name)
-        for group in groups:
-            group.queue.pause(group.name)
-    _report_groups(as_json, "paused", groups)
+    _pause(True, location, as_json, queue_name, group_name)
 
 
 @click.command(
@@ -139,33 +138,25 @@ Examples:
 @group_option
 def resume(location: str, as_json: bool, queue_name: str | None, group_name: str | None) -> None:
     """Start deliveries again to every group, or to those named."""
+    _pause(False, location, as_json, queue_name, group_name)
+
+
+def _pause(
+    is_paused: bool, location: str, as_json: bool, queue_name: str | None, group_name: str | None
+) -> None:
     with Store(location) as store:
-        groups = _some_groups(store, queue_name, group_name)
+        if not (groups := store.groups(queue_name, group_name)):
+            raise NotFound(f"no group reads {queue_name or store.shown} yet")
         for group in groups:
-            group.queue.resume(group.name)
-    _report_groups(as_json, "resumed", groups)
-
-
-def _some_groups(store: Store, queue_name: str | None, group_name: str | None) -> list[Group]:
-    if groups := store.groups(queue_name, group_name):
-        return groups
-    raise NotFound(f"no group reads {queue_name or store.shown} yet")
-
-
-def _report_groups(as_json: bool, verb: str, groups: list[Group]) -> None:
+            (group.queue.pause if is_paused else group.queue.resume)(group.name)
+    verb = "paused" if is_paused else "resumed"
     text = "\n".join(f"{verb.capitalize()} {group.label}." for group in groups)
-    report(
-        as_json,
-        text,
-        **{verb: [{"queue": group.queue_name, "group": group.name} for group in groups]},
-    )
+    report(as_json, text, **{verb: [group.fields() for group in groups]})
 
 
 def _place(text: str) -> Place:
-    if text == "earliest":
-        return "earliest"
-    if text == "latest":
-        return "latest"
+    if text in ("earliest", "latest"):
+        return cast("Place", text)
     if text.isdecimal():
         return int(text)
     try:
@@ -212,25 +203,15 @@ def seek(
         if skipped := sum(waiting_before(group, target) for group, target in targets.items()):
             amount = counted(skipped, "waiting message")
             confirm(f"This skips up to {amount}.{_whose(groups[0])}", yes=yes)
-        moved = []
+        lines, moved = [], []
         for group, target in targets.items():
             group.queue.seek(target, group=group.name)
-            moved.append((group, target, group.stats().ready))
-    report(
-        as_json,
-        "\n".join(
-            f"Moved {group.label} to position {target}: {counted(ready, 'message')} ready."
-            for group, target, ready in moved
-        ),
-        moved=[
-            {"queue": group.queue_name, "group": group.name, "position": target, "ready": ready}
-            for group, target, ready in moved
-        ],
-    )
-
-
-_id_argument = click.argument("job_id", metavar="ID")
-_BODIES = ("arguments", "result")
+            ready = group.stats().ready
+            lines.append(
+                f"Moved {group.label} to position {target}: {counted(ready, 'message')} ready."
+            )
+            moved.append(group.fields() | {"position": target, "ready": ready})
+    report(as_json, "\n".join(lines), moved=moved)
 
 
 @click.group(

@@ -32,6 +32,8 @@ from stowq.cli._terminal import counted, note, say
 from stowq.streams import _catalog
 from stowq.streams._settings import ORDERED_KEY
 
+T = TypeVar("T")
+
 # A pipe that never pauses is stored in parts: bounded memory, and a bounded wait for the disk.
 _PART_BYTES = 16 * 2**20
 _PART_ITEMS = 100_000
@@ -109,7 +111,7 @@ def put(
     # A relay sends the stored bytes as they are.
     verbatim = kind_at(location) == "streams"
     if verbatim:
-        key = ordering_key(location, queue_name) or key
+        key = _ordering_key(location, queue_name) or key
     if verbatim and not as_bytes:
         content_type = "application/json" if as_json else "text/plain; charset=utf-8"
         headers = {"content-type": content_type} | {k.lower(): v for k, v in headers.items()}
@@ -148,7 +150,7 @@ def put(
                 parts = _parts(read_lines(sys.stdin.fileno(), encoding), parsed)
             # Read before the queue is made, so that bad input leaves no directory behind.
             first = next(parts)
-            target = stack.enter_context(destination(location, queue_name))
+            target = stack.enter_context(_destination(location, queue_name))
             _check_size(target, largest)
             for part in chain([first], parts):
                 _check_size(target, max(part, key=lambda each: each.size, default=None))
@@ -173,7 +175,7 @@ class _Writer:
         self._last = 0
         self.count = 0
 
-    def store(self, target: Destination, part: list[_Input]) -> None:
+    def store(self, target: _Destination, part: list[_Input]) -> None:
         if not part:
             return
         try:
@@ -219,7 +221,7 @@ def _check_file(encoding: str, parsed: Callable[[Line], _Input]) -> _Input | Non
     return largest
 
 
-def _check_size(target: Destination, largest: _Input | None) -> None:
+def _check_size(target: _Destination, largest: _Input | None) -> None:
     limit = target.max_item_bytes
     if largest and limit is not None and largest.size > limit:
         raise BadLine(largest.number, f"larger than the queue's max_item_bytes of {limit:,}")
@@ -243,17 +245,14 @@ def _parts(
     yield part
 
 
-T = TypeVar("T")
-
-
-class Destination(NamedTuple):
+class _Destination(NamedTuple):
     """`store` takes items and a timeout, and stores all or none where the back end can."""
 
     store: Callable[[Sequence[Item[Any]], float | None], Sequence[object]]
     max_item_bytes: int | None
 
 
-def ordering_key(location: str, name: str | None) -> str | None:
+def _ordering_key(location: str, name: str | None) -> str | None:
     """The key that every message of the stream `name` has, if it is an ordered one."""
     with Store(location) as store:
         stream = _catalog.read(Path(store.location)).streams.get(store.one_name(name))
@@ -261,7 +260,7 @@ def ordering_key(location: str, name: str | None) -> str | None:
 
 
 @contextmanager
-def destination(location: str, name: str | None) -> Iterator[Destination]:
+def _destination(location: str, name: str | None) -> Iterator[_Destination]:
     """The place that `location` and the optional queue, topic or stream `name` mean."""
     if not name and kind_at(location) is None:
         opened = open_queue(location)
@@ -277,18 +276,18 @@ def destination(location: str, name: str | None) -> Iterator[Destination]:
                 return
             opened = store.open(store.one_name(name))
     with opened as queue:
-        yield Destination(partial(_store, queue.enqueue_many), queue.options["max_item_bytes"])
+        yield _Destination(partial(_store, queue.enqueue_many), queue.options["max_item_bytes"])
 
 
 @contextmanager
-def _topic(store: Store, name: str | None) -> Iterator[Destination]:
+def _topic(store: Store, name: str | None) -> Iterator[_Destination]:
     partitions = store.names(name)
     topics = {partition.rpartition("/")[0] for partition in partitions}
     if len(topics) != 1:
         raise ValueError(f"choose a topic with --topic; {store.shown} has {listed(sorted(topics))}")
     with stowq.Bus(store.location, create=False) as bus:
         topic = bus.topic(topics.pop())
-        yield Destination(
+        yield _Destination(
             lambda items, timeout: [
                 f"{receipt.partition}:{receipt.offset}"
                 for receipt in _store(topic.publish_many, items, timeout)
@@ -301,4 +300,5 @@ def _store(many: Callable[..., T], items: Sequence[Item[Any]], timeout: float | 
     try:
         return many(items, timeout=timeout)
     except Unsupported:
+        # A server cannot store every batch atomically.
         return many(items, atomic=False, timeout=timeout)

@@ -112,7 +112,7 @@ def holdings(store: Store, asked: Scope) -> dict[str, Any]:
     for group, run in held[:_MOST_HOLDINGS]:
         with group.if_available():
             if (record := group.queue._inner.record(run.position, group.name)) is not None:
-                rows.append(_place(group) | _summary(store, record) | asdict(run))
+                rows.append(group.fields() | _summary(store, record) | asdict(run))
     return {"holdings": rows, "more": max(len(held) - _MOST_HOLDINGS, 0)}
 
 
@@ -205,11 +205,7 @@ def letters(store: Store, asked: Members) -> dict[str, Any]:
 
 def _letter(store: Store, each: dead.Letter) -> dict[str, Any]:
     facts = {"attempts": each.letter.attempts, "died": each.time}
-    return _place(each.group) | _summary(store, each.letter) | facts
-
-
-def _place(group: Group) -> dict[str, Any]:
-    return {"queue": group.queue_name, "group": group.name}
+    return each.group.fields() | _summary(store, each.letter) | facts
 
 
 def _summary(store: Store, record: Record[Any]) -> dict[str, Any]:
