@@ -12,6 +12,7 @@ from starlette.testclient import TestClient
 
 import stowq
 from rig import directories
+from rig.directories import open_files
 from rig.mishaps import bury, work
 from rig.queues import counts, drain
 from rig.shell import sh
@@ -183,3 +184,20 @@ def test_a_port_that_is_taken_is_named(queue):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert "in use" in sh("ui", queue.path, "--port", port, status=1).err
+
+
+def test_a_queue_that_two_requests_opened_at_once_is_closed_with_it(queue, monkeypatch):
+    queue.close()
+    real, opened = stowq.Queue, []
+
+    def open_after_another_request(*args, **options):
+        monkeypatch.setattr(stowq, "Queue", real)
+        opened.append(client.get("/api/holdings").status_code)
+        return real(*args, **options)
+
+    dashboard = create_app(queue.path, token=TOKEN)
+    client = TestClient(dashboard, headers=bearing(TOKEN))
+    monkeypatch.setattr(stowq, "Queue", open_after_another_request)
+    assert (client.get("/api/holdings").status_code, opened) == (200, [200])
+    dashboard.close()
+    assert open_files(queue.path) == []

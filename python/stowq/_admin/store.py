@@ -96,13 +96,16 @@ class _Handles:
             if (queue := self._open.get(name)) is not None:
                 return queue
             closes = self._closes
-        self._last = queue = self._open_queue(name)
+        queue = self._open_queue(name)
         cost = _DESCRIPTORS_PER_QUEUE + len(queue.groups) if self._bounded else 0
         with self._mutex:
             # After a `close` meanwhile, this may be a deleted queue whose name is in use again.
-            is_new = closes == self._closes and self._open.setdefault(name, queue) is queue
-            if is_new and sum(n for _, n in self._kept.values()) + cost <= descriptor_budget():
+            # If another thread was first, `close` would miss this handle. So neither is kept.
+            if closes != self._closes or self._open.setdefault(name, queue) is not queue:
+                return queue
+            if sum(each for _, each in self._kept.values()) + cost <= descriptor_budget():
                 self._kept[name] = queue, cost
+        self._last = queue
         return queue
 
     def names(self) -> set[str]:
