@@ -20,7 +20,7 @@ from stowq.tasks._task import AsyncTask, Enqueuer, Task
 
 if TYPE_CHECKING:
     from stowq.tasks._testing import Testing
-    from stowq.tasks._worker.embedded import Worker
+    from stowq.tasks._worker.worker import Worker
 
 __all__ = [
     "AsyncTask",
@@ -44,7 +44,7 @@ __all__ = [
 ]
 
 # A program that only enqueues loads neither.
-_LAZY = {"Testing": "_testing", "Worker": "_worker.embedded"}
+_LAZY = {"Testing": "_testing", "Worker": "_worker.worker"}
 
 if not TYPE_CHECKING:
 

@@ -24,7 +24,7 @@ from stowq.tasks._task import AsyncTask, Task
 
 if TYPE_CHECKING:
     from stowq.tasks._testing import Testing
-    from stowq.tasks._worker.embedded import Worker
+    from stowq.tasks._worker.worker import Worker
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -239,8 +239,8 @@ class Tasks(Closing):
         Each of `processes` runs up to `concurrency` jobs at once. `queues` are served in order of
         priority; by default every queue is, in turn. With `burst` it ends when no job is ready.
         """
-        from stowq.tasks._worker.embedded import Worker
         from stowq.tasks._worker.plan import Plan
+        from stowq.tasks._worker.worker import Worker
 
         if queues is not None and not isinstance(queues, str):
             queues = list(map(self._stored_name, queues))

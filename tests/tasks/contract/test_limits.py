@@ -6,7 +6,7 @@ import time
 import stowq
 from rig.waiting import DEADLINE
 from stowq.tasks import current_job
-from stowq.tasks._worker import lanes
+from stowq.tasks._worker import executor
 
 
 def test_a_rate_limit_holds_over_all_workers(app, trail):
@@ -77,7 +77,7 @@ def test_a_burst_waits_for_the_jobs_that_a_limit_put_off(app):
 def test_a_burst_waits_for_a_job_that_its_last_look_put_off(app, trail, monkeypatch):
     task = app.task(name="limited", concurrency=1)(lambda: trail.note("ran"))
     limits = type(app._store.backend.limits)
-    take_slot, is_over = limits.take_slot, lanes.Lanes._burst_is_over
+    take_slot, is_over = limits.take_slot, executor.Executor._burst_is_over
     refusals, arrivals = [None], [()]
     monkeypatch.setattr(
         limits, "take_slot", lambda *a: refusals.pop() if refusals else take_slot(*a)
@@ -87,8 +87,10 @@ def test_a_burst_waits_for_a_job_that_its_last_look_put_off(app, trail, monkeypa
         while arrivals:
             task.enqueue(*arrivals.pop())
 
-    monkeypatch.setattr(lanes, "_BURST_POLLS", 0)
-    monkeypatch.setattr(lanes.Lanes, "_burst_is_over", lambda self, _: is_over(self, job_comes))
+    monkeypatch.setattr(executor, "_BURST_POLLS", 0)
+    monkeypatch.setattr(
+        executor.Executor, "_burst_is_over", lambda self, _: is_over(self, job_comes)
+    )
     with app.worker(burst=True):
         pass
     assert trail.notes == ["ran"]

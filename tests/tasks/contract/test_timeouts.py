@@ -102,7 +102,7 @@ def test_an_async_task_is_cancelled_and_its_process_stays(app, trail):
 
 
 def test_an_async_task_that_blocks_its_loop_is_stopped_too(app, forever, monkeypatch):
-    monkeypatch.setattr("stowq.tasks._worker.lanes._CANCEL_SECONDS", 0.1)
+    monkeypatch.setattr("stowq.tasks._worker.executor._CANCEL_SECONDS", 0.1)
 
     @app.task(timeout=0.05, retry=ONCE)
     async def blocking():

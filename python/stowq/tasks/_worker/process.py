@@ -24,9 +24,9 @@ from stowq.tasks._running import RunningJob
 from stowq.tasks._worker import descriptors, forking
 from stowq.tasks._worker.attempts import Attempts, record_failure, timeout_of
 from stowq.tasks._worker.chores import Chores
+from stowq.tasks._worker.executor import Executor
 from stowq.tasks._worker.forking import Channel
 from stowq.tasks._worker.intake import Intake, open_reader
-from stowq.tasks._worker.lanes import Lanes
 from stowq.tasks._worker.log import log
 from stowq.tasks._worker.loop import LoopThread
 from stowq.tasks._worker.plan import Plan, every_queue
@@ -75,7 +75,7 @@ class _Process:
         for queue in plan.queues:
             with suppress(DiskFull):  # the search for new queues says so, and tries again
                 self._serve(queue)
-        self._lanes = Lanes(plan, self._intake, self._attempts, self._loop, slate)
+        self._lanes = Executor(plan, self._intake, self._attempts, self._loop, slate)
         self._chores: dict[str, Callable[[], float]] = {"the expiry of results": self._prune}
         self._chores |= {s.name: partial(s.fire, self._store) for s in registry.schedules.values()}
         self._chores["the search for new queues"] = self._serve_new_queues

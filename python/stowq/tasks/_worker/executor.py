@@ -42,7 +42,7 @@ _IDLE_BACKSTOP = 1.0
 _BURST_POLL, _BURST_POLLS = 0.01, 50
 
 
-class Lanes:
+class Executor:
     """A thread that ends a job takes the next by itself, so a backlog costs no hand-overs."""
 
     def __init__(
