@@ -29,6 +29,24 @@ def raise_limit() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
+def allow(needed: int) -> None:
+    """Raise the limit if it is below `needed`, but not far: `select` fails above 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft != resource.RLIM_INFINITY and soft < needed:
+        # macOS refuses a limit that its hard limit seems to allow, so there is a second try.
+        for wanted in (max(2 * needed, 1024), needed):
+            most = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
+                return
+
+
+def count_open() -> int:
+    with suppress(OSError):
+        return len(os.listdir("/dev/fd"))
+    return 0
+
+
 def wait_readable(descriptors: Iterable[int], timeout: float | None) -> list[int]:
     """Those that are readable or closed. It may return early with none, so call it in a loop."""
     poller = select.poll()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -22,3 +23,25 @@ def on_stop_signals(handler: Callable[[int], object]) -> Iterator[None]:
                 earlier = signal.signal(number, lambda number, _: handler(number))
                 restore.callback(signal.signal, number, earlier or signal.SIG_DFL)
         yield
+
+
+def keep_stop_signals(handler: Callable[[], object]) -> None:
+    """Call `handler` at each stop signal for the life of this process, but not in its forks."""
+    owner, forking = os.getpid(), threading.local()
+
+    # Blocked across the fork, or one that came before the child had its handlers would be lost.
+    def block() -> None:
+        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
+
+    def restore() -> None:
+        if os.getppid() == owner:  # Further down, the handlers are the fork's own.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+        unblock()
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: handler())
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore)

@@ -1,0 +1,414 @@
+"""Child processes: start one, talk to it, and end it with all that it has started.
+
+A child has no terminal, so Ctrl-C reaches only its parent, and its standard input is empty. On
+POSIX it leads a session. "Its programs" are the other processes of that session, so a program
+detaches itself by starting a session of its own.
+"""
+
+from __future__ import annotations
+
+import atexit
+import fcntl
+import json
+import logging
+import mmap
+import os
+import resource
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any, NamedTuple, NoReturn, TypeAlias
+
+from stowq._os.descriptors import wait_readable
+from stowq._os.fork import after_fork, no_fork
+from stowq._os.locks import Mutex
+from stowq._os.signals import STOP_SIGNALS
+from stowq._os.threads import start_thread
+from stowq._os.waiting import Deadline, Flag
+
+CAN_FORK = sys.platform == "linux"
+"""Windows has no fork, and the system libraries of macOS do not survive one."""
+DESCRIPTORS_PER_CHILD = 3
+
+SharedMemory: TypeAlias = mmap.mmap
+Main: TypeAlias = Callable[["Parent", Any], object]
+
+# Not an argument, so that `ps` shows a short command.
+_SETTINGS = "STOWQ_CHILD"
+_BOOT = (
+    f"import json, os, sys; settings = json.loads(os.environ.pop({_SETTINGS!r})); "
+    "sys.path[:] = settings['path']; from stowq._os.processes import _boot; _boot(settings)"
+)
+# Python waits for threads before it runs `atexit` hooks, and a job may have left one for good.
+_JOIN_SECONDS = 5
+
+
+class Channel:
+    """Words with a detail, as lines of JSON. Any thread may send, and one receives."""
+
+    def __init__(self, descriptor: int) -> None:
+        os.set_inheritable(descriptor, False)
+        self._descriptor = descriptor
+        self._sending = Mutex()
+        self._received = b""
+        self.ended = False
+        """Whether the other side has gone, and all that it sent has been received."""
+        after_fork(self.close)  # A forked copy would keep it open after its owner's death.
+
+    def send(self, word: str, detail: Any = None) -> None:
+        line = json.dumps([word, detail]).encode() + b"\n"
+        with self._sending, suppress(OSError):  # `receive` notices the other side's death.
+            while line:
+                line = line[os.write(self._descriptor, line) :]
+
+    def receive(self, timeout: float | None) -> tuple[str, Any] | None:
+        """None after `timeout`, or once the other side has gone."""
+        deadline = Deadline(timeout)
+        while b"\n" not in self._received:
+            if self.ended:
+                return None
+            if wait_readable([self._descriptor], deadline.left()):
+                more = b""
+                with suppress(OSError):
+                    more = os.read(self._descriptor, 65536)
+                self._received += more
+                self.ended = not more
+            elif deadline.left() == 0:
+                return None
+        line, _, self._received = self._received.partition(b"\n")
+        word, detail = json.loads(line)
+        return word, detail
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def close(self) -> None:
+        with self._sending:
+            descriptor, self._descriptor, self.ended = self._descriptor, -1, True
+            if descriptor >= 0:
+                os.close(descriptor)
+
+
+class Parent:
+    """What a child has of the process that started it."""
+
+    def __init__(self, pid: int, channel: int, lifeline: int, memory: int) -> None:
+        self._pid = pid
+        self.channel = Channel(channel)
+        self._lifeline = Channel(lifeline)
+        self.memory = mmap.mmap(memory, 0)
+        os.close(memory)
+
+    def is_alive(self) -> bool:
+        return not self.channel.ended and os.getppid() == self._pid
+
+
+class Child:
+    """A process that runs `main(parent, argument)`, and shares `shared_bytes` of memory with us.
+
+    With `fresh_in` it is a new interpreter in that directory, with our import path, arguments and
+    flags: `main` is then a module's function, and `argument` plain data. Without, it is a fork.
+    If it `dies_with_us`, our death kills it and its programs, and its death kills its programs.
+    """
+
+    def __init__(
+        self,
+        main: Main,
+        argument: Any,
+        *,
+        fresh_in: str | None,
+        dies_with_us: bool,
+        shared_bytes: int = 1,
+    ) -> None:
+        self._popen: subprocess.Popen[bytes] | None = None
+        self._status: int | None = None
+        self.channel, channel = _connect()
+        self._lifeline, lifeline = _connect()
+        theirs = channel, lifeline, _memory_file(shared_bytes)
+        try:
+            self.memory = mmap.mmap(theirs[2], 0)
+            if fresh_in is None:
+                self.pid = _fork(main, argument, theirs)
+            else:
+                self._popen = _spawn(main, argument, theirs, fresh_in)
+                self.pid = self._popen.pid
+            if dies_with_us:
+                _kill_group_on_hangup(self.pid, self._lifeline.fileno(), lifeline)
+        except BaseException:
+            self.channel.close()
+            self._lifeline.close()
+            raise
+        finally:
+            for descriptor in theirs:
+                os.close(descriptor)
+
+    def is_alive(self) -> bool:
+        self._reap(os.WNOHANG)
+        return self._status is None
+
+    def wait(self) -> None:
+        self._reap(0)
+
+    @property
+    def failed(self) -> bool:
+        return bool(self._status)
+
+    def how_it_ended(self) -> str:
+        """Such as "was killed by SIGKILL"."""
+        status = self._status or 0
+        if status >= 0:
+            return f"exited with status {status}"
+        names = {each.value: each.name for each in signal.Signals}
+        return f"was killed by {names.get(-status, f'signal {-status}')}"
+
+    def end(self) -> None:
+        """Kill it and its programs, if they still run, and let go of it."""
+        # Listed first, since what the child holds is free for others as soon as it is dead.
+        members = [*_session(self.pid), self.pid] if self.is_alive() else _session(self.pid)
+        for pid in (-self.pid, *members):
+            kill(pid)
+        self.wait()
+        self.channel.close()
+        self._lifeline.close()
+        self.memory.close()
+
+    def _reap(self, flags: int) -> None:
+        if self._status is None:
+            try:
+                pid, status = os.waitpid(self.pid, flags)
+            except ChildProcessError:  # The program reaps children by itself.
+                pid, status = self.pid, 0
+            if pid:
+                self._status = os.waitstatus_to_exitcode(status)
+                if self._popen:
+                    self._popen.returncode = self._status
+
+
+# Starting
+
+
+def _connect() -> tuple[Channel, int]:
+    """Our end, and the descriptor of the child's."""
+    with no_fork():
+        ours, theirs = (end.detach() for end in socket.socketpair())
+        for end in (ours, theirs):
+            os.set_blocking(end, True)  # gevent's sockets are not.
+        return Channel(ours), theirs
+
+
+def _memory_file(size: int) -> int:
+    if hasattr(os, "memfd_create"):
+        descriptor = os.memfd_create("stowq")
+    else:
+        with tempfile.TemporaryFile() as file:
+            descriptor = os.dup(file.fileno())
+    os.ftruncate(descriptor, size)
+    return descriptor
+
+
+def _kill_group_on_hangup(group: int, *ends: int) -> None:
+    """Have the kernel kill `group` when either end of a silent connection is closed.
+
+    Signal-driven I/O with SIGKILL as its signal needs no code of ours to run, so it also works
+    after `kill -9`, and while a job holds the GIL. Only Linux can choose the signal. Elsewhere a
+    child must notice its parent's death, and call `end_self`.
+    """
+    if sys.platform == "linux":
+        for end in ends:
+            fcntl.fcntl(end, fcntl.F_SETOWN, -group)
+            fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def _spawn(
+    main: Main, argument: Any, descriptors: tuple[int, int, int], directory: str
+) -> subprocess.Popen[bytes]:
+    settings = {
+        "main": f"{main.__module__}:{main.__qualname__}",
+        "argument": argument,
+        "parent": [os.getpid(), *descriptors],
+        "path": [each for each in sys.path if isinstance(each, str)],
+        "argv": sys.argv,
+    }
+    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    if getattr(sys.__stdout__, "write_through", False):
+        flags.append("-u")
+    return subprocess.Popen(
+        # With -P, no json.py in the directory is taken for the standard one.
+        [sys.executable, *flags, "-P", "-c", _BOOT, *sys.argv],
+        stdin=subprocess.DEVNULL,
+        cwd=directory,
+        env={**os.environ, _SETTINGS: json.dumps(settings)},
+        pass_fds=descriptors,
+        start_new_session=True,
+    )
+
+
+def _boot(settings: dict[str, Any]) -> None:
+    """The whole life of a fresh child."""
+    sys.argv = settings["argv"]
+    _reset_signals()
+    parent = Parent(*settings["parent"])
+    try:
+        resolve_name(settings["main"])(parent, settings["argument"])
+    finally:
+        threads_ended = Flag()
+        atexit.register(threads_ended.set)  # The last hook to be registered runs first.
+        start_thread("stowq-exit", lambda: threads_ended.wait(_JOIN_SECONDS) or _exit_normally(0))
+
+
+def _fork(main: Main, argument: Any, descriptors: tuple[int, int, int]) -> int:
+    _flush_streams()
+    parent = os.getpid()
+    # Blocked until the child has dropped our handlers.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        if pid := os.fork():
+            return pid
+        status = 1
+        try:
+            _leave_parent()
+            main(Parent(parent, *descriptors), argument)
+            status = 0
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            _exit_normally(status)  # The parent's `finally` blocks are not ours to run.
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _leave_parent() -> None:
+    """Make a fork what a fresh child is: with no terminal, exit hooks or unwritten log records."""
+    os.setsid()
+    _reset_signals()
+    if nothing := os.open(os.devnull, os.O_RDONLY):
+        os.dup2(nothing, 0)
+        os.close(nothing)
+    atexit._clear()
+    for handler in _log_handlers():
+        if isinstance(buffer := getattr(handler, "buffer", None), list):
+            buffer.clear()
+
+
+def _reset_signals() -> None:
+    signal.set_wakeup_fd(-1)
+    for number in (*STOP_SIGNALS, signal.SIGCHLD):
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+# Ending
+
+
+def exit_now(status: int) -> NoReturn:
+    """Flush logs and output, and exit with no `atexit` hook, whatever other threads are doing."""
+    try:
+        flush_output()
+    finally:
+        os._exit(status)
+
+
+def _exit_normally(status: int) -> NoReturn:
+    try:
+        atexit._run_exitfuncs()
+    finally:
+        exit_now(status)
+
+
+def flush_output() -> None:
+    for handler in _log_handlers():
+        with suppress(Exception):
+            handler.flush()
+    _flush_streams()
+
+
+def _flush_streams() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(AttributeError, OSError, RuntimeError, ValueError):
+            stream.flush()
+
+
+def _log_handlers() -> list[logging.Handler]:
+    loggers = [logging.root, *logging.root.manager.loggerDict.copy().values()]
+    return [handler for logger in loggers for handler in getattr(logger, "handlers", ())]
+
+
+def end_self() -> None:
+    """In a child: kill this process and its programs."""
+    kill(-os.getpid())
+
+
+def kill(pid: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, signal.SIGKILL)
+
+
+def reap_orphans(children: list[Child]) -> None:
+    """A container's first process inherits whatever other processes leave behind."""
+    if os.getpid() != 1:
+        return
+    with suppress(ChildProcessError):
+        while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            if any(child.pid == ended.si_pid for child in children):
+                return
+            os.waitpid(ended.si_pid, 0)
+
+
+# Looking
+
+
+def memory_in_use() -> int:
+    """The bytes of this process's resident memory, or where that is unknown, of its peak."""
+    with suppress(OSError):
+        return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
+
+
+class Program(NamedTuple):
+    """A process that we started or that has lost its parent, with its descendants."""
+
+    pid: int
+    started: float
+    """On the monotonic clock, rounded up."""
+    pids: list[int]
+
+
+def programs() -> list[Program]:
+    """Those that run beside this process, and have not detached themselves."""
+    table = _session(os.getsid(0))
+    table.pop(os.getpid(), None)
+    found: dict[int, Program] = {}
+    for pid in table:
+        first = pid
+        while table[first][0] in table:
+            first = table[first][0]
+        found.setdefault(first, Program(first, table[first][1], [])).pids.append(pid)
+    return list(found.values())
+
+
+def _session(leader: int) -> dict[int, tuple[int, float]]:
+    """The parent and the start of each live process in a session. Only Linux tells, in /proc."""
+    table = {}
+    with suppress(OSError):
+        # The /proc of another PID namespace gives processes other numbers.
+        if sys.platform == "linux" and os.readlink("/proc/self") == str(os.getpid()):
+            boot = time.monotonic() - time.clock_gettime(time.CLOCK_BOOTTIME)
+            for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+                with suppress(OSError, IndexError):  # It has just ended.
+                    if os.getsid(pid) == leader:
+                        # From the third field on, as proc_pid_stat(5) lists them.
+                        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+                        started = boot + (int(fields[19]) + 1) / os.sysconf("SC_CLK_TCK")
+                        if fields[0] != b"Z":
+                            table[pid] = int(fields[1]), started
+    return table

@@ -1,0 +1,166 @@
+"""`Scope`: the threads and programs that one piece of work has started, and how to end them.
+
+The operating system knows only which process started something, and one process runs many jobs.
+So `track_scopes` wraps the three calls through which Python code starts work elsewhere. Outside a
+scope the wrappers change nothing.
+"""
+
+from __future__ import annotations
+
+import subprocess
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import ContextVar
+from functools import cache, partial, wraps
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+from stowq._os import processes
+from stowq._os.fork import load
+from stowq._os.locks import Mutex
+
+T = TypeVar("T")
+
+_current: ContextVar[Scope | None] = ContextVar("stowq_scope", default=None)
+_program_owners: WeakValueDictionary[int, Scope] = WeakValueDictionary()
+# Held from choosing a thread until its interrupt is set, so none arrives after a call has returned.
+_interrupting = Mutex()
+
+
+class Interrupted(BaseException):
+    """Raised in a thread by `Scope.interrupt`. `except Exception` does not catch it."""
+
+
+class Scope:
+    __slots__ = ("__weakref__", "_callers", "_futures", "_has_programs")
+
+    def __init__(self) -> None:
+        self._callers: set[int] = set()
+        self._futures: set[Future[Any]] = set()
+        self._has_programs = False
+
+    def enter(self) -> None:
+        """What is started from the current context belongs to this scope from now on."""
+        _current.set(self)
+
+    def call(self, function: Callable[..., T], args: Any, kwargs: Any) -> T:
+        """Call `function` so that `interrupt` reaches it."""
+        thread = threading.get_ident()
+        self._callers.add(thread)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            try:
+                self._callers.remove(thread)
+            except KeyError:
+                with _interrupting:  # The interrupt is on its way, and must arrive in here.
+                    self._callers.discard(thread)
+
+    def interrupt(self) -> None:
+        """Raise `Interrupted` once in each `call` and each call that was given to a thread pool.
+
+        A thread gets it at its next Python instruction, so not while it waits inside C code.
+        Threads that the work started itself are left alone, since they may serve others too.
+        """
+        ctypes = load("ctypes")
+        with _interrupting, suppress(KeyError):
+            while True:
+                thread = ctypes.c_ulong(self._callers.pop())
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(Interrupted))
+
+    def cancel_waiting_calls(self) -> None:
+        for future in self._futures.copy():
+            future.cancel()
+
+    def kill_programs(self) -> bool:
+        """Kill those that `subprocess` started, with theirs. Returns whether there were any."""
+        running = processes.programs() if self._has_programs else []
+        own = [each for each in running if _program_owners.get(each.pid) is self]
+        for program in own:
+            for pid in program.pids:
+                processes.kill(pid)
+        return bool(own)
+
+    def has_threads(self, *, daemons: bool) -> bool:
+        """Whether a call in a pool, or a thread that it started, is still running."""
+        return bool(self._futures) or any(
+            _owner(thread) is self and (daemons or not thread.daemon)
+            for thread in threading.enumerate()
+        )
+
+    def _call_in_pool(self, function: Callable[[], T]) -> T:
+        token = _current.set(self)
+        try:
+            return self.call(function, (), {})
+        finally:
+            _current.reset(token)
+
+
+def has_unowned_programs(since: float) -> bool:
+    """Whether a program of no known scope, as from `os.system` or `multiprocessing`, is so new."""
+    return any(
+        each.started >= since and each.pid not in _program_owners for each in processes.programs()
+    )
+
+
+_SHARED = Scope()
+"""Owns the threads of pools, which serve one scope after another."""
+
+
+def _owner(thread: threading.Thread) -> Scope | None:
+    return getattr(thread, "_stowq_scope", None)
+
+
+def _scope() -> Scope | None:
+    scope = _current.get() or _owner(threading.current_thread())
+    return None if scope is _SHARED else scope
+
+
+@cache
+def track_scopes() -> None:
+    """From now on, for the life of the process."""
+    popen: Callable[..., None] = subprocess.Popen.__init__
+    start: Callable[..., None] = threading.Thread.start
+    submit: Callable[..., Future[Any]] = ThreadPoolExecutor.submit
+
+    @wraps(popen)
+    def tracked_popen(program: subprocess.Popen[Any], /, *args: Any, **kwargs: Any) -> None:
+        popen(program, *args, **kwargs)
+        if scope := _scope():
+            scope._has_programs = True
+            _program_owners[program.pid] = scope
+
+    @wraps(start)
+    def tracked_start(thread: threading.Thread, /, *args: Any, **kwargs: Any) -> None:
+        is_shared = thread.name.startswith("stowq") or _is_from(thread, "concurrent.futures.")
+        if not is_shared and (scope := _scope()):
+            vars(thread)["_stowq_scope"] = scope
+        start(thread, *args, **kwargs)
+
+    @wraps(submit)
+    def tracked_submit(
+        pool: ThreadPoolExecutor, function: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        scope = _scope()
+        # One call in a pool of stowq's may write for many jobs. A pool of interpreters pickles.
+        is_ours = (pool._thread_name_prefix or "").startswith("stowq")
+        if not scope or is_ours or _is_from(pool, "concurrent.futures.interpreter"):
+            return submit(pool, function, *args, **kwargs)
+        token = _current.set(_SHARED)
+        try:
+            future = submit(pool, scope._call_in_pool, partial(function, *args, **kwargs))
+        finally:
+            _current.reset(token)
+        scope._futures.add(future)
+        future.add_done_callback(scope._futures.discard)
+        return future
+
+    subprocess.Popen.__init__ = tracked_popen  # type: ignore[assignment,method-assign]
+    threading.Thread.start = tracked_start  # type: ignore[assignment,method-assign]
+    ThreadPoolExecutor.submit = tracked_submit  # type: ignore[assignment,method-assign]
+
+
+def _is_from(value: object, module: str) -> bool:
+    return type(value).__module__.startswith(module)
