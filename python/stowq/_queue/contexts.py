@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Generator
-from contextvars import Context, copy_context
+from contextvars import Context, ContextVar, copy_context
 from types import coroutine
 from typing import Any, TypeVar
 
@@ -11,13 +11,14 @@ from stowq._os.fork import imported
 
 T = TypeVar("T")
 
+_decimal_variables: list[ContextVar[Any]] = []
+
 
 def private_copy(base: Context | None = None) -> Context:
     """A copy of `base`, or of the current context, in which no change reaches the original."""
     context = copy_context() if base is None else base.copy()
-    # The decimal module changes its context in place, so copying the variable is not enough.
-    if decimal := imported("decimal"):
-        context.run(decimal.setcontext, context.run(decimal.getcontext).copy())
+    if context:
+        _copy_decimal_settings(context, context)
     return context
 
 
@@ -27,14 +28,24 @@ def clean_context(since: Context | None = None) -> Context:
     Libraries keep mutable state in variables, such as an error tracker's scope, which every
     copy of an inherited context would share.
     """
-    context = Context()
+    context, current = Context(), copy_context()
     if since is not None:
-        for variable, value in copy_context().items():
+        for variable, value in current.items():
             if variable not in since or since[variable] is not value:
                 context.run(variable.set, value)
-    if decimal := imported("decimal"):
-        context.run(decimal.setcontext, decimal.getcontext().copy())
+    _copy_decimal_settings(current, context)
     return context
+
+
+def _copy_decimal_settings(source: Context, target: Context) -> None:
+    """The decimal module changes its settings in place, so copying its variable is not enough."""
+    if not _decimal_variables and (decimal := imported("decimal")):
+        # The variable is private, but it is the only one that `getcontext` sets.
+        (probe := Context()).run(decimal.getcontext)
+        _decimal_variables[:] = probe
+    for variable in _decimal_variables:
+        if variable in source:
+            target.run(variable.set, source[variable].copy())
 
 
 @coroutine
