@@ -136,6 +136,14 @@ def test_a_task_that_is_killed_for_the_last_time_is_announced_as_finished(site):
     assert {"signal stuck FAILED", "signal crash FAILED"} < announced
 
 
+def test_the_worker_reloads_and_replaces_its_fresh_processes(site, tmp_path):
+    worker = site.worker("--reload", "--max-jobs", "1", "--max-memory", "1GB")
+    (tmp_path / "changed.py").touch()
+    eventually(lambda: worker.stderr.count("worker ready") == 2)
+    site.shell("for _ in range(2): assert finished(surroundings.enqueue(False)).return_value")
+    assert "max_jobs=1" in worker.stderr
+
+
 def test_a_running_task_has_its_start(site):
     site.worker()
     site.shell("""

@@ -34,6 +34,7 @@ TRIALS = {
     "nats": ("", "tests/nats/test_tls_floor.py tests/nats/test_connecting.py"),
     "otel": ("opentelemetry-sdk", "tests/monitoring/test_tracing.py"),
     "pure": ("", "tests/format/test_version_1.py tests/pure/test_exchange.py"),
+    "reload": ("", "tests/tasks/test_reload.py"),
     "server": (
         "standardwebhooks",
         "tests/streams/test_serve.py tests/streams/test_admin.py tests/streams/test_endpoints.py"

@@ -72,11 +72,14 @@ class Project:
         )
         self.apps = []
 
+    def source(self, text):
+        return self._prelude + inspect.cleandoc(text) + "\n"
+
     def write(self, source, name="jobs"):
         """Save the module, and return it as this process would import it."""
         path = self.folder / f"{name.replace('.', os.sep)}.py"
         path.parent.mkdir(exist_ok=True)
-        path.write_text(self._prelude + inspect.cleandoc(source) + "\n")
+        path.write_text(self.source(source))
         module = type(sys)(name)
         module.__file__ = str(path)
         exec(compile(path.read_text(), path, "exec"), vars(module))

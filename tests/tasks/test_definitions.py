@@ -62,7 +62,7 @@ def test_a_wrong_option_for_a_job_is_refused(app, options, error, words):
 @pytest.mark.parametrize(
     ("options", "error", "words"),
     [
-        ({"processes": 0}, ValueError, "at least 1"),
+        ({"concurrency": 0}, ValueError, "at least 1"),
         ({"processes": 10_000}, ValueError, "at most"),
         ({"queues": "a,b"}, TypeError, r"\['a', 'b'\]"),
         ({"queues": []}, ValueError, "empty"),

@@ -6,14 +6,18 @@ import os
 import sys
 import traceback
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import click
 
 from stowq.cli._parameters import as_duration
 from stowq.tasks import Tasks, WorkerFailed
-from stowq.tasks._app import DEFAULT_GRACE
-from stowq.tasks._worker.log import log_to_stderr
+from stowq.tasks._app import DEFAULT_GRACE, worker_parts
+from stowq.tasks._registry import Registry
+from stowq.tasks._store.jobs import JobStore
+from stowq.tasks._worker.plan import Plan, Source, checked_options
+from stowq.tasks._worker.worker import Worker, run_with_reload
 
 _LEVELS = ("debug", "info", "warning", "error")
 
@@ -23,6 +27,7 @@ _LEVELS = ("debug", "info", "warning", "error")
 Examples:
   stowq worker shop.jobs:app
   stowq worker shop.jobs:app --processes 4 --concurrency 8 --queues high,default
+  stowq worker shop.jobs:app --max-jobs 1000 --max-memory 500MB
   stowq worker shop.jobs:app --burst"""
 )
 @click.argument("application", metavar="MODULE:APP")
@@ -31,9 +36,9 @@ Examples:
     "-p",
     default=1,
     show_default=True,
-    type=click.IntRange(1),
+    type=click.IntRange(0),
     metavar="N",
-    help="Worker processes.",
+    help="Worker processes. With 0, jobs run in threads of this one.",
 )
 @click.option(
     "--concurrency",
@@ -61,6 +66,11 @@ Examples:
 )
 @click.option("--burst", is_flag=True, help="Exit when no job is ready.")
 @click.option(
+    "--max-jobs", type=click.IntRange(1), metavar="N", help="Replace a process after so many jobs."
+)
+@click.option("--max-memory", metavar="SIZE", help="Replace a process that outgrows, say, 500MB.")
+@click.option("--reload", is_flag=True, help="Restart when Python source changes.")
+@click.option(
     "--log-level",
     default="info",
     show_default=True,
@@ -74,6 +84,9 @@ def worker(
     queues: tuple[str, ...],
     grace: float,
     burst: bool,
+    max_jobs: int | None,
+    max_memory: str | None,
+    reload: bool,
     log_level: str,
 ) -> None:
     """Run the tasks of APP, a stowq.Tasks in MODULE.
@@ -81,22 +94,25 @@ def worker(
     SIGTERM or Ctrl-C stops it: it takes no more jobs, waits for the running ones, and gives back
     those that outlast --grace at no cost in attempts. A second signal does so at once.
     """
-    app = _load(application)
-    log_to_stderr(log_level.upper())
     names = [name.strip() for listed in queues for name in listed.split(",") if name.strip()]
+    options = checked_options(
+        processes, concurrency, names if queues else None, grace, burst, max_jobs, max_memory
+    )
+    folder, module, attribute = _locate(application)
+    sys.path.insert(0, folder)
+    arguments = [application, folder, module, attribute]
+    source = Source(f"{__name__}:{load.__name__}", arguments, os.getcwd(), log_level.upper())
     try:
-        app.worker(
-            processes=processes,
-            concurrency=concurrency,
-            queues=names if queues else None,
-            grace=grace,
-            burst=burst,
-        ).run()
+        if reload:
+            run_with_reload(source, options, [folder, *_package_folders(module)])
+        else:
+            Worker(Plan.load(source, options, relays_outbox=True)).run()
     except WorkerFailed as error:
         raise click.ClickException(str(error).rstrip()) from None
 
 
-def _load(application: str) -> Tasks:
+def _locate(application: str) -> tuple[str, str, str]:
+    """The folder to put on Python's path, the module's name, and the attribute's."""
     name, _, attribute = application.partition(":")
     folder = os.getcwd()
     if name.endswith(".py") or os.sep in name:
@@ -107,22 +123,34 @@ def _load(application: str) -> Tasks:
             folder, name = str(path.parent), path.name
     if not name or name.startswith("."):
         raise click.UsageError(f"{application!r} is not MODULE:APP, such as shop.jobs:app")
-    sys.path.insert(0, folder)
+    return folder, name, attribute
+
+
+def _package_folders(module: str) -> list[str]:
+    """Where the source is, if it is installed from elsewhere. This imports none of it."""
+    spec = find_spec(module.partition(".")[0])
+    if spec and spec.submodule_search_locations:
+        return list(spec.submodule_search_locations)
+    return [os.path.dirname(spec.origin)] if spec and spec.origin and spec.has_location else []
+
+
+def load(application: str, folder: str, name: str, attribute: str) -> tuple[Registry, JobStore]:
+    """The supervisor and each of its processes call this."""
     try:
         module = import_module(name)
     except (Exception, SystemExit) as error:
-        raise click.ClickException(_why_not_imported(name, folder, error)) from None
+        raise WorkerFailed(_why_not_imported(name, folder, error)) from None
     apps = {key: value for key, value in vars(module).items() if isinstance(value, Tasks)}
     if not attribute and len(set(apps.values())) == 1:
-        return next(iter(apps.values()))
+        return worker_parts(next(iter(apps.values())))
     found: object = module
     for part in attribute.split("."):
         found = getattr(found, part, None)
     if not isinstance(found, Tasks):
         choices = " or ".join(f"{name}:{key}" for key in apps)
         advice = f"try {choices}" if apps else f"{name} defines none"
-        raise click.ClickException(f"{application} is not a stowq.Tasks: {advice}")
-    return found
+        raise WorkerFailed(f"{application} is not a stowq.Tasks: {advice}")
+    return worker_parts(found)
 
 
 def _why_not_imported(name: str, folder: str, error: BaseException) -> str:

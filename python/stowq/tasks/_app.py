@@ -5,16 +5,19 @@ from __future__ import annotations
 import inspect
 import math
 import os
+import sys
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import AbstractContextManager
 from datetime import datetime, tzinfo
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, overload
 
 from stowq._native import Retry, seconds
-from stowq._os.fork import no_fork
+from stowq._os.fork import load, no_fork
 from stowq._queue.closing import Closing
-from stowq._units import Duration, whole_number
+from stowq._units import Duration, Size, whole_number
 from stowq.tasks._cron import Schedule, Timetable
+from stowq.tasks._errors import WorkerFailed
 from stowq.tasks._job import Job, find_job
 from stowq.tasks._outbox import Outbox
 from stowq.tasks._registry import Registry, default_name, script_name
@@ -174,6 +177,7 @@ class Tasks(Closing):
                 raise TypeError(f"cron gives {task.name} no arguments: {error}") from None
             schedule = Schedule(task, timetable)
             self._registry.schedules[schedule.name] = schedule
+            self._registry.note_declaration()
             return task
 
         return register
@@ -192,38 +196,31 @@ class Tasks(Closing):
 
     def on_startup(self, hook: LifeHook) -> LifeHook:
         """Call `hook()` in each worker process before its first job. If it raises, none starts."""
-        self._registry.hooks.startup.append(hook)
-        return hook
+        return self._registry.add_hook(self._registry.hooks.startup, hook)
 
     def on_shutdown(self, hook: LifeHook) -> LifeHook:
         """Call `hook()` in each worker process after its last job has ended by itself."""
-        self._registry.hooks.shutdown.append(hook)
-        return hook
+        return self._registry.add_hook(self._registry.hooks.shutdown, hook)
 
     def on_success(self, hook: JobHook) -> JobHook:
         """Call `hook(job, result)` once a job's result is stored."""
-        self._registry.hooks.success.append(hook)
-        return hook
+        return self._registry.add_hook(self._registry.hooks.success, hook)
 
     def on_failure(self, hook: JobHook) -> JobHook:
         """Call `hook(job, exception)` after each failed attempt."""
-        self._registry.hooks.failure.append(hook)
-        return hook
+        return self._registry.add_hook(self._registry.hooks.failure, hook)
 
     def on_dead(self, hook: JobHook) -> JobHook:
         """Call `hook(job, exception)` when a job becomes dead."""
-        self._registry.hooks.dead.append(hook)
-        return hook
+        return self._registry.add_hook(self._registry.hooks.dead, hook)
 
     def around_job(self, hook: JobWrapper) -> JobWrapper:
         """Run each attempt inside the context manager `hook(job)`."""
-        self._registry.hooks.around_job.append(hook)
-        return hook
+        return self._registry.add_hook(self._registry.hooks.around_job, hook)
 
     def around_enqueue(self, hook: SendWrapper) -> SendWrapper:
         """Store each job inside the context manager `hook(outgoing)`, which may add headers."""
-        self._registry.hooks.around_enqueue.append(hook)
-        return hook
+        return self._registry.add_hook(self._registry.hooks.around_enqueue, hook)
 
     def worker(
         self,
@@ -233,20 +230,39 @@ class Tasks(Closing):
         queues: Iterable[str] | None = None,
         grace: Duration = DEFAULT_GRACE,
         burst: bool = False,
+        max_jobs: int | None = None,
+        max_memory: Size | None = None,
     ) -> Worker:
         """What `stowq worker` runs: beside this program in a `with`, or in its place by `run`.
 
-        Each of `processes` runs up to `concurrency` jobs at once. `queues` are served in order of
-        priority; by default every queue is, in turn. With `burst` it ends when no job is ready.
+        On Linux, in a program with no other threads, its processes are forks. Otherwise they are
+        fresh interpreters, which import the modules that declare the application.
+
+        Args:
+            processes: How many processes run jobs. With 0, threads of this process do.
+            concurrency: How many jobs each process runs at once.
+            queues: Serve only these, in order of priority. By default every queue is, in turn.
+            grace: How long running jobs have to end when the worker stops.
+            burst: End when no job is ready.
+            max_jobs: Replace a process once it has run this many attempts.
+            max_memory: Replace a process once a job has left it above this size, such as "500MB".
+
+        Returns:
+            A worker that has not started.
+
+        Raises:
+            ValueError: An option is out of range, or limits a process while `processes` is 0.
         """
-        from stowq.tasks._worker.plan import Plan
-        from stowq.tasks._worker.worker import Worker
+        with no_fork():
+            from stowq.tasks._worker.plan import Plan, checked_options
+            from stowq.tasks._worker.worker import Worker
 
         if queues is not None and not isinstance(queues, str):
             queues = list(map(self._stored_name, queues))
-        return Worker(
-            Plan.checked(self._registry, self._store, processes, concurrency, queues, grace, burst)
+        options = checked_options(
+            processes, concurrency, queues, grace, burst, max_jobs, max_memory
         )
+        return Worker(Plan(self._registry, self._store, options), self._find_loader)
 
     def testing(self, *, now: datetime | None = None) -> Testing:
         """Inside this `with`, jobs go to a temporary directory, and run only when the test says.
@@ -276,9 +292,35 @@ class Tasks(Closing):
     def _add(self, task: Task[..., Any], script_name: str | None) -> None:
         self._registry.add(task, script_name)
 
+    def _find_loader(self) -> tuple[str, list[Any]] | None:
+        """The function and the arguments that give a fresh interpreter this application, if any."""
+        modules = self._registry.importable_modules()
+        for module in modules:
+            for name, value in vars(sys.modules[module]).copy().items():
+                if value is self:
+                    arguments = [modules, f"{module}:{name}", self._store.location]
+                    return f"{__name__}:{import_application.__name__}", arguments
+        return None
+
     def _stored_name(self, queue: str) -> str:
         """A framework's queues may have names that stowq's cannot."""
         return queue
+
+
+def worker_parts(app: Tasks) -> tuple[Registry, JobStore]:
+    return app._registry, app._store
+
+
+def import_application(modules: list[str], name: str, location: str) -> tuple[Registry, JobStore]:
+    for module in modules:
+        import_module(module)
+    registry, store = worker_parts(load("pkgutil").resolve_name(name))
+    if store.location != location:
+        raise WorkerFailed(
+            f"a new process finds the jobs of {name} at {store.location}, and not at {location}: "
+            "give Tasks a path that is the same at each import, or use processes=0"
+        )
+    return registry, store
 
 
 def _is_connection(value: object) -> bool:

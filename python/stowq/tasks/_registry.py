@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import inspect
-import math
 import os
+import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from types import CodeType
-from typing import Any, NamedTuple
+from types import CodeType, FrameType
+from typing import Any, NamedTuple, TypeVar
 
+from stowq._os.fork import imported
 from stowq.tasks._cron import Schedule
 from stowq.tasks._definition import TaskDefinition
 from stowq.tasks._outbox import Outbox
 from stowq.tasks._running import Hooks
 from stowq.tasks._signature import layers
 from stowq.tasks._store.ids import checked_queue
+
+H = TypeVar("H")
 
 
 class Registry:
@@ -30,10 +33,10 @@ class Registry:
         """An ordered set."""
         self.load_task: Callable[[str], TaskDefinition | None] = lambda name: None
         """For a framework that finds a task only when a job names it."""
-        self.shortest_unloaded_timeout = math.inf
-        """Of the tasks that `load_task` may find."""
+        self._modules: dict[str, None] = {}
         self._origins: dict[str, Origin] = {}
         self._script_names: dict[str, TaskDefinition | None] = {}
+        self.note_declaration()
 
     def add(self, task: TaskDefinition, script_name: str | None) -> None:
         """The task also answers to `script_name`, unless another task has that one too."""
@@ -42,6 +45,7 @@ class Registry:
             raise ValueError(f"two tasks have the name {task.name!r}: give one another with name=")
         self._origins[task.name] = origin
         self.tasks[task.name] = task
+        self.note_declaration()
         self.queue_names[task.queue] = None
         if script_name:
             ambiguous = self._script_names.get(script_name, earlier) is not earlier
@@ -50,9 +54,36 @@ class Registry:
     def find(self, name: str) -> TaskDefinition | None:
         return self.tasks.get(name) or self._script_names.get(name) or self.load_task(name)
 
-    def shortest_timeout(self) -> float:
-        timeouts = (task.timeout or math.inf for task in self.tasks.values())
-        return min([self.shortest_unloaded_timeout, *timeouts])
+    def add_hook(self, hooks: list[Any], hook: H) -> H:
+        """`hooks` is one of the lists in `self.hooks`."""
+        hooks.append(hook)
+        self.note_declaration()
+        return hook
+
+    def note_declaration(self) -> None:
+        """Remember the module whose top-level code is declaring a part of the application."""
+        frame = _module_frame()
+        self._modules[frame.f_globals.get("__name__", "") if frame else ""] = None
+
+    def importable_modules(self) -> list[str]:
+        """The modules whose import declares the whole application again, or none if none would."""
+        return list(self._modules) if all(map(_is_importable, self._modules)) else []
+
+
+def _module_frame() -> FrameType | None:
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    return frame
+
+
+def _is_importable(name: str) -> bool:
+    """One that is still being imported is not: its import would start a worker again."""
+    if name in ("__main__", "__mp_main__") or not getattr(imported(name), "__spec__", None):
+        return False
+    # It may have been loaded from a path. `find_spec` of importlib would trust `sys.modules`.
+    package = name.partition(".")[0]
+    return any(finder.find_spec(package, None) for finder in sys.meta_path)
 
 
 def default_name(function: Callable[..., Any]) -> str:
@@ -92,9 +123,7 @@ class Origin(NamedTuple):
 
     @classmethod
     def here(cls, function: Callable[..., Any]) -> Origin:
-        frame = inspect.currentframe()
-        while frame and frame.f_code.co_name != "<module>":
-            frame = frame.f_back
+        frame = _module_frame()
         # Each import or reload of a file has a code object of its own.
         return cls(function, frame.f_code if frame and "__file__" in frame.f_globals else None)
 

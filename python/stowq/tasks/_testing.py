@@ -15,6 +15,7 @@ from typing import Any, Self
 from stowq._backend.tasks import PRUNE_SECONDS
 from stowq._native import seconds
 from stowq._os.loops import LoopThread, wait_on
+from stowq._os.scopes import Scope
 from stowq._queue.contexts import clean_context, private_copy
 from stowq._queue.paging import paged
 from stowq._queue.queue import Queue
@@ -91,7 +92,8 @@ class Testing:
             self._context = clean_context()
             self._loop = cleanup.enter_context(closing(LoopThread()))
             self._attempts = Attempts(registry.hooks, self._store, self._wait)
-            self._intake = Intake(registry, self._store, self._attempts, by_priority=False)
+            self._intake = Intake(registry, self._store, self._attempts)
+            cleanup.callback(self._intake.close)
             self._relay = Relay(self._store, registry.outbox) if registry.outbox else None
             if self._relay:
                 cleanup.callback(self._relay.close)
@@ -124,7 +126,7 @@ class Testing:
             if job.definition.is_async:
                 ending, context = context.run(self._wait, self._call_async(job))
             else:
-                ending = context.run(self._attempts.call, job)
+                ending = context.run(self._attempts.call, job, Scope())
             context.run(self._conclude, job, ending)
         return count
 
@@ -140,7 +142,7 @@ class Testing:
                         self._call_async(job), context=context
                     )
                 else:
-                    ending = await asyncio.to_thread(context.run, self._attempts.call, job)
+                    ending = await asyncio.to_thread(context.run, self._attempts.call, job, Scope())
                 await asyncio.to_thread(context.run, self._conclude, job, ending)
         finally:
             self._caller_loop = None
@@ -179,7 +181,7 @@ class Testing:
         for _ in range(_MAX_ATTEMPTS_PER_DRAIN):
             self._gather()
             for queue in self._registry.queue_names:
-                if queue not in self._intake.readers:
+                if queue not in self._intake.numbers:
                     self._intake.serve(queue)
             if (job := self._intake.take()) is None:
                 return
@@ -191,14 +193,14 @@ class Testing:
 
     async def _call_async(self, job: RunningJob) -> tuple[Ending, Context]:
         """Also returns the context as the job has left it, for its hooks."""
-        return await self._attempts.call_async(job), copy_context()
+        return await self._attempts.call_async(job, Scope()), copy_context()
 
     def _conclude(self, job: RunningJob, ending: Ending) -> None:
         if isinstance(ending.error, KeyboardInterrupt):
             job.message.release()
             raise ending.error
         self._attempts.conclude(job, ending)
-        self._attempts.completions.flush()
+        self._attempts.flush()
 
     def _gather(self) -> None:
         self._fire_schedules()

@@ -22,7 +22,7 @@ async def slow_async():
     return current_job().attempt
 """
 NEVER_SAYS_STOP = """
-from stowq.tasks._worker.forking import Channel
+from stowq._os.processes import Channel
 
 send = Channel.send
 Channel.send = lambda self, word, detail=None: word == "stop" or send(self, word, detail)

@@ -1,9 +1,11 @@
 import asyncio
+import contextlib
 import fcntl
 import os
 import re
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -41,7 +43,7 @@ def test_a_task_that_holds_the_gil_is_stopped(app, monkeypatch):
         backtrack.enqueue().result(DEADLINE)
 
 
-def test_the_other_jobs_of_a_replaced_process_spend_no_attempt(app, trail, forever):
+def test_a_healthy_job_starts_once_though_its_neighbour_is_stuck(app, trail, forever):
     @app.task(retry=ONCE)
     def neighbour() -> int:
         trail.note(os.getpid())
@@ -49,15 +51,68 @@ def test_the_other_jobs_of_a_replaced_process_spend_no_attempt(app, trail, forev
         return current_job().attempt
 
     stuck = app.task(name="stuck", timeout=0.1, retry=ONCE)(forever)
+    pid = app.task(name="pid")(lambda: os.getpid())
     job = neighbour.enqueue()
-    with app.worker(concurrency=2):
+    with app.worker(concurrency=2, grace=0):
+        [first] = trail.wait_for(1)
+        timed_out = stuck.enqueue()
+        assert pid.enqueue().result(DEADLINE) != first
+        assert (job.state, timed_out.state) == ("running", "running")
+        trail.open_gate()
+        assert job.result(DEADLINE) == 1
+        with pytest.raises(JobFailed, match="JobTimeout"):
+            timed_out.result(DEADLINE)
+    assert (trail.notes, job.failures) == ([first], [])
+
+
+def test_a_neighbour_with_no_timeout_gets_the_grace_and_spends_no_attempt(app, trail, forever):
+    @app.task(retry=ONCE, timeout=None)
+    def neighbour() -> int:
+        trail.note([os.getpid(), time.monotonic()])
+        trail.wait_at_gate()
+        return current_job().attempt
+
+    stuck = app.task(name="stuck", timeout=0.1, retry=ONCE)(forever)
+    job = neighbour.enqueue()
+    with app.worker(concurrency=2, grace=2):
         trail.wait_for(1)
         stuck.enqueue()
         first, second = trail.wait_for(2)
         trail.open_gate()
         assert job.result(DEADLINE) == 1
-    assert first != second
+    assert first[0] != second[0]
+    assert second[1] > first[1] + 2
     assert job.failures == []
+
+
+def test_a_job_that_can_be_interrupted_ends_alone_and_cleans_up(app, trail, monkeypatch):
+    monkeypatch.setattr("stowq.tasks._worker.executor._INTERRUPT_SECONDS", DEADLINE)
+
+    @app.task(timeout=0.1, retry=stowq.Retry(delays=[0]))
+    def poll():
+        try:
+            while True:
+                with contextlib.suppress(Exception):
+                    time.sleep(0.01)
+        finally:
+            trail.note(os.getpid())
+
+    with app.worker(concurrency=2), pytest.raises(JobFailed, match="JobTimeout"):
+        poll.enqueue().result(DEADLINE)
+    first, second = trail.notes
+    assert first == second
+
+
+def test_hooks_hear_of_a_job_whose_process_was_killed(app, trail, forever):
+    stuck = app.task(name="stuck", timeout=0.05, retry=stowq.Retry(delays=[0]))(forever)
+    app.on_failure(lambda job, error: trail.note([job.id, job.attempt, job.key, repr(error)]))
+    app.on_dead(lambda job, error: trail.note(job.headers))
+    job = stuck.using(headers={"tenant": "a"}).enqueue()
+    with app.worker(burst=True):
+        pass
+    error = "JobTimeout('the job was stopped at its timeout of 0.05 s')"
+    assert trail.notes == [[job.id, 1, None, error], [job.id, 2, None, error], {"tenant": "a"}]
+    assert "in <lambda>" in job.failures[0].traceback
 
 
 def test_a_timeout_also_stops_the_programs_that_the_job_started(app, trail, tmp_path):

@@ -194,7 +194,7 @@ def test_a_process_that_keeps_dying_with_no_job_is_not_restarted_in_a_tight_loop
 
 
 def test_a_burst_ends_though_a_job_left_a_thread_behind(app, forever, monkeypatch):
-    monkeypatch.setattr("stowq.tasks._worker.loop._CLOSE_SECONDS", 0.05)
+    monkeypatch.setattr("stowq.tasks._worker.executor._CANCEL_SECONDS", 0.05)
 
     @app.task(timeout=0.05, retry=stowq.Retry(attempts=1))
     async def work():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import math
 import re
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, nullcontext
@@ -19,7 +18,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import connections, reset_queries
 from django.urls import set_script_prefix
 
-from stowq._native import Retry, seconds
+from stowq._native import Retry
 from stowq._os.fork import no_fork
 from stowq._reports import Failure, describe, exc_info
 from stowq.contrib.django import _api
@@ -78,12 +77,9 @@ class DjangoTasks(Tasks):
             for path, own in {"any task": {}, **options.get("TASKS", {})}.items():
                 _refuse_unknown(f"{where}['TASKS'][{path!r}]", own, _TASK_OPTIONS)
                 self._make(path, lambda: None)
-            given = [each.get("TIMEOUT") for each in (options, *self._own_options().values())]
-            timeouts = [seconds("TIMEOUT", each) for each in given if each is not None]
         except (TypeError, ValueError) as error:
             raise ImproperlyConfigured(f"{where}: {error}") from None
         self._registry.load_task = self._load_task
-        self._registry.shortest_unloaded_timeout = min(timeouts, default=math.inf)
         self.around_job(self._as_a_request)
         self.on_dead(self._announce_death)
 
@@ -149,6 +145,9 @@ class DjangoTasks(Tasks):
             return definition.using(backend=self._alias, queue_name=name or queue)
         except _api.exceptions.TaskException:
             return definition
+
+    def _find_loader(self) -> None:
+        """A fresh interpreter would miss settings that were changed, such as a test's database."""
 
     def _stored_name(self, queue: str) -> str:
         """Any text names a queue in Django, but here a name is also a folder's or a subject's."""

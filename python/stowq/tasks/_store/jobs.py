@@ -77,6 +77,8 @@ class JobStore(Closing):
     ) -> None:
         self._open_backend = open_backend or _opener(location, create)
         self.shown = shown(location)
+        self.location = self.shown if remote(os.fspath(location)) else os.path.abspath(location)
+        """The same in every process, whatever its working directory."""
         self.keep_results = keep_results
         self.max_results = max_results
         self.max_dead = max_dead

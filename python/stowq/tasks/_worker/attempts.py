@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import os
+from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import nullcontext
 from functools import partial
@@ -11,13 +13,16 @@ from inspect import isawaitable
 from types import CoroutineType
 from typing import Any, NamedTuple
 
+from stowq._backend.tasks import Result
+from stowq._errors import Error
+from stowq._os.locks import Mutex
+from stowq._os.scopes import Interrupted, Scope
 from stowq._queue.contexts import private_copy
 from stowq._reports import Failure, exc_info
 from stowq.tasks._errors import GiveUp, JobTimeout, RetryLater
 from stowq.tasks._running import Hooks, RunningJob, running, success_result
 from stowq.tasks._store.jobs import JobStore
-from stowq.tasks._worker.completions import Completions
-from stowq.tasks._worker.log import insist, log, log_failure
+from stowq.tasks._worker.log import insist, log, log_failure, log_successes
 
 _NO_HOOKS = nullcontext()
 
@@ -25,6 +30,9 @@ _NO_HOOKS = nullcontext()
 class Ending(NamedTuple):
     value: Any = None
     error: BaseException | None = None
+
+
+_NOTHING_RETURNED = Ending()
 
 
 class Attempts:
@@ -38,42 +46,43 @@ class Attempts:
         self._wait = wait
         self._pid = os.getpid()
         self._max_bytes = self._store.backend.results.max_bytes
-        self.completions = Completions(self._store)
+        self._flushing = Mutex()
+        self._unflushed: deque[tuple[RunningJob, Result, float]] = deque()
+        """Jobs that have succeeded, each with its result and how long it ran."""
 
-    def call(self, job: RunningJob) -> Ending:
-        token, hooks, ending = running.set(job), self._hooks, Ending()
+    def call(self, job: RunningJob, scope: Scope) -> Ending:
+        """Run a sync job, in a context of its own."""
+        token, hooks, task = running.set(job), self._hooks, job.definition
+        ending = _NOTHING_RETURNED  # It stands if an `around_job` hook swallows an exception.
+        scope.enter()
         try:
             with hooks.running(job) if hooks.surround_jobs else _NO_HOOKS:
-                args, kwargs = job.definition.signature.decode_call(job.message)
-                value = job.definition.function(*args, **kwargs)
+                try:
+                    value = scope.call(task.function, *task.signature.decode_call(job.message))
+                except Interrupted as interrupt:
+                    raise timeout_of(job).with_traceback(interrupt.__traceback__) from None
                 # A plain decorator can hide that a function is async.
                 hidden = isinstance(value, CoroutineType)
-                ending = Ending(self._wait(value) if hidden else value)
+                ending = Ending(self._wait(_within_timeout(job, value)) if hidden else value)
         except BaseException as error:
-            if os.getpid() != self._pid:  # the job forked, and its child is on its way out
+            if os.getpid() != self._pid:  # The job forked, and its child is on its way out.
                 code = error.code if isinstance(error, SystemExit) else 1
                 os._exit(code if isinstance(code, int) else int(code is not None))
             ending = Ending(error=error)
         running.reset(token)
-        _free_slot(job)
         return ending
 
-    async def call_async(self, job: RunningJob) -> Ending:
-        token, hooks, ending = running.set(job), self._hooks, Ending()
+    async def call_async(self, job: RunningJob, scope: Scope) -> Ending:
+        token, hooks, task = running.set(job), self._hooks, job.definition
+        ending = _NOTHING_RETURNED
+        scope.enter()
         try:
             with hooks.running(job) if hooks.surround_jobs else _NO_HOOKS:
-                args, kwargs = job.definition.signature.decode_call(job.message)
-                try:
-                    async with asyncio.timeout(job.definition.timeout) as limit:
-                        ending = Ending(await job.definition.function(*args, **kwargs))
-                except TimeoutError as error:
-                    if limit.expired():
-                        raise timeout_of(job) from error.__cause__
-                    raise
+                args, kwargs = task.signature.decode_call(job.message)
+                ending = Ending(await _within_timeout(job, task.function(*args, **kwargs)))
         except BaseException as error:
             ending = Ending(error=error)
         running.reset(token)
-        _free_slot(job)
         return ending
 
     def needs_waiting(self, job: RunningJob, ending: Ending) -> bool:
@@ -81,16 +90,39 @@ class Attempts:
         return ending.error is not None or job.attempt > 1 or self._flushes_at_once(job)
 
     def conclude(self, job: RunningJob, ending: Ending) -> None:
-        """Record a failure, or leave a success for `completions` to flush."""
+        """Record a failure, or leave a success for the next `flush`."""
+        if job.free_slot is not None:
+            job.free_slot()
         error = self._succeed(job, ending.value) if ending.error is None else ending.error
         if error is not None:
             self.report_failure(job, error, record_failure(job, error))
         elif self._flushes_at_once(job):
-            self.completions.flush()
+            self.flush()
             self.run_hooks(self._hooks.success, job, ending.value)
-        # Only now: until a suspect's end is recorded, the next one's crash would count against it.
+        # Only now: until a quarantined job's end is recorded, the next one's crash counts for it.
         if job.end_turn is not None:
             job.end_turn()
+
+    def flush(self) -> int:
+        """Store every thread's results with one sync, then ack their jobs. Returns how many."""
+        with self._flushing:
+            batch = [self._unflushed.popleft() for _ in range(len(self._unflushed))]
+            if not batch:
+                return 0
+            results, backend = [result for _, result, _ in batch], self._store.backend
+            insist("store results", lambda: self._store.put_results(results, replace=True))
+            positions = defaultdict(list)
+            for job, result, _ in batch:
+                positions[job.queue].append(result.position)
+                try:
+                    job.message.ack()
+                except Error:
+                    insist(f"ack job {job.id}", partial(backend.with_room, job.message.ack))
+            for queue, ended in positions.items():
+                backend.results.announce(queue, ended)
+            if log.isEnabledFor(logging.INFO):
+                log_successes(batch)
+        return len(batch)
 
     def report_failure(self, job: RunningJob, error: BaseException, dead: bool) -> None:
         hooks = self._hooks.failure + (self._hooks.dead if dead else [])
@@ -123,8 +155,18 @@ class Attempts:
         except Exception as error:
             # Another attempt would do the work again, and end the same way.
             return GiveUp(f"the task ran, but its result cannot be stored: {error}")
-        self.completions.waiting.append((job, result, self._store.now() - job.started))
+        self._unflushed.append((job, result, self._store.now() - job.started))
         return None
+
+
+async def _within_timeout(job: RunningJob, work: Awaitable[Any]) -> Any:
+    try:
+        async with asyncio.timeout(job.definition.timeout) as limit:
+            return await work
+    except TimeoutError as error:
+        if limit.expired():
+            raise timeout_of(job) from error.__cause__
+        raise
 
 
 def timeout_of(job: RunningJob) -> JobTimeout:
@@ -144,8 +186,3 @@ def record_failure(job: RunningJob, error: BaseException) -> bool:
         insist(f"put job {job.id} back", partial(store.with_room, nack))
     log_failure(job, error, wait)
     return wait is None
-
-
-def _free_slot(job: RunningJob) -> None:
-    if job.free_slot is not None:
-        job.free_slot()

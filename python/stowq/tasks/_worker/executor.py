@@ -3,29 +3,34 @@
 from __future__ import annotations
 
 import asyncio
-import math
-import threading
+import struct
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from math import inf
+from queue import SimpleQueue
+from threading import get_ident
+from typing import NamedTuple
 
 from stowq._errors import Closed, Error, Poisoned
+from stowq._os.locks import Mutex
+from stowq._os.loops import LoopThread
+from stowq._os.processes import SharedMemory, memory_in_use
+from stowq._os.scopes import Scope, has_unowned_programs, track_scopes
+from stowq._os.threads import start_thread
+from stowq._os.waiting import Backoff, Flag
 from stowq._queue.contexts import clean_context, private_copy
 from stowq.tasks._cron import Schedule
+from stowq.tasks._errors import GiveUp, JobTimeout
 from stowq.tasks._running import RunningJob
-from stowq.tasks._worker.attempts import Attempts
-from stowq.tasks._worker.bell import Bell
-from stowq.tasks._worker.forking import exit_now
+from stowq.tasks._worker.attempts import Attempts, Ending, timeout_of
 from stowq.tasks._worker.intake import Intake
-from stowq.tasks._worker.log import log
-from stowq.tasks._worker.loop import LoopThread
+from stowq.tasks._worker.log import insist, log
 from stowq.tasks._worker.plan import Plan
-from stowq.tasks._worker.slate import Slate
 
 # A job that has ended but is not yet acked runs again if the next one kills the process. So
 # results share a sync only among jobs of tasks that have proved quick, where it is the main cost.
@@ -34,33 +39,108 @@ _QUICK_STREAK = 32
 _SHARED_SYNC_SECONDS = 0.01
 # For results left waiting behind a job that turns out slow.
 _FLUSH_BACKSTOP = 0.02
-# What a cancelled coroutine has for its clean-up, before it is treated like a stuck sync job.
-_CANCEL_SECONDS = 5
-_IDLE_BACKSTOP = 1.0
+# What a job has for its clean-up after its timeout, before it counts as stuck.
+_INTERRUPT_SECONDS, _CANCEL_SECONDS = 1, 5
+# What a failed attempt's threads have to end by themselves, and a job's last hooks to run.
+_LINGER_SECONDS = 30
 # In a burst, jobs that other processes hold get half a second to come back, in case those are
 # dead. It is counted in polls, so that a pause of this process does not use it up.
 _BURST_POLL, _BURST_POLLS = 0.01, 50
 
+# The deadline comes last, so that a row is whole once it has one.
+_ROW = struct.Struct("qq?d")
+
+
+class Row(NamedTuple):
+    queue: int
+    """Its number in `Intake.numbers`."""
+    position: int
+    has_ended: bool
+    """The job's code has ended, and its outcome is being recorded."""
+    deadline: float
+    """When it counts as stuck, on the monotonic clock. It may be infinite, and is 0 if unused."""
+
+
+class Scoreboard:
+    """What a process is running, in memory that its supervisor can read however stuck it is.
+
+    It has a row for each job that may run at once, and a last byte that says to take no more.
+    """
+
+    def __init__(self, memory: SharedMemory | bytearray) -> None:
+        self._memory = memory
+
+    @staticmethod
+    def size(concurrency: int) -> int:
+        return concurrency * _ROW.size + 1
+
+    def write(self, row: int, queue: int, position: int, has_ended: bool, deadline: float) -> None:
+        _ROW.pack_into(self._memory, row * _ROW.size, queue, position, has_ended, deadline)
+
+    def read(self) -> dict[int, Row]:
+        """The rows in use, without any that keeps changing between two readings."""
+        for _ in range(3):
+            if (first := self._memory[:-1]) == (second := self._memory[:-1]):
+                break
+        pairs = enumerate(zip(_ROW.iter_unpack(first), _ROW.iter_unpack(second), strict=True))
+        return {row: Row(*one) for row, (one, other) in pairs if one[-1] and one == other}
+
+    def stop(self) -> None:
+        """Unlike a word on the channel, this holds before any thread of the process has woken."""
+        self._memory[-1] = 1
+
+    def is_stopped(self) -> bool:
+        return self._memory[-1] == 1
+
+
+@dataclass(slots=True)
+class Running:
+    """An attempt, until its code, its threads and its programs have all ended."""
+
+    job: RunningJob
+    row: int
+    scope: Scope
+    thread: int
+    started: float
+    deadline: float
+    timed_out: bool = False
+    task: asyncio.Task[Ending] | None = None
+    error: BaseException | None = None
+    """How its own code failed, while its threads are waited for."""
+
 
 class Executor:
-    """A thread that ends a job takes the next by itself, so a backlog costs no hand-overs."""
+    """A thread that ends a job takes the next by itself, so a backlog costs no hand-overs.
+
+    `on_retire` is called when the process should be replaced at once. `on_broken` gets an error of
+    the worker's own, which has left a job held that only the end of the worker frees.
+    """
 
     def __init__(
-        self, plan: Plan, intake: Intake, attempts: Attempts, loop: LoopThread, slate: Slate
+        self,
+        plan: Plan,
+        intake: Intake,
+        attempts: Attempts,
+        loop: LoopThread,
+        scoreboard: Scoreboard,
+        on_retire: Callable[[], object],
+        on_broken: Callable[[BaseException], object],
     ) -> None:
-        self._plan = plan
-        self._intake = intake
+        self._store, self._options = plan.store, plan.options
+        self._intake, self._readers = intake, intake.readers
         self._attempts = attempts
-        self._completions = attempts.completions
         self._loop = loop
-        self._slate = slate
-        self._free = list(range(plan.concurrency))
-        self._threads = ThreadPoolExecutor(plan.concurrency, thread_name_prefix="stowq-job")
-        self._bell = Bell()
+        self._scoreboard = scoreboard
+        self._on_retire, self._on_broken = on_retire, on_broken
+        self._owns_process = plan.options.processes > 0
+        self._free_rows = list(range(plan.options.concurrency))
+        self._work: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._threads = self._unfinished_work = self._jobs_taken = self._idle_polls = 0
+        self._taking, self._counting_work = Mutex(), Mutex()
         self._streaks: Counter[str] = Counter()
-        self._flushed = 0.0
-        self._idle_polls = 0
-        self._unflushed = threading.Event()
+        self._flushed = self._next_timeout = 0.0
+        self._has_unflushed, self._has_earlier_timeout = Flag(), Flag()
+        self._is_abandoned = self._has_ended = False
         self._last_error = ""
         self._schedules: dict[str, list[Schedule]] = {}
         for schedule in plan.registry.schedules.values():
@@ -68,41 +148,65 @@ class Executor:
         self._before_startup = copy_context()
         self._context = clean_context()
         """Each attempt, with its hooks, runs in a copy of this."""
-        self.running: dict[int, tuple[RunningJob, int]] = {}
-        """By lane: each job, and the thread that it is in."""
+        self.running: dict[int, Running] = {}
+        self.between_jobs: deque[Callable[[], object]] = deque()
+        """Calls to make where a job could run, so that with `concurrency=1` none runs beside."""
+        self.is_spent = False
+        """Whether it has stopped for `max_jobs` or `max_memory`."""
+
+    # Dispatching
 
     def run(self, refill: Callable[[], object]) -> None:
         """Until `stop` and the end of the running jobs. A burst calls `refill` before it ends."""
         # What the start-up hooks have set is meant for the jobs.
         self._context = clean_context(since=self._before_startup)
-        threading.Thread(target=self._flush_leftovers, name="stowq-flush", daemon=True).start()
-        while not self._intake.stopped:
-            if not self._free:
-                self._bell.wait((), _IDLE_BACKSTOP)
-            elif job := self._take():
-                self._start(self._free.pop(), job)
-            elif self._completions.flush():
-                continue
-            elif not self._plan.burst or not self._is_idle() or self._last_error:
-                self._bell.wait(() if self._last_error else self._intake.filenos(), _IDLE_BACKSTOP)
-            elif self._burst_is_over(refill):
-                break
-            else:
-                self._bell.wait(self._intake.filenos(), _BURST_POLL)
-        while not self._is_idle():
-            self._bell.wait((), _IDLE_BACKSTOP)
-        self._completions.flush()
+        track_scopes()
+        start_thread("stowq-flush", partial(self._guarded, self._flush_leftovers))
+        start_thread("stowq-timeouts", partial(self._guarded, self._watch_timeouts))
+        try:
+            self._dispatch(refill)
+            while not self._is_idle():
+                self._readers.wait_for_wake()
+            self._attempts.flush()
+        finally:
+            self._has_ended = True
+            self._has_unflushed.set()
+            self._has_earlier_timeout.set()
+            for _ in range(self._threads):
+                self._work.put(None)
 
     def stop(self) -> None:
         """Take no more jobs. Safe in a signal handler."""
-        self._intake.stopped = True
-        self._bell.ring()
+        self._readers.stop()
 
-    def wake(self) -> None:
-        self._bell.ring()
+    def abandon(self) -> None:
+        """End the running jobs as far as is possible. Those that then fail spend no attempt."""
+        self._is_abandoned = True
+        self.stop()
+        for running in self.running.copy().values():
+            running.scope.kill_programs()
+            if running.task and not self._owns_process:
+                running.task.get_loop().call_soon_threadsafe(running.task.cancel)
+
+    def _dispatch(self, refill: Callable[[], object]) -> None:
+        while not self._readers.stopped:
+            if not self._free_rows:
+                self._readers.wait_for_wake()
+            elif job := self._take():
+                self._start(job)
+            elif self._attempts.flush():
+                continue
+            elif self._last_error:
+                self._readers.wait_for_wake()
+            elif not self._options.burst or not self._is_idle():
+                self._readers.wait()
+            elif self._burst_is_over(refill):
+                return
+            else:
+                self._readers.wait(_BURST_POLL)
 
     def _is_idle(self) -> bool:
-        return len(self._free) == self._plan.concurrency
+        return len(self._free_rows) == self._options.concurrency
 
     def _burst_is_over(self, refill: Callable[[], object]) -> bool:
         if time.time() < (limited_until := self._intake.limited_until) + _BURST_POLL:
@@ -110,20 +214,23 @@ class Executor:
             return False
         self._idle_polls += 1
         refill()
-        stats = [self._plan.store.queue(name).stats() for name in self._intake.readers]
+        stats = [self._store.queue(name).stats() for name in self._intake.numbers]
         if self._idle_polls < _BURST_POLLS and any(
             each.in_flight or (each.ready and not each.paused) for each in stats
         ):
             return False
         if job := self._take():
-            self._start(self._free.pop(), job)
+            self._start(job)
         return job is None and self._intake.limited_until == limited_until
 
     def _take(self) -> RunningJob | None:
-        if self._slate.is_stopped():
+        while self.between_jobs:
+            with suppress(IndexError):  # Another thread has taken the last.
+                self.between_jobs.popleft()()
+        if self._scoreboard.is_stopped():
             self.stop()
         try:
-            job = self._intake.take()
+            job = self._take_counted() if self._options.max_jobs else self._intake.take()
         except (Closed, Poisoned):
             raise
         except (Error, OSError) as error:
@@ -133,96 +240,220 @@ class Executor:
             return None
         self._last_error = ""
         if job is not None and self._streaks[job.task] < _QUICK_STREAK:
-            self._completions.flush()
+            self._attempts.flush()
         return job
 
-    def _start(self, lane: int, job: RunningJob) -> None:
-        self._idle_polls = 0
-        # With one lane the job runs in the main thread, as the start-up hooks did.
-        if job.definition.is_async or self._plan.concurrency == 1:
-            self._serve(lane, job)
-        else:
-            self._threads.submit(self._serve, lane, job).add_done_callback(_exit_on_error)
+    def _take_counted(self) -> RunningJob | None:
+        with self._taking:
+            if job := self._intake.take():
+                self._jobs_taken += 1
+                if self._jobs_taken == self._options.max_jobs:
+                    self._spend(f"it has reached max_jobs={self._jobs_taken}")
+        return job
 
-    def _serve(self, lane: int, job: RunningJob | None) -> None:
+    def _spend(self, reason: str) -> None:
+        if not self._readers.stopped:
+            self.is_spent = True
+            self.stop()
+            log.info("this process will be replaced when its jobs have ended: %s", reason)
+
+    def _start(self, job: RunningJob) -> None:
+        self._idle_polls, row = 0, self._free_rows.pop()
+        # With one row the job runs in this thread, as the start-up hooks did.
+        if job.definition.is_async or self._options.concurrency == 1:
+            self._serve(row, job)
+        else:
+            self._in_thread(partial(self._serve, row, job))
+
+    def _in_thread(self, work: Callable[[], object]) -> None:
+        """Not a `ThreadPoolExecutor`, whose stuck threads keep their program from ending."""
+        with self._counting_work:
+            self._unfinished_work += 1
+            if self._threads < min(self._unfinished_work, self._options.concurrency):
+                self._threads += 1
+                start_thread("stowq-job", self._do_work, daemon=not self._owns_process)
+        self._work.put(work)
+
+    def _do_work(self) -> None:
+        while work := self._work.get():
+            self._guarded(work)
+            with self._counting_work:
+                self._unfinished_work -= 1
+
+    def _guarded(self, work: Callable[[], object]) -> None:
+        try:
+            work()
+        except BaseException as error:
+            self._on_broken(error)
+
+    # One job
+
+    def _serve(self, row: int, job: RunningJob | None) -> None:
         while job is not None:
+            running = self._begin(row, job)
             if job.definition.is_async:
-                self._begin(lane, job, _CANCEL_SECONDS)
-                self._loop.submit(self._serve_async(lane, job)).add_done_callback(_exit_on_error)
+                future = self._loop.submit(self._serve_async(running))
+                future.add_done_callback(lambda future: self._guarded(future.result))
                 return
-            started, context = self._begin(lane, job, 0), private_copy(self._context)
-            ending = context.run(self._attempts.call, job)
-            ended = self._end(lane, job, started)
-            context.run(self._attempts.conclude, job, ending)
+            context = private_copy(self._context)
+            ending = context.run(self._attempts.call, job, running.scope)
+            ended = context.run(self._conclude, running, ending)
             if (
                 self._streaks[job.task] < _QUICK_STREAK
                 or ended > self._flushed + _SHARED_SYNC_SECONDS
             ):
-                self._completions.flush()
+                self._attempts.flush()
                 self._flushed = time.monotonic()
-            elif not self._unflushed.is_set():
-                self._unflushed.set()
+            elif not self._has_unflushed.is_set:
+                self._has_unflushed.set()
             job = self._take()
-            if job is not None and self._free:
-                self._bell.ring()  # we may have taken the wake-up that was meant for the idle lanes
-        self._free.append(lane)
-        self._bell.ring()
+            if job is not None and self._free_rows:
+                self._readers.wake()  # We may have used the wake-up that was the dispatcher's.
+        self._free(row)
 
-    async def _serve_async(self, lane: int, job: RunningJob) -> None:
-        self.running[lane] = job, threading.get_ident()
-        started, context = time.monotonic(), private_copy(self._context)
-        # In a task of its own, so that a job that cancels its task cannot cancel this.
-        attempt = self._attempts.call_async(job)
-        ending = await asyncio.create_task(attempt, name=job.task, context=context)
-        self._end(lane, job, started)
-        if self._attempts.needs_waiting(job, ending):
+    async def _serve_async(self, running: Running) -> None:
+        job, context = running.job, private_copy(self._context)
+        running.thread = get_ident()
+        # In a task of its own, so that a job that cancels its task cannot cancel this one.
+        attempt = self._attempts.call_async(job, running.scope)
+        running.task = asyncio.create_task(attempt, name=job.task, context=context)
+        try:
+            ending = await running.task
+        except asyncio.CancelledError as error:  # Before its first step, or after its last.
+            ending = Ending(error=error)
+
+        def finish() -> None:
             # A copy, since a callback that the job has left on the loop may be in the original.
-            conclude = partial(context.copy().run, self._attempts.conclude, job, ending)
-            await asyncio.wrap_future(self._threads.submit(conclude))
-        else:
-            self._attempts.conclude(job, ending)
-        self._unflushed.set()
-        self._free.append(lane)
-        self._bell.ring()
+            context.copy().run(self._conclude, running, ending)
+            self._has_unflushed.set()
+            self._free(running.row)
 
-    def _begin(self, lane: int, job: RunningJob, allowance: float) -> float:
+        if running.timed_out or self._attempts.needs_waiting(job, ending):
+            self._in_thread(finish)
+        else:
+            finish()
+
+    def _begin(self, row: int, job: RunningJob) -> Running:
         for schedule in self._schedules.get(job.task, ()):
             # Without the note the job counts as waiting, which at worst skips a tick.
             with suppress(Error, OSError):
                 schedule.note_start(job)
         now = time.monotonic()
-        deadline = now + (job.definition.timeout or math.inf) + allowance
-        self.running[lane] = job, threading.get_ident()
-        self._slate.write(lane, self._intake.numbers[job.queue], job.message.position, deadline)
+        deadline = now + (job.definition.timeout or inf)
+        running = self.running[row] = Running(job, row, Scope(), get_ident(), now, deadline)
+        self._publish_deadline(running)
+        return running
+
+    def _publish_deadline(self, running: Running) -> None:
+        job, deadline = running.job, running.deadline
+        stuck = deadline + (_CANCEL_SECONDS if job.definition.is_async else _INTERRUPT_SECONDS)
+        queue = self._intake.numbers[job.queue]
+        self._scoreboard.write(running.row, queue, job.message.position, False, stuck)
+        if deadline < self._next_timeout:
+            self._has_earlier_timeout.set()
+
+    def _conclude(self, running: Running, ending: Ending) -> float:
+        """Record how the job's code has ended, and return when the attempt was over."""
+        job = running.job
+        if running.timed_out and not isinstance(ending.error, JobTimeout):
+            # Its programs were killed under it, so whatever it returned or raised is in doubt.
+            timeout = timeout_of(job)
+            timeout.__cause__ = ending.error
+            ending = Ending(error=timeout)
+        if ending.error is not None:
+            self._end_leftovers(running, ending.error)
+        del self.running[running.row]
+        now, queue = time.monotonic(), self._intake.numbers[job.queue]
+        self._scoreboard.write(
+            running.row, queue, job.message.position, True, now + _LINGER_SECONDS
+        )
+        # One slow job, which may only have lost the CPU, leaves a long streak standing.
+        streak, is_quick = self._streaks[job.task], now - running.started < _QUICK_SECONDS
+        self._streaks[job.task] = min(streak + 1, 4 * _QUICK_STREAK) if is_quick else streak // 2
+        if ending.error is None or not self._is_abandoned:
+            self._attempts.conclude(job, ending)
+        elif not self._owns_process:  # A process's jobs come back when it has ended.
+            if job.free_slot is not None:
+                job.free_slot()
+            insist(f"put job {job.id} back", job.message.release)
+        if self._options.max_memory and (used := memory_in_use()) > self._options.max_memory:
+            self._spend(f"it has grown to {used / 1e6:,.0f} MB")
         return now
 
-    def _end(self, lane: int, job: RunningJob, started: float) -> float:
-        self._slate.erase(lane)
-        del self.running[lane]
-        now, task = time.monotonic(), job.task
-        # One slow job, which may only have lost the CPU, leaves a long streak standing.
-        streak = self._streaks[task]
-        is_quick = now - started < _QUICK_SECONDS
-        self._streaks[task] = min(streak + 1, 4 * _QUICK_STREAK) if is_quick else streak // 2
-        return now
+    def _free(self, row: int) -> None:
+        self._scoreboard.write(row, 0, 0, False, 0)
+        self._free_rows.append(row)
+        self._readers.wake()
 
     def _flush_leftovers(self) -> None:
-        try:
-            while self._unflushed.wait():
-                time.sleep(_FLUSH_BACKSTOP)
-                if time.monotonic() > self._flushed + _FLUSH_BACKSTOP:
-                    self._unflushed.clear()
-                    self._completions.flush()
-        except BaseException as error:
-            _exit_for(error)
+        while self._has_unflushed.wait() and not self._has_ended:
+            time.sleep(_FLUSH_BACKSTOP)
+            if time.monotonic() > self._flushed + _FLUSH_BACKSTOP and not self._has_ended:
+                self._has_unflushed.clear()
+                self._attempts.flush()
 
+    # Timeouts
 
-def _exit_on_error(future: Future[Any]) -> None:
-    if error := asyncio.CancelledError() if future.cancelled() else future.exception():
-        _exit_for(error)
+    def _watch_timeouts(self) -> None:
+        while not self._has_ended:
+            self._next_timeout = inf  # Any job that begins during the search wakes us again.
+            self._has_earlier_timeout.clear()
+            now = time.monotonic()
+            due = [now + 1]  # So that no job with a longer timeout needs to wake this thread.
+            for running in self.running.copy().values():
+                # A coroutine is cancelled by its loop, and may first end its threads by itself.
+                deadline = running.deadline + running.job.definition.is_async * _INTERRUPT_SECONDS
+                if deadline <= now:
+                    self._time_out(running)
+                else:
+                    due.append(deadline)
+            self._next_timeout = min(due)
+            self._has_earlier_timeout.wait(min(due) - now)
 
+    def _time_out(self, running: Running) -> None:
+        was_known, running.timed_out = running.timed_out, True
+        if self._owns_process:
+            running.scope.interrupt()
+        elif not was_known:
+            event = "job %s has timed out, but with processes=0 its threads cannot be stopped"
+            log.error(event, running.job.id)
+        self._kill_programs(running)
 
-def _exit_for(error: BaseException) -> None:
-    """A lane that has broken still holds its job, and only the end of the process frees that."""
-    log.critical("the worker process cannot go on", exc_info=error)
-    exit_now(1)
+    def _kill_programs(self, running: Running) -> bool:
+        had_any = running.scope.kill_programs()
+        # One of them may be a server that the job started on first use, and later jobs rely on.
+        if had_any and self._owns_process and not self._readers.stopped:
+            self.stop()
+            self._on_retire()
+        return had_any
+
+    def _end_leftovers(self, running: Running, error: BaseException) -> None:
+        """Return when the threads and programs of a failed attempt cannot meet the next attempt.
+
+        If that is never, the supervisor finds the row overdue, and ends the process.
+        """
+        job, scope, pauses = running.job, running.scope, Backoff(0.001, 0.1)
+        while self._kill_programs(running):
+            time.sleep(pauses.next())
+        if isinstance(error, JobTimeout) and job.definition.timeout:
+            running.deadline = min(running.deadline, time.monotonic())
+        elif job.is_last_attempt or isinstance(error, GiveUp):
+            return
+        elif scope.has_threads(daemons=False):
+            log.warning("job %s has failed, and waits for the threads that it started", job.id)
+            running.error = error
+            running.deadline = min(running.deadline, time.monotonic() + _LINGER_SECONDS)
+            self._publish_deadline(running)
+        while True:
+            if is_late := time.monotonic() >= running.deadline:
+                scope.cancel_waiting_calls()
+            # What may be shared counts only where the end of the process can settle the doubt.
+            strict = is_late and self._owns_process
+            if scope.has_threads(daemons=strict):
+                if is_late:
+                    self._time_out(running)
+            elif not self._kill_programs(running) and not (
+                strict and has_unowned_programs(since=running.started)
+            ):
+                return
+            time.sleep(pauses.next())

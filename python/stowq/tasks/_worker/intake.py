@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-from stowq._errors import Corrupt, DiskFull
+from stowq._backend.queue import Message, Queue, Reader
+from stowq._errors import DiskFull
 from stowq._native import Retry
+from stowq._os.locks import Mutex
 from stowq._queue.poison import POISON_DEATHS, Quarantine, deaths
+from stowq._queue.readers import Readers
 from stowq.tasks._errors import WorkerDied
 from stowq.tasks._registry import Registry
 from stowq.tasks._running import RunningJob
@@ -19,22 +22,26 @@ from stowq.tasks._store.ids import NAME_HEADER, TASK_HEADER
 from stowq.tasks._store.jobs import JobStore
 from stowq.tasks._store.status import NO_ATTEMPTS_LEFT
 from stowq.tasks._worker.attempts import Attempts
-from stowq.tasks._worker.line import Line
 from stowq.tasks._worker.log import insist, log, log_failure, one_line
-
-if TYPE_CHECKING:
-    from stowq._backend.queue import Message, Queue, Reader
-    from stowq._reports import Failure
 
 T = TypeVar("T")
 
 # Each pair is the wait of the first job in line, and the longest gap between those behind it.
 _FOR_A_SLOT = 0.025, 0.01
-_FOR_A_SUSPECT = 0.2, 0.01
+_FOR_POISON = 0.2, 0.01
 _FOR_A_NEWER_WORKER = 2.0, 0.004
 # Jobs that come back go before fresh ones. However slow the store, they get a quarter of the time.
 _PACE_IN_ROUNDS = 4
 _SHORTEST_ROUND = 0.00001
+# More jobs come back than can start, so that those which were cancelled meanwhile leave no hole.
+_JOBS_PER_START = 16
+# A long line is packed closer, so that its jobs still come back about this often.
+_ROUND_SECONDS = 600
+# Neither of those makes a line cost more than 200 returns a second.
+_CHEAP_STEP = 0.005
+# Jobs that are due this close together come back at once, with one wake-up.
+_GRAIN = 0.01
+_STRETCH_SECONDS = 1
 
 
 def open_reader(queue: Queue[Any]) -> Reader[Any]:
@@ -45,54 +52,46 @@ def open_reader(queue: Queue[Any]) -> Reader[Any]:
 class Intake:
     """Nothing is fetched ahead, so a job that has not started is free for any other worker."""
 
-    def __init__(
-        self, registry: Registry, store: JobStore, attempts: Attempts, *, by_priority: bool
-    ) -> None:
+    def __init__(self, registry: Registry, store: JobStore, attempts: Attempts) -> None:
         self._registry = registry
         self._store = store
         self._attempts = attempts
-        self._takes_turns = not by_priority
-        self._lines: dict[tuple[str, str, str], Line] = {}
-        self._checked: set[Line] = set()
-        self._suspects = Quarantine()  # The queues spend the five seconds.
+        self._lines: dict[tuple[str, str, str], _Line] = {}
+        self._checked: set[_Line] = set()
+        self._quarantine = Quarantine()  # With no clock, since each queue has its own.
         self._round = _SHORTEST_ROUND
         """How long it takes to receive a job and put it off."""
-        self._lock = threading.Lock()
-        self._order: deque[tuple[str, Reader[Any]]] = deque()
-        self._ranks: dict[str, int] = {}
-        self.readers: dict[str, Reader[Any]] = {}
+        self._lock = Mutex()
+        self.readers: Readers[Reader[Any]] = Readers(
+            lambda damage: log.error("damaged jobs are kept as dead ones: %s", damage)
+        )
         self.numbers: dict[str, int] = {}
-        """Each queue's place in the order of the calls to `serve`."""
-        self.stopped = False
+        """The queues that are served, numbered in the order of the calls to `serve`."""
         self.limited_until = 0.0
         """The Unix time at which the last job that a limit put off comes back."""
 
     def serve(self, queue: str, reader: Reader[Any] | None = None, rank: int = 0) -> None:
-        """Take jobs from `queue` too. Where they go by priority, the lowest `rank` is first."""
+        """Take jobs from `queue` too. The lowest `rank` goes first, and equal ones take turns."""
         reader = reader or open_reader(self._store.queue(queue))
+        self.numbers.setdefault(queue, len(self.numbers))
         with self._lock:
-            self.numbers[queue] = len(self.numbers)
-            self.readers = {**self.readers, queue: reader}  # other threads may be iterating
-            self._ranks[queue] = rank
-            order = [*self._order, (queue, reader)]
-            self._order = deque(sorted(order, key=lambda each: self._ranks[each[0]]))
-
-    def filenos(self) -> list[int]:
-        return [reader.fileno() for reader in self.readers.values()]
+            self.readers.add(queue, reader, rank=rank)
 
     def take(self) -> RunningJob | None:
         """The next job that may start, with no wait."""
         last = None
         self._checked.clear()
-        while not self.stopped and (received := self._receive()):
+        while not self.readers.stopped:
+            with self._lock:
+                if (received := self.readers.take(self._receive)) is None:
+                    break
             queue, message = received
             try:
                 if job := self._admit(queue, message):
                     return job
             except BaseException:
-                insist(
-                    "put a job back", partial(self._with_room, partial(message.release, delay=1))
-                )
+                release = partial(message.release, delay=1)
+                insist("put a job back", partial(self._with_room, release))
                 raise
             now = self._store.now()
             if last is not None:
@@ -102,29 +101,18 @@ class Intake:
         return None
 
     def close(self) -> None:
-        for reader in self.readers.values():
+        for reader in self.readers.by_name().values():
             reader.close()
+        self.readers.close()
 
-    def _receive(self) -> tuple[str, Message[Any]] | None:
-        with self._lock:
-            while True:
-                try:
-                    for index, (queue, reader) in enumerate(self._order):
-                        if (message := self._with_room(reader.try_recv)) is not None:
-                            if self._takes_turns:
-                                self._order.rotate(-1 - index)
-                            return queue, message
-                    return None
-                except Corrupt as damage:
-                    log.error("damaged jobs are kept as dead ones: %s", damage)
-                    if not damage.positions:
-                        raise
+    def _receive(self, queue: str, reader: Reader[Any]) -> Message[Any] | None:
+        try:
+            return reader.try_recv()  # Directly, since every job comes here.
+        except DiskFull:
+            return self._with_room(reader.try_recv)
 
     def _with_room(self, step: Callable[[], T]) -> T:
-        try:
-            return step()  # directly, since every job comes here
-        except DiskFull:
-            return self._store.backend.with_room(step)
+        return self._store.backend.with_room(step)
 
     def _admit(self, queue: str, message: Message[Any]) -> RunningJob | None:
         headers = message.headers
@@ -135,12 +123,8 @@ class Intake:
             return None
         if NAME_HEADER in headers and self._is_copy(queue, headers[NAME_HEADER], message):
             self._with_room(message.ack)
-            job_id = one_line(self._store.id_of(queue, message))
-            log.info(
-                "message %s is dropped: job %s is cancelled or stored twice",
-                message.position,
-                job_id,
-            )
+            event = "message %s is dropped: job %s is cancelled or stored twice"
+            log.info(event, message.position, one_line(self._store.id_of(queue, message)))
             return None
         # Its last holder may have died between storing the result and acking.
         if message.attempt > 1 and self._store.has_succeeded(queue, message):
@@ -156,31 +140,29 @@ class Intake:
             return None
         job = RunningJob(self._store, queue, message, task)
         if task.attempts is not None and message.attempt > task.attempts:
-            self._bury(job)
+            self._mark_dead(job)
             return None
-        died = deaths(self._failures(job)) if message.attempt > POISON_DEATHS else 0
-        if died >= POISON_DEATHS:
-            # One more death shows that isolation was too short, and would be the next time too.
-            apart = died > POISON_DEATHS or message.attempt == task.attempts
-            return self._admit_suspect(job, apart=apart)
+        if message.attempt > POISON_DEATHS:
+            died = deaths(self._store.failures(queue, message.position))
+            if died >= POISON_DEATHS:
+                # One more death shows that the quarantine was too short, and would be again.
+                exclusive = died > POISON_DEATHS or message.attempt == task.attempts
+                return self._admit_poison(job, exclusive=exclusive)
         is_limited = task.concurrency is not None or task.rate is not None
         return None if is_limited and not self._fits_limits(job) else job
 
-    def _admit_suspect(self, job: RunningJob, *, apart: bool) -> RunningJob | None:
-        if not (turn := self._suspects.admit(exclusive=apart)):
-            line = self._line(job.queue, job.definition.name, "suspect")
-            due = self._put_off(line, job.queue, job.message, *self._at_our_pace(*_FOR_A_SUSPECT))
+    def _admit_poison(self, job: RunningJob, *, exclusive: bool) -> RunningJob | None:
+        if not (permit := self._quarantine.admit(exclusive=exclusive)):
+            line = self._line(job.queue, job.task, "quarantine")
+            due = self._put_off(line, job.queue, job.message, *self._at_our_pace(*_FOR_POISON))
             self.limited_until = max(self.limited_until, due)
             return None
         with ExitStack() as held:
-            held.callback(self._suspects.release, turn)
+            held.callback(self._quarantine.release, permit)
             if not self._fits_limits(job):
                 return None
             job.end_turn = held.pop_all().close
         return job
-
-    def _failures(self, job: RunningJob) -> list[Failure]:
-        return self._store.failures(job.queue, job.message.position)
 
     def _is_copy(self, queue: str, name: str, message: Message[Any]) -> bool:
         marks = self._store.backend.marks
@@ -189,10 +171,10 @@ class Intake:
             position = marks.bind(queue, {name: message.position})[name]
         return position != message.position
 
-    def _bury(self, job: RunningJob) -> None:
+    def _mark_dead(self, job: RunningJob) -> None:
         """Any other last attempt would have made it dead, so this one ended with its process."""
         message = job.message
-        failures = self._failures(job)
+        failures = self._store.failures(job.queue, message.position)
         error = WorkerDied(failures[-1].error if failures else "the worker's process died")
         self._with_room(partial(message.reject, f"{NO_ATTEMPTS_LEFT}{error}"))
         self._store.backend.results.announce(job.queue, [message.position])
@@ -221,26 +203,26 @@ class Intake:
         self.limited_until = max(self.limited_until, due)
         return False
 
-    def _line(self, queue: str, task: str, waits_for: str) -> Line:
+    def _line(self, queue: str, task: str, waits_for: str) -> _Line:
         key = queue, task, waits_for
-        return self._lines.get(key) or self._lines.setdefault(key, Line())
+        return self._lines.get(key) or self._lines.setdefault(key, _Line())
 
     def _at_our_pace(self, wait: float, gap: float) -> tuple[float, float]:
         pace = _PACE_IN_ROUNDS * self._round
         return max(wait, pace), max(gap, pace)
 
     def _put_off(
-        self, line: Line, queue: str, message: Message[Any], wait: float, gap: float
+        self, line: _Line, queue: str, message: Message[Any], wait: float, gap: float
     ) -> float:
+        """Give the job back at no cost in attempts, and return the Unix time of its return."""
+
         def is_gone(position: int) -> bool:
             progress = self._store.queue(queue)._inner.progress(position)
             return progress is None or progress.state == "settled"
 
         # To keep up with its limit, a line may take half of the time instead of a quarter.
-        now, pace = (
-            self._store.now(),
-            min(_PACE_IN_ROUNDS * self._round, max(gap, 2 * self._round)),
-        )
+        pace = min(_PACE_IN_ROUNDS * self._round, max(gap, 2 * self._round))
+        now = self._store.now()
         with self._lock:
             # Once for a run of jobs, since on a server each look is a round trip.
             if line not in self._checked:
@@ -250,3 +232,87 @@ class Intake:
         # Never so short that it rounds to nothing, and comes straight back.
         self._with_room(partial(message.release, delay=max(due - self._store.now(), 0.001)))
         return due
+
+
+@dataclass(slots=True)
+class _Stretch:
+    """About a second of the line, and the position of its first job."""
+
+    due: float
+    position: int
+    jobs: int = 0
+
+
+class _Line:
+    """The jobs of one task in one queue that this process has put off for one reason.
+
+    Such a job returns to its queue with a delay, and nothing can call it back early. So the delays
+    are spread out: some job is due at every moment at which one may start, and the cost of the
+    others, which are put off again, stays bounded however many wait.
+    """
+
+    def __init__(self) -> None:
+        self._stretches: deque[_Stretch] = deque()
+        self._length = 0
+        self._turn = 0.0
+        """When the next job may start."""
+        self._end = 0.0
+        self._paced_end = 0.0
+        self._joined = 0.0
+        self._checked = 0.0
+        self._newest = -1
+
+    def wait_left(self, now: float) -> float:
+        """For how long no job can start, as far as the last refusal tells."""
+        return max(self._turn - now, 0) if now >= self._joined else 0
+
+    def join(self, now: float, position: int, *, wait: float, gap: float, pace: float) -> float:
+        """The Unix time at which one more job comes back.
+
+        None can start for `wait` seconds, and after that one can every `gap`. The store can bear
+        one return every `pace`.
+        """
+        if now < self._joined - 1:  # the clock was set back
+            self._clear()
+        self._joined, self._newest = now, max(self._newest, position)
+        self._drop_returned(now)
+        turn = now + wait
+        if self._turn <= now or turn < self._turn - _GRAIN:
+            self._turn = turn
+            return turn
+        wanted = min(gap / _JOBS_PER_START, _ROUND_SECONDS / (self._length + 1))
+        self._end = max(self._end, now) + max(wanted, min(_CHEAP_STEP, gap / 2), pace)
+        self._paced_end = max(self._paced_end, turn) + pace
+        due = turn + max(_floor(self._end - turn, gap), _floor(self._paced_end - turn, _GRAIN))
+        if not self._stretches or due >= self._stretches[-1].due + _STRETCH_SECONDS:
+            self._stretches.append(_Stretch(due, position))
+        self._stretches[-1].jobs += 1
+        self._length += 1
+        return due
+
+    def check(self, now: float, position: int, is_gone: Callable[[int], bool]) -> None:
+        """Before a job joins, start a new line if it would wait behind cancelled jobs.
+
+        Three jobs stand for all. A needless new line only brings some jobs back early, once.
+        """
+        if position <= self._newest and 0 <= now - self._checked < _STRETCH_SECONDS:
+            return
+        self._checked = now
+        self._drop_returned(now)
+        stretches = self._stretches
+        places = {0, len(stretches) // 2, len(stretches) - 1} if stretches else ()
+        if any(is_gone(stretches[place].position) for place in places):
+            self._clear()
+
+    def _drop_returned(self, now: float) -> None:
+        while self._stretches and self._stretches[0].due <= now:
+            self._length -= self._stretches.popleft().jobs
+
+    def _clear(self) -> None:
+        self._stretches.clear()
+        self._length = 0
+        self._turn = self._end = self._paced_end = 0.0
+
+
+def _floor(seconds: float, step: float) -> float:
+    return max(seconds // step * step, 0)

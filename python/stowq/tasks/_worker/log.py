@@ -5,9 +5,12 @@ from __future__ import annotations
 import copy
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Any
 
 from stowq._errors import Closed, Error, LeaseLost, Poisoned
+from stowq._os.waiting import is_overdue
 from stowq._reports import describe, exc_info
 from stowq.tasks._running import RunningJob
 
@@ -27,12 +30,26 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1000:.1f} ms" if seconds < 1 else f"{seconds:.1f} s"
 
 
-def log_success(job: RunningJob, seconds: float) -> None:
-    if job.attempt == 1:
-        _log_attempt(logging.INFO, job, "succeeded in %s", duration(seconds))
-    else:
-        event = "succeeded in %s at attempt %d"
-        _log_attempt(logging.INFO, job, event, duration(seconds), job.attempt)
+def log_successes(ended: Iterable[tuple[RunningJob, object, float]]) -> None:
+    """Each job comes with its result and how long it ran."""
+    # Making a record is a tenth of what a quick job costs, so a batch's records are copies of one.
+    # An application's own factory must see each, though.
+    is_plain = logging.getLogRecordFactory() is logging.LogRecord
+    common = vars(logging.LogRecord(log.name, logging.INFO, "", 0, "", (), None))
+    for job, _, seconds in ended:
+        args: tuple[object, ...] = job.id, duration(seconds)
+        if job.attempt == 1:
+            template = _template(job.task, "succeeded in %s")
+        else:
+            template = _template(job.task, "succeeded in %s at attempt %d")
+            args += (job.attempt,)
+        if is_plain:
+            record = logging.LogRecord.__new__(logging.LogRecord)
+            record.__dict__ = common.copy()
+            record.msg, record.args = template, args
+        else:
+            record = log.makeRecord(log.name, logging.INFO, "", 0, template, args, None)
+        _handle(record, job, args[0])
 
 
 def log_failure(job: RunningJob, error: BaseException, retry_in: float | None) -> None:
@@ -40,25 +57,27 @@ def log_failure(job: RunningJob, error: BaseException, retry_in: float | None) -
     allowed, reason = job.definition.attempts, one_line(describe(error)[0])
     attempt = f"{job.attempt} of {allowed}" if allowed else str(job.attempt)
     if retry_in is None:
-        event = "is dead after attempt %s: %s"
-        _log_attempt(logging.ERROR, job, event, attempt, reason, error=error)
+        level, event, waits = logging.ERROR, "is dead after attempt %s: %s", []
     else:
-        event = "failed attempt %s, retry in %s: %s"
-        _log_attempt(logging.WARNING, job, event, attempt, duration(retry_in), reason, error=error)
-
-
-def _log_attempt(
-    level: int, job: RunningJob, event: str, *values: object, error: BaseException | None = None
-) -> None:
+        level, event = logging.WARNING, "failed attempt %s, retry in %s: %s"
+        waits = [duration(retry_in)]
     if log.isEnabledFor(level):
-        task, job_id = job.task, job.id
-        # Error trackers group by template, so it has the task and the event, and no more.
-        template = f"{task.replace('%', '%%')} %s {event}"
-        raised = None if error is None else exc_info(error)
-        # Not `log.log`, which searches the stack: this line is half of what a quick job costs.
-        record = log.makeRecord(log.name, level, "", 0, template, (job_id, *values), raised)
-        vars(record).update(job_id=job_id, task=task, queue=job.queue, attempt=job.attempt)
-        log.handle(record)
+        template, args = _template(job.task, event), (job.id, attempt, *waits, reason)
+        record = log.makeRecord(log.name, level, "", 0, template, args, exc_info(error))
+        _handle(record, job, args[0])
+
+
+@cache
+def _template(task: str, event: str) -> str:
+    """Error trackers group by template, so it has the task and the event, and no more."""
+    return f"{task.replace('%', '%%')} %s {event}"
+
+
+def _handle(record: Any, job: RunningJob, job_id: object) -> None:
+    """Not `log.log`, which searches the stack for its caller."""
+    record.job_id, record.task = job_id, job.task
+    record.queue, record.attempt = job.queue, job.attempt
+    log.handle(record)
 
 
 def insist(what: str, action: Callable[[], object]) -> None:
@@ -74,6 +93,8 @@ def insist(what: str, action: Callable[[], object]) -> None:
         except (Closed, Poisoned):
             raise
         except (Error, OSError) as error:
+            if is_overdue():  # The supervisor has set a `stall_timeout`, to stay responsive.
+                raise
             if reported != (reported := str(error)):
                 log.error("cannot %s, and will keep trying: %s", what, error)
             time.sleep(_RETRY_SECONDS)
@@ -89,8 +110,8 @@ class _OneLineEach(logging.Formatter):
         return super().format(record)
 
 
-def log_to_stderr(level: str) -> None:
-    """For a command: show the log, unless the application has said where logs go."""
+def log_to_stderr(level: int | str) -> None:
+    """Show the log, unless the application has said where logs go."""
     if not log.hasHandlers():
         handler = logging.StreamHandler()
         handler.setFormatter(_OneLineEach("%(asctime)s %(levelname)s [%(process)d] %(message)s"))

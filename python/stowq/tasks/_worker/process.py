@@ -1,147 +1,183 @@
-"""The life of one worker process, from its fork to its exit.
+"""The life of one worker process, from its start-up hooks to its shutdown hooks.
 
 It tells its supervisor each "queue" that it serves, then "ready" or "failed", and at last "done".
-It is told "stop", to let its jobs end, or "leave", just before it is killed.
+It may say that it is "retiring", or was "refused" by a queue of another release. It is told to
+"stop" and let its jobs end, to "report" a timeout to the hooks, or to "leave" before it is killed.
 """
 
 from __future__ import annotations
 
-import os
 import sys
-import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
+from typing import Any, cast
 
+from stowq._backend.queue import Message, Record
 from stowq._backend.tasks import PRUNE_SECONDS
-from stowq._errors import DiskFull, Error
-from stowq.tasks._errors import WorkerFailed
+from stowq._errors import DiskFull, Error, Unsupported
+from stowq._os import descriptors
+from stowq._os.loops import LoopThread
+from stowq._os.processes import Channel, Parent, end_self, exit_now, flush_output, memory_in_use
+from stowq._os.signals import keep_stop_signals
+from stowq._os.threads import start_thread
+from stowq._os.waiting import Flag, stall_timeout
+from stowq._reports import describe
+from stowq.tasks._errors import JobTimeout, WorkerFailed
 from stowq.tasks._outbox import Relay
 from stowq.tasks._running import RunningJob
-from stowq.tasks._worker import descriptors, forking
+from stowq.tasks._store.ids import TASK_HEADER
 from stowq.tasks._worker.attempts import Attempts, record_failure, timeout_of
-from stowq.tasks._worker.chores import Chores
-from stowq.tasks._worker.executor import Executor
-from stowq.tasks._worker.forking import Channel
+from stowq.tasks._worker.executor import Executor, Running, Scoreboard
 from stowq.tasks._worker.intake import Intake, open_reader
 from stowq.tasks._worker.log import log
-from stowq.tasks._worker.loop import LoopThread
-from stowq.tasks._worker.plan import Plan, every_queue
-from stowq.tasks._worker.slate import Slate
+from stowq.tasks._worker.plan import Plan
 
 _NEW_QUEUES_SECONDS = 1
-_CHORE_END_SECONDS = 1
+_AFTER_AN_ERROR = 1
+# Periodic work is due by the wall clock, which may be set while its thread sleeps.
+_LONGEST_SLEEP = 30
 # For the shutdown hooks of a process that must leave, but has no job to cut short.
 _IDLE_LEAVE_SECONDS = 0.75
 
 
-class Overrun(NamedTuple):
-    """A timeout that the supervisor has recorded. The next process tells the hooks."""
-
-    job: RunningJob
-    error: BaseException
-    dead: bool
-
-
-def run_process(
-    plan: Plan, number: int, slate: Slate, overruns: Sequence[Overrun], channel: Channel
-) -> None:
+def run_process(parent: Parent, plan: Plan | list[Any]) -> None:
+    channel = parent.channel
     try:
-        process = _Process(plan, number, slate, channel)
-    except Exception as error:
-        channel.send(
-            "failed", str(error) if isinstance(error, WorkerFailed) else traceback.format_exc()
-        )
-        forking.exit_now(1)
-    process.run(overruns)
-    channel.send("done")
-
-
-class _Process:
-    def __init__(self, plan: Plan, number: int, slate: Slate, channel: Channel) -> None:
-        registry = plan.registry
-        self._plan = plan
-        self._store = plan.store
-        self._channel = channel
-        self._loop = LoopThread()
-        self._attempts = Attempts(registry.hooks, plan.store, self._loop.wait)
-        self._intake = Intake(registry, plan.store, self._attempts, by_priority=plan.by_priority)
-        self._other_files = descriptors.count_open()
-        self._setbacks: set[str] = set()
-        descriptors.require(plan, len(plan.queues), self._other_files)
-        for queue in plan.queues:
-            with suppress(DiskFull):  # the search for new queues says so, and tries again
-                self._serve(queue)
-        self._lanes = Executor(plan, self._intake, self._attempts, self._loop, slate)
-        self._chores: dict[str, Callable[[], float]] = {"the expiry of results": self._prune}
-        self._chores |= {s.name: partial(s.fire, self._store) for s in registry.schedules.values()}
-        self._chores["the search for new queues"] = self._serve_new_queues
-        # One process is enough to poll the database, but in a burst that one may be gone.
-        relays = plan.relays_outbox and (number == 0 or plan.burst)
-        self._relay = Relay(self._store, registry.outbox) if registry.outbox and relays else None
-
+        plan = plan if isinstance(plan, Plan) else Plan.load(*plan)
+        process = Process(plan, Scoreboard(parent.memory), channel.send, _exit_for)
         # A service manager may signal every process, and a job's own children must still obey.
-        forking.handle_stop_signals(self._lanes.stop)
-        forking.restore_stop_signals_in_children()
-        threading.Thread(target=self._obey, name="stowq-control", daemon=True).start()
-        for hook in registry.hooks.startup:
-            self._attempts.run_hook(hook)
-        if plan.burst:
-            for name, chore in self._chores.items():
-                self._in_burst(name, chore)
-            self._refill()
-        channel.send("ready")
+        keep_stop_signals(process.executor.stop)
+        start_thread("stowq-control", partial(process.obey, channel))
+        process.start()
+    except Exception as error:
+        channel.send("refused" if isinstance(error, Unsupported) else "failed", explain(error))
+        exit_now(1)
+    try:
+        process.run()
+    except BaseException as error:
+        _exit_for(error)
+    plan.store.close()
+    channel.send("done", process.executor.is_spent)
 
-    def run(self, overruns: Sequence[Overrun]) -> None:
-        for overrun in overruns:
-            self._attempts.report_failure(*overrun)
-        threads = [] if self._plan.burst else [Chores(self._chores)]
-        if self._relay and not self._plan.burst:
-            threads.append(Chores({"the outbox": self._relay.run}, self._relay.close))
-        self._lanes.run(self._refill)
-        for thread in threads:
-            thread.stop(_CHORE_END_SECONDS)
+
+def explain(error: BaseException) -> str:
+    if isinstance(error, WorkerFailed | Unsupported):
+        return str(error)
+    return "".join(traceback.format_exception(error))
+
+
+def _exit_for(error: BaseException) -> None:
+    log.critical("the worker process cannot go on", exc_info=error)
+    exit_now(1)
+
+
+class Process:
+    """`tell` takes its words for the supervisor. With `processes=0` it lives in a thread."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        scoreboard: Scoreboard,
+        tell: Callable[[str, Any], object],
+        on_broken: Callable[[BaseException], object],
+    ) -> None:
+        registry, store = plan.registry, plan.store
+        self._plan, self._store, self._tell = plan, store, tell
+        self._loop = LoopThread()
+        self._attempts = Attempts(registry.hooks, store, self._loop.wait)
+        self._intake = Intake(registry, store, self._attempts)
+        retire = partial(tell, "retiring", None)
+        self.executor = Executor(
+            plan, self._intake, self._attempts, self._loop, scoreboard, retire, on_broken
+        )
+        self._other_files = descriptors.count_open()
+        self._failed_in_burst: set[str] = set()
+        self._periodic: dict[str, Callable[[], float]] = {"the expiry of results": self._prune}
+        self._periodic |= {s.name: partial(s.fire, store) for s in registry.schedules.values()}
+        self._periodic["the search for new queues"] = self._serve_new_queues
+        outbox = registry.outbox if plan.relays_outbox else None
+        self._relay = Relay(store, outbox) if outbox else None
+
+    def start(self) -> None:
+        plan, limit = self._plan, self._plan.options.max_memory
+        plan.require_descriptors(len(queues := plan.queues()), self._other_files)
+        for queue in queues:
+            with suppress(DiskFull):  # The search for new queues says so, and tries again.
+                self._serve(queue)
+        for hook in plan.registry.hooks.startup:
+            self._attempts.run_hook(hook)
+        if limit and (used := memory_in_use()) > limit:
+            log.warning("this process is over max_memory before any job, at %.0f MB", used / 1e6)
+        if plan.options.burst:
+            for name, work in self._periodic.items():
+                self._in_burst(name, work)
+            self._refill()
+        self._tell("ready", None)
+
+    def run(self) -> None:
+        threads = [] if self._plan.options.burst else [Periodic(self._periodic)]
+        if self._relay and threads:
+            threads.append(Periodic({"the outbox": self._relay.run}, self._relay.close))
+        try:
+            self.executor.run(self._refill)
+        finally:
+            for thread in threads:
+                thread.stop(timeout=1)
         self._attempts.run_hooks(reversed(self._plan.registry.hooks.shutdown))
+        self.close()
+        with suppress(Error, OSError):  # The next worker does it too.
+            self._store.fit_room()
+
+    def close(self) -> None:
+        if self._relay and self._plan.options.burst:
+            self._relay.close()
         self._loop.close()
         self._intake.close()
-        with suppress(Error, OSError):  # the next worker does it too
-            self._store.fit_room()
-        self._store.close()
+
+    def give_back_at_exit(self) -> None:
+        """With `processes=0`: jobs that the program's end cuts short spend no attempt."""
+        if not (readers := self._intake.readers.by_name()):
+            return
+        with suppress(Error, OSError), stall_timeout(0):
+            custody = self._store.backend.custody
+            for queue in readers:
+                custody.forgive(queue, custody.holder(queue))
+            custody.leave(list(readers.values()), lambda: None)
 
     def _refill(self) -> None:
         if self._relay:
             self._in_burst("the outbox", self._relay.run)
         self._in_burst("the search for new queues", self._serve_new_queues)
 
-    def _in_burst(self, name: str, chore: Callable[[], object]) -> None:
+    def _in_burst(self, name: str, work: Callable[[], object]) -> None:
         """A lack of space or of descriptors must not keep a burst from the jobs that it can run."""
         try:
-            chore()
+            work()
         except (DiskFull, WorkerFailed) as error:
-            if name not in self._setbacks:
+            if name not in self._failed_in_burst:
                 log.error("%s failed: %s", name, error)
-            self._setbacks.add(name)
+            self._failed_in_burst.add(name)
 
     def _serve(self, queue: str) -> None:
-        plan, reader = self._plan, open_reader(self._store.queue(queue))
-        # First, so that the supervisor knows the queue of every job on the slate.
-        self._channel.send("queue", [queue, self._store.backend.custody.holder(queue)])
-        self._intake.serve(queue, reader, plan.queues.index(queue) if plan.by_priority else 0)
+        by_priority = self._plan.options.queues
+        reader = open_reader(self._store.queue(queue))
+        # First, so that the supervisor knows the queue of every job on the scoreboard.
+        self._tell("queue", [queue, self._store.backend.custody.holder(queue)])
+        self._intake.serve(queue, reader, by_priority.index(queue) if by_priority else 0)
 
     def _serve_new_queues(self) -> float:
-        plan, served = self._plan, self._intake.readers
-        wanted = plan.queues if plan.by_priority else every_queue(plan)
-        lack_of_space = None
-        for queue in [name for name in wanted if name not in served]:
-            descriptors.require(plan, len(self._intake.readers) + 1, self._other_files)
+        served, lack_of_space = self._intake.readers.by_name(), None
+        for queue in [name for name in self._plan.queues() if name not in served]:
+            self._plan.require_descriptors(len(self._intake.numbers) + 1, self._other_files)
             try:
                 self._serve(queue)
             except DiskFull as error:
                 lack_of_space = error
-            self._lanes.wake()
+            except Unsupported as error:
+                self._tell("refused", str(error))
         if lack_of_space:
             raise lack_of_space
         return time.time() + _NEW_QUEUES_SECONDS
@@ -151,42 +187,116 @@ class _Process:
         self._store.fit_room()
         return time.time() + PRUNE_SECONDS
 
-    def _obey(self) -> None:
-        while order := self._channel.receive(None):
-            self._lanes.stop()
-            if order[0] == "leave":
-                self._leave(order[1])
-        forking.kill_group(os.getpid())  # the supervisor has died
+    def obey(self, supervisor: Channel) -> None:
+        while order := supervisor.receive(None):
+            match order:
+                case "stop", _:
+                    self.executor.stop()
+                case "report", report:
+                    self.executor.between_jobs.append(partial(self._report_timeout, *report))
+                    self._intake.readers.wake()
+                case "leave", stuck_rows:
+                    self._leave(stuck_rows)
+        end_self()  # The supervisor has died.
 
-    def _leave(self, overdue_lanes: list[int]) -> None:
-        if not overdue_lanes and not self._lanes.running:
-            time.sleep(_IDLE_LEAVE_SECONDS)  # the main thread ends the process when it is done
-        running, frames = dict(self._lanes.running), sys._current_frames()
-        overdue = {lane: running[lane] for lane in overdue_lanes if lane in running}
-        stacks = {
-            lane: "".join(traceback.format_stack(frames[thread]))
-            for lane, (_, thread) in overdue.items()
-            if thread in frames
-        }
-        self._channel.send("stacks", list(stacks.items()))
+    def _report_timeout(
+        self, queue: str, position: int, attempt: int, why: list[str], dead: bool
+    ) -> None:
+        """Run the hooks for a job whose process was killed, since the supervisor runs none."""
+        self._tell("reported", None)
+        record = None
+        with suppress(Error, OSError):
+            record = self._store.queue(queue)._inner.record(position, "default")
+        if record and (task := self._plan.registry.find(record.headers[TASK_HEADER])):
+            message = cast("Message[Any]", _PastMessage(record, attempt))
+            job = RunningJob(self._store, queue, message, task)
+            self._attempts.report_failure(job, stuck_error(*why), dead)
 
-        def fail_overdue() -> None:
-            failed = []
-            for lane, (job, _) in overdue.items():
-                error = stuck_at(job, stacks.get(lane))
-                failed.append(Overrun(job, error, record_failure(job, error)))
-            for overrun in failed:
-                self._attempts.report_failure(*overrun)
+    def _leave(self, stuck_rows: list[int]) -> None:
+        executor = self.executor
+        running = executor.running.copy()
+        stuck = {row: _why_stuck(running[row]) for row in stuck_rows if row in running}
+        self._tell("stuck", list(stuck.items()))
+        executor.abandon()
+        if not stuck_rows and not running:
+            time.sleep(_IDLE_LEAVE_SECONDS)  # The main thread ends the process when it is done.
+
+        def fail_stuck() -> None:
+            errors = [(running[row].job, stuck_error(*why)) for row, why in stuck.items()]
+            for failure in [(job, error, record_failure(job, error)) for job, error in errors]:
+                self._attempts.report_failure(*failure)
 
         try:
-            self._attempts.completions.flush()
-            self._store.backend.custody.leave(list(self._intake.readers.values()), fail_overdue)
+            self._attempts.flush()
+            flush_output()
+            readers = self._intake.readers.by_name().values()
+            self._store.backend.custody.leave(list(readers), fail_stuck)
         finally:
-            forking.exit_now(0)
+            exit_now(0)
 
 
-def stuck_at(job: RunningJob, stack: str | None) -> BaseException:
-    error = timeout_of(job)
-    if stack:
-        error.add_note(f"It was at:\n{stack.rstrip()}")
+class _PastMessage:
+    """A stored message with the number of an attempt that another process made."""
+
+    def __init__(self, record: Record[Any], attempt: int) -> None:
+        self._record, self.attempt = record, attempt
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._record, name)
+
+
+def _why_stuck(running: Running) -> list[str]:
+    """The arguments of `stuck_error`."""
+    if running.error is not None:
+        summary, trace = describe(running.error)
+        return [f"the job failed with {summary}, and its threads did not end", trace or summary]
+    frame = sys._current_frames().get(running.thread)
+    stack = [f"It was at:\n{''.join(traceback.format_stack(frame)).rstrip()}"] if frame else []
+    return [str(timeout_of(running.job)), *stack]
+
+
+def stuck_error(text: str, note: str | None = None) -> JobTimeout:
+    error = JobTimeout(text)
+    if note:
+        error.add_note(note)
     return error
+
+
+class Periodic:
+    """Runs functions in a thread. Each returns the Unix time at which it is next due."""
+
+    def __init__(
+        self, work: dict[str, Callable[[], float]], finish: Callable[[], object] = lambda: None
+    ) -> None:
+        self._work, self._finish = work, finish
+        self._errors: dict[str, str] = {}
+        self._stopped = Flag()
+        self._thread = start_thread("stowq-periodic", self._run)
+
+    def stop(self, timeout: float) -> None:
+        """Each function is safe to cut short, so one that hangs is not waited for."""
+        self._stopped.set()
+        self._thread.join(timeout)
+
+    def _run(self) -> None:
+        due, last = dict.fromkeys(self._work, 0.0), time.time()
+        while not self._stopped.wait(max(min(min(due.values()) - time.time(), _LONGEST_SLEEP), 0)):
+            now = time.time()
+            for name in due:
+                if due[name] <= now or now < last:
+                    due[name] = self._attempt(name)
+            last = now
+        self._finish()
+
+    def _attempt(self, name: str) -> float:
+        try:
+            due = self._work[name]()
+        except Exception as error:
+            text = f"{type(error).__name__}: {error}"
+            if self._errors.get(name) != text:
+                log.error("%s failed, and will be tried again: %s", name, text)
+            self._errors[name] = text
+            return time.time() + _AFTER_AN_ERROR
+        if self._errors.pop(name, None):
+            log.info("%s works again", name)
+        return due

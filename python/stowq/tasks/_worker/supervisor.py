@@ -1,290 +1,305 @@
-"""Keeps the worker processes alive, keeps time for their jobs, and ends them."""
+"""Keeps the worker processes alive, and ends those that have a stuck job."""
 
 from __future__ import annotations
 
-import math
-import os
-import signal
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from math import inf
+from time import monotonic
+from typing import Any
 
 from stowq._errors import Error
+from stowq._os import descriptors
+from stowq._os.processes import Child, Parent, reap_orphans
+from stowq._os.waiting import Backoff, stall_timeout
 from stowq.tasks._errors import WorkerFailed
 from stowq.tasks._running import RunningJob
 from stowq.tasks._store.ids import TASK_HEADER
-from stowq.tasks._worker import descriptors, forking
 from stowq.tasks._worker.attempts import record_failure
-from stowq.tasks._worker.bell import Bell
-from stowq.tasks._worker.forking import STOP_SIGNALS, Channel
+from stowq.tasks._worker.executor import Row, Scoreboard
 from stowq.tasks._worker.intake import open_reader
 from stowq.tasks._worker.log import log
 from stowq.tasks._worker.plan import Plan
-from stowq.tasks._worker.process import Overrun, run_process, stuck_at
-from stowq.tasks._worker.slate import Entry, Slate
+from stowq.tasks._worker.process import run_process, stuck_error
 
-_LONGEST_SLEEP = 1.0
-_SHORTEST_SLEEP = 0.01
 # What a process has to store its finished results before it is killed.
 _LEAVE_SECONDS = 1.0
+# What a process that is done has for its exit hooks.
+_EXIT_SECONDS = 30
 # Between the starts of a process that dies with no job to blame, and so may well do it again.
-_RESTART_SECONDS = 1.0
+_RESTART_SECONDS, _LONGEST_RESTART_SECONDS = 1.0, 30.0
+# While a process is about to end, which nothing announces.
+_POLL_SECONDS = 0.01
+# For a job whose process could not say more.
+_TIMED_OUT = "the job was stopped at its timeout"
 
 
-@dataclass
-class _Child:
+@dataclass(eq=False)
+class _Process:
     number: int
-    pid: int
-    channel: Channel
-    slate: Slate
-    started: float = field(default_factory=time.monotonic)
+    child: Child
+    scoreboard: Scoreboard
+    started: float = field(default_factory=monotonic)
     holders: dict[str, int] = field(default_factory=dict)
-    """For each queue that it serves, in the order of the slate's numbers."""
-    ready: bool = False
-    failure: str | None = None
-    done: bool = False
-    stacks: dict[int, str] = field(default_factory=dict)
+    """For each queue that it serves, in the order of the scoreboard's numbers."""
+    said: dict[str, Any] = field(default_factory=dict)
+    """The other words that it has said, with their details."""
+    reports: list[Any] = field(default_factory=list)
+    """The timeouts whose hooks it was told to run, until it says that it does."""
+    retired_at: float | None = None
+    """From then on it takes no jobs, and another process has its number."""
+    exit_by: float = inf
 
     def listen(self, timeout: float = 0) -> None:
-        end = time.monotonic() + timeout
-        while heard := self.channel.receive(max(end - time.monotonic(), 0)):
+        end = monotonic() + timeout
+        while heard := self.child.channel.receive(max(end - monotonic(), 0)):
             match heard:
                 case "queue", [queue, holder]:
                     self.holders[queue] = holder
-                case "ready", _:
-                    self.ready = True
-                case "failed", failure:
-                    self.failure = failure
-                case "stacks", stacks:
-                    self.stacks = dict(stacks)
-                case "done", _:
-                    self.done = True
+                case "reported", _:
+                    del self.reports[0]
+                case word, detail:
+                    self.said[word] = detail
 
-    def queue_of(self, entry: Entry) -> str:
+    def stop(self) -> None:
+        self.scoreboard.stop()
+        self.child.channel.send("stop")
+
+    def queue_of(self, row: Row) -> str:
         self.listen()
-        return list(self.holders)[entry.queue]
+        return list(self.holders)[row.queue]
 
 
 class Supervisor:
-    """`host` is the program that started it, which says "stop" or "abort", and hears "ready"."""
+    """`host` is the program that started it, which may say "stop" or "abort"."""
 
-    def __init__(self, plan: Plan, host: Channel | None = None) -> None:
-        self._plan = plan
-        self._store = plan.store
+    def __init__(self, plan: Plan, host: Parent | None = None) -> None:
+        self._plan, self._options, self._store = plan, plan.options, plan.store
         self._host = host
-        self._parent = os.getppid()
-        self._bell = Bell()
-        self._children: dict[int, _Child] = {}
-        self._starts = dict.fromkeys(range(plan.processes), 0.0)
-        self._overruns: list[Overrun] = []
+        self._waker = descriptors.Waker()
+        self._processes: list[_Process] = []
+        self._starts = dict.fromkeys(range(plan.options.processes), 0.0)
         self._unready = set(self._starts)
-        self._queues = len(plan.queues)
-        self._signals = 0
-        self._stop_by = math.inf
+        self._restart_pauses = Backoff(_RESTART_SECONDS, _LONGEST_RESTART_SECONDS)
+        self._reports: list[Any] = []
+        self._queues = 0
+        self._must_stop = self._must_abort = False
+        self._stop_by = inf
 
-    def run(self) -> None:
-        """Until it is stopped, or a burst is over. It must have the main thread."""
-        with closing(self._bell), self._handling_signals():
+    def run(self, on_ready: Callable[[], object]) -> None:
+        """Until it is stopped, or a burst is over."""
+        with closing(self._waker):
             try:
-                while self._children or self._starts:
-                    self._step()
+                while self._processes or self._starts:
+                    was_starting = bool(self._unready)
+                    wake = self._step()
+                    if was_starting and not self._unready:
+                        self._plan.log_ready()
+                        on_ready()
+                    if self._processes or self._starts:
+                        self._sleep_until(wake)
             finally:
                 self._end_all()
         log.info("worker stopped")
 
-    def _step(self) -> None:
+    def stop(self, *, abort: bool = False) -> None:
+        """Safe in a signal handler."""
+        self._must_stop, self._must_abort = True, self._must_abort or abort
+        self._waker.wake()
+
+    def _step(self) -> float:
+        """Do what is due, and return when more may be."""
         self._heed_requests()
-        self._start_due()
-        wake = min([self._stop_by, *self._starts.values()])
-        for child in list(self._children.values()):
-            wake = min(wake, self._tend(child))
-        if time.monotonic() >= self._stop_by:
+        for number in [n for n, due in self._starts.items() if due <= monotonic()]:
+            self._start(number)
+        for process in self._processes:
+            if self._reports and process.retired_at is None and "done" not in process.said:
+                process.reports += self._reports
+                while self._reports:
+                    process.child.channel.send("report", self._reports.pop(0))
+        # No wait here for a stopped process's lock may keep a signal from its answer.
+        with stall_timeout(0):
+            due = [self._tend(process) for process in list(self._processes)]
+        reap_orphans([process.child for process in self._processes])
+        if monotonic() >= self._stop_by:
             self._end_all()
-        if not self._children and not self._starts:
-            return
-        # A job that starts during the sleep cannot be overdue before the shortest timeout.
-        longest = min(max(self._plan.registry.shortest_timeout(), _SHORTEST_SLEEP), _LONGEST_SLEEP)
-        channels = [self._host, *(child.channel for child in self._children.values())]
-        watched = [each.fileno() for each in channels if each and not each.ended]
-        self._bell.wait(watched, min(wake - time.monotonic(), longest))
+        return min([self._stop_by, *self._starts.values(), *due])
+
+    def _sleep_until(self, wake: float) -> None:
+        channels = [process.child.channel for process in self._processes]
+        channels += [self._host.channel] if self._host else []
+        self._waker.wait([each.fileno() for each in channels if not each.ended], wake - monotonic())
 
     def _heed_requests(self) -> None:
-        stop, abort = self._signals > 0, self._signals > 1
         if self._host:
-            while request := self._host.receive(0):
-                stop, abort = True, abort or request[0] == "abort"
-            abort = abort or self._host.ended or os.getppid() != self._parent
-        if (stop or abort) and self._stop_by == math.inf:
-            self._stop_by = time.monotonic() + self._plan.grace
+            while request := self._host.channel.receive(0):
+                self.stop(abort=request[0] == "abort")
+            if not self._host.is_alive():
+                self.stop(abort=True)
+        if self._must_stop and self._stop_by == inf:
+            grace = 0 if self._must_abort else self._options.grace
+            self._stop_by = monotonic() + grace
             self._starts.clear()
-            for child in self._children.values():
-                child.slate.stop()
-                child.channel.send("stop")
-            log.info("stopping: running jobs have %g s to end", 0 if abort else self._plan.grace)
-        if abort:
+            for process in self._processes:
+                process.stop()
+            log.info("stopping: running jobs have %g s to end", grace)
+        if self._must_abort:
             self._stop_by = 0
 
-    def _start_due(self) -> None:
-        for number in [n for n, due in self._starts.items() if due <= time.monotonic()]:
-            del self._starts[number]
-            self._start(number)
-
     def _start(self, number: int) -> None:
-        slate, supervisor = Slate(self._plan.concurrency), os.getpid()
-        overruns, self._overruns = self._overruns, []
-
-        def main(channel: Channel) -> None:
-            forking.die_with(supervisor)
-            # Else a sibling would keep a channel open after its real owner's death.
-            for each in (self._host, *(child.channel for child in self._children.values())):
-                if each:
-                    each.close()
-            self._bell.close()
-            run_process(self._plan, number, slate, overruns, channel)
-
-        pid, channel = forking.fork(main)
-        self._children[number] = _Child(number, pid, channel, slate)
-
-    def _tend(self, child: _Child) -> float:
-        """Deal with its news, its death or its overdue jobs, and return its next deadline."""
-        pid, status = os.waitpid(child.pid, os.WNOHANG)
-        self._hear(child)
-        if pid:
-            self._note_exit(child, forking.how_it_ended(status))
-            return 0
-        self._reap_orphans()
-        entries, now = child.slate.read(), time.monotonic()
-        if overdue := {lane: entry for lane, entry in entries.items() if entry.deadline <= now}:
-            self._enforce(child, overdue)
-        return min((entry.deadline for entry in entries.values()), default=math.inf)
-
-    def _hear(self, child: _Child) -> None:
-        child.listen()
-        if len(child.holders) > self._queues:  # ending its jobs opens the queues that it has found
-            self._queues = len(child.holders)
-            descriptors.make_room(self._plan, self._queues, descriptors.count_open())
-        if child.ready and child.number in self._unready:
-            self._note_ready(child)
-
-    def _note_ready(self, child: _Child) -> None:
-        self._unready.remove(child.number)
-        if not self._unready:
-            plan = self._plan
-            log.info(
-                "worker ready on %s: queues %s, processes %d, concurrency %d",
-                self._store.shown,
-                (" > " if plan.by_priority else ", ").join(plan.queues),
-                plan.processes,
-                plan.concurrency,
+        del self._starts[number]
+        plan = self._plan
+        # One process is enough to poll the outbox, but in a burst that one may be gone.
+        relays = plan.relays_outbox and (number == 0 or self._options.burst)
+        try:
+            child = Child(
+                run_process,
+                plan.for_child(relays_outbox=relays),
+                fresh_in=plan.source.directory if plan.source else None,
+                dies_with_us=True,
+                shared_bytes=Scoreboard.size(self._options.concurrency),
             )
-            if self._host:
-                self._host.send("ready")
+        except OSError as error:
+            self._note_failed_start(number, str(error))
+        else:
+            self._processes.append(_Process(number, child, Scoreboard(child.memory)))
 
-    def _note_exit(self, child: _Child, how: str) -> None:
-        running = ", ".join(self._job_id(child, entry) for entry in child.slate.read().values())
-        self._forget(child)
-        if not child.done:
-            forking.kill_group(child.pid)
-            if child.number in self._unready and self._stop_by == math.inf:
-                raise WorkerFailed(f"the worker could not start:\n{child.failure or f'it {how}'}")
-            how = f"could not start:\n{child.failure}" if child.failure else how
-            log.error("process %d %s%s", child.pid, how, running and f" while running {running}")
-        if self._stop_by == math.inf and not (child.done and self._plan.burst):
-            self._starts[child.number] = 0 if running else child.started + _RESTART_SECONDS
+    def _restart(self, number: int, due: float = 0) -> None:
+        is_taken = any(each.number == number and not each.retired_at for each in self._processes)
+        if not self._must_stop and not is_taken:
+            self._starts.setdefault(number, due)
 
-    def _enforce(self, child: _Child, overdue: dict[int, Entry]) -> None:
-        """Replace the process. Its overdue jobs spend an attempt, and its other jobs none."""
-        self._hear(child)  # it said "ready" before it began these jobs
-        with ExitStack() as readers:
-            jobs = {lane: self._take_over(child, entry, readers) for lane, entry in overdue.items()}
-            if not any(jobs.values()) and not overdue.items() & child.slate.read().items():
-                return  # they ended just in time
-            log.warning("process %d is replaced, to stop a job that has timed out", child.pid)
-            self._end([child], list(overdue))
-            for lane, job in jobs.items():
+    def _note_failed_start(self, number: int, why: str) -> None:
+        if number in self._unready and not self._must_stop:
+            raise WorkerFailed(f"the worker could not start:\n{why}")
+        pause = self._restart_pauses.next()
+        log.error("a process could not start, and the next try is in %g s:\n%s", pause, why)
+        self._restart(number, monotonic() + pause)
+
+    def _tend(self, process: _Process) -> float:
+        """Deal with its news, its death or its stuck jobs, and return when to look again."""
+        is_alive, said = process.child.is_alive(), process.said
+        rows, now = process.scoreboard.read(), monotonic()
+        process.listen()  # Last, since it said "ready" before it began a job or ended.
+        if "refused" in said:
+            raise WorkerFailed(said["refused"])
+        if len(process.holders) > self._queues:  # Ending its jobs opens the queues that it found.
+            self._queues = len(process.holders)
+            self._plan.raise_descriptor_limit(self._queues, descriptors.count_open())
+        if "ready" in said:
+            self._unready.discard(process.number)
+        if not is_alive or now >= process.exit_by:
+            self._note_exit(process)
+            return 0
+        if "done" in said or process.child.channel.ended:
+            process.exit_by = min(process.exit_by, now + _EXIT_SECONDS)
+            return now + _POLL_SECONDS
+        stuck = {n: row for n, row in rows.items() if row.deadline <= now and not row.has_ended}
+        if (stuck or "retiring" in said) and process.retired_at is None:
+            cause = "has a stuck job" if stuck else "has killed a job's programs"
+            log.warning("process %d %s, and is replaced", process.child.pid, cause)
+            process.retired_at = now
+            process.stop()
+            self._restart(process.number)
+        if not stuck:
+            return min((row.deadline for row in rows.values() if row.deadline > now), default=inf)
+        grace_end = (process.retired_at or now) + self._options.grace
+        if any(now < (grace_end if row.deadline == inf else row.deadline) for row in rows.values()):
+            return inf  # Its other jobs still have time, and no sleep is long.
+        self._end_stuck(process, stuck)
+        return 0
+
+    def _note_exit(self, process: _Process) -> None:
+        child, said = process.child, process.said
+        rows = [row for row in process.scoreboard.read().values() if not row.has_ended]
+        self._forget(process)
+        if "ready" not in said:
+            if not self._must_stop or "failed" in said:
+                why = said.get("failed", f"it {child.how_it_ended()}")
+                self._note_failed_start(process.number, why)
+            return
+        self._restart_pauses.reset()
+        if "done" not in said:
+            jobs = ", ".join(self._job_id(process, row) for row in rows)
+            how = child.how_it_ended() + (jobs and f" while running {jobs}")
+            log.error("process %d %s", child.pid, how)
+        if rows or process.reports or said.get("done") or process.retired_at:
+            self._restart(process.number)
+        elif "done" not in said or not self._options.burst:
+            self._restart(process.number, process.started + _RESTART_SECONDS)
+
+    def _end_stuck(self, process: _Process, stuck: dict[int, Row]) -> None:
+        """Kill the process. Its stuck jobs spend an attempt, and any others none."""
+        with suppress(Error, OSError), ExitStack() as readers:
+            jobs = {n: self._take_over(process, row, readers) for n, row in stuck.items()}
+            if not any(jobs.values()) and not stuck.items() & process.scoreboard.read().items():
+                return  # They ended just in time.
+            self._end([process], list(stuck))
+            self._restart(process.number)
+            whys = dict(process.said.get("stuck", ()))
+            for row, job in jobs.items():
                 if job:
-                    error = stuck_at(job, child.stacks.get(lane))
-                    self._overruns.append(Overrun(job, error, record_failure(job, error)))
-        if self._stop_by == math.inf:
-            self._starts[child.number] = 0
+                    self._fail(job, whys.get(row) or [_TIMED_OUT])
 
-    def _take_over(self, child: _Child, entry: Entry, readers: ExitStack) -> RunningJob | None:
-        queue, custody = child.queue_of(entry), self._store.backend.custody
+    def _take_over(self, process: _Process, row: Row, readers: ExitStack) -> RunningJob | None:
+        queue, custody = process.queue_of(row), self._store.backend.custody
         try:
             reader = readers.enter_context(open_reader(self._store.queue(queue)))
-            message = custody.take_over(reader, child.holders[queue], entry.position)
+            message = custody.take_over(reader, process.holders[queue], row.position)
+            task = message and self._plan.registry.find(message.headers[TASK_HEADER])
+            # A process may have imported newer code than we have. It will count the attempts.
+            if message and not task:
+                message.nack(stuck_error(_TIMED_OUT), delay=_EXIT_SECONDS)
         except (Error, OSError) as error:
-            job_id = self._job_id(child, entry)
+            job_id = self._job_id(process, row)
             log.error("the timeout of job %s cannot be recorded: %s", job_id, error)
             return None
-        task = message and self._plan.registry.find(message.headers[TASK_HEADER])
         return RunningJob(self._store, queue, message, task) if message and task else None
+
+    def _fail(self, job: RunningJob, why: list[str]) -> None:
+        try:
+            dead = record_failure(job, stuck_error(*why))
+        except (Error, OSError) as error:
+            log.error("the timeout of job %s cannot be recorded: %s", job.id, error)
+        else:
+            self._reports.append([job.queue, job.message.position, job.message.attempt, why, dead])
 
     def _end_all(self) -> None:
         self._starts.clear()
-        children = list(self._children.values())
-        for child in children:
-            for entry in child.slate.read().values():
-                job_id = self._job_id(child, entry)
-                log.warning("job %s is stopped, and goes back to its queue", job_id)
-        self._end(children, [])
+        with stall_timeout(0):
+            for process in self._processes:
+                for row in process.scoreboard.read().values():
+                    if not row.has_ended:
+                        job_id = self._job_id(process, row)
+                        log.warning("job %s is stopped, and goes back to its queue", job_id)
+            self._end(list(self._processes), [])
 
-    def _end(self, children: Sequence[_Child], overdue_lanes: list[int]) -> None:
-        for child in children:
-            child.listen()
-            for queue, holder in child.holders.items():
+    def _end(self, processes: Sequence[_Process], stuck_rows: list[int]) -> None:
+        for process in processes:
+            process.listen()
+            for queue, holder in process.holders.items():
                 try:
-                    store = self._store.backend
-                    store.with_room(partial(store.custody.forgive, queue, holder))
+                    backend = self._store.backend
+                    backend.with_room(partial(backend.custody.forgive, queue, holder))
                 except (Error, OSError) as error:
-                    log.error("the jobs of process %d will spend an attempt: %s", child.pid, error)
-            child.channel.send("leave", overdue_lanes)
-        end = time.monotonic() + _LEAVE_SECONDS
-        for child in children:
-            child.listen(end - time.monotonic())
-            os.kill(child.pid, signal.SIGKILL)
-            forking.kill_group(child.pid)
-            os.waitpid(child.pid, 0)
-            self._forget(child)
+                    pid = process.child.pid
+                    log.error("the jobs of process %d will spend an attempt: %s", pid, error)
+            process.child.channel.send("leave", stuck_rows)
+        end = monotonic() + _LEAVE_SECONDS
+        for process in processes:
+            process.listen(end - monotonic())
+            self._forget(process)
 
-    def _forget(self, child: _Child) -> None:
-        del self._children[child.number]
-        child.channel.close()
-        child.slate.close()
+    def _forget(self, process: _Process) -> None:
+        self._processes.remove(process)
+        self._reports[:0] = process.reports
+        process.child.end()
 
-    def _reap_orphans(self) -> None:
-        """As a container's first process it inherits whatever jobs leave behind."""
-        if os.getpid() != 1:
-            return
-        ours = {child.pid for child in self._children.values()}
-        with suppress(ChildProcessError):
-            while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-                if ended.si_pid in ours:
-                    return
-                os.waitpid(ended.si_pid, 0)
-
-    def _job_id(self, child: _Child, entry: Entry) -> str:
-        queue, place = child.queue_of(entry), None
+    def _job_id(self, process: _Process, row: Row) -> str:
+        queue = process.queue_of(row)
         with suppress(Error, OSError):
-            place = self._store.ref_at(queue, entry.position)
-        if place is None:
-            return f"at position {entry.position} of {queue}"
-        return self._store.job_id(queue, place)
-
-    @contextmanager
-    def _handling_signals(self) -> Iterator[None]:
-        def count() -> None:
-            self._signals += 1
-
-        earlier = {number: signal.getsignal(number) for number in (*STOP_SIGNALS, signal.SIGCHLD)}
-        wakeup = signal.set_wakeup_fd(self._bell.rung, warn_on_full_buffer=False)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
-        forking.handle_stop_signals(count)
-        try:
-            yield
-        finally:
-            signal.set_wakeup_fd(wakeup)
-            for number, handler in earlier.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+            if (ref := self._store.ref_at(queue, row.position)) is not None:
+                return self._store.job_id(queue, ref)
+        return f"at position {row.position} of {queue}"

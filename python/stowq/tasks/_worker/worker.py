@@ -1,146 +1,359 @@
-"""`Worker`: a worker that a program starts for itself."""
+"""`Worker`, and the places in which one runs: here, in a supervisor's process, or in threads."""
 
 from __future__ import annotations
 
-import asyncio
+import atexit
 import os
 import threading
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, closing, suppress
+from contextvars import copy_context
 from dataclasses import replace
-from typing import Self
+from functools import partial
+from importlib.util import cache_from_source
+from itertools import count
+from math import inf
+from time import monotonic
+from typing import Any, Self
 
-from stowq._errors import DiskFull
-from stowq._os.waiting import LONGEST_SLEEP
+from stowq._errors import DiskFull, missing_extra
+from stowq._os import loops
+from stowq._os.fork import after_fork, load
+from stowq._os.locks import holds_a_lock, run_unlocked
+from stowq._os.processes import CAN_FORK, Child, Parent
+from stowq._os.signals import on_stop_signals
+from stowq._os.threads import Thread, foreign_threads, start_thread
+from stowq._os.waiting import LONGEST_SLEEP, Flag
 from stowq.tasks._errors import WorkerFailed
 from stowq.tasks._outbox import Relay
-from stowq.tasks._worker.chores import Chores
-from stowq.tasks._worker.forking import Channel, fork, how_it_ended
-from stowq.tasks._worker.log import log
-from stowq.tasks._worker.plan import Plan
-from stowq.tasks._worker.readiness import ready
+from stowq.tasks._running import current_job
+from stowq.tasks._worker.executor import Scoreboard
+from stowq.tasks._worker.log import log, log_to_stderr
+from stowq.tasks._worker.plan import Options, Plan, Source
+from stowq.tasks._worker.process import Periodic, Process, explain
 from stowq.tasks._worker.supervisor import Supervisor
 
 _RELAY_END_SECONDS = 5
+# With `processes=0`: after the grace, for cancelled jobs to go back and for the shutdown hooks.
+_ABANDON_SECONDS = 1.0
 
 
 class Worker:
-    """Made by `Tasks.worker`. As a context manager it starts, and at the end stops or, for a burst,
-    waits. Its processes are forked from this one, and end if this one dies.
+    """Runs an application's jobs. Made by `Tasks.worker`.
+
+    As a context manager it starts, and at the end of the block it stops or, for a burst, waits.
+    Its processes end if this one dies.
     """
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self._channel: Channel | None = None
-        self._relay: Chores | None = None
-        self._waiting = threading.Lock()
-        self._failure: str | None = None
+    def __init__(
+        self, plan: Plan, find_loader: Callable[[], tuple[str, list[Any]] | None] = lambda: None
+    ) -> None:
+        self._plan, self._find_loader = plan, find_loader
+        self._runner: Supervisor | _SupervisorProcess | _Threads | None = None
+        self._thread: Thread | None = None
+        """The one without which the worker cannot end: it is in `run`, or starting another."""
+        self._must_stop = False
+        self._ready, self._ended = Flag(), Flag()
+        self._ended.set()
+        self._failure: BaseException | None = None
+        after_fork(self._ended.set)  # A fork of the program has no worker to wait for.
         self.pid: int | None = None
-        """The supervisor's process id, while it runs."""
+        """The id of the supervisor's process, from `start` to the end. None with `processes=0`."""
 
     def run(self) -> None:
-        """Work until SIGTERM or Ctrl-C, or the end of a burst, as `stowq worker` does."""
-        if threading.current_thread() is threading.main_thread():
-            Supervisor(ready(self._plan)).run()
-        else:
-            self.start()
-            self.wait()
+        """Work until SIGTERM, Ctrl-C, `stop` or the end of a burst, as `stowq worker` does.
 
-    def start(self) -> None:
-        """Return once every process has run its start-up hooks, or raise `WorkerFailed`."""
-        self._launch()
-        self._await_ready()
-
-    def stop(self) -> None:
-        """Take no more jobs, give those running the grace period, and wait for the end."""
-        if self._channel:
-            self._channel.send("stop")
+        Raises:
+            WorkerFailed: It could not start, or could not go on.
+        """
+        is_main = threading.current_thread() is threading.main_thread()
+        runner = self._prepare(foreign_threads(), supervises_here=is_main)
+        with _stopped_by_signals(runner.stop):
+            self._drive(runner)
         self.wait()
 
+    def start(self) -> None:
+        """Start beside this program, and return once every process has run its start-up hooks.
+
+        Raises:
+            WorkerFailed: It could not start.
+            RuntimeError: It is running already.
+        """
+        self._start(foreign_threads())
+
+    def stop(self) -> None:
+        """Take no more jobs, give the running ones the grace period, and wait for the end.
+
+        It works in any thread and in a signal handler. Where a wait could never end, as in a
+        handler that has interrupted `run` or in one of the worker's own jobs, it does not wait.
+
+        Raises:
+            WorkerFailed: The worker had failed.
+        """
+        self._must_stop, options = True, self._plan.options
+        if runner := self._runner:
+            runner.stop()
+        in_own_job = not options.processes and current_job() is not None
+        if self._thread is not threading.current_thread() and not (in_own_job or holds_a_lock()):
+            # Our threads may need a lock that a signal handler's thread holds, such as the log's.
+            self._wait(None if options.processes else options.grace + 5 * _ABANDON_SECONDS)
+
     def wait(self) -> None:
-        """Wait until it has ended. An interrupt ends it at once, at no cost in attempts."""
-        with self._waiting:
-            if self._channel is None or self.pid is None:
-                return
-            try:
-                self._listen(self._channel, until="ended")
-            except BaseException:
-                self._channel.send("abort")
-                raise
-            finally:
-                with suppress(ChildProcessError):  # the program may reap children by itself
-                    if (status := os.waitpid(self.pid, 0)[1]) and not self._failure:
-                        self._failure = f"the worker's supervisor {how_it_ended(status)}"
-                self._channel.close()
-                if self._relay:
-                    self._relay.stop(_RELAY_END_SECONDS)
-                self._channel = self._relay = self.pid = None
-        if self._failure:
-            raise WorkerFailed(self._failure)
+        """Wait until it has ended. An interrupt ends it at once, at no cost in attempts.
+
+        Raises:
+            WorkerFailed: It could not go on, as when its supervisor was killed.
+        """
+        self._wait(None)
 
     def __enter__(self) -> Self:
         self.start()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        if self._plan.burst and kind is None:
+        if self._plan.options.burst and kind is None:
             self.wait()
         else:
             self.stop()
 
     async def __aenter__(self) -> Self:
-        await asyncio.to_thread(self.start)
+        await loops.run(partial(self._start, foreign_threads()))
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        await asyncio.to_thread(self.__exit__, kind)
+        await loops.run(partial(self.__exit__, kind))
 
-    def _launch(self) -> None:
-        if self.pid is not None:
+    def _start(self, threads: list[Thread]) -> None:
+        runner = self._prepare(threads, supervises_here=False)
+        start_thread("stowq-worker", partial(copy_context().run, self._drive, runner))
+        self._thread = None
+        self._await(self._ready, None)
+        if self._ended.is_set:
+            self.wait()
+
+    def _prepare(
+        self, threads: list[Thread], *, supervises_here: bool
+    ) -> Supervisor | _SupervisorProcess | _Threads:
+        if self._runner is not None:
             raise RuntimeError("this worker is running already")
-        plan = ready(self._plan)
-        # The outbox is read from here. A child would inherit SQLite's notes of the locks that
-        # this program holds on the same database, and wait for them for ever.
+        self._must_stop, self._failure, plan = False, None, self._plan
+        plan.check()
+        if not plan.options.processes:
+            self._runner = _Threads(plan)
+        elif supervises_here:
+            self._runner = Supervisor(self._with_source(threads))
+        else:
+            self._runner = _SupervisorProcess.of(self._with_source(threads))
+            self.pid = self._runner.child.pid
+        self._thread = threading.current_thread()
+        self._ready.clear()
+        self._ended.clear()
+        if self._must_stop:
+            self._runner.stop()
+        return self._runner
+
+    def _with_source(self, threads: list[Thread]) -> Plan:
+        """Processes are forks where that is safe, or else fresh where that is possible."""
+        if self._plan.source or (CAN_FORK and not threads):
+            return self._plan
+        if loader := self._find_loader():
+            return replace(self._plan, source=Source(*loader, os.getcwd(), log.getEffectiveLevel()))
+        advice = (
+            "define the application, its tasks and its hooks at the top level of modules that can "
+            "be imported, or use processes=0"
+        )
+        if not CAN_FORK:
+            raise WorkerFailed(f"new processes cannot import this application: {advice}")
+        names = ", ".join(thread.name for thread in threads[:5])
+        log.warning("the worker forks, and its jobs will lack the threads %s: %s", names, advice)
+        return self._plan
+
+    def _drive(self, runner: Supervisor | _SupervisorProcess | _Threads) -> None:
+        try:
+            runner.run(self._ready.set)
+        except BaseException as error:
+            self._failure = error
+        self._runner = self._thread = self.pid = None
+        self._ended.set()
+        self._ready.set()
+
+    def _await(self, flag: Flag, timeout: float | None) -> None:
+        try:
+            flag.wait(timeout)
+        except BaseException:
+            if runner := self._runner:
+                runner.stop(abort=True)
+            self._ended.wait()
+            raise
+
+    def _wait(self, timeout: float | None) -> None:
+        self._await(self._ended, timeout)
+        failure, self._failure = self._failure, None
+        if failure is not None:
+            raise failure
+
+
+def _stopped_by_signals(stop: Callable[..., object]) -> AbstractContextManager[None]:
+    """The first signal stops the worker, and the second does so with no grace."""
+    earlier = count()
+    return on_stop_signals(lambda _: stop(abort=next(earlier) > 0))
+
+
+class _SupervisorProcess:
+    """A supervisor in a process of its own, with the `run` and `stop` of one in this process."""
+
+    def __init__(self, plan: Plan | list[Any], source: Source | None) -> None:
+        directory = source.directory if source else None
+        # It outlives us for long enough to give the jobs back at no cost in attempts.
+        self.child = Child(_supervise, plan, fresh_in=directory, dies_with_us=False)
+        self._relay: Periodic | None = None
+
+    @classmethod
+    def of(cls, plan: Plan) -> Self:
+        # The outbox is read from here. A fork would inherit SQLite's notes of the locks that this
+        # program holds on the same database, and wait for them for ever.
         relay = Relay(plan.store, plan.registry.outbox) if plan.registry.outbox else None
-        if relay and plan.burst:
+        if relay and plan.options.burst:
             with closing(relay):
                 try:
                     relay.run()
                 except DiskFull as error:
                     log.error("the outbox's jobs wait for the next worker: %s", error)
-        self._failure = None
-        self.pid, self._channel = fork(lambda host: _supervise(plan, host))
-        if relay and not plan.burst:
-            self._relay = Chores({"the outbox": relay.run}, relay.close)
+        self = cls(plan.for_child(relays_outbox=False), plan.source)
+        if relay and not plan.options.burst:
+            self._relay = Periodic({"the outbox": relay.run}, relay.close)
+        return self
 
-    def _await_ready(self) -> None:
-        assert self._channel is not None
+    def run(self, on_ready: Callable[[], object]) -> None:
+        child, failure = self.child, None
         try:
-            is_ready = self._listen(self._channel, until="ready")
-        except BaseException:
-            self._channel.send("abort")
-            self.wait()
-            raise
-        if not is_ready:
-            self.wait()
+            while heard := child.channel.receive(None):
+                if heard[0] == "ready":
+                    on_ready()
+                else:
+                    failure = heard[1]
+        finally:
+            child.channel.close()  # If we were interrupted, this tells it to end at once.
+            child.wait()
+            child.end()
+            if self._relay:
+                self._relay.stop(_RELAY_END_SECONDS)
+        if failure or child.failed:
+            raise WorkerFailed(failure or f"the worker's supervisor {child.how_it_ended()}")
 
-    def _listen(self, channel: Channel, *, until: str) -> bool:
-        while not channel.ended:
-            word, detail = channel.receive(LONGEST_SLEEP) or ("", None)
-            if word == "ended":
-                self._failure, channel.ended = detail, True
-            if word == until:
-                return True
-        return False
+    def stop(self, *, abort: bool = False) -> None:
+        run_unlocked(partial(self.child.channel.send, "abort" if abort else "stop"))
 
 
-def _supervise(plan: Plan, host: Channel) -> None:
-    failure = None
+def _supervise(host: Parent, plan: Plan | list[Any]) -> None:
     try:
-        Supervisor(replace(plan, relays_outbox=False), host).run()
-    except WorkerFailed as error:
-        failure = str(error)
+        if not isinstance(plan, Plan):
+            plan = Plan.load(*plan)
+            plan.check()
+        supervisor = Supervisor(plan, host)
+        with _stopped_by_signals(supervisor.stop):
+            supervisor.run(partial(host.channel.send, "ready"))
     except Exception as error:
-        failure = f"the worker's supervisor failed: {error!r}"
-        raise
-    finally:
-        host.send("ended", failure)
+        host.channel.send("failed", explain(error))
+
+
+class _Threads:
+    """What `processes=0` has in place of a supervisor and its processes."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        scoreboard = Scoreboard(bytearray(Scoreboard.size(plan.options.concurrency)))
+        self._process = Process(plan, scoreboard, self._hear, self._fail)
+        self._on_ready: Callable[[], object] = lambda: None
+        self._stop_by = inf
+        self._ended = Flag()
+        self._failure: BaseException | None = None
+
+    def run(self, on_ready: Callable[[], object]) -> None:
+        self._on_ready, executor = on_ready, self._process.executor
+        start_thread("stowq-job", partial(copy_context().run, self._work))
+        try:
+            while not self._ended.is_set and (left := self._stop_by - monotonic()) > 0:
+                self._ended.wait(min(left, LONGEST_SLEEP))
+        finally:
+            executor.abandon()
+        if not self._ended.wait(_ABANDON_SECONDS):
+            atexit.register(self._process.give_back_at_exit)
+        for running in executor.running.copy().values():
+            log.warning("job %s goes on, since a thread cannot be stopped", running.job.id)
+        if (failure := self._failure) is not None:
+            if not executor.running:
+                self._process.close()
+            raise WorkerFailed(f"the worker failed:\n{explain(failure)}") from failure
+        log.info("worker stopped")
+
+    def stop(self, *, abort: bool = False) -> None:
+        self._stop_by = min(self._stop_by, 0 if abort else monotonic() + self._plan.options.grace)
+        self._process.executor.stop()
+
+    def _work(self) -> None:
+        try:
+            self._process.start()
+            self._process.run()
+        except BaseException as error:
+            self._fail(error)
+        self._ended.set()
+
+    def _hear(self, word: str, detail: Any) -> None:
+        if word == "ready":
+            self._plan.log_ready()
+            self._on_ready()
+        elif word == "refused":
+            self._fail(WorkerFailed(detail))
+
+    def _fail(self, error: BaseException) -> None:
+        self._failure = error if self._failure is None else self._failure
+        self.stop(abort=True)
+
+
+def run_with_reload(source: Source, options: Options, folders: Iterable[str]) -> None:
+    """Run a worker until a stop signal, and a new one whenever Python source in `folders` changes.
+
+    Each has a new supervisor too, so a change of a task's options or of a schedule counts.
+    """
+    if options.burst or not options.processes:
+        other = "--burst" if options.burst else "--processes 0"
+        raise ValueError(f"--reload keeps restarting processes, so it cannot go with {other}")
+    try:
+        watchfiles = load("watchfiles")
+    except ModuleNotFoundError as error:
+        raise missing_extra("reload", "--reload") from error
+    log_to_stderr(source.log_level)
+    changes = watchfiles.watch(
+        *set(folders),
+        watch_filter=watchfiles.PythonFilter(),
+        rust_timeout=int(LONGEST_SLEEP * 1000),
+        yield_on_timeout=True,
+        ignore_permission_denied=True,
+    )
+    next(changes)  # Only now is it watching, so no change during the first import is missed.
+    stopped, supervisors = Flag(), list[_SupervisorProcess]()
+
+    def stop(*, abort: bool) -> None:
+        stopped.set()
+        for supervisor in supervisors:
+            supervisor.stop(abort=abort)
+
+    def run(supervisor: _SupervisorProcess) -> None:
+        try:
+            supervisor.run(lambda: None)
+        except WorkerFailed as error:
+            log.error("%s\nThe worker starts again at the next change.", str(error).rstrip())
+
+    with _stopped_by_signals(stop), closing(changes):
+        while not stopped.is_set:
+            supervisors[:] = [_SupervisorProcess([source, options, True], source)]
+            thread = start_thread("stowq-worker", partial(run, supervisors[0]))
+            changed = next(batch for batch in changes if batch or stopped.is_set)
+            for path in sorted({path for _, path in changed}):
+                log.info("reloading, since %s has changed", path)
+                # Python trusts cached bytecode if a file has kept its size and its second.
+                with suppress(OSError):
+                    os.remove(cache_from_source(path))
+            supervisors[0].stop()
+            thread.join()

@@ -1,0 +1,235 @@
+"""An attempt's threads and programs have ended before the next attempt begins."""
+
+import asyncio
+import fcntl
+import os
+import signal
+import subprocess
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import stowq
+from rig.waiting import DEADLINE, eventually
+from stowq.tasks import JobFailed, current_job
+
+TWICE = stowq.Retry(delays=[0])
+SLEEP = ["sleep", str(4 * DEADLINE)]
+
+
+@pytest.fixture(autouse=True)
+def little_patience(monkeypatch):
+    monkeypatch.setattr("stowq.tasks._worker.executor._CANCEL_SECONDS", 1)
+    monkeypatch.setattr("stowq.tasks._worker.executor._LINGER_SECONDS", 1)
+
+
+def is_running(pid):
+    try:
+        with open(f"/proc/{pid}/stat") as file:
+            return file.read().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+class Lock:
+    """A lock on a file, held for as long as the thread or the program that has its descriptor."""
+
+    def __init__(self, path):
+        self._path = path
+
+    def take(self):
+        descriptor = os.open(self._path, os.O_CREAT | os.O_RDWR)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            return None
+        return descriptor
+
+    def hold(self, work):
+        descriptor = self.take()
+        try:
+            work(descriptor)
+        finally:
+            os.close(descriptor)
+
+    def is_free(self):
+        descriptor = self.take()
+        return descriptor is not None and not os.close(descriptor)
+
+
+def run_program(descriptor):
+    subprocess.run(SLEEP, pass_fds=[descriptor])
+
+
+def run_through_a_shell(descriptor):
+    subprocess.run(f"{' '.join(SLEEP)} & wait", shell=True, pass_fds=[descriptor])
+
+
+def start_untracked_program(descriptor):
+    os.set_inheritable(descriptor, True)
+    os.system(f"{' '.join(SLEEP)} &")
+    poll(descriptor)
+
+
+def poll(descriptor):
+    while True:
+        time.sleep(0.01)
+
+
+def block(descriptor):
+    time.sleep(4 * DEADLINE)
+
+
+@pytest.fixture
+def lock(tmp_path):
+    return Lock(tmp_path / "lock")
+
+
+def second_attempt_runs_alone(app, first_attempt, lock, *, timeout=None, **options):
+    """Its first failure, too. The second attempt takes no time, so it meets no timeout."""
+
+    async def awaited():
+        return await first_attempt() if current_job().attempt == 1 else lock.is_free()
+
+    def called():
+        return first_attempt() if current_job().attempt == 1 else lock.is_free()
+
+    function = awaited if asyncio.iscoroutinefunction(first_attempt) else called
+    job = app.task(function, retry=TWICE, timeout=timeout).enqueue()
+    with app.worker(concurrency=2, **options):
+        assert job.result(DEADLINE) is True
+    [failure] = job.failures
+    return failure.error
+
+
+@pytest.mark.parametrize(
+    "work", [run_program, run_through_a_shell, start_untracked_program, poll, block]
+)
+@pytest.mark.parametrize("where", ["job", "to_thread", "pool", "thread"])
+def test_after_a_timeout(app, lock, where, work):
+    async def to_thread():
+        await asyncio.to_thread(lock.hold, work)
+
+    def in_pool():
+        ThreadPoolExecutor(1).submit(lock.hold, work)
+        poll(None)
+
+    def in_thread():
+        threading.Thread(target=lock.hold, args=[work], daemon=True).start()
+        poll(None)
+
+    first = {"to_thread": to_thread, "pool": in_pool, "thread": in_thread}.get(
+        where, lambda: lock.hold(work)
+    )
+    assert "JobTimeout" in second_attempt_runs_alone(app, first, lock, timeout=0.5)
+
+
+@pytest.mark.parametrize("processes", [1, 0])
+@pytest.mark.parametrize("ending", ["JobTimeout", "CancelledError", "KeyError"])
+def test_an_async_jobs_program_ends_with_its_attempt(app, lock, ending, processes):
+    async def first():
+        program = await asyncio.create_subprocess_exec(*SLEEP, pass_fds=[held := lock.take()])
+        os.close(held)
+        if ending == "KeyError":
+            raise KeyError
+        if ending == "CancelledError":
+            asyncio.current_task().cancel()
+        await program.wait()
+
+    timeout = 1 if ending == "JobTimeout" else None
+    assert ending in second_attempt_runs_alone(
+        app, first, lock, timeout=timeout, processes=processes
+    )
+
+
+@pytest.mark.parametrize("processes", [1, 0])
+def test_a_failed_attempt_waits_for_its_threads_and_keeps_its_error(app, lock, processes):
+    async def first():
+        held = lock.take()
+        asyncio.get_running_loop().run_in_executor(None, lambda: (time.sleep(0.2), os.close(held)))
+        raise KeyError
+
+    assert second_attempt_runs_alone(app, first, lock, processes=processes) == "KeyError"
+
+
+def test_a_thread_that_a_failed_attempt_leaves_for_good_ends_with_the_process(app, lock):
+    def first():
+        threading.Thread(target=block, args=[lock.take()]).start()
+        raise KeyError
+
+    error = second_attempt_runs_alone(app, first, lock)
+    assert "failed with KeyError, and its threads did not end" in error
+
+
+def test_a_neighbours_program_and_a_detached_one_live_on(app, trail):
+    @app.task
+    def neighbour() -> bool:
+        with subprocess.Popen(SLEEP) as program:
+            trail.note(program.pid)
+            trail.wait_at_gate()
+            was_running = program.poll() is None
+            program.kill()
+        return was_running
+
+    @app.task(retry=stowq.Retry(attempts=1))
+    def fails():
+        trail.note(subprocess.Popen(SLEEP).pid)
+        trail.note(subprocess.Popen(SLEEP, start_new_session=True).pid)
+        raise KeyError
+
+    job = neighbour.enqueue()
+    with app.worker(concurrency=2):
+        trail.wait_for(1)
+        with pytest.raises(JobFailed):
+            fails.enqueue().result(DEADLINE)
+        _, attached, detached = trail.notes
+        eventually(lambda: not is_running(attached))
+        trail.open_gate()
+        assert job.result(DEADLINE) is True
+    assert is_running(detached)
+    os.kill(detached, signal.SIGKILL)
+
+
+def test_a_pool_that_a_failed_job_started_serves_the_next(app):
+    pool = ThreadPoolExecutor(1)
+
+    @app.task(retry=TWICE)
+    def work() -> int:
+        pid = pool.submit(os.getpid).result()
+        if current_job().attempt == 1:
+            raise KeyError(pid)
+        return pid
+
+    job = work.enqueue()
+    with app.worker():
+        pid = job.result(DEADLINE)
+    assert job.failures[0].error == f"KeyError: {pid}"
+
+
+CONVERT = f"""
+@app.task
+def convert():
+    program = subprocess.Popen({SLEEP})
+    note([os.getpid(), program.pid])
+    program.wait()
+"""
+
+
+@pytest.mark.parametrize("whom", ["process", "supervisor", "both", "nobody"])
+def test_programs_end_however_the_worker_does(project, trail, whom):
+    job = project.write(CONVERT).convert.enqueue()
+    worker = project.worker("--grace", "0")
+    [[process, program]] = trail.wait_for(1)
+    if whom == "nobody":
+        worker.signal(signal.SIGTERM)
+        assert worker.wait() == 0
+        assert (job.state, job.attempts) == ("queued", 0)
+    if whom in ("process", "both"):
+        worker.signal(signal.SIGSTOP)  # so that it is not the supervisor that ends the program
+        os.kill(process, signal.SIGKILL)
+    if whom in ("supervisor", "both"):
+        worker.kill()
+    eventually(lambda: not is_running(program))

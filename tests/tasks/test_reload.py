@@ -1,0 +1,47 @@
+"""`stowq worker --reload`."""
+
+import signal
+
+import pytest
+
+from rig.waiting import DEADLINE, eventually
+
+VERSION = "@app.task\ndef version() -> int: return {}"
+
+
+def test_a_change_restarts_the_worker_and_a_syntax_error_does_not_end_it(project, children):
+    version = project.write(VERSION.format(1)).version
+    worker = children.stowq("worker", "jobs:app", "--reload", cwd=project.folder)
+    assert version.enqueue().result(DEADLINE) == 1
+    (project.folder / "jobs.py").write_text("def broken(:")
+    eventually(lambda: "SyntaxError" in worker.stderr)
+    job = version.enqueue()
+    project.write(VERSION.format(2))
+    assert job.result(DEADLINE) == 2
+    worker.signal(signal.SIGINT)
+    assert worker.wait() == 0
+
+
+def test_a_running_job_ends_before_the_restart(project, trail):
+    job = project.write("@app.task\ndef slow(): note(1); wait_at_gate()").slow.enqueue()
+    worker = project.worker("--reload")
+    trail.wait_for(1)
+    (project.folder / "other.py").touch()
+    eventually(lambda: "stopping" in worker.stderr)
+    trail.open_gate()
+    eventually(lambda: worker.stderr.count("worker ready") == 2)
+    assert (job.state, job.attempts, trail.notes) == ("succeeded", 1, [1])
+
+
+@pytest.mark.parametrize("other", ["--burst", "--processes 0"])
+def test_senseless_company_is_refused(project, other):
+    worker = project.stowq("worker", "jobs:app", "--reload", *other.split())
+    assert worker.wait() == 1
+    assert f"cannot go with {other}" in worker.stderr
+
+
+def test_the_missing_extra_is_named(project, children):
+    source = "import sys; sys.modules['watchfiles'] = None; from stowq.cli import main; main()"
+    worker = children.python(source, "worker", "jobs:app", "--reload", cwd=project.folder)
+    assert worker.wait() == 1
+    assert "--reload needs" in worker.stderr
