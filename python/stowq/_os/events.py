@@ -61,6 +61,12 @@ class SharedEvent:
             self._listeners.setdefault(key, {})[token] = callback
         return partial(self._stop_listening, key, token)
 
+    def retire(self) -> None:
+        """End the thread now if nobody listens. While it lingers, it keeps a descriptor open."""
+        self._needed_until = 0
+        if self._has_thread and not self._listeners:
+            self.notify([0])
+
     def _stop_listening(self, key: int, token: object) -> None:
         with self._mutex:
             self._needed_until = monotonic() + _LINGER

@@ -171,6 +171,8 @@ class Directory:
 
     def close(self) -> None:
         self._prober.close()
+        if self._event:
+            self._event.retire()
         self._event = None
 
     def open_partition(
