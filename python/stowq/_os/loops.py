@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import asyncio
+import os
+import selectors
+import socket
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
 from functools import cache, partial
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 from stowq._errors import Stalled
-from stowq._native import timeout_seconds
-from stowq._os.fork import after_fork
+from stowq._native import is_under_gevent, timeout_seconds
+from stowq._os.fork import after_fork, load, no_fork
 from stowq._os.locks import Mutex, NamedLock
 from stowq._os.threads import Thread, start_thread
 from stowq._os.waiting import Gate, stall_timeout
@@ -159,7 +163,7 @@ class LoopThread:
     ) -> None:
         self._name, self._new_loop = name, new_loop
         self._starting = Mutex()
-        self._running: tuple[asyncio.AbstractEventLoop, Thread] | None = None
+        self._running: tuple[asyncio.AbstractEventLoop, Thread | None] | None = None
         self._closing = False
         # The loop itself keeps only weak references to its tasks.
         self._pending: set[Future[Any]] = set()
@@ -170,8 +174,7 @@ class LoopThread:
         if self._running is None:
             with self._starting:
                 if self._running is None:
-                    loop = self._new_loop()
-                    self._running = loop, start_thread(self._name, partial(self._run, loop))
+                    self._running = self._start()
         return self._running[0]
 
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
@@ -189,7 +192,12 @@ class LoopThread:
             (loop, thread), self._closing = self._running, True
             with suppress(RuntimeError):  # The loop has seen the flag, and closed.
                 loop.call_soon_threadsafe(loop.stop)
-            thread.join(_CLOSE_SECONDS)
+            if thread:
+                thread.join(_CLOSE_SECONDS)
+
+    def _start(self) -> tuple[asyncio.AbstractEventLoop, Thread | None]:
+        loop = self._new_loop()
+        return loop, start_thread(self._name, partial(self._run, loop))
 
     def _run(self, loop: asyncio.AbstractEventLoop) -> None:
         with asyncio.Runner(loop_factory=lambda: loop):
@@ -202,6 +210,89 @@ class LoopThread:
         if self._running is not None:
             _inherited.append((self._running, asyncio.all_tasks(self._running[0])))
         self._running, self._pending = None, set()
+
+
+class SocketLoopThread(LoopThread):
+    """A loop for connections that a server takes for signs of life.
+
+    A forked child keeps none of its sockets, which would outlive their process there. Under gevent
+    it has a real thread, which a busy greenlet does not hold up and a fork does not copy.
+    """
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name, _SocketLoop)
+
+    def is_current(self) -> bool:
+        return self._running is not None and asyncio._get_running_loop() is self._running[0]
+
+    def caller_may_wait(self) -> bool:
+        """False on the loop itself, where a finalizer may run, and in gevent's hub."""
+        if self.is_current():
+            return False
+        # The hub is where a signal handler runs while every greenlet sleeps.
+        return not is_under_gevent() or load("gevent").getcurrent() is not load("gevent").get_hub()
+
+    def _start(self) -> tuple[asyncio.AbstractEventLoop, Thread | None]:
+        if not is_under_gevent():
+            return super()._start()
+        made, is_made = Future[asyncio.AbstractEventLoop](), Gate()
+
+        def run() -> None:
+            try:
+                made.set_result(_SocketLoop())  # Here, as gevent's selectors belong to a thread.
+            except Exception as error:
+                return made.set_exception(error)
+            finally:
+                is_made.open()
+            self._run(made.result())
+
+        load("gevent.monkey").get_original("_thread", "start_new_thread")(run, ())
+        is_made.wait()
+        return made.result(), None
+
+
+def on_callers_side(callback: Callable[[], object]) -> Callable[[], object]:
+    """`callback`, for a `SocketLoopThread` to call.
+
+    Under gevent it then runs among the caller's greenlets, and so does any thread that it starts.
+    """
+    if not is_under_gevent():
+        return callback
+    gevent = load("gevent")
+    return partial(gevent.get_hub().loop.run_callback_threadsafe, gevent.spawn, callback)
+
+
+class _SocketLoop(asyncio.SelectorEventLoop):
+    def __init__(self) -> None:
+        with no_fork():
+            self._own_selector = selectors.DefaultSelector()
+            self._sockets: WeakSet[socket.socket] = WeakSet()
+            super().__init__(self._own_selector)
+            after_fork(self._disconnect)
+
+    async def create_connection(self, *arguments: Any, **options: Any) -> Any:
+        transport, protocol = await super().create_connection(*arguments, **options)
+        # asyncio allocates 256 KiB for each read, which glibc maps and unmaps every time. That
+        # stalls the process's other threads, and costs more than the read itself.
+        setattr(transport, "max_size", 64 << 10)  # noqa: B010
+        return transport, protocol
+
+    async def sock_connect(self, sock: socket.socket, address: Any) -> None:
+        # A fork since `sock` was made has copied it, so a new socket takes its place.
+        with no_fork(), socket.socket(sock.family, sock.type, sock.proto) as fresh:
+            fresh.setblocking(False)
+            os.dup2(fresh.fileno(), sock.fileno(), inheritable=False)
+            self._sockets.add(sock)
+        await super().sock_connect(sock, address)
+
+    def _disconnect(self) -> None:
+        # Closing the objects would change the parent's epoll set, which the child shares. So
+        # their descriptors are pointed elsewhere instead.
+        owners: list[Any] = [self._own_selector, *self._sockets]
+        with open(os.devnull, "rb") as nothing:
+            for owner in owners:
+                with suppress(AttributeError, ValueError, OSError):  # It has none, or is closed.
+                    os.dup2(nothing.fileno(), owner.fileno(), inheritable=False)
 
 
 # Never collected, so that none of a parent's coroutines runs its clean-up in a forked child.
