@@ -1,14 +1,11 @@
 """URLs, credentials, TLS, and what is said when a server cannot be used."""
 
-import json
 import logging
 import pickle
 import socket
 import ssl
 import subprocess
 import traceback
-from contextlib import closing
-from http.client import HTTPConnection
 
 import pytest
 
@@ -16,7 +13,6 @@ import stowq
 from rig import needs
 from rig.processes import free_port
 from rig.queues import drain, take
-from rig.waiting import eventually
 
 PASSWORD = "s3cr/et@?#"
 QUOTED = "s3cr%2Fet%40%3F%23"
@@ -101,7 +97,7 @@ def test_no_password_shows_anywhere(own_server, opened, children, caplog):
     take(reader := queue.reader()).reject()
     wrong = signed(server, "app:s3cr-wrong")
     shown = [repr(queue), queue.path, repr(reader), next(queue.dead_letters()).queue]
-    shown += [repr(queue._address), refusal(stowq.NotFound, queue.stats, "typo")]
+    shown += [repr(queue._arguments), refusal(stowq.NotFound, queue.stats, "typo")]
     shown.append(refusal(stowq.nats.Refused, stowq.nats.Queue, wrong))
     shown.append(refusal(stowq.nats.Refused, stowq.nats.Queue, f"{server.url}/jobs"))
     for mistyped in (f"app:{PASSWORD}", "app:s3cr/et", "app:s3cr?et", "app:12/s3cr?s3cr"):
@@ -149,31 +145,15 @@ def test_tls_checks_both_sides(own_server, opened, certificate):
 
 
 @pytest.mark.parametrize("secret", ["password", "token"])
-def test_a_busy_producers_own_connection_signs_in_over_tls_too(
-    own_server, opened, certificate, secret
-):
+def test_a_secret_signs_in_over_tls_too(own_server, opened, certificate, secret):
     cert, key = certificate
     who, credentials = {
         "password": (USERS, f"app:{QUOTED}"),
         "token": ("authorization { token: t }", "t"),
     }[secret]
-    port = free_port()
-    server = own_server(
-        f'{who}\nhttp: "127.0.0.1:{port}"\ntls {{ cert_file: "{cert}", key_file: "{key}" }}'
-    )
+    server = own_server(f'{who}\ntls {{ cert_file: "{cert}", key_file: "{key}" }}')
     queue = opened(signed(server, credentials, f"/jobs?tlsca={cert}"))
-    positions = []
-
-    def goes_directly():
-        """A producer gives its own connection up for a while if the server is slow on it."""
-        positions.extend(map(queue.enqueue, range(len(positions), len(positions) + 100)))
-        with closing(HTTPConnection("127.0.0.1", port)) as monitor:
-            monitor.request("GET", "/connz?state=any")
-            connections = json.load(monitor.getresponse())["connections"]
-        own = [each for each in connections if each.get("name") == "stowq" and "lang" not in each]
-        return any(each["in_msgs"] > 1 for each in own if "tls_version" in each)
-
-    eventually(goes_directly)
+    positions = [queue.enqueue(n) for n in range(100)]
     assert [n + 1 for n in drain(queue.reader())] == positions
 
 

@@ -226,7 +226,7 @@ def test_forgotten_handles_may_be_collected_on_the_connections_own_thread(url, c
     child = children.python(
         """
         import gc, sys, stowq
-        from stowq.nats._loop import current
+        from stowq.nats._loop import call_soon
         gc.disable()
         queue = stowq.nats.Queue(sys.argv[1])
         queue.enqueue("job")
@@ -238,7 +238,7 @@ def test_forgotten_handles_may_be_collected_on_the_connections_own_thread(url, c
         next(cycle[1])
         cycle.append(cycle)
         del cycle
-        current().call_soon(gc.collect)
+        call_soon(gc.collect)
         print(queue.reader().recv().attempt)
         """,
         url,

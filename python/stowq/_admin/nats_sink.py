@@ -9,13 +9,13 @@ from typing import Any
 from stowq import nats
 from stowq._admin.forward import BrokerUnavailable, Copy
 from stowq._admin.store import Store
+from stowq._backend.front.arguments import microseconds
 from stowq._errors import DiskFull, Full, NotFound, TooLarge
 from stowq.bus import Bus
 from stowq.nats import _wire
 from stowq.nats._address import url_below
 from stowq.nats._outgoing import Outgoing, outgoing
 from stowq.nats._remote import kind
-from stowq.nats._stream import microseconds
 
 # How long one try lasts, and so how soon an outage is reported and a signal is heeded.
 _TRY = 2
@@ -86,7 +86,7 @@ class _Sending:
         return self._refused
 
     def _store(self, queue: nats.Queue[Any]) -> None:
-        session, unsent = queue._live()[1], []
+        session, unsent = queue._inner.session.get(), []
         if not session.site.link.connected:
             raise nats.Unreachable(f"lost the connection to {session.site.link.servers}")
         for index, message in enumerate(self._messages):

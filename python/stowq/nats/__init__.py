@@ -7,11 +7,10 @@ from stowq._errors import missing_extra
 if find_spec("nats") is None:
     raise missing_extra("nats", "a nats:// URL")
 
+from stowq._backend.front.handles import Reader, Replay
+from stowq._backend.front.messages import Batch, DeadLetter, Message, Record
 from stowq.nats._errors import Refused, ServerError, Unreachable
-from stowq.nats._messages import Batch, DeadLetter, Message, Record
 from stowq.nats._queue import Queue
-from stowq.nats._reader import Reader
-from stowq.nats._replay import Replay
 
 __all__ = [
     "Batch",

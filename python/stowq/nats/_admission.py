@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 from nats.aio.msg import Msg
 
+from stowq._backend.front.arguments import now
 from stowq._native import Retry
 from stowq.nats import _deliveries, _wire
 from stowq.nats._deliveries import Delivery
-from stowq.nats._ledger import ACK, Ledger, now
-from stowq.nats._notes import Entry
+from stowq.nats._ledger import ACK, Ledger
+from stowq.nats._notes import Entry, failure
 from stowq.nats._pulls import numbers
 
 _SILENCE = "its holder died or was cut off, or its lease ended"
@@ -126,7 +127,7 @@ class _Sorting:
             return
         if was_held:
             delivery.silences += 1
-            delivery.fail(_SILENCE)
+            delivery.failures += (failure(_SILENCE),)
             shared = delivery.entry.note and delivery.entry.note.shared
             if not shared and self._retry.wait_after(delivery.attempt) is None:
                 return self._put_aside(self._spent, delivery)

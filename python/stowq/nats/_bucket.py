@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 from stowq._errors import DiskFull
+from stowq._os.waiting import Backoff
 from stowq.nats import _server_limits, _wire
 from stowq.nats._link import Check, Headers, Link, Request
 from stowq.nats._stream import NANOSECONDS, WRONG_SEQUENCE, Json, Stored, Stream, code
@@ -30,7 +31,6 @@ _CONFIG = {
 _CLOCK_LIFE = 60
 # A reading that may be off by more is taken again, and the best of a few counts.
 _CLOCK_DOUBT, _CLOCK_READINGS = 0.01, 4
-_MAX_BACKOFF = 0.05
 # An older server may store a value over the last, find the account full, and then delete both.
 _FIRST_TO_CHECK_ROOM = (2, 11)
 _ENTRY_BYTES = 64
@@ -117,7 +117,7 @@ class Bucket:
         """Replace a JSON value by `change` of it, which may be called again, and may mutate it."""
         # Callers in this process take turns, so that only processes contend.
         async with self._updating.setdefault(key, asyncio.Lock()):
-            backoff = 0.001
+            backoff = Backoff(0.001, 0.05)
             while True:
                 entry = await self.read(key)
                 value = change(msgspec.json.decode(entry.body, type=kind) if entry else None)
@@ -126,8 +126,7 @@ class Bucket:
                     return value
                 if await self.write(key, body, entry.seq if entry else 0):
                     return value
-                await asyncio.sleep(random.uniform(0, backoff))
-                backoff = min(backoff * 2, _MAX_BACKOFF)
+                await asyncio.sleep(random.uniform(0, backoff.next()))
 
     async def erase(self, keys: Sequence[str]) -> None:
         """Remove keys and leave no marker."""

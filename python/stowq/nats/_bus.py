@@ -5,48 +5,38 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from nats.aio.msg import Msg
 
 from stowq._backend.bus import Settings
+from stowq._backend.front.handles import Reader
 from stowq._backend.queue import Place as Start
 from stowq._errors import Error
 from stowq._native import Retry
+from stowq._os.fork import after_fork
+from stowq._os.loops import on_callers_side
 from stowq.nats import _loop
 from stowq.nats._address import Address
 from stowq.nats._errors import Unreachable
 from stowq.nats._isolation import Turns
-from stowq.nats._link import log
-from stowq.nats._outgoing import start_of
-from stowq.nats._places import Home, Place
+from stowq.nats._loop import log
+from stowq.nats._places import Place, open_place
 from stowq.nats._queue import Queue
-from stowq.nats._reader import Reader
 from stowq.nats._roster import Leases, Roster
-from stowq.nats._session import Session
 from stowq.nats._stream import Stored
 
 _FOR_EVER = Retry(attempts=None)
-
-
-class Partition(Queue[Any]):
-    """It has one reader to a group at a time, so its keys are in order."""
-
-    _stores_keys = True
-
-    def _locate(self, to: Start) -> int:
-        """A purge stops at the first unsettled event, so some may be stored below `_floor`."""
-        return max(super()._locate(to), self._options().get("_floor") or 0)
 
 
 class BusStorage:
     orders_keys = False
 
     def __init__(self, address: Address, create: bool) -> None:
-        self._home = Home(address, "bus", create)
-        self._turn = _loop.PerProcess[Turns]()
+        self._home = open_place(address, "bus", create=create)
         self.path = str(address)
+        self._reset_quarantine()
+        after_fork(self._reset_quarantine)
 
     def topics(self) -> dict[str, Settings]:
         return (
@@ -63,63 +53,53 @@ class BusStorage:
                 return settings
 
     def join(self, topic: str, group: str, member: str, changed: Callable[[], None]) -> Membership:
-        loop, place = self._home.live()
-        return loop.run(Membership(loop, place, topic, group, member, changed).join())
+        notify = on_callers_side(changed)
+        return self._home.call(lambda at: Membership(at, topic, group, member, notify).join())
 
     def close(self) -> None:
         self._home.close()
 
     def open_partition(
         self, topic: str, partition: int, *, type: Any, codec: Any, create: bool
-    ) -> Partition:
-        return Partition._at(
-            self._home.below(f"topics/{topic}/{partition}"), type, codec, create=create
-        )
+    ) -> Queue[Any]:
+        address = self._home.get().below(f"topics/{topic}/{partition}")
+        return Queue._at(address, type, codec, takes_keys=True, create=create)
 
     # A `BusStorage` is only ever handed the queues that it opened.
 
     def set_limits(self, queue: Any, limits: Mapping[str, Any]) -> None:
         queue.configure(**limits)
         if "_floor" in limits:
-            queue._call(partial(_purge_below, limits["_floor"]))
+            queue._inner.purge_below(limits["_floor"])
 
     async def store_async(self, queue: Any, prepared: Any, timeout: float | None) -> Sequence[int]:
-        return list(await queue._store_async(prepared, timeout))
+        return list(await queue._inner.store_async(prepared, timeout))
 
     def drop_before(self, queue: Any, group: str, position: int) -> int:
-        return int(queue._call(lambda session: session.drop_before(group, position)))
+        return int(queue._inner.drop_before(position, group))
 
     def add_private_group(self, queue: Any, name: str, start: Start) -> None:
-        queue._call(lambda session: session.add_private_group(name, start_of(start)))
+        queue._inner.add_private_group(name, start)
 
     def reader(self, queue: Any, group: str, *, retry: Retry | None, keyed: bool) -> Reader[Any]:
-        if retry is None or retry.attempts is None:  # No death can make a dead letter.
-            return Reader(queue, group, None, retry or _FOR_EVER, True)
-        turn = self._turn.get(lambda _: Turns(f"the bus {self.path}"))
-        return Reader(queue, group, None, retry, True, turn)
+        # With endless attempts no death can make a dead letter, so there is no need of quarantine.
+        turn = self._turn if retry and retry.attempts else None
+        return Reader(queue._inner.ordered_reader(group, retry or _FOR_EVER, turn), group)
+
+    def _reset_quarantine(self) -> None:
+        self._turn = Turns(f"the bus {self.path}")
 
     def _write(self, topics: dict[str, Settings], over: Stored | None) -> bool:
         body, revision = json.dumps(topics).encode(), over.seq if over else 0
         return bool(self._home.call(lambda at: at.bucket.write(at.key("topics"), body, revision)))
 
 
-async def _purge_below(floor: int, session: Session) -> None:
-    if (count := floor - (await session.site.stream.span()).first) > 0:
-        await session.upkeep.prune(at_least=count)
-
-
 class Membership:
     def __init__(
-        self,
-        loop: _loop.Loop,
-        place: Place,
-        topic: str,
-        group: str,
-        member: str,
-        changed: Callable[[], None],
+        self, place: Place, topic: str, group: str, member: str, changed: Callable[[], object]
     ) -> None:
         key = place.key("members", topic.replace(".", "="), group.replace(".", "="))
-        self._loop = loop
+        self._process = _loop.this_process()
         self._link = place.link
         self._roster = Roster(place.bucket, key, place.marker.ack_wait)
         self._roster.on_renewal = self._compare
@@ -140,15 +120,15 @@ class Membership:
         return self
 
     def members(self) -> list[str]:
-        return list({self._member, *self._loop.run(self._read())})
+        return list({self._member, *_loop.run(self._read())})
 
     def claim(self, partitions: Set[int]) -> Set[int]:
-        return self._loop.run(self._claim(partitions), shielded=True)
+        return _loop.run(self._claim(partitions), shielded=True)
 
     def leave(self) -> None:
-        if not self._left and self._loop is _loop.current():
+        if not self._left and self._process is _loop.this_process():
             self._left = True
-            self._loop.finish(self._leave())
+            _loop.finish(self._leave())
 
     async def _read(self) -> Leases:
         with suppress(Unreachable):

@@ -10,8 +10,9 @@ import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from stowq._backend.front.arguments import now
 from stowq.nats import _wire
-from stowq.nats._ledger import Ledger, Standing, now
+from stowq.nats._ledger import Ledger, Standing
 from stowq.nats._link import status
 from stowq.nats._scan import pages
 from stowq.nats._site import Site

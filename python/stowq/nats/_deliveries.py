@@ -11,7 +11,9 @@ from math import inf
 from time import monotonic
 from typing import Literal, TypeAlias
 
-from stowq.nats._ledger import ACK, Ledger, nak, now
+from stowq._backend.front.arguments import now
+from stowq._queue.poison import POISON_DEATHS
+from stowq.nats._ledger import ACK, Ledger, nak
 from stowq.nats._link import Headers
 from stowq.nats._notes import Change, Detail, Entry, Failed, Note, State
 
@@ -52,6 +54,14 @@ class Delivery:
     def copy(self) -> int | None:
         return self.entry.note.copy if self.entry.note else None
 
+    @property
+    def is_settled(self) -> bool:
+        return self.fate in ("acked", "settled")
+
+    @property
+    def is_poison(self) -> bool:
+        return self.silences >= POISON_DEATHS
+
     def change(self, state: State, due: int = 0) -> Change:
         copy = 0 if state == "dead" and self.copy is None else self.copy
         unbegun = self.unbegun and state == "held"
@@ -71,9 +81,6 @@ class Delivery:
         )
         detail = Detail(self.failures, None if copy is None else self.headers)
         return Change(self.position, self.entry.revision, note, detail)
-
-    def fail(self, error: str, traceback: str | None = None) -> None:
-        self.failures += (Failed(now(), error, traceback),)
 
 
 async def record(

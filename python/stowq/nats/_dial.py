@@ -8,6 +8,7 @@ import random
 import ssl
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from importlib import import_module
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -15,6 +16,7 @@ from nats import errors
 from nats.aio.client import Client
 
 from stowq._errors import missing_extra
+from stowq._os.fork import no_fork
 from stowq.nats._address import Servers
 from stowq.nats._errors import Refused, Unreachable
 
@@ -28,12 +30,16 @@ async def dial(
     discovered: Sequence[str],
     on_error: Callable[[Exception], None],
     on_close: Callable[[], Awaitable[None]],
-) -> tuple[Client, str, dict[str, Any]]:
-    """A client, with the URL and the options that worked.
-
-    It never reconnects by itself: that would send stale acks from its buffer.
-    """
-    options = servers.connect_options()
+) -> Client:
+    """A client that never reconnects by itself: that would send stale acks from its buffer."""
+    with no_fork():  # A child must inherit neither OpenSSL's locks nor an import half done.
+        options = servers.connect_options()
+        import_module("encodings.idna")  # The lookup of a host's name would import it late.
+        if options.keys() & {"user_credentials", "nkeys_seed"}:
+            try:
+                import_module("nkeys")  # And so would nats-py.
+            except ModuleNotFoundError:
+                raise missing_extra("nats", "signing in with a key") from None
     seed = urlsplit(servers.urls[0])
     urls = list({*servers.urls, *(f"{seed.scheme}://{host}" for host in discovered)})
     random.shuffle(urls)
@@ -43,9 +49,7 @@ async def dial(
         named = url in servers.urls or not _is_address(urlsplit(url).hostname or "")
         chosen = options if named else options | {"tls_hostname": seed.hostname}
         try:
-            return await _connect(url, chosen, on_error, on_close), url, chosen
-        except ModuleNotFoundError:
-            raise missing_extra("nats", "signing in with a key") from None
+            return await _connect(url, chosen, on_error, on_close)
         except (OSError, errors.Error, ValueError) as error:
             failures.append(_explain(servers, error, "tls" in options))
     raise next((error for error in failures if isinstance(error, Refused)), failures[-1])
@@ -77,6 +81,7 @@ async def _connect(
                 reconnect_time_wait=0,
                 ping_interval=_PING_INTERVAL,
                 pending_size=0,
+                skip_subject_validation=True,  # Names were checked when they were given.
                 **options,
             )
     except BaseException as error:

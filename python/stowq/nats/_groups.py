@@ -5,11 +5,12 @@ from __future__ import annotations
 from contextlib import suppress
 from secrets import token_hex
 
+from stowq._backend.queue import Place as Start
 from stowq._errors import LeaseLost, NotFound, Unsupported
 from stowq.nats._census import Census, Survey
 from stowq.nats._ledger import Ledger, consumer_name
 from stowq.nats._manifest import DEFAULT_GROUP, Group, Manifest
-from stowq.nats._site import EARLIEST, Site, Start
+from stowq.nats._site import Site
 from stowq.nats._stream import NO_CONSUMER
 
 
@@ -64,7 +65,7 @@ class Groups:
                     f"{self.site.address} has no group {name!r}, and a new one might have missed "
                     "settled messages: name it in groups= from the start, or call add_group"
                 )
-        return await self.add(name, EARLIEST)
+        return await self.add(name, "earliest")
 
     async def add(self, name: str, start: Start, *, private: bool = False) -> Ledger:
         if name not in (await self.site.refresh()).groups:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import time
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import islice
 from math import inf
@@ -14,15 +14,18 @@ from time import monotonic
 import msgspec
 from nats.aio.msg import Msg
 
+from stowq._backend.front.arguments import now
+from stowq._backend.front.messages import Outcome
 from stowq._errors import LeaseLost
 from stowq._native import Retry
 from stowq.nats import _deliveries
 from stowq.nats._admission import SAFE_SHARE
 from stowq.nats._deliveries import Delivery, Fate
 from stowq.nats._errors import Unconfirmed, Unreachable
-from stowq.nats._ledger import RENEW, Ledger, nak, now
+from stowq.nats._ledger import RENEW, Ledger, nak
 from stowq.nats._link import status
-from stowq.nats._loop import Signal, spawn
+from stowq.nats._loop import Notifier, spawn
+from stowq.nats._notes import failure
 from stowq.nats._places import RENEWALS
 from stowq.nats._site import Site
 
@@ -38,7 +41,7 @@ Listed = tuple[int, list[tuple[int, int, int]]]
 class Holds:
     def __init__(self, site: Site, subject: str, lease: float | None, retry: Retry) -> None:
         self.held: dict[int, Delivery] = {}
-        self.settled = Signal()
+        self.settled = Notifier()
         self.gave_back = False
         self._site = site
         self._subject = subject
@@ -46,7 +49,7 @@ class Holds:
         self._retry = retry
         self._keeper: asyncio.Task[None] | None = None
         self._urgent = False
-        self._nudge = Signal()
+        self._nudge = Notifier()
         self._noting = asyncio.Lock()
         self._settling: set[asyncio.Future[None]] = set()
 
@@ -64,7 +67,7 @@ class Holds:
             delivery.since, delivery.lease_end = moment, end
         if deliveries and self._lease and self._lease < self._site.ack_wait:
             self._urgent = True
-            self._nudge.fire()
+            self._nudge.notify()
 
     def is_held(self, delivery: Delivery) -> bool:
         # The server would take an ack from a holder whose time is up, so we judge that ourselves.
@@ -72,46 +75,61 @@ class Holds:
             delivery.fate = "lost"
         return delivery.fate == "held"
 
-    async def ack(self, deliveries: Sequence[Delivery], strict: bool) -> None:
-        unacked = [each for each in deliveries if each.fate != "acked"]
-        await self._settle(unacked, strict, "acked", _deliveries.ack)
+    async def settle(
+        self, deliveries: Iterable[Delivery], outcome: Outcome, *, strict: bool = False
+    ) -> None:
+        """Raises `LeaseLost` if any is no longer held, once the others are settled.
+
+        Those that are settled already are passed over. With `strict`, only a second ack is.
+        """
+        fate: Fate = "acked" if outcome.kind == "ack" else "settled"
+        unsettled = [
+            each
+            for each in deliveries
+            if not each.is_settled or (strict and not each.fate == fate == "acked")
+        ]
+        ours: dict[Ledger, list[Delivery]] = {}
+        lost, moment = None, monotonic()
+        for delivery in unsettled:
+            if delivery.fate == "held" and delivery.kept_until >= moment <= delivery.lease_end:
+                delivery.fate = fate
+                del self.held[delivery.position]
+                ours.setdefault(delivery.ledger, []).append(delivery)
+            else:
+                lost = delivery
+        finished = asyncio.get_running_loop().create_future()
+        self._settling.add(finished)
+        try:
+            async with self._noting:  # A note on its way changes the revision to write over.
+                pass
+            for ledger, held in ours.items():
+                await self._tell_server(ledger, held, outcome)
+                lost = lost or next((each for each in held if each.fate == "lost"), None)
+        except BaseException as error:
+            for delivery in unsettled:
+                delivery.fate = "lost"
+            if isinstance(error, Unreachable):
+                raise Unconfirmed(f"the message may be delivered again: {error}") from None
+            raise
+        finally:
+            self.gave_back |= fate != "acked"
+            self._settling.remove(finished)
+            finished.set_result(None)
+            self.settled.notify()
+        if lost:
+            raise self._lost(lost)
+
+    async def release(self, deliveries: Iterable[Delivery], due: int | None = None) -> None:
+        await self.settle(deliveries, Outcome("release", due))
 
     async def ack_position(self, position: int) -> None:
         if (delivery := self.held.get(position)) is None or not delivery.since:
             raise LeaseLost(f"this reader does not hold the message at position {position}")
-        await self.ack([delivery], True)
+        await self.settle([delivery], Outcome("ack"))
 
     async def ack_up_to(self, end: int) -> None:
-        below = [each for at, each in self.held.items() if at < end and each.since]
-        await self.ack(below, False)
-
-    async def release(self, deliveries: Sequence[Delivery], strict: bool, due: int = 0) -> None:
-        async def act(ledger: Ledger, held: Sequence[Delivery]) -> None:
-            await _deliveries.release(ledger, held, due)
-
-        await self._settle(deliveries, strict, "settled", act)
-
-    async def fail(
-        self,
-        deliveries: Sequence[Delivery],
-        strict: bool,
-        reason: tuple[str, str | None],
-        due: int | None = None,
-        *,
-        fatal: bool = False,
-    ) -> None:
-        async def act(ledger: Ledger, held: Sequence[Delivery]) -> None:
-            waiting, dead = [], []
-            for delivery in held:
-                delivery.fail(*reason)
-                if fatal or (wait := self._retry.wait_after(delivery.attempt)) is None:
-                    dead.append(delivery)
-                else:
-                    waiting.append((delivery, now() + round(wait * 1e6) if due is None else due))
-            await _deliveries.put_off(ledger, waiting)
-            await _deliveries.bury(ledger, dead)
-
-        await self._settle(deliveries, strict, "settled", act)
+        below = (each for at, each in self.held.items() if at < end and each.since)
+        await self.settle(below, Outcome("ack"))
 
     async def note_shared(self, ledger: Ledger, suspects: Sequence[Delivery]) -> None:
         async with self._noting:
@@ -157,7 +175,7 @@ class Holds:
         """Give back all that is held."""
         try:
             await self._renew([each for each in self.held.values() if each.lease_end < monotonic()])
-            await self.release([each for each in self.held.values() if self.is_held(each)], False)
+            await self.release([each for each in self.held.values() if self.is_held(each)])
             await self.finish_settling()
         finally:
             for delivery in self.held.values():
@@ -167,48 +185,24 @@ class Holds:
                 keeper.cancel()
                 await asyncio.wait([keeper])
 
-    async def _settle(
-        self,
-        deliveries: Iterable[Delivery],
-        strict: bool,
-        fate: Fate,
-        act: Callable[[Ledger, Sequence[Delivery]], Awaitable[None]],
-    ) -> None:
-        """`strict` is for a single message, which unlike a batch's must not be settled yet."""
-        open_ = [each for each in deliveries if strict or each.fate in ("held", "lost")]
-        ours: dict[Ledger, list[Delivery]] = {}
-        lost, moment = None, monotonic()
-        for delivery in open_:
-            if delivery.fate == "held" and delivery.kept_until >= moment <= delivery.lease_end:
-                delivery.fate = fate
-                del self.held[delivery.position]
-                ours.setdefault(delivery.ledger, []).append(delivery)
+    async def _tell_server(self, ledger: Ledger, held: list[Delivery], outcome: Outcome) -> None:
+        if outcome.kind == "ack":
+            return await _deliveries.ack(ledger, held)
+        if outcome.kind == "release":
+            return await _deliveries.release(ledger, held, outcome.due or 0)
+        waiting, dead, failed = [], [], failure(*outcome.error)
+        for delivery in held:
+            delivery.failures += (failed,)
+            wait = self._retry.wait_after(delivery.attempt)
+            if wait is None or outcome.kind == "reject":
+                dead.append(delivery)
             else:
-                lost = delivery
-        finished = asyncio.get_running_loop().create_future()
-        self._settling.add(finished)
-        try:
-            async with self._noting:  # a note on its way changes the revision to write over
-                pass
-            for ledger, held in ours.items():
-                await act(ledger, held)
-                lost = lost or next((each for each in held if each.fate == "lost"), None)
-        except BaseException as error:
-            for delivery in open_:
-                delivery.fate = "lost"
-            if isinstance(error, Unreachable):
-                raise Unconfirmed(f"the message may be delivered again: {error}") from None
-            raise
-        finally:
-            self.gave_back |= fate != "acked"
-            self._settling.remove(finished)
-            finished.set_result(None)
-            self.settled.fire()
-        if lost:
-            raise self._lost(lost)
+                waiting.append((delivery, outcome.due or now() + round(wait * 1e6)))
+        await _deliveries.put_off(ledger, waiting)
+        await _deliveries.bury(ledger, dead)
 
     def _lost(self, delivery: Delivery) -> LeaseLost:
-        why = "it was settled" if delivery.fate in ("acked", "settled") else "its lease has ended"
+        why = "it was settled" if delivery.is_settled else "its lease has ended"
         return LeaseLost(
             f"the message at position {delivery.position} of {self._site.address} is no longer "
             f"held: {why}, or its reader was closed"
@@ -245,7 +239,7 @@ class Holds:
             if asked > delivery.kept_until:
                 delivery.fate = "lost"
                 del self.held[delivery.position]
-                self.settled.fire()
+                self.settled.notify()
         kept = [each for each in deliveries if asked <= each.kept_until]
         ends = [each.lease_end for each in kept]
         replies = await self._site.link.ask(

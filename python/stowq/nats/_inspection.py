@@ -6,24 +6,24 @@ import asyncio
 import heapq
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from datetime import datetime, timedelta
 from itertools import islice
 from typing import NamedTuple
 
 import msgspec
 from nats.aio.msg import Msg
 
+from stowq._backend.front.arguments import now, to_datetime
 from stowq._errors import LeaseLost
 from stowq._reports import Failure, Holding, Progress, Stats
 from stowq.nats import _wire
 from stowq.nats._census import Census
 from stowq.nats._groups import Groups
 from stowq.nats._holds import Listed
-from stowq.nats._ledger import Ledger, Tally, now
+from stowq.nats._ledger import Ledger, Tally
 from stowq.nats._link import Headers
 from stowq.nats._notes import Entry, Failed
 from stowq.nats._site import Site
-from stowq.nats._stream import EPOCH, Stored
+from stowq.nats._stream import Stored
 
 # A dead reader never answers, so answers are collected for at most this long.
 _ROLL_CALL = 0.25
@@ -36,12 +36,8 @@ class Found(NamedTuple):
     time: int
 
 
-def moment(microseconds: int) -> datetime:
-    return EPOCH + timedelta(microseconds=microseconds)
-
-
 def failures(failed: Sequence[Failed]) -> list[Failure]:
-    return [Failure(moment(time), error, traceback) for time, error, traceback in failed]
+    return [Failure(to_datetime(time), error, traceback) for time, error, traceback in failed]
 
 
 def found(stored: Stored | None) -> Found | None:
@@ -184,7 +180,7 @@ async def locate_last(site: Site, count: int) -> int:
 
 def _waiting(due: int, attempts: int, failed: list[Failure]) -> Progress:
     if due > now():
-        return Progress("delayed", attempts, moment(due), failed)
+        return Progress("delayed", attempts, to_datetime(due), failed)
     return Progress("ready", attempts, None, failed)
 
 
@@ -217,7 +213,7 @@ async def _roll_call(
     async def collect(answer: Msg) -> None:
         if answer.data:
             pid, listed = msgspec.json.decode(answer.data, type=Listed)
-            held.extend(Holding(at, 1, n, pid, pid, moment(since)) for at, n, since in listed)
+            held.extend(Holding(at, 1, n, pid, pid, to_datetime(since)) for at, n, since in listed)
         if not answer.data or is_enough(held):
             enough.set()
 

@@ -8,19 +8,20 @@ from contextlib import suppress
 from math import inf
 from time import monotonic
 
+from stowq._backend.front.arguments import now
 from stowq._errors import Closed, Error, LeaseLost
 from stowq._native import Retry
+from stowq._os.descriptors import Waker
+from stowq._queue.poison import QuarantineClock
 from stowq.nats import _wire
 from stowq.nats._admission import admit
 from stowq.nats._deliveries import Delivery
-from stowq.nats._doorbell import Doorbell
 from stowq.nats._errors import Unreachable
 from stowq.nats._groups import Groups
 from stowq.nats._holds import Holds
-from stowq.nats._isolation import Isolation, Turns
-from stowq.nats._ledger import Ledger, now
-from stowq.nats._link import log
-from stowq.nats._loop import spawn
+from stowq.nats._isolation import Turns
+from stowq.nats._ledger import Ledger
+from stowq.nats._loop import log, spawn
 from stowq.nats._pulls import Inbox, Pull, fetch
 from stowq.nats._wants import Want
 
@@ -60,7 +61,8 @@ class Intake:
         self._retry = retry
         self._ordered = ordered
         place = f"the group {ledger.name!r} of {self._site.address}"
-        self._isolation = Isolation(place, enabled=lease is None and not ordered)
+        self._isolation = QuarantineClock(place)
+        self._quarantines = lease is None and not ordered
         self._turn = turn
         self._awaits_turn = False
         self._suspect_due = 0.0
@@ -73,7 +75,7 @@ class Intake:
         self._hand_until = 0.0
         self._waiting: Pull | None = None
         self._pulled_at = 0.0
-        self.doorbell: Doorbell | None = None
+        self.waker: Waker | None = None
         self._armed = False
         self._alone: Delivery | None = None
         self._wary = False
@@ -82,10 +84,11 @@ class Intake:
         self._passed_over = 0
         self._warned_of_keys = ordered
         self._closed = False
+        self._closing: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
         await self._inbox.open()
-        self._site.changed.also(self._stir)
+        self._site.changed.followers.add(self._stir)
         self._pump = spawn(self._run())
 
     def submit(self, want: Want) -> None:
@@ -98,24 +101,30 @@ class Intake:
         """Its caller has gone, and does not have what it got even if it was answered."""
         with suppress(ValueError):
             self._wants.remove(want)
-        if self.doorbell and not self._closed:
-            self.doorbell.ring()
+        if self.waker and not self._closed:
+            self.waker.wake()
         self._take_back(want)
         self._wake()
 
-    async def watch(self) -> Doorbell:
+    async def watch(self) -> Waker:
         """From now on a call that finds nothing leaves a pull behind, whose answer rings."""
         if self._closed:
             raise Closed("the reader is closed")
-        self.doorbell = self.doorbell or Doorbell()
-        self.doorbell.ring()
-        return self.doorbell
+        self.waker = self.waker or Waker()
+        self.waker.wake()
+        return self.waker
 
     async def close(self) -> None:
+        """Give back all that is held. A call while that is under way waits for the same end."""
+        self._closing = self._closing or spawn(self._close())
+        if not self._closing.done():
+            await self._closing
+
+    async def _close(self) -> None:
         self._closed = True
         while self._wants:
             self._wants.popleft().fail(Closed("the reader is closed"))
-        self._site.changed.no_longer(self._stir)
+        self._site.changed.followers.discard(self._stir)
         self._wake()
         try:
             if not self._site.link.connected:
@@ -132,14 +141,15 @@ class Intake:
         finally:
             if self._turn:
                 self._turn.keeps_waiting(self.holds, None, None)
-            if self.doorbell:
-                self.doorbell.close()
+            if self.waker:
+                self.waker.wake()  # A forked child's copy of the pipe would hide the close.
+                self.waker.close()
             with suppress(LeaseLost):
                 await self.holds.close()
 
     def _wake(self) -> None:
         self._stirred = True
-        self._stir.fire()
+        self._stir.notify()
 
     async def _run(self) -> None:
         while not self._closed:
@@ -161,9 +171,9 @@ class Intake:
                 self._wants.remove(want)
                 self._take_back(want)
                 want.fail(error)
-        if self._armed and self.doorbell and not outage:
+        if self._armed and self.waker and not outage:
             self._armed = False
-            self.doorbell.ring()
+            self.waker.wake()
 
     async def _step(self) -> None:
         self._stirred = False
@@ -197,6 +207,12 @@ class Intake:
                 return
             await turn.begin(self.holds, wanted, self._retry.attempts)
 
+    def _is_poison(self, delivery: Delivery) -> bool:
+        return self._quarantines and delivery.is_poison
+
+    def _goes_alone(self, delivery: Delivery) -> bool:
+        return self._is_poison(delivery) and not self._isolation.is_over
+
     def _is_live(self, delivery: Delivery) -> bool:
         return self.holds.is_held(delivery) and delivery.ledger.group is not None
 
@@ -214,7 +230,7 @@ class Intake:
         group = self._ledger.group
         if self._alone and not self.holds.is_held(self._alone):
             self._alone = None
-            self.holds.settled.no_longer(self._stir)
+            self.holds.settled.followers.discard(self._stir)
         return group is not None and not group.paused and self._alone is None
 
     def _demand(self) -> int:
@@ -232,7 +248,7 @@ class Intake:
         site, ledger = self._site, self._ledger
         answer = await fetch(self._inbox, ledger.consumer, count, ledger.keeps_pulls_open)
         self._drained = answer is not None
-        newest = site.link.newest(site.id)
+        newest = site.link.newest.get(site.id, 0)
         if answer == "404" and not self._inbox.arrived and self._reached < newest:
             # The consumer hears of a message a moment after its producer, here ourselves, does.
             self._reached = (await ledger.standing()).cursor
@@ -258,16 +274,16 @@ class Intake:
         self.holds.add(deliveries)
         self._passed_over = 0 if deliveries else self._passed_over + len(arrived)
         if ledger.group and ledger.group.paused:
-            return await self.holds.release(deliveries, False)
-        if any(map(self._isolation.is_suspect, deliveries)):
-            self._isolation.note_suspect()
+            return await self.holds.release(deliveries)
+        if any(map(self._is_poison, deliveries)):
+            self._isolation.note_poison()
             if self._isolation.is_over:
                 await self._share_suspects()
         self._hand += deliveries
-        self._hand_until = monotonic() + (_RUNG_GRACE if self.doorbell else _GRACE)
+        self._hand_until = monotonic() + (_RUNG_GRACE if self.waker else _GRACE)
         if deliveries:
             self._reached = max(self._reached, deliveries[-1].seq)
-            self._wary = self._isolation.applies_to(deliveries[-1])
+            self._wary = self._goes_alone(deliveries[-1])
             self.holds.gave_back |= self._ordered and deliveries[-1].entry.note is not None
             self._warn_of_keys(deliveries[0])
 
@@ -289,15 +305,15 @@ class Intake:
                 hand.popleft()
             elif delivery.unbegun:
                 break
-            elif delivery.silences and self._isolation.applies_to(delivery):
+            elif delivery.silences and self._goes_alone(delivery):
                 self._serve_alone(want)
             elif want.accept(delivery):
                 hand.popleft()
             if want.is_full():
                 self._finish(want)
-        if hand and self._armed and self.doorbell and not self._awaits_turn:
+        if hand and self._armed and self.waker and not self._awaits_turn:
             self._armed = False
-            self.doorbell.ring()
+            self.waker.wake()
 
     def _time_isolation(self) -> None:
         """A caller waits while a suspect is out alone, or is put off for what the caller holds."""
@@ -317,10 +333,10 @@ class Intake:
             if self._alone and not self._alone.since:
                 self._hand.appendleft(self._alone)
             self._alone, self._wary = None, False
-            self.holds.settled.no_longer(self._stir)
+            self.holds.settled.followers.discard(self._stir)
 
     async def _share_suspects(self) -> None:
-        suspects = list(filter(self._isolation.is_suspect, self.holds.held.values()))
+        suspects = list(filter(self._is_poison, self.holds.held.values()))
         if len(suspects) > 1:
             await self.holds.note_shared(self._ledger, suspects)
 
@@ -334,7 +350,7 @@ class Intake:
             self._suspect_due = monotonic()
         else:
             self._alone = suspect
-            self.holds.settled.also(self._stir)
+            self.holds.settled.followers.add(self._stir)
             self._hand_until = 0
 
     async def _give_back(self) -> None:
@@ -342,7 +358,7 @@ class Intake:
         if unwanted and not self._ordered and monotonic() >= self._hand_until:
             hand, self._hand = self._hand, deque()
             with suppress(LeaseLost):
-                await self.holds.release(hand, False)
+                await self.holds.release(hand)
         if (alone := self._alone) and not alone.since and self._wants:
             self._wants[0].accept(alone)
             self._finish(self._wants[0])
@@ -353,7 +369,7 @@ class Intake:
     def _release_soon(self, deliveries: list[Delivery], due: int) -> None:
         async def release() -> None:
             with suppress(Error):  # then they come back after ack_wait
-                await self.holds.release(deliveries, False, due)
+                await self.holds.release(deliveries, due)
 
         spawn(release())
 
@@ -374,9 +390,9 @@ class Intake:
         self._wants.remove(want)
         self._asked_in_vain = self._alone is not None and not want.got
         self.holds.hand_out(want.got)
-        if self.doorbell:
+        if self.waker:
             self._armed = not want.got
-            self.doorbell.ring() if want.got else self.doorbell.silence()
+            self.waker.wake() if want.got else self.waker.clear()
         want.finish()
 
     async def _end_waits(self, askers: list[Want]) -> None:

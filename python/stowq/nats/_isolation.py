@@ -2,68 +2,11 @@
 
 from __future__ import annotations
 
-from math import inf
-from time import monotonic
 from typing import NamedTuple
 
-from stowq._queue.poison import Permit
+from stowq._queue.poison import Permit, QuarantineClock
 from stowq.nats._deliveries import Delivery
 from stowq.nats._holds import Holds
-from stowq.nats._link import log
-
-_SUSPECT_SILENCES = 2
-# With the round trips that end it, the wait stays under five seconds.
-_ALLOWANCE = 4.5
-# Suspects that come after this long with none are a new case, with a new allowance.
-_QUIET = 60.0
-
-
-class Isolation:
-    """How long isolating has kept callers waiting."""
-
-    def __init__(self, place: str, enabled: bool) -> None:
-        self._place = place
-        self._enabled = enabled
-        self._spent = 0.0
-        self._waiting_since: float | None = None
-        self._seen_at = -inf
-
-    @property
-    def is_over(self) -> bool:
-        return self._spent >= _ALLOWANCE
-
-    @property
-    def ends_at(self) -> float:
-        """When the allowance is spent, if the present wait goes on."""
-        since = self._waiting_since
-        return inf if since is None else since + _ALLOWANCE - self._spent
-
-    def is_suspect(self, delivery: Delivery) -> bool:
-        return self._enabled and delivery.silences >= _SUSPECT_SILENCES
-
-    def applies_to(self, delivery: Delivery) -> bool:
-        return self.is_suspect(delivery) and not self.is_over
-
-    def note_suspect(self) -> None:
-        if monotonic() > self._seen_at + _QUIET:
-            self._spent = 0
-            log.warning(
-                "%s has messages whose holders died twice, and hands them out alone", self._place
-            )
-        self._seen_at = monotonic()
-
-    def note_waiting(self, waiting: bool) -> None:
-        """Whether a caller is kept waiting from now on."""
-        moment = monotonic()
-        if self._waiting_since is not None:
-            self._spent += moment - self._waiting_since
-            if self.is_over:
-                log.warning(
-                    "%s has held up other messages for %g s, and hands out no more alone",
-                    self._place,
-                    _ALLOWANCE,
-                )
-        self._waiting_since = moment if waiting and not self.is_over else None
 
 
 class Turns:
@@ -73,7 +16,7 @@ class Turns:
     """
 
     def __init__(self, place: str) -> None:
-        self._isolation = Isolation(place, enabled=True)
+        self._isolation = QuarantineClock(place)
         self._begun: list[_Begun] = []
         self._waiting: set[Holds] = set()
 
@@ -81,8 +24,8 @@ class Turns:
         """Whether a reader must wait to begin `wanted`. With None it says that it does not wait."""
         isolation, is_apart = self._isolation, False
         self._waiting.discard(holds)
-        if wanted and wanted.unbegun and isolation.is_suspect(wanted):
-            isolation.note_suspect()
+        if wanted and wanted.unbegun and wanted.is_poison:
+            isolation.note_poison()
             if beside := self._held_beside(wanted):
                 self._waiting.add(holds)
                 is_last = _is_last(wanted, attempts)
@@ -92,7 +35,7 @@ class Turns:
         return holds in self._waiting and (is_apart or not isolation.is_over)
 
     async def begin(self, holds: Holds, delivery: Delivery, attempts: int | None) -> None:
-        if self._isolation.is_suspect(delivery):
+        if delivery.is_poison:
             turn = Permit(exclusive=_is_last(delivery, attempts))
             before, begun = self._begun, _Begun(holds, delivery, turn)
             self._begun = [*self._held_beside(delivery), begun]

@@ -6,7 +6,6 @@ import asyncio
 import heapq
 import re
 from collections.abc import Sequence
-from time import time_ns
 from typing import NamedTuple
 
 import msgspec
@@ -43,11 +42,6 @@ class Tally(msgspec.Struct):
     """Acks that were no reader's: of what was dead, cancelled, dropped or another group's."""
     crowded_out: int = 0
     """The highest position that was dropped to make room."""
-
-
-def now() -> int:
-    """Microseconds of Unix time."""
-    return time_ns() // 1000
 
 
 def nak(delay: int) -> bytes:

@@ -5,8 +5,6 @@ from __future__ import annotations
 import asyncio
 import itertools
 import json
-import logging
-import os
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from time import monotonic
@@ -18,13 +16,12 @@ from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from stowq._errors import Closed, Error, TooLarge
+from stowq._os.fork import after_fork
+from stowq._os.waiting import Backoff, Gate
 from stowq.nats._address import Servers
 from stowq.nats._dial import dial, hang_up
 from stowq.nats._errors import Refused, Unreachable
-from stowq.nats._express import Express
-from stowq.nats._loop import Signal, spawn, wake
-
-log = logging.getLogger("stowq.nats")
+from stowq.nats._loop import Notifier, call_soon, caller_may_wait, log, spawn, wake
 
 Headers: TypeAlias = dict[str, str]
 Request: TypeAlias = tuple[str, bytes, Headers | None]
@@ -39,7 +36,6 @@ _ELECTIONS = 60.0
 _TICK = 0.25
 # Silence is counted in ticks, so that a pause of this process is not blamed on the server.
 _SILENT_TICKS = 6
-_FIRST_RESEND_PAUSE, _RESEND_PAUSE = 0.002, 0.1
 _FIRST_RESENDS = 16
 _WINDOW = 2048
 _WINDOW_BYTES = 8 << 20
@@ -50,36 +46,37 @@ _PASSING_CODES = {10008, 10009, 10063, 10118, 10119, 10158, 10164, 10167}
 _UNLIMITED: dict[str, Any] = {"pending_msgs_limit": 0, "pending_bytes_limit": 0}
 
 _links: dict[Servers, Link] = {}
-os.register_at_fork(after_in_child=_links.clear)
+after_fork(_links.clear)
 
 
 class _Round:
-    """Requests that are on their way together."""
+    """Requests that are on their way together. `on_end` is called when no more replies count."""
 
-    __slots__ = ("finished", "missing", "refusal", "replies", "requests", "silence")
+    __slots__ = ("missing", "number", "on_end", "refusal", "replies", "requests", "silence")
+    _numbers = itertools.count()
 
-    def __init__(self, requests: Sequence[Request]) -> None:
+    def __init__(self, requests: Sequence[Request], on_end: Callable[[_Round], None]) -> None:
+        self.number = str(next(self._numbers))
         self.requests = requests
+        self.on_end = on_end
         self.replies: list[Msg | None] = [None] * len(requests)
         self.missing = len(requests)
         self.silence = 0
-        self.refusal: Refused | None = None
-        self.finished: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.refusal: Error | None = None
 
 
 class Link:
     def __init__(self, servers: Servers) -> None:
         self.servers = servers
-        self.express = Express()
-        self._newest: dict[tuple[str, bool], int] = {}
+        self.newest: dict[str, int] = {}
+        """By a queue's id, the last sequence that this process stored."""
         self.awake_at = monotonic()
         """Whatever is read from the socket now was sent after about this time."""
         self._users = 0
         self._client = Client()
-        self._changed = Signal()
+        self._changed = Notifier()
         self._failure: Exception | None = None
         self._rounds: dict[str, _Round] = {}
-        self._numbers = itertools.count()
         self._listeners: dict[str, list[Listener]] = {}
         self._subscriptions: dict[str, Subscription] = {}
         self._opening = spawn(self._open())
@@ -101,7 +98,6 @@ class Link:
         self._users -= 1
         if not self._users:
             del _links[self.servers]
-            self.express.close()
             for task in (self._opening, *self._chores):
                 task.cancel()
             await hang_up(self._client)
@@ -111,13 +107,8 @@ class Link:
     def connected(self) -> bool:
         return self._client.is_connected
 
-    def note_stored(self, queue_id: str, seq: int, *, express: bool = False) -> None:
-        # Kept apart, since callers' threads write the one and the loop the other.
-        self._newest[queue_id, express] = max(self._newest.get((queue_id, express), 0), seq)
-
-    def newest(self, queue_id: str) -> int:
-        """The last sequence that this process stored."""
-        return max(self._newest.get((queue_id, express), 0) for express in (False, True))
+    def note_stored(self, queue_id: str, seq: int) -> None:
+        self.newest[queue_id] = max(self.newest.get(queue_id, 0), seq)
 
     def new_inbox(self) -> str:
         return self._client.new_inbox()
@@ -132,6 +123,23 @@ class Link:
                 break
         return replies + [None] * (len(requests) - len(replies))
 
+    def ask_from_thread(self, request: Request, on_reply: Callable[[Msg | None], None]) -> None:
+        """`ask` for a caller's thread, which waits until `on_reply` has been called on the loop.
+
+        It needs no task, which saves three turns of the loop, or a quarter of a write's time.
+        """
+
+        def on_end(sent: _Round) -> None:
+            try:
+                on_reply(sent.replies[0])
+            finally:
+                ended.open()
+
+        if caller_may_wait():
+            ended = Gate()
+            call_soon(self._publish_now, _Round([request], on_end))
+            ended.wait()
+
     async def exchange(
         self, requests: Sequence[Request], patience: float | None = None, check: Check | None = None
     ) -> list[Msg]:
@@ -140,7 +148,7 @@ class Link:
         With no `patience` given, it waits longer for a leader than for a connection.
         """
         replies = await self.ask(requests)
-        since, pause, most = None, _FIRST_RESEND_PAUSE, _FIRST_RESENDS
+        since, backoff, most = None, Backoff(0.002, 0.1), _FIRST_RESENDS
         waiting = [index for index, reply in enumerate(replies) if not _final(reply)]
         while waiting:
             since = since or monotonic()
@@ -149,8 +157,7 @@ class Link:
                 raise Closed(f"the connection to {self.servers} is closed")
             if monotonic() - since >= (usual if patience is None else patience):
                 raise self._given_up(replies[waiting[0]])
-            await self._changed.wait(pause)
-            pause = min(pause * 2, _RESEND_PAUSE)
+            await self._changed.wait(backoff.next())
             if check and self.connected:
                 await check()
             again = await self.ask([requests[index] for index in waiting[:most]])
@@ -161,7 +168,8 @@ class Link:
             answered, waiting[:most] = len(again) - len(refused), refused
             most = max(2 * answered, _FIRST_RESENDS)
             if answered:
-                since, pause = None, _FIRST_RESEND_PAUSE
+                since = None
+                backoff.reset()
         return replies  # type: ignore[return-value]
 
     async def send(self, subject: str, body: bytes = b"", reply: str = "") -> bool:
@@ -198,25 +206,44 @@ class Link:
                     await subscription.unsubscribe()
 
     async def _round(self, requests: Sequence[Request]) -> list[Msg | None]:
-        client, sent = self._client, _Round(requests)
-        if not client.is_connected:
-            return sent.replies
-        number = str(next(self._numbers))
-        self._rounds[number] = sent
+        ended = asyncio.get_running_loop().create_future()
+        sent = _Round(requests, lambda _: wake(ended))
         try:
-            inbox = f"{self._inbox}.{number}."
-            for index, (subject, body, headers) in enumerate(requests):
-                await client.publish(subject, body, f"{inbox}{index}", headers)
-            await sent.finished
-        except errors.MaxPayloadError:
-            raise TooLarge(f"{self.servers} takes at most {self.max_payload:,} bytes") from None
-        except (errors.ConnectionClosedError, errors.OutboundBufferLimitError):
-            pass
+            await self._publish(sent)
+            await ended
         finally:
-            del self._rounds[number]
+            self._end(sent)
         if sent.refusal:
             raise sent.refusal
         return sent.replies
+
+    def _publish_now(self, sent: _Round) -> None:
+        """nats-py's `publish` only adds to a buffer, so it can run to its end with no task."""
+        try:
+            self._publish(sent).send(None)
+        except StopIteration:
+            return
+        except Exception:
+            log.debug("a request to %s goes the usual way", self.servers, exc_info=True)
+        self._end(sent)
+
+    async def _publish(self, sent: _Round) -> None:
+        self._rounds[sent.number] = sent
+        client, inbox = self._client, f"{self._inbox}.{sent.number}."
+        if not client.is_connected:
+            return self._end(sent)
+        try:
+            for index, (subject, body, headers) in enumerate(sent.requests):
+                await client.publish(subject, body, f"{inbox}{index}", headers)
+        except errors.MaxPayloadError:
+            self._end(sent, TooLarge(f"{self.servers} takes at most {self.max_payload:,} bytes"))
+        except (errors.ConnectionClosedError, errors.OutboundBufferLimitError):
+            self._end(sent)
+
+    def _end(self, sent: _Round, refusal: Error | None = None) -> None:
+        if self._rounds.pop(sent.number, None):
+            sent.refusal = refusal
+            sent.on_end(sent)
 
     async def _on_reply(self, reply: Msg) -> None:
         _, number, index = reply.subject.rsplit(".", 2)
@@ -225,7 +252,7 @@ class Link:
             sent.silence = 0
             sent.missing -= 1
             if not sent.missing:
-                wake(sent.finished)
+                self._end(sent)
 
     def _on_error(self, error: Exception) -> None:
         text = str(error).lower()
@@ -233,19 +260,17 @@ class Link:
             log.debug("%s: %r", self.servers, error)
             return
         log.warning("%s: %s", self.servers, error)
-        for sent in self._rounds.values():
+        for sent in list(self._rounds.values()):
             subjects = {self._inbox + ".>", *(subject for subject, _, _ in sent.requests)}
             for subject in subjects:
                 if f'"{subject.lower()}"' in text:
-                    sent.refusal = Refused(f"{self.servers} does not let this user use {subject}")
-                    wake(sent.finished)
+                    self._end(sent, Refused(f"{self.servers} does not let this user use {subject}"))
 
     async def _on_close(self) -> None:
         if not self.connected:
-            self.express.close()
-            for sent in self._rounds.values():
-                wake(sent.finished)
-            self._changed.fire()
+            for sent in list(self._rounds.values()):
+                self._end(sent)
+            self._changed.notify()
 
     async def _open(self) -> None:
         await self._connect()
@@ -253,8 +278,7 @@ class Link:
 
     async def _connect(self) -> None:
         discovered = [url.netloc for url in self._client.servers if "@" not in url.netloc]
-        client, url, options = await dial(self.servers, discovered, self._on_error, self._on_close)
-        self.express.follow(url, options, client.new_inbox())
+        client = await dial(self.servers, discovered, self._on_error, self._on_close)
         self._inbox, self._nobody = client.new_inbox(), client.new_inbox()
         await client.subscribe(f"{self._inbox}.>", cb=self._on_reply, **_UNLIMITED)
         self._client = client
@@ -280,28 +304,26 @@ class Link:
                 await self._changed.wait(1)
             await self._on_close()
             log.warning("lost the connection to %s; trying again", self.servers)
-            pause = _RESEND_PAUSE
+            backoff = Backoff(0.1, 1)
             while not self.connected:
                 try:
                     await self._connect()
                 except (Error, OSError, errors.Error) as error:
                     self._failure = error
-                    await asyncio.sleep(pause)
-                    pause = min(pause * 2, 1)
+                    await asyncio.sleep(backoff.next())
             self._failure = None
             log.warning("connected to %s again", self.servers)
-            self._changed.fire()
+            self._changed.notify()
 
     async def _tick(self) -> None:
         while True:
             before = monotonic()
             await asyncio.sleep(_TICK)
             self.awake_at = before
-            self.express.rest()
-            for sent in self._rounds.values():
+            for sent in list(self._rounds.values()):
                 sent.silence += 1
                 if sent.silence > _SILENT_TICKS:
-                    wake(sent.finished)
+                    self._end(sent)
 
     def _given_up(self, reply: Msg | None) -> Error:
         if isinstance(self._failure, Refused):

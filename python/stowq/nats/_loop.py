@@ -1,38 +1,158 @@
 """The thread on which a process talks to NATS, so that holds are renewed while its code works.
 
-Everything below the public classes runs on this one event loop, and so needs no thread locks.
+Every coroutine in this package runs on this one event loop, and so needs no thread lock. Callers'
+threads cross over by the functions here.
 """
 
 from __future__ import annotations
 
 import asyncio
-import os
-import selectors
-import threading
+import logging
+import weakref
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import Any, Generic, TypeVar
+from functools import partial
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
-from stowq._os.waiting import Gate
+from stowq._errors import Closed, Error
+from stowq._os.fork import after_fork
+from stowq._os.locks import Mutex
+from stowq._os.loops import SocketLoopThread
+from stowq._os.threads import Scheduler
+from stowq._os.waiting import Flag, Gate
 
 T = TypeVar("T")
+Work: TypeAlias = Coroutine[Any, Any, T]
+
+log = logging.getLogger("stowq.nats")
+
+_LOG_WAIT = 0.25
+
+_thread = SocketLoopThread("stowq-nats")
+_emitter = Scheduler("stowq-nats-log")
+# The loop itself keeps only weak references to its tasks.
+_tasks: set[asyncio.Task[Any]] = set()
+_process = object()
+caller_may_wait = _thread.caller_may_wait
 
 
-class Call(Generic[T]):
-    """A coroutine that was started from another thread. `done` is called on the loop."""
+@after_fork
+def _become_another_process() -> None:
+    global _process
+    _process = object()
 
-    __slots__ = ("_done", "_error", "_loop", "_result", "_task")
 
-    def __init__(self, loop: Loop, work: Coroutine[Any, Any, T], done: Callable[[], None]) -> None:
-        self._loop = loop
+def _log_off_the_loop(record: logging.LogRecord) -> bool:
+    """Has another thread emit the loop's records, so that the loop never waits long for a handler.
+
+    The handler's lock may be held by a thread that is waiting for the loop: in a signal handler, or
+    because it is a log handler that enqueues.
+    """
+    if not _thread.is_current():
+        return True
+    emitted, process = Flag(), _process
+
+    def emit() -> None:
+        if process is _process:  # A forked child inherits what is planned.
+            logging.getLogger(record.name).callHandlers(record)
+        emitted.set()
+
+    try:
+        _emitter.later(0, emit)
+    except RuntimeError:  # No thread can start, as at exit.
+        return True
+    emitted.wait(_LOG_WAIT)
+    return False
+
+
+log.addFilter(_log_off_the_loop)
+logging.getLogger("stowq").addFilter(_log_off_the_loop)
+
+
+def this_process() -> object:
+    """An identity that changes at a fork."""
+    return _process
+
+
+def call_soon(function: Callable[..., object], *arguments: object) -> None:
+    """Call `function` on the loop. Safe on any thread, and in a finalizer or a signal handler."""
+    _thread.loop.call_soon_threadsafe(function, *arguments)
+
+
+def start(work: Callable[..., Work[object]], *arguments: object) -> None:
+    """Begin `work` on the loop, and do not wait for it."""
+    call_soon(lambda: spawn(work(*arguments)))
+
+
+def run(work: Work[T], *, shielded: bool = False) -> T:
+    """Wait for `work`. An interrupt cancels it, unless it is `shielded`."""
+    if not caller_may_wait():
+        work.close()
+        raise RuntimeError(
+            "a finalizer, or a signal handler under gevent, can close and settle on NATS, but not "
+            "wait for more"
+        )
+    finished = Gate()
+    call = _Call(work, finished.open)
+    try:
+        finished.wait()
+    except BaseException:
+        if not shielded:
+            call.cancel()
+        raise
+    return call.result()
+
+
+def finish(work: Work[object]) -> None:
+    """`run` for a close or a settling. For a caller that may not wait, it is only begun."""
+    if caller_may_wait():
+        run(work, shielded=True)
+    else:
+        _Call(work, lambda: None)
+
+
+async def run_async(work: Work[T], *, shielded: bool = False) -> T:
+    """`run` from another event loop."""
+    finished = asyncio.Event()
+    call = _Call(work, setter(finished))
+    try:
+        await finished.wait()
+    except BaseException:
+        if not shielded:
+            call.cancel()
+        raise
+    return call.result()
+
+
+def setter(event: asyncio.Event) -> Callable[[], None]:
+    """A function by which another thread sets an event of the running loop."""
+    loop = asyncio.get_running_loop()
+
+    def set_soon() -> None:
+        with suppress(RuntimeError):  # That loop has closed.
+            loop.call_soon_threadsafe(event.set)
+
+    return set_soon
+
+
+class _Call(Generic[T]):
+    """A coroutine that another thread has started. `done` is called on the loop.
+
+    `asyncio.run_coroutine_threadsafe` would do, but its two futures cost a further turn of the
+    loop, and a single write is too short to hide that.
+    """
+
+    __slots__ = ("_done", "_error", "_result", "_task")
+
+    def __init__(self, work: Work[T], done: Callable[[], None]) -> None:
         self._done = done
         self._error: BaseException | None = None
-        loop.call_soon(self._start, work)
+        call_soon(self._start, work)
 
-    def _start(self, work: Coroutine[Any, Any, T]) -> None:
+    def _start(self, work: Work[T]) -> None:
         self._task = spawn(self._run(work))
 
-    async def _run(self, work: Coroutine[Any, Any, T]) -> None:
+    async def _run(self, work: Work[T]) -> None:
         try:
             self._result = await work
         except BaseException as error:
@@ -40,8 +160,8 @@ class Call(Generic[T]):
         self._done()
 
     def cancel(self) -> None:
-        # In two steps, so that the task has begun.
-        self._loop.call_soon(lambda: self._task.get_loop().call_soon(self._task.cancel))
+        # A turn later, since a task that is cancelled before its first step runs no clean-up.
+        call_soon(lambda: self._task.get_loop().call_soon(self._task.cancel))
 
     def result(self) -> T:
         error, self._error = self._error, None
@@ -50,140 +170,110 @@ class Call(Generic[T]):
         try:
             raise error
         finally:
-            del error
+            del error  # Its traceback has this frame, and a cycle would keep handles open.
 
 
-class Loop:
-    def __init__(self) -> None:
-        self._selector = selectors.DefaultSelector()
-        self._loop = asyncio.SelectorEventLoop(self._selector)
-        self.call_soon = self._loop.call_soon_threadsafe
-        thread = threading.Thread(target=self._loop.run_forever, name="stowq-nats", daemon=True)
-        thread.start()
-        self._thread = thread.ident
+class Closable(Protocol):
+    def close(self) -> Work[None]:
+        """It may be called more than once."""
 
-    def run(self, work: Coroutine[Any, Any, T], *, shielded: bool = False) -> T:
-        """Wait for `work`. An interrupt cancels it, unless it is `shielded`."""
-        if threading.get_ident() == self._thread:
-            work.close()
-            raise RuntimeError("a finalizer can close and settle on NATS, but not wait for more")
-        finished = Gate()
-        call = Call(self, work, finished.open)
+
+C = TypeVar("C", bound=Closable)
+
+
+class PerProcess(Generic[C]):
+    """What a handle has open on the loop. A forked child opens its own at its first call.
+
+    It is closed when this is dropped, so `open` must not refer to the handle: that is a cycle.
+    """
+
+    def __init__(self, name: str, open: Callable[[], Work[C]]) -> None:
+        self.closed = False
+        self._name = name
+        self._open = open
+        self._opening = Mutex()
+        self._opened: dict[object, C] = {}
+        self._finalizer: weakref.finalize[[], PerProcess[C]] | None = None
+
+    def get(self, open: Callable[[], Work[C]] | None = None) -> C:
+        """The open object. If there is none yet, `open` stands in for the usual function."""
+        if self.closed:
+            raise Closed(f"{self._name} is closed")
+        if _process not in self._opened:
+            with self._opening:
+                if _process not in self._opened:
+                    opened = self._opened[_process] = run((open or self._open)())
+                    abandon = partial(_close_abandoned, _process, self._name, opened)
+                    self._finalizer = weakref.finalize(self, abandon)
+                    self._finalizer.atexit = False
+            if self.closed:  # A close has come in between, and found nothing to close.
+                self.close()
+                return self.get()
+        return self._opened[_process]
+
+    def peek(self) -> C | None:
+        """The object, open or closed, if this process has one."""
+        return self._opened.get(_process)
+
+    def call(self, work: Callable[[C], Work[T]]) -> T:
+        return run(work(self.get()))
+
+    def close(self) -> None:
+        if opened := self.detach():
+            finish(opened.close())
+
+    async def close_async(self) -> None:
+        if opened := self.detach():
+            await run_async(opened.close(), shielded=True)
+
+    def detach(self) -> C | None:
+        """Refuse further calls, and return the object for the caller to close."""
+        self.closed = True
+        if self._finalizer:
+            self._finalizer.detach()
+        return self.peek()
+
+
+def _close_abandoned(process: object, name: str, opened: Closable) -> None:
+    async def close() -> None:
         try:
-            finished.wait()
-        except BaseException:
-            if not shielded:
-                call.cancel()
-            raise
-        return call.result()
+            await opened.close()
+        except Error as error:
+            log.warning("%s was never closed, and closing it failed: %s", name, error)
 
-    def finish(self, work: Coroutine[Any, Any, object]) -> None:
-        """`run` for a closing or a settling, which a finalizer may ask for on the loop itself."""
-        if threading.get_ident() == self._thread:
-            Call(self, work, lambda: None)
-        else:
-            self.run(work, shielded=True)
-
-    async def run_async(self, work: Coroutine[Any, Any, T], *, shielded: bool = False) -> T:
-        """`run` from another event loop."""
-        finished = asyncio.Event()
-        call = Call(self, work, setter(finished))
-        try:
-            await finished.wait()
-        except BaseException:
-            if not shielded:
-                call.cancel()
-            raise
-        return call.result()
-
-    def start(self, work: Callable[[], Coroutine[Any, Any, object]]) -> None:
-        """Begin `work` and forget it. Safe in a finalizer, and does nothing in a forked child."""
-        if self is _current:
-            self.call_soon(lambda: spawn(work()))
-
-    def _disown(self) -> None:
-        # An inherited socket would keep a dead parent's connection alive. Closing the objects
-        # would change the parent's epoll set, so their descriptors are pointed elsewhere instead.
-        nothing = os.open(os.devnull, os.O_RDWR)
-        selector = [self._selector.fileno()] if hasattr(self._selector, "fileno") else []
-        for descriptor in [*self._selector.get_map(), *selector]:
-            os.dup2(nothing, descriptor, inheritable=False)  # type: ignore[arg-type]
-        os.close(nothing)
+    if process is _process:
+        start(close)
 
 
-_current: Loop | None = None
-_starting = threading.Lock()
-_tasks: set[asyncio.Task[Any]] = set()
-# Never collected, so that none of a parent's coroutines runs its clean-up in the child.
-_inherited: list[object] = []
+# What follows is for use on the loop.
 
 
-def current() -> Loop:
-    """This process's loop. After a fork it is a new one, which is how handles notice."""
-    global _current
-    if _current is None:
-        with _starting:
-            _current = _current or Loop()
-    return _current
-
-
-class PerProcess(Generic[T]):
-    """What a handle has opened on the loop. A forked child opens it again at its first call."""
-
-    def __init__(self) -> None:
-        self._opened: dict[Loop, T] = {}
-        self._locks: dict[Loop, threading.Lock] = {}
-
-    def get(self, open: Callable[[Loop], T]) -> T:
-        loop = current()
-        if loop not in self._opened:
-            with self._locks.setdefault(loop, threading.Lock()):
-                if loop not in self._opened:
-                    self._opened[loop] = open(loop)
-        return self._opened[loop]
-
-    def peek(self) -> T | None:
-        return self._opened.get(_current) if _current else None
-
-
-def setter(event: asyncio.Event) -> Callable[[], None]:
-    """A function by which another thread sets an event of the running loop."""
-    loop = asyncio.get_running_loop()
-
-    def set_soon() -> None:
-        with suppress(RuntimeError):  # that loop has closed
-            loop.call_soon_threadsafe(event.set)
-
-    return set_soon
-
-
-def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-    """A task on the running loop that lives until it ends, whoever remembers it."""
+def spawn(work: Work[T]) -> asyncio.Task[T]:
+    """A task that lives until it ends, whoever remembers it."""
     task = asyncio.get_running_loop().create_task(work)
     _tasks.add(task)
     task.add_done_callback(_tasks.discard)
     return task
 
 
-class Signal:
-    """Wakes those who wait for it now. It remembers nothing."""
+def wake(waiter: asyncio.Future[None]) -> None:
+    if not waiter.done():
+        waiter.set_result(None)
+
+
+class Notifier:
+    """Wakes those who wait for it now, and remembers nothing."""
 
     def __init__(self) -> None:
+        self.followers: set[Notifier] = set()
+        """These are notified whenever this one is."""
         self._waiters: set[asyncio.Future[None]] = set()
-        self._followers: set[Signal] = set()
 
-    def also(self, follower: Signal) -> None:
-        """Fire `follower` whenever this fires."""
-        self._followers.add(follower)
-
-    def no_longer(self, follower: Signal) -> None:
-        self._followers.discard(follower)
-
-    def fire(self) -> None:
+    def notify(self) -> None:
         for waiter in self._waiters:
             wake(waiter)
-        for follower in self._followers:
-            follower.fire()
+        for follower in self.followers:
+            follower.notify()
 
     async def wait(self, timeout: float) -> None:
         loop = asyncio.get_running_loop()
@@ -195,20 +285,3 @@ class Signal:
         finally:
             timer.cancel()
             self._waiters.discard(waiter)
-
-
-def wake(waiter: asyncio.Future[None]) -> None:
-    if not waiter.done():
-        waiter.set_result(None)
-
-
-def _after_fork() -> None:
-    global _current, _starting
-    _starting = threading.Lock()
-    if _current is not None:
-        _inherited.append((_current, asyncio.all_tasks(_current._loop)))
-        _current._disown()
-        _current = None
-
-
-os.register_at_fork(after_in_child=_after_fork)

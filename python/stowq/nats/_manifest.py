@@ -26,7 +26,6 @@ _DEFAULTS: dict[str, Any] = {
     "section_bytes": "64MiB",
     "items_per_section": None,
 }
-STORED_OPTIONS = tuple(_DEFAULTS)
 _AT_LEAST_ONE = ("max_items", "max_bytes", "max_age", "max_item_bytes")
 _GROUP_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,127}")
 _MAX_SUSPECTS = 256
@@ -120,9 +119,7 @@ def check_options(options: Mapping[str, int | None]) -> None:
             raise ValueError(f"{name} must be more than 0, or None for no limit")
 
 
-def check_group_name(name: object) -> None:
-    if not isinstance(name, str):
-        raise TypeError(f"a group's name must be text, not {type(name).__name__}")
+def check_group_name(name: str) -> None:
     if not _GROUP_NAME.fullmatch(name):
         raise ValueError(
             f"a group's name is 1 to 128 of the characters A-Z a-z 0-9 . _ -, not {name[:140]!r}"

@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import msgspec
 
-from stowq._reports import describe
+from stowq._backend.front.arguments import now
 from stowq.nats._bucket import DELETED, Bucket, Write, is_live
 from stowq.nats._link import Headers
 from stowq.nats._scan import pages
@@ -83,10 +83,10 @@ class Change(NamedTuple):
     detail: Detail = Detail()
 
 
-def reason(error: object) -> tuple[str, str | None]:
-    """What was given to `nack`, as text of a bounded size that can be stored."""
-    text, traceback = describe(error)
-    return _storable(text[:_MAX_ERROR]), traceback and _storable(traceback[-_MAX_TRACEBACK:])
+def failure(error: str, traceback: str | None = None) -> Failed:
+    """One that happens now, cut to a size that can be stored."""
+    traceback = traceback and _storable(traceback[-_MAX_TRACEBACK:])
+    return Failed(now(), _storable(error[:_MAX_ERROR]), traceback)
 
 
 class Notes:
@@ -132,8 +132,8 @@ class Notes:
     async def all(self) -> dict[int, tuple[int, Note]]:
         """Revision and note by position. Only what has changed since the last call is read."""
         async with self._lock:
-            now = monotonic()
-            if now - self._mirrored_at > MARKER_LIFE / 2:
+            asked = monotonic()
+            if asked - self._mirrored_at > MARKER_LIFE / 2:
                 self._mirror, self._next = {}, 1
             async for page in pages(self._bucket.stream, self._subjects, self._next, bodies=False):
                 for stored in page:
@@ -143,7 +143,7 @@ class Notes:
                     else:
                         self._mirror.pop(position, None)
                 self._next = page[-1].seq + 1
-            self._mirrored_at = now
+            self._mirrored_at = asked
             return self._mirror.copy()
 
     async def tidy(self, floor: int, generation: int) -> None:
@@ -188,10 +188,10 @@ class Notes:
 def _trimmed(detail: Detail, room: int) -> Detail:
     """The oldest tracebacks go first, and then the oldest failures."""
     failures = list(detail.failures[-_MAX_FAILURES:])
-    for index, failure in enumerate(failures):
+    for index, each in enumerate(failures):
         if len(msgspec.json.encode(failures)) <= room:
             break
-        failures[index] = failure._replace(traceback=None)
+        failures[index] = each._replace(traceback=None)
     while failures and len(msgspec.json.encode(failures)) > room:
         del failures[0]
     return Detail(tuple(failures), detail.headers)

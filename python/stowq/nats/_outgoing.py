@@ -1,44 +1,43 @@
-"""A value on its way to the server, and the checks that it passes on the caller's thread."""
+"""A value on its way to the server, and back."""
 
 from __future__ import annotations
 
 import itertools
-import os
-from collections.abc import Mapping
-from datetime import datetime
+from collections.abc import Iterable, Mapping
 from secrets import token_urlsafe
+from typing import Any, Protocol
 
-from stowq._backend.queue import Delay, Place
-from stowq._native import seconds
-from stowq._queue.codec import RAW
-from stowq._units import Duration, whole_number
+from stowq._backend.front import backend
+from stowq._backend.front.arguments import now
+from stowq._backend.front.messages import Fields
+from stowq._errors import Unsupported
+from stowq._os.fork import after_fork
+from stowq._queue.codec import RAW, Values
 from stowq.nats import _wire
-from stowq.nats._ledger import now
 from stowq.nats._link import Headers
-from stowq.nats._site import EARLIEST, LATEST, Start
-from stowq.nats._stream import microseconds
-
-_MAX_TEXT_BYTES = 4096
-_LAST_MOMENT = microseconds(datetime.fromisoformat("9999-12-31T00:00Z"))
 
 
 class Outgoing:
+    """A message to store. Its `position` is 0 until the server has confirmed it."""
+
     __slots__ = ("alias", "body", "headers", "id", "position")
 
     def __init__(self, body: bytes, headers: Headers, id: str | None = None) -> None:
         self.body = body
         self.headers = headers
         self.id = id or own_id()
-        """Every message has one, so that sending it again after a lost answer stores it once."""
+        """Every message has one, so that sending it again after a lost reply stores it once."""
         self.alias = 0
         self.position = 0
         headers[_wire.ID] = self.id
 
     @property
     def has_own_id(self) -> bool:
+        """Whether stowq made up the id, since the user gave no `dedup_id`."""
         return self.id.startswith(_wire.OWN)
 
     def next_alias(self) -> None:
+        """Go on under a new id, when a server remembers the old one but has stored nothing."""
         self.alias += 1
         self.headers[_wire.ID] = f"{self.id}{_wire.OWN}{self.alias}"
 
@@ -46,80 +45,93 @@ class Outgoing:
 def outgoing(
     codec: str,
     body: bytes,
-    key: str | None = None,
-    headers: Mapping[str, str] | None = None,
-    delay: Delay = None,
-    dedup_id: str | None = None,
+    key: str | None,
+    headers: Mapping[str, str] | None,
+    due: int | None,
+    dedup_id: str | None,
 ) -> Outgoing:
-    if not isinstance(body, bytes):
-        raise TypeError(f"the codec must return bytes, not {type(body).__name__}")
-    wire = {} if headers is None else _wire.pack(_checked_headers(headers))
+    wire = {} if headers is None else _wire.pack(headers)
     if codec != RAW:
         wire[_wire.CODEC] = codec if codec in ("msgpack", "json") else _wire.quoted(codec)
     if key is not None:
-        wire[_wire.KEY] = _wire.quoted(checked_text("key", key))
-    if delay is not None and (due := due_time(delay)) > now():
+        wire[_wire.KEY] = _wire.quoted(key)
+    if due is not None and due > now():
         wire[_wire.DUE] = str(due)
-    if dedup_id is not None and not checked_text("dedup_id", dedup_id):
-        raise ValueError("dedup_id must not be empty")
     return Outgoing(body, wire, dedup_id and _wire.quoted(dedup_id))
 
 
-def checked_text(name: str, text: object) -> str:
-    if not isinstance(text, str):
-        raise TypeError(f"{name} must be text, not {type(text).__name__}")
-    if len(text.encode()) > _MAX_TEXT_BYTES:
-        raise ValueError(f"{name} must be at most {_MAX_TEXT_BYTES} bytes long")
-    return text
+class Incoming(Protocol):
+    @property
+    def headers(self) -> Headers: ...
+    @property
+    def body(self) -> bytes: ...
+    @property
+    def time(self) -> int: ...
 
 
-def due_time(delay: Duration | datetime) -> int:
-    """In microseconds of Unix time."""
-    if isinstance(delay, datetime):
-        return max(min(_moment("delay", delay), _LAST_MOMENT), 0)
-    return round(min(now() + seconds("delay", delay) * 1e6, _LAST_MOMENT))
+class MessageCodec(backend.Encoder):
+    """Values to messages and back. Only a topic's partition, with its one reader, `takes_keys`."""
+
+    def __init__(self, values: Values, takes_keys: bool) -> None:
+        super().__init__(values)
+        self._takes_keys = takes_keys
+
+    def pack(
+        self,
+        codec: str,
+        body: bytes,
+        key: str | None,
+        headers: Mapping[str, str] | None,
+        due: int | None,
+        dedup_id: str | None,
+    ) -> Outgoing:
+        if key is not None and not self._takes_keys:
+            raise no_keys("key=")
+        return outgoing(codec, body, key, headers, due, dedup_id)
+
+    def prepare_items(self, items: Iterable[object], atomic: bool) -> list[Outgoing]:
+        prepared = list(map(self.prepare_item, items))
+        if atomic and len(prepared) > 1:
+            raise Unsupported(
+                "JetStream cannot store a batch all or nothing: pass atomic=False, and give each "
+                "value a dedup_id if you will repeat a call that failed"
+            )
+        return prepared
+
+    def fields(self, stored: Incoming) -> Fields:
+        headers = stored.headers
+        return Fields(
+            _wire.codec(headers),
+            stored.body,
+            _wire.key(headers),
+            _wire.unpack(headers),
+            _wire.first_stored(headers) or stored.time,
+            _wire.due(headers) or None,
+            _wire.dedup_id(headers),
+        )
+
+    def value(self, stored: Incoming) -> Any:
+        return self.values.decode(_wire.codec(stored.headers), stored.body)
 
 
-def lease_seconds(lease: Duration) -> float:
-    if not (length := seconds("lease", lease)):
-        raise ValueError("lease must be more than 0")
-    return length
-
-
-def start_of(place: Place) -> Start:
-    if isinstance(place, datetime):
-        return "time", _moment("a time", place)
-    if not isinstance(place, str):
-        return "position", whole_number("a position", place)
-    if place not in ("earliest", "latest"):
-        raise ValueError(f"expected a position, a datetime, 'earliest' or 'latest', not {place!r}")
-    return EARLIEST if place == "earliest" else LATEST
+def no_keys(what: str) -> Unsupported:
+    return Unsupported(
+        f"{what} needs an order by key, and on NATS later messages overtake one that waits for a "
+        "retry: use a topic of a Bus, which keeps order by partition"
+    )
 
 
 def own_id() -> str:
     return f"{_prefix}{next(_serials):x}"
 
 
-def _moment(name: str, moment: datetime) -> int:
-    if moment.utcoffset() is None:
-        raise ValueError(f"{name} must be an aware datetime, with a time zone")
-    return microseconds(moment)
-
-
-def _checked_headers(headers: object) -> Mapping[str, str]:
-    if not isinstance(headers, Mapping) or not all(
-        isinstance(text, str) for pair in headers.items() for text in pair
-    ):
-        raise TypeError("headers must be a mapping of text to text")
-    return headers
-
-
+@after_fork
 def _start_ids() -> None:
     global _prefix, _serials
+    # With no "-" in it, the prefix cannot spell a reserved header's name.
     _prefix, _serials = f"{_wire.OWN}{token_urlsafe(9).replace('-', '.')}", itertools.count()
 
 
 _prefix: str
 _serials: itertools.count[int]
 _start_ids()
-os.register_at_fork(after_in_child=_start_ids)

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import os
-import weakref
-from collections.abc import Callable, Coroutine
 from dataclasses import replace
-from typing import Any, Literal, TypeAlias, TypeVar
+from functools import partial
+from typing import Literal, TypeAlias, TypeVar
 
 import msgspec
 
-from stowq._errors import Closed, NotFound, Unsupported
+from stowq._errors import NotFound, Unsupported
 from stowq.nats._address import Address
 from stowq.nats._bucket import Bucket
 from stowq.nats._link import Link
-from stowq.nats._loop import Loop, PerProcess
+from stowq.nats._loop import PerProcess
 from stowq.nats._stream import require_jetstream
 
 T = TypeVar("T")
@@ -66,6 +65,10 @@ class Place:
     def key(self, *parts: object) -> str:
         return ".".join(["at", self.address.name.replace(".", "="), *map(str, parts)])
 
+    def below(self, relative: str) -> Address:
+        """The address of a queue inside this bus or these tasks."""
+        return replace(self.address.below(relative), ack_wait=self.marker.ack_wait)
+
     async def inner_queues(self) -> list[str]:
         """The names of the queues below this one, relative to it."""
         prefix = f"{STREAM_PREFIX}{self.address.token}~"
@@ -85,38 +88,11 @@ class Place:
             await self.link.release()
 
 
-class Home:
+def open_place(address: Address, kind: Kind | None, *, create: bool) -> PerProcess[Place]:
     """A place for callers on any thread, and in forked children too."""
-
-    def __init__(self, address: Address, kind: Kind | None, create: bool) -> None:
-        self.address = address
-        self._kind = kind
-        self._create = create
-        self._closed = False
-        self._opened = PerProcess[tuple[Loop, Place]]()
-        self.marker = self.live()[1].marker
-
-    def live(self) -> tuple[Loop, Place]:
-        if self._closed:
-            raise Closed(f"{self.address} is closed")
-        return self._opened.get(self._open)
-
-    def call(self, work: Callable[[Place], Coroutine[Any, Any, T]]) -> T:
-        loop, place = self.live()
-        return loop.run(work(place))
-
-    def below(self, relative: str) -> Address:
-        return replace(self.address.below(relative), ack_wait=self.marker.ack_wait)
-
-    def close(self) -> None:
-        self._closed = True
-        if opened := self._opened.peek():
-            opened[0].finish(opened[1].close())
-
-    def _open(self, loop: Loop) -> tuple[Loop, Place]:
-        place = loop.run(Place.open(self.address, self._kind, create=self._create))
-        weakref.finalize(self, loop.start, place.close).atexit = False
-        return loop, place
+    place = PerProcess(str(address), partial(Place.open, address, kind, create=create))
+    place.get()
+    return place
 
 
 async def _marker(bucket: Bucket, address: Address, new: Kind | None) -> Marker | None:

@@ -12,7 +12,7 @@ from nats.aio.msg import Msg
 from stowq.nats import _server_limits
 from stowq.nats._errors import Unreachable
 from stowq.nats._link import PATIENCE, Link, status
-from stowq.nats._loop import Signal
+from stowq.nats._loop import Notifier
 from stowq.nats._stream import NANOSECONDS, Stream
 
 _SILENCE = 0.05
@@ -49,7 +49,7 @@ class Inbox:
         self.arrived: list[Msg] = []
         self.since = 0.0
         """None of `arrived` left the server before this time."""
-        self.changed = Signal()
+        self.changed = Notifier()
 
     async def open(self) -> None:
         await self._link.listen(f"{self._subject}.*", self._on_message)
@@ -94,7 +94,7 @@ class Inbox:
             for pull in self._pulls:
                 if pull.reply == message.subject:
                     pull.status = status(message)
-            self.changed.fire()
+            self.changed.notify()
             return
         first = not self.arrived
         self.arrived.append(message)
@@ -104,10 +104,10 @@ class Inbox:
             if not pull.over:
                 pull.missing -= 1
                 if not pull.missing:
-                    self.changed.fire()
+                    self.changed.notify()
         if first:
             self.since = self._link.awake_at
-            self.changed.fire()
+            self.changed.notify()
 
 
 async def fetch(

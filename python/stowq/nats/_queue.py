@@ -1,29 +1,41 @@
-"""`Queue`: the calls of `stowq.Queue`, checked by the caller and carried out on the loop."""
+"""`Queue`, and its back end, which takes each call from the caller's thread over to the loop."""
 
 from __future__ import annotations
 
 import builtins
 import os
 import ssl
-from collections.abc import Iterable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Self
 
+from stowq._backend.front import handles
+from stowq._backend.front.arguments import (
+    Settings,
+    check_message,
+    checked_place,
+    due_time,
+    settings,
+)
+from stowq._backend.front.messages import DeadLetter, Record
 from stowq._backend.queue import Place
-from stowq._native import Retry
-from stowq._queue.codec import Codec
-from stowq._queue.options import Durability, Overflow, default, from_stored, given, to_stored
+from stowq._native import Item, Retry, timeout_seconds
+from stowq._os.fork import at_exit
+from stowq._queue.codec import Codec, Values
+from stowq._queue.options import Durability, Overflow, default
 from stowq._queue.paging import paged
-from stowq._reports import Holding, Progress, Stats
-from stowq._units import Duration, Size, size_in_bytes, whole_number
-from stowq.nats import _inspection, _steering
-from stowq.nats._address import parse
-from stowq.nats._manifest import STORED_OPTIONS, check_group_name, check_options
-from stowq.nats._messages import DeadLetter, Record
-from stowq.nats._outgoing import lease_seconds, start_of
-from stowq.nats._producer import Producer, no_keys
-from stowq.nats._reader import Reader
-from stowq.nats._replay import Replay
+from stowq._reports import Holding, Progress
+from stowq._units import Duration, Size
+from stowq.nats import _inspection, _loop, _steering
+from stowq.nats._address import Address, parse
+from stowq.nats._isolation import Turns
+from stowq.nats._link import PATIENCE
+from stowq.nats._loop import PerProcess, Work
+from stowq.nats._manifest import check_group_name, check_options
+from stowq.nats._outgoing import MessageCodec, Outgoing, no_keys, outgoing
+from stowq.nats._reader import ReaderBackend, ReplayBackend
 from stowq.nats._session import Session
 
 if TYPE_CHECKING:
@@ -35,16 +47,41 @@ else:
 
     T = TypeVar("T")
 
+R = TypeVar("R")
+P = ParamSpec("P")
 
-class Queue(Producer[T]):
-    """A queue on NATS JetStream, named by a URL such as "nats://host:4222/jobs".
+# About what Python needs to buffer a message, beside its body.
+_BYTES_PER_MESSAGE = 128
+
+_sessions: weakref.WeakSet[PerProcess[Session]] = weakref.WeakSet()
+
+
+class Queue(handles.Queue[T]):
+    """A queue on NATS JetStream.
 
     It has the calls and options of `stowq.Queue`, and raises `Unsupported` for a promise that
     JetStream cannot keep. Options that tune a directory's files and caches have no effect.
 
-    `replicas` and `ack_wait` are fixed when the queue is made. By default it has as many replicas
-    as the cluster allows, up to three, and a silent holder loses its messages after 15 seconds.
+    Args:
+        url: The servers and the queue's name, such as "nats://host:4222/jobs".
+        replicas: How many servers keep each message. It is fixed when the queue is made, by
+            default at as many as the cluster allows, up to three.
+        ack_wait: When a silent holder loses its messages. It is fixed too, by default at 15 s.
+        user: Signs in with `password`. This and the next five go before the URL's own.
+        password: The user's password.
+        token: A token to sign in with.
+        creds: A credentials file, with a JWT and a seed.
+        nkey: A file with a seed.
+        tls: The TLS settings, in place of those that the URL gives.
+
+    Raises:
+        Unreachable: No server answers.
+        Refused: The credentials are wrong, or TLS could not be agreed.
+        NotFound: There is no such queue, and `create` is False.
+        ValueError: An option differs from the stored one.
     """
+
+    _inner: Backend
 
     def __init__(
         self,
@@ -78,172 +115,242 @@ class Queue(Producer[T]):
         section_bytes: Size = default("64MiB"),
         items_per_section: int | None = None,
     ) -> None:
-        arguments = locals()
-        options = to_stored(given({name: arguments[name] for name in STORED_OPTIONS}))
-        check_options(options)
-        check_durability(durability)
-        if isinstance(groups, str):
-            raise TypeError(f"groups must be a list of names, such as [{groups!r}]")
-        for name in (names := list(groups)):
-            check_group_name(name)
-        size_in_bytes("page_cache", page_cache)
-        size_in_bytes("replay_buffer", replay_buffer)
+        checked = settings(locals())
         sign_in = {"user": user, "password": password, "token": token, "creds": creds, "nkey": nkey}
         address = parse(url, replicas=replicas, ack_wait=ack_wait, tls=tls, **sign_in)
-        self._prepare_handle(address, type, codec, size_in_bytes("write_buffer", write_buffer))
-        self._session.get(partial(self._open, options=options, create=create, groups=names))
+        self._inner = Backend(address, checked, takes_keys=False)
+        self._arguments = (address, type, codec, checked.write_buffer, False)
 
-    def reader(
-        self,
-        group: str = "default",
+    @classmethod
+    def _at(
+        cls,
+        address: Address,
+        type: Any = Any,
+        codec: Any = "msgpack",
+        write_buffer: int = 0,
+        takes_keys: bool = False,
         *,
-        lease: Duration | None = None,
-        retry: Retry = Retry(),
-        on_dead: Literal["continue", "hold_key"] = "continue",
-    ) -> Reader[T]:
-        """A reader that shares `group`'s messages with the group's other readers.
-
-        It holds a message while it is open and its process renews the hold, and at most `lease`.
-        """
-        check_group_name(group)
-        if not isinstance(retry, Retry):
-            raise TypeError(f"retry must be a stowq.Retry, not {type(retry).__name__}")
-        if on_dead not in ("continue", "hold_key"):
-            raise ValueError(f"on_dead must be 'continue' or 'hold_key', not {on_dead!r}")
-        if on_dead == "hold_key":
-            raise no_keys("on_dead='hold_key'")
-        return Reader(self, group, None if lease is None else lease_seconds(lease), retry, False)
-
-    def replay(self, start: Place | None = None, *, follow: bool = False) -> Replay[T]:
-        """The stored records from `start` on, claiming nothing. `follow` waits for new ones."""
-        return Replay(self, start_of("earliest" if start is None else start), follow)
-
-    def stats(self, group: str = "default") -> Stats:
-        """Counts by state for `group`, and the queue's size."""
-        return self._call(lambda session: session.stats(group))
-
-    def dead_letters(self, group: str = "default") -> Iterator[DeadLetter[T]]:
-        """The dead letters of `group`, by position."""
-        return paged(partial(self._dead_letters, group))
-
-    def retry_dead(self, positions: Iterable[int] | None = None, *, group: str = "default") -> int:
-        """Deliver dead letters again with fresh attempts, to `group` only. Returns how many."""
-        wanted = _positions(positions)
-        return self._call(lambda s: _steering.retry_dead(s.groups, s.writer, group, wanted))
-
-    def drop_dead(self, positions: Iterable[int] | None = None, *, group: str = "default") -> int:
-        """Delete dead letters, all of them by default. Returns how many."""
-        wanted = _positions(positions)
-        return self._call(lambda session: _steering.drop_dead(session.groups, group, wanted))
-
-    def replace_dead(self, position: int, value: T, *, group: str = "default") -> None:
-        """Give a dead letter a new value, and deliver it again to `group` only."""
-        at, (codec, body) = whole_number("position", position), self._values.encode(value)
-        self._call(lambda s: _steering.replace_dead(s.groups, s.writer, group, at, codec, body))
-
-    def cancel(self, position: int, *, group: str = "default") -> bool:
-        """Settle a waiting message undelivered. False if it is held, dead, settled or unknown."""
-        whole_number("position", position)
-        return self._call(lambda session: _steering.cancel(session.groups, group, position))
-
-    def pause(self, group: str = "default") -> None:
-        """Stop deliveries to `group` in every process. Held messages can still be settled."""
-        self._call(lambda session: session.groups.set_paused(group, True))
-
-    def resume(self, group: str = "default") -> None:
-        """Undo `pause`."""
-        self._call(lambda session: session.groups.set_paused(group, False))
-
-    def seek(self, to: Place, *, group: str = "default") -> None:
-        """Make `group` go on from `to`. It is `Unsupported` while the group holds messages."""
-        start = start_of(to)
-        self._call(lambda session: session.seek(group, start))
-
-    def add_group(self, name: str, *, start: Place = "earliest") -> None:
-        """Make a group unless it exists. It gets every stored message from `start` on."""
-        check_group_name(name)
-        first = start_of(start)
-        self._call(lambda session: session.add_group(name, first))
-
-    def remove_group(self, name: str) -> None:
-        """Delete a group with its progress and dead letters."""
-        self._call(lambda session: session.remove_group(name))
-
-    def configure(self, **stored_options: object) -> None:
-        """Change stored options for every process. None lifts a limit."""
-        check_options(options := to_stored(stored_options))
-        self._call(lambda session: session.configure(options))
-
-    @property
-    def groups(self) -> list[str]:
-        """The groups' names, sorted."""
-        return self._call(Session.group_names)
-
-    @property
-    def options(self) -> dict[str, Any]:
-        """The stored options, with durations in seconds and sizes in bytes."""
-        return from_stored(self._options())
+        create: bool = False,
+        groups: tuple[str, ...] = (),
+    ) -> Self:
+        """Open a queue by its parsed address: for the bus, the tasks and unpickling."""
+        self = cls.__new__(cls)
+        checked = Settings(Values(codec, type), create, write_buffer, groups)
+        self._inner = Backend(address, checked, takes_keys)
+        self._arguments = (address, type, codec, write_buffer, takes_keys)
+        return self
 
     @property
     def replicas(self) -> int:
         """How many servers keep each message."""
-        return self._live()[1].site.bucket.replicas
+        return self._inner.session.get().site.bucket.replicas
 
-    # For stowq's own upper layers, as in `_seam.queue`.
+    def __reduce__(self) -> tuple[Callable[..., Self], tuple[Any, ...]]:
+        """A child process that is handed a queue connects again, with the same credentials."""
+        return self._at, self._arguments
+
+    def __repr__(self) -> str:
+        return f"<stowq.nats.Queue {self.path!r}{' closed' if self.closed else ''}>"
+
+
+def _on_loop(
+    method: Callable[Concatenate[Session, P], Work[R]],
+) -> Callable[Concatenate[Backend, P], R]:
+    """A method of `Backend` that waits for `method` of this process's session."""
+
+    def call(self: Backend, /, *arguments: P.args, **keywords: P.kwargs) -> R:
+        return _loop.run(method(self.session.get(), *arguments, **keywords))
+
+    return call
+
+
+class Backend:
+    """The front's `QueueBackend`, and the upper layers' `Internals`."""
+
+    def __init__(self, address: Address, settings: Settings, takes_keys: bool) -> None:
+        check_options(settings.options)
+        for name in settings.groups:
+            check_group_name(name)
+        self.path = str(address)
+        self.encoder = MessageCodec(settings.values, takes_keys)
+        self.session = PerProcess(f"the queue {address}", partial(Session.open, address))
+        self.session.get(
+            partial(Session.open, address, settings.options, settings.create, settings.groups)
+        )
+        self._call = self.session.call
+        self._write_buffer = settings.write_buffer
+        self._appended_bytes = 0
+        _sessions.add(self.session)
 
     @property
-    def _inner(self) -> Any:
-        return _Inner(self)
+    def closed(self) -> bool:
+        return self.session.closed
 
-    def _options(self) -> dict[str, int | None]:
+    def close(self) -> None:
+        self.session.close()
+
+    async def close_async(self) -> None:
+        await self.session.close_async()
+
+    def check_asyncio(self) -> None:
+        pass
+
+    # Writing
+
+    def prepare_many(self, values: Iterable[object], atomic: bool) -> list[Outgoing]:
+        return self.encoder.prepare_many(values, atomic)
+
+    def prepare_raw(self, items: Iterable[tuple[str, Item[bytes]]]) -> list[Outgoing]:
+        prepared = []
+        for codec, item in items:
+            check_message(item.key, item.headers, item.dedup_id)
+            due = due_time(item.delay)
+            prepared.append(outgoing(codec, item.value, item.key, item.headers, due, item.dedup_id))
+            self.session.get().writer.check_size(prepared[-1])
+        return prepared
+
+    def enqueue(self, prepared: Outgoing, timeout: float | None) -> int:
+        return self.store([prepared], timeout)[0]
+
+    def store(self, prepared: Sequence[Outgoing], timeout: Duration | None) -> list[int]:
+        session = self.session.get()
+        is_simple = len(prepared) == 1 and timeout is None and not session.appended
+        if is_simple and session.writer.try_from_thread(prepared[0]):
+            return [prepared[0].position]
+        return _loop.run(session.store(prepared, timeout_seconds(timeout)))
+
+    async def store_async(
+        self, prepared: Sequence[Outgoing], timeout: Duration | None
+    ) -> list[int]:
+        wait = timeout_seconds(timeout)
+        return await _loop.run_async(self.session.get().store(prepared, wait))
+
+    def append(self, prepared: Outgoing, timeout: float | None) -> None:
+        session = self.session.get()
+        session.writer.check_size(prepared)
+        if session.appended and self._appended_bytes >= self._write_buffer:
+            self.store((), timeout)
+        if not session.appended:
+            self._appended_bytes = 0
+        self._appended_bytes += len(prepared.body) + _BYTES_PER_MESSAGE
+        session.appended.append(prepared)
+        self.session.get()  # Raises if another thread's `close` has committed just before.
+
+    sync = _on_loop(Session.sync)
+
+    async def sync_async(self, timeout: float | None) -> None:
+        await _loop.run_async(self.session.get().sync(timeout))
+
+    # Reading
+
+    def reader(
+        self, group: str, lease: float | None, retry: Retry, holds_key: bool
+    ) -> ReaderBackend:
+        check_group_name(group)
+        if holds_key:
+            raise no_keys("on_dead='hold_key'")
+        open = partial(Session.open_intake, name=group, lease=lease, retry=retry)
+        return ReaderBackend(self.session, self.encoder, open)
+
+    def ordered_reader(self, group: str, retry: Retry, turn: Turns | None) -> ReaderBackend:
+        """For a partition's owner, which is its group's only reader."""
+        open = partial(Session.open_intake, name=group, retry=retry, ordered=True, turn=turn)
+        return ReaderBackend(self.session, self.encoder, open)
+
+    def replay(self, start: Place, follow: bool) -> ReplayBackend:
+        position = self._call(lambda session: session.locate(start))
+        return ReplayBackend(self.session, self.encoder, position, follow)
+
+    # Groups and options
+
+    groups = _on_loop(Session.group_names)
+    add_group = _on_loop(Session.add_group)
+    add_private_group = _on_loop(Session.add_private_group)
+    remove_group = _on_loop(Session.remove_group)
+    seek = _on_loop(Session.seek)
+    drop_before = _on_loop(Session.drop_before)
+    purge_below = _on_loop(Session.purge_below)
+    configure = _on_loop(Session.configure)
+
+    def options(self) -> dict[str, int | None]:
         return self._call(lambda session: session.site.refresh()).stored_options()
 
-    def _dead_letters(self, group: str, start: int, limit: int) -> Sequence[DeadLetter[T]]:
-        letters = self._call(lambda s: _inspection.dead_letters(s.groups, group, start, limit))
-        return [DeadLetter(each, self._values, entry, self.path, group) for each, entry in letters]
+    def set_paused(self, group: str, paused: bool) -> None:
+        self._call(lambda session: session.groups.set_paused(group, paused))
 
-    def _record(self, position: int, group: str | None = None) -> Record[T] | None:
-        found = self._call(lambda session: _inspection.record(session.groups, position, group))
-        return Record(found, self._values) if found else None
+    # Single messages
 
-    def _progress(self, position: int, group: str = "default") -> Progress | None:
-        return self._call(lambda session: _inspection.progress(session.groups, group, position))
+    def cancel(self, group: str, position: int) -> bool:
+        return self._call(lambda session: _steering.cancel(session.groups, group, position))
 
-    def _pending(
+    def retry_dead(self, group: str, positions: set[int] | None) -> int:
+        return self._call(lambda s: _steering.retry_dead(s.groups, s.writer, group, positions))
+
+    def drop_dead(self, group: str, positions: set[int] | None) -> int:
+        return self._call(lambda s: _steering.drop_dead(s.groups, group, positions))
+
+    def replace_dead(self, group: str, position: int, codec: str, body: bytes) -> None:
+        self._call(
+            lambda s: _steering.replace_dead(s.groups, s.writer, group, position, codec, body)
+        )
+
+    # Looking
+
+    stats = _on_loop(Session.stats)
+
+    def all_dead_letters(self, group: str) -> Iterator[DeadLetter[Any]]:
+        return paged(partial(self.dead_letters, group))
+
+    def dead_letters(self, group: str, start: int, limit: int) -> list[DeadLetter[Any]]:
+        page = self._call(lambda s: _inspection.dead_letters(s.groups, group, start, limit))
+        return [
+            DeadLetter(
+                self.encoder,
+                found.position,
+                found,
+                queue=self.path,
+                group=group,
+                attempts=entry.note.attempts if entry.note else 0,
+                failures=_inspection.failures(entry.detail.failures),
+            )
+            for found, entry in page
+        ]
+
+    def record(self, position: int, group: str | None = None) -> Record[Any] | None:
+        found = self._call(lambda s: _inspection.record(s.groups, position, group))
+        return Record(self.encoder, position, found) if found else None
+
+    def pending(
         self, state: Literal["ready", "delayed"], start: int, limit: int, group: str = "default"
-    ) -> Sequence[Record[T]]:
-        found = self._call(lambda s: _inspection.pending(s.groups, group, state, start, limit))
-        return [Record(each, self._values) for each in found]
+    ) -> list[Record[Any]]:
+        page = self._call(lambda s: _inspection.pending(s.groups, group, state, start, limit))
+        return [Record(self.encoder, found.position, found) for found in page]
 
-    def _holdings(self, limit: int, group: str = "default") -> list[Holding]:
-        return self._call(lambda session: _inspection.holdings(session.groups, group, limit))
+    def progress(self, position: int, group: str = "default") -> Progress | None:
+        return self._call(lambda s: _inspection.progress(s.groups, group, position))
 
-    def _backlog(self, group: str = "default") -> tuple[int, int]:
-        return self._call(lambda session: _inspection.backlog(session.groups, group))
+    def holdings(self, limit: int, group: str = "default") -> list[Holding]:
+        return self._call(lambda s: _inspection.holdings(s.groups, group, limit))
 
-    def _locate(self, to: Place) -> int:
-        start = start_of(to)
-        return self._call(lambda session: session.locate(start))
+    def backlog(self, group: str = "default") -> tuple[int, int]:
+        return self._call(lambda s: _inspection.backlog(s.groups, group))
 
-    def _locate_last(self, count: int) -> int:
-        return self._call(lambda session: _inspection.locate_last(session.site, count))
+    def locate(self, to: Place) -> int:
+        place = checked_place(to)
+        position = self._call(lambda session: session.locate(place))
+        # A purge stops at the first unsettled event, so a topic may store some below its floor.
+        return max(position, self.session.get().site.manifest.options.get("_floor") or 0)
 
-    def _count(self, start: int, end: int) -> int:
-        return self._call(lambda session: _inspection.count(session.site, start, end))
+    def locate_last(self, count: int) -> int:
+        return self._call(lambda s: _inspection.locate_last(s.site, count))
 
-
-def check_durability(durability: object) -> None:
-    if durability not in ("disk", "process"):
-        raise ValueError(f"durability must be 'disk' or 'process', not {durability!r}")
-
-
-def _positions(positions: Iterable[int] | None) -> set[int] | None:
-    return None if positions is None else {whole_number("a position", at) for at in positions}
+    def count(self, start: int, end: int) -> int:
+        return self._call(lambda s: _inspection.count(s.site, start, end))
 
 
-class _Inner:
-    def __init__(self, queue: object) -> None:
-        self._queue = queue
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._queue, f"_{name}")
+@at_exit
+def _commit_at_exit() -> None:
+    with ExitStack() as commits:  # One that fails does not keep the others from theirs.
+        for each in list(_sessions):
+            if (session := each.peek()) and session.appended and not each.closed:
+                commits.callback(each.call, lambda session: session.store((), PATIENCE))

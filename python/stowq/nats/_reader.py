@@ -1,223 +1,223 @@
-"""`Reader`: the callers' side of an intake."""
+"""The back ends of a reader and of a replay, on the callers' side of the loop."""
 
 from __future__ import annotations
 
 import asyncio
-import weakref
-from collections.abc import Awaitable, Callable
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar, cast
+from typing import Any
 
-from stowq._errors import Closed, Error
-from stowq._native import Retry, seconds, timeout_seconds
-from stowq._os.waiting import Gate
-from stowq._queue.closing import Closing
-from stowq._units import Duration, Size, size_in_bytes, whole_number
+from stowq._backend.front.messages import Outcome, Record
+from stowq._errors import Closed, Error, LeaseLost
+from stowq._os.waiting import Backoff, Gate
 from stowq.nats import _loop
+from stowq.nats._deliveries import Delivery
+from stowq.nats._errors import Unreachable
+from stowq.nats._holds import Holds
+from stowq.nats._inspection import Found, found
 from stowq.nats._intake import Intake
-from stowq.nats._isolation import Turns
-from stowq.nats._messages import Batch, Message
+from stowq.nats._loop import PerProcess, Work
+from stowq.nats._outgoing import MessageCodec
+from stowq.nats._scan import Scan
 from stowq.nats._session import Session
 from stowq.nats._wants import Want
 
-if TYPE_CHECKING:
-    from stowq.nats._queue import Queue
-
-T = TypeVar("T")
-
-# How long `_poll` waits for the server: on any thread, and on one that runs an event loop.
+# How long `poll` waits for the server: on any thread, and on one that runs an event loop.
 _POLL_WAIT, _LOOP_POLL_WAIT = 2.0, 0.05
 
 
-class _Opened(NamedTuple):
-    loop: _loop.Loop
-    session: Session
-    intake: Intake
-
-
-class Reader(Closing, Generic[T]):
-    """Receives one group's messages, as `stowq.Reader` does. Made by `Queue.reader`."""
-
+class ReaderBackend:
     def __init__(
         self,
-        queue: Queue[T],
-        group: str,
-        lease: float | None,
-        retry: Retry,
-        ordered: bool,
-        turn: Turns | None = None,
+        queue: PerProcess[Session],
+        codec: MessageCodec,
+        open: Callable[[Session], Work[Intake]],
     ) -> None:
+        self.codec = codec
         self._queue = queue
-        self._values = queue._values
-        self._group = group
-        self._settings = (group, lease, retry, ordered, turn)
-        self._closed = False
-        self._opened = _loop.PerProcess[_Opened]()
-        self._live()
-
-    def recv(self, timeout: Duration | None = None) -> Message[T] | None:
-        """Wait for a message. None means that `timeout` passed."""
-        batch = self.recv_many(1, timeout=timeout)
-        return batch[0] if batch else None
-
-    def try_recv(self) -> Message[T] | None:
-        """A message if the server has one ready."""
-        return self.recv(0)
-
-    def recv_many(
-        self,
-        max_items: int,
-        *,
-        max_bytes: Size | None = None,
-        linger: Duration = 0,
-        timeout: Duration | None = None,
-    ) -> Batch[T]:
-        """Wait for a message, then up to `linger` for a full batch. Empty if `timeout` passed."""
-        return self._receive(_want(max_items, max_bytes, linger, timeout))
-
-    async def recv_async(self, timeout: Duration | None = None) -> Message[T] | None:
-        """`recv` without blocking the loop. If it is cancelled it has taken nothing."""
-        batch = await self.recv_many_async(1, timeout=timeout)
-        return batch[0] if batch else None
-
-    async def recv_many_async(
-        self,
-        max_items: int,
-        *,
-        max_bytes: Size | None = None,
-        linger: Duration = 0,
-        timeout: Duration | None = None,
-    ) -> Batch[T]:
-        """`recv_many` without blocking the loop. If it is cancelled it has taken nothing."""
-        want, opened = _want(max_items, max_bytes, linger, timeout), self._live()
-        answered = asyncio.Event()
-        want.done = _loop.setter(answered)
-        try:
-            opened.loop.call_soon(opened.intake.submit, want)
-            await answered.wait()
-        except BaseException:
-            opened.loop.call_soon(opened.intake.withdraw, want)
-            raise
-        return self._batch(want, opened)
-
-    def ack(self, position: int) -> None:
-        """Ack a message that this reader holds."""
-        position, opened = whole_number("position", position), self._live()
-        opened.loop.finish(opened.intake.holds.ack_position(position))
-
-    def ack_up_to(self, position: int) -> None:
-        """Ack all that this reader holds below `position`."""
-        position, opened = whole_number("position", position), self._live()
-        if opened.intake.holds.held:
-            opened.loop.finish(opened.intake.holds.ack_up_to(position))
-
-    def consume(self, handler: Callable[[Message[T]], object]) -> None:
-        """Call `handler` with each message until the reader is closed.
-
-        A return acks. An exception is logged and nacks, and the loop goes on.
-        """
-        from stowq._queue.consume import consume
-
-        consume(cast(Any, self), cast(Any, handler))
-
-    async def consume_async(self, handler: Callable[[Message[T]], Awaitable[object]]) -> None:
-        """`consume` for an `async def` handler."""
-        from stowq._queue.consume import consume_async
-
-        await consume_async(cast(Any, self), cast(Any, handler))
-
-    def fileno(self) -> int:
-        """A descriptor that turns readable when `try_recv` is worth calling. Never read it."""
-        opened = self._live()
-        doorbell = opened.intake.doorbell or opened.loop.run(opened.intake.watch())
-        return doorbell.descriptor
-
-    def close(self) -> None:
-        """Release what it holds, and end iteration."""
-        self._closed = True
-        if opened := self._opened.peek():
-            opened.loop.finish(opened.session.close_intake(opened.intake))
-
-    @property
-    def group(self) -> str:
-        return self._group
+        self._intake = PerProcess("the reader", lambda: open(queue.get()))
+        self._intake.get()
 
     @property
     def closed(self) -> bool:
-        return self._closed or self._queue.closed
+        return self._intake.closed or self._queue.closed
 
-    def __iter__(self) -> Self:
-        return self
+    def receive(
+        self, max_items: int, max_bytes: int | None, linger: float, timeout: float | None
+    ) -> Claim:
+        return self._wait_for(Want(max_items, max_bytes, linger, timeout), None)
 
-    def __next__(self) -> Message[T]:
-        try:
-            return self.recv_many(1)[0]
-        except Closed:
-            raise StopIteration from None
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Message[T]:
-        try:
-            return (await self.recv_many_async(1))[0]
-        except Closed:
-            raise StopAsyncIteration from None
-
-    async def __aexit__(self, *exc_info: object) -> None:
-        self._closed = True
-        if opened := self._opened.peek():
-            await opened.loop.run_async(opened.session.close_intake(opened.intake), shielded=True)
-
-    def __repr__(self) -> str:
-        return f"<stowq.nats.Reader of group {self.group!r}{' closed' if self.closed else ''}>"
-
-    def _poll(self, max_items: int, max_bytes: Size | None = None) -> Batch[T]:
+    def poll(self, max_items: int, max_bytes: int | None) -> Claim:
         """What is ready. If the server is slow to say, nothing, and the descriptor tells later."""
-        on_a_loop = asyncio._get_running_loop() is not None
-        return self._receive(
-            _want(max_items, max_bytes, 0, 0), _LOOP_POLL_WAIT if on_a_loop else _POLL_WAIT
-        )
+        patience = _LOOP_POLL_WAIT if asyncio._get_running_loop() else _POLL_WAIT
+        return self._wait_for(Want(max_items, max_bytes, 0, 0), patience)
 
-    def _receive(self, want: Want, patience: float | None = None) -> Batch[T]:
-        opened, answered = self._live(), Gate()
-        want.done = answered.open
-        in_time = False
+    async def receive_async(
+        self, max_items: int, max_bytes: int | None, linger: float, timeout: float | None
+    ) -> Claim:
+        want, intake = Want(max_items, max_bytes, linger, timeout), self._open_intake()
+        want.done = _loop.setter(answered := asyncio.Event())
         try:
-            opened.loop.call_soon(opened.intake.submit, want)
+            _loop.call_soon(intake.submit, want)
+            await answered.wait()
+        except BaseException:
+            _loop.call_soon(intake.withdraw, want)
+            raise
+        return Claim(self, intake.holds, want.result())
+
+    def ack(self, position: int) -> None:
+        _loop.finish(self._open_intake().holds.ack_position(position))
+
+    def ack_up_to(self, position: int) -> None:
+        if (holds := self._open_intake().holds).held:
+            _loop.finish(holds.ack_up_to(position))
+
+    def fileno(self) -> int:
+        intake = self._open_intake()
+        return (intake.waker or _loop.run(intake.watch())).fileno()
+
+    def close(self) -> None:
+        self._intake.close()
+
+    async def close_async(self) -> None:
+        await self._intake.close_async()
+
+    def check_asyncio(self) -> None:
+        pass
+
+    def _open_intake(self) -> Intake:
+        if self._queue.closed:
+            raise Closed("the reader is closed")
+        return self._intake.get()
+
+    def _wait_for(self, want: Want, patience: float | None) -> Claim:
+        intake, answered, in_time = self._open_intake(), Gate(), False
+        want.done = answered.open
+        try:
+            _loop.call_soon(intake.submit, want)
             in_time = answered.wait(patience)
         finally:
             if not in_time:
-                opened.loop.call_soon(opened.intake.withdraw, want)
-        return self._batch(want if in_time else Want(0), opened)
+                _loop.call_soon(intake.withdraw, want)
+        return Claim(self, intake.holds, want.result() if in_time else ())
 
-    def _batch(self, want: Want, opened: _Opened) -> Batch[T]:
-        if want.error:
-            raise want.error
-        return Batch(want.got, self, (opened.loop, opened.intake.holds))
 
-    def _live(self) -> _Opened:
+class Claim:
+    """What one receive has taken. Settling waits for the server."""
+
+    ignored_errors = (Error,)  # Whatever could not be settled comes back after `ack_wait`.
+
+    def __init__(self, reader: ReaderBackend, holds: Holds, deliveries: Sequence[Delivery]) -> None:
+        self.decoder = reader.codec
+        self.positions = [each.position for each in deliveries]
+        self._reader = reader  # A reader that nothing refers to closes.
+        self._holds = holds
+        self._deliveries = deliveries
+        self._process = _loop.this_process()
+
+    def values(self) -> list[Any]:
+        return list(map(self.decoder.value, self._deliveries))
+
+    def messages(self) -> Iterator[tuple[int, int, Delivery]]:
+        return ((each.position, each.attempt, each) for each in self._deliveries)
+
+    def is_settled(self, index: int | None) -> bool:
+        return all(each.is_settled for each in self._pick(index))
+
+    def settle(self, index: int | None, outcome: Outcome) -> None:
+        _loop.finish(self._settling(index, outcome))
+
+    async def settle_async(self, index: int | None, outcome: Outcome) -> None:
+        await _loop.run_async(self._settling(index, outcome), shielded=True)
+
+    def extend(self, index: int, lease: float) -> None:
+        _loop.finish(self._own_holds().extend(self._deliveries[index], lease))
+
+    def check_asyncio(self) -> None:
+        pass
+
+    def _pick(self, index: int | None) -> Sequence[Delivery]:
+        return self._deliveries if index is None else (self._deliveries[index],)
+
+    def _settling(self, index: int | None, outcome: Outcome) -> Work[None]:
+        return self._own_holds().settle(self._pick(index), outcome, strict=index is not None)
+
+    def _own_holds(self) -> Holds:
+        if self._process is not _loop.this_process():
+            raise LeaseLost("a forked child cannot settle its parent's messages")
+        return self._holds
+
+
+class ReplayBackend:
+    def __init__(
+        self, queue: PerProcess[Session], codec: MessageCodec, start: int, follow: bool
+    ) -> None:
+        self._queue = queue
+        self._codec = codec
+        self._follow = follow
+        self._page: deque[Found] = deque()
+        self._next = start
+        self._scan = PerProcess("the replay", lambda: _open_scan(queue.get()))
+
+    @property
+    def closed(self) -> bool:
+        return self._scan.closed or self._queue.closed
+
+    def next(self) -> Record[Any] | None:
+        with suppress(Closed):
+            while (record := self._take()) is None and self._scan.call(self._fill):
+                pass
+            return record
+        return None
+
+    async def next_async(self) -> Record[Any] | None:
+        with suppress(Closed):
+            while (record := self._take()) is None:
+                if not await _loop.run_async(self._fill(self._scan.get())):
+                    break
+            return record
+        return None
+
+    def close(self) -> None:
+        if scan := self._scan.detach():
+            _loop.start(scan.close)  # No wait, since a read that is under way has its lock.
+
+    async def close_async(self) -> None:
+        self.close()
+
+    def check_asyncio(self) -> None:
+        pass
+
+    def _take(self) -> Record[Any] | None:
         if self.closed:
-            raise Closed("the reader is closed")
-        return self._opened.get(self._open)
+            raise Closed("the replay is closed")
+        try:
+            stored = self._page.popleft()
+        except IndexError:
+            return None
+        return Record(self._codec, stored.position, stored)
 
-    def _open(self, loop: _loop.Loop) -> _Opened:
-        session = self._queue._live()[1]
-        intake = loop.run(session.open_intake(*self._settings))
-        weakref.finalize(self, loop.start, partial(_close_quietly, session, intake)).atexit = False
-        return _Opened(loop, session, intake)
+    async def _fill(self, scan: Scan) -> bool:
+        """Read until there is a record to take. False at the end."""
+        backoff = Backoff(0.002, 0.1)
+        async with scan.lock:
+            while not self._page and not self.closed:
+                scan.next = max(self._next, 1)  # A forked child's scan goes on from its parent's.
+                try:
+                    page = await scan.page()
+                except Unreachable:
+                    if self._follow:
+                        continue
+                    raise
+                self._next = scan.next
+                self._page += filter(None, map(found, page))
+                if not page and not self._follow:
+                    break
+                if not page:
+                    await asyncio.sleep(backoff.next())
+        return bool(self._page)
 
 
-async def _close_quietly(session: Session, intake: Intake) -> None:
-    with suppress(Error):
-        await session.close_intake(intake)
-
-
-def _want(
-    max_items: int, max_bytes: Size | None, linger: Duration | None, timeout: Duration | None
-) -> Want:
-    if whole_number("max_items", max_items) < 1:
-        raise ValueError("max_items must be 1 or more")
-    size = None if max_bytes is None else size_in_bytes("max_bytes", max_bytes)
-    return Want(max_items, size, seconds("linger", linger or 0), timeout_seconds(timeout))
+async def _open_scan(session: Session) -> Scan:
+    return Scan(session.site.stream, session.site.subjects, 1)

@@ -1,13 +1,14 @@
-"""`_seam.location.Remote`: how upper layers open what a URL names."""
+"""`_backend.location.Remote`: how upper layers open what a URL names."""
 
 from __future__ import annotations
 
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
+from stowq._backend.front.arguments import check_durability
 from stowq._errors import NotFound
 from stowq.nats import _address, _bus, _places, _tasks
-from stowq.nats._queue import Queue, check_durability
+from stowq.nats._queue import Queue
 
 if TYPE_CHECKING:
     from stowq._backend import bus, queue, tasks
@@ -28,13 +29,13 @@ def open_tasks(url: str, /, *, create: bool = True) -> tasks.Store:
 
 def kind(url: str, /) -> _places.Kind | None:
     try:
-        with closing(_places.Home(_address.parse(url), None, False)) as home:
-            return home.marker.kind
+        with closing(_places.open_place(_address.parse(url), None, create=False)) as home:
+            return home.get().marker.kind
     except NotFound:
         return None
 
 
 def queues(url: str, /) -> dict[str, str]:
-    with closing(_places.Home(_address.parse(url), None, False)) as home:
+    with closing(_places.open_place(_address.parse(url), None, create=False)) as home:
         names = home.call(_places.Place.inner_queues)
     return {name: _address.url_below(url, name) for name in names}

@@ -9,9 +9,11 @@ from hashlib import sha256
 from nats.aio.msg import Msg
 
 from stowq._backend.tasks import Result
+from stowq._os.loops import on_callers_side
+from stowq.nats import _loop
 from stowq.nats._bucket import Bucket, Write
-from stowq.nats._loop import Loop, PerProcess
-from stowq.nats._places import Home, Place
+from stowq.nats._loop import PerProcess
+from stowq.nats._places import Place
 from stowq.nats._scan import pages
 
 _EXPIRES = "Stowq-Expires"
@@ -22,14 +24,14 @@ _LOOK_AHEAD = 1000
 
 
 class Results:
-    def __init__(self, home: Home) -> None:
+    def __init__(self, home: PerProcess[Place]) -> None:
         self._home = home
-        self._bucket = PerProcess[Bucket]()
+        self._buckets: dict[Place, Bucket] = {}
         self._limit: int | None = None
 
     @property
     def max_bytes(self) -> int:
-        return self._home.live()[1].link.max_payload - _HEADER_ROOM
+        return self._home.get().link.max_payload - _HEADER_ROOM
 
     def put(self, results: Sequence[Result], *, replace: bool, keep_newest: int | None) -> None:
         over = None if replace else 0
@@ -37,67 +39,70 @@ class Results:
             Write(f"{each.queue}.{each.position}", each.body, over, {_EXPIRES: repr(each.expires)})
             for each in results
         ]
-        bucket = self._bucket.get(self._open)
-        self._home.call(lambda _: self._put(bucket, writes, keep_newest))
+
+        async def put(at: Place) -> None:
+            bucket = await self._bucket(at)
+            if (limit := keep_newest or _UNLIMITED) != self._limit:
+                await bucket.stream.update(max_msgs=limit)
+                self._limit = limit
+            if keep_newest != 0:
+                await bucket.write_many(writes)
+
+        self._home.call(put)
 
     def get(self, queue: str, position: int) -> Result | None:
-        bucket = self._bucket.get(self._open)
-        entry = self._home.call(lambda _: bucket.read(f"{queue}.{position}"))
-        return entry and Result(queue, position, float(entry.headers[_EXPIRES]), entry.body)
+        async def get(at: Place) -> Result | None:
+            entry = await (await self._bucket(at)).read(f"{queue}.{position}")
+            return entry and Result(queue, position, float(entry.headers[_EXPIRES]), entry.body)
+
+        return self._home.call(get)
 
     def announce(self, queue: str, positions: Iterable[int]) -> None:
-        (loop, place), subjects = self._home.live(), [self._news(queue, at) for at in positions]
+        async def send(at: Place, positions: list[int]) -> None:
+            for position in positions:
+                await at.link.send(_done_subject(at, queue, position))
 
-        async def send() -> None:
-            for subject in subjects:
-                await place.link.send(subject)
-
-        loop.start(send)
+        _loop.start(send, self._home.get(), list(positions))
 
     @contextmanager
     def watch(self, queue: str, position: int, wake: Callable[[], object]) -> Iterator[None]:
-        (loop, place), subject = self._home.live(), self._news(queue, position)
+        at, process = self._home.get(), _loop.this_process()
+        subject, notify = _done_subject(at, queue, position), on_callers_side(wake)
 
-        async def on_news(_: Msg) -> None:
-            wake()
+        async def on_done(_: Msg) -> None:
+            notify()
 
         async def listen() -> None:
-            await place.link.listen(subject, on_news)
-            await place.link.flush()
+            await at.link.listen(subject, on_done)
+            await at.link.flush()
 
         try:
-            loop.run(listen(), shielded=True)
+            _loop.run(listen(), shielded=True)
             yield
         finally:
-            loop.start(lambda: place.link.unlisten(subject, on_news))
+            if process is _loop.this_process():
+                _loop.start(at.link.unlisten, subject, on_done)
 
     def prune(self, now: float) -> None:
-        bucket = self._bucket.get(self._open)
-        self._home.call(lambda _: _prune(bucket, now))
+        async def prune(at: Place) -> None:
+            await _prune(await self._bucket(at), now)
 
-    def _news(self, queue: str, position: int) -> str:
-        return f"stowq-done.{self._home.address.token}.{queue}.{position}"
+        self._home.call(prune)
 
-    def _open(self, loop: Loop) -> Bucket:
-        return self._home.call(_open_bucket)
+    async def _bucket(self, at: Place) -> Bucket:
+        """Made at first use, once in each process."""
+        if at not in self._buckets:
+            name, root = at.address.name, at.address.root
+            # A bucket's name cannot hold a path.
+            suffix = "" if name == root else f"_{sha256(name.encode()).hexdigest()[:12]}"
+            bucket = Bucket(at.link, f"stowq-results_{root}{suffix}")
+            await bucket.open(create=True, replicas=at.bucket.replicas)
+            self._buckets[at] = bucket
+        return self._buckets[at]
 
-    async def _put(self, bucket: Bucket, writes: Sequence[Write], keep_newest: int | None) -> None:
-        if (limit := keep_newest or _UNLIMITED) != self._limit:
-            await bucket.stream.update(max_msgs=limit)
-            self._limit = limit
-        if keep_newest != 0:
-            await bucket.write_many(writes)
 
-
-async def _open_bucket(place: Place) -> Bucket:
-    address = place.address
-    # A bucket's name cannot hold a path.
-    suffix = (
-        "" if address.name == address.root else f"_{sha256(address.name.encode()).hexdigest()[:12]}"
-    )
-    bucket = Bucket(place.link, f"stowq-results_{address.root}{suffix}")
-    await bucket.open(create=True, replicas=place.bucket.replicas)
-    return bucket
+def _done_subject(at: Place, queue: str, position: int) -> str:
+    return f"stowq-done.{at.address.token}.{queue}.{position}"
 
 
 async def _prune(bucket: Bucket, now: float) -> None:

@@ -11,8 +11,7 @@ import msgspec
 
 from stowq._errors import Error
 from stowq.nats._bucket import Bucket
-from stowq.nats._link import log
-from stowq.nats._loop import spawn
+from stowq.nats._loop import log, spawn
 from stowq.nats._places import RENEWALS
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncGenerator
 from secrets import token_hex
 
@@ -30,6 +31,8 @@ class Scan:
         self._streak = 0
         self._consumer: tuple[str, Inbox] | None = None
         self._turn = 0
+        self.lock = asyncio.Lock()
+        """Held around `page` by a caller that another may close the scan under."""
 
     async def page(self) -> list[Stored]:
         """The next few messages, or none at the present end."""
@@ -43,6 +46,10 @@ class Scan:
         return page
 
     async def close(self) -> None:
+        async with self.lock:
+            await self._drop_consumer()
+
+    async def _drop_consumer(self) -> None:
         self._streak = 0
         if self._consumer:
             (name, inbox), self._consumer = self._consumer, None
@@ -64,7 +71,7 @@ class Scan:
             if seq >= self.next:
                 page.append(Stored(seq, message.subject, message.headers or {}, message.data, time))
         if not healthy or not page:
-            await self.close()
+            await self._drop_consumer()
         return page
 
     async def _make_consumer(self) -> tuple[str, Inbox]:

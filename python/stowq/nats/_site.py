@@ -5,27 +5,24 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from datetime import datetime
 from secrets import token_hex
 from time import monotonic
-from typing import Literal, TypeAlias
 
 import msgspec
 from nats.aio.msg import Msg
 
+from stowq._backend.front.arguments import microseconds
+from stowq._backend.queue import Place as Start
 from stowq._errors import NotFound, Unsupported
 from stowq.nats import _batches, _wire
 from stowq.nats._address import Address
 from stowq.nats._errors import ServerError
-from stowq.nats._link import log
-from stowq.nats._loop import Signal
+from stowq.nats._loop import Notifier, log
 from stowq.nats._manifest import Limits, Manifest, adopt
 from stowq.nats._places import STREAM_PREFIX, Place
 from stowq.nats._scan import pages
 from stowq.nats._stream import Span, Stream
-
-Start: TypeAlias = tuple[Literal["position", "time"], int]
-EARLIEST: Start = ("position", 0)
-LATEST: Start = ("position", 2**63)
 
 _DESCRIPTION = "stowq queue "
 # Changes are announced. This bounds how long a lost announcement matters.
@@ -51,7 +48,7 @@ class Site:
         """For delayed messages and retried dead letters, so that counts need read no others."""
         self.manifest = Manifest()
         self.limits = Limits(self.manifest)
-        self.changed = Signal()
+        self.changed = Notifier()
         self._key = f"queue.{id}"
         self._news = f"stowq-changed.{id}"
         self._revision = 0
@@ -152,11 +149,15 @@ class Site:
 
     async def locate(self, start: Start) -> int:
         """The first stored position from `start` on, or the next one to be issued."""
+        if isinstance(start, datetime):
+            return await self.first_since(microseconds(start))
         span = await self.visible_span()
-        kind, value = start
-        if kind == "time":
-            return await self.stream.first_since(value, span)
-        return min(max(value, span.first), span.end)
+        if isinstance(start, int):
+            return min(max(start, span.first), span.end)
+        return span.first if start == "earliest" else span.end
+
+    async def first_since(self, time: int) -> int:
+        return await self.stream.first_since(time, await self.visible_span())
 
     async def stand_ins(self, span: Span) -> set[int]:
         """The sequences in `span` that are no messages, but stand for retried dead letters."""
@@ -201,7 +202,7 @@ class Site:
     async def _on_news(self, _: Msg) -> None:
         self._announcements += 1
         self._fresh_until = 0
-        self.changed.fire()
+        self.changed.notify()
 
 
 def _subjects(address: Address) -> str:

@@ -7,11 +7,12 @@ from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
+from stowq._backend.front.arguments import now
 from stowq._errors import NotFound
 from stowq._queue.codec import RAW
 from stowq.nats import _wire
 from stowq.nats._groups import Groups
-from stowq.nats._ledger import ACK, Ledger, now
+from stowq.nats._ledger import ACK, Ledger
 from stowq.nats._manifest import Manifest
 from stowq.nats._notes import Change, Detail, Entry, Note
 from stowq.nats._outgoing import Outgoing

@@ -5,18 +5,19 @@ from __future__ import annotations
 import json
 from base64 import b64decode
 from collections.abc import Mapping, Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from typing import Any, NamedTuple, TypeAlias
 
+from stowq._backend.front.arguments import microseconds
 from stowq._errors import DiskFull, Error, NotFound, TooLarge, Unsupported
 from stowq.nats import _server_limits
 from stowq.nats._errors import ServerError
-from stowq.nats._link import PATIENCE, Headers, Link, Request, log, status
+from stowq.nats._link import PATIENCE, Headers, Link, Request, status
+from stowq.nats._loop import log
 
 Json: TypeAlias = dict[str, Any]
 
 NANOSECONDS = 1_000_000_000
-EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 # JetStream's error codes.
 NO_CONSUMER = 10014
@@ -210,10 +211,6 @@ class Stream:
             else:
                 low = middle + 1
         return low
-
-
-def microseconds(moment: datetime) -> int:
-    return (moment - EPOCH) // timedelta(microseconds=1)
 
 
 def _stored(message: Json | None) -> Stored | None:

@@ -12,10 +12,11 @@ from typing import Any, TypeVar
 from stowq._backend.queue import Message, Reader
 from stowq._backend.tasks import NOWHERE
 from stowq._errors import Error, NotFound
+from stowq.nats import _loop
 from stowq.nats._address import Address
 from stowq.nats._bucket import Write
 from stowq.nats._loop import PerProcess
-from stowq.nats._places import Home, Place
+from stowq.nats._places import Place, open_place
 from stowq.nats._queue import Queue
 from stowq.nats._results import Results
 from stowq.nats._roster import Roster
@@ -35,9 +36,9 @@ class Store:
     descriptors_per_queue = 2
 
     def __init__(self, address: Address, create: bool) -> None:
-        self._home = Home(address, "tasks", create)
+        self._home = open_place(address, "tasks", create=create)
         self._queues: dict[str, Queue[Any]] = {}
-        self.secret = self._home.marker.secret
+        self.secret = self._home.get().marker.secret
         self.results = Results(self._home)
         self.marks = Marks(self._home)
         self.limits = Limits(self._home)
@@ -45,8 +46,8 @@ class Store:
 
     def queue(self, name: str, *, create: bool = True) -> Queue[Any]:
         if name not in self._queues:
-            address = self._home.below(f"queues/{name}")
-            opened = Queue[Any]._at(address, create=create, groups=["default"])
+            address = self._home.get().below(f"queues/{name}")
+            opened = Queue[Any]._at(address, create=create, groups=("default",))
             if self._queues.setdefault(name, opened) is not opened:
                 opened.close()
         return self._queues[name]
@@ -71,7 +72,7 @@ class Store:
         spent = []
         for revision, queue, position in self._home.call(lambda at: _old_bindings(at, now)):
             with suppress(NotFound):
-                progress = self.queue(queue, create=False)._progress(position)
+                progress = self.queue(queue, create=False)._inner.progress(position)
                 if (
                     progress
                     and progress.state == "settled"
@@ -89,7 +90,7 @@ class Store:
 
 
 class Marks:
-    def __init__(self, home: Home) -> None:
+    def __init__(self, home: PerProcess[Place]) -> None:
         self._home = home
 
     def read(self, name: str) -> str | None:
@@ -123,9 +124,9 @@ class Marks:
 
 
 class Limits:
-    def __init__(self, home: Home) -> None:
+    def __init__(self, home: PerProcess[Place]) -> None:
         self._home = home
-        self._rosters = PerProcess[dict[str, Roster]]()
+        self._rosters: dict[tuple[Place, str], Roster] = {}
 
     def take_turn(self, task: str, count: int, period: float) -> float:
         async def take(at: Place) -> float:
@@ -150,15 +151,15 @@ class Limits:
         return self._home.call(take)
 
     def take_slot(self, task: str, limit: int) -> Callable[[], object] | None:
-        (loop, at), name = self._home.live(), token_hex(8)
+        at, name = self._home.get(), token_hex(8)
         fresh = Roster(at.bucket, at.key("slots", _token(task)), at.marker.ack_wait)
-        roster = self._rosters.get(lambda _: {}).setdefault(task, fresh)
+        roster = self._rosters.setdefault((at, task), fresh)
 
         def free() -> None:
             with suppress(Error):  # then its lease runs out
-                loop.finish(roster.leave(name))
+                _loop.finish(roster.leave(name))
 
-        return free if loop.run(roster.enter(name, limit)) else None
+        return free if _loop.run(roster.enter(name, limit)) else None
 
 
 class Custody:

@@ -8,14 +8,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from math import inf
 
+from stowq._backend.front.arguments import now
 from stowq._errors import DiskFull, Error, LeaseLost, NotFound
 from stowq._native import Retry
 from stowq.nats import _deliveries, _inspection
 from stowq.nats._admission import admit
 from stowq.nats._deliveries import Delivery
 from stowq.nats._groups import Groups
-from stowq.nats._ledger import Ledger, is_consumer_name, now
-from stowq.nats._link import log
+from stowq.nats._ledger import Ledger, is_consumer_name
+from stowq.nats._loop import log
 from stowq.nats._manifest import Manifest
 from stowq.nats._pulls import Inbox, fetch
 from stowq.nats._roster import Roster
@@ -117,7 +118,7 @@ class Upkeep:
             floors.append(await _inspection.locate_last(site, limits.keep_items))
         # For what was settled, a queue's `keep` outranks its limits. A topic's does not.
         if limits.max_age is not None and limits.keep <= limits.max_age:
-            floors.append(await site.locate(("time", now() - limits.max_age)))
+            floors.append(await site.first_since(now() - limits.max_age))
         if limits.drops_oldest and (limits.retry_room or not limits.keep):
             floors += [(await each.tally()).crowded_out + 1 for each in ledgers]
         return max(floors)
@@ -136,7 +137,7 @@ class Upkeep:
         site = self._site
         if site.limits.max_age is None:
             return
-        young = await site.locate(("time", now() - site.limits.max_age))
+        young = await site.first_since(now() - site.limits.max_age)
         for ledger in await self._groups.views():
             with suppress(LeaseLost):
                 census = await self._groups.census(ledger)

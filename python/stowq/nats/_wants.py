@@ -60,6 +60,11 @@ class Want:
     def is_full(self) -> bool:
         return self.missing() <= 0
 
+    def result(self) -> list[Delivery]:
+        if self.error:
+            raise self.error
+        return self.got
+
     def finish(self) -> None:
         self.finished = True
         self.done()

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import takewhile
 from math import inf
 from time import monotonic
 
 import msgspec
+from nats.aio.msg import Msg
 
 from stowq._errors import Closed, Full, TooLarge
+from stowq._os.waiting import Backoff
 from stowq.nats import _batches, _wire
 from stowq.nats._groups import Groups
-from stowq.nats._link import Headers, Request, log
+from stowq.nats._link import Headers, Request
+from stowq.nats._loop import log
 from stowq.nats._outgoing import Outgoing, own_id
 from stowq.nats._room import Room, Rooms
 from stowq.nats._stream import WRONG_SEQUENCE, Json
@@ -29,7 +33,6 @@ _ROLLUP_FAILED = 10111
 # What a limit, a chain or an alias may add to a message's headers.
 _HEADER_RESERVE = 64
 _LEAST_PATIENCE = 1
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.1
 
 
 class _Answer(msgspec.Struct):
@@ -64,20 +67,23 @@ class Writer:
             return
         raise TooLarge(f"{size:,} bytes do not fit in {site.address}: {limit}")
 
-    def store_directly(self, message: Outgoing) -> bool:
-        """On the caller's thread, if nothing is out of the ordinary. If False, `store` it."""
-        site = self._site
-        limits = site.limits
+    def try_from_thread(self, message: Outgoing) -> bool:
+        """The quick way for a caller's thread to store one message, if all is ordinary.
+
+        After False the caller must `store` it. If this try did store it, its id will show that.
+        """
+        site, limits = self._site, self._site.limits
         if limits.bounded or not site.is_fresh or not (limits.dedup_window or message.has_own_id):
             return False
         self.check_size(message)
-        subject, body, _ = self._request(message, None)
-        if (reply := site.link.express.ask(subject, body, message.headers)) is None:
-            return False
-        answer = _decode(reply)
-        message.position = 0 if answer.error else answer.seq
-        site.link.note_stored(site.id, message.position, express=True)
+        site.link.ask_from_thread(self._request(message, None), partial(self._note, message))
         return message.position > 0
+
+    def _note(self, message: Outgoing, reply: Msg | None) -> None:
+        """Give `message` its position, if `reply` confirms it."""
+        if reply and reply.data and not (answer := _decode(reply.data)).error:
+            message.position = answer.seq
+            self._site.link.note_stored(self._site.id, answer.seq)
 
     async def store(self, messages: Sequence[Outgoing], timeout: float | None) -> None:
         """Give each message its position."""
@@ -121,9 +127,7 @@ class Writer:
             links = takewhile(lambda message: message.has_own_id, part)
             chain = _batches.chained([self._request(message, None) for message in links])
             for message, reply in zip(part, await site.link.ask(chain), strict=False):
-                if reply and reply.data and not (answer := _decode(reply.data)).error:
-                    message.position = answer.seq
-            site.link.note_stored(site.id, max(message.position for message in part))
+                self._note(message, reply)
             if not all(message.position for message in part):
                 return
 
@@ -201,7 +205,7 @@ class Writer:
     ) -> None:
         """One at a time, each on condition that nothing was stored since room was counted."""
         deadline = inf if timeout is None else monotonic() + timeout
-        pause, costs = _FIRST_PAUSE, list(map(self._cost, messages))
+        backoff, costs = Backoff(0.002, 0.1), list(map(self._cost, messages))
         # A batch that can fit waits for room for all of it, so that `Full` means none was stored.
         whole = len(messages) > 1 and self._rooms.could_hold(len(messages), sum(costs))
         whole = whole and all(message.has_own_id for message in messages)
@@ -222,13 +226,13 @@ class Writer:
                     room = room or await self._rooms.count(*need, drop=True)
                     if room.fits(*need):
                         await self._send_into(room, message, cost, patience)
-                        whole, pause = whole and not message.position, _FIRST_PAUSE
+                        whole = whole and not message.position
+                        backoff.reset()
                         # What broke the condition may be this very write, whose answer was lost.
                         asked = False
                         continue
                 self._refuse_unless_waiting(room.lack(*need), deadline)
-                await self._site.changed.wait(min(pause, deadline - monotonic()))
-                pause = min(pause * 2, _LONGEST_PAUSE)
+                await self._site.changed.wait(min(backoff.next(), deadline - monotonic()))
 
     async def _send_into(
         self, room: Room, message: Outgoing, cost: int, patience: float | None

@@ -11,10 +11,8 @@ try:
 except ImportError as error:
     raise missing_extra("pure", "stowq.pure") from error
 
-from stowq.pure._items import DeadLetter, Record
-from stowq.pure._message import Batch, Message
+from stowq._backend.front.handles import Reader, Replay
+from stowq._backend.front.messages import Batch, DeadLetter, Message, Record
 from stowq.pure._queue import Queue
-from stowq.pure._reader import Reader
-from stowq.pure._replay import Replay
 
 __all__ = ["Batch", "DeadLetter", "Message", "Queue", "Reader", "Record", "Replay"]

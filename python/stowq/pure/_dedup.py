@@ -3,11 +3,11 @@
 import logging
 from collections.abc import Callable, Iterator
 
+from stowq._backend.front.arguments import now
 from stowq.pure import _encoding as e
 from stowq.pure._catalog import Catalog
 from stowq.pure._frames import HAS_DEDUP_ID
 from stowq.pure._items import DEDUP_ID, unpack_item
-from stowq.pure._journal import now
 from stowq.pure._manifest import IDS, Section
 
 _PRUNED_ID = e.row(e.U64, e.TIME, e.TEXT)

@@ -14,8 +14,8 @@ from stowq.pure._ledger import Ledger
 Run: TypeAlias = tuple[int, int, int, list[bytes]]
 
 
-class Claim:
-    """A claim in the making."""
+class Selection:
+    """The messages that have been chosen for a claim so far, and the room that it has left."""
 
     __slots__ = ("bytes_left", "damage", "hold", "items_left", "runs", "taken_by_key", "token")
 
@@ -68,7 +68,7 @@ class Group:
             return None
         return page.damage or (page.time, page.records[position - page.first])
 
-    def fill(self, claim: Claim, takes_suspects: bool) -> None:
+    def fill(self, claim: Selection, takes_suspects: bool) -> None:
         """Give `claim` what is ready at the time of its hold. A suspect comes by itself."""
         state = self.ledger.state
         if state.totals.paused:
@@ -86,7 +86,7 @@ class Group:
         if claim.damage:
             raise claim.damage
 
-    def _claim_entry(self, claim: Claim, heap: list[int]) -> None:
+    def _claim_entry(self, claim: Selection, heap: list[int]) -> None:
         ledger, state = self.ledger, self.ledger.state
         position = heappop(heap)
         entry = state.entries.get(position)
@@ -114,14 +114,14 @@ class Group:
                 claim.taken_by_key[entry.key] = place + 1
                 self._offer_next(claim, entry.key)
 
-    def _offer_next(self, claim: Claim, key: int | None) -> None:
+    def _offer_next(self, claim: Selection, key: int | None) -> None:
         """A claim that holds the front of a line may have the entry behind it too."""
         if place := claim.taken_by_key.get(key):
             line = self.ledger.state.lines[key]
             if place < len(line):
                 heappush(self.ledger.state.claimable, line[place])
 
-    def _advance(self, claim: Claim) -> None:
+    def _advance(self, claim: Selection) -> None:
         """Wake the delays that come before the message at the cursor, or else touch that."""
         ledger, state = self.ledger, self.ledger.state
         page = self._cursor_page = self._items.page(state.totals.cursor, self._cursor_page)
@@ -178,7 +178,7 @@ class Group:
                 keys.add(entry.key)
         return keys
 
-    def _bury(self, claim: Claim, damage: Corrupt, positions: list[int]) -> None:
+    def _bury(self, claim: Selection, damage: Corrupt, positions: list[int]) -> None:
         note = self.ledger.note(f"Corrupt: {damage}")
         for position in positions:
             self.ledger.record(ev.DAMAGED, position, note, claim.hold.since)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from stowq._errors import Corrupt, DiskFull, Error, NotFound, Poisoned, StorageError, Unsupported
 from stowq._os.files import check_file_system, make_folders, open_file
+from stowq._os.fork import after_fork, no_fork
 from stowq.pure._frames import SECTION_HEADER, next_frame
 from stowq.pure._manifest import Listing, Manifest, pack_manifest, unpack_manifest, with_crc
 
@@ -38,18 +39,29 @@ class Directory:
                 make_folders(path)
             elif not path.is_dir():
                 raise NotFound(f"there is no queue at {path}")
-            self._fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+            with no_fork():  # A child with a copy of this descriptor would keep the lock alive.
+                self._fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+                after_fork(self._close_descriptor)
         try:
             fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
-            self.close()
+            self._close_descriptor()
             raise Unsupported(
                 f"the queue {path} is open elsewhere, and stowq.pure needs the sole use of it: "
                 "close the other handles, or use stowq.Queue"
             ) from error
 
     def close(self) -> None:
-        os.close(self._fd)
+        if self._fd >= 0:
+            # Closing would not free the lock while a child that was just forked has its copy.
+            fcntl.flock(self._fd, fcntl.LOCK_UN)
+            self._close_descriptor()
+
+    def _close_descriptor(self) -> None:
+        with no_fork():
+            fd, self._fd = self._fd, -1
+            if fd >= 0:
+                os.close(fd)
 
     def translate(self, error: OSError) -> Error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):

@@ -1,44 +1,24 @@
-"""The records of messages: making them from users' arguments, and reading them."""
+"""A message as a record of the items journal: a byte of flags, optional fields, and the body."""
 
-from collections.abc import Mapping
-from datetime import UTC, datetime, timedelta
+from collections.abc import Iterable, Mapping
 from io import BytesIO
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple, NoReturn
 
-from stowq._errors import Corrupt
-from stowq._native import seconds
+from stowq._backend.front import backend, messages
+from stowq._backend.queue import Delay
+from stowq._errors import TooLarge, Unsupported
 from stowq._queue.codec import RAW, Values
-from stowq._reports import Failure
-from stowq._units import Duration
 from stowq.pure._encoding import BYTES, TEXT, TIME
-from stowq.pure._journal import now
 
-T = TypeVar("T")
-
+# The two lowest bits of the flags are an index into `_CODECS`, or say that a name follows.
 KEY, HEADERS, DUE, DEDUP_ID = 4, 8, 16, 32
-CODECS = (RAW, "msgpack", "json")
+_CODECS = (RAW, "msgpack", "json")
 _NAMED_CODEC = 3
-_MAX_TEXT_BYTES = 4096
 _MAX_HEADER_BYTES = 256 << 10
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_MICROSECOND = timedelta(microseconds=1)
-_LAST_TIME = (datetime.max.replace(tzinfo=UTC) - _EPOCH) // _MICROSECOND
 
 
-def to_datetime(time: int) -> datetime:
-    return _EPOCH + min(time, _LAST_TIME) * _MICROSECOND
-
-
-def to_time(name: str, moment: datetime) -> int:
-    if moment.utcoffset() is None:
-        raise ValueError(f"{name} must be an aware datetime, such as datetime.now(UTC)")
-    return (moment - _EPOCH) // _MICROSECOND
-
-
-def due_time(delay: "Duration | datetime") -> int:
-    if isinstance(delay, datetime):
-        return to_time("delay", delay)
-    return now() + round(min(seconds("delay", delay) * 1e6, _LAST_TIME))
+def refuse(feature: str) -> NoReturn:
+    raise Unsupported(f"stowq.pure leaves out {feature}: use stowq.Queue")
 
 
 def hash_key(key: str) -> int:
@@ -47,51 +27,6 @@ def hash_key(key: str) -> int:
     for byte in key.encode():
         result = (result ^ byte) * 0x100000001B3 & 0xFFFFFFFFFFFFFFFF
     return result or 1
-
-
-def pack_item(
-    codec: str,
-    body: bytes,
-    key: str | None,
-    headers: Mapping[str, str] | None,
-    delay: "Duration | datetime | None",
-    dedup_id: str | None,
-) -> bytes:
-    flags = CODECS.index(codec) if codec in CODECS else _NAMED_CODEC
-    fields = TEXT.pack(codec) if flags == _NAMED_CODEC else b""
-    if key is not None:
-        flags |= KEY
-        fields += _pack_text("key", key)
-    if headers is not None and (packed := _pack_headers(headers)):
-        flags |= HEADERS
-        fields += BYTES.pack(packed)
-    if delay is not None and (isinstance(delay, datetime) or seconds("delay", delay)):
-        flags |= DUE
-        fields += TIME.pack(due_time(delay))
-    if dedup_id is not None:
-        if dedup_id == "":
-            raise ValueError("dedup_id must not be empty")
-        flags |= DEDUP_ID
-        fields += _pack_text("dedup_id", dedup_id)
-    return bytes((flags,)) + fields + body
-
-
-def _pack_text(name: str, text: object, limit: int = _MAX_TEXT_BYTES) -> bytes:
-    if not isinstance(text, str):
-        raise TypeError(f"{name} must be text, not {type(text).__name__}")
-    if len(data := text.encode()) > limit:
-        raise ValueError(f"{name} must be at most {limit} bytes, not {len(data)}")
-    return BYTES.pack(data)
-
-
-def _pack_headers(headers: object) -> bytes:
-    if not isinstance(headers, Mapping):
-        raise TypeError(f"headers must be a mapping, not {type(headers).__name__}")
-    texts = (text for pair in headers.items() for text in pair)
-    packed = b"".join(_pack_text("each part of headers", text, _MAX_HEADER_BYTES) for text in texts)
-    if len(packed) > _MAX_HEADER_BYTES:
-        raise ValueError(f"headers must be at most {_MAX_HEADER_BYTES} bytes, not {len(packed)}")
-    return packed
 
 
 class Fields(NamedTuple):
@@ -107,7 +42,7 @@ def unpack_item(record: bytes) -> Fields:
     source = BytesIO(record)
     flags = source.read(1)[0]
     return Fields(
-        TEXT.read(source) if flags & 3 == _NAMED_CODEC else CODECS[flags & 3],
+        TEXT.read(source) if flags & 3 == _NAMED_CODEC else _CODECS[flags & 3],
         TEXT.read(source) if flags & KEY else None,
         BYTES.read(source) if flags & HEADERS else b"",
         TIME.read(source) if flags & DUE else None,
@@ -116,83 +51,76 @@ def unpack_item(record: bytes) -> Fields:
     )
 
 
-def value_of(record: bytes, values: Values) -> Any:
-    if (flags := record[0]) < _NAMED_CODEC:
-        return values.decode(CODECS[flags], record[1:]) if flags else record[1:]
-    fields = unpack_item(record)
-    return values.decode(fields.codec, fields.body)
+class ItemCodec(backend.Encoder):
+    """Values to records and back. The front's `stored` is a record with its time."""
 
+    def __init__(self, values: Values, options: Mapping[str, Any]) -> None:
+        super().__init__(values)
+        self._max_bytes: int = options["max_item_bytes"]
+        self._is_limited = (options["max_items"], options["max_bytes"]) != (None, None)
+        # Up to this length, `bytes` with no options need no check and have no flags.
+        self._longest_plain = -1 if values.typed or self._is_limited else self._max_bytes
 
-class Record(Generic[T]):
-    """A stored message."""
+    def prepare(
+        self,
+        value: object,
+        key: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        delay: Delay = None,
+        dedup_id: str | None = None,
+    ) -> Any:
+        is_plain = key is None and headers is None and delay is None and dedup_id is None
+        if is_plain and type(value) is bytes and len(value) <= self._longest_plain:
+            return b"\0" + value
+        return super().prepare(value, key, headers, delay, dedup_id)
 
-    __slots__ = ("_record", "_time", "_values", "position")
+    def prepare_items(self, items: Iterable[object], atomic: bool) -> list[bytes]:
+        longest, prepare = self._longest_plain, self.prepare_item
+        return [b"\0" + i if type(i) is bytes and len(i) <= longest else prepare(i) for i in items]
 
-    def __init__(self, position: int, time: int, record: bytes, values: Values) -> None:
-        self.position = position
-        self._time = time
-        self._record = record
-        self._values = values
+    def pack(
+        self,
+        codec: str,
+        body: bytes,
+        key: str | None,
+        headers: Mapping[str, str] | None,
+        due: int | None,
+        dedup_id: str | None,
+    ) -> bytes:
+        if self._is_limited:
+            refuse("writing to a queue that has max_items or max_bytes")
+        if (size := len(body)) > self._max_bytes:
+            raise TooLarge(f"the value takes {size} bytes, and max_item_bytes is {self._max_bytes}")
+        flags = _CODECS.index(codec) if codec in _CODECS else _NAMED_CODEC
+        fields = TEXT.pack(codec) if flags == _NAMED_CODEC else b""
+        if key is not None:
+            flags |= KEY
+            fields += TEXT.pack(key)
+        if headers:
+            packed = b"".join(TEXT.pack(text) for pair in headers.items() for text in pair)
+            if (size := len(packed)) > _MAX_HEADER_BYTES:
+                raise ValueError(f"headers must be at most {_MAX_HEADER_BYTES} bytes, not {size}")
+            flags |= HEADERS
+            fields += BYTES.pack(packed)
+        if due is not None:
+            flags |= DUE
+            fields += TIME.pack(due)
+        if dedup_id is not None:
+            flags |= DEDUP_ID
+            fields += TEXT.pack(dedup_id)
+        return bytes((flags,)) + fields + body
 
-    @property
-    def value(self) -> T:
-        value: T = value_of(self._record, self._values)
-        return value
-
-    @property
-    def raw(self) -> bytes:
-        return unpack_item(self._record).body
-
-    @property
-    def codec(self) -> str:
-        return unpack_item(self._record).codec
-
-    @property
-    def key(self) -> str | None:
-        return unpack_item(self._record).key
-
-    @property
-    def headers(self) -> dict[str, str]:
-        packed = unpack_item(self._record).headers
+    def fields(self, stored: tuple[int, bytes]) -> messages.Fields:
+        codec, key, packed, due, dedup_id, body = unpack_item(stored[1])
         source, headers = BytesIO(packed), {}
         while source.tell() < len(packed):
             name = TEXT.read(source)
             headers[name] = TEXT.read(source)
-        return headers
+        return messages.Fields(codec, body, key, headers, stored[0], due, dedup_id)
 
-    @property
-    def timestamp(self) -> datetime:
-        return to_datetime(self._time)
-
-    @property
-    def due(self) -> datetime | None:
-        due = unpack_item(self._record).due
-        return None if due is None else to_datetime(due)
-
-    @property
-    def dedup_id(self) -> str | None:
-        return unpack_item(self._record).dedup_id
-
-
-class DeadLetter(Record[T]):
-    """A message that a group has given up on. If its bytes were damaged, `raw` raises `Corrupt`."""
-
-    __slots__ = ("_damage", "attempts", "failures", "group", "queue")
-
-    queue: str
-    group: str
-    attempts: int
-    failures: list[Failure]
-    _damage: Corrupt | None
-
-    @property
-    def raw(self) -> bytes:
-        if self._damage:
-            raise self._damage
-        return super().raw
-
-    @property
-    def value(self) -> T:
-        if self._damage:
-            raise self._damage
-        return super().value
+    def value(self, stored: tuple[int, bytes]) -> Any:
+        record = stored[1]
+        if (flags := record[0]) < _NAMED_CODEC:
+            return self.values.decode(_CODECS[flags], record[1:]) if flags else record[1:]
+        fields = unpack_item(record)
+        return self.values.decode(fields.codec, fields.body)

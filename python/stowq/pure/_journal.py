@@ -11,6 +11,7 @@ from pathlib import Path
 
 import zstandard
 
+from stowq._backend.front.arguments import now
 from stowq._errors import Corrupt
 from stowq.pure import _frames
 from stowq.pure._directory import Directory, corrupt
@@ -21,10 +22,6 @@ _END = attrgetter("end")
 _BLOCK = 4096
 _PREPARED_BYTES = 256 << 10
 _COPY_BYTES = 1 << 20
-
-
-def now() -> int:
-    return time.time_ns() // 1000
 
 
 @dataclass(slots=True)

@@ -4,11 +4,12 @@ from collections.abc import Iterable
 from itertools import chain
 from types import TracebackType
 
+from stowq._backend.front.arguments import now
 from stowq.pure import _events as ev
 from stowq.pure._directory import corrupt
 from stowq.pure._encoding import varint, zigzag
 from stowq.pure._events import EVENT, Choice, Hold
-from stowq.pure._journal import Journal, now
+from stowq.pure._journal import Journal
 from stowq.pure._state import State
 
 _ROLL_BYTES = 1 << 20

@@ -3,9 +3,9 @@
 from bisect import bisect_left
 from collections.abc import Iterable
 
+from stowq._backend.front.arguments import now
 from stowq.pure._catalog import Catalog
 from stowq.pure._dedup import has_ids_that_count
-from stowq.pure._journal import now
 from stowq.pure._ledger import Ledger
 from stowq.pure._manifest import Section
 

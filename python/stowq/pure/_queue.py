@@ -1,33 +1,49 @@
-"""`Queue`: users' calls, checked and passed to the store."""
+"""`Queue`, and its back end: the front's calls, carried out on the store."""
 
 from __future__ import annotations
 
 import builtins
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import re
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
-from typing import Any, Generic, Literal, TypeVar
+from pathlib import Path
+from typing import Any, Literal, TypeVar
 
-from stowq._errors import TooLarge
-from stowq._native import Item, Retry, timeout_seconds
-from stowq._queue.codec import Codec, Values
-from stowq._queue.options import Durability, Overflow, default, from_stored
-from stowq._reports import Stats
-from stowq._units import Duration, Size, size_in_bytes
-from stowq.pure import _inspection
-from stowq.pure._arguments import directory, group_name, stored_options
-from stowq.pure._holder import Holder
-from stowq.pure._items import DEDUP_ID, DeadLetter, pack_item
-from stowq.pure._left_out import BlockingHandle, left_out, refuse
-from stowq.pure._reader import Reader
-from stowq.pure._replay import Place, Replay, locate
+from stowq._backend.front import handles
+from stowq._backend.front.arguments import Settings, microseconds, now, settings, to_datetime
+from stowq._backend.front.messages import DeadLetter
+from stowq._backend.queue import Place
+from stowq._errors import Corrupt
+from stowq._native import Retry
+from stowq._queue.codec import Codec
+from stowq._queue.options import Durability, Overflow, default
+from stowq._reports import Failure, Stats
+from stowq._units import Duration, Size
+from stowq.pure._events import DEAD, HELD, QUEUED
+from stowq.pure._frames import HAS_DUE
+from stowq.pure._items import DEDUP_ID, DUE, ItemCodec, refuse, unpack_item
+from stowq.pure._journal import Journal
+from stowq.pure._manifest import OPTION_RANGES
+from stowq.pure._reader import ReaderBackend, ReplayBackend, left_out
+from stowq.pure._state import State
 from stowq.pure._store import Store
 
 T = TypeVar("T")
 
+_GROUP_NAME = re.compile(r"[^/\\\x00-\x1f\x7f-\x9f]+")
+_MAX_GROUP_BYTES = 255
+_LIMITS = ("max_items", "max_bytes", "max_age", "overflow", "max_dead")
 
-class Queue(BlockingHandle, Generic[T]):
-    """`stowq.Queue` for one process that has the directory `path` to itself."""
+
+class Queue(handles.Queue[T]):
+    """`stowq.Queue`, with its arguments, for one handle that has the directory to itself.
+
+    Raises:
+        Unsupported: Another handle has the directory open, or a limit is given.
+    """
 
     def __init__(
         self,
@@ -53,233 +69,224 @@ class Queue(BlockingHandle, Generic[T]):
         section_bytes: Size = default("64MiB"),
         items_per_section: int | None = None,
     ) -> None:
-        options = stored_options(
-            max_items=max_items,
-            max_bytes=max_bytes,
-            max_age=max_age,
-            overflow=overflow,
-            max_item_bytes=max_item_bytes,
-            max_dead=max_dead,
-            keep=keep,
-            dedup_window=dedup_window,
-            compression=compression,
-            section_bytes=section_bytes,
-            items_per_section=items_per_section,
-        )
-        if durability not in ("disk", "process"):
-            raise ValueError(f"durability must be 'disk' or 'process', not {durability!r}")
-        if isinstance(groups, str):
-            raise TypeError(f"groups must be a list of names, such as [{groups!r}]")
-        names = list(map(group_name, groups))
-        # Each reader and replay keeps one frame, so these two are only checked.
-        size_in_bytes("page_cache", page_cache)
-        size_in_bytes("replay_buffer", replay_buffer)
-        self._write_buffer = size_in_bytes("write_buffer", write_buffer)
-        self._buffered_bytes = 0
-        self._values = Values(codec, type)
-        self._store = store = Store(self, directory(path), create, options, durability == "disk")
-        self._max_item_bytes: int = store.options["max_item_bytes"]
-        self._limited = (store.options["max_items"], store.options["max_bytes"]) != (None, None)
-        # Up to this length `bytes` need no other check.
-        self._longest_plain = -1 if self._values.typed or self._limited else self._max_item_bytes
-        try:
-            for name in names:
-                self.add_group(name)
-        except BaseException:
-            self.close()
-            raise
+        self._inner = Backend(path, settings(locals()), durability == "disk")
 
-    @property
-    def path(self) -> str:
-        return str(self._store.path)
-
-    @property
-    def closed(self) -> bool:
-        return self._store.closed
-
-    @property
-    def options(self) -> dict[str, Any]:
-        """The stored options, with durations in seconds and sizes in bytes."""
-        return from_stored(self._store.options)
-
-    @property
-    def groups(self) -> list[str]:
-        with self._store.using():
-            return sorted(self._store.groups.journals())
-
-    # Writing. With no limits and no other process it never waits, so `timeout` is only checked.
-
-    def enqueue(
-        self,
-        value: T,
-        *,
-        key: str | None = None,
-        headers: Mapping[str, str] | None = None,
-        delay: Duration | datetime | None = None,
-        dedup_id: str | None = None,
-        timeout: Duration | None = None,
-    ) -> int:
-        """Store one value and return its position. It is durable when this returns."""
-        store = self._store
-        if (
-            (key is None and headers is None and delay is None)
-            and (dedup_id is None and timeout is None)
-            and isinstance(value, bytes)
-            and len(value) <= self._longest_plain
-        ):
-            with store.lock:
-                return store.write([b"\0" + value], False)
-        timeout_seconds(timeout)
-        return self._write([self._pack(value, key, headers, delay, dedup_id)])[0]
-
-    def enqueue_many(
-        self, values: Iterable[T | Item[T]], *, atomic: bool = True, timeout: Duration | None = None
-    ) -> Sequence[int]:
-        """Store all of `values` or none, and return their positions."""
-        timeout_seconds(timeout)
-        if isinstance(values, str | bytes | Mapping):
-            raise TypeError(f"values must be a list of values, not one {type(values).__name__}")
-        longest = self._longest_plain
-        return self._write(
-            [
-                b"\0" + each if type(each) is bytes and len(each) <= longest else self._unwrap(each)
-                for each in values
-            ]
-        )
-
-    def append(
-        self,
-        value: T,
-        *,
-        key: str | None = None,
-        headers: Mapping[str, str] | None = None,
-        delay: Duration | datetime | None = None,
-        dedup_id: str | None = None,
-        timeout: Duration | None = None,
-    ) -> None:
-        """Buffer one value. The next `commit`, `enqueue` or `close` makes it durable."""
-        timeout_seconds(timeout)
-        record, store = self._pack(value, key, headers, delay, dedup_id), self._store
-        with store.lock:
-            store.check_open()
-            size = len(record) + (self._buffered_bytes if store.buffer else 0)
-            if dedup_id is not None:
-                store.write_once([record])
-            elif size > self._write_buffer:
-                store.write([record], confirm=False)
-            else:
-                store.buffer.append(record)
-                self._buffered_bytes = size
-
-    def commit(self, *, timeout: Duration | None = None) -> None:
-        """Make all that was appended durable."""
-        self.enqueue_many((), timeout=timeout)
-
-    def sync(self, *, timeout: Duration | None = None) -> None:
-        """Commit, put messages and acks on disk whatever the durability, and prune now."""
-        self.commit(timeout=timeout)
-        with self._store.using():
-            self._store.sync(always_prune=True)
-
-    def close(self) -> None:
-        """Commit, and close this handle and its readers."""
-        self._store.close()
-
-    def _unwrap(self, value: Any) -> bytes:
-        if isinstance(value, Item):
-            return self._pack(value.value, value.key, value.headers, value.delay, value.dedup_id)
-        return self._pack(value, None, None, None, None)
-
-    def _pack(
-        self,
-        value: object,
-        key: str | None,
-        headers: Mapping[str, str] | None,
-        delay: Duration | datetime | None,
-        dedup_id: str | None,
-    ) -> bytes:
-        if self._limited:
-            refuse("writing to a queue that has max_items or max_bytes")
-        codec, body = self._values.encode(value)
-        if len(body) > self._max_item_bytes:
-            raise TooLarge(
-                f"the value takes {len(body)} bytes, and max_item_bytes is {self._max_item_bytes}"
-            )
-        return pack_item(codec, body, key, headers, delay, dedup_id)
-
-    def _write(self, records: list[bytes]) -> Sequence[int]:
-        highest_flags = max(records, default=b"\0")[0]
-        with self._store.lock:
-            if highest_flags & DEDUP_ID:
-                return self._store.write_once(records)
-            first = self._store.write(records, highest_flags > 0)
-        return range(first, first + len(records))
-
-    # Reading
-
-    def reader(
-        self,
-        group: str = "default",
-        *,
-        lease: Duration | None = None,
-        retry: Retry = Retry(),
-        on_dead: Literal["continue", "hold_key"] = "continue",
-    ) -> Reader[T]:
-        """A reader that shares `group`'s messages with the group's other readers."""
-        store = self._store
-        if lease is not None:
-            refuse("leases")
-        if store.options["max_age"] is not None:
-            refuse("receiving from a queue that has max_age")
-        if not isinstance(retry, Retry):
-            raise TypeError(f"retry must be a stowq.Retry, not {type(retry).__name__}")
-        if on_dead not in ("continue", "hold_key"):
-            raise ValueError(f"on_dead must be 'continue' or 'hold_key', not {on_dead!r}")
-        with store.using():
-            found = store.groups.join(group_name(group))
-            return Reader(Holder(self, store, found, retry, on_dead == "hold_key"), self._values)
-
-    def replay(self, start: Place | None = None, *, follow: bool = False) -> Replay[T]:
-        """The stored records from `start` on, claiming nothing."""
-        if follow:
-            refuse("follow")
-        with self._store.using():
-            position = locate(self._store.items, "earliest" if start is None else start)
-            position = max(position or 0, self._store.catalog.head())
-        return Replay(self, self._store, self._values, position)
-
-    def stats(self, group: str = "default") -> Stats:
-        """Counts by state for `group`, and the queue's size."""
-        return _inspection.stats(self._store, group)
-
-    def dead_letters(self, group: str = "default") -> Iterator[DeadLetter[T]]:
-        """The dead letters of `group`, by position."""
-        positions = _inspection.dead_positions(self._store, group)
-        return filter(
-            None,
-            (_inspection.dead_letter(self._store, group, at, self._values) for at in positions),
-        )
-
-    # Groups
-
-    def add_group(self, name: str, *, start: Place = "earliest") -> None:
-        """Make a group unless it exists. It gets every stored message from `start` on."""
-        with self._store.using():
-            self._store.groups.add(group_name(name), locate(self._store.items, start))
-
-    def remove_group(self, name: str) -> None:
-        """Delete a group with its progress and dead letters."""
-        with self._store.using():
-            self._store.groups.remove(name)
-            self._store.changed.notify_all()
-
-    configure = left_out("configure")
-    cancel = pause = resume = seek = left_out("cancel, pause, resume and seek")
-    retry_dead = drop_dead = replace_dead = left_out(
-        "retrying, replacing and dropping dead letters"
-    )
     enqueue_async = enqueue_many_async = commit_async = sync_async = left_out("asyncio")
     __reduce__ = left_out("passing a queue to another process")
 
     def __repr__(self) -> str:
         return f"<stowq.pure.Queue {self.path!r}{' closed' if self.closed else ''}>"
+
+
+class Backend:
+    """The store closes when nothing refers to this any more.
+
+    With no limits and no other process a write never waits, so it ignores `timeout`.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], settings: Settings, is_durable: bool) -> None:
+        if not os.fspath(path) or "://" in str(path):
+            raise ValueError(f"path must name a directory, not {path!r}")
+        _check_settings(settings)
+        self._store = Store(Path(path).absolute(), settings.create, settings.options, is_durable)
+        weakref.finalize(self, self._store.close)
+        self.path = str(self._store.path)
+        self.encoder = ItemCodec(settings.values, self._store.options)
+        self._write_buffer = settings.write_buffer
+        self._buffered_bytes = 0
+        try:
+            for name in settings.groups:
+                self.add_group(name, "earliest")
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def closed(self) -> bool:
+        return self._store.closed
+
+    def close(self) -> None:
+        self._store.close()
+
+    def options(self) -> dict[str, int | None]:
+        return self._store.options
+
+    def enqueue(self, prepared: bytes, timeout: float | None) -> int:
+        if prepared[0]:
+            return self.store([prepared], timeout)[0]
+        with self._store.lock:
+            return self._store.write([prepared], False)
+
+    def store(self, prepared: list[bytes], timeout: float | None) -> Sequence[int]:
+        # The flags come first in a record, and `DEDUP_ID` is the highest of them.
+        highest_flags = max(prepared, default=b"\0")[0]
+        with self._store.lock:
+            if highest_flags & DEDUP_ID:
+                return self._store.write_once(prepared)
+            first = self._store.write(prepared, highest_flags > 0)
+        return range(first, first + len(prepared))
+
+    def append(self, prepared: bytes, timeout: float | None) -> None:
+        store = self._store
+        with store.lock:
+            store.check_open()
+            size = len(prepared) + (self._buffered_bytes if store.buffer else 0)
+            if prepared[0] & DEDUP_ID:
+                store.write_once([prepared])
+            elif size > self._write_buffer:
+                store.write([prepared], confirm=False)
+            else:
+                store.buffer.append(prepared)
+                self._buffered_bytes = size
+
+    def sync(self, timeout: float | None) -> None:
+        with self._store.using():
+            self._store.write([])
+            self._store.sync(always_prune=True)
+
+    def reader(
+        self, group: str, lease: float | None, retry: Retry, holds_key: bool
+    ) -> ReaderBackend:
+        if lease is not None:
+            refuse("leases")
+        if self._store.options["max_age"] is not None:
+            refuse("receiving from a queue that has max_age")
+        with self._store.using():
+            joined = self._store.groups.join(_checked_name(group))
+            return ReaderBackend(self, self._store, self.encoder, joined, retry, holds_key)
+
+    def replay(self, start: Place, follow: bool) -> ReplayBackend:
+        if follow:
+            refuse("follow")
+        with self._store.using():
+            position = max(self._locate(start) or 0, self._store.catalog.head())
+        return ReplayBackend(self, self._store, self.encoder, position)
+
+    def groups(self) -> list[str]:
+        with self._store.using():
+            return sorted(self._store.groups.journals())
+
+    def add_group(self, name: str, start: Place) -> None:
+        with self._store.using():
+            self._store.groups.add(_checked_name(name), self._locate(start))
+
+    def remove_group(self, name: str) -> None:
+        with self._store.using():
+            self._store.groups.remove(name)
+            self._store.wake_readers()
+
+    def stats(self, group: str) -> Stats:
+        store = self._store
+        with store.using(), store.catalog.directory.translating():
+            state, manifest, moment = self._state_of(group), store.catalog.manifest, now()
+            counts, oldest = Counter[str](), None
+            for name, count, since in _tallies(state, store.items, moment):
+                counts[name] += count
+                if name == "ready" and count and (oldest is None or since < oldest):
+                    oldest = since
+            return Stats(
+                ready=counts["ready"],
+                delayed=counts["delayed"],
+                in_flight=counts["in_flight"],
+                dead=counts["dead"],
+                dropped=state.totals.dropped,
+                oldest_age=None if oldest is None else max(moment - oldest, 0) / 1e6,
+                disk_bytes=sum(file.stat().st_size for file in store.path.iterdir()),
+                paused=state.totals.paused,
+                enqueued=manifest.pruned + sum(each.count for each in store.items.sections),
+                acked=state.totals.acked,
+                dead_lettered=state.totals.dead_lettered,
+                torn_tails=manifest.torn_tails,
+            )
+
+    def all_dead_letters(self, group: str) -> Iterator[DeadLetter[Any]]:
+        with self._store.using():
+            entries = self._state_of(group).entries.items()
+            positions = sorted(at for at, entry in entries if entry.standing[0] == DEAD)
+        return filter(None, (self._dead_letter(group, at) for at in positions))
+
+    configure = left_out("configure")
+    cancel = set_paused = seek = left_out("cancel, pause, resume and seek")
+    retry_dead = drop_dead = replace_dead = left_out("changing dead letters")
+    store_async = sync_async = close_async = check_asyncio = left_out("asyncio")
+
+    def _dead_letter(self, name: str, position: int) -> DeadLetter[Any] | None:
+        with self._store.using():
+            group = self._store.groups[name]
+            ledger, entry = group.ledger, group.ledger.state.entries.get(position)
+            if entry is None or (found := group.read(position)) is None:
+                return None
+            damage = found if isinstance(found, Corrupt) else None
+            notes = map(ledger.event, ledger.state.notes.get(position, ()))
+            return DeadLetter(
+                self.encoder,
+                position,
+                (entry.since, b"\0") if damage else found,
+                queue=self.path,
+                group=name,
+                attempts=entry.attempts,
+                failures=[Failure(to_datetime(note[1]), *note[2:]) for note in notes],
+                damage=damage,
+            )
+
+    def _state_of(self, group: str) -> State:
+        """The default group can be looked at even before it is made."""
+        groups = self._store.groups
+        if group == "default" and group not in groups.journals():
+            return groups.standby()
+        return groups[group].ledger.state
+
+    def _locate(self, place: Place) -> int | None:
+        """None for the earliest."""
+        items = self._store.items
+        if isinstance(place, datetime):
+            time = microseconds(place)
+            recent = (section for section in items.sections if section.newest >= time)
+            pages = (page for each in recent for page in items.pages(each.first, each.end))
+            return next((page.first for page in pages if page.time >= time), items.end)
+        if isinstance(place, int):
+            return min(place, items.end)
+        return items.end if place == "latest" else None
+
+
+def _check_settings(settings: Settings) -> None:
+    for name in settings.options.keys() & _LIMITS:
+        refuse(f"setting {name}")
+    for name, allowed in OPTION_RANGES.items():
+        if settings.options.get(name, allowed[0]) not in allowed:
+            raise ValueError(f"{name} must be from {allowed[0]} to {allowed[-1]}")
+    for name in settings.groups:
+        _checked_name(name)
+
+
+def _checked_name(name: str) -> str:
+    well_formed = _GROUP_NAME.fullmatch(name) and name == name.strip() and name not in (".", "..")
+    if not well_formed or len(name.encode()) > _MAX_GROUP_BYTES:
+        raise ValueError(
+            f"a group's name takes 1 to {_MAX_GROUP_BYTES} bytes, with no slash, no control "
+            f"character and no space at either end, not {name[:300]!r}"
+        )
+    return name
+
+
+def _tallies(state: State, items: Journal, moment: int) -> Iterator[tuple[str, int, int]]:
+    """A state, a number of messages that are in it, and since when the first has waited."""
+    for entry in state.entries.values():
+        kind = entry.standing[0]
+        waiting = "ready" if kind == QUEUED or entry.ready_at <= moment else "delayed"
+        yield {HELD: "in_flight", DEAD: "dead"}.get(kind, waiting), 1, entry.since
+    for section in items.sections:
+        start = max(state.totals.cursor, section.first)
+        # Where subtraction can count the messages, only the first is read, for its time.
+        countable = section.count == section.end - section.first and not section.tags & HAS_DUE
+        for page in items.pages(start, section.end):
+            if countable or page.damage:
+                span = range(max(start, page.first), section.end if countable else page.end)
+                yield "ready", len(span) - sum(at in span for at in state.ahead), page.time
+                if countable:
+                    break
+            for position, record in enumerate(page.records, page.first):
+                if position >= start and position not in state.ahead:
+                    due = unpack_item(record).due if record[0] & DUE else None
+                    delayed = due is not None and due > max(moment, page.time)
+                    yield "delayed" if delayed else "ready", 1, max(page.time, due or 0)

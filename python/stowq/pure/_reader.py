@@ -1,107 +1,268 @@
-"""`Reader`: users' calls, checked and passed to a holder."""
+"""The back ends of a reader and of a replay, and settling what a reader has claimed."""
 
-from __future__ import annotations
+from collections.abc import Callable, Iterator, Sequence
+from itertools import count
+from time import monotonic
+from typing import Any, NoReturn
 
-from collections.abc import Callable
-from typing import Generic, Self, TypeVar
+from stowq._backend.front.arguments import due_time, now
+from stowq._backend.front.messages import ACK, Outcome, Record
+from stowq._errors import Closed, LeaseLost, NotFound
+from stowq._native import Retry
+from stowq._os.locks import run_unlocked
+from stowq.pure._delivery import Group, Run, Selection
+from stowq.pure._events import FAIL, FATE_DEAD, FATE_RETRY, HELD, RELEASE, Hold
+from stowq.pure._items import ItemCodec, refuse
+from stowq.pure._journal import Page
+from stowq.pure._store import Store
 
-from stowq._errors import Closed, LeaseLost
-from stowq._native import seconds, timeout_seconds
-from stowq._queue.codec import Values
-from stowq._units import Duration, Size, size_in_bytes, whole_number
-from stowq.pure._holder import Holder
-from stowq.pure._left_out import BlockingHandle, left_out, refuse
-from stowq.pure._message import Batch, Message
-
-T = TypeVar("T")
+# The wall clock may be set while a reader sleeps towards a due time.
+_LONGEST_SLEEP = 1.0
+_reader_numbers = count(1)
 
 
-class Reader(BlockingHandle, Generic[T]):
-    """Receives one group's messages. Made by `Queue.reader`."""
+def left_out(feature: str) -> Callable[..., NoReturn]:
+    """A method that raises `Unsupported`."""
+    return lambda *args, **options: refuse(feature)
 
-    def __init__(self, holder: Holder, values: Values) -> None:
-        self.group = holder.ledger.group
-        self._holder = holder
-        self._store = holder.store
-        self._values = values
+
+class ReaderBackend:
+    """It refers to `owner` to keep the queue open. Its lower half needs the store's lock held."""
+
+    def __init__(
+        self,
+        owner: object,
+        store: Store,
+        codec: ItemCodec,
+        group: Group,
+        retry: Retry,
+        holds_key: bool,
+    ) -> None:
+        self.store = store
+        self.codec = codec
+        self.ledger = group.ledger
+        self._owner = owner
+        self._group = group
+        self._retry = retry
+        self._max_attempts = retry.attempts
+        self._holds_key = holds_key
+        self._number = next(_reader_numbers)
+        self._closed = False
 
     @property
     def closed(self) -> bool:
-        return self._holder.closed or self._store.closed
+        return self._closed or self.store.closed
 
-    def recv(self, timeout: Duration | None = None) -> Message[T] | None:
-        """Wait for a message. None means that `timeout` passed."""
-        wait = None if timeout is None else timeout_seconds(timeout)
-        with self._store.lock:
-            token, runs = self._holder.receive(1, None, wait)
-        if not runs:
-            return None
-        position, stored, attempt, records = runs[0]
-        return Message(self._holder, self._values, token, position, stored, attempt, records[0])
-
-    def try_recv(self) -> Message[T] | None:
-        """A message if one is ready."""
-        return self.recv(0)
-
-    def recv_many(
-        self,
-        max_items: int,
-        *,
-        max_bytes: Size | None = None,
-        linger: Duration | None = 0,
-        timeout: Duration | None = None,
-    ) -> Batch[T]:
-        """Wait for a message, and take what is ready. Empty if `timeout` passed."""
-        if not whole_number("max_items", max_items):
-            raise ValueError("max_items must be at least 1")
-        if linger is None or seconds("linger", linger):
+    def receive(
+        self, max_items: int, max_bytes: int | None, linger: float, timeout: float | None
+    ) -> "Claim":
+        if linger:
             refuse("linger")
-        size = None if max_bytes is None else size_in_bytes("max_bytes", max_bytes)
-        wait = timeout_seconds(timeout)
-        with self._store.lock:
-            return Batch(self._holder, self._values, *self._holder.receive(max_items, size, wait))
+        store = self.store
+        deadline = None if timeout is None else monotonic() + timeout
+        while True:
+            with store.lock:
+                self.begin()
+                may_claim, takes_suspects = store.isolation.rule(store.groups.loaded.values())
+                if may_claim:
+                    hold = Hold(
+                        store.seat, self._number, now(), self._max_attempts, self._holds_key,
+                        True, False,
+                    )  # fmt: skip
+                    token = self.ledger.state.totals.next_token
+                    selection = Selection(token, hold, max_items, max_bytes)
+                    self._group.fill(selection, takes_suspects)
+                    if selection.runs:
+                        return Claim(self, token, selection.runs)
+                wait = min(_LONGEST_SLEEP, store.isolation.time_left())
+                if deadline is not None and (wait := min(wait, deadline - monotonic())) <= 0:
+                    return Claim(self, 0, [])
+                if may_claim and (due := self._group.next_due()) is not None:
+                    wait = min(wait, max(due - now(), 0) / 1e6)
+                changed = store.next_change()
+            changed.wait(wait)
 
     def ack(self, position: int) -> None:
-        """Ack a message that this reader holds. Of one that is settled it does nothing."""
-        whole_number("position", position)
-        holder = self._holder
-        with self._store.lock:
-            holder.begin()
-            state = holder.ledger.state
-            if any(holder.held([position], token) for token in holder.tokens()):
-                holder.ack([position])
+        """Of a message that is settled already it does nothing."""
+        with self.store.lock:
+            self.begin()
+            state = self.ledger.state
+            if any(self.held([position], token) for token in self._tokens()):
+                self.settle([position], ACK)
             elif position in state.entries or position >= state.totals.cursor:
                 raise LeaseLost(f"this reader does not hold message {position}")
 
     def ack_up_to(self, position: int) -> None:
-        """Ack all that this reader holds below `position`."""
-        whole_number("position", position)
-        holder = self._holder
-        with self._store.lock:
-            holder.begin()
-            holder.ack(sorted(at for at in holder.ledger.held(holder.tokens()) if at < position))
-
-    def consume(self, handler: Callable[[Message[T]], object]) -> None:
-        """Call `handler` with each message: a return acks, an exception is logged and nacks."""
-        from stowq._queue.consume import consume
-
-        consume(self, handler)  # type: ignore[arg-type]  # Its messages have the same calls.
+        with self.store.lock:
+            self.begin()
+            self.settle([at for at in self.ledger.held(self._tokens()) if at < position], ACK)
 
     def close(self) -> None:
-        """Release what it holds, and end iteration."""
+        run_unlocked(self._close)
+
+    def _close(self) -> None:
+        with self.store.lock:
+            if not self.closed:
+                self._closed = True
+                self.store.wake_readers()
+                if not self._group.removed:
+                    self.ledger.release_claims(self._tokens())
+
+    poll = fileno = left_out("fileno")
+    receive_async = close_async = check_asyncio = left_out("asyncio")
+
+    # With the store's lock held
+
+    def begin(self) -> None:
+        """The start of each call."""
+        if not self.store.is_sync_planned:
+            self.store.plan_sync()
+        if self._closed:
+            raise Closed("the reader is closed")
+        if self._group.removed:
+            raise NotFound(f"the group {self.ledger.group!r} was removed")
+
+    def held(self, positions: Sequence[int], token: int) -> list[int]:
+        entries, standing = self.ledger.state.entries, (HELD, token, None)
+        return [at for at in positions if at in entries and entries[at].standing == standing]
+
+    def settle(self, positions: list[int], outcome: Outcome) -> None:
+        """A release or a failure goes from the last message back to the first.
+
+        Otherwise a key's first message would give back those behind it, with no outcome recorded.
+        """
+        with self.ledger:
+            if outcome is ACK:
+                self._ack(positions)
+            elif outcome.kind == "release":
+                due = outcome.due if outcome.due and outcome.due > now() else None
+                for position in reversed(positions):
+                    self.ledger.record(RELEASE, position, due)
+            else:
+                self._fail(positions, outcome)
+        if self.store.changed:
+            self.store.wake_readers()
+
+    def _ack(self, positions: list[int]) -> None:
+        positions.sort()
+        if positions and positions[-1] - positions[0] < len(positions):
+            self.ledger.ack(positions[0], len(positions))
+        else:
+            for position in positions:
+                self.ledger.ack(position, 1)
+
+    def _fail(self, positions: list[int], outcome: Outcome) -> None:
+        ledger = self.ledger
+        note = ledger.note(*outcome.error)
+        for position in reversed(positions):
+            wait = self._retry.wait_after(ledger.state.entries[position].attempts)
+            fate: tuple[int, int] = FATE_DEAD, self._holds_key
+            if outcome.kind == "nack" and wait is not None:
+                fate = FATE_RETRY, outcome.due or due_time(wait) or now()
+            elif outcome.kind == "nack":
+                # The caller cannot tell that this was the last attempt, so as after any nack the
+                # later messages of the key are given back.
+                for follower in reversed(ledger.state.held_behind(position)):
+                    ledger.record(RELEASE, follower, None)
+            ledger.record(FAIL, position, note, fate)
+        ledger.limit_dead_letters()
+
+    def _tokens(self) -> list[int]:
+        claims = self.ledger.state.claims
+        return [token for token, hold in claims.items() if hold.reader == self._number]
+
+
+class Claim:
+    """The messages that the ledger knows by one `token`."""
+
+    __slots__ = ("_is_done", "_outcomes", "_reader", "_runs", "_token", "decoder", "positions")
+    ignored_errors = (Closed, LeaseLost)  # After these the message has been given back already.
+
+    def __init__(self, reader: ReaderBackend, token: int, runs: list[Run]) -> None:
+        self.decoder = reader.codec
+        self.positions: list[int] = []
+        for first, _, _, records in runs:
+            self.positions += range(first, first + len(records))
+        self._reader = reader
+        self._token = token
+        self._runs = runs
+        self._outcomes: dict[int, Outcome] = {}
+        self._is_done = False
+
+    def values(self) -> list[Any]:
+        value = self.decoder.value
+        return [
+            value((time, record)) if record[0] else record[1:]
+            for _, time, _, records in self._runs
+            for record in records
+        ]
+
+    def messages(self) -> Iterator[tuple[int, int, tuple[int, bytes]]]:
+        for first, time, attempt, records in self._runs:
+            for position, record in enumerate(records, first):
+                yield position, attempt, (time, record)
+
+    def is_settled(self, index: int | None) -> bool:
+        outcomes = self._outcomes
+        return self._is_done or index in outcomes or len(outcomes) == len(self.positions)
+
+    def settle(self, index: int | None, outcome: Outcome) -> None:
+        if index is None:
+            return self._settle_rest(outcome)
+        if outcome is ACK and self._outcomes.get(index) is ACK:
+            return
+        reader, position = self._reader, self.positions[index]
+        with reader.store.lock:
+            reader.begin()
+            entry = reader.ledger.state.entries.get(position)
+            if entry and entry.standing == (HELD, self._token, None):
+                reader.settle([position], outcome)
+            elif entry or outcome is not ACK:
+                raise LeaseLost(f"message {position} is no longer held: it was given back")
+            self._outcomes[index] = outcome
+
+    def _settle_rest(self, outcome: Outcome) -> None:
+        if not self.is_settled(None):
+            with self._reader.store.lock:
+                self._reader.begin()
+                if held := self._reader.held(self.positions, self._token):
+                    self._reader.settle(held, outcome)
+                self._is_done = True
+
+    extend = left_out("leases")
+    settle_async = check_asyncio = left_out("asyncio")
+
+
+class ReplayBackend:
+    """It refers to `owner` to keep the queue open. After `Corrupt` it goes on past the damage."""
+
+    def __init__(self, owner: object, store: Store, codec: ItemCodec, position: int) -> None:
+        self._owner = owner
+        self._store = store
+        self._codec = codec
+        self._position = position
+        self._page: Page | None = None
+        self._closed = False
+
+    @property
+    def closed(self) -> bool:
+        return self._closed or self._store.closed
+
+    def next(self) -> Record[Any] | None:
         with self._store.lock:
-            self._holder.close()
+            if self._closed:
+                return None
+            self._store.check_open()
+            page = self._page = self._store.items.page(self._position, self._page)
+            if page is None:
+                return None
+            position = max(self._position, page.first)
+            self._position = page.end if page.damage else position + 1
+        if page.damage:
+            raise page.damage
+        return Record(self._codec, position, (page.time, page.records[position - page.first]))
 
-    fileno = left_out("fileno")
-    recv_async = recv_many_async = consume_async = __aiter__ = left_out("asyncio")
+    def close(self) -> None:
+        self._closed = True
 
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Message[T]:
-        try:
-            message = self.recv()
-        except Closed:
-            raise StopIteration from None
-        assert message is not None
-        return message
+    next_async = close_async = check_asyncio = left_out("asyncio")

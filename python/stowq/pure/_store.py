@@ -1,17 +1,19 @@
-"""What the threads of an open queue share: the lock, the write buffer and the timer.
+"""What the threads of an open queue share: the lock, the write buffer and the periodic sync.
 
 Callers hold `lock`, except for `using` and `close`.
 """
 
 import logging
 import os
-import threading
-import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from stowq._errors import Closed, Corrupt, Error, Unsupported
+from stowq._os.fork import after_fork
+from stowq._os.locks import Mutex, run_unlocked
+from stowq._os.threads import Scheduler
+from stowq._os.waiting import Flag
 from stowq.pure._catalog import Catalog
 from stowq.pure._dedup import DedupIds
 from stowq.pure._directory import Directory
@@ -20,34 +22,27 @@ from stowq.pure._groups import Groups
 from stowq.pure._isolation import Isolation
 from stowq.pure._pruning import prune
 
-_TEND_SECONDS = 1
+_SYNC_SECONDS = 1
 _MOST_RECORDS = 1 << 31
 
 _log = logging.getLogger("stowq")
-_open_stores: weakref.WeakSet["Store"] = weakref.WeakSet()
 
 
 class Store:
-    """It closes when nothing refers to `handle` any more."""
-
     def __init__(
-        self,
-        handle: object,
-        path: Path,
-        create: bool,
-        options: Mapping[str, int | None],
-        sync: bool,
+        self, path: Path, create: bool, options: Mapping[str, int | None], is_durable: bool
     ) -> None:
         self.path = path
-        self.lock = threading.Lock()
-        self.changed = threading.Condition(self.lock)
-        self.sleepers = 0
+        self.lock = Mutex()
+        self.changed: Flag | None = None
+        """What readers wait for. It is None while none does, which spares writers a call."""
         self.isolation = Isolation(path)
         self.closed = False
         self.seat = int.from_bytes(os.urandom(5)) << PID_BITS | os.getpid() % (1 << PID_BITS)
         self.buffer: list[bytes] = []
-        self.timer: threading.Timer | None = None
-        self._sync_writes = sync
+        self.is_sync_planned = False
+        self._scheduler = Scheduler("stowq-pure")
+        self._is_durable = is_durable
         self._forked = False
         self.catalog = catalog = Catalog(Directory(path, create))
         try:
@@ -61,9 +56,7 @@ class Store:
         most = self.options["items_per_section"]
         self._most_per_section = min(most or _MOST_RECORDS, _MOST_RECORDS)
         self._ids = DedupIds(catalog)
-        self._handle = weakref.ref(handle)
-        weakref.finalize(handle, self.close)
-        _open_stores.add(self)
+        after_fork(self._disown)
 
     def check_open(self) -> None:
         if self._forked:
@@ -78,19 +71,25 @@ class Store:
             self.check_open()
             yield
 
-    def start_timer(self) -> None:
-        """Called before a write while `timer` is None, as it always is once closed."""
-        self.check_open()
-        timer = threading.Timer(_TEND_SECONDS, self._tend)
-        timer.daemon = True
-        timer.start()
-        self.timer = timer
+    def next_change(self) -> Flag:
+        """A flag to wait for, once the lock is released."""
+        self.changed = self.changed or Flag()
+        return self.changed
 
-    def _tend(self) -> None:
-        # Or the garbage collector could run `close` on this thread, while it has the lock.
-        _kept_alive = self._handle()
+    def wake_readers(self) -> None:
+        if self.changed:
+            self.changed.set()
+            self.changed = None
+
+    def plan_sync(self) -> None:
+        """Writers call this unless `is_sync_planned`. A closed store never is, so it checks too."""
+        self.check_open()
+        self._scheduler.later(_SYNC_SECONDS, self._sync_as_planned)
+        self.is_sync_planned = True
+
+    def _sync_as_planned(self) -> None:
         with self.lock:
-            self.timer = None
+            self.is_sync_planned = False
             try:
                 if not self.closed:
                     self.sync()
@@ -99,13 +98,13 @@ class Store:
 
     def write(self, records: list[bytes], tagged: bool = True, confirm: bool = True) -> int:
         """Store `records` as one batch after what is buffered. Returns the first's position."""
-        if self.timer is None:
-            self.start_timer()
+        if not self.is_sync_planned:
+            self.plan_sync()
         buffered = len(self.buffer)
         if buffered:
             records, tagged = self.buffer + records, True
         section = self.items.sections[-1]
-        first, sync = section.end, confirm and self._sync_writes
+        first, sync = section.end, confirm and self._is_durable
         if not records:
             if sync:
                 self.items.sync()
@@ -122,8 +121,8 @@ class Store:
         finally:
             if buffered and self.items.end > first:
                 self.buffer.clear()
-        if self.sleepers:
-            self.changed.notify_all()
+        if self.changed:
+            self.wake_readers()
         return first + buffered
 
     def write_once(self, records: list[bytes]) -> list[int]:
@@ -142,11 +141,13 @@ class Store:
                 prune(self.catalog, self.groups.ledgers())
 
     def close(self) -> None:
+        run_unlocked(self._close)
+
+    def _close(self) -> None:
         with self.lock:
             if self.closed:
                 return
-            # One that never starts keeps the last write from starting one, which fails at exit.
-            timer = self.timer = self.timer or threading.Timer(_TEND_SECONDS, self._tend)
+            self.is_sync_planned = True  # The last write must start no thread: that fails at exit.
             try:
                 if self.buffer:
                     self.write([])
@@ -156,25 +157,16 @@ class Store:
                     self.sync()
                     self.catalog.record_a_clean_close()
             finally:
-                timer.cancel()
-                self._let_go()
-                self.changed.notify_all()
+                self._release()
+                self.wake_readers()
 
-    def _let_go(self) -> None:
-        self.closed, self.timer = True, None
+    def _release(self) -> None:
+        self.closed, self.is_sync_planned = True, False
+        self._scheduler.close()
         self.catalog.close()
 
-    def disown(self) -> None:
-        """In a forked child, which must neither write nor keep the parent's lock alive."""
-        self.lock = threading.Lock()
+    def _disown(self) -> None:
+        """A forked child must not write. `Directory` has closed its copy of the lock by now."""
         if not self.closed:
             self._forked = True
-            self._let_go()
-
-
-def _disown_all() -> None:
-    for store in _open_stores:
-        store.disown()
-
-
-os.register_at_fork(after_in_child=_disown_all)
+            self._release()
