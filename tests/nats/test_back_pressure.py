@@ -9,7 +9,7 @@ from rig import jetstream
 from rig.queues import counts, drain, fill, values_of
 from rig.waiting import DEADLINE
 from stowq import Item, Retry
-from stowq.nats import _link
+from stowq.nats._client.connection import Connection
 
 COUNT = 200
 
@@ -69,16 +69,16 @@ def test_a_topic_keeps_its_order(busy):
 @pytest.mark.parametrize("with_ids", [False, True])
 def test_no_message_overtakes_one_that_was_turned_away(queue, monkeypatch, with_ids):
     jetstream.require((2, 12))
-    ask, skipped = _link.Link.ask, []
+    ask, skipped = Connection.request_once, []
 
-    async def skip_one(link, requests):
+    async def skip_one(connection, requests):
         if skipped or len(requests) < 20:
-            return await ask(link, requests)
+            return await ask(connection, requests)
         skipped.append(requests[5])
-        replies = await ask(link, [*requests[:5], *requests[6:]])
+        replies = await ask(connection, [*requests[:5], *requests[6:]])
         return [*replies[:5], None, *replies[5:]]
 
-    monkeypatch.setattr(_link.Link, "ask", skip_one)
+    monkeypatch.setattr(Connection, "request_once", skip_one)
     fill(queue, [Item(n, dedup_id=str(n) if with_ids else None) for n in range(80)])
     assert skipped
     assert [(each.value, each.headers) for each in queue.replay()] == [(n, {}) for n in range(80)]

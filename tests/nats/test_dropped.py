@@ -56,7 +56,7 @@ def test_a_topic_that_drops_its_oldest_gives_their_space_back(url, opened, serve
 def test_a_queue_that_only_short_scripts_write_to_frees_what_it_drops(
     url, server, stream, monkeypatch
 ):
-    monkeypatch.setattr("stowq.nats._upkeep._PARTING_TIME", DEADLINE)
+    monkeypatch.setattr("stowq.nats._queue.gc._CLOSING_SECONDS", DEADLINE)
     limits = {"max_items": 3, "overflow": "drop_oldest", "dedup_window": 0}
     with stowq.nats.Queue(url, groups=["default"], **limits) as queue:
         for n in range(8):
@@ -67,7 +67,7 @@ def test_a_queue_that_only_short_scripts_write_to_frees_what_it_drops(
 def test_a_message_that_waits_for_a_retry_does_not_keep_much_that_is_settled(
     url, opened, server, stream, monkeypatch
 ):
-    monkeypatch.setattr("stowq.nats._upkeep._WORTH_A_DELAY", 50_000)
+    monkeypatch.setattr("stowq.nats._queue.gc._WORTH_A_DELAY", 50_000)
     queue = opened(url, dedup_window=0)
     reader = queue.reader()
     fill(queue, [bytes(10_000)] * 10)

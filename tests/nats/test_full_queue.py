@@ -7,7 +7,7 @@ import pytest
 import stowq
 from rig import jetstream
 from rig.queues import counts, drain, values_of
-from stowq.nats import _link
+from stowq.nats._client.connection import Connection
 
 
 @pytest.mark.parametrize("kind", [jetstream.Server, jetstream.Cluster])
@@ -25,16 +25,20 @@ def test_a_repeat_needs_no_room_and_a_refused_id_is_still_new(request, opened, k
 
 @pytest.mark.parametrize("max_items", [1, 100])
 def test_a_write_whose_answer_is_lost_is_stored_once(url, opened, monkeypatch, max_items):
-    queue, ask, lost = opened(url, max_items=max_items, overflow="reject"), _link.Link.ask, []
+    queue, ask, lost = (
+        opened(url, max_items=max_items, overflow="reject"),
+        Connection.request_once,
+        [],
+    )
 
-    async def lose_one_answer(link, requests):
-        replies = await ask(link, requests)
+    async def lose_one_answer(connection, requests):
+        replies = await ask(connection, requests)
         if not lost and requests and requests[0][1] == b"once":
             lost.extend(replies)
             return [None]
         return replies
 
-    monkeypatch.setattr(_link.Link, "ask", lose_one_answer)
+    monkeypatch.setattr(Connection, "request_once", lose_one_answer)
     position = queue.enqueue(b"once")
     assert lost
     assert [(each.position, each.value) for each in queue.replay()] == [(position, b"once")]
@@ -67,6 +71,6 @@ def test_a_write_that_another_threads_commit_could_not_make_is_still_owed(url, o
 
 def test_an_append_that_a_close_overtakes_is_refused(url, monkeypatch):
     queue = stowq.nats.Queue(url)
-    monkeypatch.setattr("stowq.nats._writer.Writer.check_size", lambda *_: queue.close())
+    monkeypatch.setattr("stowq.nats._queue.writer.Writer.check_size", lambda *_: queue.close())
     with pytest.raises(stowq.Closed):
         queue.append("too late")

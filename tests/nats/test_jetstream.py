@@ -12,7 +12,7 @@ from rig.jetstream import ACK_WAIT
 from rig.queues import counts, drain, fill, take, take_several, values_of
 from rig.waiting import DEADLINE, eventually
 from stowq import Item, Retry
-from stowq.nats import _pulls
+from stowq.nats._client import pulls
 
 
 def stored(server, stream):
@@ -73,21 +73,21 @@ def test_a_long_job_is_not_delivered_twice(url, opened):
 
 
 def test_a_message_that_is_slow_to_arrive_is_not_taken_for_none(queue, monkeypatch):
-    arrive = _pulls.Inbox._on_message
+    arrive = pulls.Inbox._on_message
 
     async def arrive_late(inbox, message):
         await asyncio.sleep(0.3)
         await arrive(inbox, message)
 
-    monkeypatch.setattr(_pulls.Inbox, "_on_message", arrive_late)
-    monkeypatch.setattr(_pulls, "_LATENESS", DEADLINE)
+    monkeypatch.setattr(pulls.Inbox, "_on_message", arrive_late)
+    monkeypatch.setattr(pulls, "_LATENESS", DEADLINE)
     queue.enqueue("late")
     assert queue.reader().try_recv().value == "late"
 
 
 def test_the_servers_clock_is_read_over_a_slow_link_too(url, monkeypatch):
     seconds = itertools.count(step=2)
-    monkeypatch.setattr("stowq.nats._bucket.monotonic", lambda: next(seconds))
+    monkeypatch.setattr("stowq.nats._client.bucket.monotonic", lambda: next(seconds))
     with stowq.Tasks(url) as app:
         assert app._store.backend.limits.take_turn("task", 1, 3600) == 0
 
@@ -124,7 +124,7 @@ def test_what_every_group_has_settled_is_purged(url, opened, server, stream):
 
 
 def test_a_queue_that_only_a_short_script_reads_shrinks_too(url, server, stream, monkeypatch):
-    monkeypatch.setattr("stowq.nats._upkeep._PARTING_TIME", DEADLINE)
+    monkeypatch.setattr("stowq.nats._queue.gc._CLOSING_SECONDS", DEADLINE)
     with stowq.nats.Queue(url, dedup_window=0) as queue:
         fill(queue, range(10))
         queue.reader().recv_many(4, linger=DEADLINE).ack()

@@ -226,7 +226,7 @@ def test_forgotten_handles_may_be_collected_on_the_connections_own_thread(url, c
     child = children.python(
         """
         import gc, sys, stowq
-        from stowq.nats._loop import call_soon
+        from stowq.nats._client.loop import call_soon
         gc.disable()
         queue = stowq.nats.Queue(sys.argv[1])
         queue.enqueue("job")
@@ -298,7 +298,7 @@ def test_a_run_of_single_writes_is_stored_once_each_through_a_fork_and_a_restart
 
 
 def test_an_ack_in_an_outage_is_a_lost_lease_which_workers_go_past(own_server, opened, monkeypatch):
-    monkeypatch.setattr("stowq.nats._link.PATIENCE", 0.1)
+    monkeypatch.setattr("stowq.nats._client.connection.RETRY_SECONDS", 0.1)
     server = own_server()
     queue = opened(f"{server.url}/jobs", ack_wait=3600)
     queue.enqueue("job")

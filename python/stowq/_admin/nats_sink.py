@@ -12,9 +12,8 @@ from stowq._admin.store import Store
 from stowq._backend.front.arguments import microseconds
 from stowq._errors import DiskFull, Full, NotFound, TooLarge
 from stowq.bus import Bus
-from stowq.nats import _wire
-from stowq.nats._address import url_below
-from stowq.nats._outgoing import Outgoing, outgoing
+from stowq.nats._client.address import url_below
+from stowq.nats._queue.wire import TIME, Outgoing, outgoing
 from stowq.nats._remote import kind
 
 # How long one try lasts, and so how soon an outage is reported and a signal is heeded.
@@ -87,8 +86,8 @@ class _Sending:
 
     def _store(self, queue: nats.Queue[Any]) -> None:
         session, unsent = queue._inner.session.get(), []
-        if not session.site.link.connected:
-            raise nats.Unreachable(f"lost the connection to {session.site.link.servers}")
+        if not session.storage.connection.connected:
+            raise nats.Unreachable(f"lost the connection to {session.storage.connection.servers}")
         for index, message in enumerate(self._messages):
             if message.position or index in self._refused:
                 continue
@@ -102,7 +101,7 @@ class _Sending:
 
 def _outgoing(copy: Copy) -> Outgoing:
     message = outgoing(copy.codec, copy.body, copy.key, copy.headers, None, copy.id)
-    message.headers[_wire.TIME] = str(microseconds(copy.time))
+    message.headers[TIME] = str(microseconds(copy.time))
     return message
 
 

@@ -9,8 +9,8 @@ if find_spec("nats") is None:
 
 from stowq._backend.front.handles import Reader, Replay
 from stowq._backend.front.messages import Batch, DeadLetter, Message, Record
-from stowq.nats._errors import Refused, ServerError, Unreachable
-from stowq.nats._queue import Queue
+from stowq.nats._client.connection import Refused, ServerError, Unreachable
+from stowq.nats._queue.queue import Queue
 
 __all__ = [
     "Batch",

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from stowq._backend.front.arguments import check_durability
 from stowq._errors import NotFound
-from stowq.nats import _address, _bus, _places, _tasks
-from stowq.nats._queue import Queue
+from stowq.nats import _bus, _tasks
+from stowq.nats._client import address, namespace
+from stowq.nats._queue.queue import Queue
 
 if TYPE_CHECKING:
     from stowq._backend import bus, queue, tasks
@@ -20,22 +21,22 @@ def open_queue(url: str, /, **options: Any) -> queue.Queue[Any]:
 
 def open_bus(url: str, /, *, durability: str = "disk", create: bool = True) -> bus.BusStorage:
     check_durability(durability)
-    return _bus.BusStorage(_address.parse(url), create)
+    return _bus.BusStorage(address.parse(url), create)
 
 
 def open_tasks(url: str, /, *, create: bool = True) -> tasks.Store:
-    return _tasks.Store(_address.parse(url), create)
+    return _tasks.Store(address.parse(url), create)
 
 
-def kind(url: str, /) -> _places.Kind | None:
+def kind(url: str, /) -> namespace.Kind | None:
     try:
-        with closing(_places.open_place(_address.parse(url), None, create=False)) as home:
-            return home.get().marker.kind
+        with closing(namespace.open_namespace(address.parse(url), None, create=False)) as opened:
+            return opened.get().marker.kind
     except NotFound:
         return None
 
 
 def queues(url: str, /) -> dict[str, str]:
-    with closing(_places.open_place(_address.parse(url), None, create=False)) as home:
-        names = home.call(_places.Place.inner_queues)
-    return {name: _address.url_below(url, name) for name in names}
+    with closing(namespace.open_namespace(address.parse(url), None, create=False)) as opened:
+        names = opened.call(namespace.Namespace.inner_queues)
+    return {name: address.url_below(url, name) for name in names}

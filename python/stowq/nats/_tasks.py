@@ -1,26 +1,33 @@
-"""Tasks on JetStream: a queue for each name, and marks and limits in the bucket."""
+"""Tasks on JetStream: a queue for each name, with results, marks and limits in buckets."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import aclosing, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import aclosing, contextmanager, suppress
 from hashlib import sha256
 from secrets import token_hex
 from typing import Any, TypeVar
 
+from nats.aio.msg import Msg
+
 from stowq._backend.queue import Message, Reader
-from stowq._backend.tasks import NOWHERE
+from stowq._backend.tasks import NOWHERE, Result
 from stowq._errors import Error, NotFound
-from stowq.nats import _loop
-from stowq.nats._address import Address
-from stowq.nats._bucket import Write
-from stowq.nats._loop import PerProcess
-from stowq.nats._places import Place, open_place
-from stowq.nats._queue import Queue
-from stowq.nats._results import Results
-from stowq.nats._roster import Roster
-from stowq.nats._scan import pages
+from stowq._os.loops import on_callers_side
+from stowq.nats._client import loop
+from stowq.nats._client.address import Address
+from stowq.nats._client.bucket import Bucket, Write
+from stowq.nats._client.loop import PerProcess
+from stowq.nats._client.namespace import Leases, Namespace, open_namespace
+from stowq.nats._client.pulls import pages
+from stowq.nats._queue.queue import Queue
+
+_EXPIRES = "Stowq-Expires"
+_HEADER_ROOM = 256
+_UNLIMITED = -1
+# Results expire about in the order of their storing, so a prune passes only this many live ones.
+_LOOK_AHEAD = 1000
 
 T = TypeVar("T")
 
@@ -32,28 +39,132 @@ Starts = list[tuple[float, float, int]]
 """The first and the last time in each grain, and how many starts it had."""
 
 
+class Results:
+    """They have a bucket of their own, so that its limit on entries drops nothing else."""
+
+    def __init__(self, namespace: PerProcess[Namespace]) -> None:
+        self._namespace = namespace
+        self._buckets: dict[Namespace, Bucket] = {}
+        self._limit: int | None = None
+
+    @property
+    def max_bytes(self) -> int:
+        return self._namespace.get().connection.max_payload - _HEADER_ROOM
+
+    def put(self, results: Sequence[Result], *, replace: bool, keep_newest: int | None) -> None:
+        over = None if replace else 0
+        writes = [
+            Write(f"{each.queue}.{each.position}", each.body, over, {_EXPIRES: repr(each.expires)})
+            for each in results
+        ]
+
+        async def put(namespace: Namespace) -> None:
+            bucket = await self._bucket(namespace)
+            if (limit := keep_newest or _UNLIMITED) != self._limit:
+                await bucket.stream.update(max_msgs=limit)
+                self._limit = limit
+            if keep_newest != 0:
+                await bucket.write_many(writes)
+
+        self._namespace.call(put)
+
+    def get(self, queue: str, position: int) -> Result | None:
+        async def get(namespace: Namespace) -> Result | None:
+            entry = await (await self._bucket(namespace)).read(f"{queue}.{position}")
+            return entry and Result(queue, position, float(entry.headers[_EXPIRES]), entry.body)
+
+        return self._namespace.call(get)
+
+    def announce(self, queue: str, positions: Iterable[int]) -> None:
+        async def send(namespace: Namespace, positions: list[int]) -> None:
+            for position in positions:
+                await namespace.connection.send(_done_subject(namespace, queue, position))
+
+        loop.start(send, self._namespace.get(), list(positions))
+
+    @contextmanager
+    def watch(self, queue: str, position: int, wake: Callable[[], object]) -> Iterator[None]:
+        namespace, process = self._namespace.get(), loop.this_process()
+        subject, notify = _done_subject(namespace, queue, position), on_callers_side(wake)
+
+        async def on_done(_: Msg) -> None:
+            notify()
+
+        async def subscribe() -> None:
+            await namespace.connection.subscribe(subject, on_done)
+            await namespace.connection.flush()
+
+        try:
+            loop.run(subscribe(), shielded=True)
+            yield
+        finally:
+            if process is loop.this_process():
+                loop.start(namespace.connection.unsubscribe, subject, on_done)
+
+    def prune(self, now: float) -> None:
+        async def prune(namespace: Namespace) -> None:
+            await _prune(await self._bucket(namespace), now)
+
+        self._namespace.call(prune)
+
+    async def _bucket(self, namespace: Namespace) -> Bucket:
+        """Made at first use, once in each process."""
+        if namespace not in self._buckets:
+            name, root = namespace.address.name, namespace.address.root
+            # A bucket's name cannot hold a path.
+            suffix = "" if name == root else f"_{sha256(name.encode()).hexdigest()[:12]}"
+            bucket = Bucket(namespace.connection, f"stowq-results_{root}{suffix}")
+            await bucket.open(create=True, replicas=namespace.bucket.replicas)
+            self._buckets[namespace] = bucket
+        return self._buckets[namespace]
+
+
+def _done_subject(namespace: Namespace, queue: str, position: int) -> str:
+    return f"stowq-done.{namespace.address.token}.{queue}.{position}"
+
+
+async def _prune(bucket: Bucket, now: float) -> None:
+    floor, live = 0, 0
+    async with aclosing(pages(bucket.stream, f"{bucket.prefix}>", bodies=False)) as scan:
+        async for page in scan:
+            scattered = []
+            for entry in page:
+                if float(entry.headers[_EXPIRES]) > now:
+                    live += 1
+                elif live:
+                    scattered.append(entry.seq)
+                else:
+                    floor = entry.seq + 1
+            await bucket.stream.delete(scattered)
+            if live >= _LOOK_AHEAD:
+                break
+    await bucket.stream.purge_below(floor)
+
+
 class Store:
     descriptors_per_queue = 2
 
     def __init__(self, address: Address, create: bool) -> None:
-        self._home = open_place(address, "tasks", create=create)
+        self._namespace = open_namespace(address, "tasks", create=create)
         self._queues: dict[str, Queue[Any]] = {}
-        self.secret = self._home.get().marker.secret
-        self.results = Results(self._home)
-        self.marks = Marks(self._home)
-        self.limits = Limits(self._home)
+        self.secret = self._namespace.get().marker.secret
+        self.results = Results(self._namespace)
+        self.marks = Marks(self._namespace)
+        self.limits = Limits(self._namespace)
         self.custody = Custody()
 
     def queue(self, name: str, *, create: bool = True) -> Queue[Any]:
         if name not in self._queues:
-            address = self._home.get().below(f"queues/{name}")
+            address = self._namespace.get().below(f"queues/{name}")
             opened = Queue[Any]._at(address, create=create, groups=("default",))
             if self._queues.setdefault(name, opened) is not opened:
                 opened.close()
         return self._queues[name]
 
     def queue_names(self) -> list[str]:
-        return [name.removeprefix("queues/") for name in self._home.call(Place.inner_queues)]
+        return [
+            name.removeprefix("queues/") for name in self._namespace.call(Namespace.inner_queues)
+        ]
 
     def make_room(self, queue: str, jobs: int, *, most: int | None) -> None:
         """The server's disk is its own to manage."""
@@ -70,7 +181,7 @@ class Store:
     def prune(self, now: float) -> None:
         self.results.prune(now)
         spent = []
-        for revision, queue, position in self._home.call(lambda at: _old_bindings(at, now)):
+        for revision, queue, position in self._namespace.call(lambda it: _old_bindings(it, now)):
             with suppress(NotFound):
                 progress = self.queue(queue, create=False)._inner.progress(position)
                 if (
@@ -79,58 +190,57 @@ class Store:
                     and not self.results.get(queue, position)
                 ):
                     spent.append(revision)
-        self._home.call(lambda at: at.bucket.stream.delete(spent))
+        self._namespace.call(lambda it: it.bucket.stream.delete(spent))
 
     def close(self) -> None:
         try:
             for queue in list(self._queues.values()):
                 queue.close()
         finally:
-            self._home.close()
+            self._namespace.close()
 
 
 class Marks:
-    def __init__(self, home: PerProcess[Place]) -> None:
-        self._home = home
+    def __init__(self, namespace: PerProcess[Namespace]) -> None:
+        self._namespace = namespace
 
     def read(self, name: str) -> str | None:
-        entry = self._home.call(lambda at: at.bucket.read(at.key("mark", _token(name))))
+        entry = self._namespace.call(lambda it: it.read("mark", _token(name)))
         return entry.body.decode() if entry else None
 
     def swap(self, name: str, old: str | None, new: str) -> bool:
-        async def swap(at: Place) -> bool:
-            entry = await at.bucket.read(key := at.key("mark", _token(name)))
-            if (entry.body.decode() if entry else None) != old:
-                return False
-            return await at.bucket.write(key, new.encode(), entry.seq if entry else 0) is not None
+        async def swap(namespace: Namespace) -> bool:
+            entry = await namespace.read("mark", _token(name))
+            is_unchanged = (entry.body.decode() if entry else None) == old
+            return is_unchanged and await namespace.write(new.encode(), entry, "mark", _token(name))
 
-        return self._home.call(swap)
+        return self._namespace.call(swap)
 
     def bind(self, queue: str, positions: Mapping[str, int]) -> dict[str, int]:
-        async def bind(at: Place) -> dict[str, int]:
-            keys = {name: at.key("bound", queue, _token(name)) for name in positions}
+        async def bind(namespace: Namespace) -> dict[str, int]:
+            keys = {name: namespace.key("bound", queue, _token(name)) for name in positions}
             writes = [Write(key, b"%d" % positions[name], 0) for name, key in keys.items()]
-            revisions = await at.bucket.write_many(writes)
+            revisions = await namespace.bucket.write_many(writes)
             taken = [name for name, revision in zip(keys, revisions, strict=True) if not revision]
-            entries = await at.bucket.read_many([keys[name] for name in taken])
+            entries = await namespace.bucket.read_many([keys[name] for name in taken])
             earlier = {name: int(e.body) for name, e in zip(taken, entries, strict=True) if e}
             return {**positions, **earlier}
 
-        return self._home.call(bind)
+        return self._namespace.call(bind)
 
     def bound(self, queue: str, name: str) -> int | None:
-        entry = self._home.call(lambda at: at.bucket.read(at.key("bound", queue, _token(name))))
+        entry = self._namespace.call(lambda it: it.read("bound", queue, _token(name)))
         return int(entry.body) if entry else None
 
 
 class Limits:
-    def __init__(self, home: PerProcess[Place]) -> None:
-        self._home = home
-        self._rosters: dict[tuple[Place, str], Roster] = {}
+    def __init__(self, namespace: PerProcess[Namespace]) -> None:
+        self._namespace = namespace
+        self._slots: dict[tuple[Namespace, str], Leases] = {}
 
     def take_turn(self, task: str, count: int, period: float) -> float:
-        async def take(at: Place) -> float:
-            clock, wait = await at.bucket.clock(), 0.0
+        async def take(namespace: Namespace) -> float:
+            clock, wait = await namespace.bucket.clock(), 0.0
 
             def counted(stored: Starts | None) -> Starts:
                 nonlocal wait
@@ -145,21 +255,23 @@ class Limits:
                     return [*starts, (first, max(last, moment), number + 1)]
                 return [*starts, (moment, moment, 1)]
 
-            await at.bucket.update(at.key("rate", _token(task)), Starts, counted)
+            await namespace.bucket.update(namespace.key("rate", _token(task)), Starts, counted)
             return wait
 
-        return self._home.call(take)
+        return self._namespace.call(take)
 
     def take_slot(self, task: str, limit: int) -> Callable[[], object] | None:
-        at, name = self._home.get(), token_hex(8)
-        fresh = Roster(at.bucket, at.key("slots", _token(task)), at.marker.ack_wait)
-        roster = self._rosters.setdefault((at, task), fresh)
+        namespace, name = self._namespace.get(), token_hex(8)
+        fresh = Leases(
+            namespace.bucket, namespace.key("slots", _token(task)), namespace.marker.ack_wait
+        )
+        slots = self._slots.setdefault((namespace, task), fresh)
 
         def free() -> None:
             with suppress(Error):  # then its lease runs out
-                _loop.finish(roster.leave(name))
+                loop.finish(slots.release(name))
 
-        return free if _loop.run(roster.enter(name, limit)) else None
+        return free if loop.run(slots.acquire(name, limit)) else None
 
 
 class Custody:
@@ -180,9 +292,9 @@ class Custody:
             reader.close()
 
 
-async def _old_bindings(at: Place, now: float) -> list[tuple[int, str, int]]:
-    bucket, old = at.bucket, list[tuple[int, str, int]]()
-    async with aclosing(pages(bucket.stream, bucket.prefix + at.key("bound", ">"))) as scan:
+async def _old_bindings(namespace: Namespace, now: float) -> list[tuple[int, str, int]]:
+    bucket, old = namespace.bucket, list[tuple[int, str, int]]()
+    async with aclosing(pages(bucket.stream, bucket.prefix + namespace.key("bound", ">"))) as scan:
         async for page in scan:
             for entry in page:
                 if entry.time / 1e6 > now - _BINDING_LIFE:

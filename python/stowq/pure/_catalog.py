@@ -148,13 +148,13 @@ class Catalog:
         journal.close()
         self._unlink(journal, journal.sections)
 
-    def delete(self, doomed: Mapping[Journal, set[Section]]) -> None:
+    def delete(self, garbage: Mapping[Journal, set[Section]]) -> None:
         """Save the manifest without these sections, and only then unlink them."""
-        self.manifest.pruned += sum(section.count for section in doomed.get(self.items, ()))
-        for journal, sections in doomed.items():
+        self.manifest.pruned += sum(section.count for section in garbage.get(self.items, ()))
+        for journal, sections in garbage.items():
             journal.sections[:] = [each for each in journal.sections if each not in sections]
         self.save()
-        for journal, sections in doomed.items():
+        for journal, sections in garbage.items():
             journal.close_sealed()
             self._unlink(journal, sections)
 

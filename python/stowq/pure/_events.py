@@ -15,7 +15,7 @@ FATE_RETRY, FATE_ORPHANED, FATE_DEAD = range(3)
     WAKE, EXTEND, PAUSE, SEEK, REVIVE, REPLACE, FORGIVE, DAMAGED, RUN, RESTORE, NOTED, REPLACED,
 ) = range(24)  # fmt: skip
 
-DEATHS_TO_GO_ALONE = 2
+POISON_DEATHS = 2
 EXTRA_ATTEMPTS = 3
 # The low bits of a seat, which are its process's id.
 PID_BITS = 22

@@ -26,9 +26,9 @@ from stowq.pure._events import DEAD, HELD, QUEUED
 from stowq.pure._frames import HAS_DUE
 from stowq.pure._items import DEDUP_ID, DUE, ItemCodec, refuse, unpack_item
 from stowq.pure._journal import Journal
+from stowq.pure._ledger import State
 from stowq.pure._manifest import OPTION_RANGES
 from stowq.pure._reader import ReaderBackend, ReplayBackend, left_out
-from stowq.pure._state import State
 from stowq.pure._store import Store
 
 T = TypeVar("T")
@@ -180,7 +180,7 @@ class Backend:
         with store.using(), store.catalog.directory.translating():
             state, manifest, moment = self._state_of(group), store.catalog.manifest, now()
             counts, oldest = Counter[str](), None
-            for name, count, since in _tallies(state, store.items, moment):
+            for name, count, since in _counts_by_state(state, store.items, moment):
                 counts[name] += count
                 if name == "ready" and count and (oldest is None or since < oldest):
                     oldest = since
@@ -269,7 +269,7 @@ def _checked_name(name: str) -> str:
     return name
 
 
-def _tallies(state: State, items: Journal, moment: int) -> Iterator[tuple[str, int, int]]:
+def _counts_by_state(state: State, items: Journal, moment: int) -> Iterator[tuple[str, int, int]]:
     """A state, a number of messages that are in it, and since when the first has waited."""
     for entry in state.entries.values():
         kind = entry.standing[0]

@@ -10,8 +10,8 @@ from stowq._backend.front.messages import ACK, Outcome, Record
 from stowq._errors import Closed, LeaseLost, NotFound
 from stowq._native import Retry
 from stowq._os.locks import run_unlocked
-from stowq.pure._delivery import Group, Run, Selection
 from stowq.pure._events import FAIL, FATE_DEAD, FATE_RETRY, HELD, RELEASE, Hold
+from stowq.pure._groups import Group, Run, Selection
 from stowq.pure._items import ItemCodec, refuse
 from stowq.pure._journal import Page
 from stowq.pure._store import Store
@@ -63,7 +63,7 @@ class ReaderBackend:
         while True:
             with store.lock:
                 self.begin()
-                may_claim, takes_suspects = store.isolation.rule(store.groups.loaded.values())
+                may_claim, takes_poison = store.quarantine.rule(store.groups.loaded.values())
                 if may_claim:
                     hold = Hold(
                         store.seat, self._number, now(), self._max_attempts, self._holds_key,
@@ -71,10 +71,10 @@ class ReaderBackend:
                     )  # fmt: skip
                     token = self.ledger.state.totals.next_token
                     selection = Selection(token, hold, max_items, max_bytes)
-                    self._group.fill(selection, takes_suspects)
+                    self._group.fill(selection, takes_poison)
                     if selection.runs:
                         return Claim(self, token, selection.runs)
-                wait = min(_LONGEST_SLEEP, store.isolation.time_left())
+                wait = min(_LONGEST_SLEEP, store.quarantine.time_left())
                 if deadline is not None and (wait := min(wait, deadline - monotonic())) <= 0:
                     return Claim(self, 0, [])
                 if may_claim and (due := self._group.next_due()) is not None:

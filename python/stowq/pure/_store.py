@@ -1,34 +1,41 @@
-"""What the threads of an open queue share: the lock, the write buffer and the periodic sync.
-
-Callers hold `lock`, except for `using` and `close`.
-"""
+"""What the threads of an open queue share: the lock, the write buffer, dedup ids and pruning."""
 
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from stowq._backend.front.arguments import now
 from stowq._errors import Closed, Corrupt, Error, Unsupported
 from stowq._os.fork import after_fork
 from stowq._os.locks import Mutex, run_unlocked
 from stowq._os.threads import Scheduler
 from stowq._os.waiting import Flag
+from stowq.pure import _encoding as e
 from stowq.pure._catalog import Catalog
-from stowq.pure._dedup import DedupIds
 from stowq.pure._directory import Directory
 from stowq.pure._events import PID_BITS
-from stowq.pure._groups import Groups
-from stowq.pure._isolation import Isolation
-from stowq.pure._pruning import prune
+from stowq.pure._frames import HAS_DEDUP_ID
+from stowq.pure._groups import Groups, Quarantine
+from stowq.pure._items import DEDUP_ID, unpack_item
+from stowq.pure._ledger import Ledger
+from stowq.pure._manifest import IDS, Section
 
 _SYNC_SECONDS = 1
 _MOST_RECORDS = 1 << 31
+
+_PRUNED_ID = e.row(e.U64, e.TIME, e.TEXT)
+# A settled newest section of this size is sealed, so that it can be deleted.
+_WORTH_A_ROLL = 64 << 10
 
 _log = logging.getLogger("stowq")
 
 
 class Store:
+    """Callers hold `lock`, except for `using` and `close`."""
+
     def __init__(
         self, path: Path, create: bool, options: Mapping[str, int | None], is_durable: bool
     ) -> None:
@@ -36,7 +43,7 @@ class Store:
         self.lock = Mutex()
         self.changed: Flag | None = None
         """What readers wait for. It is None while none does, which spares writers a call."""
-        self.isolation = Isolation(path)
+        self.quarantine = Quarantine(path)
         self.closed = False
         self.seat = int.from_bytes(os.urandom(5)) << PID_BITS | os.getpid() % (1 << PID_BITS)
         self.buffer: list[bytes] = []
@@ -138,7 +145,7 @@ class Store:
         if self.groups.loaded or (always_prune and self.groups.journals()):
             # Nobody can say what a group with a damaged ledger still needs.
             with suppress(Corrupt):
-                prune(self.catalog, self.groups.ledgers())
+                _prune(self.catalog, self.groups.ledgers())
 
     def close(self) -> None:
         run_unlocked(self._close)
@@ -170,3 +177,105 @@ class Store:
         if not self.closed:
             self._forked = True
             self._release()
+
+
+def _has_ids_that_count(section: Section, window: int) -> bool:
+    return bool(section.tags & HAS_DEDUP_ID) and section.newest + window > now()
+
+
+class DedupIds:
+    """The dedup ids that are still within the window."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._window: int = catalog.options["dedup_window"]
+        # Each id's position and time, read when first needed.
+        self._known: dict[str, tuple[int, int]] | None = None
+
+    def write_once(
+        self, records: list[bytes], first: int, write: Callable[[list[bytes]], object]
+    ) -> list[int]:
+        """`write` the records that are no repeats, from `first` on. Returns every position."""
+        known = self._known
+        if known is None:
+            known = {name: (position, time) for position, time, name in sorted(self._stored())}
+        moment, positions, fresh, new_ids = now(), [], list[bytes](), dict[str, tuple[int, int]]()
+        for record in records:
+            name = unpack_item(record).dedup_id
+            earlier = None if name is None else new_ids.get(name) or known.get(name)
+            if earlier and earlier[1] + self._window > moment:
+                positions.append(earlier[0])
+                continue
+            positions.append(first + len(fresh))
+            fresh.append(record)
+            if name is not None:
+                new_ids[name] = positions[-1], moment
+        self._known = None  # An interrupted write may have happened: then read them again.
+        write(fresh)
+        known.update(new_ids)
+        self._known = known
+        return positions
+
+    def forget_expired(self) -> None:
+        if self._known:
+            oldest = now() - self._window
+            self._known = {name: seen for name, seen in self._known.items() if seen[1] > oldest}
+
+    def _stored(self) -> Iterator[tuple[int, int, str]]:
+        items = self._catalog.items
+        for journal in (items, *self._catalog.with_role(IDS)):
+            recent = [each for each in journal.sections if _has_ids_that_count(each, self._window)]
+            for page in (page for each in recent for page in journal.pages(each.first, each.end)):
+                if page.damage:
+                    file = page.damage.file
+                    _log.warning("%s is damaged, so a repeated dedup_id may be stored again", file)
+                for position, record in enumerate(page.records, page.first):
+                    if journal is not items:
+                        yield _PRUNED_ID.unpack(record)
+                    elif record[0] & DEDUP_ID:
+                        yield position, page.time, str(unpack_item(record).dedup_id)
+
+
+def _prune(catalog: Catalog, ledgers: list[Ledger]) -> None:
+    """Delete the whole sections that nothing needs. `ledgers` are all of them, and not none."""
+    items, keep = catalog.items, catalog.options["keep"]
+    spent, has_stamped = set(), False
+    for section in _settled(catalog, ledgers):
+        if section is items.sections[-1]:
+            if keep or section.length < _WORTH_A_ROLL:
+                continue
+            items.roll(section.end)
+        live, since = section.unsettled_since or (None, 0)
+        if keep and live != 0:
+            section.unsettled_since, has_stamped = (0, now()), True
+        elif not keep or since + keep <= now():
+            spent.add(section)
+    garbage = {items: spent}
+    for ledger in ledgers:
+        garbage[ledger.journal] = set(
+            _without(ledger.events_in_use(), ledger.journal.sections[:-1])
+        )
+    if has_stamped or any(garbage.values()):
+        catalog.delete(garbage)
+
+
+def _settled(catalog: Catalog, ledgers: list[Ledger]) -> list[Section]:
+    """The sections of items that have nothing live, and nothing that an option keeps."""
+    cursor = min(ledger.state.totals.cursor for ledger in ledgers)
+    older, kept = catalog.items.sections[:], 0
+    while older and kept < (catalog.options["_keep_items"] or 0):
+        kept += older.pop().count
+    live = (position for ledger in ledgers for position in ledger.state.entries)
+    # A section stays while its ids count, which spares copying them to the ids journal.
+    window = catalog.options["dedup_window"]
+    return [
+        section
+        for section in _without(live, older)
+        if section.end <= cursor and not _has_ids_that_count(section, window)
+    ]
+
+
+def _without(positions: Iterable[int], sections: list[Section]) -> list[Section]:
+    """The sections that have none of `positions`."""
+    ordered = sorted(positions)
+    return [s for s in sections if bisect_left(ordered, s.first) == bisect_left(ordered, s.end)]

@@ -14,9 +14,17 @@ import msgspec
 
 from stowq._errors import DiskFull
 from stowq._os.waiting import Backoff
-from stowq.nats import _server_limits, _wire
-from stowq.nats._link import Check, Headers, Link, Request
-from stowq.nats._stream import NANOSECONDS, WRONG_SEQUENCE, Json, Stored, Stream, code
+from stowq.nats._client.connection import Check, Connection, Headers, Request
+from stowq.nats._client.stream import (
+    NANOSECONDS,
+    WRONG_SEQUENCE,
+    Json,
+    Stored,
+    Stream,
+    code,
+    free_bytes,
+)
+from stowq.nats._queue import wire
 
 T = TypeVar("T")
 
@@ -54,9 +62,9 @@ def _is_at_max_msgs(answer: Json) -> bool:
 
 
 class Bucket:
-    def __init__(self, link: Link, name: str) -> None:
-        self.link = link
-        self.stream = Stream(link, f"KV_{name}")
+    def __init__(self, connection: Connection, name: str) -> None:
+        self.connection = connection
+        self.stream = Stream(connection, f"KV_{name}")
         self.prefix = f"$KV.{name}."
         self.replicas = 0
         self._checks_room = False
@@ -72,8 +80,8 @@ class Bucket:
             )
         if config:
             self.replicas = config["num_replicas"]
-            if self.link.version < _FIRST_TO_CHECK_ROOM:
-                free = await _server_limits.free_bytes(self.link, self.replicas)
+            if self.connection.version < _FIRST_TO_CHECK_ROOM:
+                free = await free_bytes(self.connection, self.replicas)
                 self._checks_room = free is not None
         return config is not None
 
@@ -155,35 +163,35 @@ class Bucket:
         if self._checks_room and requests:
             await self._check_room(requests)
         answers = [
-            json.loads(each.data) for each in await self.link.exchange(requests, None, check)
+            json.loads(each.data) for each in await self.connection.request(requests, None, check)
         ]
         # A bucket that must have `max_bytes` drops nothing by itself, not for `max_msgs` either.
         while refused := [at for at, each in enumerate(answers) if _is_at_max_msgs(each)]:
             most = (await self.stream.call("STREAM.INFO"))["config"]["max_msgs"]
             if most > 0:
                 await self.stream.call("STREAM.PURGE", {"keep": max(most - len(refused), 0)})
-            again = await self.link.exchange([requests[at] for at in refused], None, check)
+            again = await self.connection.request([requests[at] for at in refused], None, check)
             for at, reply in zip(refused, again, strict=True):
                 answers[at] = json.loads(reply.data)
         return answers
 
     async def _check_room(self, requests: Sequence[Request]) -> None:
-        free = await _server_limits.free_bytes(self.link, self.replicas)
+        free = await free_bytes(self.connection, self.replicas)
         size = sum(
-            len(subject) + len(body) + _wire.size(headers or {}) + _ENTRY_BYTES
+            len(subject) + len(body) + wire.size(headers or {}) + _ENTRY_BYTES
             for subject, body, headers in requests
         )
         if free is not None and size > free:
             raise DiskFull(
-                f"{self.link.servers}, stream {self.stream.name}: the account's storage is used "
-                "up; give JetStream more room, or settle messages"
+                f"{self.stream}: the account's storage is used up; "
+                "give JetStream more room, or settle messages"
             )
 
     def _request(self, write: Write, writer: str) -> Request:
         headers = write.headers
         if write.over is not None:
             condition = {"Nats-Expected-Last-Subject-Sequence": str(write.over), _WRITER: writer}
-            if write.over and self.link.version < (2, 10):
+            if write.over and self.connection.version < (2, 10):
                 # A 2.9 cluster checks the revision before it orders the writes, so two can pass.
                 # It checks ids afterwards, and then only the first over this revision is stored.
                 condition["Nats-Msg-Id"] = str(write.over)

@@ -1,8 +1,9 @@
-"""JetStream's API for one stream, with its errors turned into stowq's."""
+"""JetStream's API for one stream, within the limits that an operator has set on the server."""
 
 from __future__ import annotations
 
 import json
+import re
 from base64 import b64decode
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -10,10 +11,15 @@ from typing import Any, NamedTuple, TypeAlias
 
 from stowq._backend.front.arguments import microseconds
 from stowq._errors import DiskFull, Error, NotFound, TooLarge, Unsupported
-from stowq.nats import _server_limits
-from stowq.nats._errors import ServerError
-from stowq.nats._link import PATIENCE, Headers, Link, Request, status
-from stowq.nats._loop import log
+from stowq.nats._client.connection import (
+    RETRY_SECONDS,
+    Connection,
+    Headers,
+    Request,
+    ServerError,
+    status,
+)
+from stowq.nats._client.loop import log
 
 Json: TypeAlias = dict[str, Any]
 
@@ -35,6 +41,19 @@ _TOO_LARGE = (10054, 10097)
 
 _OLDEST_SERVER = (2, 9)
 _DEFAULT_REPLICAS = (3, 2, 1)
+
+# A stream's `max_bytes` is reserved in full. So each takes a share of what is still free, which
+# leaves room for the next, however many there are.
+_SHARE = 16
+_LARGEST_RESERVATION = 1 << 30
+# For an account with no limit of its own, which cannot learn how much its servers have.
+_BLIND_RESERVATION = 256 << 20
+_SMALLEST_RESERVATION = 1 << 20
+
+_UNITS = {"h": 3600e9, "ms": 1e6, "m": 60e9, "s": 1e9}
+_WINDOW = re.compile(r"duplicates window .* server limit of (\S+)")
+_PULL = re.compile(r"Exceeded MaxRequest(Batch|Expires|MaxBytes) of (\S+)")
+_PULL_FIELDS = {"Batch": "batch", "Expires": "expires", "MaxBytes": "max_bytes"}
 
 
 class Stored(NamedTuple):
@@ -60,33 +79,37 @@ def code(answer: Json) -> int:
     return int(answer["error"].get("err_code", -1)) if "error" in answer else 0
 
 
-async def require_jetstream(link: Link) -> None:
-    if link.version < _OLDEST_SERVER:
-        raise Unsupported(f"{link.servers} is older than NATS 2.9, the first that stowq can use")
-    [reply] = await link.ask([("$JS.API.INFO", b"", None)])
+async def require_jetstream(connection: Connection) -> None:
+    if connection.version < _OLDEST_SERVER:
+        raise Unsupported(
+            f"{connection.servers} is older than NATS 2.9, the first that stowq can use"
+        )
+    [reply] = await connection.request_once([("$JS.API.INFO", b"", None)])
     if reply and (status(reply) == "503" or code(json.loads(reply.data)) in _SWITCHED_OFF):
         raise Unsupported(
-            f"JetStream is switched off at {link.servers}: start the server with --jetstream, "
-            "and enable it for this account"
+            f"JetStream is switched off at {connection.servers}: start the server with "
+            "--jetstream, and enable it for this account"
         )
 
 
 class Stream:
-    def __init__(self, link: Link, name: str) -> None:
-        self.link = link
+    def __init__(self, connection: Connection, name: str) -> None:
+        self.connection = connection
         self.name = name
         self.pull_limits: dict[str, int] = {}
         """The most that a pull may ask for, by field, as far as the server has said."""
 
-    def request(self, verb: str, body: Json | None = None, consumer: str = "") -> Request:
+    def __str__(self) -> str:
+        return f"{self.connection.servers}, stream {self.name}"
+
+    def api_request(self, verb: str, body: Json | None = None, consumer: str = "") -> Request:
         subject = f"$JS.API.{verb}.{self.name}{consumer and '.'}{consumer}"
         return subject, b"" if body is None else json.dumps(body).encode(), None
 
-    async def calls(
-        self, requests: Sequence[Request], allow: Sequence[int] = (), patience: float = PATIENCE
-    ) -> list[Json]:
+    async def calls(self, requests: Sequence[Request], allow: Sequence[int] = ()) -> list[Json]:
         """The answers. An error is raised unless its code is in `allow`."""
-        answers = [json.loads(each.data) for each in await self.link.exchange(requests, patience)]
+        replies = await self.connection.request(requests, RETRY_SECONDS)
+        answers = [json.loads(each.data) for each in replies]
         for answer in answers:
             if "error" in answer and code(answer) not in allow:
                 raise self.error(answer)
@@ -95,10 +118,11 @@ class Stream:
     async def call(
         self, verb: str, body: Json | None = None, consumer: str = "", allow: Sequence[int] = ()
     ) -> Json:
-        return (await self.calls([self.request(verb, body, consumer)], allow))[0]
+        return (await self.calls([self.api_request(verb, body, consumer)], allow))[0]
 
     def error(self, answer: Json) -> Error:
-        text = f"{self.link.servers}, stream {self.name}: {answer['error'].get('description')}"
+        """stowq's error for an answer that is one of JetStream's."""
+        text = f"{self}: {answer['error'].get('description')}"
         if code(answer) == _NO_STREAM:
             return NotFound(f"{text}; it has been deleted")
         if "maximum bytes exceeded" in text:
@@ -120,6 +144,7 @@ class Stream:
 
     async def create(self, config: Mapping[str, object], replicas: int | None) -> Json:
         """Make the stream, and return its configuration, which is another's if they were first."""
+        servers = self.connection.servers
         for count in [replicas] if replicas else _DEFAULT_REPLICAS:
             wanted = {"name": self.name, "storage": "file", "num_replicas": count, **config}
             answer = await self._define("STREAM.CREATE", wanted)
@@ -130,18 +155,12 @@ class Stream:
             if code(answer) not in _TOO_FEW_SERVERS:
                 made: Json = answer.get("config") or (await self.call("STREAM.INFO"))["config"]
                 if not replicas and count < 3 and answer.get("cluster", {}).get("name"):
-                    log.warning(
-                        "%s has room for only %d replicas of %s",
-                        self.link.servers,
-                        count,
-                        self.name,
-                    )
+                    log.warning("%s has room for only %d replicas of %s", servers, count, self.name)
                 return made
             if count == 1:
                 raise self.error(answer)
-        raise Unsupported(
-            f"{self.link.servers} cannot keep {replicas} replicas: {answer['error']['description']}"
-        )
+        why = answer["error"]["description"]
+        raise Unsupported(f"{servers} cannot keep {replicas} replicas: {why}")
 
     async def update(self, **changes: object) -> Json:
         """The configuration afterwards."""
@@ -156,24 +175,24 @@ class Stream:
 
     async def _define(self, verb: str, config: Json, *, fit: bool = True) -> Json:
         """The answer, even an error. `fit` cuts the duplicate window to the server's limit."""
-        [reply] = await self.link.exchange([self.request(verb, config)], PATIENCE)
+        [reply] = await self.connection.request([self.api_request(verb, config)], RETRY_SECONDS)
         answer: Json = json.loads(reply.data)
         if fit and code(answer) == _INVALID_CONFIG:
-            longest = _server_limits.longest_window(answer["error"]["description"])
+            longest = _longest_window(answer["error"]["description"])
             if longest and longest < config["duplicate_window"]:
                 return await self._define(verb, config | {"duplicate_window": longest})
         return answer
 
     async def _create_reserved(self, config: Json, replicas: int) -> Json:
-        size = await _server_limits.reservation(self.link, replicas)
+        size = await _reservation(self.connection, replicas)
         while True:
             # At its limit a stream must refuse a write, and not delete what it has.
             limited = config | {"max_bytes": size, "discard": "new"}
             answer = await self._define("STREAM.CREATE", limited)
             # An account's limit may be more than its servers have.
-            size //= _server_limits.SHARE
+            size //= _SHARE
             lacks_room = code(answer) in (*_NO_ROOM, *_TOO_FEW_SERVERS)
-            if not lacks_room or size < _server_limits.SMALLEST_RESERVATION:
+            if not lacks_room or size < _SMALLEST_RESERVATION:
                 return answer
 
     async def span(self) -> Span:
@@ -183,7 +202,7 @@ class Stream:
 
     async def find(self, queries: Sequence[Json]) -> list[Stored | None]:
         """Messages from the leader, which unlike a replica has every confirmed write."""
-        requests = [self.request("STREAM.MSG.GET", query) for query in queries]
+        requests = [self.api_request("STREAM.MSG.GET", query) for query in queries]
         return [_stored(each.get("message")) for each in await self.calls(requests, [_NO_MESSAGE])]
 
     async def get(self, seq: int) -> Stored | None:
@@ -191,7 +210,8 @@ class Stream:
 
     async def delete(self, sequences: Sequence[int]) -> None:
         requests = [
-            self.request("STREAM.MSG.DELETE", {"seq": seq, "no_erase": True}) for seq in sequences
+            self.api_request("STREAM.MSG.DELETE", {"seq": seq, "no_erase": True})
+            for seq in sequences
         ]
         await self.calls(requests, [*_NOT_DELETED, _NO_MESSAGE])
 
@@ -224,3 +244,52 @@ def _stored(message: Json | None) -> Stored | None:
     return Stored(
         message["seq"], message["subject"], headers, b64decode(message.get("data", "")), time
     )
+
+
+def _longest_window(description: str) -> int | None:
+    """The duplicate window, in nanoseconds, if that is why a stream was refused."""
+    found = _WINDOW.search(description)
+    return _nanoseconds(found[1]) if found else None
+
+
+def pull_limit(description: str) -> dict[str, int]:
+    """The field of a pull and its largest value, if that is why the pull was refused."""
+    if not (found := _PULL.search(description)):
+        return {}
+    field = _PULL_FIELDS[found[1]]
+    return {field: _nanoseconds(found[2]) if field == "expires" else int(found[2])}
+
+
+async def _reservation(connection: Connection, replicas: int) -> int:
+    """The `max_bytes` for a new stream, in an account that demands one."""
+    usage, copies = await _usage(connection, replicas)
+    limits, size = usage.get("limits", {}), _BLIND_RESERVATION
+    if (total := limits.get("max_storage", -1)) > 0:
+        # A 2.9 server does not say what is reserved, so each stream is taken to have its share.
+        assumed = total - round(total * (1 - 1 / _SHARE) ** usage.get("streams", 0))
+        free = total - max(usage.get("reserved_storage", assumed), usage.get("storage", 0))
+        size = min(max(free // _SHARE // copies, _SMALLEST_RESERVATION), _LARGEST_RESERVATION)
+    largest: int = limits.get("storage_max_stream_bytes", -1)
+    return min(size, largest) if largest > 0 else size
+
+
+async def free_bytes(connection: Connection, replicas: int) -> int | None:
+    """How much more the account may store in a stream. None if it has no limit."""
+    usage, copies = await _usage(connection, replicas)
+    total: int = usage.get("limits", {}).get("max_storage", -1)
+    return int(total - usage.get("storage", 0)) // copies if total > 0 else None
+
+
+async def _usage(connection: Connection, replicas: int) -> tuple[dict[str, Any], int]:
+    """The account's limits and usage, and how many times a stored byte counts in them."""
+    [reply] = await connection.request([("$JS.API.INFO", b"", None)], RETRY_SECONDS)
+    account = json.loads(reply.data)
+    # A tier's limit already allows for its replicas.
+    tier = account.get("tiers", {}).get(f"R{replicas}")
+    return (tier, 1) if tier else (account, replicas)
+
+
+def _nanoseconds(duration: str) -> int:
+    """From Go's form, such as "1m30s"."""
+    parts = re.findall(r"([\d.]+)(h|ms|m|s)", duration)
+    return round(sum(float(number) * _UNITS[unit] for number, unit in parts))

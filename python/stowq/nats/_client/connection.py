@@ -3,32 +3,35 @@
 from __future__ import annotations
 
 import asyncio
+import ipaddress
 import itertools
 import json
+import random
+import ssl
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from importlib import import_module
 from time import monotonic
 from typing import Any, TypeAlias
+from urllib.parse import urlsplit
 
 from nats import errors
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
-from stowq._errors import Closed, Error, TooLarge
-from stowq._os.fork import after_fork
+from stowq._errors import Closed, Error, LeaseLost, TooLarge, missing_extra
+from stowq._os.fork import after_fork, no_fork
 from stowq._os.waiting import Backoff, Gate
-from stowq.nats._address import Servers
-from stowq.nats._dial import dial, hang_up
-from stowq.nats._errors import Refused, Unreachable
-from stowq.nats._loop import Notifier, call_soon, caller_may_wait, log, spawn, wake
+from stowq.nats._client.address import Servers
+from stowq.nats._client.loop import Notifier, call_soon, caller_may_wait, log, spawn, wake
 
 Headers: TypeAlias = dict[str, str]
 Request: TypeAlias = tuple[str, bytes, Headers | None]
 Check: TypeAlias = Callable[[], Awaitable[object]]
 Listener: TypeAlias = Callable[[Msg], Awaitable[None]]
 
-PATIENCE = 20.0
+RETRY_SECONDS = 20.0
 """How long a call goes on trying."""
 # An election takes up to 9 s, and two servers left of three may need several.
 _ELECTIONS = 60.0
@@ -37,25 +40,48 @@ _TICK = 0.25
 # Silence is counted in ticks, so that a pause of this process is not blamed on the server.
 _SILENT_TICKS = 6
 _FIRST_RESENDS = 16
+# The most requests, and bytes of them, that await their replies at once.
 _WINDOW = 2048
 _WINDOW_BYTES = 8 << 20
 # JetStream's codes for: no leader, a change of leader, offline, that another write with this id or
 # to this key is on its way, and too many requests.
-_PASSING_CODES = {10008, 10009, 10063, 10118, 10119, 10158, 10164, 10167}
+_TRANSIENT_CODES = {10008, 10009, 10063, 10118, 10119, 10158, 10164, 10167}
 # All that arrives was asked for, and nats-py would drop what is past its limits.
 _UNLIMITED: dict[str, Any] = {"pending_msgs_limit": 0, "pending_bytes_limit": 0}
 
-_links: dict[Servers, Link] = {}
-after_fork(_links.clear)
+_connections: dict[Servers, Connection] = {}
+after_fork(_connections.clear)
+
+_CONNECT_TIMEOUT = 3
+# With two pings unanswered, a silent server is given up after three of these.
+_PING_INTERVAL = 2
 
 
-class _Round:
+class Unreachable(Error, ConnectionError):
+    """No answer came in time. A write may or may not be stored: retry it with a `dedup_id`."""
+
+
+class Unconfirmed(Unreachable, LeaseLost):
+    """Settling got no answer, and the hold is over. The message may be delivered again."""
+
+
+class Refused(Error, PermissionError):
+    """The server refused the credentials or the operation, or TLS could not be agreed."""
+
+
+class ServerError(Error):
+    """JetStream answered with an error that stowq has no better name for. `code` is its own."""
+
+    code: int = 0
+
+
+class _Pipeline:
     """Requests that are on their way together. `on_end` is called when no more replies count."""
 
     __slots__ = ("missing", "number", "on_end", "refusal", "replies", "requests", "silence")
     _numbers = itertools.count()
 
-    def __init__(self, requests: Sequence[Request], on_end: Callable[[_Round], None]) -> None:
+    def __init__(self, requests: Sequence[Request], on_end: Callable[[_Pipeline], None]) -> None:
         self.number = str(next(self._numbers))
         self.requests = requests
         self.on_end = on_end
@@ -65,7 +91,10 @@ class _Round:
         self.refusal: Error | None = None
 
 
-class Link:
+class Connection:
+    """One nats-py client, which all handles on the same servers share, and which is replaced when
+    it breaks. Replies are matched to requests by their subjects: `INBOX.PIPELINE.INDEX`."""
+
     def __init__(self, servers: Servers) -> None:
         self.servers = servers
         self.newest: dict[str, int] = {}
@@ -76,31 +105,31 @@ class Link:
         self._client = Client()
         self._changed = Notifier()
         self._failure: Exception | None = None
-        self._rounds: dict[str, _Round] = {}
+        self._pipelines: dict[str, _Pipeline] = {}
         self._listeners: dict[str, list[Listener]] = {}
         self._subscriptions: dict[str, Subscription] = {}
         self._opening = spawn(self._open())
-        self._chores: list[asyncio.Task[None]] = []
+        self._background: list[asyncio.Task[None]] = []
 
     @classmethod
-    async def acquire(cls, servers: Servers) -> Link:
-        """The shared link to `servers`, to be given up with `release`."""
-        link = _links[servers] = _links.get(servers) or cls(servers)
-        link._users += 1
+    async def acquire(cls, servers: Servers) -> Connection:
+        """The shared connection to `servers`, to be given up with `release`."""
+        connection = _connections[servers] = _connections.get(servers) or cls(servers)
+        connection._users += 1
         try:
-            await asyncio.shield(link._opening)
+            await asyncio.shield(connection._opening)
         except BaseException:
-            await link.release()
+            await connection.release()
             raise
-        return link
+        return connection
 
     async def release(self) -> None:
         self._users -= 1
         if not self._users:
-            del _links[self.servers]
-            for task in (self._opening, *self._chores):
+            del _connections[self.servers]
+            for task in (self._opening, *self._background):
                 task.cancel()
-            await hang_up(self._client)
+            await _disconnect(self._client)
             await self._on_close()
 
     @property
@@ -113,23 +142,23 @@ class Link:
     def new_inbox(self) -> str:
         return self._client.new_inbox()
 
-    async def ask(self, requests: Sequence[Request]) -> list[Msg | None]:
+    async def request_once(self, requests: Sequence[Request]) -> list[Msg | None]:
         """Send once. A reply is None if it did not come."""
         replies: list[Msg | None] = []
         while len(replies) < len(requests):
-            part = await self._round(_window(requests, len(replies)))
+            part = await self._run_pipeline(_window(requests, len(replies)))
             replies += part
             if not all(part):
                 break
         return replies + [None] * (len(requests) - len(replies))
 
-    def ask_from_thread(self, request: Request, on_reply: Callable[[Msg | None], None]) -> None:
-        """`ask` for a caller's thread, which waits until `on_reply` has been called on the loop.
+    def request_from_thread(self, request: Request, on_reply: Callable[[Msg | None], None]) -> None:
+        """`request_once` for a caller's thread, which waits until the loop has called `on_reply`.
 
-        It needs no task, which saves three turns of the loop, or a quarter of a write's time.
+        It needs no task, which saves three turns of the loop for each single write.
         """
 
-        def on_end(sent: _Round) -> None:
+        def on_end(sent: _Pipeline) -> None:
             try:
                 on_reply(sent.replies[0])
             finally:
@@ -137,34 +166,37 @@ class Link:
 
         if caller_may_wait():
             ended = Gate()
-            call_soon(self._publish_now, _Round([request], on_end))
+            call_soon(self._publish_now, _Pipeline([request], on_end))
             ended.wait()
 
-    async def exchange(
-        self, requests: Sequence[Request], patience: float | None = None, check: Check | None = None
+    async def request(
+        self,
+        requests: Sequence[Request],
+        retry_for: float | None = None,
+        check: Check | None = None,
     ) -> list[Msg]:
         """Every reply. A request must be safe to repeat. `check` may raise before a repeat.
 
-        With no `patience` given, it waits longer for a leader than for a connection.
+        With no `retry_for` given, it waits longer for a leader than for a connection.
         """
-        replies = await self.ask(requests)
+        replies = await self.request_once(requests)
         since, backoff, most = None, Backoff(0.002, 0.1), _FIRST_RESENDS
-        waiting = [index for index, reply in enumerate(replies) if not _final(reply)]
+        waiting = [index for index, reply in enumerate(replies) if not _is_final(reply)]
         while waiting:
             since = since or monotonic()
-            usual = _ELECTIONS if self.connected else PATIENCE
+            usual = _ELECTIONS if self.connected else RETRY_SECONDS
             if not self._users:
                 raise Closed(f"the connection to {self.servers} is closed")
-            if monotonic() - since >= (usual if patience is None else patience):
+            if monotonic() - since >= (usual if retry_for is None else retry_for):
                 raise self._given_up(replies[waiting[0]])
             await self._changed.wait(backoff.next())
             if check and self.connected:
                 await check()
-            again = await self.ask([requests[index] for index in waiting[:most]])
+            again = await self.request_once([requests[index] for index in waiting[:most]])
             for index, reply in zip(waiting, again, strict=False):
                 replies[index] = reply
             # A server that has too much to do gets little more than it has just taken.
-            refused = [index for index in waiting[:most] if not _final(replies[index])]
+            refused = [index for index in waiting[:most] if not _is_final(replies[index])]
             answered, waiting[:most] = len(again) - len(refused), refused
             most = max(2 * answered, _FIRST_RESENDS)
             if answered:
@@ -182,16 +214,16 @@ class Link:
     async def flush(self) -> None:
         """Wait until the server has seen all that was sent, if it answers."""
         # nats-py's own flush overtakes what it has buffered. A request to nobody does not.
-        await self.ask([(self._nobody, b"", None)])
+        await self.request_once([(self._nobody, b"", None)])
 
-    async def listen(self, subject: str, listener: Listener) -> None:
+    async def subscribe(self, subject: str, listener: Listener) -> None:
         """Subscribe, on this connection and on every later one."""
         listeners = self._listeners.setdefault(subject, [])
         listeners.append(listener)
         if self.connected and len(listeners) == 1:
-            await self._subscribe(self._client, subject)
+            await self._open_subscription(self._client, subject)
 
-    async def unlisten(self, subject: str, listener: Listener, *, drain: bool = False) -> None:
+    async def unsubscribe(self, subject: str, listener: Listener, *, drain: bool = False) -> None:
         """With `drain`, what the server has already sent still reaches the listener."""
         if self._listeners[subject] != [listener]:
             self._listeners[subject].remove(listener)
@@ -205,9 +237,9 @@ class Link:
                 else:
                     await subscription.unsubscribe()
 
-    async def _round(self, requests: Sequence[Request]) -> list[Msg | None]:
+    async def _run_pipeline(self, requests: Sequence[Request]) -> list[Msg | None]:
         ended = asyncio.get_running_loop().create_future()
-        sent = _Round(requests, lambda _: wake(ended))
+        sent = _Pipeline(requests, lambda _: wake(ended))
         try:
             await self._publish(sent)
             await ended
@@ -217,7 +249,7 @@ class Link:
             raise sent.refusal
         return sent.replies
 
-    def _publish_now(self, sent: _Round) -> None:
+    def _publish_now(self, sent: _Pipeline) -> None:
         """nats-py's `publish` only adds to a buffer, so it can run to its end with no task."""
         try:
             self._publish(sent).send(None)
@@ -227,8 +259,8 @@ class Link:
             log.debug("a request to %s goes the usual way", self.servers, exc_info=True)
         self._end(sent)
 
-    async def _publish(self, sent: _Round) -> None:
-        self._rounds[sent.number] = sent
+    async def _publish(self, sent: _Pipeline) -> None:
+        self._pipelines[sent.number] = sent
         client, inbox = self._client, f"{self._inbox}.{sent.number}."
         if not client.is_connected:
             return self._end(sent)
@@ -240,14 +272,14 @@ class Link:
         except (errors.ConnectionClosedError, errors.OutboundBufferLimitError):
             self._end(sent)
 
-    def _end(self, sent: _Round, refusal: Error | None = None) -> None:
-        if self._rounds.pop(sent.number, None):
+    def _end(self, sent: _Pipeline, refusal: Error | None = None) -> None:
+        if self._pipelines.pop(sent.number, None):
             sent.refusal = refusal
             sent.on_end(sent)
 
     async def _on_reply(self, reply: Msg) -> None:
         _, number, index = reply.subject.rsplit(".", 2)
-        if (sent := self._rounds.get(number)) and sent.replies[int(index)] is None:
+        if (sent := self._pipelines.get(number)) and sent.replies[int(index)] is None:
             sent.replies[int(index)] = reply
             sent.silence = 0
             sent.missing -= 1
@@ -260,7 +292,7 @@ class Link:
             log.debug("%s: %r", self.servers, error)
             return
         log.warning("%s: %s", self.servers, error)
-        for sent in list(self._rounds.values()):
+        for sent in list(self._pipelines.values()):
             subjects = {self._inbox + ".>", *(subject for subject, _, _ in sent.requests)}
             for subject in subjects:
                 if f'"{subject.lower()}"' in text:
@@ -268,17 +300,17 @@ class Link:
 
     async def _on_close(self) -> None:
         if not self.connected:
-            for sent in list(self._rounds.values()):
+            for sent in list(self._pipelines.values()):
                 self._end(sent)
             self._changed.notify()
 
     async def _open(self) -> None:
         await self._connect()
-        self._chores = [spawn(self._tick()), spawn(self._stay_connected())]
+        self._background = [spawn(self._tick()), spawn(self._stay_connected())]
 
     async def _connect(self) -> None:
         discovered = [url.netloc for url in self._client.servers if "@" not in url.netloc]
-        client = await dial(self.servers, discovered, self._on_error, self._on_close)
+        client = await _connect_to_any(self.servers, discovered, self._on_error, self._on_close)
         self._inbox, self._nobody = client.new_inbox(), client.new_inbox()
         await client.subscribe(f"{self._inbox}.>", cb=self._on_reply, **_UNLIMITED)
         self._client = client
@@ -287,9 +319,9 @@ class Link:
         self.version = (version.major, version.minor)
         self._subscriptions.clear()
         for subject in list(self._listeners):
-            await self._subscribe(client, subject)
+            await self._open_subscription(client, subject)
 
-    async def _subscribe(self, client: Client, subject: str) -> None:
+    async def _open_subscription(self, client: Client, subject: str) -> None:
         listeners = self._listeners[subject]
 
         async def deliver(message: Msg) -> None:
@@ -316,11 +348,12 @@ class Link:
             self._changed.notify()
 
     async def _tick(self) -> None:
+        """Give up on pipelines that get no replies. One timer serves them all."""
         while True:
             before = monotonic()
             await asyncio.sleep(_TICK)
             self.awake_at = before
-            for sent in list(self._rounds.values()):
+            for sent in list(self._pipelines.values()):
                 sent.silence += 1
                 if sent.silence > _SILENT_TICKS:
                     self._end(sent)
@@ -330,11 +363,8 @@ class Link:
             return Refused(str(self._failure))
         if not self.connected:
             return Unreachable(str(self._failure or f"lost the connection to {self.servers}"))
-        said = (
-            f" (it said {reply.data[:200].decode(errors='replace')})"
-            if reply and reply.data
-            else ""
-        )
+        text = reply.data[:200].decode(errors="replace") if reply else ""
+        said = text and f" (it said {text})"
         return Unreachable(
             f"JetStream at {self.servers} does not answer{said}; are most of its servers up?"
         )
@@ -345,14 +375,14 @@ def status(reply: Msg) -> str | None:
     return reply.headers.get("Status") if reply.headers and not reply.reply else None
 
 
-def _final(reply: Msg | None) -> bool:
+def _is_final(reply: Msg | None) -> bool:
     if reply is None or (reply.headers and status(reply) in ("429", "503")):
         return False
     if b'"error":{' not in reply.data:
         return True
     error = json.loads(reply.data).get("error", {})
     # An error with no code of its own comes from a leader that has just lost its place.
-    return error.get("err_code") not in _PASSING_CODES and bool(
+    return error.get("err_code") not in _TRANSIENT_CODES and bool(
         error.get("err_code") or error.get("code") != 503
     )
 
@@ -363,3 +393,104 @@ def _window(requests: Sequence[Request], start: int) -> Sequence[Request]:
     window = requests[start : start + _WINDOW]
     sizes = itertools.accumulate(len(body) for _, body, _ in window)
     return window[: 1 + sum(size <= _WINDOW_BYTES for size in sizes)]
+
+
+async def _connect_to_any(
+    servers: Servers,
+    discovered: Sequence[str],
+    on_error: Callable[[Exception], None],
+    on_close: Callable[[], Awaitable[None]],
+) -> Client:
+    """A client that never reconnects by itself: that would send stale acks from its buffer."""
+    with no_fork():  # A child must inherit neither OpenSSL's locks nor an import half done.
+        options = servers.connect_options()
+        import_module("encodings.idna")  # The lookup of a host's name would import it late.
+        if options.keys() & {"user_credentials", "nkeys_seed"}:
+            try:
+                import_module("nkeys")  # And so would nats-py.
+            except ModuleNotFoundError:
+                raise missing_extra("nats", "signing in with a key") from None
+    seed = urlsplit(servers.urls[0])
+    urls = list({*servers.urls, *(f"{seed.scheme}://{host}" for host in discovered)})
+    random.shuffle(urls)
+    failures: list[Exception] = []
+    for url in urls:
+        # A cluster announces addresses, while its certificates bear names.
+        named = url in servers.urls or not _is_address(urlsplit(url).hostname or "")
+        chosen = options if named else options | {"tls_hostname": seed.hostname}
+        try:
+            return await _connect_to(url, chosen, on_error, on_close)
+        except (OSError, errors.Error, ValueError) as error:
+            failures.append(_explain(servers, error, "tls" in options))
+    raise next((error for error in failures if isinstance(error, Refused)), failures[-1])
+
+
+async def _connect_to(
+    url: str,
+    options: dict[str, Any],
+    on_error: Callable[[Exception], None],
+    on_close: Callable[[], Awaitable[None]],
+) -> Client:
+    client = Client()
+    causes: list[Exception] = []
+
+    async def remember(error: Exception) -> None:
+        causes[:] = [error]
+        on_error(error)
+
+    try:
+        async with asyncio.timeout(_CONNECT_TIMEOUT):
+            await client.connect(
+                url,
+                name="stowq",
+                error_cb=remember,
+                closed_cb=on_close,
+                connect_timeout=_CONNECT_TIMEOUT,
+                allow_reconnect=False,
+                max_reconnect_attempts=1,
+                reconnect_time_wait=0,
+                ping_interval=_PING_INTERVAL,
+                pending_size=0,
+                skip_subject_validation=True,  # Names were checked when they were given.
+                **options,
+            )
+    except BaseException as error:
+        await _disconnect(client)
+        if isinstance(error, errors.NoServersError) and causes:
+            raise causes[0] from None
+        raise
+    return client
+
+
+async def _disconnect(client: Client) -> None:
+    with suppress(Exception):
+        async with asyncio.timeout(1):
+            await client.close()
+
+
+def _explain(servers: Servers, error: Exception, encrypted: bool) -> Exception:
+    text = str(error).removeprefix("nats: ")
+    if "authoriz" in text.lower() or "authentic" in text.lower():
+        return Refused(
+            f"{servers} refused the credentials, or needs some: give user:password@ or token@ "
+            "in the URL, or ?creds=FILE"
+        )
+    if isinstance(error, ssl.SSLError) or "secure connection" in text or "tls" in text.lower():
+        return Refused(
+            f"TLS with {servers} failed ({text}); ?tlsca=FILE names the authority to trust, "
+            "and tlscert and tlskey the client's certificate"
+        )
+    if isinstance(error, TimeoutError):
+        text = f"no NATS greeting came in {_CONNECT_TIMEOUT} s"
+    elif encrypted and isinstance(error, ConnectionResetError | BrokenPipeError | errors.Error):
+        # In TLS 1.3 the client's certificate is judged last, and the verdict may never be read.
+        text = "it hung up, as it does when it stops or wants another tlscert and tlskey"
+    return Unreachable(f"no NATS server answers at {servers}: {text or type(error).__name__}")
+
+
+def _is_address(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True

@@ -11,17 +11,15 @@ from typing import Any
 from stowq._backend.front.messages import Outcome, Record
 from stowq._errors import Closed, Error, LeaseLost
 from stowq._os.waiting import Backoff, Gate
-from stowq.nats import _loop
-from stowq.nats._deliveries import Delivery
-from stowq.nats._errors import Unreachable
-from stowq.nats._holds import Holds
-from stowq.nats._inspection import Found, found
-from stowq.nats._intake import Intake
-from stowq.nats._loop import PerProcess, Work
-from stowq.nats._outgoing import MessageCodec
-from stowq.nats._scan import Scan
-from stowq.nats._session import Session
-from stowq.nats._wants import Want
+from stowq.nats._client import loop
+from stowq.nats._client.connection import Unreachable
+from stowq.nats._client.loop import C, PerProcess, Work
+from stowq.nats._client.pulls import Scan
+from stowq.nats._queue.deliveries import Delivery
+from stowq.nats._queue.fetcher import Fetcher, Waiter
+from stowq.nats._queue.holds import Holds
+from stowq.nats._queue.inspection import StoredRecord, found
+from stowq.nats._queue.wire import MessageCodec
 
 # How long `poll` waits for the server: on any thread, and on one that runs an event loop.
 _POLL_WAIT, _LOOP_POLL_WAIT = 2.0, 0.05
@@ -30,77 +28,77 @@ _POLL_WAIT, _LOOP_POLL_WAIT = 2.0, 0.05
 class ReaderBackend:
     def __init__(
         self,
-        queue: PerProcess[Session],
+        queue: PerProcess[C],
         codec: MessageCodec,
-        open: Callable[[Session], Work[Intake]],
+        open: Callable[[C], Work[Fetcher]],
     ) -> None:
         self.codec = codec
         self._queue = queue
-        self._intake = PerProcess("the reader", lambda: open(queue.get()))
-        self._intake.get()
+        self._fetcher = PerProcess("the reader", lambda: open(queue.get()))
+        self._fetcher.get()
 
     @property
     def closed(self) -> bool:
-        return self._intake.closed or self._queue.closed
+        return self._fetcher.closed or self._queue.closed
 
     def receive(
         self, max_items: int, max_bytes: int | None, linger: float, timeout: float | None
     ) -> Claim:
-        return self._wait_for(Want(max_items, max_bytes, linger, timeout), None)
+        return self._wait_for(Waiter(max_items, max_bytes, linger, timeout), None)
 
     def poll(self, max_items: int, max_bytes: int | None) -> Claim:
         """What is ready. If the server is slow to say, nothing, and the descriptor tells later."""
-        patience = _LOOP_POLL_WAIT if asyncio._get_running_loop() else _POLL_WAIT
-        return self._wait_for(Want(max_items, max_bytes, 0, 0), patience)
+        retry_for = _LOOP_POLL_WAIT if asyncio._get_running_loop() else _POLL_WAIT
+        return self._wait_for(Waiter(max_items, max_bytes, 0, 0), retry_for)
 
     async def receive_async(
         self, max_items: int, max_bytes: int | None, linger: float, timeout: float | None
     ) -> Claim:
-        want, intake = Want(max_items, max_bytes, linger, timeout), self._open_intake()
-        want.done = _loop.setter(answered := asyncio.Event())
+        waiter, fetcher = Waiter(max_items, max_bytes, linger, timeout), self._open_fetcher()
+        waiter.done = loop.setter(answered := asyncio.Event())
         try:
-            _loop.call_soon(intake.submit, want)
+            loop.call_soon(fetcher.submit, waiter)
             await answered.wait()
         except BaseException:
-            _loop.call_soon(intake.withdraw, want)
+            loop.call_soon(fetcher.withdraw, waiter)
             raise
-        return Claim(self, intake.holds, want.result())
+        return Claim(self, fetcher.holds, waiter.result())
 
     def ack(self, position: int) -> None:
-        _loop.finish(self._open_intake().holds.ack_position(position))
+        loop.finish(self._open_fetcher().holds.ack_position(position))
 
     def ack_up_to(self, position: int) -> None:
-        if (holds := self._open_intake().holds).held:
-            _loop.finish(holds.ack_up_to(position))
+        if (holds := self._open_fetcher().holds).held:
+            loop.finish(holds.ack_up_to(position))
 
     def fileno(self) -> int:
-        intake = self._open_intake()
-        return (intake.waker or _loop.run(intake.watch())).fileno()
+        fetcher = self._open_fetcher()
+        return (fetcher.waker or loop.run(fetcher.watch())).fileno()
 
     def close(self) -> None:
-        self._intake.close()
+        self._fetcher.close()
 
     async def close_async(self) -> None:
-        await self._intake.close_async()
+        await self._fetcher.close_async()
 
     def check_asyncio(self) -> None:
         pass
 
-    def _open_intake(self) -> Intake:
+    def _open_fetcher(self) -> Fetcher:
         if self._queue.closed:
             raise Closed("the reader is closed")
-        return self._intake.get()
+        return self._fetcher.get()
 
-    def _wait_for(self, want: Want, patience: float | None) -> Claim:
-        intake, answered, in_time = self._open_intake(), Gate(), False
-        want.done = answered.open
+    def _wait_for(self, waiter: Waiter, retry_for: float | None) -> Claim:
+        fetcher, answered, in_time = self._open_fetcher(), Gate(), False
+        waiter.done = answered.open
         try:
-            _loop.call_soon(intake.submit, want)
-            in_time = answered.wait(patience)
+            loop.call_soon(fetcher.submit, waiter)
+            in_time = answered.wait(retry_for)
         finally:
             if not in_time:
-                _loop.call_soon(intake.withdraw, want)
-        return Claim(self, intake.holds, want.result() if in_time else ())
+                loop.call_soon(fetcher.withdraw, waiter)
+        return Claim(self, fetcher.holds, waiter.result() if in_time else ())
 
 
 class Claim:
@@ -114,7 +112,7 @@ class Claim:
         self._reader = reader  # A reader that nothing refers to closes.
         self._holds = holds
         self._deliveries = deliveries
-        self._process = _loop.this_process()
+        self._process = loop.this_process()
 
     def values(self) -> list[Any]:
         return list(map(self.decoder.value, self._deliveries))
@@ -126,13 +124,13 @@ class Claim:
         return all(each.is_settled for each in self._pick(index))
 
     def settle(self, index: int | None, outcome: Outcome) -> None:
-        _loop.finish(self._settling(index, outcome))
+        loop.finish(self._settling(index, outcome))
 
     async def settle_async(self, index: int | None, outcome: Outcome) -> None:
-        await _loop.run_async(self._settling(index, outcome), shielded=True)
+        await loop.run_async(self._settling(index, outcome), shielded=True)
 
     def extend(self, index: int, lease: float) -> None:
-        _loop.finish(self._own_holds().extend(self._deliveries[index], lease))
+        loop.finish(self._own_holds().extend(self._deliveries[index], lease))
 
     def check_asyncio(self) -> None:
         pass
@@ -144,21 +142,26 @@ class Claim:
         return self._own_holds().settle(self._pick(index), outcome, strict=index is not None)
 
     def _own_holds(self) -> Holds:
-        if self._process is not _loop.this_process():
+        if self._process is not loop.this_process():
             raise LeaseLost("a forked child cannot settle its parent's messages")
         return self._holds
 
 
 class ReplayBackend:
     def __init__(
-        self, queue: PerProcess[Session], codec: MessageCodec, start: int, follow: bool
+        self,
+        queue: PerProcess[C],
+        codec: MessageCodec,
+        open: Callable[[C], Work[Scan]],
+        start: int,
+        follow: bool,
     ) -> None:
         self._queue = queue
         self._codec = codec
         self._follow = follow
-        self._page: deque[Found] = deque()
+        self._page: deque[StoredRecord] = deque()
         self._next = start
-        self._scan = PerProcess("the replay", lambda: _open_scan(queue.get()))
+        self._scan = PerProcess("the replay", lambda: open(queue.get()))
 
     @property
     def closed(self) -> bool:
@@ -174,14 +177,14 @@ class ReplayBackend:
     async def next_async(self) -> Record[Any] | None:
         with suppress(Closed):
             while (record := self._take()) is None:
-                if not await _loop.run_async(self._fill(self._scan.get())):
+                if not await loop.run_async(self._fill(self._scan.get())):
                     break
             return record
         return None
 
     def close(self) -> None:
         if scan := self._scan.detach():
-            _loop.start(scan.close)  # No wait, since a read that is under way has its lock.
+            loop.start(scan.close)  # No wait, since a read that is under way has its lock.
 
     async def close_async(self) -> None:
         self.close()
@@ -217,7 +220,3 @@ class ReplayBackend:
                 if not page:
                     await asyncio.sleep(backoff.next())
         return bool(self._page)
-
-
-async def _open_scan(session: Session) -> Scan:
-    return Scan(session.site.stream, session.site.subjects, 1)

@@ -1,0 +1,1 @@
+"""JetStream, as far as stowq needs it."""

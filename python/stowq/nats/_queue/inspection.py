@@ -1,0 +1,235 @@
+"""Looking at a queue and its groups without changing them."""
+
+from __future__ import annotations
+
+import asyncio
+import heapq
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import islice
+from typing import NamedTuple
+
+import msgspec
+from nats.aio.msg import Msg
+
+from stowq._backend.front.arguments import now, to_datetime
+from stowq._reports import Failure, Holding, Progress, Stats
+from stowq.nats._client.connection import Headers
+from stowq.nats._client.stream import Stored
+from stowq.nats._queue import wire
+from stowq.nats._queue.groups import Groups
+from stowq.nats._queue.holds import Listed
+from stowq.nats._queue.ledger import Counters, Failed, Ledger, MetadataEntry
+from stowq.nats._queue.storage import Storage
+
+# A dead reader never answers, so answers are collected for at most this long.
+_HOLDERS_WAIT = 0.25
+
+
+class StoredRecord(NamedTuple):
+    position: int
+    headers: Headers
+    body: bytes
+    time: int
+
+
+def failures(failed: Sequence[Failed]) -> list[Failure]:
+    return [Failure(to_datetime(time), error, traceback) for time, error, traceback in failed]
+
+
+def found(stored: Stored | None) -> StoredRecord | None:
+    """None for a placeholder, which is no message."""
+    if stored is None or wire.redrive(stored.headers):
+        return None
+    return StoredRecord(stored.seq, stored.headers, stored.body, stored.time)
+
+
+async def stats(groups: Groups, name: str) -> Stats:
+    storage, counts = groups.storage, await groups.stats_of(name)
+    ledger = counts.ledger
+    counters = await ledger.counters() if ledger else Counters()
+    waits = list(counts.waiting.values())
+    if stored := await storage.stream.get(next(counts.untouched(), 0)):
+        waits.append(stored.time)
+    return Stats(
+        ready=counts.ready,
+        delayed=len(counts.delayed),
+        in_flight=counts.in_flight,
+        dead=counts.dead,
+        dropped=counters.dropped + storage.manifest.dropped,
+        oldest_age=max(now() - min(waits), 0) / 1e6 if waits else None,
+        disk_bytes=counts.span.size + counts.dead_bytes,
+        paused=bool(ledger and ledger.group and ledger.group.paused),
+        enqueued=max(counts.span.end - 1 - storage.manifest.retried, 0),
+        acked=max(ledger.passed(counts.consumer) - counters.discarded, 0) if ledger else 0,
+        dead_lettered=counters.dead_lettered,
+        torn_tails=0,
+    )
+
+
+async def dead_letters(
+    groups: Groups, name: str, start: int, limit: int
+) -> list[tuple[StoredRecord, MetadataEntry]]:
+    ledger, letters = await groups.find(name), list[tuple[StoredRecord, MetadataEntry]]()
+    while ledger and not letters:
+        positions = heapq.nsmallest(limit, (at for at, _, _ in await ledger.dead() if at >= start))
+        if not positions:
+            break
+        copies = await _copies(ledger, positions)
+        letters = [(each, e) for each, e in copies if e.meta and e.meta.state == "dead"]
+        start = positions[-1] + 1
+    return letters
+
+
+async def records(
+    groups: Groups, ledgers: Sequence[Ledger], positions: Sequence[int]
+) -> list[StoredRecord]:
+    """A group's own copy goes before the stream's, which may be purged or since replaced."""
+    copies = {
+        each.position: each for ledger in ledgers for each, _ in await _copies(ledger, positions)
+    }
+    rest = [at for at in positions if at not in copies and at > 0]
+    for stored in await groups.storage.stream.find([{"seq": at} for at in rest]):
+        if record := found(stored):
+            copies[record.position] = record
+    return [copies[at] for at in positions if at in copies]
+
+
+async def record(groups: Groups, position: int, name: str | None) -> StoredRecord | None:
+    if name is not None and (ledger := await groups.find(name)):
+        return next(iter(await records(groups, [ledger], [position])), None)
+    if stored := found(await groups.storage.stream.get(position)):
+        return stored
+    return next(iter(await records(groups, await groups.all(), [position])), None)
+
+
+async def pending(
+    groups: Groups, name: str, state: str, start: int, limit: int
+) -> list[StoredRecord]:
+    counts = await groups.stats_of(name)
+    if state == "ready":
+        positions = list(islice(counts.ready_positions(start), limit))
+    else:
+        positions = heapq.nsmallest(limit, (at for at in counts.delayed if at >= start))
+    return await records(groups, [counts.ledger] if counts.ledger else [], positions)
+
+
+async def backlog(groups: Groups, name: str) -> tuple[int, int]:
+    counts = await groups.stats_of(name)
+    lowest = [*counts.delayed, next(counts.ready_positions(), counts.span.end)]
+    if counts.in_flight or counts.abandoned:
+        lowest.append(counts.consumer.floor)
+    return min(lowest), counts.unsettled
+
+
+async def progress(groups: Groups, name: str, position: int) -> Progress | None:
+    storage, ledger = groups.storage, await groups.find(name)
+    cursor, unacked, floor = (
+        await ledger.consumer_state() if ledger else (0, 0, storage.manifest.unclaimed)
+    )
+    [entry] = await ledger.metadata.read([position]) if ledger else [MetadataEntry()]
+    if ledger and (meta := entry.meta) and ledger.is_current(position, meta):
+        failed = failures(entry.detail.failures)
+        if meta.state == "dead":
+            return Progress("dead", meta.attempts, None, failed)
+        if meta.state in ("cancelled", "gone") or meta.seq < floor:
+            return Progress("settled", 0, None, [])
+        if meta.state == "held":
+            return Progress("held", meta.attempts, None, failed)
+        return _waiting(meta.due, meta.attempts, failed)
+    if position < max(floor, 1):
+        return Progress("settled", 0, None, []) if position > 0 else None
+    if ledger and position <= cursor:
+        if unacked == cursor + 1 - floor or await _may_be_held(groups, ledger, position):
+            return Progress("held", 1, None, [])
+        if await ledger.metadata.read([position]) != [entry]:  # it has failed meanwhile
+            return await progress(groups, name, position)
+        return Progress("settled", 0, None, [])
+    stored = found(await storage.stream.get(position))
+    return _waiting(wire.due(stored.headers), 0, []) if stored else None
+
+
+async def holdings(groups: Groups, name: str, limit: int) -> list[Holding]:
+    counts = await groups.stats_of(name)
+    if counts.ledger is None or not counts.in_flight:
+        return []
+    held = await _ask_holders(counts.ledger, lambda held: len(held) >= counts.in_flight)
+    return heapq.nsmallest(limit, held, key=lambda holding: holding.position)
+
+
+async def count(storage: Storage, start: int, end: int) -> int:
+    span = await storage.visible_span()
+    stored = range(max(start, span.first), min(end, span.end))
+    return len(stored) - sum(seq in stored for seq in await storage.placeholders(span))
+
+
+async def locate_last(storage: Storage, count: int) -> int:
+    span = await storage.visible_span()
+    start = span.end - count
+    for seq in sorted(await storage.placeholders(span), reverse=True):
+        start -= seq >= start
+    return max(start, span.first)
+
+
+def _waiting(due: int, attempts: int, failed: list[Failure]) -> Progress:
+    if due > now():
+        return Progress("delayed", attempts, to_datetime(due), failed)
+    return Progress("ready", attempts, None, failed)
+
+
+async def _may_be_held(groups: Groups, ledger: Ledger, position: int) -> bool:
+    """The server says how many it awaits acks for, not which. So no only if all are accounts for.
+
+    One that is on its way to a reader, or whose holder is slow or dead, is in no holder's list.
+    """
+    counts = await groups.stats_of(ledger.name)
+    cursor, _, floor = counts.consumer
+    if position < floor or not (counts.in_flight or counts.abandoned):
+        return False
+
+    def positions(held: Sequence[Holding]) -> set[int]:
+        return {each.position for each in held if each.position <= cursor}
+
+    def decided(held: Sequence[Holding]) -> bool:
+        return position in (listed := positions(held)) or len(listed) >= counts.in_flight
+
+    if counts.abandoned or not decided(held := await _ask_holders(ledger, decided)):
+        return True
+    return position in positions(held)
+
+
+async def _ask_holders(
+    ledger: Ledger, is_enough: Callable[[Sequence[Holding]], bool]
+) -> list[Holding]:
+    connection, held, enough = ledger.storage.connection, list[Holding](), asyncio.Event()
+
+    async def collect(answer: Msg) -> None:
+        if answer.data:
+            pid, listed = msgspec.json.decode(answer.data, type=Listed)
+            held.extend(Holding(at, 1, n, pid, pid, to_datetime(since)) for at, n, since in listed)
+        if not answer.data or is_enough(held):
+            enough.set()
+
+    await connection.subscribe(inbox := connection.new_inbox(), collect)
+    try:
+        await connection.send(ledger.holders_subject, b"*", inbox)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(enough.wait(), _HOLDERS_WAIT)
+    finally:
+        await connection.unsubscribe(inbox, collect)
+    return held
+
+
+async def _copies(
+    ledger: Ledger, positions: Sequence[int]
+) -> list[tuple[StoredRecord, MetadataEntry]]:
+    entries = zip(positions, await ledger.metadata.read(positions), strict=True)
+    copied = [
+        (at, e, e.meta.copy, e.meta.time) for at, e in entries if e.meta and e.meta.copy is not None
+    ]
+    bodies = await ledger.metadata.read_copies([(at, copy) for at, _, copy, _ in copied])
+    return [
+        (StoredRecord(at, entry.detail.headers or {}, body, time), entry)
+        for (at, entry, _, time), body in zip(copied, bodies, strict=True)
+        if body is not None
+    ]

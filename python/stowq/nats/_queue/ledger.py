@@ -1,0 +1,379 @@
+"""One generation of one group: a JetStream consumer, and what JetStream does not keep for it.
+
+That is a message's attempts and failures, and that it is dead or cancelled. Only a message that is
+out of the ordinary has such metadata. Every change to it is a compare-and-set, which is how a
+holder, a canceller and the next holder agree.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import heapq
+import re
+from collections.abc import Sequence
+from contextlib import aclosing
+from time import monotonic
+from typing import Literal, NamedTuple, TypeAlias
+
+import msgspec
+
+from stowq._backend.front.arguments import now
+from stowq._errors import LeaseLost
+from stowq.nats._client.bucket import DELETED, Bucket, Write, is_live
+from stowq.nats._client.connection import Headers
+from stowq.nats._client.pulls import pages
+from stowq.nats._client.stream import NANOSECONDS, NO_CONSUMER, Json, Stored, code
+from stowq.nats._queue.storage import Group, Storage
+
+# "cancelled" has yet to be delivered and thrown away, and "gone" has been.
+State: TypeAlias = Literal["waiting", "held", "dead", "cancelled", "gone"]
+
+_TOMBSTONE_LIFE = 120
+"""Seconds for which the tombstone of deleted metadata stays, so that other processes see it."""
+
+_HEADER = "Stowq-Note"
+_MAX_ERROR = 2_000
+_MAX_TRACEBACK = 8_000
+_MAX_FAILURES = 100
+_MAX_FAILURE_BYTES = 128 << 10
+
+ACK = b"+ACK"
+RENEW = b"+WPI"
+# Far enough for any delay, and near enough not to overflow the server's clock.
+_LONGEST_NAK = 100 * 365 * 86_400 * NANOSECONDS
+_CONSUMER_EXISTS = (10013, 10105)
+_MAX_WAITING_PULLS = 65_536
+
+
+class Metadata(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The part that `stats` needs. It is a header, so that a scan can leave the rest behind."""
+
+    state: State
+    generation: int
+    seq: int
+    """The position, except for a retried dead letter, where it is that of its placeholder."""
+    time: int = 0
+    due: int = 0
+    attempts: int = 0
+    deaths: int = msgspec.field(default=0, name="silences")
+    """Holders that neither settled it nor gave it back."""
+    reply: str = ""
+    """Where to ack it while it waits."""
+    copy: int | None = None
+    """Names its body's copy in the bucket. A dead letter has one, so the stream can be purged."""
+    size: int = 0
+    shared: bool = False
+    """It is held beside another poison message, so a death would not show the culprit."""
+    prefetched: bool = msgspec.field(default=False, name="unbegun")
+    """It is held, but no caller has had it, so its holder's death would spend no attempt."""
+
+
+class Failed(NamedTuple):
+    time: int
+    error: str
+    traceback: str | None
+
+
+class Detail(msgspec.Struct, frozen=True, omit_defaults=True):
+    failures: tuple[Failed, ...] = ()
+    headers: Headers | None = None
+    """The message's headers, if its body has a copy."""
+
+
+class MetadataEntry(NamedTuple):
+    """A position's metadata, if it has any, and the revision over which to write the next."""
+
+    revision: int = 0
+    meta: Metadata | None = None
+    detail: Detail = Detail()
+
+
+class Change(NamedTuple):
+    position: int
+    over: int
+    meta: Metadata | None
+    detail: Detail = Detail()
+
+
+def failure(error: str, traceback: str | None = None) -> Failed:
+    """One that happens now, cut to a size that can be stored."""
+    traceback = traceback and _storable(traceback[-_MAX_TRACEBACK:])
+    return Failed(now(), _storable(error[:_MAX_ERROR]), traceback)
+
+
+class MetadataStore:
+    """The metadata of one group."""
+
+    def __init__(self, bucket: Bucket, group_id: str) -> None:
+        self._bucket = bucket
+        self._id = group_id
+        self._lock = asyncio.Lock()
+        self._cache: dict[int, tuple[int, Metadata]] = {}
+        self._next = 1
+        self._cached_at = 0.0
+
+    async def read(self, positions: Sequence[int]) -> list[MetadataEntry]:
+        return list(map(_entry, await self._bucket.read_many(list(map(self._key, positions)))))
+
+    async def write(self, changes: Sequence[Change]) -> list[int | None]:
+        """The new revisions, and None where another change came first."""
+        return await self._bucket.write_many(list(map(self._write, changes)))
+
+    async def delete(self, metadata: Sequence[tuple[int, int, Metadata | None]]) -> list[bool]:
+        """Delete each, given with its position and revision, and the copy that it names."""
+        done = await self.write([Change(position, over, None) for position, over, _ in metadata])
+        await self.erase_copies(
+            [
+                (position, meta.copy)
+                for (position, _, meta), revision in zip(metadata, done, strict=True)
+                if revision and meta and meta.copy is not None
+            ]
+        )
+        return list(map(bool, done))
+
+    async def read_copies(self, copies: Sequence[tuple[int, int]]) -> list[bytes | None]:
+        entries = await self._bucket.read_many([self._copy_key(*copy) for copy in copies])
+        return [entry and entry.body for entry in entries]
+
+    async def write_copies(self, copies: Sequence[tuple[int, int, bytes]]) -> None:
+        await self._bucket.write_many([Write(self._copy_key(p, n), body) for p, n, body in copies])
+
+    async def erase_copies(self, copies: Sequence[tuple[int, int]]) -> None:
+        await self._bucket.erase([self._copy_key(*copy) for copy in copies])
+
+    async def all(self) -> dict[int, tuple[int, Metadata]]:
+        """Revision and metadata by position. Only what has changed since the last call is read."""
+        async with self._lock:
+            asked = monotonic()
+            if asked - self._cached_at > _TOMBSTONE_LIFE / 2:
+                self._cache, self._next = {}, 1
+            async for page in pages(self._bucket.stream, self._subjects, self._next, bodies=False):
+                for stored in page:
+                    position = int(stored.subject.rpartition(".")[2])
+                    if is_live(stored):
+                        self._cache[position] = stored.seq, _metadata(stored)
+                    else:
+                        self._cache.pop(position, None)
+                self._next = page[-1].seq + 1
+            self._cached_at = asked
+            return self._cache.copy()
+
+    async def collect_garbage(self, floor: int, generation: int) -> None:
+        """Remove old tombstones, and old metadata on messages that the group has passed."""
+        old = ((await self._bucket.clock())() - _TOMBSTONE_LIFE) * 1e6
+        async with aclosing(pages(self._bucket.stream, self._subjects, bodies=False)) as scan:
+            async for page in scan:
+                await self._bucket.stream.delete(
+                    [e.seq for e in page if e.time < old and not is_live(e)]
+                )
+                await self.delete(
+                    [
+                        (int(stored.subject.rpartition(".")[2]), stored.seq, meta)
+                        for stored in page
+                        if stored.time < old and is_live(stored)
+                        if (meta := _metadata(stored)).state != "dead"
+                        if meta.seq < floor or meta.generation < generation
+                    ]
+                )
+                if page[-1].time >= old:
+                    break
+
+    @property
+    def _subjects(self) -> str:
+        return f"{self._bucket.prefix}group.{self._id}.note.*"
+
+    def _key(self, position: int) -> str:
+        return f"group.{self._id}.note.{position}"
+
+    def _copy_key(self, position: int, copy: int) -> str:
+        return f"group.{self._id}.copy.{position}.{copy}"
+
+    def _write(self, change: Change) -> Write:
+        key = self._key(change.position)
+        if change.meta is None:
+            return Write(key, b"", change.over, DELETED)
+        room = min(_MAX_FAILURE_BYTES, self._bucket.connection.max_payload // 4)
+        header = {_HEADER: msgspec.json.encode(change.meta).decode()}
+        return Write(key, msgspec.json.encode(_trimmed(change.detail, room)), change.over, header)
+
+
+def _trimmed(detail: Detail, room: int) -> Detail:
+    """The oldest tracebacks go first, and then the oldest failures."""
+    failures = list(detail.failures[-_MAX_FAILURES:])
+    for index, each in enumerate(failures):
+        if len(msgspec.json.encode(failures)) <= room:
+            break
+        failures[index] = each._replace(traceback=None)
+    while failures and len(msgspec.json.encode(failures)) > room:
+        del failures[0]
+    return Detail(tuple(failures), detail.headers)
+
+
+def _metadata(stored: Stored) -> Metadata:
+    return msgspec.json.decode(stored.headers[_HEADER], type=Metadata)
+
+
+def _entry(stored: Stored | None) -> MetadataEntry:
+    if stored is None or not is_live(stored):
+        return MetadataEntry(stored.seq if stored else 0)
+    return MetadataEntry(
+        stored.seq, _metadata(stored), msgspec.json.decode(stored.body, type=Detail)
+    )
+
+
+def _storable(text: str) -> str:
+    return text.encode(errors="replace").decode()
+
+
+class ConsumerState(NamedTuple):
+    """Where the consumer is."""
+
+    cursor: int
+    """The highest sequence that it has delivered."""
+    pending: int
+    """Delivered and not acked: held, or waiting to be delivered again."""
+    floor: int
+    """All below is acked."""
+
+
+class Counters(msgspec.Struct):
+    dead_lettered: int = 0
+    dropped: int = 0
+    discarded: int = 0
+    """Acks that were no reader's: of what was dead, cancelled, dropped or another group's."""
+    crowded_out: int = 0
+    """The highest position that was dropped to make room."""
+
+
+def nak(delay: int) -> bytes:
+    """Deliver it again after `delay` microseconds."""
+    return b'-NAK {"delay":%d}' % min(delay * 1000, _LONGEST_NAK) if delay > 0 else b"-NAK"
+
+
+def consumer_name(name: str, group: Group) -> str:
+    return f"{name.replace('.', '=')}_{group.id}_{group.generation}"
+
+
+def is_consumer_name(name: str) -> bool:
+    return re.fullmatch(r".+_[0-9a-f]{12}_\d+", name) is not None
+
+
+class Ledger:
+    """A seek makes a new one. Its calls raise `LeaseLost` once it is not the current one."""
+
+    def __init__(self, storage: Storage, name: str, group: Group) -> None:
+        self.storage = storage
+        self.name = name
+        self.id = group.id
+        self.generation = group.generation
+        self.start = group.start
+        self.passed_before = group.passed
+        self.consumer = consumer_name(name, group)
+        self.holders_subject = f"stowq-holders.{group.id}"
+        self.metadata = MetadataStore(storage.bucket, group.id)
+        self._counters_key = f"group.{group.id}.tally"
+
+    @property
+    def group(self) -> Group | None:
+        """As last read. None if the group has since been removed, or moved by `seek`."""
+        group = self.storage.manifest.groups.get(self.name)
+        return group if group and consumer_name(self.name, group) == self.consumer else None
+
+    def is_current(self, position: int, meta: Metadata) -> bool:
+        """Of the metadata from before a seek, only dead letters below its target count."""
+        return meta.generation == self.generation or (
+            meta.state == "dead" and position < self.start
+        )
+
+    async def consumer_state(self) -> ConsumerState:
+        info = await self._info()
+        cursor = max(info["delivered"]["stream_seq"], self.start - 1)
+        pending = info["num_ack_pending"]
+        floor = max(info["ack_floor"]["stream_seq"] + 1, self.start) if pending else cursor + 1
+        # A floor that leaves no room for what is pending is wrong, and must not guide a purge.
+        return ConsumerState(
+            cursor, pending, floor if floor <= cursor + 1 - pending else self.start
+        )
+
+    async def keeps_pulls_open(self) -> bool:
+        """Whether pulls wait at the server, with no new message there for them."""
+        info = await self._info()
+        return bool(info["num_waiting"]) and not info["num_pending"]
+
+    def passed(self, consumer: ConsumerState) -> int:
+        """How many messages the group has finished with, ever."""
+        return self.passed_before + consumer.cursor + 1 - self.start - consumer.pending
+
+    async def check_current(self) -> None:
+        await self.storage.refresh()
+        if self.group is None:
+            raise LeaseLost(
+                f"the group {self.name!r} of {self.storage.address} was moved or removed"
+            )
+
+    async def answer(
+        self, answers: Sequence[tuple[str, bytes]], retry_for: float | None = None
+    ) -> None:
+        """Send acks and NAKs, and wait until the server has them."""
+        requests = [(reply, body, None) for reply, body in answers]
+        await self.storage.connection.request(requests, retry_for, self.check_current)
+
+    async def counters(self) -> Counters:
+        return await self.storage.bucket.load(self._counters_key, Counters) or Counters()
+
+    async def count(
+        self, *, dead_lettered: int = 0, dropped: int = 0, discarded: int = 0, crowded_out: int = 0
+    ) -> None:
+        def added(counters: Counters | None) -> Counters:
+            counters = counters or Counters()
+            counters.dead_lettered += dead_lettered
+            counters.dropped += dropped
+            counters.discarded += discarded
+            counters.crowded_out = max(counters.crowded_out, crowded_out)
+            return counters
+
+        if dead_lettered or dropped or discarded:
+            await self.storage.bucket.update(self._counters_key, Counters, added)
+
+    async def dead(self) -> list[tuple[int, int, Metadata]]:
+        """Position, revision and metadata of each dead letter, in no order."""
+        metadata = await self.metadata.all()
+        return [(at, over, meta) for at, (over, meta) in metadata.items() if meta.state == "dead"]
+
+    async def enforce_max_dead(self) -> None:
+        if (limit := self.storage.limits.max_dead) is not None:
+            dead = await self.dead()
+            deleted = await self.metadata.delete(heapq.nsmallest(len(dead) - limit, dead))
+            await self.count(dropped=sum(deleted))
+
+    async def _info(self) -> Json:
+        """The consumer is made here if it is missing, so that a crash leaves no half-made group."""
+        stream = self.storage.stream
+        info = await stream.call("CONSUMER.INFO", consumer=self.consumer, allow=[NO_CONSUMER])
+        while code(info):
+            await self.check_current()
+            if code(info) in _CONSUMER_EXISTS:
+                await asyncio.sleep(0.05)
+                verb, body = "CONSUMER.INFO", None
+            else:
+                verb, body = "CONSUMER.DURABLE.CREATE", self._definition()
+            info = await stream.call(verb, body, self.consumer, [NO_CONSUMER, *_CONSUMER_EXISTS])
+        return info
+
+    def _definition(self) -> dict[str, object]:
+        config = {
+            "durable_name": self.consumer,
+            "deliver_policy": "by_start_sequence",
+            "opt_start_seq": self.start,
+            "ack_policy": "explicit",
+            "ack_wait": round(self.storage.ack_wait * NANOSECONDS),
+            # Every NAK counts as a delivery, so attempts are counted in the metadata.
+            "max_deliver": -1,
+            # Delayed messages are pending too, and would starve the ready ones.
+            "max_ack_pending": -1,
+            "max_waiting": _MAX_WAITING_PULLS,
+            # This filter lets everything through. But on 2.9 any purge makes a consumer that has
+            # no filter forget all its pending messages, which are then never delivered again.
+            "filter_subject": self.storage.subjects,
+        }
+        return {"stream_name": self.storage.stream.name, "config": config}

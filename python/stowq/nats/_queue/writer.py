@@ -1,0 +1,478 @@
+"""Storing messages: in order, once each, and within the queue's limits.
+
+From 2.11 on, a busy server refuses single messages of a stream and takes those behind them, which
+would then come before the resent ones. An atomic batch, which 2.12 added, is stored whole or not.
+A stream with one replica stages each batch in files, so there a chain is tried first.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import takewhile
+from math import ceil, inf
+from secrets import token_hex
+from time import monotonic
+from typing import Literal
+
+import msgspec
+from nats.aio.msg import Msg
+
+from stowq._errors import Closed, Full, LeaseLost, TooLarge
+from stowq._os.waiting import Backoff
+from stowq.nats._client.connection import Connection, Headers, Request
+from stowq.nats._client.loop import log
+from stowq.nats._client.stream import WRONG_SEQUENCE, Json
+from stowq.nats._queue import wire
+from stowq.nats._queue.gc import GarbageCollector
+from stowq.nats._queue.groups import Groups, GroupStats
+from stowq.nats._queue.storage import Limits
+from stowq.nats._queue.wire import Outgoing, own_id
+
+_EXPECTED = "Nats-Expected-Last-Sequence"
+_NEVER = 2**62
+# From this version on, a lone server looks at conditions before it looks at ids.
+_CONDITIONS_FIRST = (2, 12)
+# To ask whether an id is known: every server refuses this header, but looks at the id first.
+_NO_SUCH_ROLLUP = {"Nats-Rollup": "none"}
+_ROLLUP_FAILED = 10111
+# What a limit, a chain or an alias may add to a message's headers.
+_HEADER_RESERVE = 64
+_SHORTEST_RETRY = 1
+
+_FIRST_TO_REFUSE = (2, 11)
+_LARGEST_BATCH = 1000
+"""The server's default for `max_batch_size`."""
+_SMALLEST_BATCH, _SMALLEST_BATCH_IN_FILES = 8, 64
+"""Fewer go faster one by one."""
+
+_MAX_BATCH_BYTES = 4 << 20
+_BATCH_HEADER_BYTES = 96
+_HAS_DUPLICATE = 10201
+
+# A purge is costly, so one for room takes an eighth of the stream, if that much is settled.
+_PRUNED_SHARE = 8
+
+
+class _Answer(msgspec.Struct):
+    seq: int = 0
+    error: Json | None = None
+
+
+_decode = msgspec.json.Decoder(_Answer).decode
+
+
+class Writer:
+    def __init__(self, groups: Groups, collector: GarbageCollector) -> None:
+        self._storage = groups.storage
+        self._capacity = Capacity(groups, collector)
+        self._arrivals = asyncio.Lock()
+        self._bounded = asyncio.Lock()
+        self._has_blocked = False
+        self._batch_size = _LARGEST_BATCH
+        self.closing = False
+
+    def check_size(self, message: Outgoing) -> None:
+        size, headers = len(message.body), wire.size(message.headers)
+        limits, max_payload = self._storage.limits, self._storage.connection.max_payload
+        if size > limits.max_item_bytes:
+            limit = f"max_item_bytes is {limits.max_item_bytes:,}"
+        elif size + headers + _HEADER_RESERVE > max_payload:
+            limit = f"the server's max_payload, headers included, is {max_payload:,}"
+        elif headers + _HEADER_RESERVE > wire.MAX_HEADER_BYTES:
+            size, limit = headers, f"JetStream takes headers of up to {wire.MAX_HEADER_BYTES:,}"
+        elif limits.max_bytes is not None and self._cost(message) > limits.max_bytes:
+            limit = f"max_bytes is {limits.max_bytes:,}"
+        else:
+            return
+        raise TooLarge(f"{size:,} bytes do not fit in {self._storage.address}: {limit}")
+
+    def try_from_thread(self, message: Outgoing) -> bool:
+        """The quick way for a caller's thread to store one message, if all is ordinary.
+
+        After False the caller must `store` it. If this try did store it, its id will show that.
+        """
+        storage, limits = self._storage, self._storage.limits
+        keeps_id = limits.dedup_window or message.has_own_id
+        if limits.bounded or not storage.is_fresh or not keeps_id:
+            return False
+        self.check_size(message)
+        storage.connection.request_from_thread(
+            self._request(message, None), partial(self._confirm, message)
+        )
+        return message.position > 0
+
+    def _confirm(self, message: Outgoing, reply: Msg | None) -> None:
+        """Give `message` its position, if `reply` confirms it."""
+        if reply and reply.data and not (answer := _decode(reply.data)).error:
+            message.position = answer.seq
+            self._storage.connection.note_stored(self._storage.id, answer.seq)
+
+    async def store(self, messages: Sequence[Outgoing], timeout: float | None) -> None:
+        """Give each message its position."""
+        storage = self._storage
+        async with self._arrivals:  # Calls are stored in the order in which they came.
+            await storage.refresh_if_stale()
+        for message in messages:
+            self.check_size(message)
+            if not storage.limits.dedup_window and not message.has_own_id:
+                message.id = message.headers[wire.ID] = own_id()
+        retry_for = None if timeout is None else max(timeout, _SHORTEST_RETRY)
+        if storage.limits.bounded:
+            await self._store_bounded(messages, timeout, retry_for)
+        else:
+            await self.send(messages, retry_for)
+
+    async def send(self, messages: Sequence[Outgoing], retry_for: float | None = None) -> None:
+        """In order, whatever the queue's limits."""
+        if len(messages) < 2 or self._storage.connection.version < _FIRST_TO_REFUSE:
+            for run in _runs(messages):
+                await self._send(run, retry_for)
+            return
+        fewest = _SMALLEST_BATCH
+        if self._storage.bucket.replicas == 1:
+            fewest = _SMALLEST_BATCH_IN_FILES
+            await self._send_chains([message for message in messages if not message.position])
+        messages = [message for message in messages if not message.position]
+        batched = len(messages) >= fewest and await self._storage.allow_batches()
+        for index, message in enumerate(messages):
+            while not message.position:
+                ahead = messages[index : index + self._batch_size] if batched else ()
+                if not await self._send_batch([m for m in ahead if not m.position], retry_for):
+                    # Alone it is sent until the server takes it, or says what is wrong.
+                    await self._send([message], retry_for)
+
+    async def _send_chains(self, messages: Sequence[Outgoing]) -> None:
+        """Send until a chain breaks. A user's id cannot be chained to: it may be a repeat."""
+        storage = self._storage
+        for start in range(0, len(messages), _LARGEST_BATCH):
+            part = messages[start : start + _LARGEST_BATCH]
+            chainable = takewhile(lambda message: message.has_own_id, part)
+            chain = _chained([self._request(message, None) for message in chainable])
+            replies = await storage.connection.request_once(chain)
+            for message, reply in zip(part, replies, strict=False):
+                self._confirm(message, reply)
+            if not all(message.position for message in part):
+                return
+
+    async def _send_batch(self, messages: Sequence[Outgoing], retry_for: float | None) -> bool:
+        """Whether any of them got its position."""
+        storage = self._storage
+        requests = [self._request(message, None) for message in messages]
+        count = _fitting_batch(storage.connection, requests)
+        if count < _SMALLEST_BATCH:
+            return False
+        outcome = await _send_atomically(storage.connection, requests[:count])
+        if outcome == "repeats":
+            await self._find_repeats(messages[:count], retry_for)
+            return any(message.position for message in messages)
+        if outcome == "failed":
+            self._batch_size = max(count // 2, _SMALLEST_BATCH)
+            return False
+        self._batch_size = min(self._batch_size * 2, _LARGEST_BATCH)
+        for message, position in zip(messages, outcome, strict=False):
+            message.position = position
+        storage.connection.note_stored(storage.id, outcome[-1])
+        return True
+
+    async def _find_repeats(self, messages: Sequence[Outgoing], retry_for: float | None) -> None:
+        """Give those whose ids the server knows their first positions, and store nothing."""
+        storage = self._storage
+        if storage.connection.version < _CONDITIONS_FIRST:
+            for message in messages:
+                await self._send([message], retry_for, _NEVER)
+            return
+        questions: list[Request] = [
+            (storage.now_subject, b"", {wire.ID: message.headers[wire.ID]} | _NO_SUCH_ROLLUP)
+            for message in messages
+        ]
+        replies = await storage.connection.request(questions, retry_for, storage.check_exists)
+        for message, reply in zip(messages, replies, strict=True):
+            answer = _decode(reply.data)
+            if answer.error and answer.error.get("err_code") != _ROLLUP_FAILED:
+                raise storage.stream.error({"error": answer.error})
+            message.position = 0 if answer.error else answer.seq
+
+    async def _send(
+        self, messages: Sequence[Outgoing], retry_for: float | None = None, after: int | None = None
+    ) -> int | None:
+        """With `after`, store only if that is the last sequence, or else return the one that is."""
+        storage, has_waited = self._storage, False
+        while messages:
+            requests = [self._request(message, after) for message in messages]
+            replies = await storage.connection.request(requests, retry_for, storage.check_exists)
+            error = None
+            for message, reply in zip(messages, replies, strict=True):
+                answer = _decode(reply.data)
+                message.position = 0 if answer.error else answer.seq
+                error = error or answer.error
+            storage.connection.note_stored(storage.id, answer.seq)
+            if error and error.get("err_code") == WRONG_SEQUENCE:
+                return int(error["description"].rpartition(" ")[2])
+            if error:
+                raise storage.stream.error({"error": error})
+            # A 2.10 cluster calls an id a duplicate, at sequence 0, once a write with it was begun,
+            # even if that write failed. If it still does so after all earlier writes have ended,
+            # the id is useless, and every producer goes on to the same alias.
+            messages = [message for message in messages if not message.position]
+            if messages and not has_waited:  # A write that must fail comes after those.
+                await storage.connection.request(
+                    [(storage.now_subject, b"", {_EXPECTED: str(_NEVER)})], retry_for
+                )
+            for message in messages if has_waited else ():
+                message.next_alias()
+            has_waited = not has_waited
+        return None
+
+    async def _store_bounded(
+        self, messages: Sequence[Outgoing], timeout: float | None, retry_for: float | None
+    ) -> None:
+        """One at a time, each on condition that nothing was stored since room was counted."""
+        deadline = inf if timeout is None else monotonic() + timeout
+        backoff, costs = Backoff(0.002, 0.1), list(map(self._cost, messages))
+        # A batch that can fit waits for room for all of it, so that `Full` means none was stored.
+        whole = len(messages) > 1 and self._capacity.could_hold(len(messages), sum(costs))
+        whole = whole and all(message.has_own_id for message in messages)
+        for message, cost in zip(messages, costs, strict=True):
+            asked = message.has_own_id
+            while not message.position:
+                async with self._bounded:
+                    need = (len(messages), sum(costs)) if whole else (1, cost)
+                    room = self._capacity.known(*need)
+                    if room is None and not asked:
+                        # A repeat needs no room.
+                        asked = True
+                        room = await self._capacity.count(*need, drop=False)
+                        if not room.fits(*need):
+                            await self._find_repeats([message], retry_for)
+                            whole = whole and not message.position
+                            continue
+                    room = room or await self._capacity.count(*need, drop=True)
+                    if room.fits(*need):
+                        await self._send_into(room, message, cost, retry_for)
+                        whole = whole and not message.position
+                        backoff.reset()
+                        # What broke the condition may be this very write, whose answer was lost.
+                        asked = False
+                        continue
+                self._refuse_unless_waiting(room.lack(*need), deadline)
+                await self._storage.changed.wait(min(backoff.next(), deadline - monotonic()))
+
+    async def _send_into(
+        self, room: FreeSpace, message: Outgoing, cost: int, retry_for: float | None
+    ) -> None:
+        last = await self._send([message], retry_for, room.last)
+        if last is not None:
+            room.lose_to_others(last)
+            if message.has_own_id and self._storage.connection.version < _CONDITIONS_FIRST:
+                message.next_alias()
+        elif message.position > room.last:
+            room.use(message.position, cost)
+
+    def _refuse_unless_waiting(self, lack: str, deadline: float) -> None:
+        address = self._storage.address
+        if self.closing and deadline == inf:
+            raise Closed(f"the queue {address} was closed during a wait for room")
+        if self._storage.limits.overflow == "reject" or monotonic() >= deadline:
+            raise Full(f"{address} is full ({lack}): settle messages, or raise it with configure")
+        if not self._has_blocked:
+            self._has_blocked = True
+            log.warning("%s is full (%s), so writes wait for readers to settle", address, lack)
+
+    def _request(self, message: Outgoing, after: int | None) -> Request:
+        headers: Headers = message.headers
+        later = wire.DUE in headers or wire.REDRIVE in headers
+        if after is not None:
+            headers = {_EXPECTED: str(after)} | headers
+        subject = self._storage.later_subject if later else self._storage.now_subject
+        return subject, message.body, headers
+
+    def _cost(self, message: Outgoing) -> int:
+        """No less than the bytes that the stream counts for it."""
+        framing = len(self._storage.later_subject) + 34 + _HEADER_RESERVE
+        return len(message.body) + wire.size(message.headers) + framing
+
+
+def _runs(messages: Sequence[Outgoing]) -> Iterator[Sequence[Outgoing]]:
+    """Stretches with no key twice, since what is sent again in a failover lands after the rest."""
+    start, keys = 0, set[str]()
+    for index, message in enumerate(messages):
+        if (key := message.headers.get(wire.KEY)) is not None:
+            if key in keys:
+                yield messages[start:index]
+                start, keys = index, set()
+            keys.add(key)
+    yield messages[start:]
+
+
+def _fitting_batch(connection: Connection, requests: Sequence[Request]) -> int:
+    """How many of `requests`, from the first on, can be one batch."""
+    ids, total = set[str](), 0
+    for _, body, headers in requests:
+        assert headers is not None
+        head = wire.size(headers) + _BATCH_HEADER_BYTES
+        total += head + len(body)
+        too_large = head > wire.MAX_HEADER_BYTES or head + len(body) > connection.max_payload
+        if too_large or total > _MAX_BATCH_BYTES or headers[wire.ID] in ids:
+            break
+        ids.add(headers[wire.ID])
+    return len(ids)
+
+
+def _chained(requests: Sequence[Request]) -> list[Request]:
+    """Each is stored only right after the one before it, so any gap or other write ends it."""
+    chain: list[Request] = []
+    condition: Headers = {}
+    for subject, body, headers in requests:
+        assert headers is not None
+        chain.append((subject, body, condition | headers))
+        condition = {"Nats-Expected-Last-Msg-Id": headers[wire.ID]}
+    return chain
+
+
+async def _send_atomically(
+    connection: Connection, requests: Sequence[Request]
+) -> range | Literal["repeats", "failed"]:
+    """The sequences. One that "failed" may be stored all the same, which its ids will show."""
+    id, count = token_hex(8), len(requests)
+    marks = [{"Nats-Batch-Id": id, "Nats-Batch-Sequence": str(n + 1)} for n in range(count)]
+    marks[-1]["Nats-Batch-Commit"] = "1"
+    *_, reply = await connection.request_once(
+        [
+            (subject, body, mark | (headers or {}))
+            for (subject, body, headers), mark in zip(requests, marks, strict=True)
+        ]
+    )
+    answer = json.loads(reply.data) if reply and reply.data else {}
+    if "error" in answer:
+        return "repeats" if answer["error"].get("err_code") == _HAS_DUPLICATE else "failed"
+    if answer.get("count") != count:
+        return "failed"
+    return range(answer["seq"] + 1 - count, answer["seq"] + 1)
+
+
+@dataclass
+class FreeSpace:
+    """What there was room for when `last` was the stream's last sequence. Settling only adds."""
+
+    limits: Limits
+    last: int
+    items: float
+    size: float
+
+    def fits(self, items: int, size: int) -> bool:
+        return items <= self.items and size <= self.size
+
+    def lack(self, items: int, size: int) -> str:
+        if items > self.items:
+            return f"max_items={self.limits.max_items}"
+        return f"max_bytes={self.limits.max_bytes}"
+
+    def use(self, position: int, size: int) -> None:
+        if position != self.last + 1:
+            return self.lose_to_others(position)
+        self.last, self.items, self.size = position, self.items - 1, self.size - size
+
+    def lose_to_others(self, last: int) -> None:
+        """Others have stored up to `last`. Their sizes are not known, so bytes need a recount."""
+        self.items -= last - self.last
+        self.size = inf if self.size == inf else 0
+        self.last = last
+
+
+class Capacity:
+    """How much more a queue with limits can take, and making more by the means that it allows."""
+
+    def __init__(self, groups: Groups, collector: GarbageCollector) -> None:
+        self._groups = groups
+        self._storage = groups.storage
+        self._collector = collector
+        self._room: FreeSpace | None = None
+
+    def could_hold(self, items: int, size: int) -> bool:
+        limits = self._storage.limits
+        return items <= (limits.max_items or inf) and size <= (limits.max_bytes or inf)
+
+    def known(self, items: int, size: int) -> FreeSpace | None:
+        room = self._room
+        is_current = room and room.limits is self._storage.limits
+        return room if room and is_current and room.fits(items, size) else None
+
+    async def count(self, items: int, size: int, *, drop: bool) -> FreeSpace:
+        """Count afresh. If that is too little, free what may go, and with `drop` the oldest."""
+        room, all_counts = await self._count_all()
+        if not room.fits(items, size) and await self._expire_and_remove_orphans():
+            room, all_counts = await self._count_all()
+        drop = drop and room.limits.overflow == "drop_oldest"
+        while not room.fits(items, size):
+            progress = False
+            with suppress(LeaseLost):
+                if items > room.items:
+                    progress = drop and await self._drop_items(all_counts, items)
+                else:
+                    progress = await self._free_bytes(all_counts, size - room.size, drop)
+            if not progress:
+                break
+            room, all_counts = await self._count_all()
+        self._room = room
+        return room
+
+    async def _expire_and_remove_orphans(self) -> bool:
+        storage = self._storage
+        has_private = any(each.private for each in storage.manifest.groups.values())
+        if storage.limits.max_age is None and not has_private:
+            return False
+        await self._collector.remove_orphans()
+        await self._collector.expire()
+        return True
+
+    async def _count_all(self) -> tuple[FreeSpace, list[GroupStats]]:
+        while True:
+            with suppress(LeaseLost):
+                views = await self._groups.views()
+                all_counts = [await self._groups.stats(ledger) for ledger in views]
+                break
+        # The first count saw the fewest messages, so this errs towards too little room.
+        limits, span = self._storage.limits, all_counts[0].span
+        items = (limits.max_items or inf) - max(map(self._load, all_counts))
+        size = (limits.max_bytes or inf) - span.size - sum(c.dead_bytes for c in all_counts)
+        return FreeSpace(limits, span.end - 1, items, size), all_counts
+
+    def _load(self, counts: GroupStats) -> int:
+        """How many of a group's messages count towards `max_items`."""
+        limits = self._storage.limits
+        load = counts.unsettled - min(len(counts.delayed), limits.retry_room)
+        # A topic that drops its oldest is never stopped by events that are held.
+        if limits.retry_room and limits.overflow == "drop_oldest":
+            load -= counts.in_flight + counts.abandoned
+        return load
+
+    async def _drop_items(self, all_counts: list[GroupStats], items: int) -> bool:
+        allowed = (self._storage.limits.max_items or 0) - items
+        excesses = [(counts, self._load(counts) - allowed) for counts in all_counts]
+        if any(excess > counts.ready - counts.abandoned for counts, excess in excesses):
+            return False
+        return any([await self._drop(counts, excess) for counts, excess in excesses if excess > 0])
+
+    async def _free_bytes(self, all_counts: list[GroupStats], lacking: float, drop: bool) -> bool:
+        span = all_counts[0].span
+        count = max(ceil(lacking * (span.end - span.first) / max(span.size, 1)), 1)
+        share = (span.end - span.first) // _PRUNED_SHARE
+        if await self._collector.prune(at_least=max(count, share)):
+            return True
+        # Room comes back from the stream's start only, so it is no use dropping behind a message
+        # that is held or delayed.
+        slowest = [counts for counts in all_counts if counts.consumer.floor <= span.first]
+        if not drop or any(counts.in_flight or span.first in counts.delayed for counts in slowest):
+            return False
+        return any([await self._drop(counts, count) for counts in slowest])
+
+    async def _drop(self, counts: GroupStats, count: int) -> bool:
+        """Whether the group has moved on, by this drop or by its readers."""
+        if await self._collector.drop(ledger := counts.ledger, count):
+            return True
+        return bool(ledger and (await ledger.consumer_state()).cursor > counts.consumer.cursor)
