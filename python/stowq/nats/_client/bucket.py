@@ -169,7 +169,9 @@ class Bucket:
         while refused := [at for at, each in enumerate(answers) if _is_at_max_msgs(each)]:
             most = (await self.stream.call("STREAM.INFO"))["config"]["max_msgs"]
             if most > 0:
-                await self.stream.call("STREAM.PURGE", {"keep": max(most - len(refused), 0)})
+                await self.stream.api.purge_stream(
+                    self.stream.name, keep=max(most - len(refused), 0)
+                )
             again = await self.connection.request([requests[at] for at in refused], None, check)
             for at, reply in zip(refused, again, strict=True):
                 answers[at] = json.loads(reply.data)

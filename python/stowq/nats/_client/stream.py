@@ -5,9 +5,14 @@ from __future__ import annotations
 import json
 import re
 from base64 import b64decode
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import datetime
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
+
+from nats.aio.client import Client, ServerVersion
+from nats.aio.msg import Msg
+from nats.js import JetStreamManager
 
 from stowq._backend.front.arguments import microseconds
 from stowq._errors import DiskFull, Error, NotFound, TooLarge, Unsupported
@@ -79,6 +84,16 @@ def code(answer: Json) -> int:
     return int(answer["error"].get("err_code", -1)) if "error" in answer else 0
 
 
+@contextmanager
+def allowing(*codes: int) -> Iterator[None]:
+    """Suppress JetStream's errors with these codes."""
+    try:
+        yield
+    except ServerError as error:
+        if error.code not in codes:
+            raise
+
+
 async def require_jetstream(connection: Connection) -> None:
     if connection.version < _OLDEST_SERVER:
         raise Unsupported(
@@ -96,11 +111,24 @@ class Stream:
     def __init__(self, connection: Connection, name: str) -> None:
         self.connection = connection
         self.name = name
+        # The manager needs only `request` and `connected_server_version` of a client.
+        self.api = JetStreamManager(cast(Client, self))
+        """nats-py's calls, which through `request` are retried and raise stowq's errors."""
         self.pull_limits: dict[str, int] = {}
         """The most that a pull may ask for, by field, as far as the server has said."""
 
     def __str__(self) -> str:
         return f"{self.connection.servers}, stream {self.name}"
+
+    @property
+    def connected_server_version(self) -> ServerVersion:
+        return ServerVersion("{}.{}.0".format(*self.connection.version))
+
+    async def request(self, subject: str, body: bytes, timeout: float) -> Msg:
+        [reply] = await self.connection.request([(subject, body, None)], RETRY_SECONDS)
+        if b'"error":{' in reply.data and code(answer := json.loads(reply.data)):
+            raise self.error(answer)
+        return reply
 
     def api_request(self, verb: str, body: Json | None = None, consumer: str = "") -> Request:
         subject = f"$JS.API.{verb}.{self.name}{consumer and '.'}{consumer}"
@@ -115,10 +143,8 @@ class Stream:
                 raise self.error(answer)
         return answers
 
-    async def call(
-        self, verb: str, body: Json | None = None, consumer: str = "", allow: Sequence[int] = ()
-    ) -> Json:
-        return (await self.calls([self.api_request(verb, body, consumer)], allow))[0]
+    async def call(self, verb: str, allow: Sequence[int] = ()) -> Json:
+        return (await self.calls([self.api_request(verb)], allow))[0]
 
     def error(self, answer: Json) -> Error:
         """stowq's error for an answer that is one of JetStream's."""
@@ -196,9 +222,9 @@ class Stream:
                 return answer
 
     async def span(self) -> Span:
-        state = (await self.call("STREAM.INFO"))["state"]
-        end = state["last_seq"] + 1
-        return Span(state["first_seq"] if state["messages"] else end, end, state["bytes"])
+        state = (await self.api.stream_info(self.name)).state
+        end = state.last_seq + 1
+        return Span(state.first_seq if state.messages else end, end, state.bytes)
 
     async def find(self, queries: Sequence[Json]) -> list[Stored | None]:
         """Messages from the leader, which unlike a replica has every confirmed write."""
@@ -218,7 +244,7 @@ class Stream:
     async def purge_below(self, seq: int) -> None:
         # To the server, 0 and 1 both mean everything.
         if seq > 1:
-            await self.call("STREAM.PURGE", {"seq": seq})
+            await self.api.purge_stream(self.name, seq=seq)
 
     async def first_since(self, time: int, span: Span) -> int:
         """The first sequence stored at `time` or later. The stream must have no gaps."""

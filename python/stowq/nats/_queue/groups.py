@@ -14,7 +14,7 @@ from stowq._backend.queue import Place
 from stowq._errors import LeaseLost, NotFound, Unsupported
 from stowq.nats._client.connection import status
 from stowq.nats._client.pulls import pages
-from stowq.nats._client.stream import NO_CONSUMER, Span
+from stowq.nats._client.stream import NO_CONSUMER, Span, allowing
 from stowq.nats._queue import wire
 from stowq.nats._queue.ledger import ConsumerState, Ledger, consumer_name
 from stowq.nats._queue.storage import DEFAULT_GROUP, Group, Manifest, Storage
@@ -217,8 +217,8 @@ class Groups:
 
         await self.storage.change(pop)
         await self.delete_consumer(ledger.consumer)
-        bucket = self.storage.bucket
-        await bucket.stream.call("STREAM.PURGE", {"filter": f"{bucket.prefix}group.{ledger.id}.>"})
+        prefix, stream = self.storage.bucket.prefix, self.storage.bucket.stream
+        await stream.api.purge_stream(stream.name, subject=f"{prefix}group.{ledger.id}.>")
 
     async def set_paused(self, name: str, paused: bool) -> None:
         await self.get(name)
@@ -252,7 +252,8 @@ class Groups:
         await self.delete_consumer(old.consumer)
 
     async def delete_consumer(self, consumer: str) -> None:
-        await self.storage.stream.call("CONSUMER.DELETE", consumer=consumer, allow=[NO_CONSUMER])
+        with allowing(NO_CONSUMER):
+            await self.storage.stream.api.delete_consumer(self.storage.stream.name, consumer)
 
     def entry(self, manifest: Manifest, name: str) -> Group:
         if name not in manifest.groups:

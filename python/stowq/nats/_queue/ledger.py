@@ -13,16 +13,17 @@ import re
 from collections.abc import Sequence
 from contextlib import aclosing
 from time import monotonic
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import msgspec
+from nats.js.api import ConsumerConfig, DeliverPolicy
 
 from stowq._backend.front.arguments import now
 from stowq._errors import LeaseLost
 from stowq.nats._client.bucket import DELETED, Bucket, Write, is_live
 from stowq.nats._client.connection import Headers
 from stowq.nats._client.pulls import pages
-from stowq.nats._client.stream import NANOSECONDS, NO_CONSUMER, Json, Stored, code
+from stowq.nats._client.stream import NANOSECONDS, NO_CONSUMER, Stored, allowing
 from stowq.nats._queue.storage import Group, Storage
 
 # "cancelled" has yet to be delivered and thrown away, and "gone" has been.
@@ -287,9 +288,9 @@ class Ledger:
 
     async def consumer_state(self) -> ConsumerState:
         info = await self._info()
-        cursor = max(info["delivered"]["stream_seq"], self.start - 1)
-        pending = info["num_ack_pending"]
-        floor = max(info["ack_floor"]["stream_seq"] + 1, self.start) if pending else cursor + 1
+        cursor = max(info.delivered.stream_seq, self.start - 1)
+        pending = info.num_ack_pending
+        floor = max(info.ack_floor.stream_seq + 1, self.start) if pending else cursor + 1
         # A floor that leaves no room for what is pending is wrong, and must not guide a purge.
         return ConsumerState(
             cursor, pending, floor if floor <= cursor + 1 - pending else self.start
@@ -298,7 +299,7 @@ class Ledger:
     async def keeps_pulls_open(self) -> bool:
         """Whether pulls wait at the server, with no new message there for them."""
         info = await self._info()
-        return bool(info["num_waiting"]) and not info["num_pending"]
+        return bool(info.num_waiting) and not info.num_pending
 
     def passed(self, consumer: ConsumerState) -> int:
         """How many messages the group has finished with, ever."""
@@ -346,34 +347,29 @@ class Ledger:
             deleted = await self.metadata.delete(heapq.nsmallest(len(dead) - limit, dead))
             await self.count(dropped=sum(deleted))
 
-    async def _info(self) -> Json:
+    async def _info(self) -> Any:
         """The consumer is made here if it is missing, so that a crash leaves no half-made group."""
         stream = self.storage.stream
-        info = await stream.call("CONSUMER.INFO", consumer=self.consumer, allow=[NO_CONSUMER])
-        while code(info):
+        while True:
+            with allowing(NO_CONSUMER, *_CONSUMER_EXISTS):
+                return await stream.api.consumer_info(stream.name, self.consumer)
             await self.check_current()
-            if code(info) in _CONSUMER_EXISTS:
-                await asyncio.sleep(0.05)
-                verb, body = "CONSUMER.INFO", None
-            else:
-                verb, body = "CONSUMER.DURABLE.CREATE", self._definition()
-            info = await stream.call(verb, body, self.consumer, [NO_CONSUMER, *_CONSUMER_EXISTS])
-        return info
+            with allowing(NO_CONSUMER, *_CONSUMER_EXISTS):
+                return await stream.api.add_consumer(stream.name, self._config())
+            await asyncio.sleep(0.05)  # Another process is making it.
 
-    def _definition(self) -> dict[str, object]:
-        config = {
-            "durable_name": self.consumer,
-            "deliver_policy": "by_start_sequence",
-            "opt_start_seq": self.start,
-            "ack_policy": "explicit",
-            "ack_wait": round(self.storage.ack_wait * NANOSECONDS),
+    def _config(self) -> ConsumerConfig:
+        return ConsumerConfig(
+            durable_name=self.consumer,
+            deliver_policy=DeliverPolicy.BY_START_SEQUENCE,
+            opt_start_seq=self.start,
+            ack_wait=self.storage.ack_wait,
             # Every NAK counts as a delivery, so attempts are counted in the metadata.
-            "max_deliver": -1,
+            max_deliver=-1,
             # Delayed messages are pending too, and would starve the ready ones.
-            "max_ack_pending": -1,
-            "max_waiting": _MAX_WAITING_PULLS,
+            max_ack_pending=-1,
+            max_waiting=_MAX_WAITING_PULLS,
             # This filter lets everything through. But on 2.9 any purge makes a consumer that has
             # no filter forget all its pending messages, which are then never delivered again.
-            "filter_subject": self.storage.subjects,
-        }
-        return {"stream_name": self.storage.stream.name, "config": config}
+            filter_subject=self.storage.subjects,
+        )
