@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from importlib import import_module
 from types import MethodType
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
-from weakref import WeakMethod, WeakSet
+from weakref import WeakSet, ref
 
 Hook: TypeAlias = Callable[[], object]
 H = TypeVar("H", bound=Hook)
@@ -35,7 +35,9 @@ class _Hooks:
         key = object()
         hooks = self._hooks
         if isinstance(hook, MethodType):
-            hooks[key] = WeakMethod(hook, lambda _: hooks.pop(key))
+            # Not a `WeakMethod`, whose own callback can fail while the interpreter shuts down.
+            function, owner = hook.__func__, ref(hook.__self__, lambda _: hooks.pop(key))
+            hooks[key] = lambda: None if (it := owner()) is None else MethodType(function, it)
         else:
             hooks[key] = lambda: hook
 
