@@ -277,6 +277,20 @@ class _SocketLoop(asyncio.SelectorEventLoop):
         setattr(transport, "max_size", 64 << 10)  # noqa: B010
         return transport, protocol
 
+    async def getaddrinfo(self, host: Any, port: Any, **options: int) -> Any:
+        # Not on the loop's pool: the process joins that at exit, which under gevent never ends.
+        found = Future[Any]()
+        found.set_running_or_notify_cancel()
+
+        def look_up() -> None:
+            try:
+                found.set_result(socket.getaddrinfo(host, port, **options))
+            except Exception as error:
+                found.set_exception(error)
+
+        start_thread("stowq-lookup", look_up)
+        return await asyncio.wrap_future(found)
+
     async def sock_connect(self, sock: socket.socket, address: Any) -> None:
         # A fork since `sock` was made has copied it, so a new socket takes its place.
         with no_fork(), socket.socket(sock.family, sock.type, sock.proto) as fresh:
