@@ -195,7 +195,7 @@ class Forwarder:
             answers = {copy.id: refused.get(index) for index, copy in enumerate(copies)}
             self._settle_released(source, reader, answers)
         elif refused:
-            pairs = [(message, refused.get(index)) for index, message in enumerate(batch)]
+            pairs = [(batch[index], refused.get(index)) for index in range(len(batch))]
             self._settle(label(source, reader.group), pairs)
         else:
             batch.ack()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
 from typing import Any
 
@@ -70,9 +70,6 @@ class BusStorage:
         queue.configure(**limits)
         if "_floor" in limits:
             queue._inner.purge_below(limits["_floor"])
-
-    async def store_async(self, queue: Any, prepared: Any, timeout: float | None) -> Sequence[int]:
-        return list(await queue._inner.store_async(prepared, timeout))
 
     def drop_before(self, queue: Any, group: str, position: int) -> int:
         return int(queue._inner.drop_before(position, group))

@@ -5,7 +5,7 @@ from io import BytesIO
 from typing import Any, NamedTuple, NoReturn
 
 from stowq._backend.front import backend, messages
-from stowq._backend.queue import Delay
+from stowq._backend.front.arguments import Delay
 from stowq._errors import TooLarge, Unsupported
 from stowq._queue.codec import RAW, Values
 from stowq.pure._encoding import BYTES, TEXT, TIME

@@ -13,9 +13,8 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from stowq._backend.front import handles
-from stowq._backend.front.arguments import Settings, microseconds, now, settings, to_datetime
+from stowq._backend.front.arguments import Place, Settings, microseconds, now, settings, to_datetime
 from stowq._backend.front.messages import DeadLetter
-from stowq._backend.queue import Place
 from stowq._errors import Corrupt
 from stowq._native import Retry
 from stowq._queue.codec import Codec

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 from time import time_ns
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
-from stowq._backend.queue import Delay, Place
 from stowq._native import seconds
 from stowq._queue.codec import Values
 from stowq._queue.options import given, to_stored
 from stowq._units import Duration, size_in_bytes, whole_number
+
+Place: TypeAlias = int | datetime | Literal["earliest", "latest"]
+Delay: TypeAlias = float | timedelta | datetime | None
 
 _STORED_OPTIONS = (
     "max_items", "max_bytes", "max_age", "overflow", "max_item_bytes", "max_dead", "keep",

@@ -9,9 +9,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
-from stowq._backend.front.arguments import check_message, due_time
+from stowq._backend.front.arguments import Delay, Place, check_message, due_time
 from stowq._backend.front.messages import Claim, DeadLetter, Record
-from stowq._backend.queue import Delay, Place
 from stowq._native import Item, Retry
 from stowq._queue.codec import Values
 from stowq._reports import Stats

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, Literal, Self, TypeVar
 
-from stowq._backend.front.arguments import checked_place, group_name, lease_seconds
+from stowq._backend.front.arguments import Delay, Place, checked_place, group_name, lease_seconds
 from stowq._backend.front.backend import Handle, QueueBackend, ReaderBackend, ReplayBackend
 from stowq._backend.front.messages import Batch, Claim, DeadLetter, Message, Record
-from stowq._backend.queue import Delay, Place
 from stowq._errors import Closed, Unsupported
 from stowq._native import Item, Retry, seconds, timeout_seconds
 from stowq._os.fork import load

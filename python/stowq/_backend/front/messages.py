@@ -17,8 +17,7 @@ from typing import (
     overload,
 )
 
-from stowq._backend.front.arguments import due_time, lease_seconds, now, to_datetime
-from stowq._backend.queue import Delay
+from stowq._backend.front.arguments import Delay, due_time, lease_seconds, now, to_datetime
 from stowq._errors import Corrupt, Error
 from stowq._reports import Failure, describe
 from stowq._units import Duration
