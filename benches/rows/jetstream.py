@@ -16,8 +16,8 @@ single = Row(
     "14a",
     "`enqueue` on NATS, one at a time",
     targets=[Ratio(0.8, "limit")],
-    method=f"{_SERVER} The limit awaits nats-py's `publish`. stowq gets past it by making this "
-    "call on a plain socket of its own, with no event loop.",
+    method=f"{_SERVER} The limit awaits nats-py's `publish`. stowq's call also crosses to the "
+    "connection's thread and back.",
 )
 batched = Row(
     "14b",
