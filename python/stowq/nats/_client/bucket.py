@@ -14,7 +14,7 @@ import msgspec
 
 from stowq._errors import DiskFull
 from stowq._os.waiting import Backoff
-from stowq.nats._client.connection import Check, Connection, Headers, Request
+from stowq.nats._client.connection import Check, Connection, Headers, Request, header_bytes
 from stowq.nats._client.stream import (
     NANOSECONDS,
     WRONG_SEQUENCE,
@@ -24,7 +24,6 @@ from stowq.nats._client.stream import (
     code,
     free_bytes,
 )
-from stowq.nats._queue import wire
 
 T = TypeVar("T")
 
@@ -180,7 +179,7 @@ class Bucket:
     async def _check_room(self, requests: Sequence[Request]) -> None:
         free = await free_bytes(self.connection, self.replicas)
         size = sum(
-            len(subject) + len(body) + wire.size(headers or {}) + _ENTRY_BYTES
+            len(subject) + len(body) + header_bytes(headers or {}) + _ENTRY_BYTES
             for subject, body, headers in requests
         )
         if free is not None and size > free:

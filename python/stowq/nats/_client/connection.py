@@ -40,6 +40,7 @@ _TICK = 0.25
 # Silence is counted in ticks, so that a pause of this process is not blamed on the server.
 _SILENT_TICKS = 6
 _FIRST_RESENDS = 16
+_FRAMING = len("NATS/1.0\r\n\r\n")
 # The most requests, and bytes of them, that await their replies at once.
 _WINDOW = 2048
 _WINDOW_BYTES = 8 << 20
@@ -368,6 +369,11 @@ class Connection:
         return Unreachable(
             f"JetStream at {self.servers} does not answer{said}; are most of its servers up?"
         )
+
+
+def header_bytes(headers: Headers) -> int:
+    """What ASCII headers take on the wire."""
+    return _FRAMING + sum(len(name) + len(value) + 4 for name, value in headers.items())
 
 
 def status(reply: Msg) -> str | None:

@@ -42,7 +42,6 @@ _PLAIN_VALUE = re.compile(r"[!-~]([ -~]*[!-~])?")
 # The server finds its own headers by searching the whole block, values included.
 _RESERVED = re.compile(r"nats-|stowq-", re.IGNORECASE)
 _NATS_PY_NAMES = ("Status", "Description")
-_FRAMING = len("NATS/1.0\r\n\r\n")
 
 
 def quoted(text: str) -> str:
@@ -91,11 +90,6 @@ def redrive(headers: Headers) -> tuple[str, int, int] | None:
     if not (parts := REDRIVE in headers and re.fullmatch(r"(\w+) (\d+) (\d+)", headers[REDRIVE])):
         return None
     return parts[1], int(parts[2]), int(parts[3])
-
-
-def size(headers: Headers) -> int:
-    """The bytes that headers of ours take on the wire."""
-    return _FRAMING + sum(len(name) + len(value) + 4 for name, value in headers.items())
 
 
 def _moment(text: str) -> int:

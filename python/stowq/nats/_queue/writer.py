@@ -24,7 +24,7 @@ from nats.aio.msg import Msg
 
 from stowq._errors import Closed, Full, LeaseLost, TooLarge
 from stowq._os.waiting import Backoff
-from stowq.nats._client.connection import Connection, Headers, Request
+from stowq.nats._client.connection import Connection, Headers, Request, header_bytes
 from stowq.nats._client.loop import log
 from stowq.nats._client.stream import WRONG_SEQUENCE, Json
 from stowq.nats._queue import wire
@@ -77,7 +77,7 @@ class Writer:
         self.closing = False
 
     def check_size(self, message: Outgoing) -> None:
-        size, headers = len(message.body), wire.size(message.headers)
+        size, headers = len(message.body), header_bytes(message.headers)
         limits, max_payload = self._storage.limits, self._storage.connection.max_payload
         if size > limits.max_item_bytes:
             limit = f"max_item_bytes is {limits.max_item_bytes:,}"
@@ -294,7 +294,7 @@ class Writer:
     def _cost(self, message: Outgoing) -> int:
         """No less than the bytes that the stream counts for it."""
         framing = len(self._storage.later_subject) + 34 + _HEADER_RESERVE
-        return len(message.body) + wire.size(message.headers) + framing
+        return len(message.body) + header_bytes(message.headers) + framing
 
 
 def _runs(messages: Sequence[Outgoing]) -> Iterator[Sequence[Outgoing]]:
@@ -314,7 +314,7 @@ def _fitting_batch(connection: Connection, requests: Sequence[Request]) -> int:
     ids, total = set[str](), 0
     for _, body, headers in requests:
         assert headers is not None
-        head = wire.size(headers) + _BATCH_HEADER_BYTES
+        head = header_bytes(headers) + _BATCH_HEADER_BYTES
         total += head + len(body)
         too_large = head > wire.MAX_HEADER_BYTES or head + len(body) > connection.max_payload
         if too_large or total > _MAX_BATCH_BYTES or headers[wire.ID] in ids:
