@@ -1,12 +1,12 @@
 """The back ends of a reader and of a replay, and settling what a reader has claimed."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import count
 from time import monotonic
 from typing import Any, NoReturn
 
 from stowq._backend.front.arguments import due_time, now
-from stowq._backend.front.messages import ACK, Outcome, Record
+from stowq._backend.front.messages import ACK, Message, Outcome, Record
 from stowq._errors import Closed, LeaseLost, NotFound
 from stowq._native import Retry
 from stowq._os.locks import run_unlocked
@@ -132,7 +132,9 @@ class ReaderBackend:
         Otherwise a key's first message would give back those behind it, with no outcome recorded.
         """
         with self.ledger:
-            if outcome is ACK:
+            if outcome is ACK and len(positions) == 1:
+                self.ledger.ack(positions[0], 1)
+            elif outcome is ACK:
                 self._ack(positions)
             elif outcome.kind == "release":
                 due = outcome.due if outcome.due and outcome.due > now() else None
@@ -182,7 +184,7 @@ class Claim:
         self.decoder = reader.codec
         self.positions: list[int] = []
         for first, _, _, records in runs:
-            self.positions += range(first, first + len(records))
+            self.positions += (first,) if len(records) == 1 else range(first, first + len(records))
         self._reader = reader
         self._token = token
         self._runs = runs
@@ -197,10 +199,18 @@ class Claim:
             for record in records
         ]
 
-    def messages(self) -> Iterator[tuple[int, int, tuple[int, bytes]]]:
-        for first, time, attempt, records in self._runs:
-            for position, record in enumerate(records, first):
-                yield position, attempt, (time, record)
+    def first(self) -> Message[Any] | None:
+        for position, time, attempt, records in self._runs:
+            return Message(self, 0, position, attempt, (time, records[0]))
+        return None
+
+    def messages(self) -> list[Message[Any]]:
+        indexes = count()
+        return [
+            Message(self, next(indexes), position, attempt, (time, record))
+            for first, time, attempt, records in self._runs
+            for position, record in enumerate(records, first)
+        ]
 
     def is_settled(self, index: int | None) -> bool:
         outcomes = self._outcomes

@@ -7,7 +7,7 @@ from typing import Any, Generic, Literal, Self, TypeVar
 
 from stowq._backend.front.arguments import Delay, Place, checked_place, group_name, lease_seconds
 from stowq._backend.front.backend import Handle, QueueBackend, ReaderBackend, ReplayBackend
-from stowq._backend.front.messages import Batch, Claim, DeadLetter, Message, Record
+from stowq._backend.front.messages import Batch, DeadLetter, Message, Record
 from stowq._errors import Closed, Unsupported
 from stowq._native import Item, Retry, seconds, timeout_seconds
 from stowq._os.fork import load
@@ -71,7 +71,8 @@ class Reader(_Closing, Generic[T]):
         Raises:
             Closed: The reader or its queue is closed, or was closed during the wait.
         """
-        return _first(self._inner.receive(1, None, 0, timeout_seconds(timeout)))
+        wait = None if timeout is None else timeout_seconds(timeout)
+        return self._inner.receive(1, None, 0, wait).first()
 
     def try_recv(self) -> Message[T] | None:
         """A message if one is ready, or else None."""
@@ -97,7 +98,7 @@ class Reader(_Closing, Generic[T]):
 
     async def recv_async(self, timeout: Duration | None = None) -> Message[T] | None:
         """`recv` without blocking the loop. If it is cancelled it has taken nothing."""
-        return _first(await self._inner.receive_async(1, None, 0, timeout_seconds(timeout)))
+        return (await self._inner.receive_async(1, None, 0, timeout_seconds(timeout))).first()
 
     async def recv_many_async(
         self,
@@ -402,12 +403,6 @@ class Queue(_Closing, Generic[T]):
     def path(self) -> str:
         """The directory, or the URL without its credentials and options."""
         return self._inner.path
-
-
-def _first(claim: Claim) -> Message[Any] | None:
-    for position, attempt, stored in claim.messages():
-        return Message(claim, 0, position, attempt, stored)
-    return None
 
 
 def _limits(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import (
@@ -73,9 +73,8 @@ class Claim(Protocol):
         """Errors of settling that leave nothing to do, and so must not hide a handler's own."""
 
     def values(self) -> list[Any]: ...
-    def messages(self) -> Iterable[tuple[int, int, Any]]:
-        """The position, the attempt and the stored form of each."""
-
+    def first(self) -> Message[Any] | None: ...
+    def messages(self) -> list[Message[Any]]: ...
     def is_settled(self, index: int | None) -> bool: ...
     def settle(self, index: int | None, outcome: Outcome) -> None: ...
     def settle_async(self, index: int | None, outcome: Outcome) -> Awaitable[None]: ...
@@ -266,7 +265,9 @@ class Message(Record[T], _Held):
     def __init__(
         self, claim: Claim, index: int, position: int, attempt: int, stored: object
     ) -> None:
-        Record.__init__(self, claim.decoder, position, stored)
+        # The fields of `Record` are set here, since this runs for every message.
+        self.position, self._decoder, self._stored = position, claim.decoder, stored
+        self._unpacked, self._value = None, _UNDECODED
         self.attempt = attempt
         """1 at the first delivery."""
         self._claim = claim
@@ -315,8 +316,7 @@ class Batch(Sequence[Message[T]], _Held):
 
     def _messages(self) -> list[Message[T]]:
         if not self._made:
-            claim = self._claim
-            self._made = [Message(claim, n, *each) for n, each in enumerate(claim.messages())]
+            self._made = self._claim.messages()
         return self._made
 
     def __repr__(self) -> str:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from stowq._backend.front.messages import Outcome, Record
+from stowq._backend.front.messages import Message, Outcome, Record
 from stowq._errors import Closed, Error, LeaseLost
 from stowq._os.waiting import Backoff, Gate
 from stowq.nats._client import loop
@@ -117,8 +117,11 @@ class Claim:
     def values(self) -> list[Any]:
         return list(map(self.decoder.value, self._deliveries))
 
-    def messages(self) -> Iterator[tuple[int, int, Delivery]]:
-        return ((each.position, each.attempt, each) for each in self._deliveries)
+    def first(self) -> Message[Any] | None:
+        return next(iter(self.messages()), None)
+
+    def messages(self) -> list[Message[Any]]:
+        return [Message(self, n, d.position, d.attempt, d) for n, d in enumerate(self._deliveries)]
 
     def is_settled(self, index: int | None) -> bool:
         return all(each.is_settled for each in self._pick(index))
