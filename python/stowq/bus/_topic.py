@@ -133,10 +133,11 @@ class Topic(Generic[T]):
         if self._check is not None:
             self._check(value)
         if key is None and partition is None and headers is None and timeout is None:
-            index, copied, wait = next(self._turns), None, None
+            index = next(self._turns)
+            offset = self._partitions[index].append(value, None, None, None)
         else:
             index, copied, wait = self._address(key, partition, headers, timeout)
-        offset = self._partitions[index].append(value, key, copied, wait)
+            offset = self._partitions[index].append(value, key, copied, wait)
         if self._pressure.is_active:
             self._pressure.check(index)
         return _new_tuple(Receipt, (index, offset))

@@ -24,7 +24,7 @@ from stowq.bus._groups import callers
 from stowq.bus._groups.callers import Caller, Request, current_caller, requested
 from stowq.bus._groups.in_hand import InHand
 from stowq.bus._groups.member import Assignor, Member, TopicContext
-from stowq.bus._partitions import TURN, Partition, ReadCursor, Wake
+from stowq.bus._partitions import NO_EVENTS, TURN, Partition, ReadCursor, Wake
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -97,6 +97,7 @@ class Consumer(Closing, Generic[T]):
         """Whether it, or its bus, has been closed."""
         return self._member.closed
 
+    # `_request` is not keyword-only here, since that makes each call slower.
     @requested
     def recv(
         self, timeout: Duration | None = None, _request: Request | None = None
@@ -113,15 +114,16 @@ class Consumer(Closing, Generic[T]):
         if timeout is not None:
             timeout = timeout_seconds(timeout)
         # Read before the prefetcher, or they could be a later prefetch of another thread.
-        prefetched = self._member.prefetched
+        prefetched, running_loop = self._member.prefetched, self._running_loop
         # `current_caller` for a plain thread, written out: a call is a tenth of the cost.
-        if not (caller := self._thread.caller) or self._running_loop():
+        if not (caller := self._thread.caller) or running_loop():
             caller = current_caller()
-        if caller is self._in_hand.prefetcher and (event := next(prefetched, None)):
-            return event
-        try:  # The first try of `_receive`, written out for the same reason.
-            if event := self._take_one(caller, _request, True):
+        if caller is self._in_hand.prefetcher:
+            for event in prefetched:
                 return event
+        try:  # The first try of `_receive`, written out for the same reason.
+            if first := self._take_one(caller, _request, True):
+                return first
         except Stalled:
             pass
         return self._receive(partial(self._take_one, caller, _request), timeout)
@@ -149,7 +151,7 @@ class Consumer(Closing, Generic[T]):
     ) -> Events[T]:
         """Like `recv`, but take up to `max_items` that are ready. Empty if `timeout` passed."""
         take = partial(self._take, positive("max_items", max_items), current_caller(), _request)
-        return Events(self._receive(take, timeout_seconds(timeout)) or [])
+        return Events(self._receive(take, timeout_seconds(timeout), is_batch=True) or [])
 
     @requested
     async def recv_many_async(
@@ -157,7 +159,8 @@ class Consumer(Closing, Generic[T]):
     ) -> Events[T]:
         """`recv_many` without blocking the loop. If it is cancelled it has taken nothing."""
         take = partial(self._take, positive("max_items", max_items), current_caller(), _request)
-        return Events(await self._receive_async(take, timeout_seconds(timeout)) or [])
+        runs = await self._receive_async(take, timeout_seconds(timeout), is_batch=True)
+        return Events(runs or [])
 
     @requested
     def commit(self, event: Event[T] | None = None, *, _request: Request | None = None) -> None:
@@ -181,7 +184,7 @@ class Consumer(Closing, Generic[T]):
         self, event: Event[T] | None = None, *, _request: Request | None = None
     ) -> None:
         """`commit` without blocking the loop."""
-        await self._unstalled(partial(self._commit, event, current_caller(), _request), None)
+        await self._when_unlocked(partial(self._commit, event, current_caller(), _request), None)
 
     @requested
     def seek(
@@ -215,8 +218,11 @@ class Consumer(Closing, Generic[T]):
         self._member.close()
 
     # Waiting. `take(True)` is a call's first try, which also finishes what the caller had in hand.
+    # That of a batch looks at every partition, so it needs a last look only if one was locked.
 
-    def _receive(self, take: Callable[..., R | None], timeout: float | None) -> R | None:
+    def _receive(
+        self, take: Callable[..., R | None], timeout: float | None, is_batch: bool = False
+    ) -> R | None:
         member, began = self._member, monotonic()
         while True:
             try:
@@ -230,7 +236,7 @@ class Consumer(Closing, Generic[T]):
             self._wait_for_locks(_left(timeout, began))
         if not found and timeout != 0:
             found = member.waiters.wait(take, _left(timeout, began))
-        if not found:
+        if not found and (not is_batch or member.lock_error()):
             for found in self._last_looks(take):
                 if found:
                     break
@@ -238,18 +244,18 @@ class Consumer(Closing, Generic[T]):
         return found
 
     async def _receive_async(
-        self, take: Callable[..., R | None], timeout: float | None
+        self, take: Callable[..., R | None], timeout: float | None, is_batch: bool = False
     ) -> R | None:
         member, began = self._member, monotonic()
         if not member.is_joined:
             await load("stowq._os.loops").run_unstalled(self._join, timeout)
         if self._auto_commit:
-            found = await self._unstalled(partial(take, True), timeout)
+            found = await self._when_unlocked(partial(take, True), timeout)
         else:
             found = take(True)
         if not found and timeout != 0:
             found = await member.waiters.wait_async(take, _left(timeout, began))
-        if not found:
+        if not found and (not is_batch or member.lock_error()):
             for found in self._last_looks(take):
                 if found:
                     break
@@ -272,7 +278,7 @@ class Consumer(Closing, Generic[T]):
                 )
             yield found
 
-    async def _unstalled(self, commits: Callable[[], R], timeout: float | None) -> R:
+    async def _when_unlocked(self, commits: Callable[[], R], timeout: float | None) -> R:
         """Call `commits` on the loop, once a thread has waited for any lock that is in its way."""
         began = monotonic()
         while True:
@@ -320,9 +326,13 @@ class Consumer(Closing, Generic[T]):
             if in_hand.orphans and (runs := self._adopt(1, caller, request)):
                 return next(iter(runs[0]))
             ready = member.ready
+            # A lone caller may take its next events with no lock.
+            is_alone = not (in_hand.holdings or in_hand.orphans)
+            may_prefetch = is_first_try and is_alone and self._auto_commit and not is_watched
             while ready:
                 owned = ready[0]
-                if owned.open and (event := owned.cursor.next()) is not None:
+                prefetch = may_prefetch and (_PREFETCH if len(ready) == 1 else TURN - 1)
+                if owned.open and (event := owned.cursor.next(prefetch)) is not None:
                     in_hand.hold(owned, (event,), caller, request)
                     if not self._is_check_planned and caller is not self._main_thread:
                         self._plan_check(caller)
@@ -330,8 +340,11 @@ class Consumer(Closing, Generic[T]):
                         ready.rotate(-1)
                     if not is_first_try:
                         member.waiters.wake()  # There may be more, for another waiting call.
-                    elif self._auto_commit and not is_watched:
-                        in_hand.prefetch(_PREFETCH if len(ready) == 1 else TURN - 1)
+                    elif (prefetched := owned.cursor.prefetched) is not NO_EVENTS:
+                        in_hand.prefetcher, member.prefetched = caller, prefetched
+                        # Meanwhile a signal handler may have closed it, or a partition woken.
+                        if member.closed or (prefetch == _PREFETCH and len(ready) > 1):
+                            member.prefetched = NO_EVENTS
                     return event
                 ready.popleft()
         return None

@@ -122,15 +122,6 @@ class InHand(Generic[T]):
             self.hold(owned, run, caller, request)
         return list(runs.values())
 
-    def prefetch(self, most: int) -> None:
-        """Let a lone caller take its next events with no lock."""
-        if len(self.holdings) == 1 and not self.orphans:
-            holding = self.holdings[0]
-            if (events := holding.cursor.prefetch(most)) is not NO_EVENTS:
-                self.prefetcher, self._member.prefetched = holding.holder, events
-                if self._member.closed:  # By a signal handler, during this call.
-                    self.end_prefetch()
-
     def end_prefetch(self) -> None:
         if self.prefetcher is not None:
             self.prefetcher, self._member.prefetched = None, NO_EVENTS

@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -26,6 +26,7 @@ from stowq._os.waiting import EVERYONE, Backoff, WaitList, stall_timeout
 from stowq.bus._event import Event
 from stowq.bus._monitor import PressureWatch
 from stowq.bus._partitions import NO_EVENTS, Cursor, Partition, Wake
+from stowq.bus._storage.memory import MemoryCatalog
 
 C = TypeVar("C", bound=Cursor)
 Assignor: TypeAlias = Literal["range", "round_robin"]
@@ -78,19 +79,6 @@ class OwnedPartition(Generic[C]):
         """False once it is on its way to another member."""
         self.in_hand = 0
         self.may_be_retrying = True
-
-
-class _SoleMembership:
-    """The membership of a private group."""
-
-    def members(self) -> list[str]:
-        return []
-
-    def claim(self, partitions: Set[int]) -> Set[int]:
-        return partitions
-
-    def leave(self) -> None:
-        pass
 
 
 class Member(Generic[C]):
@@ -173,8 +161,8 @@ class Member(Generic[C]):
             partition.add_group(self.group, self._starts[index])
             if self.private:
                 self._starts[index] = partition.progress(self.group).committed
-        join = partial(topic.catalog.join, topic.name, self.group, self._name, self.plan_rebalance)
-        self._membership = _SoleMembership() if self.private else join()
+        catalog = MemoryCatalog() if self.private else topic.catalog  # Nobody shares a private one.
+        self._membership = catalog.join(topic.name, self.group, self._name, self.plan_rebalance)
         self.is_joined = True
 
     # Rebalancing

@@ -93,7 +93,16 @@ class ReadCursor(Cursor, Protocol[T_co]):
     def keeps_turn(self) -> bool:
         """Whether the next event is to come from here too. It soon turns false."""
 
-    def next(self) -> Event[T_co] | None: ...
+    @property
+    def prefetched(self) -> Iterator[Event[T_co]]:
+        """Events after the last `next`, to be taken with no lock. It may end at any time.
+
+        Taking one hands it out, and commits all that was handed out before it.
+        """
+
+    def next(self, prefetch: int) -> Event[T_co] | None:
+        """Hand out an event, and leave up to `prefetch` more in `prefetched`."""
+
     def take(self, max_items: int) -> Run[T_co] | None: ...
     def commit(self, offset: int, spared: Set[int]) -> None:
         """Commit what was handed out, up to and including `offset`, except at `spared`."""
@@ -101,14 +110,8 @@ class ReadCursor(Cursor, Protocol[T_co]):
     def commit_all(self) -> None:
         """Commit all that was handed out, unless the partition has been lost."""
 
-    def prefetch(self, most: int) -> Iterator[Event[T_co]]:
-        """Some of the next events, to be taken with no lock. It may end at any time.
-
-        Taking one hands it out, and commits all that was handed out before it.
-        """
-
     def end_prefetch(self) -> Event[T_co] | None:
-        """Returns the last event that was taken from it."""
+        """Returns the last event that was taken from `prefetched`."""
 
 
 class Claim(Protocol):

@@ -291,6 +291,7 @@ class _Run(Generic[T]):
 
 class _QueueReader(_QueueCursor[T]):
     keeps_turn = False
+    prefetched = NO_EVENTS  # Each commit has to reach the queue's ledger by itself.
     _left_of_turn = 0
 
     def __init__(self, partition: QueuePartition[T], reader: Reader[T], wake: Wake) -> None:
@@ -301,7 +302,7 @@ class _QueueReader(_QueueCursor[T]):
         self._impatient = Context()
         self._impatient.run(stall_timeout(0).__enter__)
 
-    def next(self) -> Event[T] | None:
+    def next(self, prefetch: int) -> Event[T] | None:
         if not self._left_of_turn:
             self._left_of_turn = TURN
             # Only with a backlog: to find a partition empty costs more than to change to another.
@@ -313,9 +314,6 @@ class _QueueReader(_QueueCursor[T]):
         event = self._partition.event(batch[0])
         self._hold(event.offset, event.offset)
         return event
-
-    def prefetch(self, most: int) -> Iterator[Event[T]]:
-        return NO_EVENTS  # Each commit has to reach the ledger by itself.
 
     def end_prefetch(self) -> None:
         pass

@@ -28,7 +28,7 @@ from stowq._os.threads import Scheduler, weakly
 from stowq._os.waiting import EVERYONE, Deadline, WaitList
 from stowq._reports import Failure, describe
 from stowq.bus._arguments import copied_headers
-from stowq.bus._event import DeadEvent, Event
+from stowq.bus._event import DeadEvent, Event, EventList
 from stowq.bus._options import Limits
 from stowq.bus._partitions import NO_EVENTS, GroupProgress, Publisher, Publishers, Wake, runs_from
 from stowq.bus._partitions.ledger import Ledger, Pending
@@ -41,7 +41,13 @@ log = logging.getLogger("stowq.bus")
 _DEFAULT_CAPACITY = 1024
 _DEFAULT_MAX_DEAD = 10_000
 _EXPIRE_EVERY = 0.1
-_new_object = object.__new__
+
+
+class _BlankEvent(Event[Any]):
+    """`append` fills in its fields, since `Event.__init__` is a fifth of the cost of a publish."""
+
+    __slots__ = ()
+    __init__ = object.__init__
 
 
 class RingPartition(Generic[T]):
@@ -143,8 +149,7 @@ class RingPartition(Generic[T]):
     def append(
         self, value: T, key: str | None, headers: dict[str, str] | None, timeout: float | None
     ) -> int:
-        # Calling the class would be a fifth of the cost of a publish.
-        event = _new_object(Event)
+        event = _BlankEvent()
         event._value = value
         event.topic = self.topic
         event.partition = self.index
@@ -236,11 +241,11 @@ class RingPartition(Generic[T]):
     def _begin_wait(self, rows: list[Row[T]], deadline: Deadline) -> WaitList:
         if deadline.left() != 0:
             refuse_nested_call()
-        if not self._has_warned and deadline.left() != 0:
-            self._has_warned = True
-            with self.lock:
-                reason = self._why_full()
-            log.warning("a publisher waits, because %s", reason)
+            if not self._has_warned:
+                self._has_warned = True
+                with self.lock:
+                    reason = self._why_full()
+                log.warning("a publisher waits, because %s", reason)
         return self.senders if len(rows) == 1 else self.batch_senders
 
     def _or_full(self, stored: range | None) -> range:
@@ -324,9 +329,9 @@ class RingPartition(Generic[T]):
         with self.lock:
             cutoff, head = time() - max_age, self.head
             while head < self.tail and self.slots[head % self.size]._time < cutoff:
+                self._first = head + 1
                 self.slots[head % self.size] = None
                 head += 1
-            self._first = head
             for ledger in self._ledgers.values():
                 self.catch_up(ledger)
                 if expired := self._waiting_below(ledger, head, older_than=cutoff):
@@ -451,12 +456,6 @@ def _take_dead(ledger: Ledger[T], offsets: Iterable[int] | None) -> list[Pending
     return [ledger.dead.pop(offset) for offset in sorted(chosen)]
 
 
-class _Run(list[Event[T]]):
-    @property
-    def values(self) -> list[T]:
-        return [event._value for event in self]
-
-
 class _RingCursor(Generic[T]):
     """It is made under the ring's lock."""
 
@@ -509,46 +508,45 @@ class _RingCursor(Generic[T]):
 
 
 class _RingReader(_RingCursor[T]):
-    keeps_turn = False  # It takes several events in a row by `prefetch` instead.
+    keeps_turn = False  # It takes several events in a row by a prefetch instead.
+    prefetched = NO_EVENTS
 
     def __init__(self, ring: RingPartition[T], ledger: Ledger[T], wake: Wake) -> None:
         super().__init__(ring, ledger, wake)
         self._held_aside: list[Pending[T]] = []
 
-    def next(self) -> Event[T] | None:
+    def next(self, prefetch: int) -> Event[T] | None:
         ring, ledger = self._ring, self._ledger
+        self.prefetched = NO_EVENTS
         with ring.lock:
             if ledger.prefetching:
                 ledger.end_prefetch()
             offset = ledger.cursor
             if offset < ring.tail and not ledger.aside:
-                event: Event[T] | None = ring.slots[offset % ring.size]
+                slot = offset % ring.size
+                event: Event[T] | None = ring.slots[slot]
                 if event is not None and event.offset == offset:
                     ledger.cursor = offset + 1
+                    # Taking a prefetched event wakes nobody, so a publisher that is about to
+                    # sleep ends the prefetch, and none begins while it sleeps.
+                    is_awaited = ring.senders.sleepers or ring.batch_senders.sleepers
+                    if prefetch and not (ring.overwrites or is_awaited):
+                        left = ring.tail - offset - 1
+                        end = slot + 1 + (prefetch if prefetch < left else left)
+                        if events := ring.slots[slot + 1 : end]:
+                            self.prefetched = ledger.prefetch(events)
                     return event
         run = self.take(1)
         return run[0] if run else None
-
-    def prefetch(self, most: int) -> Iterator[Event[T]]:
-        ring, ledger = self._ring, self._ledger
-        if ledger.cursor == ring.tail or ring.overwrites:
-            return NO_EVENTS
-        with ring.lock:
-            # Taking a prefetched event wakes nobody, so a publisher ends that before it sleeps.
-            is_awaited = ring.senders.sleepers or ring.batch_senders.sleepers
-            if ring.overwrites or ledger.aside or is_awaited:
-                return NO_EVENTS
-            first = ledger.cursor % ring.size
-            return ledger.prefetch(ring.slots[first : first + min(most, ring.tail - ledger.cursor)])
 
     def end_prefetch(self) -> Event[T] | None:
         with self._ring.lock:
             self._ledger.end_prefetch()
             return self._ledger.last_prefetched
 
-    def take(self, max_items: int) -> _Run[T] | None:
+    def take(self, max_items: int) -> EventList[T] | None:
         ring, ledger = self._ring, self._ledger
-        run: _Run[T] = _Run()
+        run: EventList[T] = EventList()
         with ring.lock:
             ring.catch_up(ledger)
             while len(run) < max_items and (entry := ledger.hold_next(self)):
