@@ -13,6 +13,7 @@ import pytest
 import stowq
 from rig import needs
 from rig.waiting import DEADLINE
+from stowq._os.waiting import Flag
 
 
 def open_app(location):
@@ -20,9 +21,15 @@ def open_app(location):
     return app, app.task(name="one")(lambda: 1)
 
 
+def give_up(*_):
+    raise TimeoutError
+
+
 def wait_briefly(job):
+    """As far as the sleep, however slow the machine is. Only for a child process."""
+    Flag.wait = give_up
     with suppress(TimeoutError):
-        job.result(0.002)
+        job.result()
 
 
 def prepare(call, task):
