@@ -60,6 +60,9 @@ pub fn tell_of_a_failed_sync() {
                 match call(&queue) {
                     Ok(()) => vouched.borrow_mut().push((number, name)),
                     Err(Error::Poisoned(_) | Error::Closed) => {}
+                    // The first write raises the manifest's ceiling, and that sync may be the one
+                    // to fail. The call then confirms nothing, which is all that is asked of it.
+                    Err(error) if error.to_string().contains("sync queue/tmp-manifest") => {}
                     Err(error) => fail(error),
                 }
             });
