@@ -8,7 +8,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyRange};
-use stowq_core::{Error, Patience, notices};
+use stowq_core::{Error, WaitOptions, notices};
 
 /// Imports a module that `stowq` itself does not. A fork never falls inside the import.
 pub fn load<'py>(py: Python<'py>, module: &str) -> PyResult<Bound<'py, PyAny>> {
@@ -101,7 +101,7 @@ pub fn cooperative<'py>(
 pub fn attempt<T: Send>(
     py: Python<'_>,
     timeout: Option<Duration>,
-    work: impl FnOnce(Patience<'_>) -> stowq_core::Result<T> + Send,
+    work: impl FnOnce(WaitOptions<'_>) -> stowq_core::Result<T> + Send,
 ) -> PyResult<stowq_core::Result<T>> {
     let (result, interrupt) = py.detach(|| {
         let interrupt = Cell::new(None);
@@ -120,7 +120,10 @@ pub fn attempt<T: Send>(
             }
             answer => matches!(answer, Some(Ok(true))),
         };
-        (work(Patience { timeout, proceed: &proceed, is_overdue: &is_overdue }), interrupt.take())
+        (
+            work(WaitOptions { timeout, proceed: &proceed, is_overdue: &is_overdue }),
+            interrupt.take(),
+        )
     });
     log_notices(py)?;
     interrupt.map_or(Ok(result), Err)
@@ -129,14 +132,14 @@ pub fn attempt<T: Send>(
 pub fn call_within<T: Send>(
     py: Python<'_>,
     timeout: Option<Duration>,
-    work: impl FnOnce(Patience<'_>) -> stowq_core::Result<T> + Send,
+    work: impl FnOnce(WaitOptions<'_>) -> stowq_core::Result<T> + Send,
 ) -> PyResult<T> {
     attempt(py, timeout, work)?.map_err(|error| raised(py, &error))
 }
 
 pub fn call<T: Send>(
     py: Python<'_>,
-    work: impl FnOnce(Patience<'_>) -> stowq_core::Result<T> + Send,
+    work: impl FnOnce(WaitOptions<'_>) -> stowq_core::Result<T> + Send,
 ) -> PyResult<T> {
     call_within(py, None, work)
 }

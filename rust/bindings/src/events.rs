@@ -33,6 +33,6 @@ impl SharedEvent {
     }
 
     fn wait(&self, timeout: &Object<'_>) -> PyResult<Vec<u64>> {
-        call_within(timeout.py(), time::timeout(Some(timeout))?, |patience| self.0.wait(patience))
+        call_within(timeout.py(), time::timeout(Some(timeout))?, |wait| self.0.wait(wait))
     }
 }

@@ -37,15 +37,15 @@ impl Internals {
     }
 
     fn flush_at_exit(&self, py: Python<'_>) -> PyResult<()> {
-        call_within(py, Some(Duration::ZERO), |patience| self.queue().core.flush(patience))
+        call_within(py, Some(Duration::ZERO), |wait| self.queue().core.flush(wait))
     }
 
     fn configure(&self, py: Python<'_>, options: core::Options) -> PyResult<()> {
-        call(py, |patience| self.queue().core.configure(&options, patience))
+        call(py, |wait| self.queue().core.configure(&options, wait))
     }
 
     fn options(&self, py: Python<'_>) -> PyResult<core::Options> {
-        call(py, |patience| self.queue().core.options(patience))
+        call(py, |wait| self.queue().core.options(wait))
     }
 
     fn prepare<'py>(
@@ -110,8 +110,7 @@ impl Internals {
         start: u64,
         limit: usize,
     ) -> PyResult<Vec<Bound<'py, DeadLetter>>> {
-        let letters =
-            call(py, |patience| self.queue().core.dead_letters(group, start, limit, patience))?;
+        let letters = call(py, |wait| self.queue().core.dead_letters(group, start, limit, wait))?;
         letters
             .into_iter()
             .map(|it| DeadLetter::new(py, it, &self.queue().values, (&*self.queue().core, group)))
@@ -121,9 +120,9 @@ impl Internals {
     #[pyo3(signature = (position, group = None))]
     fn record(&self, position: &Object<'_>, group: Option<&str>) -> PyResult<Option<Record>> {
         let (py, position) = (position.py(), whole_number("position", position)?);
-        let record = call(py, |patience| match group {
-            Some(group) => self.queue().core.record_in(group, position, patience),
-            None => self.queue().core.record(position, patience),
+        let record = call(py, |wait| match group {
+            Some(group) => self.queue().core.record_in(group, position, wait),
+            None => self.queue().core.record(position, wait),
         })?;
         Ok(record.map(|record| Record::new(record, &self.queue().values)))
     }
@@ -131,7 +130,7 @@ impl Internals {
     #[pyo3(signature = (position, group = "default"))]
     fn progress<'py>(&self, position: &Object<'py>, group: &str) -> PyResult<Option<Object<'py>>> {
         let (py, position) = (position.py(), whole_number("position", position)?);
-        let progress = call(py, |patience| self.queue().core.progress(group, position, patience))?;
+        let progress = call(py, |wait| self.queue().core.progress(group, position, wait))?;
         progress.map(|progress| reports::progress(py, progress)).transpose()
     }
 
@@ -145,8 +144,7 @@ impl Internals {
         group: &str,
     ) -> PyResult<Vec<Record>> {
         let stage = if state == "ready" { Stage::Ready } else { Stage::Delayed };
-        let records =
-            call(py, |patience| self.queue().core.pending(group, stage, start, limit, patience))?;
+        let records = call(py, |wait| self.queue().core.pending(group, stage, start, limit, wait))?;
         Ok(records.into_iter().map(|record| Record::new(record, &self.queue().values)).collect())
     }
 
@@ -157,60 +155,52 @@ impl Internals {
         limit: usize,
         group: &str,
     ) -> PyResult<Vec<Object<'py>>> {
-        reports::holdings(
-            py,
-            call(py, |patience| self.queue().core.holdings(group, limit, patience))?,
-        )
+        reports::holdings(py, call(py, |wait| self.queue().core.holdings(group, limit, wait))?)
     }
 
     #[pyo3(signature = (group = "default"))]
     fn backlog(&self, py: Python<'_>, group: &str) -> PyResult<(u64, u64)> {
-        call(py, |patience| self.queue().core.backlog(group, patience))
+        call(py, |wait| self.queue().core.backlog(group, wait))
     }
 
     fn locate(&self, to: &Object<'_>) -> PyResult<u64> {
         let (py, to) = (to.py(), arguments::start("to", to)?);
-        call(py, |patience| self.queue().core.locate(to, patience))
+        call(py, |wait| self.queue().core.locate(to, wait))
     }
 
     fn locate_last(&self, py: Python<'_>, count: u64) -> PyResult<u64> {
-        call(py, |patience| self.queue().core.locate_last(count, patience))
+        call(py, |wait| self.queue().core.locate_last(count, wait))
     }
 
     fn count(&self, py: Python<'_>, start: u64, end: u64) -> PyResult<u64> {
-        call(py, |patience| self.queue().core.count(start..end, patience))
+        call(py, |wait| self.queue().core.count(start..end, wait))
     }
 
     #[pyo3(signature = (position, group = "default"))]
     fn drop_before(&self, py: Python<'_>, position: u64, group: &str) -> PyResult<u64> {
-        call(py, |patience| self.queue().core.drop_before(group, position, patience))
+        call(py, |wait| self.queue().core.drop_before(group, position, wait))
     }
 
     fn add_private_group(&self, name: &str, start: &Object<'_>) -> PyResult<()> {
         let (py, start) = (start.py(), arguments::start("start", start)?);
-        call(py, |patience| self.queue().core.add_group(name, start, true, patience))
+        call(py, |wait| self.queue().core.add_group(name, start, true, wait))
     }
 
     #[getter]
     fn seat(&self, py: Python<'_>) -> PyResult<u64> {
-        Ok(call(py, |patience| self.queue().core.seat(patience))?.0)
+        Ok(call(py, |wait| self.queue().core.seat(wait))?.0)
     }
 
     fn live_seats(&self, py: Python<'_>) -> PyResult<Vec<u64>> {
-        Ok(call(py, |patience| self.queue().core.live_seats(patience))?
-            .iter()
-            .map(|seat| seat.0)
-            .collect())
+        Ok(call(py, |wait| self.queue().core.live_seats(wait))?.iter().map(|seat| seat.0).collect())
     }
 
     #[pyo3(signature = (seat, group = "default"))]
     fn forgive(&self, py: Python<'_>, seat: u64, group: &str) -> PyResult<()> {
-        call(py, |patience| self.queue().core.forgive(group, Seat(seat), patience))
+        call(py, |wait| self.queue().core.forgive(group, Seat(seat), wait))
     }
 
     fn set_clock(&self, py: Python<'_>, now: f64) -> PyResult<()> {
-        call(py, |patience| {
-            self.queue().core.fix_clock((now * SECOND as f64).round() as Micros, patience)
-        })
+        call(py, |wait| self.queue().core.fix_clock((now * SECOND as f64).round() as Micros, wait))
     }
 }

@@ -23,7 +23,8 @@ use pyo3::prelude::*;
 
 #[pymodule(gil_used = true)]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    // PyO3 sets these up at first use, without the GIL. A child forked just then would hang on them.
+    // PyO3 sets these up at first use, without the GIL. A child forked just then would hang on
+    // them.
     calls::is_under_gevent(module.py())?;
     module.py().get_type::<pyo3::types::PyDateTime>();
     pyo3::types::PyTzInfo::utc(module.py())?;

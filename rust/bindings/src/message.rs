@@ -44,7 +44,7 @@ struct Held<'a>(Option<&'a Claim>, Which);
 
 impl Held<'_> {
     fn settle(self, py: Python<'_>, verdict: Verdict<'_>) -> PyResult<()> {
-        self.0.map_or(Ok(()), |claim| call(py, |patience| claim.settle(self.1, verdict, patience)))
+        self.0.map_or(Ok(()), |claim| call(py, |wait| claim.settle(self.1, verdict, wait)))
     }
 
     fn nack(
@@ -73,7 +73,7 @@ impl Held<'_> {
         let failure = failure.transpose()?;
         let verdict = failure.as_ref().map(|failure| Verdict::Nack(failure.reason(), None));
         let verdict = verdict.unwrap_or(Verdict::Release(Delay::For(0)));
-        match attempt(py, None, |patience| claim.settle(which, verdict, patience))? {
+        match attempt(py, None, |wait| claim.settle(which, verdict, wait))? {
             // It has gone back already, and the block's own exception says more.
             Ok(()) | Err(Error::LeaseLost(_) | Error::Closed) => Ok(()),
             Err(other) => Err(raised(py, &other)),

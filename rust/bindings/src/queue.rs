@@ -92,7 +92,7 @@ impl Queue {
             let prepared = Bound::new(py, Prepared::new(*write))?;
             return Ok(result(&mut Self::store_prepared(this, &prepared, timeout)?.into_iter()));
         }
-        let stored = call_within(py, timeout, |patience| queue.core.store(&mut write, patience));
+        let stored = call_within(py, timeout, |wait| queue.core.store(&mut write, wait));
         write.clear();
         SPARE.set(Some(write));
         Ok(result(&mut stored?.iter()))
@@ -130,7 +130,7 @@ impl Queue {
             groups,
             options,
         };
-        let core = call(values.py(), |patience| core::Queue::open(&path, settings, patience))?;
+        let core = call(values.py(), |wait| core::Queue::open(&path, settings, wait))?;
         Ok(Self { core: core.into(), values: Arc::new(Values::new(values)?) })
     }
 
@@ -179,10 +179,9 @@ impl Queue {
                 return Ok(());
             }
             if cooperative(py, timeout)?.is_none() {
-                return call_within(py, timeout, |patience| queue.core.append(&item, patience));
+                return call_within(py, timeout, |wait| queue.core.append(&item, wait));
             }
-            match attempt(py, Some(Duration::ZERO), |patience| queue.core.append(&item, patience))?
-            {
+            match attempt(py, Some(Duration::ZERO), |wait| queue.core.append(&item, wait))? {
                 // Only a store can wait between greenlets' turns.
                 Err(core::Error::Full(_) | core::Error::Stalled(_)) => {
                     let mut write = Box::<Write>::default();
@@ -199,22 +198,22 @@ impl Queue {
         let (queue, timeout) = (this.get(), time::timeout(timeout)?);
         match cooperative(this.py(), timeout)? {
             Some(_) => Self::store_once(this, Box::default(), timeout, |_| ()),
-            None => call_within(this.py(), timeout, |patience| queue.core.commit(patience)),
+            None => call_within(this.py(), timeout, |wait| queue.core.commit(wait)),
         }
     }
 
     #[pyo3(signature = (*, timeout = None))]
     fn sync(&self, py: Python<'_>, timeout: Option<&Object<'_>>) -> PyResult<()> {
-        call_within(py, time::timeout(timeout)?, |patience| self.core.sync(patience))
+        call_within(py, time::timeout(timeout)?, |wait| self.core.sync(wait))
     }
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        call(py, |patience| self.core.close(patience))
+        call(py, |wait| self.core.close(wait))
     }
 
     #[pyo3(signature = (group = "default"))]
     fn stats<'py>(&self, py: Python<'py>, group: &str) -> PyResult<Object<'py>> {
-        reports::stats(py, call(py, |patience| self.core.stats(group, patience))?)
+        reports::stats(py, call(py, |wait| self.core.stats(group, wait))?)
     }
 
     #[pyo3(signature = (positions = None, *, group = "default"))]
@@ -225,7 +224,7 @@ impl Queue {
         group: &str,
     ) -> PyResult<u64> {
         let positions = arguments::positions(positions)?;
-        call(py, |patience| self.core.retry_dead(group, positions.as_deref(), patience))
+        call(py, |wait| self.core.retry_dead(group, positions.as_deref(), wait))
     }
 
     #[pyo3(signature = (positions = None, *, group = "default"))]
@@ -236,39 +235,37 @@ impl Queue {
         group: &str,
     ) -> PyResult<u64> {
         let positions = arguments::positions(positions)?;
-        call(py, |patience| self.core.drop_dead(group, positions.as_deref(), patience))
+        call(py, |wait| self.core.drop_dead(group, positions.as_deref(), wait))
     }
 
     #[pyo3(signature = (position, value, *, group = "default"))]
     fn replace_dead(&self, position: &Object<'_>, value: &Object<'_>, group: &str) -> PyResult<()> {
         let position = whole_number("position", position)?;
         self.values.encode(value, |codec, body| {
-            call(value.py(), |patience| {
-                self.core.replace_dead(group, position, (codec, body), patience)
-            })
+            call(value.py(), |wait| self.core.replace_dead(group, position, (codec, body), wait))
         })
     }
 
     #[pyo3(signature = (position, *, group = "default"))]
     fn cancel(&self, position: &Object<'_>, group: &str) -> PyResult<bool> {
         let (py, position) = (position.py(), whole_number("position", position)?);
-        call(py, |patience| self.core.cancel(group, position, patience))
+        call(py, |wait| self.core.cancel(group, position, wait))
     }
 
     #[pyo3(signature = (group = "default"))]
     fn pause(&self, py: Python<'_>, group: &str) -> PyResult<()> {
-        call(py, |patience| self.core.set_paused(group, true, patience))
+        call(py, |wait| self.core.set_paused(group, true, wait))
     }
 
     #[pyo3(signature = (group = "default"))]
     fn resume(&self, py: Python<'_>, group: &str) -> PyResult<()> {
-        call(py, |patience| self.core.set_paused(group, false, patience))
+        call(py, |wait| self.core.set_paused(group, false, wait))
     }
 
     #[pyo3(signature = (to, *, group = "default"))]
     fn seek(&self, to: &Object<'_>, group: &str) -> PyResult<()> {
         let (py, to) = (to.py(), arguments::start("to", to)?);
-        call(py, |patience| self.core.seek(group, to, patience))
+        call(py, |wait| self.core.seek(group, to, wait))
     }
 
     #[pyo3(signature = (name, *, start = Optional::LEFT_OUT))]
@@ -276,16 +273,16 @@ impl Queue {
     fn add_group(&self, py: Python<'_>, name: &str, start: Optional<'_>) -> PyResult<()> {
         let start =
             start.0.map_or(Ok(Start::Earliest), |start| arguments::start("start", &start))?;
-        call(py, |patience| self.core.add_group(name, start, false, patience))
+        call(py, |wait| self.core.add_group(name, start, false, wait))
     }
 
     fn remove_group(&self, py: Python<'_>, name: &str) -> PyResult<()> {
-        call(py, |patience| self.core.remove_group(name, patience))
+        call(py, |wait| self.core.remove_group(name, wait))
     }
 
     #[getter]
     fn groups(&self, py: Python<'_>) -> PyResult<Vec<String>> {
-        call(py, |patience| self.core.groups(patience))
+        call(py, |wait| self.core.groups(wait))
     }
 
     #[getter]

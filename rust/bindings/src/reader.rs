@@ -1,12 +1,12 @@
 //! `Reader` and `Replay`.
 
-use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use pyo3::exceptions::PyStopAsyncIteration;
 use pyo3::prelude::*;
-use stowq_core::{self as core, Error, Policy, Start, Want};
+use stowq_core::sys::Pollable;
+use stowq_core::{self as core, BatchLimit, Error, Policy, Start};
 
 use crate::arguments::{
     self, Object, Optional, at_least_one, text, whole_number, wrong_type, wrong_value,
@@ -20,12 +20,15 @@ use crate::retry::Retry;
 use crate::time;
 use crate::values::Values;
 
-fn want(max_items: &Object<'_>, max_bytes: Option<&Object<'_>>) -> PyResult<Want> {
+fn batch_limit(max_items: &Object<'_>, max_bytes: Option<&Object<'_>>) -> PyResult<BatchLimit> {
     let bytes = max_bytes.map(|size| {
         let units = size.py().import("stowq._units")?;
         at_least_one("max_bytes", &units.call_method1("size_in_bytes", ("max_bytes", size))?)
     });
-    Ok(Want { items: at_least_one("max_items", max_items)?, bytes: bytes.unwrap_or(Ok(u64::MAX))? })
+    Ok(BatchLimit {
+        items: at_least_one("max_items", max_items)?,
+        bytes: bytes.unwrap_or(Ok(u64::MAX))?,
+    })
 }
 
 /// For iteration, which a close ends quietly.
@@ -48,7 +51,7 @@ impl Reader {
         py: Python<'py>,
         timeout: Option<Duration>,
     ) -> PyResult<Option<Bound<'py, Message>>> {
-        let claim = call_within(py, timeout, |patience| self.core.receive(Want::ONE, 0, patience))?;
+        let claim = call_within(py, timeout, |wait| self.core.receive(BatchLimit::ONE, 0, wait))?;
         self.message(py, claim)
     }
 
@@ -82,10 +85,12 @@ impl Reader {
         let retry =
             retry.cast::<Retry>().map_err(|_| wrong_type("retry", "a stowq.Retry", retry))?;
         let (lease, retry) = (lease.map(time::lease).transpose()?, retry.get().0.clone());
-        let (policy, group) =
-            (Policy { lease, retry, holds_key, by_key, isolates }, text("group", group)?);
+        let (policy, group) = (
+            Policy { lease, retry, holds_key, by_key, quarantines: isolates },
+            text("group", group)?,
+        );
         let Queue { core, values } = queue.get();
-        let core = call(queue.py(), |patience| core.reader(group, policy, patience))?;
+        let core = call(queue.py(), |wait| core.reader(group, policy, wait))?;
         Ok(Self { core: core.into(), values: Arc::clone(values) })
     }
 
@@ -115,34 +120,34 @@ impl Reader {
         timeout: Option<&Object<'py>>,
     ) -> PyResult<Bound<'py, Batch>> {
         let (py, reader) = (this.py(), this.get());
-        let (want, limit) = (want(max_items, max_bytes)?, time::timeout(timeout)?);
+        let (batch, limit) = (batch_limit(max_items, max_bytes)?, time::timeout(timeout)?);
         let linger = linger.0.filter(|linger| !linger.is_none());
         let linger = linger.map_or(Ok(0), |linger| time::duration("linger", &linger))?;
         if let Some(waits) = cooperative(py, limit)? {
             let arguments = (this, max_items, max_bytes, time::in_seconds(linger), timeout);
             return Ok(waits.call_method1("receive", arguments)?.extract()?);
         }
-        let claim = call_within(py, limit, |patience| reader.core.receive(want, linger, patience))?;
+        let claim = call_within(py, limit, |wait| reader.core.receive(batch, linger, wait))?;
         Bound::new(py, Batch::new(claim, &reader.values))
     }
 
     fn ack(&self, position: &Object<'_>) -> PyResult<()> {
         let (py, position) = (position.py(), whole_number("position", position)?);
-        call(py, |patience| self.core.ack(position, patience))
+        call(py, |wait| self.core.ack(position, wait))
     }
 
     fn ack_up_to(&self, position: &Object<'_>) -> PyResult<()> {
         let (py, position) = (position.py(), whole_number("position", position)?);
-        call(py, |patience| self.core.ack_up_to(position, patience))
+        call(py, |wait| self.core.ack_up_to(position, wait))
     }
 
-    fn fileno(&self, py: Python<'_>) -> PyResult<RawFd> {
-        call(py, |patience| self.core.descriptor(patience))
+    fn fileno(&self, py: Python<'_>) -> PyResult<Pollable> {
+        call(py, |wait| self.core.pollable(wait))
     }
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        call(py, |patience| {
-            self.core.close(patience);
+        call(py, |wait| {
+            self.core.close(wait);
             Ok(())
         })
     }
@@ -166,7 +171,7 @@ impl Reader {
         if let Some(waits) = cooperative(py, None)? {
             return Ok(waits.call_method1("next_message", (this,))?.extract()?);
         }
-        let claim = attempt(py, None, |patience| reader.core.receive(Want::ONE, 0, patience))?;
+        let claim = attempt(py, None, |wait| reader.core.receive(BatchLimit::ONE, 0, wait))?;
         reader.message(py, unless_closed(py, claim)?)
     }
 
@@ -177,8 +182,8 @@ impl Reader {
         max_bytes: Option<&Object<'_>>,
         decisive: bool,
     ) -> PyResult<Batch> {
-        let want = want(max_items, max_bytes)?;
-        let claim = call(max_items.py(), |_| match self.core.poll(want) {
+        let batch = batch_limit(max_items, max_bytes)?;
+        let claim = call(max_items.py(), |_| match self.core.poll(batch) {
             Err(Error::Busy(_)) if !decisive => Ok(None),
             polled => polled,
         })?;
@@ -191,8 +196,8 @@ impl Reader {
         max_items: &Object<'_>,
         max_bytes: Option<&Object<'_>>,
     ) -> PyResult<Option<bool>> {
-        let want = want(max_items, max_bytes)?;
-        call(max_items.py(), |_| self.core.peek(want))
+        let batch = batch_limit(max_items, max_bytes)?;
+        call(max_items.py(), |_| self.core.peek(batch))
     }
 
     fn _adopt<'py>(
@@ -201,10 +206,7 @@ impl Reader {
         seat: u64,
         position: u64,
     ) -> PyResult<Option<Bound<'py, Message>>> {
-        self.message(
-            py,
-            call(py, |patience| self.core.adopt(core::Seat(seat), position, patience))?,
-        )
+        self.message(py, call(py, |wait| self.core.adopt(core::Seat(seat), position, wait))?)
     }
 }
 
@@ -218,7 +220,7 @@ impl Replay {
     fn next(
         &self,
         py: Python<'_>,
-        read: impl FnOnce(core::Patience<'_>) -> core::Result<Option<core::Record>> + Send,
+        read: impl FnOnce(core::WaitOptions<'_>) -> core::Result<Option<core::Record>> + Send,
     ) -> PyResult<Option<Record>> {
         let record = match self.core.buffered() {
             None => unless_closed(py, attempt(py, None, read)?)?,
@@ -234,7 +236,7 @@ impl Replay {
     fn new(queue: &Bound<'_, Queue>, start: Option<&Object<'_>>, follow: bool) -> PyResult<Self> {
         let start = start.map_or(Ok(Start::Earliest), |start| arguments::start("start", start))?;
         let Queue { core, values } = queue.get();
-        let core = call(queue.py(), |patience| core.replay(start, follow, patience))?;
+        let core = call(queue.py(), |wait| core.replay(start, follow, wait))?;
         Ok(Self { core: core.into(), values: Arc::clone(values) })
     }
 
@@ -247,12 +249,12 @@ impl Replay {
         if let Some(waits) = cooperative(py, None)? {
             return Ok(waits.call_method1("next_record", (this,))?.extract()?);
         }
-        let record = replay.next(py, |patience| replay.core.next(patience))?;
+        let record = replay.next(py, |wait| replay.core.next(wait))?;
         record.map(|record| Bound::new(py, record)).transpose()
     }
 
-    fn fileno(&self, py: Python<'_>) -> PyResult<RawFd> {
-        call(py, |patience| self.core.descriptor(patience))
+    fn fileno(&self, py: Python<'_>) -> PyResult<Pollable> {
+        call(py, |wait| self.core.pollable(wait))
     }
 
     fn close(&self, py: Python<'_>) {

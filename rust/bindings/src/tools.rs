@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
 use stowq_core::tools::{self, Progress};
-use stowq_core::{Damage, Patience};
+use stowq_core::{Damage, WaitOptions};
 
 use crate::calls::{attempt, raised};
 
@@ -14,7 +14,7 @@ use crate::calls::{attempt, raised};
 fn run<T: Send>(
     py: Python<'_>,
     progress: Option<Py<PyAny>>,
-    tool: impl FnOnce(Progress<'_>, Patience<'_>) -> stowq_core::Result<T> + Send,
+    tool: impl FnOnce(Progress<'_>, WaitOptions<'_>) -> stowq_core::Result<T> + Send,
 ) -> PyResult<T> {
     let stopped = OnceLock::new();
     let report = |done: u64, total: u64| {
@@ -24,7 +24,7 @@ fn run<T: Send>(
         });
         reported.map_err(|error| stopped.set(error)).is_ok()
     };
-    let result = attempt(py, None, |patience| tool(&report, patience))?;
+    let result = attempt(py, None, |wait| tool(&report, wait))?;
     result.map_err(|error| stopped.into_inner().unwrap_or_else(|| raised(py, &error)))
 }
 
@@ -62,8 +62,7 @@ pub fn repair(
     aside: PathBuf,
     progress: Option<Py<PyAny>>,
 ) -> PyResult<Bound<'_, PyDict>> {
-    let done =
-        run(py, progress, |progress, patience| tools::repair(&path, &aside, progress, patience))?;
+    let done = run(py, progress, |progress, wait| tools::repair(&path, &aside, progress, wait))?;
     let fields = [("kept_aside", done.kept_aside), ("notes", done.notes)].into_py_dict(py)?;
     fields
         .set_item("lost", done.lost.iter().map(|run| (run.start, run.end)).collect::<Vec<_>>())?;
@@ -79,8 +78,7 @@ pub fn backup(
     destination: PathBuf,
     progress: Option<Py<PyAny>>,
 ) -> PyResult<Bound<'_, PyDict>> {
-    let done = run(py, progress, |progress, patience| {
-        tools::backup(&path, &destination, progress, patience)
-    })?;
+    let done =
+        run(py, progress, |progress, wait| tools::backup(&path, &destination, progress, wait))?;
     [("files", done.files), ("bytes", done.bytes)].into_py_dict(py)
 }

@@ -1,4 +1,5 @@
-//! A handle's codec, as `stowq._queue.codec.Values` describes it, called with no Python frame between.
+//! A handle's codec, as `stowq._queue.codec.Values` describes it, called with no Python frame
+//! between.
 
 use std::sync::OnceLock;
 

@@ -28,7 +28,8 @@ pub enum Error {
     NotFound(String),
     #[error("{0}")]
     Corrupt(Box<Damage>),
-    /// A sync failed. The write may still be delivered.
+    /// A sync failed, so the write may or may not be stored. It has nothing to do with poison
+    /// messages.
     #[error("{0}")]
     Poisoned(String),
     #[error("{0}")]
@@ -41,10 +42,11 @@ pub enum Error {
     Invalid(String),
     #[error("{message}")]
     Storage { message: String, errno: Option<i32> },
-    /// The caller's `Patience::proceed` said no.
+    /// The caller's `WaitOptions::proceed` said no.
     #[error("the wait was interrupted")]
     Interrupted,
-    /// A wait under a lock gave up on this process. The core lets go of its locks and tries again.
+    /// A strict wait timed out on a lock that the process with this PID holds. `Store::locked`
+    /// releases its own locks and tries again, so callers with an ordinary wait never see it.
     #[error("the queue is busy with process {0}")]
     Busy(u32),
 }
@@ -54,7 +56,7 @@ pub enum Error {
 pub struct Damage {
     pub file: PathBuf,
     pub offset: Option<u64>,
-    /// The messages that it costs. Empty when the file holds none.
+    /// The messages that cannot be read. Empty when the file holds none.
     pub positions: Range<u64>,
     pub reason: &'static str,
 }

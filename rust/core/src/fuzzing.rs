@@ -5,9 +5,9 @@ use std::sync::{Arc, LazyLock};
 
 use crate::journal::frame::{self, HEADER_BYTES, Header};
 use crate::journal::section::{self, SECTION_HEADER_BYTES};
-use crate::journal::{Found, Limits, MAX_POSITION, Manifest, Section, SectionFile, scan};
+use crate::journal::{Found, Limits, MAX_POSITION, Manifest, Section, SectionReader, scan};
 use crate::ledger::{Event, Ledger, Totals};
-use crate::queue::dedup::KeptId;
+use crate::queue::KeptId;
 use crate::sys::{Access, Dir, DirFile, Real};
 use crate::{Item, Options};
 
@@ -118,10 +118,10 @@ fn as_frames(mut input: &[u8]) -> Vec<u8> {
 pub fn section(input: &[u8]) {
     let (file, empty) = (scratch_file(), Section::empty(0, 0, 0));
     file.write(&as_frames(input), 0).expect("there is room");
-    let ending = scan::scan(Some(&file), &empty, empty.start(), u64::MAX, 0, MAX_BODY).unwrap();
-    let whole = Section { end: 1 << 20, length: ending.file_length, ..empty };
-    for section in [ending.section, whole] {
-        let (mut file, mut position) = (SectionFile::new(file.clone(), MAX_BODY), 0);
+    let scanned = scan::scan(Some(&file), &empty, empty.start(), u64::MAX, 0, MAX_BODY).unwrap();
+    let whole = Section { end: 1 << 20, length: scanned.file_length, ..empty };
+    for section in [scanned.section, whole] {
+        let (mut file, mut position) = (SectionReader::new(file.clone(), MAX_BODY), 0);
         file.locate_time(&section, 100).unwrap();
         assert!(file.runs(&section).unwrap().is_sorted_by(|a, b| a.end < b.start));
         while position < section.end {

@@ -1,6 +1,15 @@
 //! A durable queue in a directory, shared by any number of processes with no broker.
 //!
-//! Each module uses only those after it: `tools`, `queue`, `ledger`, `journal`, `control`, `sys`.
+//! Each layer uses only those below it:
+//!
+//! | Layer | Job |
+//! |---|---|
+//! | `tools` | `verify`, `repair` and `backup` |
+//! | `queue` | the API: writing, reading, administration and garbage collection |
+//! | `ledger` | who holds which message: a state machine with no I/O |
+//! | `journal` | append-only files: frames, commit and recovery |
+//! | `control` | coordination between processes: seats, locks and event counts |
+//! | `sys` | every system call, behind a trait that the simulator implements too |
 
 mod control;
 mod error;
@@ -13,7 +22,7 @@ mod queue;
 pub mod sys;
 pub mod tools;
 
-pub use control::{NamedLock, Patience, Seat, SharedEvent};
+pub use control::{NamedLock, Seat, SharedEvent, WaitOptions};
 pub use error::{Damage, Error, Result};
 pub use journal::options::Options;
 pub use queue::*;

@@ -1,19 +1,21 @@
-//! A lock that is a word naming its holder's seat. It is taken over from the dead, never from the
-//! slow or the stopped.
+//! A lock between processes: one word, which holds its holder's seat, or zero.
+//!
+//! Taking a free lock costs no system call. A waiter takes the lock over from a holder that has
+//! died, and never from one that is only slow or stopped.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use super::wait::describe_stall;
-use super::{Bell, Control, Seat, Ticket, Wait};
+use super::{Control, EventCount, Seat, Wait, WaitKey};
 use crate::error::{Error, Result};
 use crate::notices;
 use crate::sys::{MILLISECOND, Micros, Slept, unpoisoned};
 
-/// About as long as an append takes.
+/// Spinning lasts about as long as an append takes.
 const SPINS: u32 = 150;
-/// A release wakes every sleeper. Those who come too late stand back for a while, or with many
-/// workers the wake-ups would cost more than the work.
+/// A release wakes every waiter. Those that lose the race back off, or with many workers the
+/// wake-ups would cost more than the work.
 const FIRST_BACKOFF: Micros = 100;
 const MAX_BACKOFF: Micros = 2 * MILLISECOND;
 /// How long a waiter sleeps before it asks whether the holder is alive.
@@ -24,60 +26,61 @@ pub struct Lock<'a> {
     control: &'a Control,
     index: usize,
     word: &'a AtomicU64,
-    bell: Bell<'a>,
+    event: EventCount<'a>,
 }
 
-/// One hold of a lock, as a waiter saw it. Any release changes the ticket.
+/// One hold of a lock, as a waiter saw it. Any release changes the key.
 #[derive(Clone, Copy)]
 pub(super) struct Sighting {
     holder: Seat,
-    ticket: Ticket,
+    key: WaitKey,
     since: Micros,
     is_logged: bool,
 }
 
-pub struct Held<'a> {
+pub struct LockGuard<'a> {
     lock: Lock<'a>,
-    /// Its last holder died with it.
-    pub inherited: bool,
+    /// The lock was taken over from a dead process, which may have left its work half done.
+    pub holder_died: bool,
 }
 
 impl<'a> Lock<'a> {
-    /// Takes two words: the holder, then the bell.
+    /// Takes two words: the holder, then the event count.
     pub(super) fn new(control: &'a Control, index: usize) -> Self {
         Self {
             control,
             index,
             word: control.memory.word(index),
-            bell: Bell::new(control, index + 1),
+            event: control.event_count(index + 1),
         }
     }
 
-    /// By anyone, alive or not.
+    /// Whether anyone holds it, alive or dead.
     pub fn is_held(self) -> bool {
         self.word.load(SeqCst) != 0
     }
 
-    fn take(self, from: u64) -> Result<Option<Held<'a>>> {
+    /// Swaps the holder `from`, zero or a dead seat, for this process's seat.
+    fn take(self, from: u64) -> Result<Option<LockGuard<'a>>> {
         let Control { holders, closed, seat, .. } = self.control;
         holders.fetch_add(1, SeqCst);
         let closed = closed.load(SeqCst);
         if !closed && self.word.compare_exchange(from, seat.0, SeqCst, SeqCst).is_ok() {
-            return Ok(Some(Held { lock: self, inherited: from != 0 }));
+            return Ok(Some(LockGuard { lock: self, holder_died: from != 0 }));
         }
         holders.fetch_sub(1, SeqCst);
         if closed { Err(Error::Closed) } else { Ok(None) }
     }
 
-    /// None if a live process has it.
-    pub fn try_acquire(self) -> Result<Option<Held<'a>>> {
+    /// Takes the lock if it is free or its holder is dead.
+    pub fn try_acquire(self) -> Result<Option<LockGuard<'a>>> {
         match self.word.load(SeqCst) {
             holder if holder != 0 && self.control.is_alive(Seat(holder))? => Ok(None),
             holder => self.take(holder),
         }
     }
 
-    pub fn acquire(self, wait: &Wait<'_>) -> Result<Held<'a>> {
+    pub fn acquire(self, wait: &Wait<'_>) -> Result<LockGuard<'a>> {
         for _ in 0..SPINS {
             // Only a hint; `take` decides.
             if self.word.load(Relaxed) == 0
@@ -95,17 +98,19 @@ impl<'a> Lock<'a> {
         self,
         wait: &Wait<'_>,
         needless: impl Fn() -> bool,
-    ) -> Result<Option<Held<'a>>> {
+    ) -> Result<Option<LockGuard<'a>>> {
         self.wait_for(wait, 0, needless)
     }
 
+    /// The slow path. It sleeps until a release, and after `PROBE_AFTER` without one asks whether
+    /// the holder is alive. A strict wait ends at its deadline; any other only on a stalled holder.
     fn wait_for(
         self,
         wait: &Wait<'_>,
         mut backoff: Micros,
         needless: impl Fn() -> bool,
-    ) -> Result<Option<Held<'a>>> {
-        let mut ticket = None;
+    ) -> Result<Option<LockGuard<'a>>> {
+        let mut key = None;
         loop {
             if needless() {
                 return Ok(None);
@@ -113,12 +118,13 @@ impl<'a> Lock<'a> {
             if let Some(held) = self.take(0)? {
                 return Ok(Some(held));
             }
-            let Some(taken) = ticket.take() else {
-                ticket = Some(self.bell.ticket());
+            // A key is good for one sleep, and the lock is tried again between taking and using it.
+            let Some(taken) = key.take() else {
+                key = Some(self.event.prepare_wait());
                 continue;
             };
-            let nap = if wait.is_strict() { wait.left().min(PROBE_AFTER) } else { PROBE_AFTER };
-            if wait.sleep(self.bell, taken, nap)? == Slept::Woken {
+            let timeout = if wait.is_strict() { wait.left().min(PROBE_AFTER) } else { PROBE_AFTER };
+            if wait.sleep(self.event, taken, timeout)? == Slept::Woken {
                 if backoff > 0 && !wait.is_strict() && self.word.load(Relaxed) != 0 {
                     wait.pause(backoff)?;
                     backoff = MAX_BACKOFF.min(2 * backoff);
@@ -145,11 +151,11 @@ impl<'a> Lock<'a> {
     ///
     /// What was seen is kept for the process, so that it adds up over short waits, such as polls.
     fn is_stalled(self, holder: Seat) -> bool {
-        let (ticket, now) = (self.bell.ticket(), self.control.sys().monotonic());
+        let (key, now) = (self.event.prepare_wait(), self.control.sys().monotonic());
         let mut sightings = unpoisoned(&self.control.sightings);
-        let new = Sighting { holder, ticket, since: now, is_logged: false };
+        let new = Sighting { holder, key, since: now, is_logged: false };
         let seen = sightings.entry(self.index).or_insert(new);
-        if (seen.holder, seen.ticket) != (holder, ticket) {
+        if (seen.holder, seen.key) != (holder, key) {
             *seen = new;
         }
         let is_stalled = now - seen.since >= Wait::STALL;
@@ -160,11 +166,11 @@ impl<'a> Lock<'a> {
     }
 }
 
-impl Drop for Held<'_> {
+impl Drop for LockGuard<'_> {
     fn drop(&mut self) {
-        let Lock { control, word, bell, .. } = self.lock;
+        let Lock { control, word, event, .. } = self.lock;
         word.store(0, SeqCst);
-        bell.ring();
+        event.notify();
         control.holders.fetch_sub(1, SeqCst);
     }
 }

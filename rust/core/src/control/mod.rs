@@ -1,36 +1,40 @@
-//! How processes share a queue: seats, locks, watermarks and wake-ups.
+//! How processes share a queue: seats, locks, the journals' tails and wake-ups.
 //!
-//! The `control` file is plain atomic words. Nothing in it outlives a cold open, and whoever
-//! changes something in several steps raises a flag first, so a death leaves a to-do, not a ruin.
-//! Every access is `SeqCst` unless it says otherwise.
+//! The only shared memory is the file `control`, which is plain atomic words. `Control` maps it,
+//! and `Lock`, `Slot` and `EventCount` are views of some of its words.
+//!
+//! - Nothing in the file is durable: a cold open rebuilds it from the journals.
+//! - A process may die between any two stores. So a change of several steps raises a flag first,
+//!   and the next process to see the flag finishes or undoes the change.
+//! - Every access is `SeqCst` unless a comment says otherwise.
 
-mod bell;
+mod event_count;
 mod lock;
 mod named_lock;
+mod open_lock;
 mod seat;
 mod shared_event;
 mod slot;
 mod wait;
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
 
-pub(crate) use bell::{Bell, Ticket};
-pub(crate) use lock::{Held, Lock};
+pub(crate) use event_count::{EventCount, WaitKey};
+pub(crate) use lock::{Lock, LockGuard};
 pub use named_lock::NamedLock;
+pub(crate) use open_lock::{OpenKind, OpenLock};
 pub use seat::Seat;
-pub(crate) use seat::{Door, Entry};
 pub use shared_event::SharedEvent;
 pub(crate) use slot::{Slot, Tail};
-pub use wait::Patience;
 pub(crate) use wait::Wait;
+pub use wait::WaitOptions;
 
 use crate::error::{Damage, Error, Result};
-pub(crate) use crate::sys::CONTROL;
-use crate::sys::{Access, Dir, MILLISECOND, Memory, Sys};
+use crate::sys::{Access, CONTROL, Dir, MILLISECOND, Memory, SEATS, Sys};
 
-pub(crate) const LOCK: &str = "lock";
 /// One for each journal: the items, the dedup ids and the groups.
 pub(crate) const MAX_SLOTS: u32 = 4095;
 
@@ -50,41 +54,43 @@ pub(crate) enum Word {
     Generation = 2,
     /// Raised while the manifest, the files and the tails may disagree.
     Changing = 3,
-    /// Counts whatever can make a settled message wanted again, which voids a prune under way.
+    /// Counts the changes that can make a settled message needed again, such as a seek. A garbage
+    /// collection that sees it change discards its plan.
     Rewinds = 4,
     /// The size of the reserve.
     Reserve = 5,
-    /// When a janitor last tidied, on the monotonic clock.
-    TidiedAt = 6,
-    /// The disk that a compaction under way may take, which `max_bytes` must leave it.
+    /// When any process last collected garbage, on the monotonic clock.
+    CollectedAt = 6,
+    /// The bytes that a compaction under way may write. Producers leave that much of `max_bytes`.
     Copying = 7,
     /// Zero while the reserve is smaller than it should be.
     ReserveIsWhole = 26,
 }
 
 const MAIN_LOCK: usize = 8;
-const READY_BELL: usize = 16;
-const ROOM_BELL: usize = 17;
-const CHORES_LOCK: usize = 24;
+const READY_EVENT: usize = 16;
+const ROOM_EVENT: usize = 17;
+const GC_LOCK: usize = 24;
 
+/// One process's mapping of `control`, with its seat.
 pub(crate) struct Control {
     pub dir: Dir,
     pub seat: Seat,
     memory: Memory,
-    /// Threads that hold a lock word in this seat's name. The seat must outlast them.
+    /// Threads that hold a lock word in this seat's name. `close` waits for them, or another
+    /// process would take the lock over while they still use it.
     holders: AtomicUsize,
     closed: AtomicBool,
-    /// By the index of the lock's word.
+    /// What this process's waiters last saw of each lock, by the index of the lock's word.
     sightings: Mutex<BTreeMap<usize, lock::Sighting>>,
 }
 
 impl Control {
-    /// Starts `control` afresh. The caller is alone with the queue, and calls `publish` when the
-    /// slots are filled in.
+    /// Resets `control` at a cold open. The caller calls `publish` once the slots are filled in.
     pub fn rebuild(dir: &Dir, slots: u32) -> Result<Self> {
         let file = dir.create(CONTROL, Access::Create)?;
-        // Written, so that no touch of the mapping can find the disk full; and in place, so that
-        // a full disk cannot refuse it.
+        // A store to a hole in a mapped file is SIGBUS on a full disk, so the zeros are written
+        // out. Without copy-on-write, a full disk cannot refuse that write.
         file.overwrite_in_place();
         file.zero(0..Self::bytes_for(slots))?;
         file.truncate(Self::bytes_for(slots))?;
@@ -93,6 +99,7 @@ impl Control {
         Self::take_seat(dir, memory)
     }
 
+    /// Marks `control` as complete, for the processes that `attach` later.
     pub fn publish(&self) {
         self.word(Word::Magic).store(u64::from_ne_bytes(*MAGIC), SeqCst);
     }
@@ -159,25 +166,67 @@ impl Control {
         Lock::new(self, MAIN_LOCK)
     }
 
-    /// Lets one process at a time prune. Taken before the main lock.
-    pub fn chores_lock(&self) -> Lock<'_> {
-        Lock::new(self, CHORES_LOCK)
+    /// Lets one process at a time collect garbage. Taken before the main lock.
+    pub fn gc_lock(&self) -> Lock<'_> {
+        Lock::new(self, GC_LOCK)
     }
 
-    /// Rung when a reader may find something new.
-    pub fn ready(&self) -> Bell<'_> {
-        Bell::new(self, READY_BELL)
+    /// Notified when a reader may find something new.
+    pub fn ready(&self) -> EventCount<'_> {
+        self.event_count(READY_EVENT)
     }
 
-    /// Rung when a producer may find room.
-    pub fn room(&self) -> Bell<'_> {
-        Bell::new(self, ROOM_BELL)
+    /// Notified when a producer may find room.
+    pub fn room(&self) -> EventCount<'_> {
+        self.event_count(ROOM_EVENT)
     }
 
-    /// Makes this process's waiting threads look at their `closed` flags.
-    pub fn rouse(&self) {
-        self.ready().ring();
-        self.room().ring();
+    /// Wakes every waiting reader and producer, so that each looks again at what it waits for.
+    pub fn notify_waiters(&self) {
+        self.ready().notify();
+        self.room().notify();
+    }
+
+    fn event_count(&self, index: usize) -> EventCount<'_> {
+        EventCount::new(self.memory.half_word(index), self.sys())
+    }
+
+    fn other_seat_in(&self, range: Range<u64>) -> Result<Option<u64>> {
+        match self.sys().find_live_seat(range) {
+            Err(_) if self.is_closed() => Err(Error::Closed),
+            result => self.dir.checked("probe the seats of", result),
+        }
+    }
+
+    /// Whether the process in `seat` still has the queue open. It costs a system call.
+    pub fn is_alive(&self, seat: Seat) -> Result<bool> {
+        Ok(seat == self.seat
+            || SEATS.contains(&seat.0) && self.other_seat_in(seat.0..seat.0 + 1)?.is_some())
+    }
+
+    /// Every seat that is taken, sorted. A probe finds any one in a range, which it splits in two.
+    pub fn live_seats(&self) -> Result<Vec<Seat>> {
+        let mut seats = vec![self.seat];
+        let mut unsearched = vec![SEATS];
+        while let Some(range) = unsearched.pop() {
+            if !range.is_empty()
+                && let Some(seat) = self.other_seat_in(range.clone())?
+            {
+                seats.push(Seat(seat));
+                unsearched.extend([range.start..seat, seat + 1..range.end]);
+            }
+        }
+        seats.sort();
+        Ok(seats)
+    }
+
+    /// The error for a write that a failed sync may have lost.
+    pub fn sync_failed(&self) -> Error {
+        Error::Poisoned(format!(
+            "a sync of the queue {} failed, so its latest writes may or may not be stored. Open \
+             the queue again to recover it, and repeat them with a dedup_id",
+            self.dir.shown()
+        ))
     }
 
     pub fn is_closed(&self) -> bool {
@@ -188,9 +237,9 @@ impl Control {
     pub fn close(&self) {
         // Pairs with `Lock::take`: either it sees `closed`, or we see its count.
         self.closed.store(true, SeqCst);
-        self.rouse();
+        self.notify_waiters();
         while self.holders.load(SeqCst) > 0 {
-            self.sys().sleep(&0.into(), 0, MILLISECOND);
+            self.sys().wait(&0.into(), 0, MILLISECOND);
         }
         self.memory.detach();
         self.sys().release();

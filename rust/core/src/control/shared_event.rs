@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
-use super::{Bell, Patience, Wait};
+use super::{EventCount, Wait, WaitOptions};
 use crate::error::{Error, Result};
 use crate::sys::{Access, Dir, Memory, Micros, PerProcess, Real, unpoisoned};
 
@@ -51,8 +51,8 @@ impl Mapping {
         &Self::counters(&self.memory)[(key % SharedEvent::KEYS as u64) as usize]
     }
 
-    fn bell(&self) -> Bell<'_> {
-        Bell::on(self.memory.half_word(0), &*self.dir.sys)
+    fn event(&self) -> EventCount<'_> {
+        EventCount::new(self.memory.half_word(0), &*self.dir.sys)
     }
 
     fn changed_keys(&self) -> Vec<u64> {
@@ -86,7 +86,7 @@ impl SharedEvent {
         for &key in keys {
             mapping.counter(key).fetch_add(1, SeqCst);
         }
-        mapping.bell().ring();
+        mapping.event().notify();
         Ok(())
     }
 
@@ -96,11 +96,12 @@ impl SharedEvent {
     }
 
     /// The keys, modulo `KEYS`, that were notified since the last call. Empty at the timeout.
-    pub fn wait(&self, patience: Patience<'_>) -> Result<Vec<u64>> {
+    pub fn wait(&self, wait_options: WaitOptions<'_>) -> Result<Vec<u64>> {
         let mapping = self.mapping()?;
-        let changed = Wait::new(&*mapping.dir.sys, patience).for_bell(mapping.bell(), || {
-            Ok(Some(mapping.changed_keys()).filter(|keys| !keys.is_empty()).ok_or(Micros::MAX))
-        })?;
+        let changed = Wait::new(&*mapping.dir.sys, wait_options)
+            .retry_on(mapping.event(), || {
+                Ok(Some(mapping.changed_keys()).filter(|keys| !keys.is_empty()).ok_or(Micros::MAX))
+            })?;
         Ok(changed.unwrap_or_default())
     }
 }

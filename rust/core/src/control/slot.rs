@@ -1,4 +1,7 @@
-//! One journal's shared words: where it ends, and how much of it is on disk.
+//! One journal's words in `control`: where the journal ends, and how much of it is on disk.
+//!
+//! The tail is too large for one atomic store. So there are two copies, and a version that says
+//! which is current: a writer that dies while it fills the spare copy has changed nothing.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
@@ -13,27 +16,32 @@ const NEED: usize = 23;
 const DURABLE: usize = 24;
 const SYNC_LOCK: usize = 25;
 const FAILURES: usize = 27;
-const LITTERED: usize = 28;
-const DOUBTED: usize = 29;
+const DIRTY_TAIL: usize = 28;
+const NEEDS_RESYNC: usize = 29;
 const MARKED: usize = 30;
 const ZEROED: usize = 31;
 
 /// The published end of a journal's newest section.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Tail {
+    /// Says which section this is.
     pub salt: u64,
+    /// Where the next frame goes.
     pub offset: u64,
     /// The position after the last record.
     pub next: u64,
-    /// The next position to issue. Above `next`, it calls for a new section.
+    /// The next position to issue. It is above `next` after a recovery that may have lost records,
+    /// and since a section being written has no gaps, the next append then starts a new one.
     pub resume: u64,
     /// The file's length, with the space that is prepared.
     pub prepared: u64,
+    /// The latest of the frames' times.
     pub newest: Micros,
     /// The union of the frames' tags.
     pub tags: u8,
-    /// While a "disk" write is unsynced, readers stop at `gate`; the last one ends at `gated_end`.
+    /// Where the first unsynced `Durability::Disk` write starts. Readers stop there.
     pub gate: u64,
+    /// Where the last such write ends. Once that is on disk, the gate is open.
     pub gated_end: u64,
 }
 
@@ -63,6 +71,7 @@ impl<'a> Slot<'a> {
         self.word(VERSION).load(Acquire)
     }
 
+    /// Reads the tail with no lock, as a seqlock does: again if the version changed meanwhile.
     #[inline(always)] // Most callers want one or two of its words.
     pub fn tail(self) -> Tail {
         loop {
@@ -123,55 +132,58 @@ impl<'a> Slot<'a> {
         Lock::new(self.control, self.base + SYNC_LOCK)
     }
 
-    /// Odd while a failed sync is unmended. It changes whenever published frames may be lost.
+    /// Counts failed syncs and their recoveries. It is odd from a failure until its recovery, and
+    /// so changes whenever published frames may have been lost.
     pub fn failures(self) -> u64 {
         self.word(FAILURES).load(SeqCst)
     }
 
-    pub fn is_poisoned(self) -> bool {
+    pub fn has_failed_sync(self) -> bool {
         self.failures() % 2 == 1
     }
 
-    pub fn poison(self) {
+    pub fn mark_sync_failed(self) {
         self.word(FAILURES).fetch_or(1, SeqCst);
     }
 
-    pub fn cure(self) {
-        if self.is_poisoned() {
+    pub fn mark_recovered(self) {
+        if self.has_failed_sync() {
             self.word(FAILURES).fetch_add(1, SeqCst);
         }
     }
 
-    /// Whether a dead or failed writer may have left bytes past the tail. Under the main lock.
-    pub fn is_littered(self) -> bool {
-        self.word(LITTERED).load(Relaxed) != 0
+    /// Whether a dead or failed writer may have left bytes past the tail. Read under the main lock.
+    pub fn has_dirty_tail(self) -> bool {
+        self.word(DIRTY_TAIL).load(Relaxed) != 0
     }
 
-    pub fn set_littered(self, littered: bool) {
+    pub fn set_dirty_tail(self, is_dirty: bool) {
         // Release keeps it in order with `publish`, should we die between them.
-        self.word(LITTERED).store(littered.into(), Release);
+        self.word(DIRTY_TAIL).store(is_dirty.into(), Release);
     }
 
-    /// Whether a sync's leader died, and perhaps took the news of a failure with it.
-    pub fn is_doubted(self) -> bool {
-        self.word(DOUBTED).load(SeqCst) != 0
+    /// Whether the leader of a sync has died. Linux reports a failed sync once, perhaps to that
+    /// leader, so the unsynced frames have to be written again before another sync proves anything.
+    pub fn needs_resync(self) -> bool {
+        self.word(NEEDS_RESYNC).load(SeqCst) != 0
     }
 
-    pub fn set_doubted(self, doubted: bool) {
-        self.word(DOUBTED).store(doubted.into(), SeqCst);
+    pub fn set_needs_resync(self, needed: bool) {
+        self.word(NEEDS_RESYNC).store(needed.into(), SeqCst);
     }
 
-    /// From here on the prepared space is only allocated. A hint, used under the main lock.
+    /// The offset up to which prepared space is zeroed, and not only allocated. It is a hint, used
+    /// under the main lock.
     pub fn zeroed(self) -> &'a AtomicU64 {
         self.word(ZEROED)
     }
 
-    /// The part of the reserve that a ledger's state calls for. Under the main lock.
+    /// The bytes of the reserve that this ledger's state needs. Used under the main lock.
     pub fn need(self) -> &'a AtomicU64 {
         self.word(NEED)
     }
 
-    /// The durable position that was last recorded outside the section.
+    /// The durable position that was last written to the file `marks`.
     pub fn marked(self) -> &'a AtomicU64 {
         self.word(MARKED)
     }

@@ -1,20 +1,24 @@
 //! How long a call may wait, and what ends the wait early.
+//!
+//! A caller gives `WaitOptions`, and the core makes a `Wait` of them, which has the deadline. An
+//! ordinary wait applies its deadline to a lock only once that is stalled. A strict wait, for a
+//! caller that holds another lock or runs an event loop, always does, and fails with `Busy`.
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
-use super::bell::{Bell, Ticket};
+use super::event_count::{EventCount, WaitKey};
 use crate::error::{Error, Result};
 use crate::notices;
 use crate::sys::{MILLISECOND, Micros, SECOND, Slept, Sys};
 
-/// How often a busy wait asks its caller whether to go on.
+/// How often a wait asks its caller whether to go on.
 const ASK_EVERY: Micros = 50 * MILLISECOND;
 
 /// What the caller of a waiting call allows.
 #[derive(Clone, Copy)]
-pub struct Patience<'a> {
+pub struct WaitOptions<'a> {
     /// None waits for ever.
     pub timeout: Option<Duration>,
     /// Asked after a signal and now and then, with no lock held. False ends the wait.
@@ -23,12 +27,12 @@ pub struct Patience<'a> {
     pub is_overdue: &'a dyn Fn() -> bool,
 }
 
-impl Patience<'static> {
-    pub const FOR_EVER: Self = Self { timeout: None, proceed: &|| true, is_overdue: &|| false };
-    pub const NONE: Self = Self::up_to(Duration::ZERO);
+impl WaitOptions<'static> {
+    pub const FOREVER: Self = Self { timeout: None, proceed: &|| true, is_overdue: &|| false };
+    pub const NO_WAIT: Self = Self::up_to(Duration::ZERO);
 
     pub const fn up_to(timeout: Duration) -> Self {
-        Self { timeout: Some(timeout), ..Self::FOR_EVER }
+        Self { timeout: Some(timeout), ..Self::FOREVER }
     }
 }
 
@@ -36,10 +40,11 @@ impl Patience<'static> {
 pub struct Wait<'a> {
     sys: &'a dyn Sys,
     deadline: Micros,
-    /// Whether the deadline also binds the short waits for a lock, which then end in `Busy`.
+    /// Whether the deadline applies to every wait for a lock, and not only to a stalled one.
     strict: bool,
     proceed: &'a dyn Fn() -> bool,
     is_overdue: &'a dyn Fn() -> bool,
+    /// The flags of the queue's handle, and of a reader or replay.
     closed: [Option<&'a AtomicBool>; 2],
     asked_at: Cell<Option<Micros>>,
 }
@@ -48,15 +53,15 @@ impl<'a> Wait<'a> {
     /// A lock that has not moved for this long is stalled. Up to then a timeout does not apply to
     /// it, so that `timeout=0` means "if it can be done now" even when a slow sync is in the way.
     pub const STALL: Micros = 3 * SECOND;
-    /// The longest sleep, since a writer can die between publishing and ringing.
+    /// The longest sleep, since a writer can die between publishing and notifying.
     pub const BACKSTOP: Micros = 200 * MILLISECOND;
 
-    pub fn new(sys: &'a dyn Sys, patience: Patience<'a>) -> Self {
-        let deadline = patience.timeout.map_or(Micros::MAX, |timeout| {
+    pub fn new(sys: &'a dyn Sys, wait_options: WaitOptions<'a>) -> Self {
+        let deadline = wait_options.timeout.map_or(Micros::MAX, |timeout| {
             let micros = timeout.as_nanos().div_ceil(1000).try_into().unwrap_or(Micros::MAX);
             sys.monotonic().saturating_add(micros)
         });
-        let Patience { proceed, is_overdue, .. } = patience;
+        let WaitOptions { proceed, is_overdue, .. } = wait_options;
         Self {
             sys,
             deadline,
@@ -68,12 +73,12 @@ impl<'a> Wait<'a> {
         }
     }
 
-    /// For a caller that holds a lock or an event loop: short, and runs no foreign code.
+    /// A strict wait of `limit`, which never calls the program's code.
     pub fn strict(sys: &'a dyn Sys, limit: Micros) -> Self {
         Self {
             deadline: sys.monotonic() + limit,
             strict: true,
-            ..Self::new(sys, Patience::FOR_EVER)
+            ..Self::new(sys, WaitOptions::FOREVER)
         }
     }
 
@@ -83,13 +88,13 @@ impl<'a> Wait<'a> {
     }
 
     /// Also ends, with `Closed`, when `flag` is raised.
-    pub fn unless(mut self, flag: &'a AtomicBool) -> Self {
+    pub fn unless_closed(mut self, flag: &'a AtomicBool) -> Self {
         self.closed = [Some(flag), self.closed[0]];
         self
     }
 
-    /// For what must be finished even if the handle is closed meanwhile.
-    pub fn regardless(&self) -> Self {
+    /// The same wait, for work that must be finished even if the handle is closed meanwhile.
+    pub fn ignoring_close(&self) -> Self {
         Self { closed: [None; 2], ..self.clone() }
     }
 
@@ -131,27 +136,28 @@ impl<'a> Wait<'a> {
         self.check_open()
     }
 
-    pub fn sleep(&self, bell: Bell<'_>, ticket: Ticket, at_most: Micros) -> Result<Slept> {
+    pub fn sleep(&self, event: EventCount<'_>, key: WaitKey, at_most: Micros) -> Result<Slept> {
         self.check(false)?;
-        let slept = bell.sleep(ticket, at_most.min(Self::BACKSTOP));
+        let slept = event.wait(key, at_most.min(Self::BACKSTOP));
         self.check(slept == Slept::Signalled)?;
         Ok(slept)
     }
 
-    /// A sleep that nothing rings for.
+    /// Sleeps for `duration`, or until a signal.
     pub fn pause(&self, duration: Micros) -> Result<()> {
-        self.check(self.sys.sleep(&0.into(), 0, duration) == Slept::Signalled)
+        self.check(self.sys.wait(&0.into(), 0, duration) == Slept::Signalled)
     }
 
-    /// Calls `attempt` until it succeeds, sleeping on `bell` in between for no longer than each
-    /// failure says. None means that the time is up.
-    pub fn for_bell<T>(
+    /// Calls `attempt` until it succeeds, and waits on `event` in between. A failed attempt returns
+    /// the longest time to wait before the next. None means that the deadline has passed.
+    pub fn retry_on<T>(
         &self,
-        bell: Bell<'_>,
+        event: EventCount<'_>,
         mut attempt: impl FnMut() -> Result<std::result::Result<T, Micros>>,
     ) -> Result<Option<T>> {
-        // The first try takes no ticket, so that a busy queue never has a sleeper to wake.
-        let mut ticket = None;
+        // The first attempt, and the first after a wake-up, is made without registering as a
+        // waiter. It usually succeeds, and notifiers are then spared a system call.
+        let mut key = None;
         loop {
             let retry_in = match attempt()? {
                 Ok(done) => return Ok(Some(done)),
@@ -161,11 +167,9 @@ impl<'a> Wait<'a> {
             if left <= 0 {
                 return Ok(None);
             }
-            ticket = match ticket {
-                Some(ticket) if self.sleep(bell, ticket, retry_in.min(left))? == Slept::Woken => {
-                    None
-                }
-                _ => Some(bell.ticket()),
+            key = match key {
+                Some(key) if self.sleep(event, key, retry_in.min(left))? == Slept::Woken => None,
+                _ => Some(event.prepare_wait()),
             };
         }
     }

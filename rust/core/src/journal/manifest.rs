@@ -1,19 +1,19 @@
-//! The list of everything that a queue consists of. A file that is not in it does not count, and
-//! only absence from it excuses a missing one.
+//! The manifest: the list of a queue's journals and sections, and its stored options.
+//!
+//! A file that is not listed is not part of the queue, and a listed file that is missing is damage.
+//! The manifest is never changed in place: `stage` writes the next, and `install` renames it.
 
 use std::borrow::Cow;
 
 use serde::{Deserialize, Serialize};
 
-use super::frame::{self, Header};
+use super::frame::{self, MAX_POSITION};
 use super::options::{self, Limits, Options};
-use super::section::{self, MAX_RECORDS, SECTION_HEADER_BYTES};
-use super::{MAX_POSITION, Place};
-use crate::control::{MAX_SLOTS, Seat, Tail};
+use super::section::{self, MAX_RECORDS, SECTION_HEADER_BYTES, Section, VERSION};
+use crate::control::{MAX_SLOTS, Seat};
 use crate::error::{Damage, Error, Result};
-use crate::sys::{Access, Dir, Micros};
+use crate::sys::{Access, Dir};
 
-pub const VERSION: u32 = 1;
 pub const MANIFEST: &str = "manifest";
 pub const NEXT_MANIFEST: &str = "tmp-manifest";
 const MAGIC: &[u8; 8] = b"stowqman";
@@ -35,59 +35,13 @@ pub enum Role {
     Items,
     /// Dedup ids whose messages have been pruned.
     Ids,
-    /// The ledger that records drops while there is no group.
+    /// A ledger that records drops while there is no group. The first group takes its state over.
     Standby,
-    /// A group with an owner ends with that seat.
+    /// A group's ledger. A group with an owner is removed when that seat is given up.
     Group {
         name: String,
         owner: Option<Seat>,
     },
-}
-
-/// For a journal's newest section this is a part that is known to be on disk; `Tail` has the rest.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Section {
-    pub salt: u64,
-    pub first: u64,
-    pub end: u64,
-    /// Below `end - first` once compaction has left gaps.
-    pub count: u64,
-    pub length: u64,
-    pub created: Micros,
-    pub newest: Micros,
-    pub tags: u8,
-    /// How many of its messages were unsettled, and since when that has been so. `keep` runs from then.
-    pub unsettled_since: Option<(u64, Micros)>,
-}
-
-impl Section {
-    pub fn empty(salt: u64, first: u64, created: Micros) -> Self {
-        Self { salt, first, end: first, length: SECTION_HEADER_BYTES, created, ..Self::default() }
-    }
-
-    pub fn start(&self) -> Place {
-        Place { position: self.first, offset: SECTION_HEADER_BYTES }
-    }
-
-    pub fn is_dense(&self) -> bool {
-        self.count == self.end - self.first
-    }
-
-    pub fn spans(&self, header: &Header, from: u64) -> bool {
-        header.first >= from && header.positions().end <= self.end
-    }
-
-    pub fn up_to(&self, tail: &Tail) -> Self {
-        debug_assert_eq!(self.salt, tail.salt);
-        let Tail { next: end, offset: length, newest, tags, .. } = *tail;
-        Self { end, count: end - self.first, length, newest, tags, ..*self }
-    }
-
-    pub fn tail(&self) -> Tail {
-        let Self { salt, end, length, newest, tags, .. } = *self;
-        let (offset, prepared) = (length, length);
-        Tail { salt, offset, next: end, resume: end, prepared, newest, tags, gate: 0, gated_end: 0 }
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -229,14 +183,15 @@ impl Manifest {
         self.journals.iter().map(|journal| journal.slot + 1).max().unwrap_or(1)
     }
 
-    /// No length field may make a reader allocate more.
+    /// The longest body that a frame can have. A longer one is damage, and is never allocated.
     pub fn max_body(&self) -> u64 {
         self.largest_item + RECORD_OVERHEAD
     }
 
     pub fn encode(&self) -> Vec<u8> {
         let envelope = [&MAGIC[..], &VERSION.to_le_bytes()].concat();
-        // The floor comes last, where 0.1 ignores it: it refuses an option that it does not know.
+        // Release 0.1 refuses an option that it does not know, and ignores trailing bytes. So the
+        // floor is stored after the rest, and not among the options.
         let mut rest = Cow::Borrowed(self);
         let floor = self.options.get(options::FLOOR).copied().flatten();
         if self.options.contains_key(options::FLOOR) {
@@ -261,8 +216,9 @@ impl Manifest {
         (Self::envelope(bytes)? == (VERSION, true)).then(|| bytes.get(12..bytes.len() - 4))?
     }
 
-    /// What shows that a later release wrote `bytes`, whole. It may gate anything behind an option.
-    fn sign_of_a_later_release(bytes: &[u8]) -> Option<String> {
+    /// Why `bytes` are taken for a later release's manifest, and not for damage: their checksum is
+    /// right, and they have a higher version or an unknown option.
+    fn later_release_reason(bytes: &[u8]) -> Option<String> {
         match Self::envelope(bytes)? {
             (version, true) if version > VERSION => Some(format!(
                 "has format version {version}, and this stowq reads version {VERSION}"
@@ -275,6 +231,7 @@ impl Manifest {
         }
     }
 
+    /// None unless `bytes` have the right checksum, and every invariant of a manifest holds.
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let (mut manifest, after): (Self, _) =
             postcard::take_from_bytes(Self::contents(bytes)?).ok()?;
@@ -305,9 +262,9 @@ impl Manifest {
     pub fn load(dir: &Dir) -> Result<Self> {
         let damage = |reason| Damage::to_file(dir.path(MANIFEST), reason).into();
         let bytes = Self::read_bytes(dir)?.ok_or_else(|| damage("it is missing"))?;
-        Self::decode(&bytes).ok_or_else(|| match Self::sign_of_a_later_release(&bytes) {
-            Some(sign) => {
-                Error::Unsupported(format!("the queue {} {sign}: upgrade stowq", dir.shown()))
+        Self::decode(&bytes).ok_or_else(|| match Self::later_release_reason(&bytes) {
+            Some(reason) => {
+                Error::Unsupported(format!("the queue {} {reason}: upgrade stowq", dir.shown()))
             }
             None => damage("it is cut short or corrupt"),
         })
@@ -320,6 +277,7 @@ impl Manifest {
         staged.inspect_err(|_| dir.discard(NEXT_MANIFEST))
     }
 
+    /// Makes the staged manifest the current one, atomically and durably.
     pub fn install(dir: &Dir) -> Result<()> {
         dir.rename(NEXT_MANIFEST, MANIFEST)?;
         dir.sync()

@@ -1,11 +1,14 @@
-//! Durable marks that are kept outside the sections, where a truncation cannot take them along.
+//! The file `marks`: how far each journal's newest section is known to be on disk.
 //!
-//! A mark is only evidence. One that is missing or stale proves less; none can be wrong.
+//! Recovery needs that to tell a torn write, which it cuts off, from damage to a confirmed one,
+//! which it reports. Each frame carries a mark too, but a truncated file loses those. A mark that
+//! is missing or stale only proves less, so a failure to write one is harmless.
 
 use std::sync::atomic::Ordering::SeqCst;
 
+use super::frame;
+use super::manifest::{Journal, Manifest};
 use super::section::MAX_RECORDS;
-use super::{Journal, Journals, frame};
 use crate::control::Control;
 use crate::error::Result;
 use crate::sys::{Access, Dir};
@@ -39,7 +42,7 @@ pub fn read(dir: &Dir, journal: &Journal) -> Result<u64> {
     Ok(if is_sound { durable } else { 0 })
 }
 
-/// Needs no lock.
+/// Records `marks`, and syncs the file. It needs no lock.
 pub fn write(control: &Control, marks: &[Mark]) -> Result<()> {
     if marks.is_empty() {
         return Ok(());
@@ -55,15 +58,13 @@ pub fn write(control: &Control, marks: &[Mark]) -> Result<()> {
     Ok(())
 }
 
-impl Journals {
-    /// The marks that are recorded nowhere yet.
-    pub fn new_marks(&self) -> Vec<Mark> {
-        let mark = |journal: &Journal| {
-            let (slot, newest) = (self.control.slot(journal.slot), journal.newest());
-            let durable = slot.durable();
-            let is_new = durable > slot.marked().load(SeqCst).max(newest.end);
-            is_new.then_some(Mark { slot: journal.slot, salt: newest.salt, durable })
-        };
-        self.manifest.journals.iter().filter_map(mark).collect()
-    }
+/// The marks that neither the file nor the manifest has yet. The caller holds the main lock.
+pub fn unrecorded(control: &Control, manifest: &Manifest) -> Vec<Mark> {
+    let mark = |journal: &Journal| {
+        let (slot, newest) = (control.slot(journal.slot), journal.newest());
+        let durable = slot.durable();
+        let is_new = durable > slot.marked().load(SeqCst).max(newest.end);
+        is_new.then_some(Mark { slot: journal.slot, salt: newest.salt, durable })
+    };
+    manifest.journals.iter().filter_map(mark).collect()
 }

@@ -1,4 +1,6 @@
-//! The options that are stored with a queue, and bind every process.
+//! The options that are stored with a queue, and apply to every process.
+//!
+//! `Options` is the stored form, and `Limits` what the core derives from it.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
@@ -91,6 +93,7 @@ pub enum Overflow {
     DropOldest,
 }
 
+/// The options in effect, typed and with their defaults.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     pub max_items: Option<u64>,
@@ -106,10 +109,16 @@ pub struct Limits {
     pub items_per_section: u64,
     /// Unless it is zero, the newest this many messages stay, settled or not, and no others.
     pub keep_items: u64,
-    /// What lies below this position was dropped by a limit that has been lifted since.
+    /// Messages below this position were dropped by a limit, and stay gone though it was raised.
     pub floor: u64,
     /// Up to this many messages that wait for a retry do not count towards `max_items`.
     pub retry_room: u64,
+    /// Whether held messages are left out of `max_items`, so that a write can always make room by
+    /// dropping the oldest.
+    pub excludes_held: bool,
+    /// Whether removing the last group leaves a standby ledger at its place, so that the messages
+    /// that it had passed do not count towards `max_items` again.
+    pub keeps_last_cursor: bool,
 }
 
 impl Limits {
@@ -118,15 +127,20 @@ impl Limits {
         let options = in_effect(options);
         let amount = |name: &str| options[name].map(|value| value as u64);
         let max_bytes = amount("max_bytes");
+        let overflow = match options["overflow"] {
+            Some(1) => Overflow::Reject,
+            Some(2) => Overflow::DropOldest,
+            _ => Overflow::Block,
+        };
+        let retry_room = amount("_retry_room").unwrap_or_default();
+        // The format has no options for the last two behaviours. The bus wants them for a topic's
+        // partitions, and only it sets `_retry_room`, so that option turns them on.
+        let has_retry_room = retry_room > 0;
         Self {
             max_items: amount("max_items"),
             max_bytes,
             max_age: options["max_age"],
-            overflow: match options["overflow"] {
-                Some(1) => Overflow::Reject,
-                Some(2) => Overflow::DropOldest,
-                _ => Overflow::Block,
-            },
+            overflow,
             max_item_bytes: amount("max_item_bytes").unwrap_or_default(),
             max_dead: amount("max_dead"),
             keep: options["keep"].unwrap_or_default(),
@@ -139,7 +153,9 @@ impl Limits {
             items_per_section: amount("items_per_section").unwrap_or(u64::MAX).min(MAX_RECORDS / 2),
             keep_items: amount(FLOOR).and(amount("_keep_items")).unwrap_or_default(),
             floor: amount(FLOOR).unwrap_or_default(),
-            retry_room: amount("_retry_room").unwrap_or_default(),
+            retry_room,
+            excludes_held: has_retry_room && overflow == Overflow::DropOldest,
+            keeps_last_cursor: has_retry_room,
         }
     }
 
@@ -148,12 +164,8 @@ impl Limits {
         self.max_bytes.unwrap_or(u64::MAX) / parts
     }
 
-    /// Whether it is a topic's partition with a capacity. No other queue has room for retries.
-    pub fn is_partition(&self) -> bool {
-        self.retry_room > 0
-    }
-
-    pub fn bind_producers(&self) -> bool {
+    /// Whether a producer has to check for room before it writes.
+    pub fn binds_producers(&self) -> bool {
         self.max_items.is_some() || self.max_bytes.is_some()
     }
 }

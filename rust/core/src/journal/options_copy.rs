@@ -19,7 +19,7 @@ pub fn read(dir: &Dir) -> Option<Options> {
     postcard::from_bytes(encoded?).ok().filter(|options| options::check(options).is_ok())
 }
 
-/// `options` are the manifest's. It needs no sync, since every open makes up for a loss.
+/// Brings the copy up to the manifest's `options`. It is not synced, since every open calls this.
 pub fn write(dir: &Dir, options: &Options) {
     if read(dir).as_ref() != Some(options) {
         let mut bytes = postcard::to_extend(options, MAGIC.to_vec()).expect("a vector grows");

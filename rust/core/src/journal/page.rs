@@ -3,8 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use super::Place;
-use super::frame::{self, Header, ZSTD};
+use super::frame::{self, Header, Place, ZSTD};
 use crate::sys::Micros;
 
 #[derive(Clone, Copy)]
@@ -33,7 +32,7 @@ pub struct Page {
 }
 
 impl Page {
-    /// A copy of one record, which pins no neighbours.
+    /// A page with a copy of one record, so that holding it keeps no other record in memory.
     pub fn of(record: Stored<'_>) -> Self {
         let Stored { position, time, bytes } = record;
         let spans = vec![Span { position, time, start: 0, end: bytes.len() as u32 }];
@@ -45,7 +44,7 @@ impl Page {
         self.bytes.reserve_exact(bytes);
     }
 
-    /// Adds a frame whose checksum was right, unless its contents make no sense.
+    /// Adds a frame whose checksum was right. False, with nothing added, if it is malformed.
     pub(super) fn add(&mut self, header: &Header, body: &[u8], max_body: u64) -> bool {
         let (bytes, spans) = (self.bytes.len(), self.spans.len());
         let added = self.try_add(header, body, max_body).is_some();
@@ -115,12 +114,13 @@ impl Page {
     }
 }
 
-/// Keyed by salt, so that a page never answers for a section that replaced its own.
+/// Recently read pages, evicted first in, first out. They are keyed by their section's salt, so a
+/// page is never returned for a section that replaced its own.
 #[derive(Default)]
 pub(super) struct Cache {
     pages: BTreeMap<(u64, u64), Arc<Page>>,
     oldest_first: VecDeque<(u64, u64)>,
-    /// The page that came last, and its salt. A reader that goes forward wants no other.
+    /// The page inserted last, and its salt. A sequential reader finds it with no search.
     newest: Option<(u64, Arc<Page>)>,
     weight: usize,
     pub capacity: usize,

@@ -1,5 +1,7 @@
-//! Records on their way to disk, already laid out as frames. All but the headers is done before
-//! the lock is taken.
+//! A batch of records on its way to disk, already laid out as frames.
+//!
+//! Copying, compression and the bodies' checksums are done before the main lock is taken. Under the
+//! lock, `stamp` only fills in the headers, which depend on where the batch lands.
 
 use super::frame::{self, FRAME_BYTES, HEADER_BYTES, Header, LAST, TAGS, ZSTD};
 use crate::sys::Micros;
@@ -155,6 +157,7 @@ impl Records {
         })
     }
 
+    /// Completes the headers of records from `push_placed`. Each frame is a batch of its own.
     pub fn stamp_as_placed(&mut self, salt: u64, offset: u64) -> u8 {
         self.stamp_each(salt, offset, |header| {
             header.flags |= LAST;

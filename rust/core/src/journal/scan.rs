@@ -1,25 +1,26 @@
 //! Finding where a journal's newest section really ends. It changes nothing.
 //!
-//! A good frame after a bad one proves nothing, because unsynced pages land in any order. Only the
-//! mark that it carries does.
+//! Unsynced pages reach the disk in any order, so a good frame after a bad one does not show that
+//! the bad one was ever complete. Only a durable mark does, from a later frame or from `marks`. A
+//! bad frame below the highest mark is damage, and one above it is a torn write.
 
 use std::collections::VecDeque;
 
-use super::frame::{LAST, TAGS};
-use super::frames::Frames;
-use super::section::{MAX_RECORDS, SECTION_HEADER_BYTES};
-use super::{ITEMS, Journal, Manifest, Place, Section, marks};
+use super::frame::{FrameReader, LAST, Place, TAGS};
+use super::manifest::{ITEMS, Journal, Manifest};
+use super::marks;
+use super::section::{MAX_RECORDS, SECTION_HEADER_BYTES, Section};
 use crate::error::Result;
 use crate::sys::{Dir, DirFile};
 
 pub(super) const SCAN_BYTES: u64 = 256 * 1024;
 
 /// What a scan makes of a newest section.
-pub struct Ending {
-    /// The section as far as it counts.
+pub struct ScanResult {
+    /// The section, up to the end of what is kept.
     pub section: Section,
-    /// Where the frames that no mark vouches for begin.
-    pub unvouched: u64,
+    /// The offset of the first frame that no mark proves to be on disk.
+    pub unproven: u64,
     pub file_length: u64,
     /// Its last confirmed frames are unreadable, so nothing more may be written to it.
     pub is_damaged: bool,
@@ -34,7 +35,8 @@ struct Stretch {
     end: Place,
 }
 
-/// Scans the frames of `known` from `from` up to the offset `limit`. `mark` is the best known.
+/// Scans the frames of `known` from `from` up to the offset `limit`. `mark` is the highest
+/// position that is known to be on disk.
 pub fn scan(
     file: Option<&DirFile>,
     known: &Section,
@@ -42,11 +44,12 @@ pub fn scan(
     limit: u64,
     mut mark: u64,
     max_body: u64,
-) -> Result<Ending> {
+) -> Result<ScanResult> {
     let mut section = *known;
     let file_length = file.map(DirFile::length).transpose()?.unwrap_or(0);
     let limit = limit.min(file_length);
-    let mut frames = file.map(|file| Frames::new(file, known.salt, limit, max_body, SCAN_BYTES));
+    let mut frames =
+        file.map(|file| FrameReader::new(file, known.salt, limit, max_body, SCAN_BYTES));
     let mut stretches = vec![Stretch { start: from, end: from }];
     let mut above_mark = VecDeque::new();
     let (mut expected, mut offset) = (from, from.offset);
@@ -77,6 +80,8 @@ pub fn scan(
         }
     }
 
+    // The section ends with the last stretch that starts at or below the mark. If that falls short
+    // of the mark, confirmed frames are unreadable. They stay, so that readers report them.
     let kept = stretches.partition_point(|stretch| stretch.start.position <= mark);
     let mut end = stretches[kept - 1].end;
     let is_damaged = end.position < mark || file_length < end.offset;
@@ -93,9 +98,9 @@ pub fn scan(
     }
     (section.end, section.length) = (end.position, end.offset);
     section.count = section.end - section.first;
-    let unvouched = above_mark.iter().find(|frame| frame.position >= mark);
-    let unvouched = unvouched.map_or(end.offset, |frame| frame.offset.min(end.offset));
-    Ok(Ending { section, unvouched, file_length, is_damaged, is_torn })
+    let unproven = above_mark.iter().find(|frame| frame.position >= mark);
+    let unproven = unproven.map_or(end.offset, |frame| frame.offset.min(end.offset));
+    Ok(ScanResult { section, unproven, file_length, is_damaged, is_torn })
 }
 
 /// Scans a journal's newest section with no help from `control`. Changes nothing.
@@ -104,12 +109,13 @@ pub fn examine(
     manifest: &Manifest,
     journal: &Journal,
     file: Option<&DirFile>,
-) -> Result<Ending> {
+) -> Result<ScanResult> {
     let known = journal.newest();
     let mut mark = marks::read(dir, journal)?;
     let is_gone = file.map(DirFile::length).transpose()?.unwrap_or(0) < SECTION_HEADER_BYTES;
     if is_gone && journal.id == ITEMS && manifest.ceiling > known.end {
-        // It was in use. What it held is not known, but its loss must not pass in silence.
+        // The queue was not closed, so the missing file may have held messages. Assuming one
+        // makes the loss show as damage.
         mark = mark.max(known.first + 1);
     }
     let from = Place { position: known.end, offset: known.length };

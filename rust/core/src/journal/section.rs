@@ -1,25 +1,75 @@
-//! One section's file: its name, its header, and reading records out of it.
+//! A section: one file of a journal. Here are its entry in the manifest, its name and its header.
 
-use std::collections::BTreeMap;
-use std::ops::Range;
-use std::sync::Arc;
+use serde::{Deserialize, Serialize};
 
-use super::frame::{self, FRAME_BYTES, HEADER_BYTES, Header, OUT_OF_TIME};
-use super::frames::Frames;
-use super::manifest::{Section, VERSION};
-use super::{Page, Place};
-use crate::error::{Damage, Result};
-use crate::sys::{DirFile, Micros};
+use super::frame::{self, Header, MAX_POSITION, Place};
+use crate::control::Tail;
+use crate::sys::Micros;
 
+/// The format's version, in the manifest and in each section's header.
+pub const VERSION: u32 = 1;
+/// Files are counted in whole blocks, as `du` does.
+pub const BLOCK: u64 = 4096;
 /// Where a section's first frame starts.
 pub const SECTION_HEADER_BYTES: u64 = 32;
 /// The most records in a section, which bounds what a wrong number can claim.
 pub const MAX_RECORDS: u64 = u32::MAX as u64;
 const MAGIC: &[u8; 8] = b"stowqsec";
-/// One read fetches this much, so that small frames share a system call.
-const PAGE_BYTES: u64 = 64 * 1024;
-/// A search by halves reads this much at each step, and stops when as little is left.
-const PROBE_BYTES: u64 = FRAME_BYTES as u64 + 2 * HEADER_BYTES as u64;
+
+/// What the manifest records of a section. Of a journal's newest section it records a part that is
+/// known to be on disk, and `Tail` has the rest.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Section {
+    /// Random. It names the section, and is part of each frame's checksum.
+    pub salt: u64,
+    pub first: u64,
+    pub end: u64,
+    /// Below `end - first` once compaction has left gaps.
+    pub count: u64,
+    /// In bytes.
+    pub length: u64,
+    pub created: Micros,
+    pub newest: Micros,
+    pub tags: u8,
+    /// How many of its messages were unsettled, and since when. `keep` is counted from that time.
+    pub unsettled_since: Option<(u64, Micros)>,
+}
+
+impl Section {
+    pub fn empty(salt: u64, first: u64, created: Micros) -> Self {
+        Self { salt, first, end: first, length: SECTION_HEADER_BYTES, created, ..Self::default() }
+    }
+
+    pub fn start(&self) -> Place {
+        Place { position: self.first, offset: SECTION_HEADER_BYTES }
+    }
+
+    pub fn is_dense(&self) -> bool {
+        self.count == self.end - self.first
+    }
+
+    pub fn disk_bytes(&self) -> u64 {
+        self.length.next_multiple_of(BLOCK)
+    }
+
+    /// Whether the frame's positions lie in this section, and from `from` on.
+    pub fn spans(&self, header: &Header, from: u64) -> bool {
+        header.first >= from && header.positions().end <= self.end
+    }
+
+    /// The newest section, as far as `tail` has published it.
+    pub fn up_to(&self, tail: &Tail) -> Self {
+        debug_assert_eq!(self.salt, tail.salt);
+        let Tail { next: end, offset: length, newest, tags, .. } = *tail;
+        Self { end, count: end - self.first, length, newest, tags, ..*self }
+    }
+
+    pub fn tail(&self) -> Tail {
+        let Self { salt, end, length, newest, tags, .. } = *self;
+        let (offset, prepared) = (length, length);
+        Tail { salt, offset, next: end, resume: end, prepared, newest, tags, gate: 0, gated_end: 0 }
+    }
+}
 
 pub fn name(prefix: &str, section: &Section) -> String {
     format!("{prefix}-{:020}-{:016x}.sec", section.first, section.salt)
@@ -29,7 +79,7 @@ pub fn name(prefix: &str, section: &Section) -> String {
 pub fn parse_name(name: &str) -> Option<(&str, u64, u64)> {
     let (prefix, numbers) = name.strip_suffix(".sec")?.split_once('-')?;
     let (first, salt) = numbers.split_once('-')?;
-    let first = first.parse().ok().filter(|&first| first < super::MAX_POSITION)?;
+    let first = first.parse().ok().filter(|&first| first < MAX_POSITION)?;
     Some((prefix, first, u64::from_str_radix(salt, 16).ok()?))
 }
 
@@ -39,181 +89,4 @@ pub fn header(section: &Section) -> Vec<u8> {
         [MAGIC, &VERSION.to_le_bytes()[..], &salt.to_le_bytes(), &first.to_le_bytes()].concat();
     bytes.extend(frame::crc(&bytes).to_le_bytes());
     bytes
-}
-
-/// What lies at or after a position.
-pub enum Found {
-    Page(Arc<Page>),
-    Damage(Damage),
-    Nothing,
-}
-
-pub struct SectionFile {
-    pub file: DirFile,
-    max_body: u64,
-    /// Positions to offsets, learned while reading, at most one to a frame's worth of bytes.
-    index: BTreeMap<u64, u64>,
-    /// For a section with gaps, the positions that it has.
-    runs: Option<Vec<Range<u64>>>,
-}
-
-impl SectionFile {
-    pub fn new(file: DirFile, max_body: u64) -> Self {
-        Self { file, max_body, index: BTreeMap::new(), runs: None }
-    }
-
-    fn frames(&self, section: &Section, read_ahead: u64) -> Frames<'_> {
-        Frames::new(&self.file, section.salt, section.length, self.max_body, read_ahead)
-    }
-
-    fn known_before(&self, section: &Section, position: u64) -> Place {
-        let known = self.index.range(..=position).next_back();
-        known.map_or(section.start(), |(&position, &offset)| Place { position, offset })
-    }
-
-    fn learn(&mut self, section: &Section, place: Place) {
-        if place.offset >= self.known_before(section, place.position).offset + FRAME_BYTES as u64 {
-            self.index.insert(place.position, place.offset);
-        }
-    }
-
-    /// Halves the bytes from `low` to `high`, to a frame near the last one that is `early`.
-    fn bisect(
-        &mut self,
-        section: &Section,
-        mut low: Place,
-        mut high: u64,
-        early: impl Fn(&Header) -> bool,
-    ) -> Result<Place> {
-        while high.saturating_sub(low.offset) > 2 * PROBE_BYTES {
-            let middle = low.offset + (high - low.offset) / 2;
-            let fits = |header: &Header| section.spans(header, low.position);
-            match self.frames(section, PROBE_BYTES).search(middle..high, fits)? {
-                Some((offset, header)) if early(&header) => {
-                    low = Place { position: header.first, offset };
-                    self.learn(section, low);
-                }
-                _ => high = middle,
-            }
-        }
-        Ok(low)
-    }
-
-    /// A frame's start, at or shortly before `position`. `hint` is another that is not after it.
-    pub fn locate(
-        &mut self,
-        section: &Section,
-        position: u64,
-        hint: Option<Place>,
-    ) -> Result<Place> {
-        if let Some(exact) = hint.filter(|hint| hint.position == position) {
-            return Ok(exact);
-        }
-        let low = self.known_before(section, position).max(hint.unwrap_or_default());
-        if low.position >= position {
-            return Ok(low);
-        }
-        let known_after = self.index.range(position + 1..).next();
-        let high = known_after.map_or(section.length, |(_, &offset)| offset);
-        self.bisect(section, low, high, |header| header.first <= position)
-    }
-
-    /// The first position that was stored at `time` or later, or else where the sound frames end.
-    pub fn locate_time(&mut self, section: &Section, time: Micros) -> Result<u64> {
-        let mut at = section.start();
-        if section.tags & OUT_OF_TIME == 0 {
-            at = self.bisect(section, at, section.length, |header| header.time < time)?;
-        }
-        let mut frames = self.frames(section, PAGE_BYTES);
-        while let Some((offset, header)) =
-            frames.search(at.offset..section.length, |h| section.spans(h, at.position))?
-        {
-            if header.time >= time {
-                // Where damage hides the answer, err towards delivering.
-                return Ok(if offset == at.offset { header.first } else { at.position });
-            }
-            at = Place { offset, ..at }.after(&header);
-        }
-        Ok(at.position)
-    }
-
-    pub fn read(&mut self, section: &Section, position: u64, hint: Option<Place>) -> Result<Found> {
-        let at = self.locate(section, position, hint)?;
-        let found = self.page(section, at, position)?;
-        if let Found::Page(page) = &found {
-            self.learn(section, page.next);
-        }
-        Ok(found)
-    }
-
-    /// Walks from the frame `at` to the one that has `wanted`, and takes in what it has read.
-    fn page(&self, section: &Section, mut at: Place, wanted: u64) -> Result<Found> {
-        let mut frames = self.frames(section, PAGE_BYTES);
-        let mut page = Page::default();
-        let damage = |offset, positions| {
-            let (file, reason) = (self.file.path().to_owned(), "a frame is cut short or corrupt");
-            Ok(Found::Damage(Damage { file, offset: Some(offset), positions, reason }))
-        };
-        while at.offset < section.length && (page.byte_length() as u64) < PAGE_BYTES {
-            if !page.is_empty() && !frames.has(at.offset..at.offset + HEADER_BYTES as u64) {
-                break;
-            }
-            let fits = |header: &Header| section.spans(header, at.position);
-            let Some(header) = frames.header(at.offset)?.filter(fits) else {
-                if !page.is_empty() {
-                    break;
-                }
-                let next = frames.search(at.offset + 1..section.length, fits)?.map_or(
-                    Place { position: section.end, offset: section.length },
-                    |(offset, header)| Place { position: header.first, offset },
-                );
-                if next.position > wanted {
-                    return damage(at.offset, at.position..next.position);
-                }
-                at = next;
-                continue;
-            };
-            let next = at.after(&header);
-            if next.position > wanted {
-                if page.is_empty() {
-                    page.from = wanted.min(header.first);
-                    page.reserve((section.length - at.offset).min(PAGE_BYTES) as usize);
-                } else if !frames.has(at.offset..next.offset) {
-                    break;
-                }
-                let body = frames.body(at.offset, &header)?;
-                match body.is_some_and(|body| page.add(&header, body, self.max_body)) {
-                    true => {}
-                    false if page.is_empty() => return damage(at.offset, header.positions()),
-                    false => break,
-                }
-            }
-            at = next;
-        }
-        page.next = at;
-        match page.is_empty() {
-            false => Ok(Found::Page(Arc::new(page))),
-            true if wanted < section.end => damage(at.offset, at.position..section.end),
-            true => Ok(Found::Nothing),
-        }
-    }
-
-    pub fn runs(&mut self, section: &Section) -> Result<&[Range<u64>]> {
-        if self.runs.is_none() {
-            let mut runs: Vec<Range<u64>> = Vec::new();
-            let mut frames = self.frames(section, PAGE_BYTES);
-            let mut at = section.start();
-            while let Some((offset, header)) =
-                frames.search(at.offset..section.length, |h| section.spans(h, at.position))?
-            {
-                match runs.last_mut() {
-                    Some(last) if last.end == header.first => last.end = header.positions().end,
-                    _ => runs.push(header.positions()),
-                }
-                at = Place { offset, ..at }.after(&header);
-            }
-            self.runs = Some(runs);
-        }
-        Ok(self.runs.as_deref().unwrap_or_default())
-    }
 }

@@ -1,10 +1,15 @@
-//! What a ledger's records say. They are stored as postcard, so the order of variants and of
-//! fields is the format.
+//! The events that a ledger's records hold, and the types in them.
+//!
+//! They are stored as postcard, so the order of variants and of fields is the format. Names are
+//! not.
 
 use serde::{Deserialize, Serialize};
 
 use crate::control::Seat;
 use crate::sys::Micros;
+
+/// After this many deaths of its holders, a message is treated as poison.
+pub const POISON_DEATHS: u8 = 2;
 
 /// Names one claim: a message, or a batch.
 #[derive(
@@ -26,7 +31,8 @@ impl KeyHash {
     }
 }
 
-/// The terms of a claim. Whoever finds its holder dead or late applies them.
+/// The terms of a claim. They are stored, because any process may find the holder dead or its lease
+/// expired, and has to apply them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hold {
     pub seat: Seat,
@@ -35,13 +41,14 @@ pub struct Hold {
     pub max_attempts: Option<u32>,
     /// Whether a dead letter holds up its key.
     pub holds_key: bool,
-    /// Whether the holder's death counts towards handing a message out alone.
+    /// Whether the holder's death counts towards `POISON_DEATHS`.
     pub counts_deaths: bool,
-    pub alone: bool,
+    /// The claim is of a poison message, and its process holds nothing else.
+    pub quarantined: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Standing {
+pub enum EntryState {
     /// Ready, or waiting only for its key.
     Queued,
     /// The lease ends on the monotonic clock.
@@ -69,7 +76,42 @@ pub struct Entry {
     pub since: Micros,
     pub attempts: u32,
     pub deaths: u8,
-    pub standing: Standing,
+    pub state: EntryState,
+}
+
+impl Entry {
+    /// The key in whose line it is.
+    pub(super) fn line(&self) -> Option<KeyHash> {
+        match self.state {
+            EntryState::Delayed | EntryState::Dead { holds_key: false, .. } => None,
+            _ => self.key,
+        }
+    }
+
+    pub fn is_poison(&self) -> bool {
+        self.deaths >= POISON_DEATHS
+    }
+
+    /// The claim that holds it.
+    pub fn token(&self) -> Option<Token> {
+        match self.state {
+            EntryState::Held { token, .. } => Some(token),
+            _ => None,
+        }
+    }
+
+    /// When it becomes deliverable, if it is waiting for a time.
+    pub fn due(&self) -> Option<Micros> {
+        match self.state {
+            EntryState::Retrying { due } => Some(due),
+            EntryState::Delayed => Some(self.since),
+            _ => None,
+        }
+    }
+
+    pub(super) fn with(self, state: EntryState) -> Option<Self> {
+        Some(Self { state, ..self })
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -84,12 +126,14 @@ pub struct Totals {
     pub dead_lettered: u64,
 }
 
+/// What a failure makes of a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Fate {
+pub enum Outcome {
     Retry {
         due: Micros,
     },
-    /// Back at once, and from its second such death on, alone.
+    /// Its holder died, or its lease expired. It is queued again at once, with this count of
+    /// deaths.
     Orphaned {
         deaths: u8,
     },
@@ -158,7 +202,7 @@ pub enum Event<'a> {
     Fail {
         position: u64,
         note: u64,
-        fate: Fate,
+        outcome: Outcome,
     },
     /// A delay or a retry's wait is over.
     Wake {
@@ -186,6 +230,7 @@ pub enum Event<'a> {
         position: u64,
         record: &'a [u8],
     },
+    /// What this seat holds at its death is released, and no attempt is counted.
     Forgive {
         seat: Seat,
     },

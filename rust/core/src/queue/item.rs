@@ -1,18 +1,21 @@
-//! A message as it is stored: a byte of flags, what they call for, and the body.
+//! A message's encoding: a byte of flags, the fields that they call for, and the body.
+//!
+//! `Item` is a message's contents, and `Record` a stored message that has been read.
 
 use std::sync::Arc;
 
 use crate::error::{Error, Result};
 use crate::journal::frame::{HAS_DUE, HAS_ID, put_varint};
 use crate::journal::options::MAX_ITEM_BYTES;
-use crate::journal::{Page, Receipt, Records, Stored};
+use crate::journal::{Page, Stored};
 use crate::sys::Micros;
 
 pub const MAX_KEY_BYTES: usize = 4096;
 pub const MAX_HEADER_BYTES: usize = 256 * 1024;
 const MAX_CODEC_NAME_BYTES: usize = 255;
 
-const CODEC: u8 = 3;
+/// The mask of the codec's two bits. As a value it means that the codec's name follows.
+pub(super) const CODEC: u8 = 3;
 const KEY: u8 = 4;
 const HEADERS: u8 = 8;
 const DUE: u8 = 16;
@@ -135,7 +138,7 @@ impl<'a> Item<'a> {
         check_size(self.body.len() as u64, MAX_ITEM_BYTES)
     }
 
-    fn flags(&self) -> u8 {
+    pub(super) fn flags(&self) -> u8 {
         let flag = |present: bool, flag: u8| if present { flag } else { 0 };
         let codec = match self.codec {
             Codec::Bytes => 0,
@@ -160,6 +163,7 @@ impl<'a> Item<'a> {
         if !self.headers.0.is_empty() {
             put_bytes(out, self.headers.0);
         }
+        // Zigzag, as postcard encodes a signed number.
         self.due.inspect(|due| put_varint(out, ((due << 1) ^ (due >> 63)) as u64));
         self.dedup_id.inspect(|id| put_bytes(out, id.as_bytes()));
     }
@@ -172,91 +176,6 @@ pub(crate) fn check_size(length: u64, max_item_bytes: u64) -> Result<()> {
              elsewhere and enqueue its name, or raise the limit with configure"
         ))),
         false => Ok(()),
-    }
-}
-
-/// Items to be stored together, and how far that has got.
-#[derive(Clone, Default)]
-pub struct Write {
-    pub(crate) records: Records,
-    /// The same records, compressed.
-    packed: Option<Records>,
-    pub(crate) largest: u64,
-    pub(crate) has_ids: bool,
-    /// Whether a write that could never fit the limits at once may go in parts.
-    pub in_parts: bool,
-    /// The positions of the parts that are stored.
-    pub(crate) stored: Vec<u64>,
-    /// Set if all of it is stored, and the wait for its sync was given up.
-    pub(crate) unconfirmed: Option<Receipt>,
-    head: Vec<u8>,
-}
-
-impl Write {
-    pub fn of(item: &Item<'_>) -> Result<Self> {
-        let mut write = Self::default();
-        write.push(item)?;
-        Ok(write)
-    }
-
-    #[inline]
-    pub fn push(&mut self, item: &Item<'_>) -> Result<()> {
-        let flags = item.flags();
-        self.packed = None;
-        if flags < CODEC && item.body.len() as u64 <= MAX_ITEM_BYTES {
-            self.records.push(&[flags], item.body, 0);
-        } else {
-            self.push_with_head(item)?;
-        }
-        self.largest = self.largest.max(item.body.len() as u64);
-        Ok(())
-    }
-
-    fn push_with_head(&mut self, item: &Item<'_>) -> Result<()> {
-        item.check()?;
-        self.head.clear();
-        item.put_head(&mut self.head);
-        self.records.push(&self.head, item.body, Item::tags_of(&self.head));
-        self.has_ids |= item.dedup_id.is_some();
-        Ok(())
-    }
-
-    pub(crate) fn push_record(&mut self, record: &[u8]) {
-        self.has_ids |= Item::tags_of(record) & HAS_ID != 0;
-        self.records.push(record, &[], Item::tags_of(record));
-    }
-
-    pub fn len(&self) -> u64 {
-        self.records.count()
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.records.is_empty()
-    }
-
-    /// Empties it, and keeps some of its memory for the next use.
-    pub fn clear(&mut self) {
-        self.records.clear();
-        self.stored.clear();
-        (self.in_parts, self.unconfirmed) = (false, None);
-        (self.packed, self.largest, self.has_ids) = (None, 0, false);
-    }
-
-    pub(crate) fn records_from(&mut self, start: u64) -> impl Iterator<Item = &[u8]> {
-        self.records.close_frame();
-        self.records.iter_from(start)
-    }
-
-    /// Does the slow part of framing, which is best done before the lock is taken.
-    pub(crate) fn pack(&mut self, compression: Option<i32>) {
-        self.records.close_frame();
-        if let Some(level) = compression.filter(|_| self.packed.is_none() && !self.is_empty()) {
-            self.packed = Some(self.records.compressed(level));
-        }
-    }
-
-    pub(crate) fn for_disk(&mut self) -> &mut Records {
-        self.packed.as_mut().unwrap_or(&mut self.records)
     }
 }
 

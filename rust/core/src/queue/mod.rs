@@ -1,52 +1,45 @@
-//! `Queue` and `Reader`: a journal of items, and one ledger for each group.
+//! The queue: a journal of items, and one ledger for each group that reads it.
 //!
-//! A process has one `Store` for a directory, however many handles it opens. The store has the
-//! seat, and the `State` that is read and changed under the main lock.
+//! Each module uses only those below it:
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `api` | `Queue`, and all its public calls |
+//! | `read` | `Reader`, `Claim` and `Replay`: receiving and settling |
+//! | `handle` | what the clones of one `Queue` share, and reopening it after a fork |
+//! | `attachment` | one process's use of one directory, however many handles it opens |
+//! | `admin` | changes to groups and options, and reports |
+//! | `write` | enqueueing: batches, limits and deduplication |
+//! | `gc` | garbage collection, and the threads that run background maintenance |
+//! | `watch` | waking an event loop |
+//! | `directory` | finding, creating and recovering a queue |
+//! | `store` | running a step under the main lock, and waiting for a sync |
+//! | `state` | what a process knows under that lock, and the rules that all of the above apply |
+//! | `item`, `retry` | a message's encoding, and the retry policy |
 
-mod claim;
-mod compact;
-mod configure;
-pub(crate) mod dedup;
-mod deliver;
-mod dues;
-pub(crate) mod group;
+mod admin;
+mod api;
+mod attachment;
+mod directory;
+mod gc;
 mod handle;
-mod headroom;
-mod inspect;
-mod isolation;
-pub(crate) mod item;
-mod janitor;
-mod lookup;
-mod offer;
-pub(crate) mod opening;
-mod plan;
-mod produce;
-mod put;
-mod reader;
-mod replay;
-mod reports;
+mod item;
+mod read;
 mod retry;
-mod room;
-mod rounds;
 mod state;
-mod steer;
 mod store;
-mod store_each;
-mod tidy;
-mod upkeep;
-mod view;
 mod watch;
-mod watcher;
+mod write;
 
-pub use claim::{Claim, Delay, Reason, Verdict, Which};
-pub use deliver::Want;
-pub use handle::{Durability, Queue, Settings};
-pub use inspect::Start;
-pub use item::{Codec, Headers, Item, Record, RecordView, Write};
-pub use lookup::Failure;
-pub use put::Positions;
-pub use reader::{Policy, Reader};
-pub use replay::Replay;
-pub use reports::{DeadLetter, Holding, Progress, Stage, Stats};
+pub use admin::reports::{DeadLetter, Holding, Progress, Stage, Stats};
+pub use api::Queue;
+pub(crate) use directory::check_directory;
+pub use handle::Settings;
+pub use item::{Codec, Headers, Item, Record, RecordView};
+pub use read::{BatchLimit, Claim, Delay, Policy, Reader, Reason, Replay, Verdict, Which};
 pub use retry::Retry;
 pub use state::DEFAULT_GROUP;
+pub(crate) use state::dedup_index::KeptId;
+pub(crate) use state::group::snapshot_records;
+pub use state::lookup::{Failure, Start};
+pub use write::{Durability, Positions, Write};

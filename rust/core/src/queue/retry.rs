@@ -1,4 +1,4 @@
-//! When a failed message comes back.
+//! The retry policy: how often a failed message is delivered again, and after how long.
 
 use crate::error::{Error, Result};
 use crate::sys::{Micros, SECOND};
@@ -60,6 +60,7 @@ impl Retry {
         }
         let growth = self.factor.powf(failures_before.into()).min(f64::MAX);
         let wait = (self.delay as f64 * growth).min(self.max_delay as f64);
+        // The top 53 bits of `random`, as a number from -1 to 1.
         let spread = (random >> 11) as f64 / (1_u64 << 52) as f64 - 1.0;
         Some((wait * (1.0 + self.jitter * spread)).round() as Micros)
     }

@@ -1,60 +1,66 @@
-//! One process's share of a queue, and the ways to work under its locks.
+//! `Store`: a process's `State`, and the ways to work on it under the main lock.
+//!
+//! The main lock excludes other processes and this one's other threads. No code of the program's
+//! runs while it is held, and a long job gives it up between steps.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicI64, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicI64, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use super::janitor::Janitor;
 use super::state::State;
-use super::watcher::Roster;
-use crate::control::{Control, Patience, Wait, Word};
+use crate::control::{Control, Wait, WaitOptions, Word};
 use crate::error::{Error, Result};
-use crate::journal::{ITEMS, Journals, Receipt, Synced};
-use crate::sys::{MILLISECOND, Micros, lock_in_turn};
+use crate::journal::{ITEMS, JournalId, Journals, Receipt, Synced, commit};
+use crate::sys::{MILLISECOND, Micros, lock_in_turn, unpoisoned};
 
-/// Between two steps of a long job, long enough for a sleeper to wake and take the lock.
-const GIVE_WAY: Micros = 50;
+/// The pause between two steps of a long job: long enough for a waiter to wake and take the lock.
+const BETWEEN_STEPS: Micros = 50;
 const NO_FIXED_CLOCK: Micros = Micros::MIN;
 
-/// Stored options that a producer wants before it has the lock. Each stands alone, so is `Relaxed`.
+/// Copies of the stored options that a producer reads before it has the lock. Each is used by
+/// itself, so `Relaxed` is enough.
 #[derive(Default)]
 struct Hints {
-    /// One more than the manifest's generation.
+    /// One more than the generation of the manifest that they come from, or zero.
     generation: AtomicU64,
-    /// Zero while a limit binds producers.
+    /// `max_item_bytes`, or zero if every write has to check for room.
     free_item_bytes: AtomicU64,
     compression: AtomicI32,
 }
 
 pub struct Store {
-    pub control: Arc<Control>,
+    control: Arc<Control>,
     state: Mutex<State>,
     hints: Hints,
     fixed_clock: AtomicI64,
-    /// The open handles. Once it is zero it stays so.
-    pub users: AtomicUsize,
-    pub stopping: AtomicBool,
-    /// The items' durable mark and failure count, for a writer whom the close overtakes.
-    pub last_seen: Mutex<Option<(u64, u64)>>,
-    pub janitor: Janitor,
-    pub roster: Mutex<Roster>,
+    /// Set when the process's last handle closes. It ends the waits of background threads.
+    stopping: AtomicBool,
+    /// The items' `Slot::durable` and `Slot::failures` at the close, for a writer that is still
+    /// waiting for its sync when `control` is unmapped.
+    last_seen: Mutex<Option<(u64, u64)>>,
 }
 
 impl Store {
     pub fn new(journals: Journals) -> Self {
         Self {
-            control: Arc::clone(&journals.control),
+            control: Arc::clone(journals.control()),
             state: Mutex::new(State::new(journals)),
             hints: Hints::default(),
             fixed_clock: NO_FIXED_CLOCK.into(),
-            users: 1.into(),
             stopping: false.into(),
             last_seen: Mutex::default(),
-            janitor: Janitor::default(),
-            roster: Mutex::default(),
         }
     }
 
+    pub fn control(&self) -> &Control {
+        &self.control
+    }
+
+    pub fn stopping(&self) -> &AtomicBool {
+        &self.stopping
+    }
+
+    /// The wall clock, unless a test has fixed it.
     pub fn now(&self) -> Micros {
         match self.fixed_clock.load(Relaxed) {
             NO_FIXED_CLOCK => self.control.sys().wall(),
@@ -64,10 +70,11 @@ impl Store {
 
     pub fn fix_clock(&self, now: Micros) {
         self.fixed_clock.store(now, Relaxed);
-        self.control.rouse();
+        self.control.notify_waiters();
     }
 
-    /// The largest value that can be stored without asking for room. None if that is not known.
+    /// The largest value that can be stored without checking for room. None if the hint is out of
+    /// date.
     pub fn free_item_bytes(&self) -> Option<u64> {
         let generation = self.control.word(Word::Generation).load(SeqCst);
         let is_current = self.hints.generation.load(Relaxed) == generation + 1;
@@ -81,17 +88,18 @@ impl Store {
     fn update_hints(&self, journals: &Journals) {
         let generation = journals.generation().map_or(0, |generation| generation + 1);
         if self.hints.generation.load(Relaxed) != generation {
-            let limits = &journals.limits;
-            let free = if limits.bind_producers() { 0 } else { limits.max_item_bytes };
+            let limits = journals.limits();
+            let free = if limits.binds_producers() { 0 } else { limits.max_item_bytes };
             self.hints.free_item_bytes.store(free, Relaxed);
             self.hints.compression.store(limits.compression.unwrap_or(0), Relaxed);
             self.hints.generation.store(generation, Relaxed);
         }
     }
 
-    /// Without the main lock, only what belongs to this process may be touched.
+    /// The state without the main lock, for the parts that belong to this process alone.
     pub fn private_state(&self) -> MutexGuard<'_, State> {
         lock_in_turn(self.control.sys(), &self.state).unwrap_or_else(|poisoned| {
+            // A panic may have left the caches half changed.
             let mut state = poisoned.into_inner();
             state.forget();
             self.state.clear_poison();
@@ -99,13 +107,16 @@ impl Store {
         })
     }
 
-    /// Waits as long as the locks move, and gives up on a process that is stopped.
-    pub fn unless_stalled<'a>(&'a self, patience: Patience<'a>) -> Wait<'a> {
-        Wait::new(self.control.sys(), Patience { timeout: Patience::NONE.timeout, ..patience })
+    /// A wait that lasts as long as the locks change hands, and gives up on a stalled holder.
+    pub fn unless_stalled<'a>(&'a self, wait_options: WaitOptions<'a>) -> Wait<'a> {
+        Wait::new(
+            self.control.sys(),
+            WaitOptions { timeout: WaitOptions::NO_WAIT.timeout, ..wait_options },
+        )
     }
 
-    /// Repeats `attempt` for as long as it gives up on a busy process, and `wait` allows.
-    pub fn patiently<T>(
+    /// Repeats `attempt` for as long as it fails with `Busy`, and `wait` allows.
+    pub fn retry_while_busy<T>(
         &self,
         wait: &Wait<'_>,
         mut attempt: impl FnMut() -> Result<T>,
@@ -125,30 +136,32 @@ impl Store {
         }
     }
 
-    /// Runs `step` under the main lock, with the state brought up to date. If it fails with `Busy`
-    /// it is run again.
+    /// Runs `step` under the main lock, with the state brought up to date. A step that fails with
+    /// `Busy` is run again, after the lock has been given up.
     pub fn locked<T>(
         &self,
         wait: &Wait<'_>,
         mut step: impl FnMut(&mut State) -> Result<T>,
     ) -> Result<T> {
-        self.patiently(wait, || {
+        self.retry_while_busy(wait, || {
             let _held = self.control.main_lock().acquire(wait)?;
-            // Under the lock, so that nothing is claimed or stored behind a close's back.
+            // Checked under the lock, so that nothing is claimed or stored after a close has
+            // released the readers and flushed.
             wait.check_open()?;
             let mut state = self.private_state();
             state.refresh(self.now())?;
             let result = step(&mut state);
-            self.update_hints(&state.journals);
+            self.update_hints(state.journals());
             result
         })
     }
 
+    /// Pauses between two steps, so that others get the lock.
     pub fn give_way(&self, wait: &Wait<'_>) -> Result<()> {
-        wait.pause(GIVE_WAY)
+        wait.pause(BETWEEN_STEPS)
     }
 
-    /// A job too long for one hold of the lock: runs `step` until it has a result.
+    /// For a job too long for one hold of the lock: runs `step` until it has a result.
     pub fn in_steps<T>(
         &self,
         wait: &Wait<'_>,
@@ -162,23 +175,46 @@ impl Store {
         }
     }
 
-    /// Returns once all that `receipt` covers is on disk. No lock may be held, but the chores'.
+    /// Returns once all that `receipt` covers is on disk. The caller may hold no lock but the GC
+    /// lock.
     pub fn await_durable(&self, mut receipt: Receipt, wait: &Wait<'_>) -> Result<()> {
         loop {
             let renewed = match receipt.wait(&self.control, wait) {
                 Ok(Synced::Done) => return Ok(()),
-                Ok(Synced::Doubted) => self.locked(wait, |state| state.journals.renew(&receipt)),
+                Ok(Synced::NeedsRenewal) => {
+                    self.locked(wait, |state| commit::renew(state.journals_mut(), &receipt))
+                }
                 Err(error) => Err(error),
             };
             receipt = match renewed {
                 Ok(renewed) => renewed,
                 Err(error) => {
-                    let last_seen = *crate::sys::unpoisoned(&self.last_seen);
-                    let is_kept = |(durable, failures)| receipt.is_kept_by(durable, failures);
-                    let is_durable = receipt.id == ITEMS && last_seen.is_some_and(is_kept);
+                    // Another thread may have closed the queue, after it synced this very write.
+                    let last_seen = *unpoisoned(&self.last_seen);
+                    let covers = |(durable, failures)| receipt.is_durable_by(durable, failures);
+                    let is_durable = receipt.id == ITEMS && last_seen.is_some_and(covers);
                     return if is_durable { Ok(()) } else { Err(error) };
                 }
             };
         }
+    }
+
+    /// Releases what these closed readers hold. If that fails, background maintenance tries again.
+    pub fn release_readers(
+        &self,
+        readers: impl IntoIterator<Item = (JournalId, u64)>,
+        wait_options: WaitOptions<'_>,
+    ) {
+        let has_any = self.private_state().add_closed_readers(readers);
+        if has_any {
+            let _ = self.locked(&self.unless_stalled(wait_options), State::release_closed_readers);
+        }
+    }
+
+    /// Gives up the seat and unmaps `control`. Every later use fails with `Closed`.
+    pub fn close(&self) {
+        let items = self.control.slot(0);
+        *unpoisoned(&self.last_seen) = Some((items.durable(), items.failures()));
+        self.control.close();
     }
 }

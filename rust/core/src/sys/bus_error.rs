@@ -72,7 +72,7 @@ impl Guard {
         guard
     }
 
-    pub fn give_back(&self) {
+    pub fn release(&self) {
         self.start.store(0, SeqCst);
         self.has_warned.store(false, SeqCst);
         self.is_taken.store(false, SeqCst);

@@ -32,6 +32,7 @@ pub(super) fn failure(action: &str, path: &Path, error: &io::Error) -> Error {
     }
 }
 
+/// A queue's directory.
 #[derive(Clone)]
 pub struct Dir {
     pub sys: Arc<dyn Sys>,
@@ -72,8 +73,8 @@ impl Dir {
         }
     }
 
-    /// For the tools: what the disk cannot read comes as zeros, which no checksum passes. To anyone
-    /// else it is an error, since it may not last.
+    /// Opens a file for the tools: pages that the disk cannot read come back as zeros, which fail
+    /// their checksums. For every other caller that is an error, since it may be transient.
     pub fn open_to_salvage(&self, name: &str) -> Result<Option<DirFile>> {
         let file = self.open(name, Access::Read)?;
         Ok(file.map(|file| DirFile { salvages: true, ..file }))
@@ -102,7 +103,7 @@ impl Dir {
         }
     }
 
-    /// Deletes a file that nothing refers to. One that resists is swept up later.
+    /// Deletes a file that nothing refers to. A failure is ignored: a later sweep deletes it.
     pub fn discard(&self, name: &str) {
         let _ = self.sys.remove(name);
     }
@@ -168,7 +169,7 @@ impl DirFile {
         Ok(bytes)
     }
 
-    /// Reads no further than the end of a page, so that a bad one costs no other.
+    /// Reads up to the end of a page, so that one bad page does not hide its neighbours.
     fn salvage(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
         let Opened { file, bad_page, .. } = &*self.opened;
         let end = (offset + 1).next_multiple_of(PAGE).min(file.length()?);
@@ -233,7 +234,7 @@ impl DirFile {
         self.checked("sync", |file| file.sync())
     }
 
-    /// False if the system cannot.
+    /// Drops the file's synced pages from the system's cache. False if the system cannot.
     pub fn evict(&self) -> bool {
         self.opened.file.evict().is_ok()
     }

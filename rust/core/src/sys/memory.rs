@@ -1,4 +1,4 @@
-//! Words that processes share.
+//! Atomic words in a file that several processes map.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -50,7 +50,7 @@ impl Memory {
         Ok(Self { base, words, heap: None, guard })
     }
 
-    /// Whether a store has needed some of the reserve's space since the last call.
+    /// Whether the SIGBUS handler has shortened the reserve for this mapping since the last call.
     pub(crate) fn has_cut_reserve(&self) -> bool {
         self.guard.is_some_and(Guard::has_cut_reserve)
     }
@@ -72,7 +72,7 @@ impl Memory {
         unsafe { self.base.add(index).cast().as_ref() }
     }
 
-    /// Lets go of the file. A thread that still looks at the words finds zeros.
+    /// Replaces the mapping with zeros, so that a thread that still reads the words cannot fault.
     pub(crate) fn detach(&self) {
         if self.heap.is_none() {
             let flags = MapFlags::PRIVATE | MapFlags::FIXED;
@@ -86,7 +86,7 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        self.guard.inspect(|guard| guard.give_back());
+        self.guard.inspect(|guard| guard.release());
         if self.heap.is_none() {
             // SAFETY: it is our own mapping, and nothing borrows it any more.
             let _ = unsafe { mm::munmap(self.base.as_ptr().cast(), self.words * 8) };

@@ -1,14 +1,18 @@
-//! The one seam between the core and the machine. A simulator implements `Sys` and `File`.
+//! The one seam between the core and the operating system.
+//!
+//! `Sys` and `File` say what the core needs, not how a system provides it. `Real` implements them
+//! for Linux and macOS, and the simulator for its model of a machine. What the simulator does not
+//! model (fork, wakers, file rights and named locks) is offered as plain types and functions.
 
 mod bus_error;
 mod dir;
 mod fork;
 mod lock_file;
 mod memory;
-mod pipe;
 mod platform;
 mod real;
 mod rights;
+mod waker;
 
 use std::io;
 use std::ops::Range;
@@ -20,17 +24,25 @@ pub(crate) use dir::{Dir, DirFile};
 pub use fork::{PerProcess, fork_count};
 pub(crate) use lock_file::LockFile;
 pub use memory::Memory;
-pub(crate) use pipe::Pipe;
 pub use real::{Real, random, wall_clock};
-pub(crate) use real::{link, most_words, sleep_on_any};
+pub(crate) use real::{link, max_wait_words, wait_on_any};
 pub use rights::{Inode, make_shared, share};
+pub use waker::Pollable;
+pub(crate) use waker::Waker;
 
 /// The file that a queue's processes map.
 pub(crate) const CONTROL: &str = "control";
-/// The file that holds space for a full disk to spend.
+/// The file whose locks are the seats and the open lock.
+pub(crate) const LOCK: &str = "lock";
+/// The file that sets disk space aside, so that a queue can drain when the disk is full.
 pub(crate) const RESERVE: &str = "reserve";
 /// btrfs frees what one call has allocated only as a whole, so the reserve is made in pieces.
 pub(crate) const RESERVE_PIECE: u64 = 32 * 1024;
+
+/// A seat's low bits are its process's PID, for messages. Linux's PIDs fit.
+pub const PID_BITS: u32 = 22;
+/// The numbers that a seat can have.
+pub const SEATS: Range<u64> = 1 << PID_BITS..1 << 62;
 
 /// A time or a duration, in microseconds.
 pub type Micros = i64;
@@ -48,6 +60,7 @@ pub enum Access {
     Replace,
 }
 
+/// How a process claims a queue's directory: beside others, for itself, or not at all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DirLock {
     Shared,
@@ -55,6 +68,7 @@ pub enum DirLock {
     Unlocked,
 }
 
+/// How a `Sys::wait` ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Slept {
     Woken,
@@ -83,13 +97,21 @@ pub trait Sys: Send + Sync {
     /// Maps `words` words of a file. Only those within the file's length may be touched.
     fn map(&self, name: &str, words: usize) -> io::Result<Memory>;
 
-    /// Tries for `flock` on the directory. A refused change gives up the lock held before.
+    // No lock below makes its caller wait. The system frees each when its process dies, and a
+    // child process inherits none.
+
+    /// Tries to change this process's lock on the directory. A refusal gives up the one it had.
     fn lock_dir(&self, lock: DirLock) -> io::Result<bool>;
-    /// Tries to lock, or unlocks, one byte of the file `lock`, which is made at first use.
-    fn lock_byte(&self, byte: u64, locked: bool) -> io::Result<bool>;
-    /// Any byte in `range` that another process has locked.
-    fn locked_byte(&self, range: Range<u64>) -> io::Result<Option<u64>>;
-    /// Gives up every lock, and the directory.
+    /// Tries to take `seat`, one of `SEATS`. False if another process has it.
+    fn take_seat(&self, seat: u64) -> io::Result<bool>;
+    /// Any seat in `seats` that another process has, and so shows to be alive.
+    fn find_live_seat(&self, seats: Range<u64>) -> io::Result<Option<u64>>;
+    /// Tries to take the open lock, which lets one process at a time open or close the queue.
+    fn try_open_lock(&self) -> io::Result<bool>;
+    /// The PID of another process that holds the open lock.
+    fn open_lock_holder(&self) -> io::Result<Option<u32>>;
+    fn release_open_lock(&self);
+    /// Gives up the seat and every lock, and closes the directory.
     fn release(&self);
 
     fn wall(&self) -> Micros;
@@ -109,9 +131,9 @@ pub trait Sys: Send + Sync {
         NUMBER.with(|number| *number)
     }
     /// Sleeps while `word` holds `expected`, for `duration` at most.
-    fn sleep(&self, word: &AtomicU32, expected: u32, duration: Micros) -> Slept;
-    /// Wakes all that sleep on `word`.
-    fn wake(&self, word: &AtomicU32);
+    fn wait(&self, word: &AtomicU32, expected: u32, duration: Micros) -> Slept;
+    /// Wakes every thread, of any process, that waits on `word`.
+    fn notify(&self, word: &AtomicU32);
     /// Marks a point between two changes to shared words, where a simulator may switch or kill.
     fn preempt(&self) {}
     /// Lets a simulator run the thread that holds a mutex. False if the caller may block on it.
@@ -120,6 +142,7 @@ pub trait Sys: Send + Sync {
     }
 }
 
+/// An open file. A read or a write may do only part of its work; `DirFile` completes it.
 pub trait File: Send + Sync {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize>;
     fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<usize>;
@@ -136,7 +159,10 @@ pub trait File: Send + Sync {
     fn overwrite_in_place(&self) {}
 }
 
-/// Locks a mutex that is held across calls on `sys`, during which a simulator may switch threads.
+/// Locks a mutex that is held across calls on `sys`.
+///
+/// The simulator runs all its threads on one real thread and switches at those calls, so there a
+/// waiter has to yield to the holder in place of blocking.
 pub(crate) fn lock_in_turn<'a, T>(
     sys: &dyn Sys,
     mutex: &'a Mutex<T>,

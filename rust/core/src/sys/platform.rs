@@ -123,8 +123,9 @@ mod imp {
         }?)
     }
 
-    /// Otherwise the first read after each write updates the inode. Only a file's owner may ask.
-    pub fn spare_access_time(file: BorrowedFd<'_>) {
+    /// Stops reads from updating the access time, which would dirty the inode after each write.
+    /// Only a file's owner may ask.
+    pub fn skip_access_time(file: BorrowedFd<'_>) {
         let _ = fs::fcntl_setfl(file, OFlags::NOATIME);
     }
 
@@ -151,7 +152,7 @@ mod imp {
         fs::fstatfs(file).is_ok_and(|system| system.f_type as u32 == BTRFS)
     }
 
-    /// Only btrfs has the flag, and heeds it only on an empty file.
+    /// Turns copy-on-write off. Only btrfs has the flag, and it takes effect only on an empty file.
     pub fn overwrite_in_place(file: BorrowedFd<'_>) {
         if is_btrfs(file)
             && let Ok(flags) = fs::ioctl_getflags(file)
@@ -167,7 +168,7 @@ mod imp {
         Timespec { tv_sec: duration / SECOND, tv_nsec: duration % SECOND * 1000 }
     }
 
-    pub fn sleep(word: &AtomicU32, expected: u32, duration: Micros) -> Slept {
+    pub fn wait(word: &AtomicU32, expected: u32, duration: Micros) -> Slept {
         match futex::wait(word, Flags::empty(), expected, Some(&timespec(duration))) {
             Err(Errno::TIMEDOUT) => Slept::TimedOut,
             Err(Errno::INTR) => Slept::Signalled,
@@ -176,7 +177,7 @@ mod imp {
     }
 
     /// False if the system cannot: `futex_waitv` came with Linux 5.16, and a sandbox may refuse it.
-    pub fn sleep_on_all(words: &[(&AtomicU32, u32)], duration: Micros) -> bool {
+    pub fn wait_on_many(words: &[(&AtomicU32, u32)], duration: Micros) -> bool {
         let waiter = |&(word, expected): &(&AtomicU32, u32)| {
             let mut waiter = futex::Wait::new();
             (waiter.uaddr, waiter.val) = (WaitPtr::new(word.as_ptr().cast()), expected.into());
@@ -189,7 +190,7 @@ mod imp {
         matches!(slept, Ok(_) | Err(Errno::AGAIN | Errno::TIMEDOUT | Errno::INTR))
     }
 
-    pub fn wake(word: &AtomicU32) {
+    pub fn notify(word: &AtomicU32) {
         let _ = futex::wake(word, Flags::empty(), i32::MAX as u32);
     }
 }
@@ -225,7 +226,7 @@ mod imp {
         Err(io::ErrorKind::Unsupported.into())
     }
 
-    pub fn spare_access_time(_: BorrowedFd<'_>) {}
+    pub fn skip_access_time(_: BorrowedFd<'_>) {}
 
     /// Plain `fsync` stops at the drive's cache here.
     pub fn sync(file: BorrowedFd<'_>) -> io::Result<()> {
@@ -250,8 +251,8 @@ mod imp {
 
     pub fn overwrite_in_place(_: BorrowedFd<'_>) {}
 
-    /// Older systems have no public futex, so this watches the word, ever less often.
-    pub fn sleep(word: &AtomicU32, expected: u32, duration: Micros) -> Slept {
+    /// Older macOS has no public futex, so this polls the word, with exponential backoff.
+    pub fn wait(word: &AtomicU32, expected: u32, duration: Micros) -> Slept {
         let deadline = Instant::now() + Duration::from_micros(duration as u64);
         let mut nap = Duration::from_micros(50);
         while word.load(SeqCst) == expected {
@@ -264,9 +265,9 @@ mod imp {
         Slept::Woken
     }
 
-    pub fn sleep_on_all(_: &[(&AtomicU32, u32)], _: Micros) -> bool {
+    pub fn wait_on_many(_: &[(&AtomicU32, u32)], _: Micros) -> bool {
         false
     }
 
-    pub fn wake(_: &AtomicU32) {}
+    pub fn notify(_: &AtomicU32) {}
 }

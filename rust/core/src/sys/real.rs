@@ -1,5 +1,13 @@
-//! `Sys` on the real machine. Files are reached through the directory's descriptor, so `chdir`
-//! and renaming change nothing.
+//! `Sys` on Linux and macOS.
+//!
+//! Files are reached through the directory's descriptor, so `chdir` and renaming change nothing.
+//! The directory's lock is `flock`. The other locks are bytes of the file `lock`:
+//!
+//! | Byte | Is locked by |
+//! |---|---|
+//! | 0 | the holder of the open lock |
+//! | a PID | the same process, so that a waiter can name it |
+//! | a seat | the process that has that seat |
 
 use std::convert::Infallible;
 use std::io::{self, ErrorKind};
@@ -18,9 +26,13 @@ use rustix::time::{ClockId, clock_gettime};
 use super::dir::failure;
 use super::fork::{Descriptor, PerProcess};
 use super::rights::{self, Inode};
-use super::{Access, DirLock, File, Memory, Micros, SECOND, Slept, Sys, platform, unpoisoned};
+use super::{
+    Access, DirLock, File, LOCK, Memory, Micros, PID_BITS, SECOND, Slept, Sys, platform, unpoisoned,
+};
 use crate::error::{Error, Result};
 
+const OPEN_LOCK_BYTE: u64 = 0;
+const PID_BYTES: Range<u64> = 1..1 << PID_BITS;
 const DIRECTORY: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
 
 /// The environment variable with which a user vouches for a file system that would be refused.
@@ -42,17 +54,17 @@ pub fn link(file: &Path, name: &Path) -> io::Result<()> {
     std::fs::hard_link(file, name)
 }
 
-/// How many words `sleep_on_any` heeds.
-pub fn most_words() -> usize {
-    if platform::sleep_on_all(&[(&AtomicU32::new(0), 1)], 0) { 128 } else { 1 }
+/// How many words one `wait_on_any` can watch.
+pub fn max_wait_words() -> usize {
+    if platform::wait_on_many(&[(&AtomicU32::new(0), 1)], 0) { 128 } else { 1 }
 }
 
-/// Sleeps while each word holds its value. A system that can heed only one takes the last.
-pub fn sleep_on_any(words: &[(&AtomicU32, u32)], duration: Micros) {
-    if !platform::sleep_on_all(words, duration.max(0))
+/// Sleeps until any word leaves its value. A system that can watch only one watches the last.
+pub fn wait_on_any(words: &[(&AtomicU32, u32)], duration: Micros) {
+    if !platform::wait_on_many(words, duration.max(0))
         && let Some(&(word, expected)) = words.last()
     {
-        platform::sleep(word, expected, duration.max(0));
+        platform::wait(word, expected, duration.max(0));
     }
 }
 
@@ -131,13 +143,35 @@ impl Real {
         let mut locks = unpoisoned(&self.locks);
         let file = match &mut *locks {
             Some(file) => file,
-            unopened => unopened.insert(self.descriptor("lock", Access::Create)?),
+            unopened => unopened.insert(self.descriptor(LOCK, Access::Create)?),
         };
         range_lock(file.as_fd(), command, kind, range)
     }
+
+    /// Tries to lock, or unlocks, one byte of the file `lock`.
+    fn lock_byte(&self, byte: u64, locked: bool) -> io::Result<bool> {
+        let kind = if locked { LOCKED } else { UNLOCKED };
+        match self.byte_lock(libc::F_OFD_SETLK, kind, byte..byte + 1) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(false),
+            result => result.map(|_| true),
+        }
+    }
+
+    /// Any byte in `range` that another process has locked.
+    fn locked_byte(&self, range: Range<u64>) -> io::Result<Option<u64>> {
+        let start = range.start;
+        let lock = self.byte_lock(libc::F_OFD_GETLK, LOCKED, range)?;
+        Ok((i32::from(lock.l_type) != UNLOCKED).then_some(start.max(lock.l_start as u64)))
+    }
+
+    /// Short of the seats by one byte, or the kernel would merge its lock with the lowest seat's.
+    fn pid_byte(&self) -> u64 {
+        u64::from(self.pid()).clamp(PID_BYTES.start, PID_BYTES.end - 2)
+    }
 }
 
-/// A lock of the open file, not of the process: no stray `close` drops it, and no PID is in it.
+/// Sets or tests an open file description lock. Unlike a POSIX lock it belongs to the open file,
+/// so closing another descriptor does not drop it, and it works across PID namespaces.
 pub(super) fn range_lock(
     file: BorrowedFd<'_>,
     command: i32,
@@ -182,7 +216,7 @@ impl Sys for Real {
 
     fn open(&self, name: &str, access: Access) -> io::Result<Box<dyn File>> {
         let file = self.descriptor(name, access)?;
-        platform::spare_access_time(file.as_fd());
+        platform::skip_access_time(file.as_fd());
         Ok(Box::new(file))
     }
 
@@ -215,7 +249,7 @@ impl Sys for Real {
 
     fn sync_ancestors(&self) -> io::Result<()> {
         for ancestor in self.path.canonicalize()?.ancestors().skip(1) {
-            // We cannot have made what we cannot read, or what is on another file system.
+            // This process cannot have made what it cannot read, or what is on another file system.
             let Ok(dir) = std::fs::File::open(ancestor) else { break };
             if dir.metadata()?.dev() != self.identity.0 {
                 break;
@@ -241,18 +275,29 @@ impl Sys for Real {
         }
     }
 
-    fn lock_byte(&self, byte: u64, locked: bool) -> io::Result<bool> {
-        let kind = if locked { LOCKED } else { UNLOCKED };
-        match self.byte_lock(libc::F_OFD_SETLK, kind, byte..byte + 1) {
-            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(false),
-            result => result.map(|_| true),
-        }
+    fn take_seat(&self, seat: u64) -> io::Result<bool> {
+        self.lock_byte(seat, true)
     }
 
-    fn locked_byte(&self, range: Range<u64>) -> io::Result<Option<u64>> {
-        let start = range.start;
-        let lock = self.byte_lock(libc::F_OFD_GETLK, LOCKED, range)?;
-        Ok((i32::from(lock.l_type) != UNLOCKED).then_some(start.max(lock.l_start as u64)))
+    fn find_live_seat(&self, seats: Range<u64>) -> io::Result<Option<u64>> {
+        self.locked_byte(seats)
+    }
+
+    fn try_open_lock(&self) -> io::Result<bool> {
+        let is_taken = self.lock_byte(OPEN_LOCK_BYTE, true)?;
+        if is_taken {
+            self.lock_byte(self.pid_byte(), true).inspect_err(|_| self.release_open_lock())?;
+        }
+        Ok(is_taken)
+    }
+
+    fn open_lock_holder(&self) -> io::Result<Option<u32>> {
+        Ok(self.locked_byte(PID_BYTES)?.map(|byte| byte as u32))
+    }
+
+    fn release_open_lock(&self) {
+        let _ = self.lock_byte(self.pid_byte(), false);
+        let _ = self.lock_byte(OPEN_LOCK_BYTE, false);
     }
 
     fn release(&self) {
@@ -281,12 +326,12 @@ impl Sys for Real {
         std::process::id()
     }
 
-    fn sleep(&self, word: &AtomicU32, expected: u32, duration: Micros) -> Slept {
-        platform::sleep(word, expected, duration.max(0))
+    fn wait(&self, word: &AtomicU32, expected: u32, duration: Micros) -> Slept {
+        platform::wait(word, expected, duration.max(0))
     }
 
-    fn wake(&self, word: &AtomicU32) {
-        platform::wake(word);
+    fn notify(&self, word: &AtomicU32) {
+        platform::notify(word);
     }
 }
 

@@ -150,8 +150,8 @@ fn make(directory: BorrowedFd<'_>, name: &Path, is_folder: bool) -> io::Result<(
     share(Inode::Open(made.as_fd()), Inode::Open(directory))
 }
 
-/// Makes an empty file or folder, already shared: it gets its name last, so that no other user finds
-/// it closed, even if this process dies. False if the name is taken.
+/// Makes an empty file or folder, already shared: it gets its name last, so that no other user
+/// finds it closed, even if this process dies. False if the name is taken.
 pub fn make_shared(directory: BorrowedFd<'_>, name: &Path, is_folder: bool) -> io::Result<bool> {
     let draft = format!(".new-{:016x}", random());
     let renamed = make(directory, draft.as_ref(), is_folder).and_then(|()| {

@@ -2,16 +2,16 @@
 
 use std::ops::Range;
 
-use super::{Meter, rebuild};
+use super::{ProgressMeter, rebuild};
 use crate::error::{Damage, Error, Result};
-use crate::journal::frame::LAST;
-use crate::journal::frames::Frames;
+use crate::journal::frame::{FrameReader, LAST};
 use crate::journal::manifest::MANIFEST;
 use crate::journal::section::{self, SECTION_HEADER_BYTES};
-use crate::journal::{Found, Journal, Manifest, Role, Section, SectionFile, Stored, recover, scan};
+use crate::journal::{
+    Found, Journal, Manifest, Role, Section, SectionReader, Stored, recovery, scan,
+};
 use crate::ledger::{Event, Ledger};
-use crate::queue::Item;
-use crate::queue::dedup::KeptId;
+use crate::queue::{Item, KeptId};
 use crate::sys::{Dir, DirFile};
 
 /// One section as it was found.
@@ -51,7 +51,7 @@ impl Audit {
     }
 }
 
-/// Sorted, with those that touch made one.
+/// `runs` sorted, with those that touch or overlap merged.
 pub fn joined(mut runs: Vec<Range<u64>>) -> Vec<Range<u64>> {
     runs.retain(|run| !run.is_empty());
     runs.sort_by_key(|run| run.start);
@@ -71,15 +71,15 @@ pub fn is_well_formed(role: &Role, record: &[u8]) -> bool {
     }
 }
 
-/// Shows `visit` every record that passes its checksum, and returns the damage between them.
+/// Calls `visit` for every record that passes its checksum, and returns the damage between them.
 pub fn walk(
     file: &DirFile,
     section: &Section,
     max_body: u64,
-    meter: &Meter<'_>,
+    meter: &ProgressMeter<'_>,
     mut visit: impl FnMut(Stored<'_>) -> Result<()>,
 ) -> Result<Vec<Damage>> {
-    let mut file = SectionFile::new(file.clone(), max_body);
+    let mut file = SectionReader::new(file.clone(), max_body);
     let (mut from, mut hint, mut offset, mut damage) = (section.first, None, 0, Vec::new());
     while from < section.end {
         from = match file.read(section, from, hint.take())? {
@@ -106,7 +106,7 @@ pub fn walk(
 /// The position after the section's first batch, which in a ledger is its snapshot.
 fn first_batch_end(file: &DirFile, section: &Section, max_body: u64) -> Result<Option<u64>> {
     let (mut frames, mut at) =
-        (Frames::new(file, section.salt, section.length, max_body, 0), section.start());
+        (FrameReader::new(file, section.salt, section.length, max_body, 0), section.start());
     while let Some(header) = frames.header(at.offset)? {
         at = at.after(&header);
         if header.flags & LAST != 0 {
@@ -116,19 +116,19 @@ fn first_batch_end(file: &DirFile, section: &Section, max_body: u64) -> Result<O
     Ok(None)
 }
 
-/// Follows a ledger's newest section for as long as its events are unbroken and make sense.
+/// Applies a ledger's newest section, for as long as its events are unbroken and fit the state.
 struct Fold {
     ledger: Ledger,
     first: u64,
     next: u64,
-    is_nonsense: bool,
+    is_inconsistent: bool,
 }
 
 impl Fold {
     fn take(&mut self, record: Stored<'_>) {
         let event = Event::decode(record.bytes).filter(|_| record.position == self.next);
-        if let Some(event) = event.filter(|_| !self.is_nonsense) {
-            self.is_nonsense = matches!(event, Event::Start { .. })
+        if let Some(event) = event.filter(|_| !self.is_inconsistent) {
+            self.is_inconsistent = matches!(event, Event::Start { .. })
                 != (record.position == self.first)
                 || self.ledger.apply(&event, record.position).is_none();
             self.next += 1;
@@ -142,9 +142,9 @@ impl Findings {
         (journal, section): (&Journal, Section),
         file: &DirFile,
         max_body: u64,
-        meter: &Meter<'_>,
+        meter: &ProgressMeter<'_>,
     ) -> Result<Part> {
-        let harm = |offset, positions, reason| Damage {
+        let damage_at = |offset, positions, reason| Damage {
             file: file.path().to_owned(),
             offset,
             positions,
@@ -152,15 +152,16 @@ impl Findings {
         };
         let mut damage = Vec::new();
         if file.read(0..SECTION_HEADER_BYTES)? != section::header(&section) {
-            damage.push(harm(Some(0), 0..0, "its header is cut short or corrupt"));
+            damage.push(damage_at(Some(0), 0..0, "its header is cut short or corrupt"));
         }
         let folds = journal.is_ledger() && section.salt == journal.newest().salt;
         let (first, mut count) = (section.first, 0);
-        let mut fold = Fold { ledger: Ledger::default(), first, next: first, is_nonsense: false };
+        let mut fold =
+            Fold { ledger: Ledger::default(), first, next: first, is_inconsistent: false };
         let between = walk(file, &section, max_body, meter, |record| {
             let run = record.position..record.position + 1;
             if !is_well_formed(&journal.role, record.bytes) {
-                damage.push(harm(None, run, "a record is malformed"));
+                damage.push(damage_at(None, run, "a record is malformed"));
                 return Ok(());
             }
             match self.stored.last_mut() {
@@ -173,22 +174,27 @@ impl Findings {
             Ok(())
         })?;
         damage.extend(between);
-        if fold.is_nonsense {
-            damage.push(harm(None, 0..0, "an event makes no sense"));
+        if fold.is_inconsistent {
+            damage.push(damage_at(None, 0..0, "an event makes no sense"));
         } else if folds
             && first_batch_end(file, &section, max_body)?.is_some_and(|end| end <= fold.next)
         {
             self.ledger = Some(fold.ledger);
         } else if folds && damage.is_empty() {
-            damage.push(harm(None, 0..0, "its snapshot is cut short"));
+            damage.push(damage_at(None, 0..0, "its snapshot is cut short"));
         }
         if let Some(offset) = file.bad_page() {
-            damage.push(harm(Some(offset), 0..0, "the disk cannot read part of it"));
+            damage.push(damage_at(Some(offset), 0..0, "the disk cannot read part of it"));
         }
         Ok(Part { section, count, damage })
     }
 
-    fn of(dir: &Dir, manifest: &Manifest, journal: &Journal, meter: &Meter<'_>) -> Result<Self> {
+    fn of(
+        dir: &Dir,
+        manifest: &Manifest,
+        journal: &Journal,
+        meter: &ProgressMeter<'_>,
+    ) -> Result<Self> {
         let mut findings = Self::default();
         for &listed in &journal.sections {
             let name = journal.file_name(&listed);
@@ -236,14 +242,14 @@ fn load_manifest(dir: &Dir) -> Result<std::result::Result<Manifest, (Damage, Opt
         }
         loaded => loaded?,
     };
-    Ok(match recover::find_newer_section(dir, &manifest)? {
+    Ok(match recovery::find_newer_section(dir, &manifest)? {
         // In a live queue it may merely have been replaced since it was read.
         Some(damage) if Manifest::load(dir)? == manifest => Err((damage, Some(manifest))),
         _ => Ok(manifest),
     })
 }
 
-pub fn audit(dir: &Dir, meter: &Meter<'_>) -> Result<Audit> {
+pub fn audit(dir: &Dir, meter: &ProgressMeter<'_>) -> Result<Audit> {
     let (manifest, manifest_damage) = match load_manifest(dir)? {
         Ok(manifest) => (manifest, None),
         Err((damage, stale)) => (rebuild::manifest_from_files(dir, stale)?, Some(damage)),

@@ -1,14 +1,14 @@
 //! Copying a live queue as it stands at one moment.
 //!
-//! Sealed sections never change, so they are copied with no lock, in rounds, until few files are
+//! Sealed sections never change, so they are copied with no lock, in passes, until few files are
 //! left. Those are opened under the lock, which fixes the moment, and are copied after it.
 
 use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{Meter, Progress};
-use crate::control::Patience;
+use super::{Progress, ProgressMeter};
+use crate::control::WaitOptions;
 use crate::error::{Damage, Result};
 use crate::journal::{Manifest, options_copy};
 use crate::queue::{Queue, Settings};
@@ -16,7 +16,7 @@ use crate::sys::{Access, Dir, DirFile, Real};
 
 const CHUNK: u64 = 1 << 20;
 /// The most sealed sections that are held open at once.
-const LAST_ROUND: usize = 64;
+const LAST_PASS: usize = 64;
 
 #[derive(Debug)]
 pub struct Copied {
@@ -29,7 +29,7 @@ pub(super) fn copy_file(
     length: u64,
     target: &Dir,
     name: &str,
-    meter: &Meter<'_>,
+    meter: &ProgressMeter<'_>,
 ) -> Result<()> {
     let copy = target.create(name, Access::Replace)?;
     for offset in (0..length).step_by(CHUNK as usize) {
@@ -54,19 +54,19 @@ pub fn backup(
     path: &Path,
     destination: &Path,
     progress: Progress<'_>,
-    patience: Patience<'_>,
+    wait_options: WaitOptions<'_>,
 ) -> Result<Copied> {
-    let queue = Queue::open(path, Settings { create: false, ..Settings::default() }, patience)?;
-    let (local, wait) = queue.enter(patience)?;
-    let (source, meter) = (&local.store.control.dir, Meter::new(progress));
+    let queue = Queue::open(path, Settings { create: false, ..Settings::default() }, wait_options)?;
+    let (store, wait) = queue.enter(wait_options)?;
+    let (source, meter) = (&store.control().dir, ProgressMeter::new(progress));
     let target = Dir { sys: Arc::new(Real::open(destination, true)?) };
     let missing = |name: &str| Damage::to_file(source.path(name), "it is missing").into();
     let (mut copied, mut gone) = (HashSet::new(), HashSet::new());
     let (manifest, last_files) = loop {
-        let (manifest, opened) = local.store.locked(&wait, |state| {
-            let manifest = state.journals.as_it_stands();
+        let (manifest, opened) = store.locked(&wait, |state| {
+            let manifest = state.journals().current_manifest();
             let left: Vec<_> = files(&manifest).filter(|file| !copied.contains(&file.0)).collect();
-            let is_last = left.len() <= manifest.journals.len() + LAST_ROUND;
+            let is_last = left.len() <= manifest.journals.len() + LAST_PASS;
             let open = |(name, length): (String, u64)| {
                 Ok((source.open(&name, Access::Read)?.ok_or_else(|| missing(&name))?, length, name))
             };
@@ -85,7 +85,7 @@ pub fn backup(
             if !copied.contains(&name) {
                 match source.open(&name, Access::Read)? {
                     Some(file) => copy_file(&file, length, &target, &name, &meter)?,
-                    // Had it been pruned, it would not be listed a second time.
+                    // Garbage collection may have deleted it. If it is listed again, it is missing.
                     None if gone.insert(name.clone()) => continue,
                     None => return Err(missing(&name)),
                 }

@@ -1,4 +1,6 @@
-//! Tools for a bad day: `verify`, `repair` and `backup`.
+//! `verify`, `repair` and `backup`.
+//!
+//! `audit` reads every record for the first two, and `rebuild` stands in for a lost manifest.
 
 mod audit;
 mod backup;
@@ -13,7 +15,7 @@ pub use backup::{Copied, backup};
 pub use repair::{Repaired, repair};
 
 use crate::error::{Damage, Error, Result};
-use crate::queue::opening::check_directory;
+use crate::queue::check_directory;
 use crate::sys::{Dir, Real};
 
 /// Told the bytes done, and the bytes in all. False stops the tool with `Interrupted`.
@@ -21,13 +23,13 @@ pub type Progress<'a> = &'a dyn Fn(u64, u64) -> bool;
 
 const REPORT_EVERY: u64 = 1 << 20;
 
-struct Meter<'a> {
+struct ProgressMeter<'a> {
     progress: Progress<'a>,
     done: Cell<u64>,
     total: Cell<u64>,
 }
 
-impl<'a> Meter<'a> {
+impl<'a> ProgressMeter<'a> {
     fn new(progress: Progress<'a>) -> Self {
         Self { progress, done: 0.into(), total: 0.into() }
     }
@@ -69,7 +71,7 @@ pub struct Verified {
 
 /// Reads everything and changes nothing. It takes no lock, so workers may go on.
 pub fn verify(path: &Path, progress: Progress<'_>) -> Result<Verified> {
-    let meter = Meter::new(progress);
+    let meter = ProgressMeter::new(progress);
     let audit = audit::audit(&existing_queue(path)?, &meter)?;
     meter.finish()?;
     let parts = || audit.journals.iter().flat_map(|journal| &journal.parts);

@@ -3,13 +3,12 @@
 use std::collections::BTreeMap;
 
 use crate::error::Result;
-use crate::journal::frame::TAGS;
-use crate::journal::frames::Frames;
+use crate::journal::frame::{FrameReader, TAGS};
 use crate::journal::manifest::FIRST_SECTION_BYTES;
 use crate::journal::options::{KEEP_UNTIL_SET, MAX_ITEM_BYTES};
 use crate::journal::options_copy;
 use crate::journal::section::{self, SECTION_HEADER_BYTES};
-use crate::journal::{Found, ITEMS, Journal, JournalId, Manifest, Role, Section, SectionFile};
+use crate::journal::{Found, ITEMS, Journal, JournalId, Manifest, Role, Section, SectionReader};
 use crate::ledger::Event;
 use crate::sys::{Dir, DirFile};
 
@@ -18,7 +17,7 @@ const READ_AHEAD: u64 = 256 * 1024;
 /// The section up to its last frame that has a good header.
 fn extent(file: &DirFile, mut section: Section, max_body: u64) -> Result<Section> {
     let length = file.length()?;
-    let mut frames = Frames::new(file, section.salt, length, max_body, READ_AHEAD);
+    let mut frames = FrameReader::new(file, section.salt, length, max_body, READ_AHEAD);
     while let Some((offset, header)) =
         frames.search(section.length..length, |h| h.first >= section.end)?
     {
@@ -32,7 +31,8 @@ fn extent(file: &DirFile, mut section: Section, max_body: u64) -> Result<Section
 
 /// The group that a ledger's section names, if it starts with a snapshot.
 fn group_name(file: DirFile, section: &Section, max_body: u64) -> Result<Option<String>> {
-    let Found::Page(page) = SectionFile::new(file, max_body).read(section, section.first, None)?
+    let Found::Page(page) =
+        SectionReader::new(file, max_body).read(section, section.first, None)?
     else {
         return Ok(None);
     };
@@ -42,7 +42,8 @@ fn group_name(file: DirFile, section: &Section, max_body: u64) -> Result<Option<
     })
 }
 
-/// The counts are those of `stale`, if there is one. Without a copy of the options, it keeps all.
+/// The counts are those of `stale`, if there is one. If the copy of the options is lost too, `keep`
+/// is set so that nothing is deleted.
 pub fn manifest_from_files(dir: &Dir, stale: Option<Manifest>) -> Result<Manifest> {
     let mut manifest = stale.unwrap_or_else(|| Manifest::new(Default::default(), Vec::new()));
     match options_copy::read(dir) {

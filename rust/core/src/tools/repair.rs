@@ -10,17 +10,16 @@ use std::sync::Arc;
 
 use super::audit::{Audit, Findings, Part, audit, is_well_formed, joined, walk};
 use super::backup::copy_file;
-use super::{Meter, Progress, existing_queue};
-use crate::control::{Door, Entry, Patience, Seat, Wait};
+use super::{Progress, ProgressMeter, existing_queue};
+use crate::control::{OpenKind, OpenLock, Seat, Wait, WaitOptions};
 use crate::error::{Damage, Error, Result};
+use crate::journal::append::CEILING_STEP;
 use crate::journal::options::{KEEP_UNTIL_SET, MAX_ITEM_BYTES};
 use crate::journal::{
-    CEILING_STEP, ITEMS, Journal, Limits, Manifest, Role, Section, SectionWriter, Stored,
-    create_section, section,
+    ITEMS, Journal, Limits, Manifest, Role, Section, SectionWriter, Stored, create_section, section,
 };
 use crate::ledger::{Event, Ledger};
-use crate::queue::Item;
-use crate::queue::group::snapshot_records;
+use crate::queue::{Item, snapshot_records};
 use crate::sys::{self, Dir, Real};
 
 #[derive(Debug, Default)]
@@ -44,7 +43,7 @@ fn keep_aside(
     dir: &Dir,
     damage: &[Damage],
     aside: &Path,
-    meter: &Meter<'_>,
+    meter: &ProgressMeter<'_>,
 ) -> Result<Vec<String>> {
     let mut names: Vec<String> = damage
         .iter()
@@ -73,13 +72,13 @@ fn keep_aside(
     Ok(kept)
 }
 
-struct Mender<'a> {
+struct Repairer<'a> {
     dir: &'a Dir,
     max_body: u64,
-    meter: &'a Meter<'a>,
+    meter: &'a ProgressMeter<'a>,
 }
 
-impl Mender<'_> {
+impl Repairer<'_> {
     /// One sound section in place of `parts`, which overlap if there are several.
     fn salvage(&self, journal: &Journal, parts: &[Part]) -> Result<Option<Section>> {
         let open = |part: &Part| self.dir.open_to_salvage(&journal.file_name(&part.section));
@@ -112,7 +111,8 @@ impl Mender<'_> {
         for (&position, &(time, ref bytes)) in &overlapping {
             writer.push(Stored { position, time, bytes }, tags_of(bytes))?;
         }
-        // What the report calls saved must be.
+        // The report counts the records that the audit could read, so all of those must be in the
+        // copy.
         if let Some(part) = parts.iter().find(|part| part.count > writer.section.count) {
             let file = self.dir.path(&journal.file_name(&part.section));
             let message = format!(
@@ -163,7 +163,8 @@ impl Mender<'_> {
     }
 }
 
-/// Settles the dead letters whose messages are gone, and pardons the holders. True if it did any.
+/// Settles the dead letters whose messages are gone, and forgives the holders' seats. True if it
+/// settled any.
 fn reconcile(ledger: &mut Ledger, stored: &[Range<u64>]) -> bool {
     let dead = ledger.dead_from(0).map(|(position, _)| position);
     let gone = dead
@@ -200,10 +201,16 @@ fn note_on(journal: &Journal, findings: &Findings) -> Option<String> {
     Some(format!("The group {:?} {text}.", journal.group_name()?))
 }
 
-fn mend(dir: &Dir, audit: Audit, meter: &Meter<'_>, notes: &mut Vec<String>) -> Result<Manifest> {
+/// Writes the sections that replace the damaged ones, and returns the manifest that lists them.
+fn repair_journals(
+    dir: &Dir,
+    audit: Audit,
+    meter: &ProgressMeter<'_>,
+    notes: &mut Vec<String>,
+) -> Result<Manifest> {
     let (messages, Audit { mut manifest, manifest_damage, mut journals }) =
         (audit.messages(), audit);
-    let mender = Mender { dir, max_body: manifest.max_body(), meter };
+    let repairer = Repairer { dir, max_body: manifest.max_body(), meter };
     let stored = std::mem::take(&mut journals[0].stored);
     if manifest_damage.is_some() {
         notes.push(
@@ -245,7 +252,7 @@ fn mend(dir: &Dir, audit: Audit, meter: &Meter<'_>, notes: &mut Vec<String>) -> 
         let has_changed = ledger.as_mut().is_some_and(|ledger| reconcile(ledger, &stored));
         if has_changed || manifest_damage.is_some() || is_damaged(&findings) {
             let resume = if journal.id == ITEMS { manifest.ceiling } else { 0 };
-            mender.rewrite(journal, &findings.parts, resume, ledger.as_ref())?;
+            repairer.rewrite(journal, &findings.parts, resume, ledger.as_ref())?;
         }
     }
     manifest.ceiling = manifest.ceiling.max(manifest.journal(ITEMS).newest().end);
@@ -257,12 +264,12 @@ pub fn repair(
     path: &Path,
     aside: &Path,
     progress: Progress<'_>,
-    patience: Patience<'_>,
+    wait_options: WaitOptions<'_>,
 ) -> Result<Repaired> {
     let dir = existing_queue(path)?;
-    let (wait, meter) = (Wait::new(&*dir.sys, patience), Meter::new(progress));
-    // After a cold entry the directory stays ours alone.
-    if Door::acquire(&dir, &wait)?.enter(&wait)? == Entry::Warm {
+    let (wait, meter) = (Wait::new(&*dir.sys, wait_options), ProgressMeter::new(progress));
+    // After a cold open the directory's lock stays exclusive, so no process can open the queue.
+    if OpenLock::acquire(&dir, &wait)?.enter(&wait)? == OpenKind::Warm {
         let shown = dir.shown();
         return Err(Error::Invalid(format!(
             "the queue {shown} is open: stop its processes, then repair it"
@@ -274,7 +281,7 @@ pub fn repair(
     if !done.damage.is_empty() {
         done.lost = joined(done.damage.iter().map(|damage| damage.positions.clone()).collect());
         done.kept_aside = keep_aside(&dir, &done.damage, aside, &meter)?;
-        let manifest = mend(&dir, audit, &meter, &mut done.notes)?;
+        let manifest = repair_journals(&dir, audit, &meter, &mut done.notes)?;
         assert!(
             Manifest::decode(&manifest.encode()).is_some(),
             "a repair made an unsound manifest"

@@ -1,6 +1,6 @@
 //! What a group's ledger keeps, and what it lets go.
 
-use stowq_core::{Codec, Item, Policy, Reason, Start, Verdict, Want, Which};
+use stowq_core::{BatchLimit, Codec, Item, Policy, Reason, Start, Verdict, Which};
 
 use crate::rig::*;
 
@@ -28,7 +28,7 @@ fn a_snapshot_lets_the_events_go_and_keeps_failures_and_replacements() {
     for _ in 0..2 {
         store(&queue, &vec![b"work".to_vec(); 500]);
         let reader = queue.reader(GROUP, Policy::default(), NOW).unwrap();
-        while let Some(claim) = reader.receive(Want::ONE, 0, NOW).unwrap() {
+        while let Some(claim) = reader.receive(BatchLimit::ONE, 0, NOW).unwrap() {
             claim.settle(Which::Rest, Verdict::Ack, NOW).unwrap();
         }
         queue.sync(NOW).unwrap();
@@ -77,7 +77,7 @@ fn what_is_held_fills_a_queue_and_not_a_partition() {
         let queue = place.open(&[("max_items", 1), ("overflow", 2), ("_retry_room", retry_room)]);
         enqueue(&queue, b"held");
         let reader = queue.reader(GROUP, Policy::default(), NOW).unwrap();
-        let _held = reader.receive(Want::ONE, 0, NOW).unwrap().unwrap();
+        let _held = reader.receive(BatchLimit::ONE, 0, NOW).unwrap().unwrap();
         assert_eq!(queue.enqueue(&Item::of(b"next"), NOW).is_ok(), fits);
     }
 }

@@ -1,7 +1,7 @@
 //! The stored options: their defaults, their ranges, and what they do to a write.
 
 use stowq_core::sys::SECOND;
-use stowq_core::{Error, Item, Patience, Settings};
+use stowq_core::{Error, Item, Settings, WaitOptions};
 
 use crate::rig::*;
 
@@ -63,8 +63,8 @@ fn a_full_queue_blocks_rejects_or_drops() {
         // An open queue asks whether to go on only while it waits.
         let has_waited = std::cell::Cell::new(false);
         let proceed = || has_waited.replace(true);
-        let patience = Patience { proceed: &proceed, ..Patience::FOR_EVER };
-        let second = queue.enqueue(&Item::of(b"second"), patience);
+        let wait_options = WaitOptions { proceed: &proceed, ..WaitOptions::FOREVER };
+        let second = queue.enqueue(&Item::of(b"second"), wait_options);
         assert_eq!((second.is_err(), has_waited.get()), expected);
     }
 }

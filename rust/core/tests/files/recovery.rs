@@ -123,7 +123,7 @@ fn a_newest_section_that_is_gone_after_a_kill_is_reported() {
 }
 
 #[test]
-fn litter_goes_unless_a_repair_may_need_it() {
+fn abandoned_files_go_unless_a_repair_may_need_them() {
     let place = Place::new();
     let queue = place.open(&[("items_per_section", 1)]);
     (0..2).for_each(|_| _ = enqueue(&queue, b"work"));

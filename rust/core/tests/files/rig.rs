@@ -9,12 +9,12 @@ use std::sync::Arc;
 
 use stowq_core::sys::Real;
 use stowq_core::{
-    Error, Item, Options, Patience, Policy, Queue, Result, Settings, Start, Stats, Verdict, Want,
-    Which, Write,
+    BatchLimit, Error, Item, Options, Policy, Queue, Result, Settings, Start, Stats, Verdict,
+    WaitOptions, Which, Write,
 };
 use tempfile::TempDir;
 
-pub const NOW: Patience<'static> = Patience::NONE;
+pub const NOW: WaitOptions<'static> = WaitOptions::NO_WAIT;
 pub const GROUP: &str = "workers";
 pub const SECTION_HEADER: u64 = 32;
 pub const FRAME_HEADER: u64 = 40;
@@ -154,7 +154,9 @@ pub fn survey(queue: &Queue) -> (Vec<u64>, Vec<u64>) {
 /// Gives every ready message the verdict for its position.
 pub fn judge_all(queue: &Queue, verdict: impl Fn(u64) -> Verdict<'static>) {
     let reader = queue.reader(GROUP, Policy::default(), NOW).unwrap();
-    while let Some(claim) = reader.receive(Want { items: 100, bytes: u64::MAX }, 0, NOW).unwrap() {
+    while let Some(claim) =
+        reader.receive(BatchLimit { items: 100, bytes: u64::MAX }, 0, NOW).unwrap()
+    {
         for index in 0..claim.len() {
             claim.settle(Which::One(index), verdict(claim.position(index)), NOW).unwrap();
         }

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use stowq_core::{Durability, Error, Result, Stage, Start, Verdict, Want, Which};
+use stowq_core::{BatchLimit, Durability, Error, Result, Stage, Start, Verdict, Which};
 
-use crate::census::Census;
+use crate::counts::StoredTimes;
 use crate::model::{Sent, Sure, is_cache_lost};
 use crate::require;
 use crate::setup::{BRIEFLY, GROUPS, LONG};
@@ -12,7 +12,7 @@ use crate::worker::{SharedModel, Worker};
 use crate::world::{Scheduler, below, count, die, fail, one_in, world};
 
 /// Runs `job`, for which nothing may go wrong, and then closes or dies.
-pub fn alone(shared: &SharedModel, job: fn(&mut Worker) -> Result<()>) {
+pub fn run_solo(shared: &SharedModel, job: fn(&mut Worker) -> Result<()>) {
     let shared = shared.clone();
     Scheduler::run(move || {
         if is_cache_lost() {
@@ -36,10 +36,10 @@ impl Worker {
         (0..GROUPS.len()).filter(|&group| self.model().groups[group].exists == Some(true)).collect()
     }
 
-    /// Compares all that is stored with the model, and settles the model's doubts.
+    /// Compares all that is stored with the model, and resolves what the model was unsure of.
     pub fn audit(&mut self) -> Result<()> {
         let (replay, mut found) =
-            (self.queue.replay(Start::Earliest, false, BRIEFLY)?, Census::new());
+            (self.queue.replay(Start::Earliest, false, BRIEFLY)?, StoredTimes::new());
         while let Some(record) = replay.next(BRIEFLY)? {
             let position = record.view().position();
             let is_later = found.keys().next_back() < Some(&position);
@@ -62,7 +62,7 @@ impl Worker {
         self.check_disk_bytes()
     }
 
-    fn audit_group(&self, group: usize, found: &Census) -> Result<()> {
+    fn audit_group(&self, group: usize, found: &StoredTimes) -> Result<()> {
         let name = GROUPS[group];
         let positions: Vec<u64> = self.model().stored.keys().copied().collect();
         for at in positions {
@@ -71,28 +71,28 @@ impl Worker {
             let is_kept = model.stored[&at].is_kept.holds();
             let may_die_unasked =
                 self.setup.policy.retry.attempts.is_some() || model.may_be_damaged;
-            let fate = model.fate(group, at);
-            let may_be_dead = fate.may_be_dead || may_die_unasked;
+            let status = model.status(group, at);
+            let may_be_dead = status.may_be_dead || may_die_unasked;
             require!(
                 stage != Stage::Dead || may_be_dead,
                 "promises 2 and 4: {at} is dead in {name}"
             );
-            let is_over = stage == Stage::Settled || stage == Stage::Dead && fate.is_rejected;
+            let is_over = stage == Stage::Settled || stage == Stage::Dead && status.is_rejected;
             require!(
-                is_over || !fate.is_over.holds(),
+                is_over || !status.is_over.holds(),
                 "promise 4: {at} is {stage:?} again in {name}"
             );
             require!(stage != Stage::Held, "promise 3: the dead still hold {at} in {name}");
             if stage != Stage::Settled && found.contains_key(&at) {
-                fate.may_be_settled = false;
-            } else if is_kept && !fate.may_be_settled {
+                status.may_be_settled = false;
+            } else if is_kept && !status.may_be_settled {
                 let is_dropped = self.setup.drops && stage == Stage::Settled;
                 require!(is_dropped, "promises 1 and 2: {at} is lost, and {stage:?} in {name}");
-                (fate.is_dropped, fate.may_be_settled) = (true, true);
+                (status.is_dropped, status.may_be_settled) = (true, true);
             }
         }
         let (stats, mut model) = (self.queue.stats(name, BRIEFLY)?, self.model());
-        let dropped = model.fates(group).filter(|(_, fate)| fate.is_dropped).count() as u64;
+        let dropped = model.statuses(group).filter(|(_, status)| status.is_dropped).count() as u64;
         require!(
             dropped <= stats.dropped,
             "promise 2: {name} dropped {dropped}, and has {stats:?}"
@@ -120,7 +120,11 @@ impl Worker {
     fn drain_group(&mut self, group: usize) -> Result<Vec<Range<u64>>> {
         let mut damaged = Vec::new();
         loop {
-            match self.receive(group, Want { items: 1 + below(20) as u64, bytes: u64::MAX }, 0) {
+            match self.receive(
+                group,
+                BatchLimit { items: 1 + below(20) as u64, bytes: u64::MAX },
+                0,
+            ) {
                 Ok(Some(hand)) => self.settle(&hand, Which::Rest, Verdict::Ack),
                 Ok(None) => return Ok(damaged),
                 Err(Error::Corrupt(damage)) => damaged.push(damage.positions),
@@ -201,7 +205,7 @@ impl Worker {
                 count("damage reported");
             }
             for (at, stored) in &self.model().stored {
-                let is_owed = stored.is_kept.holds() && !stored.fates[group].may_be_settled;
+                let is_owed = stored.is_kept.holds() && !stored.statuses[group].may_be_settled;
                 let is_reported = damaged.iter().any(|positions| positions.contains(at));
                 require!(!is_owed || is_reported, "promise 5: {at} is lost in silence");
             }

@@ -7,7 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use stowq_core::sys::{MILLISECOND, Micros};
-use stowq_core::{Claim, Delay, Error, Patience, Reader, Reason, Result, Verdict, Want, Which};
+use stowq_core::{
+    BatchLimit, Claim, Delay, Error, Reader, Reason, Result, Verdict, WaitOptions, Which,
+};
 
 use crate::model::{Sure, is_cache_lost};
 use crate::require;
@@ -55,12 +57,14 @@ impl Worker {
             let group = self.pick_group();
             self.let_go(group);
             let reader = self.common.borrow_mut().readers[group].take();
-            reader.inspect(|reader| reader.close(Patience::NONE));
+            reader.inspect(|reader| reader.close(WaitOptions::NO_WAIT));
         } else if self.hands.is_empty() || one_in(4) {
             let group = self.pick_group();
-            let want =
-                Want { items: pick(&[1, 1, 3, 10]), bytes: pick(&[1000, u64::MAX, u64::MAX]) };
-            let received = self.receive(group, want, pick(&[0, 0, 1, 20]));
+            let limit = BatchLimit {
+                items: pick(&[1, 1, 3, 10]),
+                bytes: pick(&[1000, u64::MAX, u64::MAX]),
+            };
+            let received = self.receive(group, limit, pick(&[0, 0, 1, 20]));
             if let Ok(Some(hand)) = outcome(("receive", group), received) {
                 self.hands.push(hand);
             }
@@ -89,14 +93,19 @@ impl Worker {
         ))
     }
 
-    pub fn receive(&mut self, group: usize, want: Want, millis: u64) -> Result<Option<Hand>> {
+    pub fn receive(
+        &mut self,
+        group: usize,
+        limit: BatchLimit,
+        millis: u64,
+    ) -> Result<Option<Hand>> {
         let Some(reader) = self.reader(group)? else { return Ok(None) };
         let until = self.setup.policy.lease.map_or(Micros::MAX, |lease| now() + lease);
-        let patience = Patience::up_to(Duration::from_millis(millis));
+        let wait_options = WaitOptions::up_to(Duration::from_millis(millis));
         let claim = returning_at_once(|| match below(10) {
-            0 if millis > 0 => reader.poll(want),
-            1 => reader.receive(want, MILLISECOND, patience),
-            _ => reader.receive(want, 0, patience),
+            0 if millis > 0 => reader.poll(limit),
+            1 => reader.receive(limit, MILLISECOND, wait_options),
+            _ => reader.receive(limit, 0, wait_options),
         });
         let claim = match claim {
             Err(Error::Closed) if reader.is_closed() => None,
@@ -114,8 +123,8 @@ impl Worker {
     /// Forgets the claims, of every thread, that closing the group's reader is about to release.
     pub fn let_go(&self, group: usize) {
         let process = world(|world| world.running);
-        for (_, fate) in self.model().fates(group) {
-            fate.holder.take_if(|holder| holder.process == process);
+        for (_, status) in self.model().statuses(group) {
+            status.holder.take_if(|holder| holder.process == process);
         }
     }
 
@@ -155,30 +164,30 @@ impl Worker {
         let (tick, is_rewinding) = (model.tick(), model.groups[group].is_rewinding);
         if let Err(Error::LeaseLost(lost)) = result {
             count("lost leases");
-            let fate = model.fate(group, lost);
+            let status = model.status(group, lost);
             return require!(
-                fate.claim != number || !fate.is_held(),
+                status.claim != number || !status.is_held(),
                 "promise 3: {lost} was taken"
             );
         }
         for (index, at) in meant.into_iter().zip(positions) {
-            let fate = model.fate(group, at);
-            fate.changed_at = tick;
-            fate.may_be_settled |= matches!(verdict, Verdict::Ack);
-            fate.may_be_dead |= matches!(verdict, Verdict::Reject(_));
-            fate.may_have_been_dead |= fate.may_be_dead;
+            let status = model.status(group, at);
+            status.changed_at = tick;
+            status.may_be_settled |= matches!(verdict, Verdict::Ack);
+            status.may_be_dead |= matches!(verdict, Verdict::Reject(_));
+            status.may_have_been_dead |= status.may_be_dead;
             if result.is_err() {
                 continue;
             }
             require!(
-                fate.claim == number || is_cache_lost(),
+                status.claim == number || is_cache_lost(),
                 "promise 3: a stale claim settled {at}"
             );
             let has_key = claim.record(index).view().item().key.is_some();
-            match (verdict, &mut fate.holder) {
+            match (verdict, &mut status.holder) {
                 (Verdict::Ack | Verdict::Reject(_), _) if !is_rewinding => {
-                    fate.is_over = Sure::UntilPowerCut;
-                    fate.is_rejected = matches!(verdict, Verdict::Reject(_));
+                    status.is_over = Sure::UntilPowerCut;
+                    status.is_rejected = matches!(verdict, Verdict::Reject(_));
                 }
                 // One with a key goes back when the lease of an earlier one ends.
                 (Verdict::Extend(lease), Some(holder)) if !has_key => holder.until = began + lease,
@@ -186,8 +195,8 @@ impl Worker {
             }
         }
         for index in all().filter(|&index| !claim.is_held(index)) {
-            let fate = model.fate(group, claim.position(index));
-            fate.holder.take_if(|_| fate.claim == number);
+            let status = model.status(group, claim.position(index));
+            status.holder.take_if(|_| status.claim == number);
         }
     }
 }

@@ -1,4 +1,5 @@
-//! How much the core reads, syncs and reserves. The simulated machine counts, so no clock is needed.
+//! How much the core reads, syncs and reserves. The simulated machine counts, so no clock is
+//! needed.
 
 use std::sync::Arc;
 
@@ -37,7 +38,8 @@ fn read_for(queue: &Queue, position: u64) -> u64 {
     })
 }
 
-/// A closed queue of 8 MB. The messages are stored in tens, at the time of the first one's position.
+/// A closed queue of 8 MB. The messages are stored in tens, at the time of the first one's
+/// position.
 fn fill() {
     world(|world| *world = World::new(0, false));
     world(|world| world.disk.page_bytes = 4096);

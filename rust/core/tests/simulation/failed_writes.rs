@@ -2,10 +2,10 @@
 
 use libc::{EIO, ENOSPC};
 use stowq_core::sys::SECOND;
-use stowq_core::{Durability, Error, Item, Policy, Queue, Result, Verdict, Want, Which};
+use stowq_core::{BatchLimit, Durability, Error, Item, Policy, Queue, Result, Verdict, Which};
 
 use crate::handover::{run_as, spawn_as};
-use crate::mending::stand_by;
+use crate::recovery::stand_by;
 use crate::require;
 use crate::setup::{BRIEFLY, GROUPS};
 use crate::world::{
@@ -37,7 +37,7 @@ fn beside_a_stopped_sync(
 
 /// The remains of a message lie in prepared space, where zeros could complete them. So its writer
 /// waits until they can be cut off, and then writes again.
-pub fn tell_of_a_write_beside_a_stopped_sync() {
+pub fn a_write_beside_a_stopped_sync() {
     let lead = |queue: &Queue| queue.enqueue(&Item::of(b"leads"), BRIEFLY).map(drop);
     let is_brief = one_in(2);
     beside_a_stopped_sync(lead, if is_brief { 3 } else { 100 }, move |queue| {
@@ -54,12 +54,12 @@ pub fn tell_of_a_write_beside_a_stopped_sync() {
 }
 
 /// Nothing can complete the remains of an event, so its writer hears the cause without waiting.
-pub fn tell_of_an_ack_beside_a_stopped_sync() {
+pub fn an_ack_beside_a_stopped_sync() {
     let lead = |queue: &Queue| queue.set_paused(GROUPS[0], true, BRIEFLY);
     beside_a_stopped_sync(lead, 100, |queue| {
         pause(SECOND / 2);
         let reader = queue.reader(GROUPS[0], Policy::default(), BRIEFLY)?;
-        let claim = reader.receive(Want::ONE, 0, BRIEFLY)?.expect("1 waits");
+        let claim = reader.receive(BatchLimit::ONE, 0, BRIEFLY)?.expect("1 waits");
         pause(2 * SECOND);
         world(|world| world.next_write_fails = Some(EIO));
         let acked = claim.settle(Which::Rest, Verdict::Ack, BRIEFLY);
@@ -77,9 +77,9 @@ fn sections() -> Vec<usize> {
     })
 }
 
-/// The sync that undoes a write fails too, with all messages confirmed. By the time of the mending
+/// The sync that undoes a write fails too, with all messages confirmed. By the time of the recovery
 /// the file has lost the end of the last one, which has to be reported and left as it is.
-pub fn tell_of_damage_within_a_mending() {
+pub fn damage_within_a_recovery() {
     let mut scheduler = Scheduler::default();
     spawn_as(&mut scheduler, Durability::Process, |queue| {
         (0..2).try_for_each(|_| queue.enqueue(&Item::of(&[1; 100]), BRIEFLY).map(drop))?;
@@ -103,19 +103,20 @@ pub fn tell_of_damage_within_a_mending() {
         world(|world| world.disk.inodes[section].cache.clone())
     };
     let damaged = contents();
-    let mender = spawn_as(&mut scheduler, Durability::Disk, move |queue| {
+    let recoverer = spawn_as(&mut scheduler, Durability::Disk, move |queue| {
         let position = queue.enqueue(&Item::of(b"later"), BRIEFLY)?;
         require!(position == 3, "after damage to the message at 1 comes position {position}");
         require!(contents() == damaged, "promise 5: a damaged section was written to");
         die();
         Ok(())
     });
-    while world(|world| world.processes[mender].is_alive) && scheduler.turn() {}
+    while world(|world| world.processes[recoverer].is_alive) && scheduler.turn() {}
     scheduler.kill_all();
     cut_power();
     run_as(Durability::Disk, |queue| {
         let reader = queue.reader(GROUPS[0], Policy::default(), BRIEFLY)?;
-        let next = || reader.receive(Want::ONE, 0, BRIEFLY).map(|got| got.map(|c| c.position(0)));
+        let next =
+            || reader.receive(BatchLimit::ONE, 0, BRIEFLY).map(|got| got.map(|c| c.position(0)));
         let came = [next(), next(), next()];
         let is_right = matches!(&came, [Ok(Some(0)), Err(Error::Corrupt(damage)), Ok(Some(3))]
             if damage.positions.contains(&1));

@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use stowq_core::sys::{MILLISECOND, Micros, SECOND};
 use stowq_core::{
-    Claim, Delay, Durability, Error, Options, Patience, Policy, Queue, Reader, Reason, Result,
-    Retry, Settings, Start, Verdict, Want, Which, Write,
+    BatchLimit, Claim, Delay, Durability, Error, Options, Policy, Queue, Reader, Reason, Result,
+    Retry, Settings, Start, Verdict, WaitOptions, Which, Write,
 };
 
 use crate::message::Message;
@@ -25,7 +25,7 @@ use crate::world::{
 const KIB: usize = 1024;
 /// Longer than any delay, and than the dedup window.
 const DAY: Micros = 86_400 * SECOND;
-/// A drain is stuck if this many rounds of chores in a row let nothing be settled.
+/// A drain is stuck if this many rounds of maintenance in a row let nothing be settled.
 const MAX_IDLE_ROUNDS: usize = 8;
 /// With two groups: the reserve, the ledgers at rest, and a block for each other file.
 const BARE_BYTES: usize = (148 + 2 * 20 + 6 * 4) * KIB;
@@ -38,7 +38,7 @@ enum Remedy {
 }
 
 #[derive(Debug)]
-struct Story {
+struct Scenario {
     options: Options,
     groups: usize,
     policy: Policy,
@@ -53,7 +53,7 @@ struct Story {
     ids: u32,
     remedy: Remedy,
     /// By group, the confirmed messages that no call can have settled.
-    owed: [RefCell<BTreeSet<u64>>; 2],
+    unsettled: [RefCell<BTreeSet<u64>>; 2],
     /// By group, those that a call may have settled, perhaps before their writer had its answer.
     settled: [RefCell<BTreeSet<u64>>; 2],
 }
@@ -79,7 +79,7 @@ fn let_pass(time: Micros) {
 }
 
 /// What the background thread does between two calls that are some time apart.
-fn do_chores(queue: &Queue) {
+fn maintain(queue: &Queue) {
     pause(400 * MILLISECOND);
     attempt(queue.maintain());
 }
@@ -87,14 +87,15 @@ fn do_chores(queue: &Queue) {
 /// Fills the ledger with events, and leaves its state as it is.
 fn go_round(reader: &Reader) -> Result<()> {
     for _ in 0..500 {
-        let claim = reader.receive(Want { items: 20, ..Want::ONE }, 0, Patience::NONE)?;
+        let claim =
+            reader.receive(BatchLimit { items: 20, ..BatchLimit::ONE }, 0, WaitOptions::NO_WAIT)?;
         let verdict = Verdict::Release(Delay::For(0));
         claim.expect("some are ready").settle(Which::Rest, verdict, BRIEFLY)?;
     }
     Ok(())
 }
 
-impl Story {
+impl Scenario {
     fn choose() -> Self {
         let section_bytes = pick(&[64 << 20, 64 << 20, 16 << 10, 100_000]);
         let retry = Retry { attempts: pick(&[None, Some(2), Some(12)]), ..Retry::default() };
@@ -113,7 +114,7 @@ impl Story {
             delays: pick(&[0, 0, 1, 2, 10]),
             ids: pick(&[0, 0, 0, 1]),
             remedy: pick(&[Remedy::Ack, Remedy::Ack, Remedy::Cancel, Remedy::Seek]),
-            owed: Default::default(),
+            unsettled: Default::default(),
             settled: Default::default(),
         }
     }
@@ -125,7 +126,7 @@ impl Story {
             options: self.options.clone(),
             ..Settings::default()
         };
-        Queue::open_on(Arc::new(System::default()), settings, Patience::FOR_EVER)
+        Queue::open_on(Arc::new(System::default()), settings, WaitOptions::FOREVER)
     }
 
     /// False if the disk is too full.
@@ -143,8 +144,9 @@ impl Story {
         }
         let Some(positions) = attempt(queue.store(&mut write, BRIEFLY)) else { return false };
         if attempt(queue.flush(BRIEFLY)).is_some() {
-            for (owed, settled) in self.owed.iter().zip(&self.settled).take(self.groups) {
-                owed.borrow_mut()
+            for (unsettled, settled) in self.unsettled.iter().zip(&self.settled).take(self.groups) {
+                unsettled
+                    .borrow_mut()
                     .extend(positions.iter().filter(|at| !settled.borrow().contains(at)));
             }
         }
@@ -174,13 +176,13 @@ impl Story {
         positions: impl IntoIterator<Item = u64>,
         call: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        let (owed, settled) = (&self.owed[group], &self.settled[group]);
+        let (unsettled, settled) = (&self.unsettled[group], &self.settled[group]);
         let mut taken: Vec<u64> = positions.into_iter().collect();
         settled.borrow_mut().extend(&taken);
-        taken.retain(|at| owed.borrow_mut().remove(at));
+        taken.retain(|at| unsettled.borrow_mut().remove(at));
         let result = call();
         if is_alive() && matches!(result, Err(Error::DiskFull(_))) {
-            owed.borrow_mut().extend(taken);
+            unsettled.borrow_mut().extend(taken);
         }
         result
     }
@@ -211,13 +213,16 @@ impl Story {
         for _ in 0..below(400) {
             match below(100) {
                 _ if !is_alive() => return,
-                0..3 => do_chores(&queue),
+                0..3 => maintain(&queue),
                 3..5 => let_pass(SECOND << below(10)),
                 5..8 => _ = self.store(&queue, 1),
                 8 => _ = attempt(queue.retry_dead(GROUPS[group], None, BRIEFLY)),
                 _ => {
-                    let received =
-                        reader.receive(Want { items: batch, ..Want::ONE }, 0, Patience::NONE);
+                    let received = reader.receive(
+                        BatchLimit { items: batch, ..BatchLimit::ONE },
+                        0,
+                        WaitOptions::NO_WAIT,
+                    );
                     let Some(claim) = attempt(received).flatten() else { continue };
                     let verdict = if one_in(10) { pick(&verdicts) } else { usual };
                     attempt(match one_in(acks) {
@@ -240,11 +245,15 @@ impl Story {
         self.store(&queue, 1000);
         let reason = Reason { error: "it failed", traceback: None };
         for _ in 0..30 {
-            let all = reader.receive(Want { items: 1000, ..Want::ONE }, 0, Patience::NONE)?;
+            let all = reader.receive(
+                BatchLimit { items: 1000, ..BatchLimit::ONE },
+                0,
+                WaitOptions::NO_WAIT,
+            )?;
             let verdict = Verdict::Nack(reason, Some(Delay::For(0)));
             all.expect("they are due").settle(Which::Rest, verdict, BRIEFLY)?;
         }
-        do_chores(&queue);
+        maintain(&queue);
         // The space of its events would make up for a reserve that is too small.
         while !has_happened("ledger sections deleted") && is_alive() {
             go_round(&reader)?;
@@ -255,18 +264,19 @@ impl Story {
         queue.close(BRIEFLY)
     }
 
-    /// Settles all that the remedy reaches at once. Dead letters go last, unless they are in the way.
+    /// Settles all that the remedy reaches at once. Dead letters go last, unless they are in the
+    /// way.
     fn apply_remedy(&self, queue: &Queue, group: usize, reader: &Reader) -> Result<()> {
         let name = GROUPS[group];
         match self.remedy {
             Remedy::Ack => {
-                let want = Want { items: pick(&[1, 10, 200]), ..Want::ONE };
-                while let Some(claim) = reader.receive(want, 0, Patience::NONE)? {
+                let limit = BatchLimit { items: pick(&[1, 10, 200]), ..BatchLimit::ONE };
+                while let Some(claim) = reader.receive(limit, 0, WaitOptions::NO_WAIT)? {
                     // A refused ack is tried again, since a held message does not come again.
                     let mut rounds = 0..MAX_IDLE_ROUNDS;
                     while let Err(error) = self.ack(group, &claim) {
                         rounds.next().filter(|_| is_alive()).ok_or(error)?;
-                        do_chores(queue);
+                        maintain(queue);
                     }
                 }
             }
@@ -278,8 +288,8 @@ impl Story {
                 }
             }
             Remedy::Seek => {
-                let owed = self.owed[group].borrow().clone();
-                self.settle(group, owed, || queue.seek(name, Start::Latest, BRIEFLY))?;
+                let unsettled = self.unsettled[group].borrow().clone();
+                self.settle(group, unsettled, || queue.seek(name, Start::Latest, BRIEFLY))?;
             }
         }
         if queue.stats(name, BRIEFLY)?.dead > 0 {
@@ -287,8 +297,8 @@ impl Story {
             // Delivering them again settles nothing, so that may be refused.
             let retries = matches!(self.remedy, Remedy::Ack) && one_in(2);
             if !(retries && attempt(queue.retry_dead(name, None, BRIEFLY)).is_some()) {
-                let (owed, mut dead) = (self.owed[group].borrow().clone(), Vec::new());
-                for position in owed {
+                let (unsettled, mut dead) = (self.unsettled[group].borrow().clone(), Vec::new());
+                for position in unsettled {
                     let stage = queue.progress(name, position, BRIEFLY)?.map(|it| it.stage);
                     dead.extend((stage == Some(stowq_core::Stage::Dead)).then_some(position));
                 }
@@ -307,9 +317,9 @@ impl Story {
                 .apply_remedy(queue, group, &reader)
                 .and_then(|()| queue.stats(GROUPS[group], BRIEFLY));
             let counted = stats.as_ref().map(|it| it.ready + it.delayed + it.in_flight + it.dead);
-            let left = (counted.unwrap_or(fewest.0), self.owed[group].borrow().len());
+            let left = (counted.unwrap_or(fewest.0), self.unsettled[group].borrow().len());
             if left.0 == 0 {
-                require!(left.1 == 0, "promise 2: {:?} never came", self.owed[group].borrow());
+                require!(left.1 == 0, "promise 2: {:?} never came", self.unsettled[group].borrow());
                 break;
             }
             idle_rounds = if left.0 < fewest.0 || left.1 < fewest.1 { 0 } else { idle_rounds + 1 };
@@ -322,19 +332,19 @@ impl Story {
                 break;
             }
             attempt(stats);
-            do_chores(queue);
+            maintain(queue);
         }
         Ok(())
     }
 
-    /// The outage is over. Every message is settled, and the chores alone bring the space back.
+    /// The outage is over. Every message is settled, and maintenance alone brings the space back.
     fn drain(&self) -> Result<()> {
         let queue = self.open()?;
         (0..self.groups).try_for_each(|group| self.drain_group(&queue, group))?;
-        // The chores may rest for five seconds, and keep the dedup ids for their window.
+        // Maintenance may rest for five seconds, and keep the dedup ids for their window.
         for _ in 0..2 {
             let_pass(DAY);
-            (0..16).for_each(|_| do_chores(&queue));
+            (0..16).for_each(|_| maintain(&queue));
         }
         let (stored, taken) = (queue.count(0..u64::MAX, BRIEFLY)?, world(|w| w.disk.taken()));
         let is_bare = stored == 0 && taken <= BARE_BYTES;
@@ -351,14 +361,14 @@ impl Story {
 }
 
 /// Runs `job` in `processes` at once, until they end or the power fails.
-fn era(story: &Rc<Story>, processes: usize, odds: Odds, job: fn(&Story) -> Result<()>) {
+fn phase(scenario: &Rc<Scenario>, processes: usize, odds: Odds, job: fn(&Scenario) -> Result<()>) {
     let mut scheduler = Scheduler::default();
     trace(format_args!("#### {processes} with {odds:?}"));
     world(|world| world.odds = odds);
     for _ in 0..processes {
-        let story = story.clone();
+        let scenario = scenario.clone();
         scheduler.spawn(move || {
-            if let (Err(error), true) = (job(&story), is_alive()) {
+            if let (Err(error), true) = (job(&scenario), is_alive()) {
                 fail(format!("promise 6: on a full disk: {error}"));
             }
         });
@@ -371,18 +381,18 @@ fn era(story: &Rc<Story>, processes: usize, odds: Odds, job: fn(&Story) -> Resul
 
 const CALM: Odds = Odds { switch: 64, stir: 1000, ..Odds::CALM };
 
-fn begin(story: Story) -> Rc<Story> {
-    let story = Rc::new(story);
-    trace(format_args!("#### {story:?}"));
+fn begin(scenario: Scenario) -> Rc<Scenario> {
+    let scenario = Rc::new(scenario);
+    trace(format_args!("#### {scenario:?}"));
     world(|world| {
-        (world.disk.page_bytes, world.disk.copies_on_write) = (4096, story.copies_on_write)
+        (world.disk.page_bytes, world.disk.copies_on_write) = (4096, scenario.copies_on_write)
     });
-    story
+    scenario
 }
 
-pub fn tell_of_failures_before_the_disk_fills() {
+pub fn failures_before_the_disk_fills() {
     let retry = Retry { attempts: None, ..Retry::default() };
-    let story = begin(Story {
+    let scenario = begin(Scenario {
         groups: 1,
         policy: Policy { retry, ..Policy::default() },
         padding: pick(&[10, 300]),
@@ -390,36 +400,36 @@ pub fn tell_of_failures_before_the_disk_fills() {
         delays: 0,
         ids: 0,
         remedy: Remedy::Seek,
-        ..Story::choose()
+        ..Scenario::choose()
     });
-    for job in [Story::fail_before_it_fills, Story::drain] {
-        era(&story, 1, CALM, job);
+    for job in [Scenario::fail_before_it_fills, Scenario::drain] {
+        phase(&scenario, 1, CALM, job);
     }
 }
 
-pub fn tell() {
-    let story = begin(Story::choose());
-    era(&story, 1, CALM, Story::fill);
+pub fn simulate() {
+    let scenario = begin(Scenario::choose());
+    phase(&scenario, 1, CALM, Scenario::fill);
     for _ in 0..below(4) {
         let odds = Odds { kill: pick(&[0, 3000]), power_cut: pick(&[0, 0, 10_000]), ..CALM };
-        era(&story, 1 + below(3), odds, |story| {
-            story.fail_for_a_while();
+        phase(&scenario, 1 + below(3), odds, |scenario| {
+            scenario.fail_for_a_while();
             Ok(())
         });
     }
     // A death can leave the reserve spent, and then nothing keeps its space from another program.
-    if story.is_filled_by_another && !has_happened("kills") && !has_happened("power cuts") {
+    if scenario.is_filled_by_another && !has_happened("kills") && !has_happened("power cuts") {
         fill_the_rest();
     }
-    count(match story.remedy {
+    count(match scenario.remedy {
         Remedy::Ack => "Ack",
         Remedy::Cancel => "Cancel",
         Remedy::Seek => "Seek",
     });
     for kill in [300, 3000, 0].into_iter().skip(below(3)) {
-        if let Remedy::Ack = story.remedy {
+        if let Remedy::Ack = scenario.remedy {
             let_pass(DAY);
         }
-        era(&story, 1, Odds { kill, ..CALM }, Story::drain);
+        phase(&scenario, 1, Odds { kill, ..CALM }, Scenario::drain);
     }
 }

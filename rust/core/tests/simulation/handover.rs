@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use stowq_core::sys::{MILLISECOND, Micros, SECOND};
-use stowq_core::{Durability, Item, Patience, Policy, Queue, Result, Want};
+use stowq_core::{BatchLimit, Durability, Item, Policy, Queue, Result, WaitOptions};
 
 use crate::require;
 use crate::setup::{BRIEFLY, GROUPS, Setup};
@@ -43,7 +43,8 @@ fn spawn_waiter(scheduler: &mut Scheduler) -> (usize, Rc<Cell<Option<Micros>>>) 
     let noted = came_at.clone();
     let waiter = spawn(scheduler, move |queue| {
         let reader = queue.reader(GROUPS[0], Policy::default(), BRIEFLY)?;
-        let claim = reader.receive(Want::ONE, 0, Patience::up_to(Duration::from_secs(5)))?;
+        let claim =
+            reader.receive(BatchLimit::ONE, 0, WaitOptions::up_to(Duration::from_secs(5)))?;
         noted.set(claim.as_ref().map(|_| now()));
         // It keeps busy, so that it may die holding the lock.
         for _ in 0..100 {
@@ -55,7 +56,7 @@ fn spawn_waiter(scheduler: &mut Scheduler) -> (usize, Rc<Cell<Option<Micros>>>) 
     (waiter, came_at)
 }
 
-pub fn tell() {
+pub fn simulate() {
     let mut scheduler = Scheduler::default();
     let (holder, came_at) = spawn_waiter(&mut scheduler);
     let stored_at = Rc::new(Cell::new(0));
@@ -85,11 +86,12 @@ pub fn tell() {
 }
 
 /// A writer dies at any step of its write. If that left a message, a reader gets it unaided.
-pub fn tell_of_a_dead_writer() {
+pub fn a_dead_writer() {
     let mut scheduler = Scheduler::default();
     spawn(&mut scheduler, |queue| {
         let reader = queue.reader(GROUPS[0], Policy::default(), BRIEFLY)?;
-        let claim = reader.receive(Want::ONE, 0, Patience::up_to(Duration::from_secs(2)))?;
+        let claim =
+            reader.receive(BatchLimit::ONE, 0, WaitOptions::up_to(Duration::from_secs(2)))?;
         let is_stored = queue.count(0..u64::MAX, BRIEFLY)? > 0;
         require!(claim.is_some() == is_stored, "promise 2: a dead writer's message is held back");
         Ok(())

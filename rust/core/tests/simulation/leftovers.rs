@@ -1,10 +1,10 @@
 //! Space that a dead writer has taken must come back: a snapshot's copy may take all of the
 //! reserve's, and nothing would count the zeros that it was preparing.
 
-use stowq_core::{Durability, Item, Policy, Queue, Reason, Result, Verdict, Want, Which};
+use stowq_core::{BatchLimit, Durability, Item, Policy, Queue, Reason, Result, Verdict, Which};
 
 use crate::handover::{run_as, spawn_as};
-use crate::mending::stand_by;
+use crate::recovery::stand_by;
 use crate::require;
 use crate::setup::{BRIEFLY, GROUPS};
 use crate::world::{Scheduler, count, one_in, world};
@@ -17,7 +17,7 @@ fn find(prefix: &str) -> Option<usize> {
 fn snapshot_a_long_failure(queue: Queue) -> Result<()> {
     queue.enqueue(&Item::of(b"work"), BRIEFLY)?;
     let reader = queue.reader(GROUPS[0], Policy::default(), BRIEFLY)?;
-    let claim = reader.receive(Want::ONE, 0, BRIEFLY)?.expect("1 waits");
+    let claim = reader.receive(BatchLimit::ONE, 0, BRIEFLY)?.expect("1 waits");
     let reason = Reason { error: "it failed", traceback: Some(&"t".repeat(30_000)) };
     claim.settle(Which::Rest, Verdict::Reject(reason), BRIEFLY)?;
     queue.sync(BRIEFLY)
@@ -43,7 +43,7 @@ fn fill_the_disk_with_the_copy() {
     });
 }
 
-pub fn tell() {
+pub fn simulate() {
     let mut scheduler = Scheduler::default();
     world(|world| (world.odds.switch, world.disk.copies_on_write) = (1, true));
     let (_, cue) = stand_by(&mut scheduler, Durability::Disk, drop_the_dead_letter);
@@ -75,7 +75,7 @@ fn write_little_and_count(queue: Queue) -> Result<()> {
     Ok(())
 }
 
-pub fn tell_of_prepared_space() {
+pub fn prepared_space() {
     let mut scheduler = Scheduler::default();
     world(|world| world.odds.switch = 1);
     let (_, cue) = stand_by(&mut scheduler, Durability::Disk, write_little_and_count);

@@ -9,7 +9,7 @@ use crate::worker::{Worker, outcome};
 use crate::world::{count, world};
 
 impl Worker {
-    /// After a write that `began` then. Only steering may take a group past the limit.
+    /// After a write that `began` then. Only an admin change may take a group past the limit.
     pub fn check_max_items(&self, began: u64) {
         let Some(most) = self.setup.option("max_items") else { return };
         let group = GROUPS[self.pick_group()];
@@ -17,7 +17,7 @@ impl Worker {
             return;
         };
         let model = self.model();
-        if !(model.is_steering || model.steered_at > began || is_cache_lost()) {
+        if !(model.is_administering || model.administered_at > began || is_cache_lost()) {
             if backlog == most {
                 count("writes up to max_items");
             }

@@ -6,24 +6,24 @@
 //! | `STOWQ_SEEDS=a..b` | runs those seeds in place of the fixed ones |
 //! | `STOWQ_SECONDS=n` | how long `soak` runs |
 
+mod admin;
 mod audit;
-mod census;
 mod consuming;
 mod costs;
+mod counts;
 mod disk;
 mod failed_writes;
 mod full_disk;
 mod handover;
 mod leftovers;
 mod limits;
-mod mending;
 mod message;
 mod model;
 mod producing;
 mod races;
+mod recovery;
+mod scenario;
 mod setup;
-mod steering;
-mod story;
 mod system;
 mod threads;
 mod worker;
@@ -55,11 +55,11 @@ fn chosen_seeds() -> Option<Range<u64>> {
     number("STOWQ_SEED").map(|seed| seed..seed + 1).or(range)
 }
 
-fn run(seeds: impl Iterator<Item = u64>, tell: fn()) -> Tally {
+fn run(seeds: impl Iterator<Item = u64>, simulate: fn()) -> Tally {
     let (mut tally, traces) = (Tally::new(), number("STOWQ_SEED").is_some());
     for seed in seeds {
         world(|world| *world = World::new(seed, traces));
-        tell();
+        simulate();
         let ended = world(std::mem::take);
         if let Some(failure) = ended.failure {
             panic!("seed {seed} failed: {failure}\nTo see each step: make replay SEED={seed}");
@@ -73,8 +73,8 @@ fn run(seeds: impl Iterator<Item = u64>, tell: fn()) -> Tally {
 }
 
 /// Runs the seeds that the environment chooses, or else `usual`.
-fn run_usual(usual: Range<u64>, tell: fn()) -> Tally {
-    run(chosen_seeds().unwrap_or(usual), tell)
+fn run_usual(usual: Range<u64>, simulate: fn()) -> Tally {
+    run(chosen_seeds().unwrap_or(usual), simulate)
 }
 
 /// A script's own seeds have to meet each of its endings.
@@ -85,10 +85,10 @@ fn assert_reached(tally: &Tally, endings: &[&str]) {
 #[test]
 fn the_promises_hold_through_every_fault() {
     if let Some(seeds) = chosen_seeds() {
-        run(seeds, story::tell);
+        run(seeds, scenario::simulate);
         return;
     }
-    let tally = run(FIXED_SEEDS, story::tell);
+    let tally = run(FIXED_SEEDS, scenario::simulate);
     let faults = ["kills", "power cuts", "ENOSPC", "EIO", "failed syncs", "clock steps", "stops"];
     let work = [
         "compactions",
@@ -110,112 +110,112 @@ fn the_promises_hold_through_every_fault() {
 #[test]
 fn the_promises_hold_on_a_dying_disk() {
     // In this one a writer sleeps through its handle's close and the queue's recovery.
-    run([273_599_863_686_738].into_iter(), story::tell_of_a_dying_disk);
+    run([273_599_863_686_738].into_iter(), scenario::a_dying_disk);
     // In this one an open is stopped twice, while the others leave.
-    run([153_745_499_919_471].into_iter(), story::tell_of_a_dying_disk);
-    run_usual(0..3000, story::tell_of_a_dying_disk);
+    run([153_745_499_919_471].into_iter(), scenario::a_dying_disk);
+    run_usual(0..3000, scenario::a_dying_disk);
 }
 
 #[test]
 fn a_full_disk_drains_whatever_its_queue_has_been_through() {
     // In this one a ledger outgrows what the cursor planned for, which is rare.
-    run(849..850, full_disk::tell);
-    let tally = run_usual(0..300, full_disk::tell);
+    run(849..850, full_disk::simulate);
+    let tally = run_usual(0..300, full_disk::simulate);
     assert_reached(&tally, &["kills", "Ack", "Cancel", "Seek", "dead letters on a full disk"]);
 }
 
 #[test]
 fn the_reserve_follows_the_failures_of_messages_that_the_cursor_has_passed() {
-    run_usual(0..3, full_disk::tell_of_failures_before_the_disk_fills);
+    run_usual(0..3, full_disk::failures_before_the_disk_fills);
 }
 
 #[test]
 fn a_dead_writers_copy_gives_its_space_back() {
-    assert_reached(&run_usual(0..20, leftovers::tell), &["warm", "cold"]);
+    assert_reached(&run_usual(0..20, leftovers::simulate), &["warm", "cold"]);
 }
 
 #[test]
 fn space_that_a_dead_writer_was_preparing_is_cut_off() {
-    run_usual(0..20, leftovers::tell_of_prepared_space);
+    run_usual(0..20, leftovers::prepared_space);
 }
 
 #[test]
 fn a_close_answers_for_a_write_that_races_it() {
-    let tally = run_usual(0..300, threads::tell_of_a_write_beside_a_close);
+    let tally = run_usual(0..300, threads::a_write_beside_a_close);
     assert_reached(&tally, &["written", "refused"]);
 }
 
 #[test]
 fn every_thread_hears_of_a_failed_sync_that_lost_its_write() {
-    let tally = run_usual(0..500, threads::tell_of_a_failed_sync);
+    let tally = run_usual(0..500, threads::a_failed_sync);
     assert_reached(&tally, &["lost"]);
 }
 
 #[test]
 fn a_failed_write_is_refused_only_once_it_cannot_be_delivered() {
-    let tally = run_usual(0..20, failed_writes::tell_of_a_write_beside_a_stopped_sync);
+    let tally = run_usual(0..20, failed_writes::a_write_beside_a_stopped_sync);
     assert_reached(&tally, &["stalled", "stored"]);
-    run_usual(0..10, failed_writes::tell_of_an_ack_beside_a_stopped_sync);
+    run_usual(0..10, failed_writes::an_ack_beside_a_stopped_sync);
 }
 
 #[test]
-fn a_section_that_a_mending_finds_cut_short_takes_no_more() {
-    run_usual(0..20, failed_writes::tell_of_damage_within_a_mending);
+fn a_section_that_a_recovery_finds_cut_short_takes_no_more() {
+    run_usual(0..20, failed_writes::damage_within_a_recovery);
 }
 
 #[test]
 fn a_waiting_reader_soon_gets_what_is_new_and_what_the_dead_held() {
-    run_usual(0..500, handover::tell);
+    run_usual(0..500, handover::simulate);
 }
 
 #[test]
 fn a_waiting_reader_commits_what_a_dead_writer_left() {
-    run_usual(0..500, handover::tell_of_a_dead_writer);
+    run_usual(0..500, handover::a_dead_writer);
 }
 
 #[test]
 fn counts_survive_a_power_cut_after_a_seek() {
-    run_usual(0..50, census::tell_of_a_seek_over_the_unsynced);
+    run_usual(0..50, counts::a_seek_over_the_unsynced);
 }
 
 #[test]
-fn an_open_mends_a_failed_sync_beside_other_processes() {
-    let tally = run_usual(0..100, mending::tell);
+fn an_open_recovers_a_failed_sync_beside_other_processes() {
+    let tally = run_usual(0..100, recovery::simulate);
     assert_reached(&tally, &["cut", "written again"]);
-    run_usual(0..100, mending::tell_of_a_bystander);
-    run_usual(0..10, mending::tell_of_handles_that_missed_the_failure);
-    run_usual(0..1000, mending::tell_of_an_eviction_within_a_mending);
+    run_usual(0..100, recovery::a_bystander);
+    run_usual(0..10, recovery::handles_that_missed_the_failure);
+    run_usual(0..1000, recovery::an_eviction_within_a_recovery);
 }
 
 #[test]
-fn a_write_that_mends_confirms_nothing_that_was_cut() {
-    let tally = run_usual(0..500, mending::tell_of_a_mending_within_a_write);
+fn a_write_that_recovers_confirms_nothing_that_was_cut() {
+    let tally = run_usual(0..500, recovery::a_recovery_within_a_write);
     assert_reached(&tally, &["cut", "written again", "not confirmed"]);
 }
 
 #[test]
-fn an_ack_that_mends_leaves_the_ledger_sound() {
-    run_usual(0..200, mending::tell_of_a_mending_within_an_ack);
+fn an_ack_that_recovers_leaves_the_ledger_sound() {
+    run_usual(0..200, recovery::a_recovery_within_an_ack);
 }
 
 #[test]
-fn a_batch_in_parts_fails_if_another_mends_between_them() {
-    run_usual(0..50, mending::tell_of_a_failure_between_parts);
+fn a_batch_in_parts_fails_if_another_recovers_between_them() {
+    run_usual(0..50, recovery::a_failure_between_parts);
 }
 
 #[test]
 fn rare_races_lose_nothing() {
-    run_usual(0..100, races::tell_of_a_torn_batch);
-    run_usual(0..100, races::tell_of_a_seek_beside_a_prune);
-    run_usual(0..10, races::tell_of_an_abandoned_batch);
-    run_usual(0..20, races::tell_of_a_repeat_behind_a_new_write);
-    run_usual(0..20, races::tell_of_a_write_during_a_flush);
-    run_usual(0..2000, races::tell_of_an_unfinished_queue);
+    run_usual(0..100, races::a_torn_batch);
+    run_usual(0..100, races::a_seek_beside_a_prune);
+    run_usual(0..10, races::an_abandoned_batch);
+    run_usual(0..20, races::a_repeat_behind_a_new_write);
+    run_usual(0..20, races::a_write_during_a_flush);
+    run_usual(0..2000, races::an_unfinished_queue);
 }
 
 #[test]
 fn a_seed_takes_the_same_course_every_time() {
-    assert_eq!(run(0..30, story::tell), run((0..30).rev(), story::tell));
+    assert_eq!(run(0..30, scenario::simulate), run((0..30).rev(), scenario::simulate));
 }
 
 #[test]
@@ -234,9 +234,9 @@ fn soak() {
     let (first, started) = (fastrand::u64(1 << 32..1 << 48), Instant::now());
     let seconds = number("STOWQ_SECONDS").unwrap_or(60);
     println!("from seed {first} on, for {seconds} s");
-    for (tell, until) in
-        [(story::tell as fn(), seconds / 2), (story::tell_of_a_dying_disk, seconds)]
+    for (simulate, until) in
+        [(scenario::simulate as fn(), seconds / 2), (scenario::a_dying_disk, seconds)]
     {
-        run((first..).take_while(|_| started.elapsed().as_secs() < until), tell);
+        run((first..).take_while(|_| started.elapsed().as_secs() < until), simulate);
     }
 }

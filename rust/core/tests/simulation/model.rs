@@ -55,7 +55,7 @@ pub struct Holder {
 
 /// One message in one group.
 #[derive(Clone, Copy, Default)]
-pub struct Fate {
+pub struct Status {
     /// That it is not to be delivered again: acked, cancelled or, if `is_rejected`, dead.
     pub is_over: Sure,
     pub is_rejected: bool,
@@ -70,7 +70,7 @@ pub struct Fate {
     pub changed_at: u64,
 }
 
-impl Fate {
+impl Status {
     pub fn is_held(&self) -> bool {
         self.holder.is_some_and(|Holder { process, until }| {
             world(|world| world.processes[process].is_alive) && until > now() && !is_cache_lost()
@@ -82,7 +82,7 @@ pub struct Stored {
     pub number: usize,
     pub is_kept: Sure,
     pub kept_at: u64,
-    pub fates: [Fate; GROUPS.len()],
+    pub statuses: [Status; GROUPS.len()],
 }
 
 #[derive(Clone, Copy)]
@@ -106,9 +106,9 @@ pub struct Model {
     pub sent: Vec<Sent>,
     pub stored: BTreeMap<u64, Stored>,
     pub groups: [Group; GROUPS.len()],
-    /// One process steers at a time, so that the order of their changes is known.
-    pub is_steering: bool,
-    pub steered_at: u64,
+    /// One process makes admin changes at a time, so that the order of their changes is known.
+    pub is_administering: bool,
+    pub administered_at: u64,
     /// Whether a power cut, or the like, may have taken messages that were not on disk.
     pub has_lost_writes: bool,
     /// Whether damage may have been seen, which makes dead letters that no reader asked for.
@@ -137,8 +137,8 @@ impl Model {
             sent,
             stored,
             groups,
-            is_steering: false,
-            steered_at: 0,
+            is_administering: false,
+            administered_at: 0,
             has_lost_writes: false,
             may_be_damaged: false,
             ticks: 0,
@@ -151,12 +151,14 @@ impl Model {
         self.ticks
     }
 
-    pub fn fate(&mut self, group: usize, position: u64) -> &mut Fate {
-        &mut self.stored.get_mut(&position).expect("it has been seen").fates[group]
+    pub fn status(&mut self, group: usize, position: u64) -> &mut Status {
+        &mut self.stored.get_mut(&position).expect("it has been seen").statuses[group]
     }
 
-    pub fn fates(&mut self, group: usize) -> impl Iterator<Item = (u64, &mut Fate)> {
-        self.stored.iter_mut().map(move |(&position, stored)| (position, &mut stored.fates[group]))
+    pub fn statuses(&mut self, group: usize) -> impl Iterator<Item = (u64, &mut Status)> {
+        self.stored
+            .iter_mut()
+            .map(move |(&position, stored)| (position, &mut stored.statuses[group]))
     }
 
     pub fn next_position(&self) -> u64 {
@@ -168,11 +170,11 @@ impl Model {
         require!(!sent.is_refused, "promise 2: message {number} was refused, and is at {position}");
         let stored = self.stored.entry(position).or_insert_with(|| {
             sent.positions.push(position);
-            let fates = self.groups.map(|group| Fate {
+            let statuses = self.groups.map(|group| Status {
                 may_be_settled: number < group.first_number || position < group.sought_past,
-                ..Fate::default()
+                ..Status::default()
             });
-            Stored { number, is_kept: Sure::No, kept_at: tick, fates }
+            Stored { number, is_kept: Sure::No, kept_at: tick, statuses }
         });
         let other = stored.number;
         require!(other == number, "promise 7: messages {other} and {number} both got {position}");
@@ -228,10 +230,13 @@ impl Model {
             count("deliveries");
             let is_due = item.due.is_none_or(|due| due <= world(|world| world.latest_wall));
             require!(is_due, "{at} is delivered before it is due");
-            let fate = self.fate(group, at);
-            require!(!fate.is_held(), "promise 3: {at} has two holders");
-            require!(!fate.is_over.holds(), "promise 4: {at} was settled, and is delivered again");
-            (fate.claim, fate.holder) = (number, Some(Holder { process, until }));
+            let status = self.status(group, at);
+            require!(!status.is_held(), "promise 3: {at} has two holders");
+            require!(
+                !status.is_over.holds(),
+                "promise 4: {at} was settled, and is delivered again"
+            );
+            (status.claim, status.holder) = (number, Some(Holder { process, until }));
             if item.key.is_some() {
                 self.check_key(group, at, &item, number);
             }
@@ -245,11 +250,11 @@ impl Model {
             && !(self.setup.drops || self.groups[group].was_sought)
             && !(self.may_be_damaged || is_cache_lost());
         for (&other, stored) in &self.stored {
-            let (message, fate) = (&self.sent[stored.number].message, &stored.fates[group]);
-            if message.key.as_deref() == item.key && fate.claim != claim {
-                require!(!fate.is_held(), "{at} and {other} have one key, and two holders");
+            let (message, status) = (&self.sent[stored.number].message, &stored.statuses[group]);
+            if message.key.as_deref() == item.key && status.claim != claim {
+                require!(!status.is_held(), "{at} and {other} have one key, and two holders");
                 let is_waiting =
-                    stored.is_kept.holds() && !fate.may_be_settled && !fate.may_have_been_dead;
+                    stored.is_kept.holds() && !status.may_be_settled && !status.may_have_been_dead;
                 let comes_first = other < at && message.due.is_none();
                 require!(!(is_order_known && is_waiting && comes_first), "{at} overtakes {other}");
             }
@@ -262,9 +267,9 @@ impl Model {
             if stored.is_kept.holds() && stored.kept_at < began {
                 stored.is_kept = Sure::ForGood;
             }
-            for fate in &mut stored.fates {
-                if acks_too && fate.is_over.holds() && fate.changed_at < began {
-                    fate.is_over = Sure::ForGood;
+            for status in &mut stored.statuses {
+                if acks_too && status.is_over.holds() && status.changed_at < began {
+                    status.is_over = Sure::ForGood;
                 }
             }
         }
@@ -278,8 +283,9 @@ impl Model {
             sent.is_committed = Sure::No;
         }
         for stored in self.stored.values_mut() {
-            let fates = stored.fates.iter_mut().map(|fate| &mut fate.is_over);
-            for sure in fates.chain([&mut stored.is_kept]).filter(|sure| **sure < Sure::ForGood) {
+            let statuses = stored.statuses.iter_mut().map(|status| &mut status.is_over);
+            for sure in statuses.chain([&mut stored.is_kept]).filter(|sure| **sure < Sure::ForGood)
+            {
                 *sure = Sure::No;
             }
         }

@@ -115,7 +115,7 @@ impl Worker {
         let number = self.compose(1, false).start;
         let message = self.model().sent[number].message.clone();
         if outcome(("append", number), self.queue.append(&message.item(), BRIEFLY)).is_ok() {
-            self.owe(number, None);
+            self.add_pending(number, None);
         }
     }
 
@@ -151,13 +151,13 @@ impl Worker {
             let is_kept = if is_on_disk { Sure::ForGood } else { Sure::UntilPowerCut };
             self.model().place(number, position, is_kept);
             if !is_on_disk {
-                self.owe(number, Some(position));
+                self.add_pending(number, Some(position));
             }
         }
         self.committed(began, self.durability);
     }
 
-    fn owe(&self, number: usize, position: Option<u64>) {
+    fn add_pending(&self, number: usize, position: Option<u64>) {
         let taken_at = self.model().tick();
         self.common.borrow_mut().unflushed.push(Unflushed { number, position, taken_at });
     }

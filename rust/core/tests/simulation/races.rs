@@ -4,7 +4,7 @@ use std::cell::{Cell, OnceCell};
 use std::rc::Rc;
 
 use stowq_core::sys::{Micros, SECOND};
-use stowq_core::{Durability, Item, Options, Policy, Start, Verdict, Want, Which, Write};
+use stowq_core::{BatchLimit, Durability, Item, Options, Policy, Start, Verdict, Which, Write};
 
 use crate::handover::{run_as, spawn_as};
 use crate::require;
@@ -31,7 +31,7 @@ fn require_after_a_power_cut(position: u64) {
 }
 
 /// The power fails while a batch is written.
-pub fn tell_of_a_torn_batch() {
+pub fn a_torn_batch() {
     let mut scheduler = Scheduler::default();
     start_a_batch(&mut scheduler);
     scheduler.kill_all();
@@ -44,14 +44,14 @@ pub fn tell_of_a_torn_batch() {
 }
 
 /// One process seeks back while another prunes. What the seek finds has to stay.
-pub fn tell_of_a_seek_beside_a_prune() {
+pub fn a_seek_beside_a_prune() {
     let (mut scheduler, is_acked) = (Scheduler::default(), Rc::new(Cell::new(false)));
     let noted = is_acked.clone();
     spawn_as(&mut scheduler, Durability::Disk, move |queue| {
         queue.configure(&Options::from([("items_per_section".into(), Some(1))]), BRIEFLY)?;
         (0..2).try_for_each(|_| queue.enqueue(&Item::of(b"work"), BRIEFLY).map(drop))?;
         let reader = queue.reader(GROUPS[0], Policy::default(), BRIEFLY)?;
-        let claim = reader.receive(Want::ONE, 0, BRIEFLY)?.expect("2 wait");
+        let claim = reader.receive(BatchLimit::ONE, 0, BRIEFLY)?.expect("2 wait");
         claim.settle(Which::Rest, Verdict::Ack, BRIEFLY)?;
         noted.set(true);
         queue.maintain()
@@ -72,7 +72,7 @@ pub fn tell_of_a_seek_beside_a_prune() {
 }
 
 /// A writer dies before it publishes a batch, and the next write is as long as its first frame.
-pub fn tell_of_an_abandoned_batch() {
+pub fn an_abandoned_batch() {
     let mut scheduler = Scheduler::default();
     let is_open = Rc::new(Cell::new(false));
     let noted = is_open.clone();
@@ -96,7 +96,7 @@ pub fn tell_of_an_abandoned_batch() {
 }
 
 /// The queue's maker dies, and then the next to open it, and then the power fails.
-pub fn tell_of_an_unfinished_queue() {
+pub fn an_unfinished_queue() {
     world(|world| world.odds.switch = 1);
     for _ in 0..2 {
         let mut scheduler = Scheduler::default();
@@ -109,7 +109,7 @@ pub fn tell_of_an_unfinished_queue() {
 }
 
 /// Two callers share a sync, and the later one only repeats what is on disk already.
-pub fn tell_of_a_repeat_behind_a_new_write() {
+pub fn a_repeat_behind_a_new_write() {
     run_as(Durability::Disk, |queue| {
         let once = Item { dedup_id: Some("once"), ..Item::of(b"old") };
         queue.enqueue(&once, BRIEFLY)?;
@@ -122,7 +122,7 @@ pub fn tell_of_a_repeat_behind_a_new_write() {
 }
 
 /// A second thread writes through a handle while the first flushes it. The next flush covers that.
-pub fn tell_of_a_write_during_a_flush() {
+pub fn a_write_during_a_flush() {
     let (mut scheduler, handle) = (Scheduler::default(), Rc::new(OnceCell::new()));
     let shared = handle.clone();
     let flusher = spawn_as(&mut scheduler, Durability::Process, move |queue| {

@@ -1,10 +1,10 @@
-//! What a seed chooses: the queue's options, the readers' terms, and the faults of each era.
+//! What a seed chooses: the queue's options, the readers' terms, and the faults of each phase.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use stowq_core::sys::{MILLISECOND, Micros, SECOND};
-use stowq_core::{Durability, Options, Patience, Policy, Queue, Result, Retry, Settings};
+use stowq_core::{Durability, Options, Policy, Queue, Result, Retry, Settings, WaitOptions};
 
 use crate::system::System;
 use crate::world::{Odds, below, one_in, pick};
@@ -13,7 +13,7 @@ use crate::world::{Odds, below, one_in, pick};
 pub const GROUPS: [&str; 4] = ["a", "b", "c", "d"];
 /// Longer than any seed runs, clock steps included.
 pub const LONG: Micros = 100_000 * SECOND;
-pub const BRIEFLY: Patience<'static> = Patience::up_to(Duration::from_millis(30));
+pub const BRIEFLY: WaitOptions<'static> = WaitOptions::up_to(Duration::from_millis(30));
 
 #[derive(Clone, Debug)]
 pub struct Setup {
@@ -22,7 +22,7 @@ pub struct Setup {
     pub policy: Policy,
     /// Whether a limit drops messages.
     pub drops: bool,
-    pub steers: bool,
+    pub administers: bool,
     pub seeks: bool,
     pub dedups_for_long: bool,
     pub keys: usize,
@@ -55,7 +55,7 @@ impl Setup {
             first_groups: pick(&[1, 1, 2]),
             policy: Policy { lease, retry, holds_key: one_in(4), ..Policy::default() },
             drops,
-            steers: one_in(2),
+            administers: one_in(2),
             seeks: one_in(2),
             dedups_for_long: window == Some(LONG),
             keys: pick(&[0, 0, 2, 6]),
@@ -99,7 +99,7 @@ pub fn choose_odds() -> Odds {
     }
 }
 
-/// Faults come so thick that one meets the mending of another, or a leader's stop or death.
+/// Faults come so thick that one meets the recovery of another, or a leader's stop or death.
 pub fn choose_odds_of_a_dying_disk() -> Odds {
     Odds {
         switch: 1 << below(4),

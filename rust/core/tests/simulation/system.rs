@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use libc::{EBADF, EINTR, EIO, ENOENT, ENOSPC};
-use stowq_core::sys::{Access, DirLock, File, Memory, Micros, SECOND, Slept, Sys};
+use stowq_core::sys::{Access, DirLock, File, Memory, Micros, SEATS, SECOND, Slept, Sys};
 
 use crate::world::{World, below, block, count, give_up_turn, is_alive, pause, step, world};
 
@@ -15,7 +15,7 @@ use crate::world::{World, below, block, count, give_up_turn, is_alive, pause, st
 const KEPT_DESCRIPTORS: usize = 17;
 const DESCRIPTORS_OF_A_CALL: usize = 7;
 /// The steps of a change to the directory are few, and deserve more than their share of crashes.
-const PERILOUS: u32 = 6;
+const RISKY: u32 = 6;
 const FRAME_BYTES: usize = 32 * 1024;
 const SECTION_HEADER_BYTES: u64 = 32;
 
@@ -23,10 +23,10 @@ type Outcome<T> = Result<T, i32>;
 
 fn call<T>(
     what: Arguments<'_>,
-    peril: u32,
+    risk: u32,
     effect: impl FnOnce(&mut World) -> Outcome<T>,
 ) -> io::Result<T> {
-    if !step(peril) {
+    if !step(risk) {
         return Err(io::Error::from_raw_os_error(EBADF));
     }
     world(|world| {
@@ -80,6 +80,32 @@ pub struct System {
     serial: AtomicU64,
 }
 
+/// The locks are bytes of one file, as on Linux, so that a process can die between any two of them.
+impl System {
+    const OPEN_LOCK_BYTE: u64 = 0;
+
+    fn pid_byte(&self) -> u64 {
+        self.pid().max(1).into()
+    }
+
+    fn lock_byte(&self, byte: u64, locked: bool) -> io::Result<bool> {
+        call(format_args!("lock {byte:x} {locked}"), 1, |world| {
+            let is_ours = *world.byte_locks.entry(byte).or_insert(world.running) == world.running;
+            if is_ours && !locked {
+                world.byte_locks.remove(&byte);
+            }
+            Ok(is_ours || !locked)
+        })
+    }
+
+    fn locked_byte(&self, range: Range<u64>) -> io::Result<Option<u64>> {
+        call(format_args!("probe {:x}", range.start), 1, |world| {
+            let mut locks = world.byte_locks.range(range.clone());
+            Ok(locks.find(|(_, holder)| **holder != world.running).map(|(&byte, _)| byte))
+        })
+    }
+}
+
 impl Sys for System {
     fn path(&self) -> &Path {
         Path::new("queue")
@@ -114,7 +140,7 @@ impl Sys for System {
     }
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {
-        call(format_args!("rename {from} {to}"), PERILOUS, |world| {
+        call(format_args!("rename {from} {to}"), RISKY, |world| {
             world.may_fail(&[EIO, ENOSPC])?;
             world.disk.relink(world.inode(from)?, Some(from), Some(to));
             if to.starts_with("items") {
@@ -125,7 +151,7 @@ impl Sys for System {
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {
-        call(format_args!("remove {name}"), PERILOUS, |world| {
+        call(format_args!("remove {name}"), RISKY, |world| {
             world.may_fail(&[EIO]).inspect_err(|_| _ = world.undeleted.insert(name.into()))?;
             world.disk.relink(world.inode(name)?, Some(name), None);
             if name.starts_with("items") {
@@ -152,7 +178,7 @@ impl Sys for System {
     }
 
     fn sync_dir(&self) -> io::Result<()> {
-        call(format_args!("sync the directory"), PERILOUS, |world| {
+        call(format_args!("sync the directory"), RISKY, |world| {
             world.may_fail(&[EIO, ENOSPC]).map(|()| world.disk.sync_names())
         })
     }
@@ -184,21 +210,29 @@ impl Sys for System {
         })
     }
 
-    fn lock_byte(&self, byte: u64, locked: bool) -> io::Result<bool> {
-        call(format_args!("lock {byte:x} {locked}"), 1, |world| {
-            let is_ours = *world.byte_locks.entry(byte).or_insert(world.running) == world.running;
-            if is_ours && !locked {
-                world.byte_locks.remove(&byte);
-            }
-            Ok(is_ours || !locked)
-        })
+    fn take_seat(&self, seat: u64) -> io::Result<bool> {
+        self.lock_byte(seat, true)
     }
 
-    fn locked_byte(&self, range: Range<u64>) -> io::Result<Option<u64>> {
-        call(format_args!("probe {:x}", range.start), 1, |world| {
-            let mut locks = world.byte_locks.range(range.clone());
-            Ok(locks.find(|(_, holder)| **holder != world.running).map(|(&byte, _)| byte))
-        })
+    fn find_live_seat(&self, seats: Range<u64>) -> io::Result<Option<u64>> {
+        self.locked_byte(seats)
+    }
+
+    fn try_open_lock(&self) -> io::Result<bool> {
+        let is_taken = self.lock_byte(Self::OPEN_LOCK_BYTE, true)?;
+        if is_taken {
+            self.lock_byte(self.pid_byte(), true).inspect_err(|_| self.release_open_lock())?;
+        }
+        Ok(is_taken)
+    }
+
+    fn open_lock_holder(&self) -> io::Result<Option<u32>> {
+        Ok(self.locked_byte(1..SEATS.start)?.map(|byte| byte as u32))
+    }
+
+    fn release_open_lock(&self) {
+        let _ = self.lock_byte(self.pid_byte(), false);
+        let _ = self.lock_byte(Self::OPEN_LOCK_BYTE, false);
     }
 
     fn release(&self) {
@@ -239,7 +273,7 @@ impl Sys for System {
         world(|world| world.running_thread as u64)
     }
 
-    fn sleep(&self, word: &AtomicU32, expected: u32, duration: Micros) -> Slept {
+    fn wait(&self, word: &AtomicU32, expected: u32, duration: Micros) -> Slept {
         if !step(1) {
             // It may wait for another thread, which has yet to run to its end.
             give_up_turn();
@@ -256,7 +290,7 @@ impl Sys for System {
         world(|world| world.thread().sleeps_on.take()).map_or(Slept::Woken, |_| Slept::TimedOut)
     }
 
-    fn wake(&self, word: &AtomicU32) {
+    fn notify(&self, word: &AtomicU32) {
         light_step();
         if is_alive() {
             world(|world| {
@@ -371,7 +405,7 @@ impl File for Descriptor {
             if self.failed_syncs.swap(failed, Relaxed) == failed { Ok(()) } else { Err(errno) }
         });
         pause(below(400) as Micros);
-        // A death here takes the news of a failure with it.
+        // If the process dies here, no other is ever told of the failure.
         step(if synced.is_ok() { 2 } else { 100 });
         synced
     }

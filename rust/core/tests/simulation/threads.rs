@@ -36,10 +36,10 @@ fn pick_call(durability: Durability, has_failed: bool) -> (&'static str, Call) {
 }
 
 /// Each thread appends, and then another's sync fails. They ask after their writes during that
-/// sync, or after it, or after the queue has been mended.
-pub fn tell_of_a_failed_sync() {
+/// sync, or after it, or after the queue has been recovered.
+pub fn a_failed_sync() {
     let (mut scheduler, stage) = (Scheduler::default(), Rc::new(Cell::new(0)));
-    let (appended, failed, mended) = (THREADS, THREADS + 1, THREADS + 2);
+    let (appended, failed, recovered) = (THREADS, THREADS + 1, THREADS + 2);
     let vouched = Rc::new(RefCell::new(Vec::new()));
     let durability = pick(&[Durability::Disk, Durability::Process]);
     let reach = |stage: &Cell<usize>, wanted| {
@@ -55,7 +55,7 @@ pub fn tell_of_a_failed_sync() {
                 let message = Message::new(number, below(3000));
                 queue.append(&message.item(), BRIEFLY).unwrap_or_else(fail);
                 stage.set(stage.get() + 1);
-                reach(&stage, pick(&[appended, failed, mended, mended]));
+                reach(&stage, pick(&[appended, failed, recovered, recovered]));
                 let (name, call) = pick_call(durability, stage.get() >= failed);
                 match call(&queue) {
                     Ok(()) => vouched.borrow_mut().push((number, name)),
@@ -84,7 +84,7 @@ pub fn tell_of_a_failed_sync() {
             // This puts the durable mark past the positions that were cut.
             queue.enqueue(&Item::of(b"later"), BRIEFLY)?;
         }
-        stage.set(mended);
+        stage.set(recovered);
         Ok(())
     });
     while scheduler.turn() {}
@@ -104,7 +104,7 @@ pub fn tell_of_a_failed_sync() {
 
 /// One thread writes while another closes, on a disk that fails every sync. So the write and the
 /// writer's own close cannot both succeed.
-pub fn tell_of_a_write_beside_a_close() {
+pub fn a_write_beside_a_close() {
     let (mut scheduler, stage) = (Scheduler::default(), Rc::new(Cell::new(0)));
     let (durability, shared) = (pick(&[Durability::Disk, Durability::Process]), stage.clone());
     world(|world| world.odds.switch = 2);

@@ -99,12 +99,12 @@ impl Worker {
     fn work(mut self, threads: u32) {
         let produces = pick(&[0, 20, 35, 70]);
         let appends = if threads > 1 { pick(&[0, 2, 4]) } else { 0 };
-        let steers = if self.setup.steers { pick(&[0, 0, 4]) } else { 0 };
+        let administers = if self.setup.administers { pick(&[0, 0, 4]) } else { 0 };
         for _ in 0..below(100 / (1 + threads as usize)) {
             match below(100) {
                 _ if !is_alive() => return,
                 _ if self.queue.is_closed() => break,
-                _ if one_in(steers) => self.steer(),
+                _ if one_in(administers) => self.administer(),
                 _ if one_in(appends) => self.append_or_commit(),
                 roll if roll < produces => self.produce(),
                 ..80 => self.consume(),
@@ -113,7 +113,7 @@ impl Worker {
                 90..92 => self.flush(),
                 92..94 => self.replay(),
                 94..96 => pause(MILLISECOND << below(9)),
-                _ if self.setup.steers => self.steer(),
+                _ if self.setup.administers => self.administer(),
                 _ => {}
             }
         }

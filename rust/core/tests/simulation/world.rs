@@ -110,8 +110,8 @@ pub struct World {
     /// Whether the queue may refuse a write, and the most that its directory may take.
     pub has_limit: bool,
     pub max_bytes: Option<u64>,
-    /// Files that the disk has refused to delete, or that a power cut has brought back. The queue no
-    /// longer counts them.
+    /// Files that the disk has refused to delete, or that a power cut has brought back. The queue
+    /// no longer counts them.
     pub undeleted: BTreeSet<String>,
     pub is_power_cut: bool,
     pub steps: u64,
@@ -264,7 +264,7 @@ impl World {
     }
 
     /// Lets anything happen. True if the running thread has to give up its turn.
-    fn roll(&mut self, peril: u32) -> bool {
+    fn roll(&mut self, risk: u32) -> bool {
         let odds = self.odds;
         self.steps += 1;
         self.now += self.rng.i64(1..20);
@@ -285,12 +285,12 @@ impl World {
             let nearly_full = self.disk.taken() + 4096 * self.rng.usize(..3);
             self.disk.capacity = self.disk.capacity.xor(Some(nearly_full));
         }
-        if self.one_in(odds.power_cut.div_ceil(peril)) {
+        if self.one_in(odds.power_cut.div_ceil(risk)) {
             self.is_power_cut = true;
-        } else if self.one_in(odds.kill.div_ceil(peril)) {
+        } else if self.one_in(odds.kill.div_ceil(risk)) {
             self.count("kills");
             self.process().is_alive = false;
-        } else if self.one_in(odds.stop.div_ceil(peril)) {
+        } else if self.one_in(odds.stop.div_ceil(risk)) {
             self.count("stops");
             self.thread().wakes_at = self.now + (MILLISECOND << self.rng.u32(..13));
         } else {
@@ -335,14 +335,14 @@ pub fn block() {
     give_up_turn();
 }
 
-/// A point at which anything may happen, `peril` times as likely as usual. False for the dead.
-pub fn step(peril: u32) -> bool {
+/// A point at which anything may happen, `risk` times as likely as usual. False for the dead.
+pub fn step(risk: u32) -> bool {
     let must_yield = world(|world| {
         if std::thread::panicking() && world.process().is_alive {
             world.fail("the core panicked");
             world.process().is_alive = false;
         }
-        world.process().is_alive && world.roll(peril)
+        world.process().is_alive && world.roll(risk)
     });
     if must_yield {
         give_up_turn();

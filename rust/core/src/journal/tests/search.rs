@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::journal::frame::{HEADER_BYTES, Header, MAGIC};
-use crate::journal::frames::Frames;
+use crate::journal::frame::{FrameReader, HEADER_BYTES, Header, MAGIC};
 use crate::sys::{Access, Dir, DirFile, Real};
 
 const SALT: u64 = 7;
@@ -25,7 +24,7 @@ fn a_header_is_found_wherever_the_reads_end() {
     for (filler, offset) in (0..200).flat_map(|offset| [(0, offset), (MAGIC, offset)]) {
         let file = file_with_frame(filler, offset, 0);
         let found_before = |end| {
-            let mut frames = Frames::new(&file, SALT, file.length().unwrap(), 0, 64);
+            let mut frames = FrameReader::new(&file, SALT, file.length().unwrap(), 0, 64);
             frames.search(0..end, |_| true).unwrap().map(|(offset, _)| offset)
         };
         assert_eq!([found_before(offset + 1), found_before(offset)], [Some(offset), None]);
@@ -35,8 +34,9 @@ fn a_header_is_found_wherever_the_reads_end() {
 #[test]
 fn a_length_past_either_limit_is_not_believed() {
     let file = file_with_frame(0, 0, 100);
-    let is_believed =
-        |limit, max_body| Frames::new(&file, SALT, limit, max_body, 0).header(0).unwrap().is_some();
+    let is_believed = |limit, max_body| {
+        FrameReader::new(&file, SALT, limit, max_body, 0).header(0).unwrap().is_some()
+    };
     assert_eq!(
         [is_believed(140, 100), is_believed(139, 100), is_believed(140, 99)],
         [true, false, false]

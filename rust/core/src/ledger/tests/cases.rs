@@ -2,9 +2,9 @@
 
 use super::{hold, reloaded};
 use crate::control::Seat;
-use crate::ledger::apply::MAX_NOTES;
+use crate::ledger::MAX_NOTES;
 use crate::ledger::position_map::PositionMap;
-use crate::ledger::{Entry, Event, Fate, KeyHash, Ledger, Standing, Token, Totals};
+use crate::ledger::{Entry, EntryState, Event, KeyHash, Ledger, Outcome, Token, Totals};
 
 fn after(events: &[Event<'_>]) -> Option<Ledger> {
     let mut ledger = Ledger::default();
@@ -20,7 +20,7 @@ fn a_message_that_fails_for_ever_keeps_its_first_failure_and_its_latest() {
         for event in [
             Event::Open { token, hold: hold(1) },
             Event::Claim { token, position, lease_end: None },
-            Event::Fail { position, note, fate: Fate::Orphaned { deaths: 0 } },
+            Event::Fail { position, note, outcome: Outcome::Orphaned { deaths: 0 } },
         ] {
             ledger.apply(&event, 0).unwrap();
         }
@@ -66,8 +66,8 @@ fn numbers_stay_below_two_to_the_62nd() {
 #[test]
 fn a_snapshot_that_contradicts_itself_is_refused() {
     let (token, key, since) = (Token(0), Some(KeyHash::of("x")), 0);
-    let queued = Entry { key, since, attempts: 0, deaths: 0, standing: Standing::Queued };
-    let held = |token| Entry { standing: Standing::Held { token, lease_end: None }, ..queued };
+    let queued = Entry { key, since, attempts: 0, deaths: 0, state: EntryState::Queued };
+    let held = |token| Entry { state: EntryState::Held { token, lease_end: None }, ..queued };
     let restore = |position, entry| Event::Restore { position, entry };
     let run = |first, count| Event::Run { token, first, count, since };
     let opening = [
@@ -103,7 +103,7 @@ fn plain_claims_and_acks_wake_no_reader() {
         Event::Take { token, first: 0, count: 3, since: 0 },
         Event::Ack { first: 0, count: 3 },
     ]);
-    assert!(!ledger.unwrap().stirred);
+    assert!(!ledger.unwrap().wakes_readers);
 }
 
 #[test]

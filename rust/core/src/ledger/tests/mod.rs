@@ -6,14 +6,22 @@ mod model;
 use fastrand::Rng;
 
 use self::model::{Model, is_dead};
-use super::{Entry, Event, Fate, Hold, KeyHash, Ledger, SeatLoad, Standing, Token, Totals};
+use super::{Entry, EntryState, Event, Hold, KeyHash, Ledger, Outcome, SeatLoad, Token, Totals};
 use crate::control::Seat;
 
 const KEYS: [&str; 2] = ["x", "y"];
 
 fn hold(seat: u64) -> Hold {
-    let (seat, max_attempts, alone) = (Seat(seat), None, false);
-    Hold { seat, reader: 0, since: 0, max_attempts, holds_key: false, counts_deaths: true, alone }
+    let (seat, max_attempts, quarantined) = (Seat(seat), None, false);
+    Hold {
+        seat,
+        reader: 0,
+        since: 0,
+        max_attempts,
+        holds_key: false,
+        counts_deaths: true,
+        quarantined,
+    }
 }
 
 fn draw(rng: &mut Rng, model: &Model, note: u64) -> Event<'static> {
@@ -27,15 +35,15 @@ fn draw(rng: &mut Rng, model: &Model, note: u64) -> Event<'static> {
     let token = token.unwrap_or(unopened);
     let (perhaps, key) = (rng.bool().then_some(time), KEYS.get(rng.usize(..3)));
     let key = key.map(|key| KeyHash::of(key));
-    let fates = [
-        Fate::Retry { due: time },
-        Fate::Orphaned { deaths: rng.u8(..4) },
-        Fate::Dead { holds_key: rng.bool() },
+    let outcomes = [
+        Outcome::Retry { due: time },
+        Outcome::Orphaned { deaths: rng.u8(..4) },
+        Outcome::Dead { holds_key: rng.bool() },
     ];
     match rng.u8(..48) {
         0..3 if model.holds.len() < 3 => {
-            let alone = rng.bool() && model.holds.values().all(|hold| !hold.alone);
-            Event::Open { token: unopened, hold: Hold { alone, ..hold(rng.u64(..3)) } }
+            let quarantined = rng.bool() && model.holds.values().all(|hold| !hold.quarantined);
+            Event::Open { token: unopened, hold: Hold { quarantined, ..hold(rng.u64(..3)) } }
         }
         0 => Event::Open { token, hold: hold(0) },
         1..5 => {
@@ -49,7 +57,7 @@ fn draw(rng: &mut Rng, model: &Model, note: u64) -> Event<'static> {
         29 => Event::Drop { position },
         30 => Event::Skip { to: anywhere, dropped: rng.u64(..2) },
         31..33 => Event::Release { position, due: perhaps },
-        33..37 => Event::Fail { position, note, fate: fates[rng.usize(..3)] },
+        33..37 => Event::Fail { position, note, outcome: outcomes[rng.usize(..3)] },
         37..40 => Event::Wake { position },
         40 => Event::Extend {
             position,
@@ -110,28 +118,28 @@ fn compare(ledger: &Ledger, model: &Model) {
     }
 
     let ready = those(&|at, entry| model.can_claim(at, None) && entry.deaths < 2);
-    let suspects = those(&|at, entry| model.can_claim(at, None) && entry.deaths >= 2);
+    let poison = those(&|at, entry| model.can_claim(at, None) && entry.deaths >= 2);
     assert_eq!(
         (ledger.first_ready(), ledger.ready_count()),
         (ready.first().copied(), ready.len() as u64)
     );
-    assert_eq!(ledger.first_suspect(), suspects.first().copied());
-    assert_eq!(ledger.first_due(), first(|e| e.due().filter(|_| e.standing == Standing::Delayed)));
-    assert_eq!(
-        ledger.first_retry(),
-        first(|e| e.due().filter(|_| e.standing != Standing::Delayed))
-    );
+    assert_eq!(ledger.first_poison(), poison.first().copied());
+    assert_eq!(ledger.first_due(), first(|e| e.due().filter(|_| e.state == EntryState::Delayed)));
+    assert_eq!(ledger.first_retry(), first(|e| e.due().filter(|_| e.state != EntryState::Delayed)));
     let lease =
-        first(|e| if let Standing::Held { lease_end, .. } = e.standing { lease_end } else { None });
+        first(|e| if let EntryState::Held { lease_end, .. } = e.state { lease_end } else { None });
     assert_eq!(ledger.first_lease(), lease);
-    let oldest = first(|e| {
-        if let Standing::Dead { order, .. } = e.standing { Some(order as i64) } else { None }
-    });
+    let oldest =
+        first(
+            |e| {
+                if let EntryState::Dead { order, .. } = e.state { Some(order as i64) } else { None }
+            },
+        );
     assert_eq!(ledger.oldest_dead(), oldest.map(|(_, at)| at));
 
     let (held, dead) = (those(&|_, e| e.token().is_some()), those(&|_, e| is_dead(e)));
     let waiting = those(&|_, entry| entry.token().is_none() && !is_dead(entry));
-    let retrying = those(&|_, entry| matches!(entry.standing, Standing::Retrying { .. }));
+    let retrying = those(&|_, entry| matches!(entry.state, EntryState::Retrying { .. }));
     let not_due = those(&|_, entry| entry.due().is_some_and(|due| due > 25));
     assert!(
         ledger.held_where(|_| true).into_iter().flat_map(|held| held.0).eq(held.iter().copied())
@@ -168,13 +176,16 @@ fn compare(ledger: &Ledger, model: &Model) {
     let seats = sorted(model.holds.values().map(|hold| hold.seat.0));
     assert_eq!(sorted(ledger.seats().iter().map(|load| load.seat.0)), seats);
     for load in ledger.seats() {
-        assert_eq!(load.alone, model.holds.values().any(|h| h.seat == load.seat && h.alone));
+        assert_eq!(
+            load.quarantined,
+            model.holds.values().any(|h| h.seat == load.seat && h.quarantined)
+        );
     }
 }
 
 /// What a reader knew when it went to sleep.
 struct Outlook {
-    offered: Vec<u64>,
+    claimable: Vec<u64>,
     timers: [i64; 3],
     seats: Vec<SeatLoad>,
 }
@@ -183,7 +194,7 @@ impl Outlook {
     fn of(ledger: &Ledger) -> Self {
         let timers = [ledger.first_due(), ledger.first_retry(), ledger.first_lease()];
         Self {
-            offered: ledger.ready.union(&ledger.suspects).copied().collect(),
+            claimable: ledger.ready.union(&ledger.poison).copied().collect(),
             timers: timers.map(|timer| timer.map_or(i64::MAX, |(time, _)| time)),
             seats: ledger.seats().to_vec(),
         }
@@ -193,9 +204,10 @@ impl Outlook {
     fn is_outdated_by(&self, ledger: &Ledger) -> bool {
         let now = Self::of(ledger);
         let is_free = |load: &&SeatLoad| now.seats.iter().all(|other| other.seat != load.seat);
-        let had_to_wait =
-            |load: &SeatLoad| load.alone && load.claims == 1 || ledger.first_suspect().is_some();
-        now.offered.iter().any(|at| !self.offered.contains(at))
+        let had_to_wait = |load: &SeatLoad| {
+            load.quarantined && load.claims == 1 || ledger.first_poison().is_some()
+        };
+        now.claimable.iter().any(|at| !self.claimable.contains(at))
             || now.timers.iter().zip(self.timers).any(|(&now, then)| now < then)
             || self.seats.iter().filter(is_free).any(had_to_wait)
     }
@@ -211,7 +223,7 @@ fn the_ledger_and_its_snapshots_agree_with_the_model() {
         let (mut rng, mut model) = (Rng::with_seed(seed), Model::default());
         let (mut ledger, mut history) = (Ledger::default(), Vec::new());
         for at in 0..300 {
-            (ledger.stirred, ledger.totals.has_settled, model.totals.has_settled) =
+            (ledger.wakes_readers, ledger.totals.has_settled, model.totals.has_settled) =
                 Default::default();
             let (event, mut changed) = (draw(&mut rng, &model, at), model.clone());
             if changed.apply(&event, at).is_none() {
@@ -224,7 +236,7 @@ fn the_ledger_and_its_snapshots_agree_with_the_model() {
             assert!(taken, "seed {seed}: {event:?} is refused after {history:?}");
             let wakes = matches!(event, Event::Pause { .. } | Event::Seek { .. })
                 || outlook.is_outdated_by(&ledger);
-            assert!(ledger.stirred || !wakes, "seed {seed}: {event:?} wakes no reader");
+            assert!(ledger.wakes_readers || !wakes, "seed {seed}: {event:?} wakes no reader");
             history.push(event);
             model = changed;
             if rng.u8(..20) == 0 {

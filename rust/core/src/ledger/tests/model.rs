@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::ledger::{Entry, Event, Fate, Hold, KeyHash, Standing, Token, Totals};
+use crate::ledger::{Entry, EntryState, Event, Hold, KeyHash, Outcome, Token, Totals};
 
 #[derive(Clone, Default)]
 pub struct Model {
@@ -18,17 +18,17 @@ pub struct Model {
     pub totals: Totals,
 }
 
-fn fresh(key: Option<KeyHash>, since: i64, standing: Standing) -> Entry {
-    Entry { key, since, attempts: 0, deaths: 0, standing }
+fn fresh(key: Option<KeyHash>, since: i64, state: EntryState) -> Entry {
+    Entry { key, since, attempts: 0, deaths: 0, state }
 }
 
 pub fn is_dead(entry: &Entry) -> bool {
-    matches!(entry.standing, Standing::Dead { .. })
+    matches!(entry.state, EntryState::Dead { .. })
 }
 
 fn is_in_line(entry: &Entry) -> bool {
     entry.key.is_some()
-        && !matches!(entry.standing, Standing::Delayed | Standing::Dead { holds_key: false, .. })
+        && !matches!(entry.state, EntryState::Delayed | EntryState::Dead { holds_key: false, .. })
 }
 
 impl Model {
@@ -47,7 +47,7 @@ impl Model {
     pub fn can_claim(&self, position: u64, token: Option<Token>) -> bool {
         self.entries.get(&position).is_some_and(|entry| {
             let mut before = self.line(entry.key).into_iter().take_while(|&at| at != position);
-            entry.standing == Standing::Queued
+            entry.state == EntryState::Queued
                 && before.all(|at| token.is_some() && self.holder(at) == token)
         })
     }
@@ -85,23 +85,23 @@ impl Model {
             .then(|| self.settle(position))
     }
 
-    fn release(&mut self, position: u64, standing: Standing) -> Option<()> {
+    fn release(&mut self, position: u64, state: EntryState) -> Option<()> {
         let entry = self.held(position)?;
-        self.set(position, Entry { attempts: entry.attempts - 1, standing, ..entry });
+        self.set(position, Entry { attempts: entry.attempts - 1, state, ..entry });
         Some(())
     }
 
     fn release_followers(&mut self, position: u64) -> Option<()> {
         self.held_followers(position)
             .into_iter()
-            .try_for_each(|at| self.release(at, Standing::Queued))
+            .try_for_each(|at| self.release(at, EntryState::Queued))
     }
 
     fn bury(&mut self, position: u64, entry: Entry, holds_key: bool) {
         self.totals.has_settled = true;
         self.totals.dead_lettered += 1;
-        let standing = Standing::Dead { order: self.totals.dead_lettered, holds_key };
-        self.set(position, Entry { standing, ..entry });
+        let state = EntryState::Dead { order: self.totals.dead_lettered, holds_key };
+        self.set(position, Entry { state, ..entry });
     }
 
     /// None if the event does not fit, and the model is then of no further use.
@@ -124,21 +124,21 @@ impl Model {
             Event::Take { token, first, count, since } => {
                 only_if(self.holds.contains_key(&token) && count > 0 && first >= self.cursor())?;
                 only_if(self.entries.range(first..first + count).next().is_none())?;
-                let entry = fresh(None, since, Standing::Held { token, lease_end: None });
+                let entry = fresh(None, since, EntryState::Held { token, lease_end: None });
                 (first..first + count).for_each(|at| self.set(at, Entry { attempts: 1, ..entry }));
                 self.passed.extend(0..first + count);
             }
             Event::Admit { position, key, since, delayed } => {
                 only_if(!self.passed.contains(&position))?;
                 self.passed.extend(0..=position);
-                let standing = if delayed { Standing::Delayed } else { Standing::Queued };
-                self.set(position, fresh(key, since, standing));
+                let state = if delayed { EntryState::Delayed } else { EntryState::Queued };
+                self.set(position, fresh(key, since, state));
             }
             Event::Claim { token, position, lease_end } => {
                 only_if(self.holds.contains_key(&token) && self.can_claim(position, Some(token)))?;
-                let (entry, standing) =
-                    (self.entries[&position], Standing::Held { token, lease_end });
-                self.set(position, Entry { attempts: entry.attempts + 1, standing, ..entry });
+                let (entry, state) =
+                    (self.entries[&position], EntryState::Held { token, lease_end });
+                self.set(position, Entry { attempts: entry.attempts + 1, state, ..entry });
             }
             Event::Ack { first, count } => {
                 (first..first + count).try_for_each(|at| self.held(at).map(|_| self.settle(at)))?;
@@ -159,35 +159,32 @@ impl Model {
                 self.release_followers(position)?;
                 self.release(
                     position,
-                    due.map_or(Standing::Queued, |due| Standing::Retrying { due }),
+                    due.map_or(EntryState::Queued, |due| EntryState::Retrying { due }),
                 )?;
             }
-            Event::Fail { position, note, fate } => {
+            Event::Fail { position, note, outcome } => {
                 let entry = self.held(position)?;
-                if fate != (Fate::Dead { holds_key: false }) {
+                if outcome != (Outcome::Dead { holds_key: false }) {
                     self.release_followers(position)?;
                 }
-                match fate {
-                    Fate::Retry { due } => {
-                        self.set(position, Entry { standing: Standing::Retrying { due }, ..entry });
+                match outcome {
+                    Outcome::Retry { due } => {
+                        self.set(position, Entry { state: EntryState::Retrying { due }, ..entry });
                     }
-                    Fate::Orphaned { deaths } => {
-                        self.set(position, Entry { deaths, standing: Standing::Queued, ..entry });
+                    Outcome::Orphaned { deaths } => {
+                        self.set(position, Entry { deaths, state: EntryState::Queued, ..entry });
                     }
-                    Fate::Dead { holds_key } => self.bury(position, entry, holds_key),
+                    Outcome::Dead { holds_key } => self.bury(position, entry, holds_key),
                 }
                 self.notes.entry(position).or_default().push(note);
             }
             Event::Wake { position } => {
                 let entry = *self.entries.get(&position).filter(|entry| entry.due().is_some())?;
-                self.set(position, Entry { standing: Standing::Queued, ..entry });
+                self.set(position, Entry { state: EntryState::Queued, ..entry });
             }
             Event::Extend { position, token, lease_end } => {
                 let entry = self.held(position).filter(|_| self.holds.contains_key(&token))?;
-                self.set(
-                    position,
-                    Entry { standing: Standing::Held { token, lease_end }, ..entry },
-                );
+                self.set(position, Entry { state: EntryState::Held { token, lease_end }, ..entry });
             }
             Event::Pause { paused } => self.totals.paused = paused,
             Event::Seek { to } => {
@@ -210,7 +207,7 @@ impl Model {
                     self.turns.insert(index, position);
                 }
                 self.notes.remove(&position);
-                self.set(position, fresh(key, time, Standing::Queued));
+                self.set(position, fresh(key, time, EntryState::Queued));
             }
             Event::Replace { position, .. } => {
                 only_if(self.entries.get(&position).is_some_and(is_dead))?;
@@ -219,11 +216,11 @@ impl Model {
             Event::Damaged { position, note, time } => {
                 let entry = match self.passed.contains(&position) {
                     true => {
-                        *self.entries.get(&position).filter(|e| e.standing == Standing::Queued)?
+                        *self.entries.get(&position).filter(|e| e.state == EntryState::Queued)?
                     }
                     false => {
                         self.passed.extend(0..=position);
-                        fresh(None, time, Standing::Queued)
+                        fresh(None, time, EntryState::Queued)
                     }
                 };
                 self.bury(position, entry, false);

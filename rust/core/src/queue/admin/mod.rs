@@ -1,0 +1,13 @@
+//! Administration: what is done to a queue, or asked of it, by others than its writers and readers.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `control` | changes to one group: cancel, seek, and the dead letters |
+//! | `configure` | the stored options |
+//! | `inspect` | counts and listings of one group, which claim nothing |
+//! | `reports` | the types of those answers |
+
+pub mod configure;
+pub mod control;
+pub mod inspect;
+pub mod reports;

@@ -1,0 +1,466 @@
+//! `Queue`, and all its public calls. Each enters the handle, and hands over to the module for its
+//! job.
+
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::admin::inspect::{self, View};
+use super::admin::reports::{DeadLetter, Holding, Progress, Stage, Stats};
+use super::admin::{configure, control};
+use super::gc::{self, Effort};
+use super::handle::{Handle, Settings};
+use super::item::{Codec, Item, Record};
+use super::read::{Policy, Reader, Replay};
+use super::state::group::Group;
+use super::state::lookup::{self, Start};
+use super::state::{State, expiry};
+use super::store::Store;
+use super::write::{Positions, Write};
+use crate::control::{Seat, Wait, WaitOptions};
+use crate::error::{Error, Result};
+use crate::journal::options::{self, Options};
+use crate::journal::{ITEMS, Journals, marks};
+use crate::ledger::Event;
+use crate::sys::{self, Micros, Sys};
+
+/// An open queue. Clones are the same handle, which closes when told to, or with its last clone,
+/// reader or claim.
+#[derive(Clone)]
+pub struct Queue(Arc<Handle>);
+
+impl Queue {
+    // Opening and closing.
+
+    pub fn open(path: &Path, settings: Settings, wait_options: WaitOptions<'_>) -> Result<Self> {
+        Ok(Self(Arc::new(Handle::open(path, settings, wait_options)?)))
+    }
+
+    /// Opens it on any `Sys`, as a process of its own that starts no thread. See `maintain`.
+    pub fn open_on(
+        sys: Arc<dyn Sys>,
+        settings: Settings,
+        wait_options: WaitOptions<'_>,
+    ) -> Result<Self> {
+        Ok(Self(Arc::new(Handle::open_on(sys, settings, wait_options)?)))
+    }
+
+    /// Commits, and releases what its readers hold. It is closed even if that fails.
+    pub fn close(&self, wait_options: WaitOptions<'_>) -> Result<()> {
+        self.0.close(wait_options)
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.0.is_closed()
+    }
+
+    pub fn path(&self) -> &Path {
+        self.0.path()
+    }
+
+    /// The wall clock, by which delays run.
+    pub fn now(&self) -> Micros {
+        self.0.local().map_or_else(sys::wall_clock, |local| local.store().now())
+    }
+
+    /// For tests: stops the wall clock at `now`, for this process's handles on the queue.
+    pub fn fix_clock(&self, now: Micros, wait_options: WaitOptions<'_>) -> Result<()> {
+        self.enter(wait_options).map(|(store, _)| store.fix_clock(now))
+    }
+
+    /// This process's seat.
+    pub fn seat(&self, wait_options: WaitOptions<'_>) -> Result<Seat> {
+        Ok(self.enter(wait_options)?.0.control().seat)
+    }
+
+    /// The seats of all processes that have the queue open.
+    pub fn live_seats(&self, wait_options: WaitOptions<'_>) -> Result<Vec<Seat>> {
+        self.enter(wait_options)?.0.control().live_seats()
+    }
+
+    /// Runs the background maintenance once. A thread does that, unless the queue is from
+    /// `open_on`.
+    pub fn maintain(&self) -> Result<()> {
+        self.0.enter(WaitOptions::NO_WAIT)?.0.maintain()
+    }
+
+    // Writing.
+
+    /// Stores one item, and returns its position.
+    pub fn enqueue(&self, item: &Item<'_>, wait_options: WaitOptions<'_>) -> Result<u64> {
+        let positions = self.store(&mut Write::of(item)?, wait_options)?;
+        Ok(positions.iter().next().expect("an item has a position"))
+    }
+
+    /// Stores what was appended, and then `write`, all of it or none.
+    pub fn store(&self, write: &mut Write, wait_options: WaitOptions<'_>) -> Result<Positions> {
+        let (local, wait) = self.0.enter(wait_options)?;
+        local.producer().store(write, &wait)
+    }
+
+    /// Stores each write by itself, with one sync for all. None of them waits for room, and one
+    /// that is refused or stalled can be submitted again. A failed sync is an error for all.
+    pub fn store_each(&self, writes: &mut [Write]) -> Result<Vec<Result<Positions>>> {
+        let (local, wait) = self.0.enter(WaitOptions::NO_WAIT)?;
+        local.producer().store_each(writes, &wait)
+    }
+
+    /// Buffers `item` if that takes no waiting at all.
+    pub fn try_append(&self, item: &Item<'_>) -> Result<bool> {
+        self.0.try_buffer(item)
+    }
+
+    /// Buffers `item`, or writes it out behind the buffer. Either way it waits for no sync.
+    pub fn append(&self, item: &Item<'_>, wait_options: WaitOptions<'_>) -> Result<()> {
+        let (local, wait) = self.0.enter(wait_options)?;
+        if local.store().free_item_bytes().is_none() {
+            // Taking the lock brings that hint up to date.
+            local.store().locked(&wait, |_| Ok(()))?;
+        }
+        if self.try_append(item)? { Ok(()) } else { local.producer().publish_unsynced(item, &wait) }
+    }
+
+    /// Stores what was appended.
+    pub fn commit(&self, wait_options: WaitOptions<'_>) -> Result<()> {
+        self.store(&mut Write::default(), wait_options).map(drop)
+    }
+
+    /// Puts on disk all that this handle has accepted, whatever its durability.
+    pub fn flush(&self, wait_options: WaitOptions<'_>) -> Result<()> {
+        match self.0.local() {
+            Some(_) => {
+                self.0.enter(wait_options).and_then(|(local, wait)| local.producer().flush(&wait))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Puts every process's messages and acks on disk, and collects garbage.
+    pub fn sync(&self, wait_options: WaitOptions<'_>) -> Result<()> {
+        let (local, wait) = self.0.enter(wait_options)?;
+        let store = local.store();
+        local.producer().flush(&wait)?;
+        for target in store.locked(&wait, |state| Ok(state.journals().sync_targets()))? {
+            store.await_durable(target, &wait)?;
+        }
+        match gc::collect(store, Effort::Thorough, &wait) {
+            // The writes are safe, so a disk too full for a collection does not fail the call.
+            Ok(_) | Err(Error::DiskFull(_)) => {}
+            Err(error) => return Err(error),
+        }
+        let marks = store.locked(&wait, |state| Ok(state.journals().unrecorded_marks()))?;
+        let _ = marks::write(store.control(), &marks);
+        Ok(())
+    }
+
+    // Reading.
+
+    /// A reader of `group`. A missing group is made, unless it could have missed a settled message.
+    pub fn reader(
+        &self,
+        group: &str,
+        policy: Policy,
+        wait_options: WaitOptions<'_>,
+    ) -> Result<Reader> {
+        Reader::open(&self.0, group, policy, wait_options)
+    }
+
+    /// Reads the stored messages from `start`. Unless it is to `follow`, it ends with what is
+    /// committed now.
+    pub fn replay(
+        &self,
+        start: Start,
+        follow: bool,
+        wait_options: WaitOptions<'_>,
+    ) -> Result<Replay> {
+        Replay::open(&self.0, start, follow, wait_options)
+    }
+
+    // Groups and options.
+
+    /// Makes a group unless it exists. An `ephemeral` one ends with this process's seat.
+    pub fn add_group(
+        &self,
+        name: &str,
+        start: Start,
+        ephemeral: bool,
+        wait_options: WaitOptions<'_>,
+    ) -> Result<()> {
+        self.locked(wait_options, |state| {
+            let owner = ephemeral.then_some(state.journals().control().seat);
+            let start = (start != Start::Earliest)
+                .then(|| lookup::locate(state.journals_mut(), start))
+                .transpose()?;
+            state.add_group(name, start, owner).map(drop)
+        })
+    }
+
+    pub fn remove_group(&self, name: &str, wait_options: WaitOptions<'_>) -> Result<()> {
+        self.locked(wait_options, |state| {
+            state.expect_garbage();
+            state.remove_group(state.group_id(name)?)
+        })
+    }
+
+    /// The groups' names, sorted.
+    pub fn groups(&self, wait_options: WaitOptions<'_>) -> Result<Vec<String>> {
+        self.locked(wait_options, |state| {
+            state.remove_ownerless_groups(None)?;
+            Ok(state.group_names())
+        })
+    }
+
+    /// Every stored option, with the defaults filled in.
+    pub fn options(&self, wait_options: WaitOptions<'_>) -> Result<Options> {
+        self.locked(wait_options, |state| {
+            Ok(options::in_effect(&state.journals().manifest().options))
+        })
+    }
+
+    /// Changes stored options, for every process.
+    pub fn configure(&self, changes: &Options, wait_options: WaitOptions<'_>) -> Result<()> {
+        options::check(changes)?;
+        self.locked(wait_options, |state| configure::configure(state, changes))
+    }
+
+    // Changing one group. Each change is on disk when it returns.
+
+    /// Settles a message that waits. False if it is held, dead, settled or unknown.
+    pub fn cancel(
+        &self,
+        group: &str,
+        position: u64,
+        wait_options: WaitOptions<'_>,
+    ) -> Result<bool> {
+        self.change_group(group, wait_options, |group, journals, _| {
+            control::cancel(group, journals, position)
+        })
+    }
+
+    /// A paused group delivers nothing.
+    pub fn set_paused(
+        &self,
+        group: &str,
+        paused: bool,
+        wait_options: WaitOptions<'_>,
+    ) -> Result<()> {
+        self.change_group(group, wait_options, |group, _, _| {
+            if group.ledger().totals().paused != paused {
+                group.record(Event::Pause { paused });
+            }
+            Ok(())
+        })
+    }
+
+    /// Moves the group's cursor, forwards or back. Held messages stay held.
+    pub fn seek(&self, group: &str, to: Start, wait_options: WaitOptions<'_>) -> Result<()> {
+        self.change_group(group, wait_options, |group, journals, _| {
+            control::seek(group, journals, to)
+        })
+    }
+
+    /// Has what `seat` holds at its death released, with no attempt counted.
+    pub fn forgive(&self, group: &str, seat: Seat, wait_options: WaitOptions<'_>) -> Result<()> {
+        self.change_group(group, wait_options, |group, _, _| {
+            group.record(Event::Forgive { seat });
+            Ok(())
+        })
+    }
+
+    /// Drops, and counts, the waiting messages below `end`.
+    pub fn drop_before(&self, group: &str, end: u64, wait_options: WaitOptions<'_>) -> Result<u64> {
+        self.change_group(group, wait_options, |group, journals, _| {
+            expiry::drop_before(group, journals, end)
+        })
+    }
+
+    /// Queues the dead letters at `positions` again, or all of them. Returns how many.
+    pub fn retry_dead(
+        &self,
+        group: &str,
+        positions: Option<&[u64]>,
+        wait_options: WaitOptions<'_>,
+    ) -> Result<u64> {
+        self.each_dead(group, positions, wait_options, |position, time| Event::Revive {
+            position,
+            time,
+        })
+    }
+
+    /// Settles the dead letters at `positions`, or all of them. Returns how many.
+    pub fn drop_dead(
+        &self,
+        group: &str,
+        positions: Option<&[u64]>,
+        wait_options: WaitOptions<'_>,
+    ) -> Result<u64> {
+        self.each_dead(group, positions, wait_options, |position, _| Event::Cancel { position })
+    }
+
+    /// Gives a dead letter another body, and delivers it again. Its key and headers stay.
+    pub fn replace_dead(
+        &self,
+        group: &str,
+        position: u64,
+        value: (Codec<'_>, &[u8]),
+        wait_options: WaitOptions<'_>,
+    ) -> Result<()> {
+        self.change_group(group, wait_options, |group, journals, now| {
+            control::replace_dead(group, journals, position, value, now)
+        })
+    }
+
+    // Reports. None of them claims a message or makes a group.
+
+    pub fn stats(&self, group: &str, wait_options: WaitOptions<'_>) -> Result<Stats> {
+        self.view(group, wait_options, |view| view.stats())
+    }
+
+    /// Up to `limit` dead letters, from position `start` on.
+    pub fn dead_letters(
+        &self,
+        group: &str,
+        start: u64,
+        limit: usize,
+        wait_options: WaitOptions<'_>,
+    ) -> Result<Vec<DeadLetter>> {
+        self.view(group, wait_options, |view| view.dead_letters(start, limit).map(Some))
+    }
+
+    /// Up to `limit` messages that are `Ready`, or else `Delayed`, from position `start` on. Only
+    /// an empty page is the last.
+    pub fn pending(
+        &self,
+        group: &str,
+        stage: Stage,
+        mut start: u64,
+        limit: usize,
+        wait_options: WaitOptions<'_>,
+    ) -> Result<Vec<Record>> {
+        self.view(group, wait_options, |view| view.pending(stage, &mut start, limit))
+    }
+
+    /// What has become of one message. None for a position that was never issued.
+    pub fn progress(
+        &self,
+        group: &str,
+        position: u64,
+        wait_options: WaitOptions<'_>,
+    ) -> Result<Option<Progress>> {
+        self.view(group, wait_options, |view| view.progress(position).map(Some))
+    }
+
+    /// Up to `limit` runs of held messages, by position.
+    pub fn holdings(
+        &self,
+        group: &str,
+        limit: usize,
+        wait_options: WaitOptions<'_>,
+    ) -> Result<Vec<Holding>> {
+        self.view(group, wait_options, |view| Ok(Some(view.holdings(limit))))
+    }
+
+    /// The group's lowest unsettled position, or the next to be issued, and how many are unsettled.
+    pub fn backlog(&self, group: &str, wait_options: WaitOptions<'_>) -> Result<(u64, u64)> {
+        self.view(group, wait_options, |view| view.backlog().map(Some))
+    }
+
+    /// The message as it was enqueued, if it is stored and committed.
+    pub fn record(&self, position: u64, wait_options: WaitOptions<'_>) -> Result<Option<Record>> {
+        self.locked(wait_options, |state| {
+            let journals = state.journals_mut();
+            let is_committed = position < journals.committed();
+            if is_committed { lookup::item(journals, position)?.into_result() } else { Ok(None) }
+        })
+    }
+
+    /// The same, but as the group gets it: with the value that `replace_dead` has given it.
+    pub fn record_in(
+        &self,
+        group: &str,
+        position: u64,
+        wait_options: WaitOptions<'_>,
+    ) -> Result<Option<Record>> {
+        self.view(group, wait_options, |view| view.record(position).map(Some))
+    }
+
+    /// The first stored position from `start` on, or the next to be issued.
+    pub fn locate(&self, start: Start, wait_options: WaitOptions<'_>) -> Result<u64> {
+        self.locked(wait_options, |state| lookup::locate(state.journals_mut(), start))
+    }
+
+    /// Where the newest `count` stored messages start.
+    pub fn locate_last(&self, count: u64, wait_options: WaitOptions<'_>) -> Result<u64> {
+        self.locked(wait_options, |state| state.journals_mut().locate_last(count))
+    }
+
+    /// How many messages are stored at `positions`.
+    pub fn count(&self, positions: Range<u64>, wait_options: WaitOptions<'_>) -> Result<u64> {
+        self.locked(wait_options, |state| state.journals_mut().count(ITEMS, positions.clone()))
+    }
+
+    // The ways in.
+
+    pub(crate) fn enter<'a>(
+        &'a self,
+        wait_options: WaitOptions<'a>,
+    ) -> Result<(&'a Store, Wait<'a>)> {
+        self.0.enter(wait_options).map(|(local, wait)| (local.store(), wait))
+    }
+
+    fn locked<T>(
+        &self,
+        wait_options: WaitOptions<'_>,
+        step: impl FnMut(&mut State) -> Result<T>,
+    ) -> Result<T> {
+        let (store, wait) = self.enter(wait_options)?;
+        store.locked(&wait, step)
+    }
+
+    fn view<T>(
+        &self,
+        group: &str,
+        wait_options: WaitOptions<'_>,
+        look: impl FnMut(&mut View<'_>) -> Result<Option<T>>,
+    ) -> Result<T> {
+        let (store, wait) = self.enter(wait_options)?;
+        inspect::view(store, group, &wait, look)
+    }
+
+    fn change_group<T>(
+        &self,
+        group: &str,
+        wait_options: WaitOptions<'_>,
+        step: impl Fn(&mut Group, &mut Journals, Micros) -> Result<T>,
+    ) -> Result<T> {
+        let (store, wait) = self.enter(wait_options)?;
+        control::change_group(store, group, &wait, step)
+    }
+
+    /// Records an event for each dead letter among `positions`, or for all, in steps between which
+    /// the caller can interrupt. Returns how many.
+    fn each_dead(
+        &self,
+        group: &str,
+        positions: Option<&[u64]>,
+        wait_options: WaitOptions<'_>,
+        event: impl Fn(u64, Micros) -> Event<'static>,
+    ) -> Result<u64> {
+        let mut wanted = positions.map(<[u64]>::to_vec);
+        wanted.iter_mut().for_each(|wanted| wanted.sort_unstable());
+        let (mut from, mut total) = (0, 0);
+        loop {
+            let (count, next) = self.change_group(group, wait_options, |group, _, now| {
+                Ok(control::each_dead(group, wanted.as_deref(), from, |position| {
+                    event(position, now)
+                }))
+            })?;
+            total += count;
+            match next {
+                None => return Ok(total),
+                Some(_) if !(wait_options.proceed)() => return Err(Error::Interrupted),
+                Some(next) => from = next,
+            }
+        }
+    }
+}

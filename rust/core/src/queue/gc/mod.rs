@@ -1,0 +1,21 @@
+//! Garbage collection: giving back the disk space of settled messages and old ledger events.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `scheduler` | the threads that run every open queue's maintenance |
+//! | `maintenance` | one queue's periodic work: syncs, marks, and a collection when one is due |
+//! | `run` | one collection, in the order that makes it safe against a crash |
+//! | `compact` | copies what has to outlive a section |
+//! | `plan` | decides which sections to delete or compact |
+//!
+//! One process at a time collects, under the GC lock, and takes the main lock only for short steps.
+
+mod compact;
+mod maintenance;
+mod plan;
+mod run;
+pub mod scheduler;
+
+pub use maintenance::Maintenance;
+pub use plan::Effort;
+pub use run::collect;

@@ -1,0 +1,323 @@
+//! Deciding what can go. It is done under the main lock, and `run` carries it out.
+//!
+//! A record is live if any ledger still refers to it. Only a sealed section that every cursor has
+//! passed is considered. With no live record it is deleted. With few it is compacted: they are
+//! copied, together with those of small neighbours.
+
+use crate::error::Result;
+use crate::journal::frame::HAS_ID;
+use crate::journal::{BLOCK, ITEMS, JournalId, Journals, Role, Section, roll};
+use crate::queue::state::State;
+use crate::queue::state::group::{FEW_EVENT_BYTES, Group};
+use crate::sys::{Micros, SECOND};
+
+/// A settled newest section is worth the syncs of a roll at this size, or at this age.
+const WORTH_A_ROLL: u64 = 32 * 1024;
+const ROLL_AFTER: Micros = 60 * SECOND;
+/// Sections up to this size are merged, once this many are neighbours.
+const SMALL: u64 = 1 << 20;
+const WORTH_A_MERGE: usize = 4;
+const MAX_SOURCES: usize = 256;
+/// About what a dedup id takes once its message is gone.
+const KEPT_ID_BYTES: u64 = 64;
+
+/// How much a collection tries to free.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Effort {
+    Routine,
+    /// For a queue at rest: the newest sections go too.
+    Thorough,
+    /// Until `max_bytes` has room for a write of this size. `keep` gives way to that.
+    RoomFor(u64),
+}
+
+impl Effort {
+    /// The bytes that it has yet to free.
+    pub fn lacking(self, journals: &Journals) -> u64 {
+        match self {
+            Self::RoomFor(bytes) => journals.space().lacking_bytes(bytes),
+            _ => 0,
+        }
+    }
+}
+
+/// A compaction: one new section, with the live records of `sources`.
+pub struct Compaction {
+    pub id: JournalId,
+    /// Neighbours, in order.
+    pub sources: Vec<Section>,
+    /// The positions to copy, sorted.
+    pub live: Vec<u64>,
+    /// The most that may be written.
+    pub allowance: u64,
+    /// The room that there was for the copy, however small the sources are.
+    pub room: u64,
+}
+
+#[derive(Default)]
+pub struct Plan {
+    /// By salt.
+    pub deletions: Vec<u64>,
+    /// New values of `Section::unsettled_since`, by salt.
+    pub stamps: Vec<(u64, (u64, Micros))>,
+    /// The journal of ids, once they have all expired.
+    pub spent_journal: Option<JournalId>,
+    /// Only when there is nothing simpler to do.
+    pub compaction: Option<Compaction>,
+    /// More can go as time passes, even if nothing else happens.
+    pub waits_for_the_clock: bool,
+}
+
+impl Plan {
+    pub fn changes_the_manifest(&self) -> bool {
+        !self.deletions.is_empty() || !self.stamps.is_empty() || self.spent_journal.is_some()
+    }
+}
+
+struct Candidate {
+    section: Section,
+    live: u64,
+    /// Whether `keep` and `keep_items` let its settled records go.
+    is_free: bool,
+    /// Whether so few are live that it is worth compacting by itself.
+    is_sparse: bool,
+}
+
+impl Candidate {
+    fn new(section: Section, live: &[u64]) -> Self {
+        let live = within(live, &section, &section).len() as u64;
+        Self { section, live, is_free: true, is_sparse: 2 * live <= section.count }
+    }
+
+    fn live_bytes(&self) -> u64 {
+        let share = u128::from(self.section.length) * u128::from(self.live.min(self.section.count));
+        (share / u128::from(self.section.count.max(1))) as u64
+    }
+
+    /// The disk space that compacting it would free.
+    fn gain(&self) -> u64 {
+        self.section.disk_bytes().saturating_sub(self.live_bytes().next_multiple_of(BLOCK))
+    }
+
+    /// Whether to compact it when a writer waits for room, though it may not be sparse.
+    fn is_worth_squeezing(&self) -> bool {
+        self.live == 0 || self.gain() > self.section.length / 16
+    }
+}
+
+/// The part of the sorted `live` that lies in the sections from `first` to `last`.
+pub fn within<'a>(live: &'a [u64], first: &Section, last: &Section) -> &'a [u64] {
+    let below = |end: u64| live.partition_point(|&position| position < end);
+    &live[below(first.first)..below(last.end)]
+}
+
+/// Makes the plan for one pass. None if the ledgers have more catching up to do.
+pub fn plan(state: &mut State, effort: Effort) -> Result<Option<Plan>> {
+    state.remove_ownerless_groups(None)?;
+    let ledgers = state.ledger_ids()?;
+    for &id in &ledgers {
+        if !state.bring_up_to_date(id)? {
+            return Ok(None);
+        }
+    }
+    let waits_for_the_clock = state.journals().limits().max_age.is_some();
+    let mut plan = Plan { waits_for_the_clock, ..Plan::default() };
+    plan_ids(state, &mut plan);
+    ledgers.iter().try_for_each(|&id| plan_ledger(state, &mut plan, effort, id))?;
+    plan_items(state, &mut plan, effort, &ledgers)?;
+    if plan.changes_the_manifest() {
+        plan.compaction = None;
+    }
+    Ok(Some(plan))
+}
+
+/// Plans for the journal of dedup ids, whose sections go once their window has passed.
+fn plan_ids(state: &State, plan: &mut Plan) {
+    let Some(id) = state.journals().manifest().with_role(&Role::Ids) else { return };
+    let since = state.now() - state.journals().limits().dedup_window;
+    if state.journals().sections_from(id, 0).all(|section| section.newest <= since) {
+        plan.spent_journal = Some(id);
+    } else {
+        let sealed = state.journals().manifest().journal(id).sealed().iter();
+        plan.deletions.extend(sealed.filter(|s| s.newest <= since).map(|section| section.salt));
+        plan.waits_for_the_clock = true;
+    }
+}
+
+/// Takes a snapshot of a ledger if that is worth it, and plans for its sealed sections, in which
+/// only failures' texts and replaced values are live.
+fn plan_ledger(state: &mut State, plan: &mut Plan, effort: Effort, id: JournalId) -> Result<()> {
+    state.with_group(id, |group, journals| {
+        group.fit_need(journals);
+        let routine = Group::event_allowance(journals) / 4;
+        let is_drained = group.ledger().floor() >= journals.tail(ITEMS).next;
+        let surplus = match effort {
+            Effort::Thorough => routine.min(FEW_EVENT_BYTES),
+            Effort::RoomFor(_) if is_drained => 0,
+            _ => routine,
+        };
+        let is_worth_it = group.is_worth_a_snapshot(journals, surplus.max(BLOCK));
+        match is_worth_it.then(|| group.snapshot(journals)) {
+            // A snapshot may fail on a full disk, and then the deletions matter all the more.
+            Some(Err(error)) if !journals.is_consistent() => Err(error),
+            _ => Ok(()),
+        }
+    })?;
+    let sealed = state.journals().manifest().journal(id).sealed();
+    if !sealed.is_empty() {
+        let live = state.ledger(id).referenced_events();
+        let candidates: Vec<_> =
+            sealed.iter().map(|&section| Candidate::new(section, &live)).collect();
+        plan_journal(state, plan, id, &candidates, &live);
+    }
+    Ok(())
+}
+
+/// Plans for the items, and applies `keep` and `keep_items`.
+fn plan_items(
+    state: &mut State,
+    plan: &mut Plan,
+    effort: Effort,
+    ledgers: &[JournalId],
+) -> Result<()> {
+    let ledgers = || ledgers.iter().map(|&id| state.ledger(id));
+    let passed = ledgers().map(|ledger| ledger.cursor()).min().unwrap_or(0);
+    if state.journals().sections_from(ITEMS, 0).next().is_none_or(|oldest| oldest.end > passed) {
+        return Ok(());
+    }
+    let mut live: Vec<u64> = ledgers().flat_map(|ledger| ledger.touched()).collect();
+    live.sort();
+    live.dedup();
+    let mut lacking = effort.lacking(state.journals());
+    let newest = state.journals().newest(ITEMS);
+    if newest.count > 0 && newest.end <= passed && !state.journals().has_failed_sync(ITEMS) {
+        // The newest section is sealed for room only if the others cannot free enough.
+        let sealed = state.journals().manifest().journal(ITEMS).sealed().iter();
+        let sealed = sealed.map(|&section| Candidate::new(section, &live));
+        let gain: u64 = sealed.filter(Candidate::is_worth_squeezing).map(|c| c.gain()).sum();
+        roll_if_spent(state, plan, effort, lacking.saturating_sub(gain), &live)?;
+    }
+
+    let (head, limits) = (state.journals_mut().head()?, *state.journals().limits());
+    // The newest `keep_items` stay however old they are, unless there is a limit on age too.
+    let may_age = limits.keep_items == 0 || limits.max_age.is_some();
+    let (keep, sealed) = (limits.keep, state.journals().manifest().journal(ITEMS).sealed().iter());
+    let sealed = sealed.take_while(|section| section.end <= passed);
+    let mut candidates: Vec<_> = sealed.map(|&section| Candidate::new(section, &live)).collect();
+    for candidate in &mut candidates {
+        let Candidate { section, live, .. } = *candidate;
+        // `keep` runs from when the section's count of live messages last changed.
+        let since = section.unsettled_since.filter(|stamp| stamp.0 == live).map(|stamp| stamp.1);
+        let is_young =
+            keep > 0 && since.is_none_or(|since| state.now().saturating_sub(since) < keep);
+        let is_kept = section.end > head && may_age && is_young;
+        candidate.is_free = section.end <= head || may_age && !is_young;
+        if lacking > 0 && candidate.is_worth_squeezing() {
+            (candidate.is_free, candidate.is_sparse) = (true, true);
+            lacking = lacking.saturating_sub(candidate.gain());
+        } else if is_kept && candidate.is_sparse {
+            plan.waits_for_the_clock = true;
+            // Each stamp costs a manifest, and while the section is being drained it would be out
+            // of date at once. So a recent one is left.
+            let is_fresh =
+                |(_, at): (u64, Micros)| (0..keep / 8).contains(&state.now().saturating_sub(at));
+            if since.is_none() && (live == 0 || !section.unsettled_since.is_some_and(is_fresh)) {
+                plan.stamps.push((section.salt, (live, state.now())));
+            }
+        }
+    }
+    plan_journal(state, plan, ITEMS, &candidates, &live);
+    Ok(())
+}
+
+/// Seals the newest section if it has been passed, and its space is worth having back.
+fn roll_if_spent(
+    state: &mut State,
+    plan: &mut Plan,
+    effort: Effort,
+    lacking: u64,
+    live: &[u64],
+) -> Result<()> {
+    let (newest, limits) =
+        (Candidate::new(state.journals().newest(ITEMS), live), *state.journals().limits());
+    let age = state.now().saturating_sub(newest.section.created);
+    let is_large = effort == Effort::Thorough && newest.section.length >= WORTH_A_ROLL;
+    let may_go = newest.is_sparse && (limits.keep_items == 0 || limits.max_age.is_some());
+    let is_time = age.max(0) >= limits.keep / 8 && (is_large || age >= ROLL_AFTER);
+    if may_go && is_time || lacking > 0 && newest.is_worth_squeezing() {
+        return state.journals_mut().with_reserve(|journals| roll::roll(journals, ITEMS, None));
+    }
+    plan.waits_for_the_clock |= may_go;
+    Ok(())
+}
+
+/// Adds one journal's deletions to the plan, and a compaction if it has none yet.
+fn plan_journal(
+    state: &State,
+    plan: &mut Plan,
+    id: JournalId,
+    candidates: &[Candidate],
+    live: &[u64],
+) {
+    let is_spent =
+        |c: &&Candidate| c.is_free && c.live == 0 && !has_recent_ids(state, id, &c.section);
+    plan.deletions.extend(candidates.iter().filter(is_spent).map(|spent| spent.section.salt));
+    if plan.compaction.is_some() || candidates.is_empty() {
+        return;
+    }
+    let spare = state.journals().space().spare_space();
+    let room = state.journals().space().copy_allowance().min(spare);
+    // Nothing notifies of freed disk space, so a copy that does not fit is tried again later.
+    plan.waits_for_the_clock |= candidates.iter().any(|c| c.is_sparse && c.section.length > spare);
+    if let Some(run) = choose_sources(state, id, candidates, (room, spare)) {
+        let sources: Vec<Section> = run.iter().map(|source| source.section).collect();
+        let live = within(live, &sources[0], &sources[sources.len() - 1]).to_vec();
+        // Frames that lose their neighbours or their compression can grow.
+        let at_most: u64 = sources.iter().map(|source| source.length.saturating_mul(2)).sum();
+        let allowance = match state.journals().space().copy_allowance() {
+            u64::MAX => room,
+            _ => room.min(at_most + BLOCK),
+        };
+        plan.compaction = Some(Compaction { id, sources, live, allowance, room });
+    }
+}
+
+/// The first run of neighbouring sections that is worth compacting into one, and that fits.
+fn choose_sources<'a>(
+    state: &State,
+    id: JournalId,
+    candidates: &'a [Candidate],
+    (allowance, spare): (u64, u64),
+) -> Option<&'a [Candidate]> {
+    let most = allowance.min(state.journals().limits().section_bytes);
+    let is_worth_it = |run: &[Candidate]| {
+        run.len() >= WORTH_A_MERGE || run.iter().any(|source| source.is_free && source.is_sparse)
+    };
+    let (mut start, mut bytes) = (0, 0);
+    for (index, candidate) in candidates.iter().enumerate() {
+        let Candidate { section, live, is_free, is_sparse } = *candidate;
+        let has_ids = has_recent_ids(state, id, &section);
+        // A section joins the run if it is sparse or small, and a copy of it fits.
+        let joins = (is_free && is_sparse
+            || (is_free || live >= section.count) && section.length <= SMALL)
+            && candidate.live_bytes() <= allowance
+            && (!has_ids || candidate.live_bytes() + section.count * KEPT_ID_BYTES <= spare)
+            && (live == 0 || state.is_worth_copying(section.salt, allowance));
+        // The ids in it may take as much room as it does.
+        let adds = if has_ids { section.length } else { candidate.live_bytes() };
+        if !joins || bytes + adds > most || index - start == MAX_SOURCES {
+            if is_worth_it(&candidates[start..index]) {
+                return Some(&candidates[start..index]);
+            }
+            (start, bytes) = (index + usize::from(!joins), 0);
+        }
+        bytes += if joins { adds } else { 0 };
+    }
+    Some(&candidates[start..]).filter(|run| is_worth_it(run))
+}
+
+/// Whether the section may have dedup ids that must be saved before it goes.
+fn has_recent_ids(state: &State, id: JournalId, section: &Section) -> bool {
+    let since = state.now() - state.journals().limits().dedup_window;
+    id == ITEMS && section.tags & HAS_ID != 0 && section.newest > since
+}

@@ -1,0 +1,219 @@
+//! `Reader`: receiving one group's messages.
+//!
+//! A waiting receive is a poll, repeated whenever the queue's `ready` event is notified or the
+//! poll's local timer ends. An event loop polls, and waits on `pollable` in between. A receive that
+//! is interrupted or times out has claimed nothing.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::claim::{Claim, Holder, LocalHolder};
+use super::delivery::{Delivery, Taken};
+use super::poll::{POLL_LIMIT, Request, has_full_batch, poll};
+use super::terms::{BatchLimit, Policy, Terms};
+use crate::control::{Seat, Wait, WaitOptions};
+use crate::error::{Error, Result};
+use crate::ledger::{Event, Ledger, Token};
+use crate::queue::handle::Handle;
+use crate::queue::state::leases;
+use crate::queue::store::Store;
+use crate::queue::watch::Check;
+use crate::sys::{Micros, Pollable};
+
+/// Clones are the same reader. It closes when told to, or with its last clone or claim.
+#[derive(Clone)]
+pub struct Reader {
+    holder: Arc<Holder>,
+    group: Arc<str>,
+}
+
+impl Reader {
+    pub(in crate::queue) fn open(
+        handle: &Arc<Handle>,
+        group: &str,
+        policy: Policy,
+        wait_options: WaitOptions<'_>,
+    ) -> Result<Self> {
+        policy.retry.check()?;
+        let (local, wait) = handle.enter(wait_options)?;
+        let id = local.store().locked(&wait, |state| state.join_group(group))?;
+        let terms = Terms { id, number: local.store().control().sys().serial(), policy };
+        Ok(Self { holder: Arc::new(Holder::new(Arc::clone(handle), terms)), group: group.into() })
+    }
+
+    pub fn group(&self) -> &str {
+        &self.group
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.holder.is_closed()
+    }
+
+    /// Releases what it holds. No attempt is counted.
+    pub fn close(&self, wait_options: WaitOptions<'_>) {
+        self.holder.close(wait_options);
+    }
+
+    /// Waits for a message, and then up to `linger` for enough to fill `limit`. None if the time is
+    /// up.
+    pub fn receive(
+        &self,
+        limit: BatchLimit,
+        linger: Micros,
+        wait_options: WaitOptions<'_>,
+    ) -> Result<Option<Arc<Claim>>> {
+        assert!(limit.items > 0);
+        let (handle, local, wait) = self.holder.enter(wait_options)?;
+        let store = handle.store();
+        let taken = wait.retry_on(store.control().ready(), || {
+            if linger > 0 {
+                // Nothing is claimed while it lingers, so an interrupt takes nothing.
+                if let Err(retry_in) = poll(store, self.request(local, BatchLimit::PEEK), &wait)? {
+                    return Ok(Err(retry_in));
+                }
+                let until = store.control().sys().monotonic() + linger.min(wait.left());
+                wait.until(until).retry_on(store.control().ready(), || {
+                    let is_full = store
+                        .locked(&wait, |state| has_full_batch(state, self.terms().id, limit))?;
+                    Ok(if is_full { Ok(()) } else { Err(Micros::MAX) })
+                })?;
+            }
+            poll(store, self.request(local, limit), &wait)
+        })?;
+        Ok(taken.map(|taken| self.claim(store, local, taken)))
+    }
+
+    /// For an event loop: claims what it can at once. `Busy` means that there was no time to find
+    /// out. After that, or None, `pollable` tells when to poll again.
+    pub fn poll(&self, limit: BatchLimit) -> Result<Option<Arc<Claim>>> {
+        assert!(limit.items > 0);
+        Ok(self.poll_briefly(limit)?.map(|(store, local, taken)| self.claim(store, local, taken)))
+    }
+
+    /// Claims nothing. None if no message is ready, or else whether enough seem to be to fill
+    /// `limit`.
+    pub fn peek(&self, limit: BatchLimit) -> Result<Option<bool>> {
+        let (store, ..) = match self.poll_briefly(BatchLimit::PEEK) {
+            Ok(None) | Err(Error::Busy(_)) => return Ok(None),
+            Ok(Some(found)) => found,
+            Err(error) => return Err(error),
+        };
+        let wait = Wait::strict(store.control().sys(), POLL_LIMIT);
+        match store.locked(&wait, |state| has_full_batch(state, self.terms().id, limit)) {
+            Err(Error::Busy(_)) => Ok(Some(false)),
+            is_full => is_full.map(Some),
+        }
+    }
+
+    /// What an event loop waits on: it is readable while `poll` is worth calling, until the close.
+    pub fn pollable(&self, wait_options: WaitOptions<'_>) -> Result<Pollable> {
+        let (handle, local, wait) = self.holder.enter(wait_options)?;
+        let check = || -> Check {
+            let terms = Arc::clone(self.holder.terms());
+            Box::new(move |store, wait, may_sync| {
+                let request =
+                    Request { terms: &terms, limit: BatchLimit::PEEK, may_sync, watch: None };
+                Ok(poll(store, request, wait)?.err())
+            })
+        };
+        handle.pollable(local.watch(), check, &wait)
+    }
+
+    /// Takes over, at the same attempt, a message that the process in the seat `holder` holds.
+    pub fn adopt(
+        &self,
+        holder: Seat,
+        position: u64,
+        wait_options: WaitOptions<'_>,
+    ) -> Result<Option<Arc<Claim>>> {
+        let (handle, local, wait) = self.holder.enter(wait_options)?;
+        let store = handle.store();
+        let taken = store.locked(&wait, |state| {
+            let now = state.now();
+            state.with_group(self.terms().id, |group, journals| {
+                let mut delivery =
+                    Delivery::new(group, journals, self.terms(), now, BatchLimit::ONE);
+                delivery.take_over(holder, position)?;
+                Ok(delivery.finish())
+            })
+        })?;
+        Ok((!taken.slices.is_empty()).then(|| self.claim(store, local, taken)))
+    }
+
+    /// Acks a message that this reader holds. One that is settled already is ignored.
+    pub fn ack(&self, position: u64, wait_options: WaitOptions<'_>) -> Result<()> {
+        self.ack_chosen(wait_options, |ledger, seat| {
+            let entry = ledger.entry(position);
+            let is_ours =
+                |&token: &Token| ledger.hold(token).is_some_and(|h| self.terms().owns(h, seat));
+            match entry.and_then(|entry| entry.token()).filter(is_ours) {
+                Some(token) => Ok(vec![(position..position + 1, token)]),
+                None if entry.is_none() && position < ledger.cursor() => Ok(Vec::new()),
+                None => Err(Error::LeaseLost(position)),
+            }
+        })
+    }
+
+    /// Acks all that this reader holds below `end`.
+    pub fn ack_up_to(&self, end: u64, wait_options: WaitOptions<'_>) -> Result<()> {
+        self.ack_chosen(wait_options, |ledger, seat| {
+            let held = ledger.held_where(|hold| self.terms().owns(hold, seat)).into_iter();
+            let below = held.map(|(run, token)| (run.start..run.end.min(end), token));
+            Ok(below.filter(|(run, _)| !run.is_empty()).collect())
+        })
+    }
+
+    /// Acks the runs of positions that `choose` picks from the ledger, each with the claim that
+    /// holds it.
+    fn ack_chosen(
+        &self,
+        wait_options: WaitOptions<'_>,
+        choose: impl Fn(&Ledger, Seat) -> Result<Vec<(Range<u64>, Token)>>,
+    ) -> Result<()> {
+        let (handle, local, wait) = self.holder.enter(wait_options)?;
+        handle.store().locked(&wait, |state| {
+            let now = state.now();
+            let chosen = state.with_group(self.terms().id, |group, journals| {
+                leases::expire(group, journals, now);
+                Ok(choose(group.ledger(), journals.control().seat).inspect(|chosen| {
+                    for (run, _) in chosen {
+                        group.record(Event::Ack { first: run.start, count: run.end - run.start });
+                    }
+                }))
+            })??;
+            local.mark_acked(chosen);
+            Ok(())
+        })
+    }
+
+    /// Polls once, and waits neither for the disk nor for long on the lock.
+    fn poll_briefly(&self, limit: BatchLimit) -> Result<Option<(&Store, &LocalHolder, Taken)>> {
+        let (handle, local, wait) = self.holder.enter(WaitOptions::NO_WAIT)?;
+        let store = handle.store();
+        let request = Request { may_sync: false, ..self.request(local, limit) };
+        match poll(store, request, &wait.strictly(POLL_LIMIT)) {
+            Err(busy @ Error::Busy(_)) => {
+                request.watch.inspect(|watch| watch.arm(0));
+                Err(busy)
+            }
+            polled => Ok(polled?.ok().map(|taken| (store, local, taken))),
+        }
+    }
+
+    fn terms(&self) -> &Terms {
+        self.holder.terms()
+    }
+
+    fn request<'a>(&'a self, local: &'a LocalHolder, limit: BatchLimit) -> Request<'a> {
+        Request {
+            terms: self.terms(),
+            limit,
+            may_sync: true,
+            watch: local.watch().get().map(Arc::as_ref),
+        }
+    }
+
+    fn claim(&self, store: &Store, local: &LocalHolder, taken: Taken) -> Arc<Claim> {
+        local.add_claim(&self.holder, store.control().seat, taken)
+    }
+}

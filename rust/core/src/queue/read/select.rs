@@ -1,0 +1,126 @@
+//! Which message is next. Nothing here records an event or changes a ledger: `Delivery` does that.
+//!
+//! The order is:
+//!
+//! 1. A retry whose wait is over is woken, which makes it ready.
+//! 2. Ready entries go by position. They have come back, or have waited for their key.
+//! 3. Untouched messages go in the order in which they were stored, from the cursor.
+//! 4. A delayed message is woken once it is due, after all that was stored before that time.
+//!
+//! A poison message is outside this order. `state::poison` says when one may go, and `next_poison`
+//! which.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::sync::Arc;
+
+use crate::error::{Damage, Result};
+use crate::journal::{Found, ITEMS, Journals, Page, Stored};
+use crate::ledger::{Entry, KeyHash, Ledger, Token};
+use crate::queue::state::group::STEP;
+use crate::sys::Micros;
+
+pub enum Next {
+    /// The retry or the delayed message at this position is due.
+    Wake(u64),
+    /// The entry at this position can be claimed.
+    Entry(u64),
+    /// The untouched messages of this page, from the cursor on, until `due_before` has one to go
+    /// first.
+    Untouched(Arc<Page>),
+    /// The messages at the cursor cannot be read.
+    Damage(Damage),
+    Nothing,
+}
+
+/// The selection for one claim.
+#[derive(Default)]
+pub struct Selector {
+    /// Entries that are next in a key's line whose front this claim holds. The ledger does not list
+    /// them as ready, since no other claim may take them.
+    followers: BinaryHeap<Reverse<u64>>,
+}
+
+impl Selector {
+    /// What comes next, among the messages below `committed`. The caller acts on it before it asks
+    /// again.
+    #[inline]
+    pub fn next(
+        &mut self,
+        ledger: &Ledger,
+        journals: &mut Journals,
+        now: Micros,
+        committed: u64,
+    ) -> Result<Next> {
+        if let Some(position) = due(ledger.first_retry(), now) {
+            return Ok(Next::Wake(position));
+        }
+        let follower = self.followers.peek().map(|follower| follower.0);
+        if let Some(position) = ledger.first_ready().into_iter().chain(follower).min() {
+            while self.followers.peek() == Some(&Reverse(position)) {
+                self.followers.pop();
+            }
+            return Ok(Next::Entry(position));
+        }
+        let cursor = ledger.cursor();
+        let found = if cursor < committed { journals.read(ITEMS, cursor)? } else { Found::Nothing };
+        Ok(match found {
+            Found::Page(page) if page.get(page.index_of(cursor)).position < committed => {
+                Next::Untouched(page)
+            }
+            Found::Damage(damage) if damage.positions.start < committed => Next::Damage(damage),
+            _ => due(ledger.first_due(), now).map_or(Next::Nothing, Next::Wake),
+        })
+    }
+
+    /// After the claim `token` has dealt with a message of `key`: lets it take the key's next one
+    /// too.
+    pub fn follow(&mut self, ledger: &Ledger, key: KeyHash, token: Token) {
+        if let Some(next) = ledger.next_in_line(key)
+            && ledger.can_claim(next, token)
+            && !ledger.entry(next).is_some_and(|next| next.is_poison())
+        {
+            self.followers.push(Reverse(next));
+        }
+    }
+}
+
+/// The position of `timer`, a time and a position, if that time has come by `now`.
+fn due(timer: Option<(Micros, u64)>, now: Micros) -> Option<u64> {
+    timer.filter(|timer| timer.0 <= now).map(|timer| timer.1)
+}
+
+/// The delayed message that goes before the untouched `record`: the ledger's `first_due`, if it was
+/// due by the time `record` was stored.
+pub fn due_before(
+    first_due: Option<(Micros, u64)>,
+    record: &Stored<'_>,
+    now: Micros,
+) -> Option<u64> {
+    due(first_due, now.min(record.time))
+}
+
+/// While a full disk stops the cursor: a due message that can go out of turn, as it has no key.
+pub fn due_without_key(ledger: &Ledger, now: Micros) -> Option<u64> {
+    let keyless = |(position, entry): (u64, &Entry)| entry.key.is_none().then_some(position);
+    ledger.due_by(now).take(STEP as usize).find_map(keyless)
+}
+
+/// The same, for any due message. One with a key may overtake an untouched message of that key that
+/// was ready sooner, so it goes only when no held message is left whose settling could make room.
+pub fn due_as_last_resort(ledger: &Ledger, now: Micros) -> Option<u64> {
+    let is_stuck = ledger.in_flight() == 0;
+    ledger.due_by(now).next().filter(|_| is_stuck).map(|(position, _)| position)
+}
+
+/// The poison message to deliver next, and whether it is out of attempts. That is the first, until
+/// it has gone past `max_attempts` with no blame. Then each further attempt moves on by one.
+pub fn next_poison(ledger: &Ledger, max_attempts: Option<u32>) -> Option<(u64, bool)> {
+    let excess = |position| {
+        let attempts = ledger.entry(position)?.attempts;
+        attempts.checked_sub(max_attempts?)
+    };
+    let turn = excess(ledger.poison().next()?).unwrap_or(0) as usize;
+    let position = ledger.poison().nth(turn % ledger.poison().len())?;
+    Some((position, excess(position).is_some()))
+}

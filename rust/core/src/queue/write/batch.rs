@@ -1,0 +1,124 @@
+//! What a caller stores in one call, and where it ends up.
+//!
+//! A `Write` is encoded and framed before any lock is taken. It also records how far it has got, so
+//! that a caller whose wait ended can submit it again, and nothing is stored twice.
+
+use std::ops::Range;
+
+use crate::error::Result;
+use crate::journal::frame::HAS_ID;
+use crate::journal::options::MAX_ITEM_BYTES;
+use crate::journal::{Receipt, Records};
+use crate::queue::item::{CODEC, Item};
+
+/// Items to be stored together, and how far that has got.
+#[derive(Clone, Default)]
+pub struct Write {
+    pub(super) records: Records,
+    /// The same records, compressed.
+    packed: Option<Records>,
+    /// The length of the longest body.
+    pub(super) largest: u64,
+    pub(super) has_ids: bool,
+    /// Whether a write that could never fit the limits at once may go in parts.
+    pub in_parts: bool,
+    /// The positions of the parts that are stored.
+    pub(super) stored: Vec<u64>,
+    /// Set if all of it is stored, and the wait for its sync was given up.
+    pub(super) unconfirmed: Option<Receipt>,
+    /// Scratch space for encoding an item's fields.
+    head: Vec<u8>,
+}
+
+impl Write {
+    pub fn of(item: &Item<'_>) -> Result<Self> {
+        let mut write = Self::default();
+        write.push(item)?;
+        Ok(write)
+    }
+
+    #[inline]
+    pub fn push(&mut self, item: &Item<'_>) -> Result<()> {
+        let flags = item.flags();
+        self.packed = None;
+        // The common case, a built-in codec and no fields, needs no other check.
+        if flags < CODEC && item.body.len() as u64 <= MAX_ITEM_BYTES {
+            self.records.push(&[flags], item.body, 0);
+        } else {
+            self.push_with_head(item)?;
+        }
+        self.largest = self.largest.max(item.body.len() as u64);
+        Ok(())
+    }
+
+    fn push_with_head(&mut self, item: &Item<'_>) -> Result<()> {
+        item.check()?;
+        self.head.clear();
+        item.put_head(&mut self.head);
+        self.records.push(&self.head, item.body, Item::tags_of(&self.head));
+        self.has_ids |= item.dedup_id.is_some();
+        Ok(())
+    }
+
+    pub(super) fn push_record(&mut self, record: &[u8]) {
+        self.has_ids |= Item::tags_of(record) & HAS_ID != 0;
+        self.records.push(record, &[], Item::tags_of(record));
+    }
+
+    pub fn len(&self) -> u64 {
+        self.records.count()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.records.is_empty()
+    }
+
+    /// Empties it, and keeps some of its memory for the next use.
+    pub fn clear(&mut self) {
+        self.records.clear();
+        self.stored.clear();
+        (self.in_parts, self.unconfirmed) = (false, None);
+        (self.packed, self.largest, self.has_ids) = (None, 0, false);
+    }
+
+    pub(super) fn records_from(&mut self, start: u64) -> impl Iterator<Item = &[u8]> {
+        self.records.close_frame();
+        self.records.iter_from(start)
+    }
+
+    /// Does the slow part of framing, which is best done before the lock is taken.
+    pub(super) fn pack(&mut self, compression: Option<i32>) {
+        self.records.close_frame();
+        if let Some(level) = compression.filter(|_| self.packed.is_none() && !self.is_empty()) {
+            self.packed = Some(self.records.compressed(level));
+        }
+    }
+
+    pub(super) fn for_disk(&mut self) -> &mut Records {
+        self.packed.as_mut().unwrap_or(&mut self.records)
+    }
+}
+
+/// Where a write's items are, in its order.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Positions {
+    Run(Range<u64>),
+    Each(Vec<u64>),
+}
+
+impl Positions {
+    pub fn iter(&self) -> impl Iterator<Item = u64> {
+        let (run, each) = match self {
+            Self::Run(run) => (run.clone(), &[][..]),
+            Self::Each(each) => (0..0, &each[..]),
+        };
+        run.chain(each.iter().copied())
+    }
+
+    pub(super) fn end(&self) -> Option<u64> {
+        match self {
+            Self::Run(run) => (!run.is_empty()).then_some(run.end),
+            Self::Each(each) => each.iter().max().map(|last| last + 1),
+        }
+    }
+}
