@@ -25,7 +25,7 @@ use crate::queue::store::Store;
 use crate::sys::{MILLISECOND, Micros, lock_in_turn};
 
 /// The most that is copied so that separate writes can share a system call.
-const MAX_MERGED_BYTES: u64 = 1 << 20;
+const MAX_MERGED_BYTES: u64 = 8 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Durability {
