@@ -82,7 +82,11 @@ pub fn a_failed_sync() {
     spawn_as(&mut scheduler, Durability::Disk, move |queue| {
         if one_in(2) {
             // This puts the durable mark past the positions that were cut.
-            queue.enqueue(&Item::of(b"later"), BRIEFLY)?;
+            match queue.enqueue(&Item::of(b"later"), BRIEFLY) {
+                // Another thread's failing sync may end only after this process has opened.
+                Ok(_) | Err(Error::Poisoned(_)) => {}
+                Err(error) => return Err(error),
+            }
         }
         stage.set(recovered);
         Ok(())
