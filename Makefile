@@ -174,7 +174,7 @@ soak: has-rust ## Simulate new seeds for DURATION seconds, and print the seed of
 	STOWQ_SECONDS=$(DURATION) $(SIMULATOR) soak -- --ignored --nocapture
 
 replay: has-rust ## Print every step of the simulator's seed SEED
-	STOWQ_SEED=$(SEED) $(SIMULATOR) -- --nocapture --test-threads 1 promises_hold waiting_reader rare_races counts_survive mends
+	STOWQ_SEED=$(SEED) $(SIMULATOR) -- --nocapture --test-threads 1 promises_hold waiting_reader rare_races counts_survive recovers
 
 planted: has-rust ## Plant bugs in a copy of the core, and see the simulator catch each
 	rust/core/tests/planted/run $(ARGS)
