@@ -556,6 +556,8 @@ class Internals(Generic[_T]):
     def seat(self) -> int:
         """This process's seat in this queue. A private group ends with it."""
     def live_seats(self) -> list[int]: ...
+    def is_locked(self) -> bool:
+        """Whether the queue's lock cannot be had in the 2 ms that an event loop may wait."""
     def forgive(self, seat: int, group: str = "default") -> None:
         """What `seat` holds when it dies comes back at no cost in attempts."""
 

@@ -14,6 +14,7 @@ import pytest
 import stowq
 from rig import directories, tracing
 from rig.queues import counts, drain, take
+from rig.stalls import stall
 from rig.waiting import eventually
 
 OPEN = "import os, sys, threading, stowq; queue = stowq.Queue(sys.argv[1])\n"
@@ -414,3 +415,10 @@ def test_concurrent_writers_share_their_syncs(
     for writer in writers:
         writer.expect("done")
     assert sum(tracer.detach().total() for tracer in tracers) <= 1
+
+
+def test_a_queue_is_locked_while_its_holder_is_stopped(queue, children, path):
+    holder = stall(children, path)
+    assert queue._inner.is_locked()
+    holder.signal(signal.SIGKILL)
+    eventually(lambda: not queue._inner.is_locked())

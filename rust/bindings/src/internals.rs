@@ -191,6 +191,10 @@ impl Internals {
         Ok(call(py, |wait| self.queue().core.seat(wait))?.0)
     }
 
+    fn is_locked(&self, py: Python<'_>) -> PyResult<bool> {
+        call(py, |_| self.queue().core.is_locked())
+    }
+
     fn live_seats(&self, py: Python<'_>) -> PyResult<Vec<u64>> {
         Ok(call(py, |wait| self.queue().core.live_seats(wait))?.iter().map(|seat| seat.0).collect())
     }

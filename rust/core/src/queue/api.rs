@@ -11,7 +11,7 @@ use super::admin::{configure, control};
 use super::gc::{self, Effort};
 use super::handle::{Handle, Settings};
 use super::item::{Codec, Item, Record};
-use super::read::{Policy, Reader, Replay};
+use super::read::{POLL_LIMIT, Policy, Reader, Replay};
 use super::state::group::Group;
 use super::state::lookup::{self, Start};
 use super::state::{State, expiry};
@@ -76,6 +76,15 @@ impl Queue {
     /// The seats of all processes that have the queue open.
     pub fn live_seats(&self, wait_options: WaitOptions<'_>) -> Result<Vec<Seat>> {
         self.enter(wait_options)?.0.control().live_seats()
+    }
+
+    /// Whether the main lock cannot be had in the time that an event loop may wait for it.
+    pub fn is_locked(&self) -> Result<bool> {
+        let (store, wait) = self.enter(WaitOptions::NO_WAIT)?;
+        match store.locked(&wait.strictly(POLL_LIMIT), |_| Ok(())) {
+            Err(Error::Busy(_)) => Ok(true),
+            result => result.map(|()| false),
+        }
     }
 
     /// Runs the background maintenance once. A thread does that, unless the queue is from

@@ -24,6 +24,7 @@ mod settle;
 mod terms;
 
 pub use claim::{Claim, Which};
+pub use poll::POLL_LIMIT;
 pub use reader::Reader;
 pub use replay::Replay;
 pub use settle::{Delay, Reason, Verdict};
