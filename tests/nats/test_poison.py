@@ -19,23 +19,23 @@ def fall_silent(queue, count, times=2):
 
 
 def test_a_reader_that_acks_in_batches_is_held_up_for_a_time_only(queue, caplog):
-    queue.enqueue("suspect")
+    queue.enqueue("poison")
     _silent = fall_silent(queue, 1)
     reader = queue.reader()
     held = [take(reader)]
     fill(queue, range(50))
     held += [take(reader) for _ in range(50)]
-    assert values_of(held) == ["suspect", *range(50)]
+    assert values_of(held) == ["poison", *range(50)]
     assert "hands them out alone" in caplog.text and "no more alone" in caplog.text
 
 
-def test_a_suspect_waits_for_a_time_only_behind_a_long_job(queue):
+def test_a_poison_message_waits_for_a_time_only_behind_a_long_job(queue):
     queue.enqueue("long")
     reader = queue.reader()
     long = take(reader)
-    queue.enqueue("suspect")
+    queue.enqueue("poison")
     _silent = fall_silent(queue, 1)
-    assert take(reader).value == "suspect"
+    assert take(reader).value == "poison"
     long.ack()
 
 
@@ -49,7 +49,7 @@ def hold_and_die(url, count):
     os._exit(1)
 
 
-def test_a_death_beside_another_suspect_condemns_neither_and_one_alone_does(url, opened, children):
+def test_a_death_beside_another_poison_message_condemns_neither_and_one_alone_does(url, opened, children):
     queue = opened(url, ack_wait=2)
     fill(queue, ["a", "b"])
     _silent = fall_silent(queue, 2)

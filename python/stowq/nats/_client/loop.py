@@ -139,7 +139,7 @@ class _Call(Generic[T]):
     """A coroutine that another thread has started. `done` is called on the loop.
 
     `asyncio.run_coroutine_threadsafe` would do, but its two futures cost a further turn of the
-    loop, and a single write is too short to hide that.
+    loop, and a single ack is too short to hide that.
     """
 
     __slots__ = ("_done", "_error", "_result", "_task")
