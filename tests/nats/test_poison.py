@@ -49,7 +49,7 @@ def hold_and_die(url, count):
     os._exit(1)
 
 
-def test_a_death_beside_another_poison_message_condemns_neither_and_one_alone_does(url, opened, children):
+def test_a_death_beside_other_poison_condemns_neither_and_one_alone_does(url, opened, children):
     queue = opened(url, ack_wait=2)
     fill(queue, ["a", "b"])
     _silent = fall_silent(queue, 2)

@@ -163,6 +163,8 @@ class Scan:
         self._subject = subject
         self._bodies = bodies
         self.next = max(start, 1)
+        self.is_caught_up = False
+        """Whether the last page took all that the consumer had."""
         self._streak = 0
         self._consumer: tuple[str, Inbox] | None = None
         self._delivered = 0
@@ -173,6 +175,7 @@ class Scan:
         """The next few messages, or none at the present end."""
         page = await self._pulled() if self._streak >= _SINGLE_READS else []
         if not page:
+            self.is_caught_up = False
             [stored] = await self._stream.find([{"seq": self.next, "next_by_subj": self._subject}])
             page = [stored] if stored else []
             self._streak = self._streak + 1 if stored else 0
@@ -207,6 +210,7 @@ class Scan:
             self._delivered = number
             if seq >= self.next:
                 page.append(Stored(seq, message.subject, message.headers or {}, message.data, time))
+        self.is_caught_up = healthy and pull.status in ("404", "408")
         if not healthy or not page:
             await self._drop_consumer()
         return page
@@ -238,9 +242,13 @@ async def pages(
     stream: Stream, subject: str, start: int = 1, *, bodies: bool = True
 ) -> AsyncGenerator[list[Stored]]:
     """All from `start` to the present end. Leaving early needs `contextlib.aclosing`."""
-    scan = Scan(stream, subject, start, bodies=bodies)
+    scan, end = Scan(stream, subject, start, bodies=bodies), 0
     try:
         while page := await scan.page():
             yield page
+            # Under steady writes no read is ever empty, so catching up is the end too, once the
+            # consumer has passed what the leader had.
+            if scan.is_caught_up and scan.next >= (end := end or (await stream.span()).end):
+                return
     finally:
         await scan.close()
