@@ -17,8 +17,15 @@ _decimal_variables: list[ContextVar[Any]] = []
 def private_copy(base: Context | None = None) -> Context:
     """A copy of `base`, or of the current context, in which no change reaches the original."""
     context = copy_context() if base is None else base.copy()
-    if context:
-        _copy_decimal_settings(context, context)
+    if not context:
+        return context
+    if not _decimal_variables and (decimal := imported("decimal")):
+        # The module's variable is private, but it is the only one that `getcontext` sets.
+        (probe := Context()).run(decimal.getcontext)
+        _decimal_variables[:] = probe
+    for variable in _decimal_variables:
+        if variable in context:  # Its value is changed in place, so that is copied too.
+            context.run(variable.set, context[variable].copy())
     return context
 
 
@@ -28,24 +35,16 @@ def clean_context(since: Context | None = None) -> Context:
     Libraries keep mutable state in variables, such as an error tracker's scope, which every
     copy of an inherited context would share.
     """
-    context, current = Context(), copy_context()
+    context = Context()
     if since is not None:
-        for variable, value in current.items():
+        for variable, value in copy_context().items():
             if variable not in since or since[variable] is not value:
                 context.run(variable.set, value)
-    _copy_decimal_settings(current, context)
+    # The default settings are left out, which spares each copy the work. They are made on demand.
+    decimal = imported("decimal")
+    if decimal and repr(decimal.getcontext()) != repr(decimal.Context()):
+        context.run(decimal.setcontext, decimal.getcontext().copy())
     return context
-
-
-def _copy_decimal_settings(source: Context, target: Context) -> None:
-    """The decimal module changes its settings in place, so copying its variable is not enough."""
-    if not _decimal_variables and (decimal := imported("decimal")):
-        # The variable is private, but it is the only one that `getcontext` sets.
-        (probe := Context()).run(decimal.getcontext)
-        _decimal_variables[:] = probe
-    for variable in _decimal_variables:
-        if variable in source:
-            target.run(variable.set, source[variable].copy())
 
 
 @coroutine

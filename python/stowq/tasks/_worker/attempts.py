@@ -11,7 +11,9 @@ from contextlib import nullcontext
 from functools import partial
 from inspect import isawaitable
 from types import CoroutineType
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from stowq._backend.tasks import Result
 from stowq._errors import Error
@@ -27,7 +29,7 @@ from stowq.tasks._worker.log import insist, log, log_failure, log_successes
 _NO_HOOKS = nullcontext()
 
 
-class Ending(NamedTuple):
+class Ending(Struct):
     value: Any = None
     error: BaseException | None = None
 

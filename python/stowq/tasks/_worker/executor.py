@@ -5,16 +5,17 @@ from __future__ import annotations
 import asyncio
 import struct
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import copy_context
-from dataclasses import dataclass
 from functools import partial
 from math import inf
 from queue import SimpleQueue
 from threading import get_ident
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from stowq._errors import Closed, Error, Poisoned
 from stowq._os.locks import Mutex
@@ -49,6 +50,7 @@ _BURST_POLL, _BURST_POLLS = 0.01, 50
 
 # The deadline comes last, so that a row is whole once it has one.
 _ROW = struct.Struct("qq?d")
+_ROW_SIZE = _ROW.size
 
 
 class Row(NamedTuple):
@@ -72,10 +74,11 @@ class Scoreboard:
 
     @staticmethod
     def size(concurrency: int) -> int:
-        return concurrency * _ROW.size + 1
+        return concurrency * _ROW_SIZE + 1
 
-    def write(self, row: int, queue: int, position: int, has_ended: bool, deadline: float) -> None:
-        _ROW.pack_into(self._memory, row * _ROW.size, queue, position, has_ended, deadline)
+    def write(self, running: Running, has_ended: bool, deadline: float) -> None:
+        offset, position = running.row * _ROW_SIZE, running.job.message.position
+        _ROW.pack_into(self._memory, offset, running.queue_number, position, has_ended, deadline)
 
     def read(self) -> dict[int, Row]:
         """The rows in use, without any that keeps changing between two readings."""
@@ -93,12 +96,12 @@ class Scoreboard:
         return self._memory[-1] == 1
 
 
-@dataclass(slots=True)
-class Running:
+class Running(Struct):
     """An attempt, until its code, its threads and its programs have all ended."""
 
     job: RunningJob
     row: int
+    queue_number: int
     scope: Scope
     thread: int
     started: float
@@ -137,7 +140,8 @@ class Executor:
         self._work: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._threads = self._unfinished_work = self._jobs_taken = self._idle_polls = 0
         self._taking, self._counting_work = Mutex(), Mutex()
-        self._streaks: Counter[str] = Counter()
+        self._streaks: dict[str, int] = {}
+        """For each task, about how many of its jobs in a row were quick."""
         self._flushed = self._next_timeout = 0.0
         self._has_unflushed, self._has_earlier_timeout = Flag(), Flag()
         self._is_abandoned = self._has_ended = False
@@ -239,7 +243,7 @@ class Executor:
             self._last_error = str(error)
             return None
         self._last_error = ""
-        if job is not None and self._streaks[job.task] < _QUICK_STREAK:
+        if job is not None and self._streaks.get(job.task, 0) < _QUICK_STREAK:
             self._attempts.flush()
         return job
 
@@ -288,28 +292,22 @@ class Executor:
 
     # One job
 
-    def _serve(self, row: int, job: RunningJob | None) -> None:
-        while job is not None:
-            running = self._begin(row, job)
-            if job.definition.is_async:
-                future = self._loop.submit(self._serve_async(running))
-                future.add_done_callback(lambda future: self._guarded(future.result))
-                return
+    def _serve(self, row: int, job: RunningJob) -> None:
+        while not (running := self._begin(row, job)).job.definition.is_async:
             context = private_copy(self._context)
             ending = context.run(self._attempts.call, job, running.scope)
-            ended = context.run(self._conclude, running, ending)
-            if (
-                self._streaks[job.task] < _QUICK_STREAK
-                or ended > self._flushed + _SHARED_SYNC_SECONDS
-            ):
+            if not context.run(self._conclude, running, ending):
                 self._attempts.flush()
                 self._flushed = time.monotonic()
             elif not self._has_unflushed.is_set:
                 self._has_unflushed.set()
-            job = self._take()
-            if job is not None and self._free_rows:
+            if (taken := self._take()) is None:
+                return self._free(running)
+            job = taken
+            if self._free_rows:
                 self._readers.wake()  # We may have used the wake-up that was the dispatcher's.
-        self._free(row)
+        future = self._loop.submit(self._serve_async(running))
+        future.add_done_callback(lambda future: self._guarded(future.result))
 
     async def _serve_async(self, running: Running) -> None:
         job, context = running.job, private_copy(self._context)
@@ -326,7 +324,7 @@ class Executor:
             # A copy, since a callback that the job has left on the loop may be in the original.
             context.copy().run(self._conclude, running, ending)
             self._has_unflushed.set()
-            self._free(running.row)
+            self._free(running)
 
         if running.timed_out or self._attempts.needs_waiting(job, ending):
             self._in_thread(finish)
@@ -340,20 +338,20 @@ class Executor:
                 schedule.note_start(job)
         now = time.monotonic()
         deadline = now + (job.definition.timeout or inf)
-        running = self.running[row] = Running(job, row, Scope(), get_ident(), now, deadline)
+        queue = self._intake.numbers[job.queue]
+        running = self.running[row] = Running(job, row, queue, Scope(), get_ident(), now, deadline)
         self._publish_deadline(running)
         return running
 
     def _publish_deadline(self, running: Running) -> None:
-        job, deadline = running.job, running.deadline
-        stuck = deadline + (_CANCEL_SECONDS if job.definition.is_async else _INTERRUPT_SECONDS)
-        queue = self._intake.numbers[job.queue]
-        self._scoreboard.write(running.row, queue, job.message.position, False, stuck)
+        deadline, is_async = running.deadline, running.job.definition.is_async
+        stuck = deadline + (_CANCEL_SECONDS if is_async else _INTERRUPT_SECONDS)
+        self._scoreboard.write(running, False, stuck)
         if deadline < self._next_timeout:
             self._has_earlier_timeout.set()
 
-    def _conclude(self, running: Running, ending: Ending) -> float:
-        """Record how the job's code has ended, and return when the attempt was over."""
+    def _conclude(self, running: Running, ending: Ending) -> bool:
+        """Record how the job's code has ended, and say whether its result may wait for a sync."""
         job = running.job
         if running.timed_out and not isinstance(ending.error, JobTimeout):
             # Its programs were killed under it, so whatever it returned or raised is in doubt.
@@ -363,13 +361,13 @@ class Executor:
         if ending.error is not None:
             self._end_leftovers(running, ending.error)
         del self.running[running.row]
-        now, queue = time.monotonic(), self._intake.numbers[job.queue]
-        self._scoreboard.write(
-            running.row, queue, job.message.position, True, now + _LINGER_SECONDS
-        )
-        # One slow job, which may only have lost the CPU, leaves a long streak standing.
-        streak, is_quick = self._streaks[job.task], now - running.started < _QUICK_SECONDS
-        self._streaks[job.task] = min(streak + 1, 4 * _QUICK_STREAK) if is_quick else streak // 2
+        now, streak = time.monotonic(), self._streaks.get(job.task, 0)
+        self._scoreboard.write(running, True, now + _LINGER_SECONDS)
+        if now - running.started >= _QUICK_SECONDS:
+            # One slow job, which may only have lost the CPU, leaves a long streak standing.
+            streak = self._streaks[job.task] = streak // 2
+        elif streak < 4 * _QUICK_STREAK:
+            streak = self._streaks[job.task] = streak + 1
         if ending.error is None or not self._is_abandoned:
             self._attempts.conclude(job, ending)
         elif not self._owns_process:  # A process's jobs come back when it has ended.
@@ -378,11 +376,11 @@ class Executor:
             insist(f"put job {job.id} back", job.message.release)
         if self._options.max_memory and (used := memory_in_use()) > self._options.max_memory:
             self._spend(f"it has grown to {used / 1e6:,.0f} MB")
-        return now
+        return streak >= _QUICK_STREAK and now <= self._flushed + _SHARED_SYNC_SECONDS
 
-    def _free(self, row: int) -> None:
-        self._scoreboard.write(row, 0, 0, False, 0)
-        self._free_rows.append(row)
+    def _free(self, running: Running) -> None:
+        self._scoreboard.write(running, True, 0)
+        self._free_rows.append(running.row)
         self._readers.wake()
 
     def _flush_leftovers(self) -> None:
