@@ -31,18 +31,6 @@ _GET_FLAGS, _SET_FLAGS, _NO_COPY_ON_WRITE = 0x80086601, 0x40086602, 0x00800000
 # BTRFS_IOC_FS_INFO in linux/btrfs.h, and the size of its answer.
 _BTRFS_INFO, _BTRFS_INFO_BYTES = 0x8400941F, 1024
 _FLAGS = struct.Struct("i")
-_KINDS = {
-    "manifest": "a queue",
-    "bus.json": "a bus",
-    "tasks.json": "tasks",
-    "streams.json": "streams",
-}
-
-
-def other_kind(folder: Path, own_marker: str) -> str | None:
-    """What `folder` holds, if it is marked by another file than `own_marker`."""
-    others = (marker for marker in _KINDS if marker != own_marker)
-    return next((_KINDS[marker] for marker in others if (folder / marker).exists()), None)
 
 
 @contextmanager

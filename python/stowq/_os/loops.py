@@ -17,7 +17,7 @@ from weakref import WeakSet
 from stowq._errors import Stalled
 from stowq._native import is_under_gevent, timeout_seconds
 from stowq._os.fork import after_fork, load, no_fork
-from stowq._os.locks import Mutex, NamedLock
+from stowq._os.locks import Mutex
 from stowq._os.threads import Thread, start_thread
 from stowq._os.waiting import Gate, stall_timeout
 from stowq._units import Duration
@@ -126,16 +126,6 @@ async def run_unstalled(function: Callable[..., T], timeout: Duration | None) ->
         except Stalled:
             if deadline is not None and asyncio.get_running_loop().time() >= deadline:
                 raise
-
-
-async def acquire(lock: NamedLock) -> None:
-    """Take `lock` with no thread, so that a stalled holder ties none up. The caller releases it."""
-    try:
-        while (pause := lock.poll()) is not None:
-            await asyncio.sleep(pause)
-    except BaseException:
-        lock.release()
-        raise
 
 
 def wait_on(loop: asyncio.AbstractEventLoop, awaitable: Awaitable[T]) -> T:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from stowq import _native
+from stowq._native import Internals as NativeInternals
 from stowq._native import Prepared, Retry
 from stowq._os.fork import load
 from stowq._queue.reader import Reader
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     T = TypeVar("T", default=Any)
 
 
-class Internals(_native.Internals["T"]):
+class Internals(NativeInternals["T"]):
     __slots__ = ()
 
     def reader(

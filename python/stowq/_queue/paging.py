@@ -1,16 +1,15 @@
 """Reading more records than should be in memory at once."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Protocol, TypeVar
 
-if TYPE_CHECKING:
-    from typing import TypeVar
 
-    from stowq._backend.queue import Record
+class _Positioned(Protocol):
+    @property
+    def position(self) -> int: ...
 
-    R = TypeVar("R", bound=Record[Any])
+
+R = TypeVar("R", bound=_Positioned)
 
 # Small, because a page's bodies are all in memory at once.
 _PAGE = 100

@@ -10,8 +10,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self
 from weakref import WeakSet
 
-from stowq import _native
 from stowq._native import DeadLetter, Item, Retry
+from stowq._native import Queue as NativeQueue
 from stowq._os.fork import at_exit, no_fork
 from stowq._queue.closing import Closing
 from stowq._queue.codec import Codec, Values
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 _handles: WeakSet[Queue[Any]] = WeakSet()
 
 
-class Queue(_native.Queue["T"], Closing):
+class Queue(NativeQueue["T"], Closing):
     """A durable queue in the directory `path`, shared by any number of threads and processes.
 
     The options up to `groups` belong to this handle. The rest are stored with the queue and
