@@ -1,7 +1,5 @@
 """Which addresses the server may connect to. Nothing here touches the network."""
 
-from __future__ import annotations
-
 import re
 from contextlib import suppress
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network

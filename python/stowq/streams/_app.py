@@ -1,7 +1,5 @@
 """The ASGI application: its lifespan, the check of the key, and the choice of ingest or admin."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 from collections import defaultdict

@@ -4,8 +4,6 @@ Writers of the settings take turns under the catalog's lock. Readers take no loc
 is replaced whole, so a writer that is stopped holds up only other writers.
 """
 
-from __future__ import annotations
-
 import os
 import re
 import secrets

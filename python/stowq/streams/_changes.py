@@ -7,8 +7,6 @@ Settings that were lost, or restored from an older copy, must cost no message. S
 retention wins over theirs, and a relay's group that they do not know waits for a relay.
 """
 
-from __future__ import annotations
-
 import errno
 import secrets
 import shutil

@@ -1,7 +1,5 @@
 """Logging that an outage cannot turn into a flood."""
 
-from __future__ import annotations
-
 import logging
 import math
 import time

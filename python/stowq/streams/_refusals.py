@@ -1,7 +1,5 @@
 """Refusals, and how an error becomes one. Every refusal is `{"error": reason}`."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 

@@ -1,12 +1,10 @@
 """This process's streams and relays, kept in step with settings that any process may change."""
 
-from __future__ import annotations
-
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 from stowq._errors import Closed, Error, Stalled, Unsupported
 from stowq._os import descriptors, loops
@@ -47,7 +45,7 @@ class Registry:
         self._closed = False
         self._loading = asyncio.Lock()
         self._refreshing: asyncio.Task[None] | None = None
-        self._closing: set[asyncio.Task[None]] = set()
+        self._closing: set[asyncio.Future[None]] = set()
         self._log = ThrottledLog(str(catalog.root))
 
     def stream(self, stream_id: str) -> Stream:
@@ -199,7 +197,7 @@ class Registry:
                     self._log.exception(error)
         await self.change(_changes.purge)
 
-    def _close_later(self, closing: Coroutine[Any, Any, None] | asyncio.Task[None]) -> None:
+    def _close_later(self, closing: Awaitable[None]) -> None:
         task = asyncio.ensure_future(closing)
         self._closing.add(task)
         task.add_done_callback(self._closing.discard)

@@ -1,7 +1,5 @@
 """Running the application on granian, in this one process."""
 
-from __future__ import annotations
-
 import asyncio
 import errno
 import gc

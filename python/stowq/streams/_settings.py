@@ -1,7 +1,5 @@
 """What is stored about streams and relays. The admin API checks values before they get here."""
 
-from __future__ import annotations
-
 import re
 from datetime import datetime, timedelta
 from typing import Literal, TypeAlias

@@ -1,7 +1,5 @@
 """HMAC-SHA256 signatures: ours on deliveries, and senders' on what they ingest."""
 
-from __future__ import annotations
-
 import hashlib
 import hmac
 import secrets

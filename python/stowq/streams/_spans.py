@@ -1,7 +1,5 @@
 """A stream's OpenTelemetry spans. This is imported only for a stream that names a collector."""
 
-from __future__ import annotations
-
 import logging
 import socket
 import time

@@ -1,7 +1,5 @@
 """Every route but ingest. The key has been checked before a request gets here."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from fastapi import FastAPI, Request, Response

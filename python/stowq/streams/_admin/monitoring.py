@@ -11,7 +11,7 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
@@ -24,7 +24,6 @@ from stowq._os import loops
 from stowq._os.files import open_file, sync_path
 from stowq._prometheus import families
 from stowq._queue.queue import Queue
-from stowq._reports import Stats
 from stowq.streams._admin.responses import ResponseBody
 from stowq.streams._admin.routes import TheRegistry, TheStream
 from stowq.streams._refusals import Refusal
@@ -138,39 +137,29 @@ def _health(status: str, problems: list[str]) -> Health:
     return Health(status=status, timestamp=now, version=__version__, problems=problems)
 
 
-class _Counts(NamedTuple):
+def _counts(settings: StreamSettings, queue: Queue[Any]) -> dict[str, Any]:
     """They come from the queue, so they are the same in every process."""
-
-    received: int
-    relayed: int
-    failed: int
-    stored: int
-    disk_bytes: int
-    relays: dict[int, Stats]
-
-
-def _read_counts(settings: StreamSettings, queue: Queue[Any]) -> _Counts:
     relays = {}
     for number, relay in settings.relays.items():
         with suppress(NotFound):  # Deleted just now.
             relays[number] = queue.stats(relay.group)
     whole = next(iter(relays.values()), None) or queue.stats()
-    return _Counts(
-        received=whole.enqueued,
-        relayed=settings.past_relayed + sum(each.acked for each in relays.values()),
-        failed=settings.past_failed + sum(each.dead_lettered for each in relays.values()),
-        stored=queue._inner.count(0, queue._inner.locate("latest")),
-        disk_bytes=whole.disk_bytes,
-        relays=relays,
-    )
+    return {
+        "received": whole.enqueued,
+        "relayed": settings.past_relayed + sum(each.acked for each in relays.values()),
+        "failed": settings.past_failed + sum(each.dead_lettered for each in relays.values()),
+        "stored": queue._inner.count(0, queue._inner.locate("latest")),
+        "disk_bytes": whole.disk_bytes,
+        "relays": relays,
+    }
 
 
 async def _figures(stream: Stream) -> dict[str, Any]:
     """Under the names that the table in `stowq._prometheus` has for them."""
     utilization = min(1, stream.waiting / stream.settings.channel_capacity)
-    counts = await stream.call(partial(_read_counts, stream.settings))
-    timings = await stream.share_timings()
-    return {"up": True, "utilization": utilization, **counts._asdict(), **asdict(timings)}
+    counts = await stream.call(partial(_counts, stream.settings))
+    timings = asdict(await stream.share_timings())
+    return {"up": True, "utilization": utilization, **counts, **timings}
 
 
 @router.get("/admin/streams/{streamId}/metrics", tags=["metrics"])
@@ -194,19 +183,12 @@ async def show_stream_metrics(stream: TheStream) -> StreamMetrics:
 
 @router.get("/admin/streams/{streamId}/stats", tags=["metrics"])
 async def show_stream_stats(stream: TheStream) -> StreamStats:
-    counts = await stream.call(partial(_read_counts, stream.settings))
+    counts = await stream.call(partial(_counts, stream.settings))
     relays = [
-        RelayStats(
-            config_id=number,
-            relayed=stats.acked,
-            oldest_age_seconds=stats.oldest_age,
-            **asdict(stats),
-        )
-        for number, stats in counts.relays.items()
+        RelayStats(config_id=n, relayed=it.acked, oldest_age_seconds=it.oldest_age, **asdict(it))
+        for n, it in counts.pop("relays").items()
     ]
-    return StreamStats(
-        stream_id=stream.id, received=counts.received, stored=counts.stored, relays=relays
-    )
+    return StreamStats(stream_id=stream.id, relays=relays, **counts)
 
 
 @router.get("/metrics", response_class=PlainTextResponse, tags=["metrics"])

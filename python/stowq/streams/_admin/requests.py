@@ -97,25 +97,19 @@ def _signing_secret(secret: str) -> str:
     return secret
 
 
-def _blank_as_none(value: object) -> object:
-    return None if value == "" else value
-
-
-def _upper(value: object) -> object:
-    return value.upper() if isinstance(value, str) else value
-
-
 def _time_text(value: object) -> object:
     if not isinstance(value, str) or not re.match(r"\d{4}-", value):
         raise ValueError("must be a time such as 2030-01-31T09:00:00Z")
     return value
 
 
+_BLANK_AS_NONE = BeforeValidator(lambda value: None if value == "" else value)
+_UPPER = BeforeValidator(lambda value: value.upper() if isinstance(value, str) else value)
 _Url = Annotated[str, Field(max_length=4096), AfterValidator(checked_url)]
 _Collector = Annotated[_Url, AfterValidator(_no_login)]
 _Secret = Annotated[str, Field(min_length=1, max_length=1024), AfterValidator(_not_hidden)]
 _SigningSecret = Annotated[str, Field(max_length=256), AfterValidator(_signing_secret)]
-_Method = Annotated[Literal["POST", "PUT", "PATCH", "DELETE", "GET"], BeforeValidator(_upper)]
+_Method = Annotated[Literal["POST", "PUT", "PATCH", "DELETE", "GET"], _UPPER]
 _HeaderTable = Annotated[
     dict[
         Annotated[str, AfterValidator(_sendable)],
@@ -166,7 +160,7 @@ class StreamChange(_RequestBody):
     batch_max_size: int = Field(500, ge=1, le=100_000)
     batch_interval_ms: int = Field(50, ge=0, le=60_000)
     relay_worker_count: int = Field(4, ge=1, le=1024)
-    otel_endpoint: Annotated[_Collector | None, BeforeValidator(_blank_as_none)] = None
+    otel_endpoint: Annotated[_Collector | None, _BLANK_AS_NONE] = None
     enabled: bool = True
     ingest_key: (
         Annotated[str, Field(pattern=KEY, max_length=1024), AfterValidator(_not_hidden)] | None

@@ -1,7 +1,5 @@
 """The ingest routes, in bare ASGI: a framework would cost more than the commit does."""
 
-from __future__ import annotations
-
 import time
 from hmac import compare_digest
 from urllib.parse import parse_qsl

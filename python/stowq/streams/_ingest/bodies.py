@@ -1,7 +1,5 @@
 """Request bodies: reading one within limits of size and time, and splitting a batch into lines."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from codecs import BOM_UTF8

@@ -4,8 +4,6 @@ One process at a time leads a relay, so its limit on deliveries holds however ma
 are. A message is taken only when it can be sent at once, so a crash costs no other an attempt.
 """
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import time

@@ -1,7 +1,5 @@
 """One HTTP exchange with a relay's endpoint."""
 
-from __future__ import annotations
-
 import errno
 import math
 import os
@@ -55,9 +53,7 @@ class Endpoint:
         self._headers.update(settings.headers)
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(
-                limit=0,
-                keepalive_timeout=_KEEP_ALIVE,
-                socket_factory=guarded_socket,
+                limit=0, keepalive_timeout=_KEEP_ALIVE, socket_factory=guarded_socket
             ),
             timeout=aiohttp.ClientTimeout(settings.timeout_ms / 1000, ceil_threshold=math.inf),
             cookie_jar=aiohttp.DummyCookieJar(),
