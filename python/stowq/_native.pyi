@@ -498,7 +498,7 @@ class Queue(Generic[_T]):
 
 @disjoint_base
 class Internals(Generic[_T]):
-    """What stowq's upper layers need of a queue. `stowq._backend.queue` describes most of it."""
+    """What stowq's upper layers need of a queue, beyond its public calls."""
 
     def __new__(cls, queue: Queue[_T]) -> Self: ...
     def __class_getitem__(cls, key: Any) -> GenericAlias: ...
@@ -519,7 +519,8 @@ class Internals(Generic[_T]):
         delay: float | timedelta | datetime | None,
         dedup_id: str | None,
     ) -> Prepared: ...
-    def prepare_many(self, values: Iterable[_T | Item[_T]], atomic: bool) -> Prepared: ...
+    def prepare_many(self, values: Iterable[_T | Item[_T]], atomic: bool) -> Prepared:
+        """Check and encode a batch for `store`, storing nothing."""
     def prepare_raw(self, items: Iterable[tuple[str, Item[bytes]]]) -> Prepared:
         """Items that are already encoded, each with its codec's name."""
     def store(self, prepared: Prepared, timeout: float | timedelta | None) -> Sequence[int]: ...

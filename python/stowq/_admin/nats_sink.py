@@ -9,7 +9,7 @@ from typing import Any
 from stowq import nats
 from stowq._admin.forward import BrokerUnavailable, Copy
 from stowq._admin.store import Store
-from stowq._backend.front.arguments import microseconds
+from stowq._backend.front.arguments import Attributes, microseconds
 from stowq._errors import DiskFull, Full, NotFound, TooLarge
 from stowq.bus import Bus
 from stowq.nats._client.address import url_below
@@ -100,7 +100,7 @@ class _Sending:
 
 
 def _outgoing(copy: Copy) -> Outgoing:
-    message = outgoing(copy.codec, copy.body, copy.key, copy.headers, None, copy.id)
+    message = outgoing(copy.codec, copy.body, Attributes(copy.key, copy.headers, None, copy.id))
     message.headers[TIME] = str(microseconds(copy.time))
     return message
 

@@ -7,12 +7,10 @@ Topic and group names are 1 to 100 of the characters `A-Z a-z 0-9 . _ -`, and st
 or a digit. Names of private groups start with `PRIVATE`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Set
 from typing import Any, Protocol, TypeAlias, TypeVar
 
-from stowq._backend.queue import Place, Queue, Reader
+from stowq._backend.queue import Queue, Reader
 from stowq._native import Retry
 
 T = TypeVar("T")
@@ -83,12 +81,6 @@ class BusStorage(Catalog, Protocol):
 
         With `_floor`, which only rises, `locate` never again gives a position below that.
         """
-
-    def drop_before(self, queue: Queue[Any], group: str, position: int) -> int:
-        """Make the group skip what waits below `position`, never going back. Returns how many."""
-
-    def add_private_group(self, queue: Queue[Any], name: str, start: Place) -> None:
-        """`add_group` for a group that is removed when this process dies."""
 
     def reader(self, queue: Queue[T], group: str, *, retry: Retry | None, keyed: bool) -> Reader[T]:
         """A reader for the partition's owner, which calls `_poll`, `fileno` and the settling calls.

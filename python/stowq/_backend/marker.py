@@ -1,7 +1,5 @@
 """The JSON file that says what a directory holds, in which format version, with what settings."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable
 from contextlib import suppress

@@ -5,8 +5,6 @@ its position. A store is thread-safe, and works after `fork`. Its waits for othe
 `stall_timeout`. Queue names match `[A-Za-z0-9][A-Za-z0-9_-]*`; other names are any text.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeVar

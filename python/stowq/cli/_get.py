@@ -155,7 +155,9 @@ class _QueueSource:
 
     def __init__(self, stack: ExitStack, store: Store, name: str, group_name: str) -> None:
         self._name = name
-        self._reader = stack.enter_context(stack.enter_context(store.open(name)).reader(group_name))
+        stack.enter_context(queue := store.open(name))
+        self._reader = queue.reader(group_name)
+        stack.enter_context(self._reader)
 
     def take(self, most: int, *, is_last: bool) -> _Taken:
         batch = self._reader.recv_many(most, max_bytes=_BATCH_BYTES, timeout=0)

@@ -175,7 +175,7 @@ def _routes(
                 f"these lines come from several queues ({listed(sorted(sources))}): import them "
                 "into a bus, tasks or streams directory that has those, or export one with --queue"
             )
-        queue = stack.enter_context(open_queue(location))
+        stack.enter_context(queue := open_queue(location))
         return [(lambda: queue, entries)]
     store = stack.enter_context(Store(location))
     names = store.names(queue_name)

@@ -11,7 +11,6 @@ from nats.aio.msg import Msg
 
 from stowq._backend.bus import Settings
 from stowq._backend.front.handles import Reader
-from stowq._backend.queue import Place
 from stowq._errors import Error
 from stowq._native import Retry
 from stowq._os.fork import after_fork
@@ -70,12 +69,6 @@ class BusStorage:
         queue.configure(**limits)
         if "_floor" in limits:
             queue._inner.purge_below(limits["_floor"])
-
-    def drop_before(self, queue: Any, group: str, position: int) -> int:
-        return int(queue._inner.drop_before(position, group))
-
-    def add_private_group(self, queue: Any, name: str, start: Place) -> None:
-        queue._inner.add_private_group(name, start)
 
     def reader(self, queue: Any, group: str, *, retry: Retry | None, keyed: bool) -> Reader[Any]:
         # With endless attempts no death can make a dead letter, so there is no need of quarantine.

@@ -1,7 +1,7 @@
 """The manifest and the journals that it lists, kept in step from opening to closing."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import count
 
 import zstandard
@@ -120,33 +120,27 @@ class Catalog:
             raise ValueError(f"the queue {self.directory.path} has no room for another group")
         new = self._journal(Listing(self.manifest.next_journal, slot, role, _SECTION_ADVICE, []))
         self.manifest.next_journal += 1
-        before = self.journals
-        try:
-            self._list([each for each in before if each not in in_place_of] + [new])
-            new.roll(0, opening)
-        except BaseException:
-            self._list(before)
-            raise
-        for journal in in_place_of:
-            self._discard(journal)
+        self._replace(in_place_of, [new], save=lambda: new.roll(0, opening))
 
     def remove(self, journal: Journal) -> None:
+        self._replace([journal], [], save=self.save)
+
+    def _replace(self, old: list[Journal], new: list[Journal], save: Callable[[], None]) -> None:
+        """If `save` fails to write the manifest, the list of journals stays as it was."""
         before = self.journals
         try:
-            self._list([each for each in before if each is not journal])
-            self.save()
+            self._list([each for each in before if each not in old] + new)
+            save()
         except BaseException:
             self._list(before)
             raise
-        self._discard(journal)
+        for journal in old:
+            journal.close()
+            self._unlink(journal, journal.sections)
 
     def _list(self, journals: list[Journal]) -> None:
         self.journals = journals
         self.manifest.journals = [journal.listing for journal in journals]
-
-    def _discard(self, journal: Journal) -> None:
-        journal.close()
-        self._unlink(journal, journal.sections)
 
     def delete(self, garbage: Mapping[Journal, set[Section]]) -> None:
         """Save the manifest without these sections, and only then unlink them."""

@@ -127,13 +127,11 @@ class Directory:
         """Refuse a manifest that was put back from an older copy, which hides later messages."""
         newest = manifest.journals[0].sections[-1]
         for match in filter(None, map(_SECTION_NAME.fullmatch, os.listdir(self.path))):
-            if match[1] == "items" and int(match[2]) > newest.first:
-                with open(self.path / match[0], "rb") as file:
-                    salt = int(match[3], 16)
-                    if next_frame(file.fileno(), salt, SECTION_HEADER, SECTION_HEADER + 1):
-                        raise corrupt(
-                            "is older than the sections beside it", self.path / "manifest"
-                        )
+            if match[1] != "items" or int(match[2]) <= newest.first:
+                continue
+            with open(self.path / match[0], "rb") as file:
+                if next_frame(file.fileno(), int(match[3], 16), SECTION_HEADER, SECTION_HEADER + 1):
+                    raise corrupt("is older than the sections beside it", self.path / "manifest")
 
     def write_manifest(self, manifest: Manifest) -> None:
         """If this fails, either the old manifest stands or the directory is poisoned."""

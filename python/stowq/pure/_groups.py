@@ -11,10 +11,10 @@ from typing import TypeAlias
 from stowq._errors import Corrupt, NotFound
 from stowq.pure import _events as ev
 from stowq.pure._catalog import Catalog
-from stowq.pure._events import HELD, POISON_DEATHS, Hold, Totals
+from stowq.pure._events import HELD, POISON_DEATHS, Hold
 from stowq.pure._items import DUE, KEY, hash_key, unpack_item
 from stowq.pure._journal import Journal, Page
-from stowq.pure._ledger import Ledger, State, snapshot
+from stowq.pure._ledger import Ledger, State
 from stowq.pure._manifest import GROUP, STANDBY
 
 # Neighbours in one frame: the first position, the time stored, the attempt, and the records.
@@ -240,7 +240,7 @@ class Groups:
         """The state that a first group takes over."""
         for journal in self._catalog.with_role(STANDBY):
             return Ledger(journal, "", None).state
-        return State(Totals(max(self._catalog.items.sections[0].first, self._catalog.head())))
+        return State(max(self._catalog.items.sections[0].first, self._catalog.head()))
 
     def join(self, name: str) -> Group:
         """The group, made now if it is missing and cannot have missed anything."""
@@ -259,9 +259,9 @@ class Groups:
         """Make it unless it exists. A `start` of None is the earliest message."""
         if name not in self.journals():
             head = self._catalog.head()
-            state = self.standby() if start is None else State(Totals(max(start, head)))
+            state = self.standby() if start is None else State(max(start, head))
             standbys = self._catalog.with_role(STANDBY)
-            self._catalog.add((GROUP, name, None), snapshot(state, name), in_place_of=standbys)
+            self._catalog.add((GROUP, name, None), state.snapshot(name), in_place_of=standbys)
 
     def remove(self, name: str) -> None:
         try:

@@ -5,7 +5,7 @@ from io import BytesIO
 from typing import Any, NamedTuple, NoReturn
 
 from stowq._backend.front import backend, messages
-from stowq._backend.front.arguments import Delay
+from stowq._backend.front.arguments import Attributes, Delay
 from stowq._errors import TooLarge, Unsupported
 from stowq._queue.codec import RAW, Values
 from stowq.pure._encoding import BYTES, TEXT, TIME
@@ -78,21 +78,14 @@ class ItemCodec(backend.Encoder):
         longest, prepare = self._longest_plain, self.prepare_item
         return [b"\0" + i if type(i) is bytes and len(i) <= longest else prepare(i) for i in items]
 
-    def pack(
-        self,
-        codec: str,
-        body: bytes,
-        key: str | None,
-        headers: Mapping[str, str] | None,
-        due: int | None,
-        dedup_id: str | None,
-    ) -> bytes:
+    def pack(self, codec: str, body: bytes, attributes: Attributes | None) -> bytes:
         if self._is_limited:
             refuse("writing to a queue that has max_items or max_bytes")
         if (size := len(body)) > self._max_bytes:
             raise TooLarge(f"the value takes {size} bytes, and max_item_bytes is {self._max_bytes}")
         flags = _CODECS.index(codec) if codec in _CODECS else _NAMED_CODEC
         fields = TEXT.pack(codec) if flags == _NAMED_CODEC else b""
+        key, headers, due, dedup_id = attributes or (None, None, None, None)
         if key is not None:
             flags |= KEY
             fields += TEXT.pack(key)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from heapq import heappush
 from itertools import chain, islice, takewhile
-from types import TracebackType
 from typing import Any
 
 from stowq._backend.front.arguments import now
@@ -18,7 +17,6 @@ from stowq.pure._journal import Journal
 
 _MAX_NOTES = 100
 _MAX_FORGIVEN = 256
-
 _ROLL_BYTES = 1 << 20
 _MAX_ERROR_BYTES = 4 << 10
 _MAX_TRACEBACK_BYTES = 32 << 10
@@ -30,8 +28,8 @@ class State:
     The names here and in `_events` are those of docs/format.md.
     """
 
-    def __init__(self, totals: Totals | None = None) -> None:
-        self.start("", totals or Totals())
+    def __init__(self, cursor: int = 0) -> None:
+        self.start("", Totals(cursor))
 
     def start(self, group: str, totals: Totals) -> None:
         self.totals = totals
@@ -73,7 +71,10 @@ class State:
         behind = islice(self.lines[key], self.lines[key].index(position) + 1, None)
         return list(takewhile(self._is_held, behind))
 
-    def snapshot(self, group: str) -> Iterator[Choice]:
+    def snapshot(self, group: str) -> list[bytes]:
+        return list(map(ev.EVENT.pack, self._as_events(group)))
+
+    def _as_events(self, group: str) -> Iterator[Choice]:
         yield ev.START, group, self.totals
         yield from ((ev.CANCEL, position) for position in sorted(self.ahead))
         yield from ((ev.FORGIVE, seat) for seat in self.forgiven)
@@ -321,10 +322,6 @@ _EFFECTS: dict[int, Callable[..., None]] = {
 }
 
 
-def snapshot(state: State, group: str) -> list[bytes]:
-    return list(map(ev.EVENT.pack, state.snapshot(group)))
-
-
 class Ledger:
     """Events are recorded inside `with ledger`: applied at once, and written as one batch."""
 
@@ -361,12 +358,10 @@ class Ledger:
 
     def __enter__(self) -> None:
         if self.journal.sections[-1].length > self._roll_at:
-            self.journal.roll(self.journal.end, snapshot(self.state, self.group))
+            self.journal.roll(self.journal.end, self.state.snapshot(self.group))
             self._roll_at = _ROLL_BYTES + 2 * self.journal.sections[-1].length
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: object, tb: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: object, tb: object) -> None:
         batch, self._batch = self._batch, []
         written = False
         try:

@@ -1,5 +1,4 @@
 """`Queue`, and its back end: the front's calls, carried out on the store."""
-
 from __future__ import annotations
 
 import builtins

@@ -1,6 +1,7 @@
 """The back ends of a reader and of a replay, and settling what a reader has claimed."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from itertools import count
 from time import monotonic
 from typing import Any, NoReturn
@@ -18,7 +19,6 @@ from stowq.pure._store import Store
 
 # The wall clock may be set while a reader sleeps towards a due time.
 _LONGEST_SLEEP = 1.0
-_reader_numbers = count(1)
 
 
 def left_out(feature: str) -> Callable[..., NoReturn]:
@@ -26,28 +26,22 @@ def left_out(feature: str) -> Callable[..., NoReturn]:
     return lambda *args, **options: refuse(feature)
 
 
+@dataclass(eq=False)
 class ReaderBackend:
-    """It refers to `owner` to keep the queue open. Its lower half needs the store's lock held."""
+    """It refers to `_owner` to keep the queue open. Its lower half needs the store's lock held."""
 
-    def __init__(
-        self,
-        owner: object,
-        store: Store,
-        codec: ItemCodec,
-        group: Group,
-        retry: Retry,
-        holds_key: bool,
-    ) -> None:
-        self.store = store
-        self.codec = codec
-        self.ledger = group.ledger
-        self._owner = owner
-        self._group = group
-        self._retry = retry
-        self._max_attempts = retry.attempts
-        self._holds_key = holds_key
-        self._number = next(_reader_numbers)
-        self._closed = False
+    _owner: object
+    store: Store
+    codec: ItemCodec
+    _group: Group
+    _retry: Retry
+    _holds_key: bool
+    _number: int = field(default_factory=count(1).__next__)
+    _closed: bool = False
+
+    def __post_init__(self) -> None:
+        self.ledger = self._group.ledger
+        self._max_attempts = self._retry.attempts
 
     @property
     def closed(self) -> bool:

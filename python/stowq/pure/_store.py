@@ -252,9 +252,8 @@ def _prune(catalog: Catalog, ledgers: list[Ledger]) -> None:
             spent.add(section)
     garbage = {items: spent}
     for ledger in ledgers:
-        garbage[ledger.journal] = set(
-            _without(ledger.events_in_use(), ledger.journal.sections[:-1])
-        )
+        sealed = ledger.journal.sections[:-1]
+        garbage[ledger.journal] = set(_without(ledger.events_in_use(), sealed))
     if has_stamped or any(garbage.values()):
         catalog.delete(garbage)
 

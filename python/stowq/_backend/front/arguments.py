@@ -1,7 +1,5 @@
 """Checks of users' arguments. Times come out as microseconds of Unix time."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 from time import time_ns
@@ -15,7 +13,7 @@ from stowq._units import Duration, size_in_bytes, whole_number
 Place: TypeAlias = int | datetime | Literal["earliest", "latest"]
 Delay: TypeAlias = float | timedelta | datetime | None
 
-_STORED_OPTIONS = (
+STORED_OPTIONS = (
     "max_items", "max_bytes", "max_age", "overflow", "max_item_bytes", "max_dead", "keep",
     "dedup_window", "compression", "section_bytes", "items_per_section",
 )  # fmt: skip
@@ -48,7 +46,7 @@ def settings(arguments: Mapping[str, Any]) -> Settings:
         arguments["create"],
         size_in_bytes("write_buffer", arguments["write_buffer"]),
         tuple(map(group_name, groups)),
-        to_stored(given({name: arguments[name] for name in _STORED_OPTIONS})),
+        to_stored(given({name: arguments[name] for name in STORED_OPTIONS})),
     )
 
 
@@ -64,7 +62,21 @@ def group_name(name: object) -> str:
     return name
 
 
-def check_message(key: object, headers: object, dedup_id: object) -> None:
+class Attributes(NamedTuple):
+    """What a message may have beside its value."""
+
+    key: str | None = None
+    headers: Mapping[str, str] | None = None
+    due: int | None = None
+    dedup_id: str | None = None
+
+
+def attributes(
+    key: str | None, headers: Mapping[str, str] | None, delay: Delay, dedup_id: str | None
+) -> Attributes | None:
+    """None if a message has none."""
+    if key is None and headers is None and delay is None and dedup_id is None:
+        return None
     for name, text in (("key", key), ("dedup_id", dedup_id)):
         if text is None:
             continue
@@ -79,6 +91,7 @@ def check_message(key: object, headers: object, dedup_id: object) -> None:
         and all(isinstance(text, str) for pair in headers.items() for text in pair)
     ):
         raise TypeError("headers must be a mapping of text to text")
+    return Attributes(key, headers, due_time(delay), dedup_id)
 
 
 def checked_place(place: Place) -> Place:

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
-from stowq._backend.front.arguments import Delay, Place, check_message, due_time
+from stowq._backend.front.arguments import Attributes, Delay, Place, attributes
 from stowq._backend.front.messages import Claim, DeadLetter, Record
 from stowq._native import Item, Retry
 from stowq._queue.codec import Values
@@ -80,7 +80,8 @@ class QueueBackend(Handle, Protocol):
     def remove_group(self, name: str) -> None: ...
     def groups(self) -> list[str]: ...
     def configure(self, options: Mapping[str, int | None]) -> None: ...
-    def options(self) -> dict[str, int | None]: ...
+    def options(self) -> dict[str, int | None]:
+        """The stored options, in the units of `to_stored`."""
 
 
 class Encoder(ABC):
@@ -90,15 +91,7 @@ class Encoder(ABC):
         self.values = values
 
     @abstractmethod
-    def pack(
-        self,
-        codec: str,
-        body: bytes,
-        key: str | None,
-        headers: Mapping[str, str] | None,
-        due: int | None,
-        dedup_id: str | None,
-    ) -> Any: ...
+    def pack(self, codec: str, body: bytes, attributes: Attributes | None) -> Any: ...
 
     def prepare(
         self,
@@ -108,15 +101,13 @@ class Encoder(ABC):
         delay: Delay = None,
         dedup_id: str | None = None,
     ) -> Any:
-        if key is not None or headers is not None or dedup_id is not None:
-            check_message(key, headers, dedup_id)
-        due = None if delay is None else due_time(delay)
-        return self.pack(*self.values.encode(value), key, headers, due, dedup_id)
+        checked = attributes(key, headers, delay, dedup_id)
+        return self.pack(*self.values.encode(value), checked)
 
     def prepare_item(self, item: object) -> Any:
         if isinstance(item, Item):
             return self.prepare(item.value, item.key, item.headers, item.delay, item.dedup_id)
-        return self.pack(*self.values.encode(item), None, None, None, None)
+        return self.pack(*self.values.encode(item), None)
 
     def prepare_many(self, values: Iterable[object], atomic: bool) -> list[Any]:
         if isinstance(values, str | bytes | Mapping):

@@ -1,5 +1,4 @@
 """`Queue`, `Reader` and `Replay`: users' calls, checked and passed to a back end."""
-
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
@@ -11,6 +10,7 @@ from stowq._backend.front.messages import Batch, DeadLetter, Message, Record
 from stowq._errors import Closed, Unsupported
 from stowq._native import Item, Retry, seconds, timeout_seconds
 from stowq._os.fork import load
+from stowq._queue.closing import Closing
 from stowq._queue.options import from_stored, to_stored
 from stowq._reports import Stats
 from stowq._units import Duration, Size, size_in_bytes, whole_number
@@ -18,7 +18,7 @@ from stowq._units import Duration, Size, size_in_bytes, whole_number
 T = TypeVar("T")
 
 
-class _Closing:
+class _Closing(Closing):
     """`close`, `with` and `async with`, which the three classes share."""
 
     _inner: Handle
@@ -34,12 +34,6 @@ class _Closing:
     def closed(self) -> bool:
         """Whether it, or the queue that it came from, has been closed."""
         return self._inner.closed
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
 
     def __aenter__(self) -> Coroutine[Any, Any, Self]:
         async def entered() -> Self:
@@ -63,14 +57,7 @@ class Reader(_Closing, Generic[T]):
         """The name of the group that it reads for."""
 
     def recv(self, timeout: Duration | None = None) -> Message[T] | None:
-        """Wait for a message, and hold it until it is settled.
-
-        Returns:
-            The message, or None if `timeout` passed. With no timeout it waits for ever.
-
-        Raises:
-            Closed: The reader or its queue is closed, or was closed during the wait.
-        """
+        """Wait for a message and hold it, or give None at `timeout`: see `stowq.Reader.recv`."""
         wait = None if timeout is None else timeout_seconds(timeout)
         return self._inner.receive(1, None, 0, wait).first()
 
@@ -86,14 +73,7 @@ class Reader(_Closing, Generic[T]):
         linger: Duration = 0,
         timeout: Duration | None = None,
     ) -> Batch[T]:
-        """Wait for a message, and take it with others that are ready.
-
-        Args:
-            max_items: The most messages to take.
-            max_bytes: The most bytes of bodies. The first message comes even if it is larger.
-            linger: How long to wait for a full batch, once there is one message.
-            timeout: How long to wait for the first. The batch is empty if it passes.
-        """
+        """Wait for a message, and take others that are ready too: see `stowq.Reader.recv_many`."""
         return Batch(self._inner.receive(*_limits(max_items, max_bytes, linger, timeout)))
 
     async def recv_async(self, timeout: Duration | None = None) -> Message[T] | None:
@@ -206,23 +186,9 @@ class Queue(_Closing, Generic[T]):
         dedup_id: str | None = None,
         timeout: Duration | None = None,
     ) -> int:
-        """Store one value. It is confirmed when this returns.
+        """Store one value, have it confirmed, and return its position: see `stowq.Queue.enqueue`.
 
-        Args:
-            value: `bytes` are stored as they are, and anything else through the codec.
-            key: Messages of one key are delivered in order, one at a time.
-            headers: Text that goes along with the message.
-            delay: How long, or until when, it waits before its first delivery.
-            dedup_id: A repeat of this id within `dedup_window` is not stored again.
-            timeout: How long to wait for room in a full queue, or for a server that is away.
-
-        Returns:
-            The message's position, which for a repeat is that of the first.
-
-        Raises:
-            Full: A limit leaves no room. Nothing was stored.
-            TooLarge: The message could never fit.
-            DiskFull: The storage has no room. Nothing was stored.
+        On NATS `timeout` also bounds the wait for a server that is away.
         """
         inner = self._inner
         prepared = inner.encoder.prepare(value, key, headers, delay, dedup_id)
@@ -245,12 +211,9 @@ class Queue(_Closing, Generic[T]):
     def enqueue_many(
         self, values: Iterable[T | Item[T]], *, atomic: bool = True, timeout: Duration | None = None
     ) -> Sequence[int]:
-        """Store several values, and return their positions.
+        """Store several values, and return their positions: see `stowq.Queue.enqueue_many`.
 
-        Args:
-            values: Plain values, or an `Item` for one with options of its own.
-            atomic: Store all or none. On NATS more than one value needs `atomic=False`.
-            timeout: As for `enqueue`.
+        On NATS more than one value needs `atomic=False`.
         """
         prepared = self._inner.encoder.prepare_many(values, atomic)
         return self._inner.store(prepared, timeout_seconds(timeout))
@@ -300,17 +263,7 @@ class Queue(_Closing, Generic[T]):
         retry: Retry = Retry(),
         on_dead: Literal["continue", "hold_key"] = "continue",
     ) -> Reader[T]:
-        """A reader that shares `group`'s messages with the group's other readers.
-
-        Args:
-            group: A missing group is made, if it cannot have missed any message.
-            lease: The longest that a message is held. By default, while the reader is open.
-            retry: When a failed message comes back, and when it becomes a dead letter.
-            on_dead: Whether a dead letter holds up the later messages of its key.
-
-        Raises:
-            NotFound: There is no such group, and messages have been settled without it.
-        """
+        """A reader that shares `group`'s messages with its others: see `stowq.Queue.reader`."""
         if not isinstance(retry, Retry):
             raise TypeError(f"retry must be a stowq.Retry, not {type(retry).__name__}")
         if on_dead not in ("continue", "hold_key"):
@@ -320,12 +273,7 @@ class Queue(_Closing, Generic[T]):
         return Reader(backend, group)
 
     def replay(self, start: Place | None = None, *, follow: bool = False) -> Replay[T]:
-        """The stored records, claiming nothing.
-
-        Args:
-            start: A position, an aware datetime, "earliest" (the default) or "latest".
-            follow: Wait for new records at the end.
-        """
+        """The stored records from `start` on, claiming nothing: see `stowq.Queue.replay`."""
         place = "earliest" if start is None else checked_place(start)
         return Replay(self._inner.replay(place, follow))
 
@@ -338,10 +286,7 @@ class Queue(_Closing, Generic[T]):
         return self._inner.all_dead_letters(group)
 
     def retry_dead(self, positions: Iterable[int] | None = None, *, group: str = "default") -> int:
-        """Deliver dead letters again with fresh attempts, to `group` only.
-
-        It takes those at `positions`, or by default all, and returns how many there were.
-        """
+        """Deliver the dead letters at `positions`, or all, to `group` again. Returns how many."""
         return self._inner.retry_dead(group, _positions(positions))
 
     def drop_dead(self, positions: Iterable[int] | None = None, *, group: str = "default") -> int:
@@ -349,11 +294,7 @@ class Queue(_Closing, Generic[T]):
         return self._inner.drop_dead(group, _positions(positions))
 
     def replace_dead(self, position: int, value: T, *, group: str = "default") -> None:
-        """Give a dead letter a new value, and deliver it again to `group` only.
-
-        Raises:
-            NotFound: The group has no dead letter at `position`.
-        """
+        """`retry_dead` for one dead letter, with a new value. A missing one is `NotFound`."""
         whole_number("position", position)
         self._inner.replace_dead(group, position, *self._inner.encoder.values.encode(value))
 
@@ -372,8 +313,7 @@ class Queue(_Closing, Generic[T]):
     def seek(self, to: Place, *, group: str = "default") -> None:
         """Make `group` go on from a position, an aware datetime, "earliest" or "latest".
 
-        Raises:
-            Unsupported: On NATS, readers of the group hold messages.
+        On NATS it is `Unsupported` while readers of the group hold messages.
         """
         self._inner.seek(group, checked_place(to))
 

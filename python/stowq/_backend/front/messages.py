@@ -197,20 +197,11 @@ class _Held:
     _index: int | None
 
     def ack(self) -> None:
-        """Settle for good. A second ack does nothing.
-
-        Raises:
-            LeaseLost: The caller is no longer the holder. So it is for every call that settles.
-        """
+        """Settle for good, or raise `LeaseLost` if it is not held. A second ack does nothing."""
         self._claim.settle(self._index, ACK)
 
     def nack(self, error: BaseException | str | None = None, *, delay: Delay = None) -> None:
-        """Spend an attempt. After the last one the message becomes a dead letter.
-
-        Args:
-            error: What went wrong. It is recorded, with its traceback.
-            delay: How long, or until when, it waits. By default the reader's `retry` says.
-        """
+        """Spend an attempt, and record `error`: see `stowq.Message.nack`."""
         due = None if delay is None else due_time(delay) or now()
         self._claim.settle(self._index, Outcome("nack", due, describe(error)))
 
@@ -253,11 +244,7 @@ def _outcome_of(error: BaseException) -> Outcome:
 
 
 class Message(Record[T], _Held):
-    """A record that a reader holds until it is settled.
-
-    As a context manager it acks, or nacks on an exception, unless it was settled inside.
-    `KeyboardInterrupt`, `SystemExit` and `CancelledError` release it instead.
-    """
+    """A record that a reader holds until a call or `with` settles it: see `stowq.Message`."""
 
     __slots__ = ("_claim", "_index", "attempt")
     _index: int

@@ -141,7 +141,7 @@ class QueuePartition(Generic[T]):
 
     def add_group(self, group: str, start: Place) -> None:
         if group.startswith(PRIVATE):
-            self._storage.add_private_group(self.queue, group, self._locate(start))
+            self.queue._inner.add_private_group(group, self._locate(start))
         elif group not in self.queue.groups:
             self.queue.add_group(group, start=self._locate(start))
 
@@ -152,12 +152,12 @@ class QueuePartition(Generic[T]):
         self.queue.seek(self._locate(to), group=group)
 
     def advance(self, group: str, keep: int) -> int:
-        return self._storage.drop_before(self.queue, group, self.queue._inner.locate_last(keep))
+        return self.queue._inner.drop_before(self.queue._inner.locate_last(keep), group)
 
     def drop_passed(self, group: str, first: int, end: int) -> None:
         """Drop what a consumer has given back in that span, if a limit passed it meanwhile."""
         if first < (head := self._locate("earliest")):
-            self._storage.drop_before(self.queue, group, min(end, head))
+            self.queue._inner.drop_before(min(end, head), group)
 
     def is_held(self, group: str) -> bool:
         return self.queue.stats(group).in_flight > 0

@@ -23,7 +23,6 @@ from typing import Any, TypeVar
 
 from stowq._backend.bus import Settings
 from stowq._backend.marker import FORMAT, Marker
-from stowq._backend.queue import Place
 from stowq._errors import DiskFull, Error, NotFound
 from stowq._native import Retry
 from stowq._os.events import SharedEvent
@@ -200,12 +199,6 @@ class Directory:
             with suppress(DiskFull):
                 queue.sync()  # It also prunes.
         queue._inner.configure(to_stored(limits))
-
-    def drop_before(self, queue: Any, group: str, position: int) -> int:
-        return int(queue._inner.drop_before(position, group))
-
-    def add_private_group(self, queue: Any, name: str, start: Place) -> None:
-        queue._inner.add_private_group(name, start)
 
     def reader(self, queue: Any, group: str, *, retry: Retry | None, keyed: bool) -> Reader[Any]:
         reader: Reader[Any] = queue._inner.reader(

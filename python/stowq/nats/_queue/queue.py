@@ -14,16 +14,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Self
 from weakref import WeakSet
 
-from stowq._backend.front import handles
-from stowq._backend.front.arguments import (
-    Settings,
-    check_message,
-    checked_place,
-    due_time,
-    settings,
-)
+from stowq._backend.front.arguments import Settings, attributes, checked_place, settings
 from stowq._backend.front.messages import DeadLetter, Record
-from stowq._backend.queue import Place
+from stowq._backend.queue import Place, RemoteQueue
 from stowq._errors import Closed
 from stowq._native import Item, Retry, timeout_seconds
 from stowq._os.fork import at_exit
@@ -65,7 +58,7 @@ _BYTES_PER_MESSAGE = 128
 _sessions: weakref.WeakSet[PerProcess[Session]] = weakref.WeakSet()
 
 
-class Queue(handles.Queue[T]):
+class Queue(RemoteQueue[T]):
     """A queue on NATS JetStream.
 
     It has the calls and options of `stowq.Queue`, and raises `Unsupported` for a promise that
@@ -358,9 +351,8 @@ class Backend:
     def prepare_raw(self, items: Iterable[tuple[str, Item[bytes]]]) -> list[Outgoing]:
         prepared = []
         for codec, item in items:
-            check_message(item.key, item.headers, item.dedup_id)
-            due = due_time(item.delay)
-            prepared.append(outgoing(codec, item.value, item.key, item.headers, due, item.dedup_id))
+            checked = attributes(item.key, item.headers, item.delay, item.dedup_id)
+            prepared.append(outgoing(codec, item.value, checked))
             self.session.get().writer.check_size(prepared[-1])
         return prepared
 

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 from urllib.parse import quote, unquote
 
 from stowq._backend.front import backend
-from stowq._backend.front.arguments import now
+from stowq._backend.front.arguments import Attributes, now
 from stowq._backend.front.messages import Fields
 from stowq._errors import Unsupported
 from stowq._os.fork import after_fork
@@ -130,14 +130,8 @@ class Outgoing:
         self.headers[ID] = f"{self.id}{OWN}{self.alias}"
 
 
-def outgoing(
-    codec: str,
-    body: bytes,
-    key: str | None,
-    headers: Mapping[str, str] | None,
-    due: int | None,
-    dedup_id: str | None,
-) -> Outgoing:
+def outgoing(codec: str, body: bytes, attributes: Attributes | None) -> Outgoing:
+    key, headers, due, dedup_id = attributes or (None, None, None, None)
     wire = {} if headers is None else pack(headers)
     if codec != RAW:
         wire[CODEC] = codec if codec in ("msgpack", "json") else quoted(codec)
@@ -164,18 +158,10 @@ class MessageCodec(backend.Encoder):
         super().__init__(values)
         self._takes_keys = takes_keys
 
-    def pack(
-        self,
-        codec: str,
-        body: bytes,
-        key: str | None,
-        headers: Mapping[str, str] | None,
-        due: int | None,
-        dedup_id: str | None,
-    ) -> Outgoing:
-        if key is not None and not self._takes_keys:
+    def pack(self, codec: str, body: bytes, attributes: Attributes | None) -> Outgoing:
+        if attributes and attributes.key is not None and not self._takes_keys:
             raise no_keys("key=")
-        return outgoing(codec, body, key, headers, due, dedup_id)
+        return outgoing(codec, body, attributes)
 
     def prepare_items(self, items: Iterable[object], atomic: bool) -> list[Outgoing]:
         prepared = list(map(self.prepare_item, items))
