@@ -282,7 +282,7 @@ class Consumer(Closing, Generic[T]):
         """Call `commits` on the loop, once a thread has waited for any lock that is in its way."""
         began = monotonic()
         while True:
-            if any(cursor.seems_locked() for cursor in self._in_hand.cursors()):
+            if any(cursor.is_locked() for cursor in self._in_hand.cursors()):
                 run_unstalled = load("stowq._os.loops").run_unstalled
                 await run_unstalled(self._wait_for_locks, _left(timeout, began))
             try:

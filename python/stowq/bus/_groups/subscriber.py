@@ -77,7 +77,7 @@ class Delivery(EventOf[T]):
         self._subscriber.topic.pressure.check(self.partition)
 
     async def commit_async(self) -> None:
-        if (cursor := self._owned.cursor).seems_locked():
+        if (cursor := self._owned.cursor).is_locked():
             with suppress(Closed):
                 await load("stowq._os.loops").run(cursor.wait_for_lock)
         self.commit()
@@ -160,7 +160,7 @@ class Subscriber:
         self, delivery: Delivery[Any], error: BaseException | None, interrupted: bool = False
     ) -> Flag | None:
         """If another process is in the way, a thread does it, and then sets the returned flag."""
-        if not delivery._owned.cursor.seems_locked():
+        if not delivery._owned.cursor.is_locked():
             self._finish(delivery, error, interrupted)
             return None
         finished = Flag()

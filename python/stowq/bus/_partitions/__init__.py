@@ -62,7 +62,7 @@ class Cursor(Protocol):
     """An owner's access to a partition, for one thread at a time.
 
     A call that finds nothing arranges for the cursor's `wake` to be called when it may find more.
-    Any thread may call `seems_locked` and `wait_for_lock`.
+    Any thread may call `is_locked` and `wait_for_lock`.
     """
 
     @property
@@ -73,8 +73,8 @@ class Cursor(Protocol):
     def lock_error(self) -> Stalled | None:
         """Set if the last call found nothing only because another had the partition's lock."""
 
-    def seems_locked(self) -> bool:
-        """Whether settling would probably wait for another process. It does not wait to say."""
+    def is_locked(self) -> bool:
+        """Whether settling would wait for another process. It does not wait to say."""
 
     def wait_for_lock(self) -> None:
         """Wait until the partition's lock is free, as long as `stall_timeout` allows."""

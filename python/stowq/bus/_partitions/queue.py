@@ -7,16 +7,15 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import Context
 from datetime import UTC, datetime, timedelta
 from itertools import chain
-from time import monotonic
 from typing import Any, Generic, TypeVar
 
 from stowq._backend.bus import PRIVATE, BusStorage
 from stowq._backend.queue import Batch, Message, Place, Queue, Reader, Record
-from stowq._errors import Corrupt, DecodeError, Error, LeaseLost, NotFound, Stalled
+from stowq._errors import DecodeError, Error, LeaseLost, NotFound, Stalled
+from stowq._native import Internals as LocalInternals
 from stowq._native import Item, Retry
 from stowq._native import Reader as LocalReader
 from stowq._os.fork import after_fork
-from stowq._os.threads import Thread, start_thread
 from stowq._os.waiting import stall_timeout
 from stowq._os.watcher import Watcher
 from stowq._queue.options import from_stored, to_stored
@@ -36,8 +35,6 @@ from stowq.bus._partitions import (
 T = TypeVar("T")
 
 _NOT_COUNTED = nullcontext()
-# A peek waits two milliseconds for a queue's lock, and otherwise takes microseconds.
-_SLOW_PEEK = 0.0015
 _ASK_AGAIN = 0.05
 
 
@@ -224,29 +221,18 @@ class _QueueCursor(Generic[T]):
         self._local = reader if isinstance(reader, LocalReader) else None
         self.reached = -1
         self.lock_error: Stalled | None = None
-        # A queue reports damage once, so what a probe finds is kept for the next read.
-        self._damage: Corrupt | None = None
 
-    def seems_locked(self) -> bool:
-        if self._local is None:
-            return False
-        began = monotonic()
-        try:
-            self._local._peek(1)
-        except Corrupt as damage:
-            self._damage = damage
-        except Error:
-            return False  # The call that follows meets it too.
-        return monotonic() - began > _SLOW_PEEK
+    def is_locked(self) -> bool:
+        inner = self._partition.queue._inner
+        with suppress(Error):  # The call that follows meets it too.
+            return isinstance(inner, LocalInternals) and inner.is_locked()
+        return False
 
     def wait_for_lock(self) -> None:
         if self._local is not None and not self._local.closed:
             self._partition.lag(self._local.group)
 
     def _poll(self, max_items: int) -> Batch[T] | None:
-        if self._damage is not None:
-            damage, self._damage = self._damage, None
-            raise damage
         local, self.lock_error = self._local, None
         try:
             batch = local._poll(max_items, None, True) if local else self._reader._poll(max_items)
@@ -371,7 +357,6 @@ class _QueueReader(_QueueCursor[T]):
 
 class _QueueWorker(_QueueCursor[T]):
     _awaits_retry = False
-    _lock_waiter: Thread | None = None
 
     def __init__(self, partition: QueuePartition[T], reader: Reader[T], wake: Wake) -> None:
         super().__init__(partition, reader, wake)
@@ -386,7 +371,7 @@ class _QueueWorker(_QueueCursor[T]):
 
     def poison_attempt(self) -> int | None:
         # A death gives the partition a new owner and cursor, so no poison turns up later.
-        if self._poison_attempt is not None and self._local and not self._stays_locked():
+        if self._poison_attempt is not None and self._local and not self.is_locked():
             self._look_for_poison(self._local)
         return self._poison_attempt
 
@@ -398,19 +383,6 @@ class _QueueWorker(_QueueCursor[T]):
         if progress and deaths(progress.failures) >= POISON_DEATHS:
             reader._peek(1)  # The queue's own five seconds start at a look.
             self._poison_attempt = progress.attempts + 1
-
-    def _stays_locked(self) -> bool:
-        """Asked before a call that waits, as the caller may be a loop. A thread waits instead."""
-        if self._lock_waiter is None:
-            if self.seems_locked():
-                self._lock_waiter = start_thread("stowq-lock-wait", self._wait_quietly)
-        elif not self._lock_waiter.is_alive():
-            self._lock_waiter = None
-        return self._lock_waiter is not None
-
-    def _wait_quietly(self) -> None:
-        with suppress(Error):
-            self.wait_for_lock()
 
     def claim(self) -> tuple[Event[T], Message[T]] | None:
         if (batch := self._poll(1)) is None:
@@ -430,7 +402,7 @@ class _QueueWorker(_QueueCursor[T]):
 
     def retry_wait(self) -> float | None:
         self._awaits_retry = True
-        if self._stays_locked():
+        if self.is_locked():
             return _ASK_AGAIN
         queue, group = self._partition.queue, self._reader.group
         for record in queue._inner.pending("delayed", 0, 1, group):

@@ -477,7 +477,7 @@ class _RingCursor(Generic[T]):
             self._ledger.end_prefetch()
             return self._ledger.cursor - 1
 
-    def seems_locked(self) -> bool:
+    def is_locked(self) -> bool:
         return False
 
     def wait_for_lock(self) -> None:
