@@ -44,7 +44,10 @@ test-rust: has-rust ## Only the Rust tests
 test-python: dev ## Only the Python tests
 	$(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
 
-test-packaging: dev ## Install the wheel, the sdist and the git URL, and run the README's example
+# A clone without the history cannot build the last release, and skips the tests against it.
+RELEASE_WHEEL := $(shell git cat-file -e 63d3c2f 2>/dev/null && echo target/commits/63d3c2f/dist)
+
+test-packaging: dev $(RELEASE_WHEEL) ## Install the wheel, the sdist and the git URL; meet release 0.1
 	$(BIN)/pytest tests/packaging --ignore tests/packaging/test_floors.py $(ARGS)
 
 test-floors: dev ## Test each extra at the lowest versions that pyproject.toml allows

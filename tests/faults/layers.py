@@ -59,15 +59,24 @@ def _has_ended(pid):
         return True
 
 
+def _is_a_mishaps_fork(pid):
+    with suppress(FileNotFoundError, ProcessLookupError):
+        return os.getpriority(os.PRIO_PROCESS, pid) > os.getpriority(os.PRIO_PROCESS, 0)
+    return False
+
+
 class Layer(Children):
     # The options by which a command names the queues that hold the work, and one of them.
     scope = one_queue = ()
+    # The directory of that one, inside the store.
+    one_queue_folder = "."
 
     def __init__(self, path, notes):
         super().__init__()
         self.path = path
         self.operator = directly
         self.message_bytes = 100
+        self.mishap = ""  # one of those in programs/mishaps.py, for the processes started next
         self.confirmed = {}  # receipts by number
         self.refused = set()
         self.stored = 0
@@ -83,7 +92,7 @@ class Layer(Children):
     # Processes
 
     def _start(self, under, *command):
-        env = {"STORE": str(self.path), "NOTES": str(self._notes)}
+        env = {"STORE": str(self.path), "NOTES": str(self._notes), "MISHAP": self.mishap}
         child = self.start(*under(*command), cwd=_PROGRAMS, env=env)
         self.running.append(child)
         return child
@@ -92,8 +101,11 @@ class Layer(Children):
         self._producer = self._start(under, sys.executable, self.program, "produce")
         self._producer.expect("ready")
 
-    def start_worker(self, under=directly):
+    def start_embedded_worker(self, under=directly):
+        """A worker that is all in the program's own process."""
         return self._start(under, sys.executable, self.program, "work")
+
+    start_worker = start_embedded_worker
 
     @property
     def pids(self):
@@ -101,7 +113,13 @@ class Layer(Children):
 
     def kill(self):
         """SIGKILL every process, and wait until none has a file open."""
-        pids = self.pids
+        self._kill(self.pids)
+
+    def kill_all_but_the_forks(self):
+        """Spare the children that the mishap has forked. They end with the test."""
+        self._kill([pid for pid in self.pids if not _is_a_mishaps_fork(pid)])
+
+    def _kill(self, pids):
         _signal(pids, signal.SIGKILL)
         self.running.clear()
         eventually(lambda: all(map(_has_ended, pids)), what="the processes to end")
@@ -177,6 +195,12 @@ class Layer(Children):
     @property
     def failed(self):
         return self._count("failed")
+
+    def uses(self):
+        """How many of the mishaps' uses of the store have begun, and how many have ended."""
+        notes = self._notes / "uses"
+        text = notes.read_text() if notes.exists() else ""
+        return text.count("("), text.count(")")
 
     def has_tried_all(self):
         return self.confirmed.keys() <= self.done.keys() | self.failed.keys()
@@ -301,6 +325,7 @@ class QueueLayer(Layer):
 class BusLayer(Layer):
     program = "on_bus.py"
     scope, one_queue = ("--topic", "work"), ("--topic", "work/1")
+    one_queue_folder = "topics/work/1"
 
     def add_group(self):
         self.stowq_on_it("configure", "DIR", *self.scope, "--add-group", "workers")
@@ -315,6 +340,7 @@ class BusLayer(Layer):
 class TasksLayer(Layer):
     program = "on_tasks.py"
     scope = one_queue = ("--queue", "default")
+    one_queue_folder = "queues/default"
 
     def start_worker(self, under=directly):
         options = ("--processes", "1", "--concurrency", "4", "--log-level", "warning")
@@ -331,6 +357,7 @@ class StreamsLayer(Layer):
     """One server is both producer and worker. Until it is the worker, its endpoint hangs."""
 
     scope = one_queue = ("--stream", "work")
+    one_queue_folder = "streams/work"
 
     def __init__(self, path, notes):
         super().__init__(path, notes)
@@ -359,7 +386,8 @@ class StreamsLayer(Layer):
     def start_producer(self, under=directly):
         if self.running:
             return
-        server = self._start(under, STOWQ, "serve", self.path, "--port", "0")
+        command = (sys.executable, "on_streams.py") if self.mishap else (STOWQ,)
+        server = self._start(under, *command, "serve", self.path, "--port", "0")
         url = re.search(r"http://\S+$", server.line())[0]
         headers = {"X-API-Key": (self.path / "api-key").read_text().strip()}
         is_first = self._client is None
@@ -380,8 +408,8 @@ class StreamsLayer(Layer):
         self._answering.set()
         return self.running[0]
 
-    def kill(self):
-        super().kill()
+    def _kill(self, pids):
+        super()._kill(pids)
         self._hang_up()
 
     def stop(self):

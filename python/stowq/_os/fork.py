@@ -85,7 +85,13 @@ def no_fork() -> AbstractContextManager[object]:
 def load(module: str) -> Any:
     """A module that is imported at first use, since it is slow to import or optional."""
     with no_fork():
-        return import_module(module)
+        import_module(module)
+    if (loaded := imported(module)) is None:
+        raise RuntimeError(
+            "this call has interrupted the first stowq call of its kind, as one in a signal "
+            "handler can. Set a flag there, and make the call after the handler"
+        )
+    return loaded
 
 
 if TYPE_CHECKING or sys.version_info >= (3, 12):

@@ -3,6 +3,7 @@
 import os
 import sys
 
+import mishaps
 import workload
 
 import stowq
@@ -28,4 +29,5 @@ def work():
 
 
 with bus:
+    mishaps.start(send)
     workload.serve_requests(send) if sys.argv[1] == "produce" else work()

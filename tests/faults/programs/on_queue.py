@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 
+import mishaps
 import workload
 
 import stowq
@@ -30,4 +31,5 @@ def work():
 
 
 with queue:
+    mishaps.start(send)
     workload.serve_requests(send) if sys.argv[1] == "produce" else work()

@@ -1,7 +1,9 @@
-"""The workload as jobs: `on_tasks.py produce`, or `stowq worker on_tasks:app`."""
+"""The workload as jobs: `on_tasks.py produce` or `work`, or `stowq worker on_tasks:app`."""
 
 import os
+import sys
 
+import mishaps
 import workload
 
 import stowq
@@ -39,6 +41,8 @@ def send(bodies):
     return [ids[number] for number in bodies], None
 
 
+mishaps.start(send)
+
 if __name__ == "__main__":
     with app:
-        workload.serve_requests(send)
+        workload.serve_requests(send) if sys.argv[1] == "produce" else app.worker(processes=0).run()
