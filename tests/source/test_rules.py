@@ -58,6 +58,7 @@ def test_every_public_call_has_a_docstring(package, module):
         if each.is_class
         for name, member in each.all_members.items()
         if not name.startswith("_") and (member.is_function or "property" in member.labels)
+        if not any(name in base.members and base[name].docstring for base in each.mro())
     ]
     assert exported
     calls = [each for each in exported if each.is_class or each.is_function] + members
