@@ -224,3 +224,12 @@ def test_a_queue_may_be_named_like_the_directorys_own_files(make_app):
     with app.worker(burst=True):
         pass
     assert [job.result(0) for job in jobs] == [1] * len(names)
+
+
+def test_closing_ends_the_thread_that_woke_waiters(app, monkeypatch):
+    monkeypatch.setattr("stowq._os.events._LINGER", 10 * DEADLINE)
+    earlier = set(threading.enumerate())
+    with pytest.raises(TimeoutError):
+        app.task(name="task")(lambda: None).enqueue().result(0.2)
+    app.close()
+    eventually(lambda: set(threading.enumerate()) <= earlier)

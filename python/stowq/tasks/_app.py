@@ -22,7 +22,7 @@ from stowq.tasks._job import Job, find_job
 from stowq.tasks._outbox import Outbox
 from stowq.tasks._registry import Registry, default_name, script_name
 from stowq.tasks._running import OutgoingJob, RunningJob
-from stowq.tasks._store.jobs import DEFAULT_KEEP_RESULTS, CurrentStore, JobStore, off_loop
+from stowq.tasks._store.jobs import DEFAULT_KEEP_RESULTS, JobStore, off_loop
 from stowq.tasks._task import AsyncTask, Task
 
 if TYPE_CHECKING:
@@ -72,8 +72,8 @@ class Tasks(Closing):
         outbox: Callable[[], Any] | None = None,
         queues: Iterable[str] = (),
     ) -> None:
-        # A sqlite3 connection is callable too.
-        if outbox is not None and (not callable(outbox) or _is_connection(outbox)):
+        is_connection = hasattr(outbox, "commit") and not isinstance(outbox, type)
+        if outbox is not None and (is_connection or not callable(outbox)):  # sqlite3's is callable.
             raise TypeError(
                 "outbox must be a function that returns a new connection, such as "
                 "lambda: sqlite3.connect('app.db'), or engine.connect"
@@ -87,8 +87,7 @@ class Tasks(Closing):
             max_results=None if max_results is None else whole_number("max_results", max_results),
             max_dead=None if max_dead is None else whole_number("max_dead", max_dead),
         )
-        self._current = CurrentStore(store)
-        self._registry = Registry(queues, None if outbox is None else Outbox(outbox))
+        self._registry = Registry(store, queues, None if outbox is None else Outbox(outbox))
 
     @overload
     def task(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> AsyncTask[P, R]: ...
@@ -138,7 +137,6 @@ class Tasks(Closing):
             kind = AsyncTask if inspect.iscoroutinefunction(function) else Task
             task: Task[..., Any] = kind(
                 self._registry,
-                self._current,
                 function,
                 name=default_name(function) if name is None else name,
                 queue=self._stored_name(queue),
@@ -270,10 +268,8 @@ class Tasks(Closing):
         Args:
             now: An aware time, at which the clock stands until the test moves it.
         """
-        with no_fork():
-            from stowq.tasks._testing import Testing
-
-        return Testing(self._registry, self._current, now)
+        testing: Testing = load("stowq.tasks._testing").Testing(self._registry, now)
+        return testing
 
     def close(self) -> None:
         """Let go of the files or the connection. The next use opens them again.
@@ -287,7 +283,7 @@ class Tasks(Closing):
 
     @property
     def _store(self) -> JobStore:
-        return self._current.store
+        return self._registry.store
 
     def _add(self, task: Task[..., Any], script_name: str | None) -> None:
         self._registry.add(task, script_name)
@@ -321,7 +317,3 @@ def import_application(modules: list[str], name: str, location: str) -> tuple[Re
             "give Tasks a path that is the same at each import, or use processes=0"
         )
     return registry, store
-
-
-def _is_connection(value: object) -> bool:
-    return not isinstance(value, type) and hasattr(value, "commit")

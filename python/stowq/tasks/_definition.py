@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from stowq._native import Retry, seconds
 from stowq._units import Duration, whole_number
@@ -26,15 +26,6 @@ _PERIODS = {
 }
 # Each start within the period is remembered, in eight bytes.
 _MAX_COUNT = 10_000_000
-
-
-class Rate(NamedTuple):
-    starts: int
-    period: float
-
-    @property
-    def gap(self) -> float:
-        return self.period / self.starts
 
 
 class TaskDefinition:
@@ -85,7 +76,8 @@ def at_least_one(name: str, value: object) -> int:
     return number
 
 
-def _parse_rate(text: str) -> Rate:
+def _parse_rate(text: str) -> tuple[int, float]:
+    """So many starts in so many seconds."""
     advice = "rate_limit must be a count and a period, such as '100/s', '30/m' or '5/10s'"
     if not isinstance(text, str):
         raise TypeError(f"{advice}, not {text!r}")
@@ -97,4 +89,4 @@ def _parse_rate(text: str) -> Rate:
         raise ValueError(
             f"rate_limit needs a period, and a count above 0 and up to {_MAX_COUNT:,}: {text!r}"
         )
-    return Rate(int(count), period) if count.is_integer() else Rate(1, period / count)
+    return (int(count), period) if count.is_integer() else (1, period / count)

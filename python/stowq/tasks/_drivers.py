@@ -1,7 +1,5 @@
 """One way to run SQL on each library's connections. None is imported: the caller has done that."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
@@ -36,11 +34,13 @@ class Driver:
         self.dialect = dialect
         self._connection = connection
         self._placeholder = placeholder
+        self._routing: dict[str, Any] = {}
 
     def execute(self, statement: Statement) -> list[tuple[Any, ...]]:
         with closing(self._connection.cursor()) as cursor:
             cursor.execute(*self._adapted(statement))
-            return list(map(_plain_row, cursor.fetchall())) if cursor.description else []
+            rows = cursor.fetchall() if cursor.description else []
+        return [tuple(row.values() if isinstance(row, Mapping) else row) for row in rows]
 
     async def execute_async(self, statement: Statement) -> None:
         # A blocking connection may belong to its thread, and its owner has put it on the loop.
@@ -72,7 +72,7 @@ class _Awaiting(Driver):
         )
 
     async def execute_async(self, statement: Statement) -> None:
-        await self._connection.execute(*self._adapted(statement))
+        await self._connection.execute(*self._adapted(statement), **self._routing)
 
     def close(self) -> None:
         """Only its own loop can."""
@@ -83,8 +83,8 @@ class _SQLAlchemy(Driver):
 
     def __init__(self, connection: Any, bind: Any = None) -> None:
         self._bind = connection if bind is None else bind
-        self._routing = {} if bind is None else {"bind_arguments": {"bind": bind}}
         super().__init__(connection, self._bind.dialect.name)
+        self._routing = {} if bind is None else {"bind_arguments": {"bind": bind}}
 
     def database(self) -> Database:
         return _database_at(self._bind)
@@ -101,8 +101,7 @@ class _SQLAlchemy(Driver):
 
 
 class _AwaitingSQLAlchemy(_Awaiting, _SQLAlchemy):
-    async def execute_async(self, statement: Statement) -> None:
-        await self._connection.execute(*self._adapted(statement), **self._routing)
+    """An AsyncConnection, or an AsyncSession."""
 
 
 class _Django(Driver):
@@ -120,14 +119,13 @@ class _Django(Driver):
 
 def driver_for(connection: Any, wanted: Callable[[], Database] | None = None) -> Driver:
     """`wanted` is asked only about a session that is bound to several databases."""
-    if isinstance(connection, Driver):
-        return connection
     kinds = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(connection).mro()}
 
     def named(library: str, *names: str) -> bool:
         return any((library, name) in kinds for name in names)
 
-    if any(named(each, "Cursor", "AsyncCursor", "cursor") for each in _DB_API_LIBRARIES):
+    cursors = "Cursor", "AsyncCursor", "cursor"
+    if any(named(library, *cursors) for library in ("sqlite3", "psycopg", "psycopg2")):
         return driver_for(connection.connection)
     if named("sqlite3", "Connection"):
         return Driver(connection, "sqlite", "?")
@@ -201,10 +199,3 @@ def _database_at(bind: Any) -> Database:
         return Database(dialect, os.path.realpath(url.database or ""))
     server = url.host or url.query.get("host"), url.port
     return Database(dialect, url.database or url.username or "", server)
-
-
-_DB_API_LIBRARIES = ("sqlite3", "psycopg", "psycopg2")
-
-
-def _plain_row(row: Any) -> tuple[Any, ...]:
-    return tuple(row.values() if isinstance(row, Mapping) else row)

@@ -141,7 +141,7 @@ class Job(Generic[R_co]):
         return self._store.status(self.queue, self._ref)
 
     def _next_wait(self, status: Status, deadline: Deadline) -> float:
-        if not self._store.has_workers:
+        if self._store.test_backend:
             raise TimeoutError(
                 f"job {self.id} is {status.state}, and under testing() only drain() runs jobs"
             )
@@ -169,7 +169,7 @@ def value_of(job_id: str, status: Status, find_task: FindTask) -> Any:
             error.add_note(f"\nIn the worker:\n{last.traceback.rstrip()}")
         raise error
     task = find_task(status.outcome.task or "")
-    decode = task.signature.result_decoder if task else _values.decoder(Any)
+    decode = task.signature.decode_result if task else _values.decoder(Any)
     try:
         return decode(status.outcome.value)
     except msgspec.DecodeError as mismatch:

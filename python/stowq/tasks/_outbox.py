@@ -5,13 +5,12 @@ row to its queue, binds the row's name to the position, and only then deletes it
 stores the job twice, and only the bound copy runs.
 """
 
-from __future__ import annotations
-
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import cache, partial
 from typing import Any
 
 import msgspec
@@ -19,7 +18,7 @@ import msgspec
 from stowq._backend.tasks import NOWHERE
 from stowq._errors import TooLarge
 from stowq._native import Item, seconds
-from stowq.tasks._drivers import Database, Driver, Statement, database_of, driver_for
+from stowq.tasks._drivers import Driver, Statement, database_of, driver_for
 from stowq.tasks._store import ids
 from stowq.tasks._store.jobs import OUTBOX_MARK, JobStore
 
@@ -72,7 +71,7 @@ class Outbox:
 
     def __init__(self, connect: Callable[[], Any]) -> None:
         self.connect = connect
-        self._database: Database | None = None
+        self._workers_database = cache(partial(database_of, connect))
 
     def prepare(
         self, connection: object, store: JobStore, queue: str, items: Sequence[Item[msgspec.Raw]]
@@ -85,7 +84,7 @@ class Outbox:
         encoded = (("msgpack", _as_bytes(row.item(name))) for name, row in rows.items())
         store.queue(queue)._inner.prepare_raw(encoded)
         values = [(owner, queue, name, msgspec.msgpack.encode(row)) for name, row in rows.items()]
-        statements = [_create(driver)]
+        statements = [Statement(_CREATE[driver.dialect])]
         for start in range(0, len(values), _PAGE):
             page = values[start : start + _PAGE]
             sql = "INSERT INTO stowq_outbox (store, queue, name, job) VALUES "
@@ -96,14 +95,10 @@ class Outbox:
     def find(self, store: JobStore, name: str) -> Row | None:
         """The row of a job that no worker has moved yet. The connection is left open."""
         driver = driver_for(self.connect())
-        driver.execute(_create(driver))
+        driver.execute(Statement(_CREATE[driver.dialect]))
         query = "SELECT job FROM stowq_outbox WHERE store = ? AND name = ?"
         rows = driver.execute(Statement(query, [ids.fingerprint(store.backend.secret), name]))
         return msgspec.msgpack.decode(rows[0][0], type=Row) if rows else None
-
-    def _workers_database(self) -> Database:
-        self._database = self._database or database_of(self.connect)
-        return self._database
 
 
 class Relay:
@@ -122,7 +117,7 @@ class Relay:
         try:
             if self._driver is None:
                 self._driver = driver_for(self._connect())
-                self._driver.execute(_create(self._driver))
+                self._driver.execute(Statement(_CREATE[self._driver.dialect]))
             self._move_all(self._driver)
         except BaseException:
             self.close()
@@ -159,10 +154,8 @@ class Relay:
         except (TooLarge, TypeError, ValueError, msgspec.DecodeError) as error:
             if len(rows) > 1:
                 return [moved for row in rows for moved in self._move([row])]
-            self._refused.add(rows[0][0])
-            _log.error(
-                "row %s stays in stowq_outbox, as it cannot be stored: %s", rows[0][0], error
-            )
+            self._refused.add(row_id := rows[0][0])
+            _log.error("row %s stays in stowq_outbox, as it cannot be stored: %s", row_id, error)
             return []
         return [row[0] for row in rows]
 
@@ -178,10 +171,6 @@ class Relay:
             )
             backend.marks.bind(queue, dict(zip(items, positions, strict=True)))
             backend.results.announce(queue, [NOWHERE])
-
-
-def _create(driver: Driver) -> Statement:
-    return Statement(_CREATE[driver.dialect])
 
 
 def _delete(rows: Sequence[int]) -> Statement:

@@ -1,14 +1,12 @@
 """`Registry`: an application's tasks, schedules and hooks, and the rules for naming a task."""
 
-from __future__ import annotations
-
 import inspect
 import os
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from stowq._os.fork import imported
 from stowq.tasks._cron import Schedule
@@ -17,14 +15,17 @@ from stowq.tasks._outbox import Outbox
 from stowq.tasks._running import Hooks
 from stowq.tasks._signature import layers
 from stowq.tasks._store.ids import checked_queue
+from stowq.tasks._store.jobs import JobStore
 
 H = TypeVar("H")
 
 
 class Registry:
-    """All that an application declares. With a `JobStore` it is all that a worker needs."""
+    """All that an application declares, which is all that a worker needs."""
 
-    def __init__(self, queues: Iterable[str], outbox: Outbox | None) -> None:
+    def __init__(self, store: JobStore, queues: Iterable[str], outbox: Outbox | None) -> None:
+        self.store = store
+        """Where new jobs go. `testing()` puts another store here for a while."""
         self.tasks: dict[str, TaskDefinition] = {}
         self.schedules: dict[str, Schedule] = {}
         self.hooks = Hooks()
@@ -122,27 +123,24 @@ class Origin(NamedTuple):
     module_run: CodeType | None
 
     @classmethod
-    def here(cls, function: Callable[..., Any]) -> Origin:
+    def here(cls, function: Callable[..., Any]) -> Self:
         frame = _module_frame()
         # Each import or reload of a file has a code object of its own.
         return cls(function, frame.f_code if frame and "__file__" in frame.f_globals else None)
 
-    def repeats(self, earlier: Origin) -> bool:
+    def repeats(self, earlier: Self) -> bool:
         """Whether this is `earlier`, or what that became when its module was run again."""
         one, other = self.function, earlier.function
         if one is other or (inspect.ismethod(one) and one == other):
             return True
-        if (
-            self.module_run
-            and earlier.module_run
-            and _is_rerun(self.module_run, earlier.module_run)
-        ):
+        run, earlier_run = self.module_run, earlier.module_run
+        if run and earlier_run and _is_rerun(run, earlier_run):
             return True
         # The function's own module may have been reloaded, apart from the code that registers it.
         new, old = _code(one), _code(other)
         if not (new and old and _is_rerun(new, old) and new.co_qualname == old.co_qualname):
             return False
-        return not (self.module_run and self.module_run.co_filename == new.co_filename)
+        return not (run and run.co_filename == new.co_filename)
 
 
 def _code(function: Callable[..., Any]) -> CodeType | None:

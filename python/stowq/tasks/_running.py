@@ -1,12 +1,10 @@
 """What a task and its hooks see of a job, and the hooks themselves."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
@@ -19,24 +17,11 @@ from stowq._reports import Failure
 from stowq.tasks._definition import TaskDefinition
 from stowq.tasks._store.ids import OWN_HEADERS, identity_of
 from stowq.tasks._store.jobs import JobStore
-from stowq.tasks._store.status import NONE, Outcome
+from stowq.tasks._store.status import NONE, Outcome, encode_outcome
 
 
 class RunningJob:
     """One attempt at a job. `current_job` returns it, and hooks are given it."""
-
-    __slots__ = (
-        "attempt",
-        "definition",
-        "end_turn",
-        "free_slot",
-        "is_last_attempt",
-        "message",
-        "queue",
-        "started",
-        "store",
-        "task",
-    )
 
     def __init__(
         self, store: JobStore, queue: str, message: Message[Any], definition: TaskDefinition
@@ -88,7 +73,7 @@ def success_result(
     job: RunningJob, value: Any, failures: Sequence[Failure], max_bytes: int
 ) -> Result:
     """What to store for a job that has returned `value`. Raises if that cannot be stored."""
-    store, message = job.store, job.message
+    store, message, now = job.store, job.message, job.store.now()
     history: list[tuple[datetime, str, str | None]] = []
     if failures:
         # With endless retries the history could outgrow any limit on a result.
@@ -103,14 +88,13 @@ def success_result(
         history,
         message.timestamp,
         job.started,
-        store.now(),
+        now,
         NONE if value is None else Raw(job.definition.signature.encode_result(value)),
         identity_of(message),
     )
-    result = store.result_for(job.queue, message.position, outcome)
-    if len(result.body) > max_bytes:
-        raise ValueError(f"it has {len(result.body):,} bytes, over the {max_bytes:,} allowed")
-    return result
+    if len(body := encode_outcome(outcome)) > max_bytes:
+        raise ValueError(f"it has {len(body):,} bytes, over the {max_bytes:,} allowed")
+    return Result(job.queue, message.position, now + store.keep_results, body)
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,21 +117,17 @@ def current_job() -> RunningJob | None:
     return running.get()
 
 
-@dataclass
 class Hooks:
     """The functions that an application asks to have called."""
 
-    startup: list[Callable[[], object]] = field(default_factory=list)
-    shutdown: list[Callable[[], object]] = field(default_factory=list)
-    success: list[Callable[[RunningJob, Any], object]] = field(default_factory=list)
-    failure: list[Callable[[RunningJob, Any], object]] = field(default_factory=list)
-    dead: list[Callable[[RunningJob, Any], object]] = field(default_factory=list)
-    around_enqueue: list[Callable[[OutgoingJob], AbstractContextManager[Any]]] = field(
-        default_factory=list
-    )
-    around_job: list[Callable[[RunningJob], AbstractContextManager[Any]]] = field(
-        default_factory=list
-    )
+    def __init__(self) -> None:
+        self.startup: list[Callable[[], object]] = []
+        self.shutdown: list[Callable[[], object]] = []
+        self.success: list[Callable[[RunningJob, Any], object]] = []
+        self.failure: list[Callable[[RunningJob, Any], object]] = []
+        self.dead: list[Callable[[RunningJob, Any], object]] = []
+        self.around_enqueue: list[Callable[[OutgoingJob], AbstractContextManager[Any]]] = []
+        self.around_job: list[Callable[[RunningJob], AbstractContextManager[Any]]] = []
 
     @property
     def surround_jobs(self) -> bool:

@@ -5,8 +5,6 @@ supply some of those arguments, and may care which come by position. So the job 
 function has a header that says which did, and is called exactly as `enqueue` was.
 """
 
-from __future__ import annotations
-
 import inspect
 import sys
 from collections.abc import Callable, Iterator
@@ -53,18 +51,13 @@ def layers(function: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
         layer = getattr(layer, "__wrapped__", layer.func if isinstance(layer, partial) else None)
 
 
-def signature_of(task: str, function: Callable[..., Any]) -> Signature:
-    is_decorated = any(hasattr(layer, "__wrapped__") for layer in layers(function))
-    return (DecoratedSignature if is_decorated else Signature)(task, function)
-
-
 class Signature:
     """Annotations are read at first use, so that they may name what is defined further down."""
 
     def __init__(self, task: str, function: Callable[..., Any]) -> None:
         self._task = task
         self._function = function
-        self._signature = _read_signature(function)
+        self._signature = self._outer = _read_signature(function)
         self._parameters = self._signature.parameters
         kinds = {each.kind for each in self._parameters.values()}
         self._all_by_name = kinds <= set(_BY_NAME)
@@ -79,7 +72,7 @@ class Signature:
 
     def check_takes_nothing(self) -> None:
         """Raise `TypeError` if a call with no arguments cannot work."""
-        self._signature.bind()
+        self._outer.bind()
 
     def encode_call(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -95,7 +88,11 @@ class Signature:
         return msgspec.Raw(body), headers
 
     def decode_call(self, job: Record[Any]) -> Call:
-        return self._by_name(self._decode_stored(job.raw))
+        try:
+            arguments = self._decode(job.raw)
+        except msgspec.DecodeError as error:
+            raise DecodeError(f"the job's arguments do not fit {self._task}: {error}") from None
+        return self._call_of(job, arguments)
 
     def encode_result(self, value: Any) -> bytes:
         """Unlike an argument, a result that only loses its type is stored: the work is done."""
@@ -106,23 +103,18 @@ class Signature:
             return _values.encode_exactly(value, self._decode_result, kind)
         return _values.encode_loosely(value)
 
-    @property
-    def result_decoder(self) -> Callable[[bytes | msgspec.Raw], Any]:
-        return self._decode_result
+    def decode_result(self, body: bytes | msgspec.Raw) -> Any:
+        return self._decode_result(body)
 
     def _encode_call(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[bytes, dict[str, str]]:
-        if not kwargs and self._are_plain(args):
+        types = self._types
+        fills_parameters = self._all_by_either and not kwargs and len(args) == len(types)
+        if fills_parameters and all(map(_is_plain, args, types.values())):
             with suppress(*_UNSTORABLE):  # The long way says which argument it is.
-                return _values.encode(dict(zip(self._types, args, strict=True))), {}
+                return _values.encode(dict(zip(types, args, strict=True))), {}
         return self._encode(self._signature.bind(*args, **kwargs).arguments), {}
-
-    def _are_plain(self, args: tuple[Any, ...]) -> bool:
-        """Whether `args` fill the parameters with values that are sure to arrive as they are."""
-        if not self._all_by_either or len(args) != len(self._types):
-            return False
-        return all(map(_is_plain, args, self._types.values()))
 
     def _encode(self, arguments: dict[str, Any]) -> bytes:
         try:
@@ -143,19 +135,13 @@ class Signature:
                 return name, error
         return None
 
-    def _decode_stored(self, body: bytes) -> dict[str, Any]:
-        try:
-            return self._decode(body)
-        except msgspec.DecodeError as error:
-            raise DecodeError(f"the job's arguments do not fit {self._task}: {error}") from None
-
     def _decode(self, body: bytes) -> dict[str, Any]:
         fields = msgspec.structs.asdict(self._decode_fields(body))
         if not self._has_optional:
             return fields
         return {name: value for name, value in fields.items() if value is not msgspec.UNSET}
 
-    def _by_name(self, arguments: dict[str, Any]) -> Call:
+    def _call_of(self, job: Record[Any], arguments: dict[str, Any]) -> Call:
         if self._all_by_name:
             return (), arguments
         bound = self._signature.bind_partial()
@@ -255,36 +241,28 @@ class DecoratedSignature(Signature):
             named |= {each.name for each in own if each.kind in _BY_NAME}
             self._keywords |= named - self._parameters.keys()
 
-    def check_takes_nothing(self) -> None:
-        self._outer.bind()
-
-    def decode_call(self, job: Record[Any]) -> Call:
-        arguments = self._decode_stored(job.raw)
+    def _call_of(self, job: Record[Any], arguments: dict[str, Any]) -> Call:
         if (header := job.headers.get(POSITIONAL_HEADER)) is None:
-            return self._by_name(arguments)
+            return self._by_name(job, arguments)
         names = header.removeprefix(_NOT_LEADING).split(",") if header else []
         # If the parameters have changed places since, positions would swap the arguments.
         were_moved = not header.startswith(_NOT_LEADING) and not self._are_leading(names)
         if were_moved or not arguments.keys() >= set(names):
-            return self._by_name(arguments)
+            return self._by_name(job, arguments)
         args = [arguments.pop(name) for name in names]
         args += arguments.pop(self._starred.get(Parameter.VAR_POSITIONAL, ""), ())
         more = arguments.pop(self._starred.get(Parameter.VAR_KEYWORD, ""), {})
         return tuple(args), arguments | more
 
-    @property
-    def result_decoder(self) -> Callable[[bytes | msgspec.Raw], Any]:
-        def decode(body: bytes | msgspec.Raw) -> Any:
-            # A decorator may return something else than the function inside it.
-            with suppress(msgspec.ValidationError):
-                return self._decode_result(body)
-            return _values.decoder(Any)(body)
+    def decode_result(self, body: bytes | msgspec.Raw) -> Any:
+        # A decorator may return something else than the function inside it.
+        with suppress(msgspec.ValidationError):
+            return self._decode_result(body)
+        return _values.decoder(Any)(body)
 
-        return decode
-
-    def _by_name(self, arguments: dict[str, Any]) -> Call:
+    def _by_name(self, job: Record[Any], arguments: dict[str, Any]) -> Call:
         inner = {name: value for name, value in arguments.items() if name in self._parameters}
-        args, kwargs = super()._by_name(inner)
+        args, kwargs = super()._call_of(job, inner)
         return args, kwargs | {name: arguments[name] for name in arguments if name not in inner}
 
     def _are_leading(self, names: list[str]) -> bool:
@@ -357,7 +335,13 @@ class DecoratedSignature(Signature):
         return Any
 
 
+def signature_of(task: str, function: Callable[..., Any]) -> Signature:
+    is_decorated = any(hasattr(layer, "__wrapped__") for layer in layers(function))
+    return (DecoratedSignature if is_decorated else Signature)(task, function)
+
+
 def _is_plain(value: Any, kind: Any) -> bool:
+    """Whether `value` is sure to arrive as it is."""
     return type(value) in _PLAIN and (kind is Any or kind is type(value))
 
 

@@ -19,7 +19,7 @@ from stowq.tasks._drivers import Driver, Statement
 from stowq.tasks._job import Job
 from stowq.tasks._registry import Registry
 from stowq.tasks._store import ids
-from stowq.tasks._store.jobs import CurrentStore, off_loop
+from stowq.tasks._store.jobs import off_loop
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -31,7 +31,6 @@ class Enqueuer(Generic[P, R]):
     def __init__(
         self,
         registry: Registry,
-        current: CurrentStore,
         task: TaskDefinition,
         queue: str,
         headers: Mapping[str, str] | None = None,
@@ -39,7 +38,6 @@ class Enqueuer(Generic[P, R]):
         **options: Any,
     ) -> None:
         self._registry = registry
-        self._current = current
         self._task = task
         self._queue = queue
         self._headers = {**(headers or {}), ids.TASK_HEADER: task.name}
@@ -61,7 +59,7 @@ class Enqueuer(Generic[P, R]):
             if self._outbox is not None:
                 return self._to_outbox([Item(body, headers=headers, **self._options)])[0]
             nonce = headers[ids.NONCE_HEADER] = ids.new_nonce()
-            queue = self._current.store.queue_for(self._queue, 1)
+            queue = self._registry.store.queue_for(self._queue, 1)
             position = queue.enqueue(body, headers=headers, **self._options)
         return self._stored([position], nonce)[0]
 
@@ -90,7 +88,7 @@ class Enqueuer(Generic[P, R]):
             items = [Item(body, headers=headers | own, **self._options) for body, own in bodies]
             if self._outbox is not None:
                 return self._to_outbox(items)
-            queue = self._current.store.queue_for(self._queue, len(items))
+            queue = self._registry.store.queue_for(self._queue, len(items))
             return self._stored(queue.enqueue_many(items, atomic=False), nonce)
 
     async def enqueue_many_async(self, calls: Iterable[tuple[Any, ...]]) -> list[Job[R]]:
@@ -106,7 +104,7 @@ class Enqueuer(Generic[P, R]):
             return await self._stored_async(positions, nonce)
 
     async def _queue_async(self, jobs: int) -> Queue[Any]:
-        store = self._current.store
+        store = self._registry.store
         if self._outbox is not None:  # the worker that moves the jobs finds room for them
             return await store.queue_async(self._queue)
         return await store.queue_for_async(self._queue, jobs)
@@ -125,12 +123,12 @@ class Enqueuer(Generic[P, R]):
         return self._registry.hooks.enqueueing(self._task.name, self._queue, headers, count)
 
     def _job(self, ref: ids.JobRef) -> Job[R]:
-        return Job(self._current.store, self._queue, ref, self._registry.find)
+        return Job(self._registry.store, self._queue, ref, self._registry.find)
 
     def _stored(self, positions: Sequence[int], nonce: str) -> list[Job[R]]:
         if self._has_dedup_id and positions:
             # The position may be that of an earlier job, which has a nonce of its own.
-            ref = self._current.store.ref_at(self._queue, positions[0])
+            ref = self._registry.store.ref_at(self._queue, positions[0])
             if ref is not None:
                 return [self._job(ref)]
         return [self._job(ids.Stamped(position, nonce)) for position in positions]
@@ -154,17 +152,15 @@ class Enqueuer(Generic[P, R]):
 
     def _prepare_rows(self, items: list[Item[Raw]]) -> tuple[Driver, list[Statement], list[str]]:
         assert self._registry.outbox is not None
-        return self._registry.outbox.prepare(self._outbox, self._current.store, self._queue, items)
+        return self._registry.outbox.prepare(self._outbox, self._registry.store, self._queue, items)
 
 
 class Task(TaskDefinition, Enqueuer[P, R]):
     """A function that workers run. Made by `Tasks.task`. Calling it just calls the function."""
 
-    def __init__(
-        self, registry: Registry, current: CurrentStore, function: Callable[..., Any], **given: Any
-    ) -> None:
+    def __init__(self, registry: Registry, function: Callable[..., Any], **given: Any) -> None:
         TaskDefinition.__init__(self, function, **given)
-        Enqueuer.__init__(self, registry, current, self, self.queue)
+        Enqueuer.__init__(self, registry, self, self.queue)
         update_wrapper(self, function, updated=())
 
     def using(
@@ -195,10 +191,6 @@ class Task(TaskDefinition, Enqueuer[P, R]):
             raise ValueError(
                 f"no worker would know of the queue {queue!r}: add it to Tasks(queues=[...])"
             )
-        if dedup_id is not None and not isinstance(dedup_id, str):
-            raise TypeError(f"dedup_id must be text, not {type(dedup_id).__name__}")
-        if dedup_id == "":
-            raise ValueError("dedup_id must not be empty")
         if headers and headers.keys() & ids.OWN_HEADERS:
             raise ValueError(f"the headers {sorted(ids.OWN_HEADERS)} are stowq's own")
         if outbox is not None and self._registry.outbox is None:
@@ -207,11 +199,14 @@ class Task(TaskDefinition, Enqueuer[P, R]):
                 "to the same database"
             )
         if dedup_id is not None:
+            if not isinstance(dedup_id, str):
+                raise TypeError(f"dedup_id must be text, not {type(dedup_id).__name__}")
+            if not dedup_id:
+                raise ValueError("dedup_id must not be empty")
             # Two tasks that both use an order's number must not swallow each other's jobs.
             dedup_id = f"{blake2b(self.name.encode(), digest_size=6).hexdigest()}:{dedup_id}"
         options = {"key": key, "delay": delay, "dedup_id": dedup_id}
-        queue = queue or self.queue
-        return Enqueuer(self._registry, self._current, self, queue, headers, outbox, **options)
+        return Enqueuer(self._registry, self, queue or self.queue, headers, outbox, **options)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Call the function here and now, with no job."""

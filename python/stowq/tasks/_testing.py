@@ -1,13 +1,12 @@
 """`Testing`: an application's jobs, run by the test itself on a clock that it moves."""
 
-from __future__ import annotations
-
 import asyncio
 import tempfile
 import time
 from collections.abc import Awaitable, Iterator
 from contextlib import ExitStack, closing
 from contextvars import Context, copy_context
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any, Self
@@ -26,7 +25,6 @@ from stowq.tasks._registry import Registry
 from stowq.tasks._running import RunningJob
 from stowq.tasks._store.directory import DirectoryStore
 from stowq.tasks._store.ids import ref_of
-from stowq.tasks._store.jobs import CurrentStore, JobStore
 from stowq.tasks._worker.attempts import Attempts, Ending
 from stowq.tasks._worker.intake import Intake
 
@@ -48,22 +46,16 @@ class _StoppedStore(DirectoryStore):
         queue._inner.set_clock(self.now)
         return queue
 
-    def move(self, now: float) -> None:
-        self.now = now
-        for name in self.queue_names():
-            self.queue(name)
-
 
 class Testing:
     """Made by `Tasks.testing`. Start-up and shutdown hooks do not run, and the others do."""
 
     __test__ = False
 
-    def __init__(self, registry: Registry, current: CurrentStore, now: datetime | None) -> None:
+    def __init__(self, registry: Registry, now: datetime | None) -> None:
         if now is not None and (not isinstance(now, datetime) or now.utcoffset() is None):
             raise ValueError(f"now must be an aware datetime, not {now!r}")
         self._registry = registry
-        self._current = current
         self._start = float(int(time.time())) if now is None else now.timestamp()
         self._ticks = 0
         self._next_prune = 0.0
@@ -72,23 +64,14 @@ class Testing:
         self._caller_loop: asyncio.AbstractEventLoop | None = None
 
     def __enter__(self) -> Self:
-        registry, real = self._registry, self._current.store
+        registry, real = self._registry, self._registry.store
         with ExitStack() as cleanup:
             path = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="stowq-testing-"))
-            backend = self._backend = cleanup.enter_context(
-                closing(_StoppedStore(path, self._start))
-            )
-            self._store = JobStore(
-                path,
-                open_backend=lambda: backend,
-                keep_results=real.keep_results,
-                max_results=real.max_results,
-                max_dead=real.max_dead,
-                clock=lambda: backend.now,
-            )
-            self._store.has_workers = False
-            self._current.store = self._store
-            cleanup.callback(setattr, self._current, "store", real)
+            backend = self._backend = _StoppedStore(path, self._start)
+            cleanup.callback(backend.close)
+            self._store = replace(real, path=path, test_backend=backend, now=lambda: backend.now)
+            registry.store = self._store
+            cleanup.callback(setattr, registry, "store", real)
             self._context = clean_context()
             self._loop = cleanup.enter_context(closing(LoopThread()))
             self._attempts = Attempts(registry.hooks, self._store, self._wait)
@@ -138,9 +121,8 @@ class Testing:
             for job in self._due_jobs():
                 count, context = count + 1, private_copy(self._context)
                 if job.definition.is_async:
-                    ending, context = await asyncio.create_task(
-                        self._call_async(job), context=context
-                    )
+                    task = asyncio.create_task(self._call_async(job), context=context)
+                    ending, context = await task
                 else:
                     ending = await asyncio.to_thread(context.run, self._attempts.call, job, Scope())
                 await asyncio.to_thread(context.run, self._conclude, job, ending)
@@ -150,18 +132,18 @@ class Testing:
 
     def advance(self, duration: Duration) -> None:
         """Move the clock, running nothing. A schedule that missed many ticks is then due once."""
-        self._move_to(self._ticks + self._in_ticks(seconds("duration", duration)))
+        self._move_to(self._ticks + round(seconds("duration", duration) * _TICKS_PER_SECOND))
 
     def run_for(self, duration: Duration) -> int:
         """Live through `duration` as a worker would, and return the number of attempts made.
 
         The clock stops at every retry, delay and cron tick on the way.
         """
-        end = self._ticks + self._in_ticks(seconds("duration", duration))
+        end = self._ticks + round(seconds("duration", duration) * _TICKS_PER_SECOND)
         count = self.drain()
         while self._ticks < end:
             waits = [due - self._backend.now for due in self._due_times()]
-            step = max(self._in_ticks(min(waits)), 1) if waits else end
+            step = max(round(min(waits) * _TICKS_PER_SECOND), 1) if waits else end
             self._move_to(min(self._ticks + step, end))
             count += self.drain()
         return count
@@ -223,13 +205,11 @@ class Testing:
     def _records(self, queue: str, state: Any) -> Iterator[Any]:
         return paged(partial(self._store.queue(queue)._inner.pending, state))
 
-    @staticmethod
-    def _in_ticks(duration: float) -> int:
-        return round(duration * _TICKS_PER_SECOND)
-
     def _move_to(self, ticks: int) -> None:
         self._ticks = ticks
-        self._backend.move(self._start + ticks / _TICKS_PER_SECOND)
+        self._backend.now = self._start + ticks / _TICKS_PER_SECOND
+        for name in self._backend.queue_names():
+            self._backend.queue(name)  # It sets the queue's clock.
         if self._backend.now >= self._next_prune:
             self._backend.prune(self._backend.now)
             self._next_prune = self._backend.now + PRUNE_SECONDS

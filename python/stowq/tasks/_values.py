@@ -1,7 +1,5 @@
 """Arguments and results as bytes, and the check that they arrive as they were sent."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import datetime

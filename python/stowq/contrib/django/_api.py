@@ -3,8 +3,6 @@
 It also finds a Django task by its path, which is that of its function, whatever the task is called.
 """
 
-from __future__ import annotations
-
 import logging
 from importlib import import_module
 from importlib.util import find_spec
@@ -31,21 +29,16 @@ def _package() -> str:
     return "django_tasks"
 
 
-_NAME = _package()
-tasks: Any = import_module(_NAME)
-base: Any = import_module(f"{_NAME}.base")
-exceptions: Any = import_module(f"{_NAME}.exceptions")
+PACKAGE = _package()
+tasks: Any = import_module(PACKAGE)
+base: Any = import_module(f"{PACKAGE}.base")
+exceptions: Any = import_module(f"{PACKAGE}.exceptions")
 InvalidTask: Any = getattr(exceptions, "InvalidTask", None) or exceptions.InvalidTaskError
-signals: Any = import_module(f"{_NAME}.signals")
-BaseTaskBackend: Any = import_module(f"{_NAME}.backends.base").BaseTaskBackend
+signals: Any = import_module(f"{PACKAGE}.signals")
+BaseTaskBackend: Any = import_module(f"{PACKAGE}.backends.base").BaseTaskBackend
 normalize_json: Any = import_module(
-    "django.utils.json" if _NAME == "django.tasks" else "django_tasks.utils"
+    "django.utils.json" if PACKAGE == "django.tasks" else "django_tasks.utils"
 ).normalize_json
-
-
-def register_checks() -> None:
-    """The package does so only if it is in INSTALLED_APPS, which nothing else here needs."""
-    load(f"{_NAME}.checks")
 
 
 def remember(task: Any) -> None:

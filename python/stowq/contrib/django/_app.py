@@ -19,16 +19,15 @@ from django.db import connections, reset_queries
 from django.urls import set_script_prefix
 
 from stowq._native import Retry
-from stowq._os.fork import no_fork
+from stowq._os.fork import load
 from stowq._reports import Failure, describe, exc_info
 from stowq.contrib.django import _api
 from stowq.contrib.django._results import Attempt
 from stowq.tasks import RunningJob, Task, Tasks, current_job
 from stowq.tasks._app import DEFAULT_TIMEOUT, JobHook
 from stowq.tasks._definition import TaskDefinition
-from stowq.tasks._registry import Registry
 from stowq.tasks._store.ids import QUEUE_NAME
-from stowq.tasks._store.jobs import DEFAULT_KEEP_RESULTS, JobStore
+from stowq.tasks._store.jobs import DEFAULT_KEEP_RESULTS
 
 if TYPE_CHECKING:
     from stowq.tasks import Testing
@@ -54,8 +53,9 @@ class DjangoTasks(Tasks):
         _refuse_unknown(where, options, _OPTIONS)
         if "PATH" not in options:
             raise ImproperlyConfigured(f"{where} needs 'PATH': the directory that holds the jobs")
-        self.database: str | None = options.get("OUTBOX")
-        if self.database is not None and self.database not in connections:
+        database: Any = options.get("OUTBOX")
+        self.database: str | None = database
+        if database is not None and database not in connections:
             raise ImproperlyConfigured(f"{where}['OUTBOX'] must be a key of DATABASES")
         self._backend = backend
         self._alias = alias
@@ -71,7 +71,7 @@ class DjangoTasks(Tasks):
                 keep_results=options.get("KEEP_RESULTS", DEFAULT_KEEP_RESULTS),
                 max_results=options.get("MAX_RESULTS"),
                 max_dead=options.get("MAX_DEAD"),
-                outbox=None if self.database is None else self._connect,
+                outbox=None if database is None else lambda: connections[database],
                 queues=list(map(self._stored_name, queues)),
             )
             for path, own in {"any task": {}, **options.get("TASKS", {})}.items():
@@ -79,17 +79,10 @@ class DjangoTasks(Tasks):
                 self._make(path, lambda: None)
         except (TypeError, ValueError) as error:
             raise ImproperlyConfigured(f"{where}: {error}") from None
-        self._registry.load_task = self._load_task
+        self.registry = self._registry
+        self.registry.load_task = self._load_task
         self.around_job(self._as_a_request)
         self.on_dead(self._announce_death)
-
-    @property
-    def store(self) -> JobStore:
-        return self._store
-
-    @property
-    def registry(self) -> Registry:
-        return self._registry
 
     def on_success(self, hook: JobHook) -> JobHook:
         super().on_success(self._with_connections(hook))
@@ -104,10 +97,8 @@ class DjangoTasks(Tasks):
         return hook
 
     def testing(self, *, now: datetime | None = None) -> Testing:
-        with no_fork():
-            from stowq.contrib.django._testing import DjangoTesting
-
-        return DjangoTesting(self._registry, self._current, now)
+        testing: Testing = load("stowq.contrib.django._testing").DjangoTesting(self._registry, now)
+        return testing
 
     def queue_for(self, name: str) -> str:
         """The stowq queue for a Django queue that is about to get a job."""
@@ -151,12 +142,11 @@ class DjangoTasks(Tasks):
 
     def _stored_name(self, queue: str) -> str:
         """Any text names a queue in Django, but here a name is also a folder's or a subject's."""
-        stored = queue
-        if isinstance(queue, str) and not QUEUE_NAME.fullmatch(queue):
-            words = "-".join(re.findall("[A-Za-z0-9]+", queue))[:40] or "queue"
-            digest = blake2b(queue.encode(errors="surrogatepass"), digest_size=4).hexdigest()
-            stored = f"{words}-{digest}"
-            self._django_queues[stored] = queue
+        if not isinstance(queue, str) or QUEUE_NAME.fullmatch(queue):
+            return queue
+        words = "-".join(re.findall("[A-Za-z0-9]+", queue))[:40] or "queue"
+        digest = blake2b(queue.encode(errors="surrogatepass"), digest_size=4).hexdigest()
+        self._django_queues[stored := f"{words}-{digest}"] = queue
         return stored
 
     def _add(self, task: Task[..., Any], script_name: str | None) -> None:
@@ -181,7 +171,7 @@ class DjangoTasks(Tasks):
 
     def _fresh_connections(self) -> AbstractContextManager[None]:
         # Under `testing()` they are the test's, and Django's test client leaves those alone too.
-        return _fresh_connections() if self._store.has_workers else nullcontext()
+        return nullcontext() if self._store.test_backend else _fresh_connections()
 
     def _with_connections(self, function: Function) -> Function:
         @wraps(function)
@@ -191,7 +181,7 @@ class DjangoTasks(Tasks):
 
         @wraps(function)
         async def call_async(*args: Any, **kwargs: Any) -> Any:
-            async with _own_connections() if self._store.has_workers else nullcontext():
+            async with nullcontext() if self._store.test_backend else _own_connections():
                 return await function(*args, **kwargs)
 
         return cast("Function", call_async if inspect.iscoroutinefunction(function) else call)
@@ -200,19 +190,10 @@ class DjangoTasks(Tasks):
         """Here, since a job that is killed at its timeout or with its process sends nothing."""
         if (definition := self._django_tasks.get(job.task)) is None:
             return
-        now = datetime.now(UTC)
-        failures = job.store.failures(job.queue, job.message.position) or [
-            Failure(now, *describe(error))
-        ]
-        call = job.message.value
-        attempt = Attempt(
-            self._backend,
-            self.placed(definition, job.queue),
-            job,
-            call["args"],
-            call["kwargs"],
-            failures,
-        )
+        stored = job.store.failures(job.queue, job.message.position)
+        failures = stored or [Failure(datetime.now(UTC), *describe(error))]
+        task, call = self.placed(definition, job.queue), job.message.value
+        attempt = Attempt(self._backend, task, job, call["args"], call["kwargs"], failures)
         _, shown, traceback = exc_info(error)
         try:
             raise shown  # Django's receiver logs the exception that is being handled
@@ -224,19 +205,11 @@ class DjangoTasks(Tasks):
         definition = self.definition(path)
         return self.task_for(definition) if definition else None
 
-    def _own_options(self) -> Mapping[str, Mapping[str, Any]]:
-        own: Mapping[str, Mapping[str, Any]] = self._options.get("TASKS", {})
-        return own
-
-    def _connect(self) -> Any:
-        return connections[self.database or "default"]
-
     def _make(self, path: str, function: Callable[..., Any]) -> Task[..., Any]:
-        options = {**self._options, **self._own_options().get(path, {})}
+        options = {**self._options, **self._options.get("TASKS", {}).get(path, {})}
         retry = options.get("RETRY", {})
         return Task(
             self._registry,
-            self._current,
             function,
             name=path,
             queue="default",
@@ -250,12 +223,10 @@ class DjangoTasks(Tasks):
         def begin(args: list[Any], kwargs: dict[str, Any]) -> tuple[Attempt, Callable[[], Any]]:
             job = current_job()
             assert job is not None
-            failures = (
-                job.store.failures(job.queue, job.message.position) if job.attempt > 1 else []
-            )
-            attempt = Attempt(
-                self._backend, self.placed(definition, job.queue), job, args, kwargs, failures
-            )
+            task = self.placed(definition, job.queue)
+            attempt = Attempt(self._backend, task, job, args, kwargs, [])
+            if job.attempt > 1:
+                attempt.failures = job.store.failures(job.queue, job.message.position)
             return attempt, attempt.start()
 
         def run(args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -287,16 +258,12 @@ def _fresh_connections() -> Iterator[None]:
 @asynccontextmanager
 async def _own_connections() -> AsyncIterator[None]:
     """As under ASGI: one thread for all blocking calls, whose connections end with it."""
-
-    def close() -> None:
-        _close(but=set(), only_old=False)
-        caches.close_all()
-
     async with ThreadSensitiveContext():
         try:
             yield
         finally:
-            await sync_to_async(close)()
+            await sync_to_async(_close)(but=set(), only_old=False)
+            await sync_to_async(caches.close_all)()
 
 
 def _close(*, but: set[str], only_old: bool) -> None:

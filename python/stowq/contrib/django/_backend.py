@@ -1,7 +1,5 @@
 """The back end that `TASKS` names."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -17,7 +15,6 @@ from stowq._errors import Error, NotFound
 from stowq.contrib.django import _api
 from stowq.contrib.django._app import DjangoTasks
 from stowq.contrib.django._results import task_result
-from stowq.tasks import Tasks
 from stowq.tasks._job import value_of
 from stowq.tasks._store.ids import TASK_HEADER, JobRef, Stamped, moment_of
 from stowq.tasks._store.jobs import JobStore
@@ -44,12 +41,8 @@ class Backend(_api.BaseTaskBackend):  # type: ignore[misc]
         self.queue_order: list[str] = list(params.get("QUEUES", ["default"]))
 
     @property
-    def app(self) -> Tasks:
+    def app(self) -> DjangoTasks:
         """The application behind it, for cron schedules, hooks, `job` and `testing`."""
-        return self._app
-
-    @property
-    def _app(self) -> DjangoTasks:
         if self._settings not in _apps:
             app = DjangoTasks(type(self), self.alias, self.options, self.queue_order)
             _apps.setdefault(self._settings, app)
@@ -63,21 +56,18 @@ class Backend(_api.BaseTaskBackend):  # type: ignore[misc]
     def enqueue(self, task: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Store a job, in the open transaction if `OUTBOX` is set, and return its `TaskResult`."""
         self.validate_task(task)
-        app, due = self._app, task.run_after
+        app, due = self.app, task.run_after
         # Outside a transaction there is nothing to wait for, and the queue is quicker.
         database = None if app.database is None else connections[app.database]
         in_transaction = database and (database.in_atomic_block or not database.get_autocommit())
         args, kwargs = _api.normalize_json(args), _api.normalize_json(kwargs)
-        job = (
-            app.task_for(task)
-            .using(
-                queue=app.queue_for(task.queue_name),
-                delay=timezone.make_aware(due) if due and timezone.is_naive(due) else due,
-                outbox=database if in_transaction else None,
-            )
-            .enqueue(args, kwargs)
+        enqueuer = app.task_for(task).using(
+            queue=app.queue_for(task.queue_name),
+            delay=timezone.make_aware(due) if due and timezone.is_naive(due) else due,
+            outbox=database if in_transaction else None,
         )
-        enqueued = _enqueued_at(app.store, *app.store.parse_id(job.id))
+        job, store = enqueuer.enqueue(args, kwargs), app.registry.store
+        enqueued = _enqueued_at(store, *store.parse_id(job.id))
         result = task_result(task, job.id, "queued", args, kwargs, enqueued=enqueued)
         _api.signals.task_enqueued.send(type(self), task_result=result)
         return result
@@ -92,12 +82,12 @@ class Backend(_api.BaseTaskBackend):  # type: ignore[misc]
     def check(self, **kwargs: Any) -> Iterator[checks.CheckMessage]:
         """Report a wrong option to `manage.py check`."""
         try:
-            self._app  # noqa: B018
+            self.app  # noqa: B018
         except ImproperlyConfigured as error:
             yield checks.Error(str(error), id="stowq.E001")
 
     def _result_of(self, job_id: str) -> Any:
-        app, store = self._app, self._app.store
+        app, store = self.app, self.app.registry.store
         queue, ref = store.parse_id(job_id)
         status = store.status(queue, ref)
         info, value = status.info(job_id), None
@@ -129,7 +119,7 @@ class Backend(_api.BaseTaskBackend):  # type: ignore[misc]
         )
 
     def _stored_call(self, queue: str, ref: JobRef, path: str | None) -> tuple[str | None, Any]:
-        store, outbox = self._app.store, self._app.registry.outbox
+        store, outbox = self.app.registry.store, self.app.registry.outbox
         # The outbox first, since a row is deleted only after its job is in the queue.
         if path is None and outbox and (row := outbox.find(store, str(ref))):
             return row.headers[TASK_HEADER], msgspec.msgpack.decode(row.arguments)

@@ -1,7 +1,5 @@
 """A job as Django sees it: a `TaskResult`, and the signals around each attempt."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

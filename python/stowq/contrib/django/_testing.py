@@ -1,7 +1,5 @@
 """`testing()` for Django, whose connections, and so a test's transaction, belong to one thread."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Awaitable
 from typing import Any
@@ -21,10 +19,6 @@ class DjangoTesting(Testing):
         async def awaiting() -> Any:
             return await awaitable
 
-        try:
-            asyncio.get_running_loop()
-        except RuntimeError:
-            pass
-        else:  # asgiref refuses to block a loop
+        if asyncio._get_running_loop():  # asgiref refuses to block a loop.
             return super()._wait(awaitable)
         return async_to_sync(awaiting)()

@@ -10,4 +10,5 @@ class StowqConfig(AppConfig):
     label = "stowq"
 
     def ready(self) -> None:
-        load("stowq.contrib.django._api").register_checks()
+        # The tasks package registers its checks only if it is in INSTALLED_APPS itself.
+        load(load("stowq.contrib.django._api").PACKAGE + ".checks")

@@ -9,8 +9,8 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from functools import partial
+from math import inf
 from pathlib import Path
 from shutil import disk_usage
 from typing import Any, TypeAlias, TypeVar
@@ -130,13 +130,6 @@ def _checkpoint(connection: sqlite3.Connection, mode: str = "PASSIVE") -> None:
     connection.execute(f"PRAGMA wal_checkpoint({mode})").fetchall()
 
 
-@dataclass
-class _Stall:
-    since: float
-    last_seen: float
-    is_logged: bool = False
-
-
 class _Connection:
     """Opened at first use. Nobody waits for another process while holding its mutex."""
 
@@ -146,7 +139,8 @@ class _Connection:
         self._schema = schema
         self._mutex = Mutex()
         self._open: sqlite3.Connection | None = None
-        self._stall: _Stall | None = None
+        self._busy_since = self._last_busy = -inf
+        self._is_stall_logged = False
         # SQLite notes its locks per process. A child that inherited the notes would take none.
         before_fork(self._disconnect)
 
@@ -163,7 +157,7 @@ class _Connection:
                     if self._open is None:
                         self._open = self._connect()
                     result = act(self._open)
-                    self._stall = None
+                    self._last_busy = -inf
                     return result
                 except sqlite3.DatabaseError as error:
                     if _code(error) == sqlite3.SQLITE_READONLY:
@@ -179,19 +173,19 @@ class _Connection:
 
     def _note_busy(self) -> None:
         """Callers share the time that SQLite has been busy, so only the first waits it out."""
-        now, stall = time.monotonic(), self._stall
-        if stall is None or now > stall.last_seen + _STALL_SECONDS:
-            stall = self._stall = _Stall(since=now, last_seen=now)
-        stall.last_seen = now
-        if now < stall.since + _STALL_SECONDS or (stall.is_logged and not is_overdue()):
+        now = time.monotonic()
+        if now > self._last_busy + _STALL_SECONDS:
+            self._busy_since, self._is_stall_logged = now, False
+        self._last_busy = now
+        if now < self._busy_since + _STALL_SECONDS or (self._is_stall_logged and not is_overdue()):
             return
         pid = record_lock_holder(files_of(self._path))
         text = (
             f"{f'process {pid}' if pid else 'a process'} holds SQLite's lock on {self._path} and "
             "is not letting go. If it is stopped, continue it or kill it"
         )
-        if not stall.is_logged:
-            stall.is_logged = True
+        if not self._is_stall_logged:
+            self._is_stall_logged = True
             _log.warning("%s", text)
         if is_overdue():
             raise Stalled(f"timed out: {text}")

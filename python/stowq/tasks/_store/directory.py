@@ -1,7 +1,5 @@
 """The back end for a directory: its files and queues, limits, and custody of held jobs."""
 
-from __future__ import annotations
-
 import glob
 import json
 import os
@@ -11,9 +9,9 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from hashlib import blake2b
-from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -75,12 +73,8 @@ class DirectoryStore:
             folder = self._root / "queues" / name
             if create:
                 make_subfolder(folder, durable=self._is_durable)
-            opened: Queue[Any] = Queue(
-                folder,
-                create=create,
-                durability=self._durability,
-                groups=["default"] if create else [],
-            )
+            groups, durability = ["default"] if create else [], self._durability
+            opened: Queue[Any] = Queue(folder, create=create, durability=durability, groups=groups)
             if (queue := self._queues.setdefault(name, opened)) is not opened:
                 opened.close()
         return queue
@@ -101,12 +95,8 @@ class DirectoryStore:
         return self._reserves.run(step)
 
     def check_writable(self) -> None:
-        for path in (
-            self._root,
-            self._root / "run",
-            self._root / "run/limits",
-            *self._written_files(),
-        ):
+        folders = [self._root, self._root / "run", self._root / "run/limits"]
+        for path in folders + self._written_files():
             # A lock needs only to be read.
             rights = os.R_OK if path.suffix == ".lock" else os.R_OK | os.W_OK
             if not os.access(path, rights, effective_ids=True) and path.exists():
@@ -156,11 +146,8 @@ class DirectoryStore:
             share(path)
 
     def _written_files(self) -> list[Path]:
-        databases = [self._root / "results.sqlite3", self._root / "marks.sqlite3"]
-        return [
-            *chain.from_iterable(map(files_of, databases)),
-            *self._matching("run/*.lock", "run/limits/[!.]*"),
-        ]
+        results, marks = (files_of(self._root / f"{name}.sqlite3") for name in ("results", "marks"))
+        return [*results, *marks, *self._matching("run/*.lock", "run/limits/[!.]*")]
 
     def _matching(self, *patterns: str) -> Iterator[Path]:
         """Nothing behind a link, which may be planted to make root give its files away."""
@@ -182,13 +169,13 @@ def read_secret(root: Path) -> bytes:
     return Marker(root, "tasks", _REMEDY).read(parse)
 
 
+@dataclass
 class _Limits:
     """Rate and concurrency limits over all processes, kept in locked files."""
 
-    def __init__(self, folder: Path, reserves: Reserves, clock: Callable[[], float]) -> None:
-        self._folder = folder
-        self._reserves = reserves
-        self._clock = clock
+    _folder: Path
+    _reserves: Reserves
+    _clock: Callable[[], float]
 
     def take_turn(self, task: str, count: int, period: float) -> float:
         path = f"{self._stem(task)}.{count}-per-{period:g}s"

@@ -6,8 +6,6 @@ that is known before it is stored, from an outbox or a cron schedule, has a name
 which is later bound to a position. The signature makes an id unguessable at no cost in writes.
 """
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Callable, Iterable

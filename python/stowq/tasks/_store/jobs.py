@@ -4,13 +4,11 @@ A job is a message in a queue. The queue's ledger knows its state until it is se
 stored results after that. A result is always stored before its job is settled.
 """
 
-from __future__ import annotations
-
 import os
 import sys
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from typing import Any, Final, TypeVar
 
@@ -58,31 +56,25 @@ class _Opened:
     """For each queue: for how many more jobs room was set aside, and until when that counts."""
 
 
+@dataclass(eq=False, repr=False)
 class JobStore(Closing):
     """Nothing is opened until the first use. With `create=False` a missing store is `NotFound`."""
 
-    has_workers = True
-    """False under `testing()`, where nothing runs a job that is waited for."""
+    path: str | os.PathLike[str]
+    _: KW_ONLY
+    create: bool = True
+    keep_results: float = DEFAULT_KEEP_RESULTS
+    max_results: int | None = None
+    max_dead: int | None = None
+    now: Callable[[], float] = time.time
+    test_backend: Store | None = None
+    """Set under `testing()`, where no worker runs a job that is waited for."""
 
-    def __init__(
-        self,
-        location: str | os.PathLike[str],
-        *,
-        create: bool = True,
-        keep_results: float = DEFAULT_KEEP_RESULTS,
-        max_results: int | None = None,
-        max_dead: int | None = None,
-        clock: Callable[[], float] = time.time,
-        open_backend: Callable[[], Store] | None = None,
-    ) -> None:
-        self._open_backend = open_backend or _opener(location, create)
-        self.shown = shown(location)
-        self.location = self.shown if remote(os.fspath(location)) else os.path.abspath(location)
+    def __post_init__(self) -> None:
+        self._open_backend = _opener(self.path, self.create)
+        self.shown = shown(self.path)
+        self.location = self.shown if remote(os.fspath(self.path)) else os.path.abspath(self.path)
         """The same in every process, whatever its working directory."""
-        self.keep_results = keep_results
-        self.max_results = max_results
-        self.max_dead = max_dead
-        self.now = clock
         self._opened: dict[None, _Opened] = {}
         """It has one entry at most. One atomic call fills or empties it, so it needs no lock."""
 
@@ -114,7 +106,7 @@ class JobStore(Closing):
 
     def _open(self) -> _Opened:
         if (opened := self._opened.get(None)) is None:
-            own = _Opened(self._open_backend())
+            own = _Opened(self.test_backend or self._open_backend())
             if (opened := self._opened.setdefault(None, own)) is not own:
                 run_unlocked(own.backend.close)
         return opened
@@ -259,10 +251,6 @@ class JobStore(Closing):
 
     # Changing a job
 
-    def result_for(self, queue: str, position: int, outcome: Outcome) -> Result:
-        expires = outcome.finished + self.keep_results
-        return Result(queue, position, expires, encode_outcome(outcome))
-
     def put_results(self, results: Sequence[Result], *, replace: bool) -> None:
         if self._most_results != 0:
             self.backend.results.put(results, replace=replace, keep_newest=self.max_results)
@@ -280,7 +268,8 @@ class JobStore(Closing):
         else:
             # Stored first, so that a settled job always has its outcome. It counts only once the
             # job is settled, and a worker that wins the race replaces it.
-            result = self.result_for(queue, position, status.cancelled(self.now()))
+            body = encode_outcome(status.cancelled(now := self.now()))
+            result = Result(queue, position, now + self.keep_results, body)
             self.put_results([result], replace=status.stale_result)
             if not self.backend.with_room(partial(self.queue(queue).cancel, position)):
                 return False
@@ -292,13 +281,6 @@ class JobStore(Closing):
         status = self.status(queue, ref)
         redrive = partial(self.queue(queue).retry_dead, [status.position])
         return status.state == "dead" and self.backend.with_room(redrive) == 1
-
-
-@dataclass(slots=True)
-class CurrentStore:
-    """Where an application's new jobs go. `testing()` puts another store here for a while."""
-
-    store: JobStore
 
 
 async def off_loop(function: Callable[..., T], *args: object) -> T:
@@ -316,9 +298,5 @@ def _opener(location: str | os.PathLike[str], create: bool) -> Callable[[], Stor
         return partial(back_end.open_tasks, text, create=create)
     if not text or "\0" in text:
         raise ValueError(f"the location must name a directory or a URL, not {text!r}")
-    return partial(_open_directory, os.path.join(os.getcwd(), text), create)
-
-
-def _open_directory(path: str, create: bool) -> Store:
-    store: Store = load("stowq.tasks._store.directory").DirectoryStore(path, create=create)
-    return store
+    path = os.path.join(os.getcwd(), text)
+    return lambda: load("stowq.tasks._store.directory").DirectoryStore(path, create=create)

@@ -8,8 +8,6 @@ run/reserves/.results/reserve      for SQLite's log, and the results of a short 
 run/reserves/queue-NAME/reserve    for the results of a long backlog
 """
 
-from __future__ import annotations
-
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping

@@ -1,10 +1,8 @@
 """What is known about a job: its stored outcome, and its status at one moment."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any, Final, Literal, TypeAlias
+from typing import Any, Final, Literal, Self, TypeAlias
 
 import msgspec
 
@@ -95,7 +93,7 @@ class Status:
     stale_result: bool = False
     """Whether another job's result is stored at its position."""
 
-    def is_still(self, earlier: Status) -> bool:
+    def is_still(self, earlier: Self) -> bool:
         """Whether a watch that was set for the `earlier` status has anything left to wait for."""
         return self.state not in ENDED and self.position == earlier.position
 

@@ -18,6 +18,8 @@ from stowq._os.files import make_subfolder
 from stowq.tasks._store.database import Database
 from stowq.tasks._store.reserves import Reserves
 
+_Row = tuple[str | float, ...]
+
 _RESULTS = """
     CREATE TABLE IF NOT EXISTS results (
         number INTEGER PRIMARY KEY,
@@ -47,6 +49,7 @@ _MARKS = """
     ) WITHOUT ROWID;
     CREATE INDEX IF NOT EXISTS bindings_by_review ON bindings (review)
 """
+_BOUND = "SELECT position FROM bindings WHERE queue = ? AND name = ?"
 _REVIEW_SECONDS = 86_400
 _ROWS_PER_REVIEW = 500
 # With no room, rights, descriptor or thread for wake-ups, waiters find out at their backstop.
@@ -104,7 +107,10 @@ class Results:
         self._delete_all(_EXPIRED, now)
 
     def close(self) -> None:
-        self._event = None
+        if event := self._event:
+            self._event = None
+            with suppress(*_NO_WAKE_UPS):
+                event.retire()
         self._database.close()
 
     def _open_event(self) -> SharedEvent:
@@ -131,7 +137,7 @@ class Results:
                 )
             if keep_newest is None:
                 return 0
-            return _delete(connection, _SURPLUS, keep_newest, most_deleted)
+            return _delete(_SURPLUS, keep_newest, most_deleted, connection)
 
         deleted = self._database.write(insert, result_bytes=size)
         if keep_newest is not None and deleted == most_deleted:
@@ -148,9 +154,7 @@ class Results:
         count = _ROWS_PER_DELETE
         while self._database.rows(f"SELECT 1 FROM results WHERE {condition} LIMIT 1", [bound]):
             try:
-                self._database.write(
-                    partial(_delete, condition=condition, bound=bound, count=count)
-                )
+                self._database.write(partial(_delete, condition, bound, count))
             except DiskFull:
                 # Each page that a delete changes takes room in the log.
                 if not (count := count // 8):
@@ -170,37 +174,23 @@ class Marks:
         return rows[0][0] if rows else None
 
     def swap(self, name: str, old: str | None, new: str) -> bool:
-        def swap(connection: sqlite3.Connection) -> bool:
-            if old is None:
-                done = connection.execute("INSERT OR IGNORE INTO marks VALUES (?, ?)", [name, new])
-            else:
-                done = connection.execute(
-                    "UPDATE marks SET value = ? WHERE name = ? AND value = ?", [new, name, old]
-                )
-            return done.rowcount == 1
-
-        return self._database.write(swap)
+        query, values = "UPDATE marks SET value = ? WHERE name = ? AND value = ?", [new, name, old]
+        if old is None:
+            query, values = "INSERT OR IGNORE INTO marks VALUES (?, ?)", [name, new]
+        return self._database.write(lambda db: db.execute(query, values).rowcount == 1)
 
     def bind(self, queue: str, positions: Mapping[str, int]) -> dict[str, int]:
         review = self._clock() + _REVIEW_SECONDS
+        rows = [(queue, n, at, None if at == NOWHERE else review) for n, at in positions.items()]
 
         def bind(connection: sqlite3.Connection) -> dict[str, int]:
-            connection.executemany(
-                "INSERT OR IGNORE INTO bindings VALUES (?, ?, ?, ?)",
-                [
-                    (queue, name, position, None if position == NOWHERE else review)
-                    for name, position in positions.items()
-                ],
-            )
-            query = "SELECT position FROM bindings WHERE queue = ? AND name = ?"
-            return {n: connection.execute(query, [queue, n]).fetchall()[0][0] for n in positions}
+            connection.executemany("INSERT OR IGNORE INTO bindings VALUES (?, ?, ?, ?)", rows)
+            return {n: connection.execute(_BOUND, [queue, n]).fetchall()[0][0] for n in positions}
 
         return self._database.write(bind)
 
     def bound(self, queue: str, name: str) -> int | None:
-        rows = self._database.rows(
-            "SELECT position FROM bindings WHERE queue = ? AND name = ?", [queue, name]
-        )
+        rows = self._database.rows(_BOUND, [queue, name])
         return rows[0][0] if rows else None
 
     def prune(self, now: float, is_gone: Callable[[str, int], bool]) -> None:
@@ -211,16 +201,14 @@ class Marks:
         ):
             gone = [(queue, name) for queue, name, position in rows if is_gone(queue, position)]
             later = [(now + _REVIEW_SECONDS, queue, name) for queue, name, _ in rows]
-            self._database.write(partial(_review, gone=gone, later=later))
+            self._database.write(partial(_review, gone, later))
         self._database.shrink()
 
     def close(self) -> None:
         self._database.close()
 
 
-def _review(
-    connection: sqlite3.Connection, gone: list[tuple[str, str]], later: list[tuple[float, str, str]]
-) -> None:
+def _review(gone: Sequence[_Row], later: Sequence[_Row], connection: sqlite3.Connection) -> None:
     connection.executemany("DELETE FROM bindings WHERE queue = ? AND name = ?", gone)
     connection.executemany("UPDATE bindings SET review = ? WHERE queue = ? AND name = ?", later)
 
@@ -230,8 +218,7 @@ def _event_keys(queue: str, positions: Iterable[int]) -> list[int]:
     return [first + position for position in positions]
 
 
-def _delete(connection: sqlite3.Connection, condition: str, bound: float, count: int) -> int:
-    query = f"SELECT number FROM results WHERE {condition} LIMIT ?"
-    return connection.execute(
-        f"DELETE FROM results WHERE number IN ({query})", [bound, count]
-    ).rowcount
+def _delete(condition: str, bound: float, count: int, connection: sqlite3.Connection) -> int:
+    chosen = f"SELECT number FROM results WHERE {condition} LIMIT ?"
+    query = f"DELETE FROM results WHERE number IN ({chosen})"
+    return connection.execute(query, [bound, count]).rowcount

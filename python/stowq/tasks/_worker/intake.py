@@ -192,7 +192,8 @@ class Intake:
                     line = self._line(job.queue, task.name, "slot")
                     wait, gap = self._at_our_pace(*_FOR_A_SLOT)
             if task.rate and not gap:
-                wait, gap = wait or limits.take_turn(task.name, *task.rate), task.rate.gap
+                starts, period = task.rate
+                wait, gap = wait or limits.take_turn(task.name, starts, period), period / starts
             if not wait:
                 job.free_slot, free_slot = free_slot, None
                 return True

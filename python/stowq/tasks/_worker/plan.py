@@ -116,7 +116,7 @@ class Plan:
     def check(self) -> None:
         """Raise if the worker could not do its work, and open its queues."""
         store = self.store
-        if not store.has_workers:
+        if store.test_backend:
             raise RuntimeError("no worker runs under testing(): call drain() instead")
         for task in self.registry.tasks.values():
             task.signature.check()

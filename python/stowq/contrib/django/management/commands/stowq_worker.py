@@ -1,7 +1,5 @@
 """`manage.py stowq_worker`."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import replace
 from typing import Any
