@@ -26,7 +26,7 @@ ALLOWED = ["127.0.0.1", "::1", "10.0.0.1", "169.253.255.255", "169.255.0.0", "20
 def settings_for(url, **fields):
     form = NewRelay.model_validate({"endpointUrl": url, **fields})
     chosen = {"configId": 1, "start": "latest", "signingSecret": new_secret()}
-    return msgspec.convert(form.everything() | chosen, RelaySettings)
+    return msgspec.convert(form.model_dump(by_alias=True) | chosen, RelaySettings)
 
 
 @pytest.mark.parametrize("address", REFUSED)

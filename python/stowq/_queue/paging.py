@@ -15,12 +15,14 @@ R = TypeVar("R", bound=_Positioned)
 _PAGE = 100
 
 
-def paged(read: Callable[[int, int], Sequence[R]], start: int = 0) -> Iterator[R]:
+def paged(
+    read: Callable[[int, int], Sequence[R]], start: int = 0, size: int = _PAGE
+) -> Iterator[R]:
     """Every record of `read(start, limit)`. The first page is read now, so errors come at once."""
 
     def records(page: Sequence[R]) -> Iterator[R]:
         while page:
             yield from page
-            page = read(page[-1].position + 1, _PAGE)
+            page = read(page[-1].position + 1, size)
 
-    return records(read(start, _PAGE))
+    return records(read(start, size))

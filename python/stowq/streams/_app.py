@@ -15,9 +15,9 @@ from stowq._native import seconds
 from stowq._units import Duration, Size, size_in_bytes
 from stowq.streams._admin import admin_api
 from stowq.streams._catalog import Catalog
-from stowq.streams._ingest import Ingest, ingest_route
+from stowq.streams._ingest import JSON, Ingest, ingest_route
 from stowq.streams._ingest.bodies import BodyReader, Headers
-from stowq.streams._refusals import JSON, Refusal, refusal_for, unauthorized
+from stowq.streams._refusals import Refusal, refusal_for, unauthorized
 from stowq.streams._registry import Registry
 
 _OPEN_PATHS = ("/health", "/health/ready")
@@ -125,10 +125,8 @@ class App:
                 await running.call_admin(scope, headers, is_admin, receive, send)
             else:
                 raise unauthorized()
-        except Refusal as refusal:
-            await refusal.send(send)
-        except (Error, OSError) as error:
-            await refusal_for(error, to_admin=is_admin).send(send)
+        except (Refusal, Error, OSError) as error:
+            await refusal_for(error, to_admin=is_admin).response()(scope, receive, send)
 
     async def _other_protocol(self, scope: Scope, receive: Receive, send: Send) -> None:
         await receive()

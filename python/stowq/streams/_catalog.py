@@ -122,14 +122,12 @@ class Catalog:
         self._marker.replace(encoded(Contents(FORMAT)), draft=self.run / "draft")
 
     def _with_room(self, step: Callable[[], T]) -> T:
-        return self._reserve.run(step, self._reserve_bytes())
-
-    def _reserve_bytes(self) -> int:
-        return _RESERVE_BYTES + 4 * self._marker.path.stat().st_size
+        size = _RESERVE_BYTES + 4 * self._marker.path.stat().st_size
+        return self._reserve.run(step, size)
 
     def refill_reserve(self) -> None:
         """Only under the lock."""
-        self._reserve.fill(self._reserve_bytes())
+        self._with_room(lambda: None)
 
     def queue_path(self, stream_id: str) -> Path:
         return self.root / "streams" / stream_id

@@ -3,12 +3,11 @@
 import json
 from collections.abc import Mapping
 
-from starlette.types import Send
+from starlette.responses import Response
 
-from stowq._errors import Corrupt, DiskFull, Error, NotFound, Stalled, TooLarge, Unsupported
+from stowq._errors import Corrupt, DiskFull, NotFound, Stalled, TooLarge, Unsupported
 from stowq.streams._changes import Conflict
 
-JSON = (b"content-type", b"application/json")
 _STATUSES: dict[type[Exception], int] = {NotFound: 404, Conflict: 409, TooLarge: 413}
 
 
@@ -20,14 +19,9 @@ class Refusal(Exception):
         if status == 503:
             self.headers["retry-after"] = "1"
 
-    @property
-    def body(self) -> bytes:
-        return json.dumps({"error": str(self)}).encode() + b"\n"
-
-    async def send(self, send: Send) -> None:
-        headers = [JSON, *((k.lower().encode(), v.encode()) for k, v in self.headers.items())]
-        await send({"type": "http.response.start", "status": self.status, "headers": headers})
-        await send({"type": "http.response.body", "body": self.body})
+    def response(self) -> Response:
+        body = json.dumps({"error": str(self)}) + "\n"
+        return Response(body, self.status, self.headers, "application/json")
 
 
 def unauthorized() -> Refusal:
@@ -35,8 +29,10 @@ def unauthorized() -> Refusal:
     return Refusal(401, reason, {"www-authenticate": 'ApiKey header="X-API-Key"'})
 
 
-def refusal_for(error: Error | OSError, *, to_admin: bool) -> Refusal:
+def refusal_for(error: Exception, *, to_admin: bool) -> Refusal:
     """Only the holder of the API key is told of paths and processes."""
+    if isinstance(error, Refusal):
+        return error
     status = _STATUSES.get(type(error), 503)
     if to_admin:
         return Refusal(status, str(error))

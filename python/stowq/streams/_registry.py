@@ -10,7 +10,7 @@ from stowq._errors import Closed, Error, Stalled, Unsupported
 from stowq._os import descriptors, loops
 from stowq._os.waiting import Flag
 from stowq.streams import _changes
-from stowq.streams._catalog import Catalog, no_such_stream
+from stowq.streams._catalog import Catalog
 from stowq.streams._log import ThrottledLog
 from stowq.streams._relay import Relay
 from stowq.streams._stream import Stream
@@ -47,11 +47,6 @@ class Registry:
         self._refreshing: asyncio.Task[None] | None = None
         self._closing: set[asyncio.Future[None]] = set()
         self._log = ThrottledLog(str(catalog.root))
-
-    def stream(self, stream_id: str) -> Stream:
-        if stream_id not in self.streams:
-            raise no_such_stream(stream_id)
-        return self.streams[stream_id]
 
     async def change(
         self, change: Callable[Concatenate[Catalog, P], T], /, *args: P.args, **options: P.kwargs
@@ -98,8 +93,7 @@ class Registry:
 
     async def _refuse_other_releases(self) -> None:
         """Before any relay starts, raise if a process of another release has a queue open."""
-        openings = [each.recover() for each in self._given_descriptors if each.problem]
-        for opening in openings:
+        for opening in [each.recover() for each in self._given_descriptors if each.problem]:
             error = await asyncio.shield(opening)
             # A queue in a newer format is `Unsupported` too, but harms no other stream.
             if isinstance(error, Unsupported) and "another version of stowq" in str(error):

@@ -26,11 +26,7 @@ _ATTEMPTS = 3
 _BACKOFF_MS = 1000
 
 
-class _Stored(Struct, frozen=True, rename="camel"):
-    pass
-
-
-class Hmac(_Stored, frozen=True):
+class Hmac(Struct, frozen=True, rename="camel"):
     """How a stream's sender signs."""
 
     header: str
@@ -38,7 +34,7 @@ class Hmac(_Stored, frozen=True):
     scheme: Scheme
 
 
-class RelaySettings(_Stored, frozen=True):
+class RelaySettings(Struct, frozen=True, rename="camel"):
     config_id: int
     endpoint_url: str
     http_method: str
@@ -73,7 +69,7 @@ class RelaySettings(_Stored, frozen=True):
         return Retry(delays=[wait * attempt for attempt in range(1, attempts)])
 
 
-class StreamSettings(_Stored, frozen=True):
+class StreamSettings(Struct, frozen=True, rename="camel"):
     stream_id: str
     uid: str
     """Tells this stream from an earlier one with the same id."""

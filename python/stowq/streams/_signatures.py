@@ -1,6 +1,5 @@
 """HMAC-SHA256 signatures: ours on deliveries, and senders' on what they ingest."""
 
-import hashlib
 import hmac
 import secrets
 from base64 import b64decode, b64encode
@@ -39,7 +38,7 @@ class Signer:
     """Signs to the Standard Webhooks specification."""
 
     def __init__(self, secret: str) -> None:
-        self._keyed = hmac.new(standard_key(secret), digestmod=hashlib.sha256)
+        self._keyed = hmac.new(standard_key(secret), digestmod="sha256")
 
     def sign(self, id_and_time: bytes, body: bytes) -> bytes:
         """`id_and_time` is the message's id and the Unix time, each followed by a dot."""

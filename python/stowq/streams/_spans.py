@@ -84,9 +84,8 @@ class Spans:
             resource = resource.merge(Resource({SERVICE_NAME: "stowq"}))
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         exporter = _GuardedExporter(stream_id, endpoint)
-        self._provider.add_span_processor(
-            BatchSpanProcessor(exporter, schedule_delay_millis=_EXPORT_EVERY_MS)
-        )
+        processor = BatchSpanProcessor(exporter, schedule_delay_millis=_EXPORT_EVERY_MS)
+        self._provider.add_span_processor(processor)
         self._tracer = self._provider.get_tracer("stowq.streams", __version__)
 
     def commit(self, seconds: float, messages: int, error: str | None) -> None:

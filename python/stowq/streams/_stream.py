@@ -168,7 +168,10 @@ class Stream:
         self.settings = settings
         self._limit_batches()
         if settings.otel_endpoint != (self.spans and self.spans.endpoint):
-            self._close_spans()
+            if self.spans is not None:
+                # It waits for the collector, which must not delay a change of the settings.
+                loops.hand_over(self.spans.close)
+                self.spans = None
             if endpoint := settings.otel_endpoint:
                 try:
                     self.spans = await loops.run(
@@ -183,12 +186,6 @@ class Stream:
             _, _, batcher = self._open
             batcher.max_writes = self.settings.batch_max_size
             batcher.linger = self.settings.batch_interval_ms / 1000
-
-    def _close_spans(self) -> None:
-        if self.spans is not None:
-            # It waits for the collector, which must not delay a change of the settings.
-            loops.hand_over(self.spans.close)
-            self.spans = None
 
     def recover(self) -> asyncio.Task[Exception | None]:
         """Open the queue again if it has a problem, or else see whether its stall is over.

@@ -14,6 +14,10 @@ from stowq.streams._refusals import Refusal, refusal_for
 from stowq.streams._registry import Registry
 
 _PROBLEMS_SHOWN = 5
+_REASONS = {
+    400: "the body is not JSON in UTF-8, or is nested too deeply",
+    404: "there is no such route; /openapi.json lists them",
+}
 
 
 class _Api(FastAPI):
@@ -43,20 +47,11 @@ def admin_api(registry: Registry) -> FastAPI:
 
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
-        refusal = Refusal(400, "; ".join(map(_problem, error.errors()[:_PROBLEMS_SHOWN])))
+        error = Refusal(400, "; ".join(map(_problem, error.errors()[:_PROBLEMS_SHOWN])))
     elif isinstance(error, HTTPException):
-        reasons = {
-            400: "the body is not JSON in UTF-8, or is nested too deeply",
-            404: "there is no such route; /openapi.json lists them",
-        }
-        reason = reasons.get(error.status_code, error.detail)
-        refusal = Refusal(error.status_code, reason, error.headers)
-    elif isinstance(error, Error | OSError):
-        refusal = refusal_for(error, to_admin=True)
-    else:
-        assert isinstance(error, Refusal)
-        refusal = error
-    return Response(refusal.body, refusal.status, refusal.headers, "application/json")
+        reason = _REASONS.get(error.status_code, error.detail)
+        error = Refusal(error.status_code, reason, error.headers)
+    return refusal_for(error, to_admin=True).response()
 
 
 def _problem(error: dict[str, Any]) -> str:

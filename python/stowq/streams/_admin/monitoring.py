@@ -5,18 +5,17 @@ import math
 import os
 import shutil
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
-from prometheus_client import Metric, generate_latest
-from prometheus_client.registry import Collector
+from prometheus_client import generate_latest
 
 from stowq._errors import DiskFull, Error, NotFound
 from stowq._native import __version__
@@ -193,26 +192,16 @@ async def show_stream_stats(stream: TheStream) -> StreamStats:
 
 @router.get("/metrics", response_class=PlainTextResponse, tags=["metrics"])
 async def show_prometheus_metrics(registry: TheRegistry) -> Response:
-    readings: dict[tuple[str, ...], dict[str, Any]] = {}
+    streams: dict[tuple[str, ...], dict[str, Any]] = {}
+    relays: dict[tuple[str, ...], dict[str, Any]] = {}
     for name, stream in list(registry.streams.items()):
-        figures = {"up": False}
+        figures: dict[str, Any] = {"up": False, "relays": {}}
         if not stream.bulkhead.stall:  # A scrape must not wait for a stall that is known.
             with suppress(Error):
                 figures = await _figures(stream)
         if registry.streams.get(name) is stream:  # Otherwise it has just been deleted.
-            readings[(name,)] = figures
-    return Response(generate_latest(_Scrape(readings)), media_type=_PROMETHEUS_TEXT)
-
-
-class _Scrape(Collector):
-    def __init__(self, streams: dict[tuple[str, ...], dict[str, Any]]) -> None:
-        self._streams = streams
-
-    def collect(self) -> Iterator[Metric]:
-        yield from families("stream", self._streams)
-        relays = {
-            (*labels, str(number)): asdict(stats)
-            for labels, figures in self._streams.items()
-            for number, stats in figures.get("relays", {}).items()
-        }
-        yield from families("relay", relays)
+            streams[(name,)] = figures
+            relays |= {(name, str(n)): asdict(stats) for n, stats in figures["relays"].items()}
+    metrics = [*families("stream", streams), *families("relay", relays)]
+    collector: Any = SimpleNamespace(collect=lambda: metrics)
+    return Response(generate_latest(collector), media_type=_PROMETHEUS_TEXT)

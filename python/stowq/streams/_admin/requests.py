@@ -34,15 +34,8 @@ MAX_POSITION = 2**63 - 1
 
 _TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]{1,100}")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
-_OF_THE_CONNECTION = {
-    "connection",
-    "content-length",
-    "expect",
-    "te",
-    "transfer-encoding",
-    "upgrade",
-}
-_OF_THE_SIGNATURE = {"webhook-id", "webhook-signature", "webhook-timestamp"}
+_OF_THE_CONNECTION = {"connection", "content-length", "te", "transfer-encoding", "upgrade"}
+_OF_THE_RELAY = {"expect", "webhook-id", "webhook-signature", "webhook-timestamp"}
 _CREDENTIAL = re.compile("auth|cookie|credential|hmac|jwt|key|password|secret|session|sig|token")
 
 
@@ -53,7 +46,7 @@ def _header_name(name: str) -> str:
 
 
 def _sendable(name: str) -> str:
-    if _header_name(name).lower() in _OF_THE_CONNECTION | _OF_THE_SIGNATURE:
+    if _header_name(name).lower() in _OF_THE_CONNECTION | _OF_THE_RELAY:
         raise ValueError(f"the header {name} is set by the relay itself")
     return name
 
@@ -108,17 +101,13 @@ _UPPER = BeforeValidator(lambda value: value.upper() if isinstance(value, str) e
 _Url = Annotated[str, Field(max_length=4096), AfterValidator(checked_url)]
 _Collector = Annotated[_Url, AfterValidator(_no_login)]
 _Secret = Annotated[str, Field(min_length=1, max_length=1024), AfterValidator(_not_hidden)]
+_IngestKey = Annotated[str, Field(pattern=KEY, max_length=1024), AfterValidator(_not_hidden)]
 _SigningSecret = Annotated[str, Field(max_length=256), AfterValidator(_signing_secret)]
 _Method = Annotated[Literal["POST", "PUT", "PATCH", "DELETE", "GET"], _UPPER]
-_HeaderTable = Annotated[
-    dict[
-        Annotated[str, AfterValidator(_sendable)],
-        Annotated[str, Field(max_length=8192), AfterValidator(_header_value)],
-    ],
-    Field(max_length=50),
-]
+_HeaderValue = Annotated[str, Field(max_length=8192), AfterValidator(_header_value)]
 _Headers = Annotated[
-    _HeaderTable,
+    dict[Annotated[str, AfterValidator(_sendable)], _HeaderValue],
+    Field(max_length=50),
     BeforeValidator(_object_or_its_text, json_schema_input_type=dict[str, str] | str | None),
 ]
 
@@ -127,9 +116,6 @@ class _RequestBody(BaseModel):
     model_config = ConfigDict(
         alias_generator=to_camel, extra="forbid", strict=True, allow_inf_nan=False
     )
-
-    def everything(self) -> dict[str, Any]:
-        return self.model_dump(by_alias=True)
 
     def given(self) -> dict[str, Any]:
         return self.model_dump(by_alias=True, include=self.model_fields_set)
@@ -162,9 +148,7 @@ class StreamChange(_RequestBody):
     relay_worker_count: int = Field(4, ge=1, le=1024)
     otel_endpoint: Annotated[_Collector | None, _BLANK_AS_NONE] = None
     enabled: bool = True
-    ingest_key: (
-        Annotated[str, Field(pattern=KEY, max_length=1024), AfterValidator(_not_hidden)] | None
-    ) = None
+    ingest_key: _IngestKey | None = None
     hmac: SenderSignature | None = None
     keep_headers: list[Annotated[str, AfterValidator(_keepable)]] = Field([], max_length=20)
 

@@ -104,15 +104,11 @@ class StoredMessage(ResponseBody):
                 "size": len(raw),
             }
             if with_body:
-                fields |= _body(raw)
+                try:
+                    fields["body"] = raw.decode()
+                except UnicodeDecodeError:
+                    fields["body_base64"] = b64encode(raw).decode()
         return cls.model_validate(fields)
-
-
-def _body(raw: bytes) -> dict[str, str]:
-    try:
-        return {"body": raw.decode()}
-    except UnicodeDecodeError:
-        return {"body_base64": b64encode(raw).decode()}
 
 
 class FailedAttempt(ResponseBody):

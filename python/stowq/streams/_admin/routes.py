@@ -2,6 +2,8 @@
 
 import asyncio
 from collections.abc import Iterator
+from functools import partial
+from itertools import islice
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Path, Query, Request
@@ -10,6 +12,7 @@ from yarl import URL
 from stowq._errors import Corrupt, NotFound
 from stowq._native import Record
 from stowq._os.waiting import Backoff, Deadline
+from stowq._queue.paging import paged
 from stowq._queue.queue import Queue
 from stowq.streams import _changes
 from stowq.streams._admin import requests, responses
@@ -22,6 +25,7 @@ from stowq.streams._admin.responses import (
     StoredMessage,
     StreamDetails,
 )
+from stowq.streams._catalog import no_such_stream
 from stowq.streams._changes import Conflict, first_kept
 from stowq.streams._refusals import Refusal
 from stowq.streams._registry import Registry
@@ -51,7 +55,9 @@ TheRegistry = Annotated[Registry, Depends(_registry)]
 async def _stream(
     registry: TheRegistry, stream_id: Annotated[str, Path(alias="streamId")]
 ) -> Stream:
-    return registry.stream(stream_id)
+    if stream_id not in registry.streams:
+        raise no_such_stream(stream_id)
+    return registry.streams[stream_id]
 
 
 TheStream = Annotated[Stream, Depends(_stream)]
@@ -73,10 +79,9 @@ _Position = Annotated[int, Path(ge=0, le=MAX_POSITION)]
 async def create_stream(registry: TheRegistry, body: requests.NewStream) -> StreamDetails:
     if shortage := registry.descriptor_shortage(streams=1):
         raise Refusal(503, shortage)
-    given = "retention_hours" in body.model_fields_set
-    return StreamDetails.of(
-        await registry.change(_changes.create_stream, body.everything(), retention_given=given)
-    )
+    fields, given = body.model_dump(by_alias=True), "retention_hours" in body.model_fields_set
+    created = await registry.change(_changes.create_stream, fields, retention_given=given)
+    return StreamDetails.of(created)
 
 
 @streams.get("")
@@ -144,7 +149,7 @@ def _clean_up(queue: Queue[Any]) -> responses.Cleanup:
 async def add_relay(registry: TheRegistry, stream: TheStream, body: requests.NewRelay) -> RelayId:
     if shortage := registry.descriptor_shortage(relays=1):
         raise Refusal(503, shortage)
-    fields = body.everything() | {
+    fields = body.model_dump(by_alias=True) | {
         "endpointUrl": _unmasked_url(body.endpoint_url, None),
         "headers": _unmasked_headers(body.headers, {}),
     }
@@ -179,9 +184,8 @@ async def change_relay(
         fields["headers"] = _unmasked_headers(body.headers, relay.headers)
     if "endpointUrl" in fields:
         fields["endpointUrl"] = _unmasked_url(body.endpoint_url, relay.endpoint_url)
-    return RelayDetails.of(
-        await registry.change(_changes.change_relay, stream.id, relay.config_id, fields)
-    )
+    changed = await registry.change(_changes.change_relay, stream.id, relay.config_id, fields)
+    return RelayDetails.of(changed)
 
 
 @relays.delete("/{configId}")
@@ -201,13 +205,12 @@ def _unmasked_url(given: str, stored: str | None) -> str:
 
 
 def _unmasked_headers(given: dict[str, str], stored: dict[str, str]) -> dict[str, str]:
-    known = {name.lower(): value for name, value in stored.items()}
+    known, headers = {name.lower(): value for name, value in stored.items()}, {}
     for name, value in given.items():
         if value == HIDDEN and name.lower() not in known:
             raise Refusal(400, f"headers.{name}: {HIDDEN} only stands for a value; send the value")
-    return {
-        name: known[name.lower()] if value == HIDDEN else value for name, value in given.items()
-    }
+        headers[name] = known[name.lower()] if value == HIDDEN else value
+    return headers
 
 
 @messages.get("/messages")
@@ -248,14 +251,8 @@ async def list_dead_letters(
     """The relay's dead letters by position, without their bodies."""
 
     def read(queue: Queue[Any]) -> list[DeadMessage]:
-        page: list[DeadMessage] = []
-        while letters := queue._inner.dead_letters(
-            relay.group, page[-1].position + 1 if page else start, _LETTERS_AT_ONCE
-        ):
-            page += [DeadMessage.of_letter(letter, with_body=False) for letter in letters]
-            if len(page) >= limit:
-                break
-        return page[:limit]
+        letters = paged(partial(queue._inner.dead_letters, relay.group), start, _LETTERS_AT_ONCE)
+        return [DeadMessage.of_letter(each, with_body=False) for each in islice(letters, limit)]
 
     return await stream.call(read)
 

@@ -8,17 +8,17 @@ from starlette.types import Receive, Scope, Send
 
 from stowq.streams._catalog import no_such_stream
 from stowq.streams._ingest.bodies import BodyReader, Headers, split_lines
-from stowq.streams._refusals import JSON, Refusal, unauthorized
+from stowq.streams._refusals import Refusal, unauthorized
 from stowq.streams._registry import Registry
 from stowq.streams._settings import ORDERED_KEY, StreamSettings
 from stowq.streams._signatures import is_signed
 
+JSON = (b"content-type", b"application/json")
 MAX_KEY_BYTES = 256
 _MAX_HEADER_BYTES = 1024
 # Room for the longest key on each line of the longest batch.
 _MAX_REPEATED_BYTES = 32 * 2**20
 _BYTES_PER_ITEM = 128
-_LINE_HEADERS = {"content-type": "application/json"}
 _YES_OR_NO = {b"true": True, b"1": True, b"false": False, b"0": False, b"": False}
 
 
@@ -56,7 +56,9 @@ class Ingest:
             stream_id = _named_stream(scope, headers)
         stream = self._registry.streams.get(stream_id)
         if stream is None:
-            raise _unknown(stream_id) if is_admin else unauthorized()
+            if is_admin and not stream_id:
+                raise Refusal(400, "name the stream in the X-Stream-Id header or as ?stream=")
+            raise no_such_stream(stream_id) if is_admin else unauthorized()
         signature = None
         if not (is_admin or _has_ingest_key(stream.settings, headers)):
             signature = stream.settings.hmac
@@ -75,12 +77,6 @@ class Ingest:
 def _named_stream(scope: Scope, headers: Headers) -> str:
     query = dict(parse_qsl(scope["query_string"].decode("latin-1")))
     return headers.get(b"x-stream-id", b"").decode("latin-1") or query.get("stream", "")
-
-
-def _unknown(stream_id: str) -> Refusal:
-    if not stream_id:
-        return Refusal(400, "name the stream in the X-Stream-Id header or as ?stream=")
-    return Refusal(404, str(no_such_stream(stream_id)))
 
 
 def _has_ingest_key(settings: StreamSettings, headers: Headers) -> bool:
@@ -103,7 +99,7 @@ def _messages(
         return [body], key, kept, len(body)
     if kept.pop("content-encoding", "identity").lower() != "identity":
         raise Refusal(415, "a batch is split into lines, so send it without Content-Encoding")
-    kept |= _LINE_HEADERS
+    kept["content-type"] = "application/json"
     lines = split_lines(body)
     repeated = len(lines) * len("".join([key or "", *kept, *kept.values()]).encode())
     if repeated > _MAX_REPEATED_BYTES:

@@ -109,20 +109,18 @@ def split_lines(body: bytes) -> list[bytes]:
     try:
         body.decode()
     except UnicodeDecodeError as error:
-        raise _bad_line(body.count(b"\n", 0, error.start) + 1, "is not UTF-8") from None
+        number = body.count(b"\n", 0, error.start) + 1
+        raise Refusal(400, f"line {number} is not UTF-8; nothing was stored") from None
     lines = []
     for number, line in enumerate(body.removeprefix(BOM_UTF8).split(b"\n"), start=1):
         try:
             _check_json(line)
         except (msgspec.DecodeError, RecursionError) as error:
             if line.strip():
-                raise _bad_line(number, f"is not one JSON value ({error})") from None
+                reason = f"line {number} is not one JSON value ({error}); nothing was stored"
+                raise Refusal(400, reason) from None
         else:
             lines.append(line.removesuffix(b"\r"))
     if not lines:
         raise Refusal(400, "the batch is empty; send one JSON value per line")
     return lines
-
-
-def _bad_line(number: int, problem: str) -> Refusal:
-    return Refusal(400, f"line {number} {problem}; nothing was stored")

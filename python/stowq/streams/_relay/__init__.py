@@ -8,7 +8,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -81,16 +81,13 @@ class Relay:
 
     async def _lead(self) -> None:
         await self._stream.reconcile()
-        reader = await self._stream.call(self._open_reader)
-        endpoint = Endpoint(self.settings)
-        try:
+        async with AsyncExitStack() as ending:
+            reader = await self._stream.call(self._open_reader)
+            ending.push_async_callback(self._off_loop, reader.close)
+            endpoint = Endpoint(self.settings)
+            ending.push_async_callback(endpoint.close)
+            ending.push_async_callback(self._finish_deliveries)
             await self._dispatch(reader, endpoint)
-        finally:
-            try:
-                await self._finish_deliveries()
-            finally:
-                await endpoint.close()
-                await self._off_loop(reader.close)
 
     def _open_reader(self, queue: Queue[Any]) -> Reader[Any]:
         reader = queue._inner.reader(

@@ -96,9 +96,8 @@ class Endpoint:
         reason = f"HTTP {reply.status} {responses.get(reply.status, '')}".rstrip()
         if 300 <= reply.status < 400:
             reason += " (redirects are not followed)"
-        return DeliveryFailure(
-            reason, retry_after(reply.headers.get("Retry-After", ""), time.time())
-        )
+        wait = retry_after(reply.headers.get("Retry-After", ""), time.time())
+        return DeliveryFailure(reason, wait)
 
     async def close(self) -> None:
         await self._session.close()
