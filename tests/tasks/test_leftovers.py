@@ -233,3 +233,16 @@ def test_programs_end_however_the_worker_does(project, trail, whom):
     if whom in ("supervisor", "both"):
         worker.kill()
     eventually(lambda: not is_running(program))
+
+
+def test_a_job_whose_program_was_killed_by_a_stop_has_not_succeeded(app, trail):
+    @app.task
+    def convert():
+        with subprocess.Popen(SLEEP):
+            trail.note("started")
+
+    job = convert.enqueue()
+    with app.worker(processes=0, grace=0):
+        trail.wait_for(1)
+    eventually(lambda: job.state != "running")
+    assert (job.state, job.attempts) == ("queued", 0)

@@ -334,6 +334,24 @@ def test_a_queue_of_another_release_ends_the_worker(project, make_app, queue, pr
     assert "Traceback" not in worker.stderr
 
 
+def test_an_application_that_patches_for_gevent_runs_and_times_out(project, children):
+    pytest.importorskip("gevent")
+    source = """
+        from gevent import monkey
+
+        monkey.patch_all()
+
+        @app.task(timeout=1, retry=stowq.Retry(attempts=1))
+        def sleep(seconds: int):
+            time.sleep(seconds)
+    """
+    (project.folder / "jobs.py").write_text(project.source(source))
+    program(project, children, "jobs.sleep.enqueue_many([(0,), (600,)])").finish()
+    log = project.burst("--concurrency", "2")
+    assert "succeeded" in log
+    assert "is dead after attempt 1 of 1: JobTimeout" in log
+
+
 # With no processes
 
 

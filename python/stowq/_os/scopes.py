@@ -34,12 +34,13 @@ class Interrupted(BaseException):
 
 
 class Scope:
-    __slots__ = ("__weakref__", "_callers", "_futures", "_has_programs")
+    __slots__ = ("__weakref__", "_callers", "_futures", "_has_programs", "has_killed")
 
     def __init__(self) -> None:
         self._callers: set[int] = set()
         self._futures: set[Future[Any]] = set()
         self._has_programs = False
+        self.has_killed = False
 
     def enter(self) -> None:
         """What is started from the current context belongs to this scope from now on."""
@@ -79,6 +80,7 @@ class Scope:
         running = processes.programs() if self._has_programs else []
         own = [each for each in running if _program_owners.get(each.pid) is self]
         for program in own:
+            self.has_killed = True  # First, since whoever waits for the program will look.
             for pid in program.pids:
                 processes.kill(pid)
         return bool(own)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import queue
 import struct
 import time
 from collections import deque
@@ -11,7 +12,6 @@ from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
 from math import inf
-from queue import SimpleQueue
 from threading import get_ident
 from typing import NamedTuple
 
@@ -137,7 +137,8 @@ class Executor:
         self._on_retire, self._on_broken = on_retire, on_broken
         self._owns_process = plan.options.processes > 0
         self._free_rows = list(range(plan.options.concurrency))
-        self._work: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        # Looked up only now, since the application may have had gevent replace it.
+        self._work: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._threads = self._unfinished_work = self._jobs_taken = self._idle_polls = 0
         self._taking, self._counting_work = Mutex(), Mutex()
         self._streaks: dict[str, int] = {}
@@ -184,7 +185,7 @@ class Executor:
         self._readers.stop()
 
     def abandon(self) -> None:
-        """End the running jobs as far as is possible. Those that then fail spend no attempt."""
+        """End the running jobs as far as is possible. Those that this harms spend no attempt."""
         self._is_abandoned = True
         self.stop()
         for running in self.running.copy().values():
@@ -338,8 +339,8 @@ class Executor:
                 schedule.note_start(job)
         now = time.monotonic()
         deadline = now + (job.definition.timeout or inf)
-        queue = self._intake.numbers[job.queue]
-        running = self.running[row] = Running(job, row, queue, Scope(), get_ident(), now, deadline)
+        number = self._intake.numbers[job.queue]
+        running = self.running[row] = Running(job, row, number, Scope(), get_ident(), now, deadline)
         self._publish_deadline(running)
         return running
 
@@ -368,7 +369,7 @@ class Executor:
             streak = self._streaks[job.task] = streak // 2
         elif streak < 4 * _QUICK_STREAK:
             streak = self._streaks[job.task] = streak + 1
-        if ending.error is None or not self._is_abandoned:
+        if not (self._is_abandoned and (ending.error is not None or running.scope.has_killed)):
             self._attempts.conclude(job, ending)
         elif not self._owns_process:  # A process's jobs come back when it has ended.
             if job.free_slot is not None:

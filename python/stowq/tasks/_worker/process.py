@@ -50,7 +50,8 @@ def run_process(parent: Parent, plan: Plan | list[Any]) -> None:
         process = Process(plan, Scoreboard(parent.memory), channel.send, _exit_for)
         # A service manager may signal every process, and a job's own children must still obey.
         keep_stop_signals(process.executor.stop)
-        start_thread("stowq-control", partial(process.obey, channel))
+        process.obey(channel, 0)  # Or a burst could be over before the thread has heard a report.
+        start_thread("stowq-control", partial(process.obey, channel, None))
         process.start()
     except Exception as error:
         channel.send("refused" if isinstance(error, Unsupported) else "failed", explain(error))
@@ -187,8 +188,8 @@ class Process:
         self._store.fit_room()
         return time.time() + PRUNE_SECONDS
 
-    def obey(self, supervisor: Channel) -> None:
-        while order := supervisor.receive(None):
+    def obey(self, supervisor: Channel, timeout: float | None) -> None:
+        while order := supervisor.receive(timeout):
             match order:
                 case "stop", _:
                     self.executor.stop()
@@ -197,7 +198,8 @@ class Process:
                     self._intake.readers.wake()
                 case "leave", stuck_rows:
                     self._leave(stuck_rows)
-        end_self()  # The supervisor has died.
+        if supervisor.ended:
+            end_self()
 
     def _report_timeout(
         self, queue: str, position: int, attempt: int, why: list[str], dead: bool
