@@ -4,8 +4,6 @@ A caller reads the figures of each subject into a mapping, and `families` picks 
 table names. The caller reports a missing `prometheus_client`, since it knows which extra is meant.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 

@@ -1,13 +1,11 @@
 """Prometheus metrics for a queue, bus, tasks or streams directory."""
 
-from __future__ import annotations
-
 import logging
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from stowq._admin.stats import GroupStats, read_stats
+from stowq._admin.stats import read_stats
 from stowq._admin.store import Store
 from stowq._backend.location import remote, shown
 from stowq._errors import Error, Stalled, missing_extra
@@ -60,30 +58,26 @@ class Collector(registry.Collector):
 
 def _scrape(locations: Sequence[str]) -> Iterator[Metric]:
     directories: dict[tuple[str, ...], dict[str, Any]] = {}
-    group_names: dict[tuple[str, ...], dict[str, Any]] = {}
+    groups: dict[tuple[str, ...], dict[str, Any]] = {}
     queues: dict[tuple[str, ...], dict[str, Any]] = {}
     for location in locations:
         directory = shown(location)
-        counts, errors = _read(location)
+        try:
+            with stall_timeout(0), Store(location) as store:
+                counts, errors = read_stats(store)
+        except (Error, OSError) as failure:
+            counts, errors = [], {"": failure}
         directories[directory,] = {"up": not errors}
         for each in counts:
             labels = _labels(directory, each.queue)
-            queues[labels] = group_names[*labels, each.group or ""] = each.fields()
+            queues[labels] = groups[*labels, each.group or ""] = each.fields()
         for name, error in errors.items():
             if isinstance(error, Stalled):
                 queues[_labels(directory, name)] = {"stalled": True}
             _log.warning("cannot read all of %s: %s", directory, error)
     yield from families("directory", directories)
-    yield from families("group", group_names)
+    yield from families("group", groups)
     yield from families("queue", queues)
-
-
-def _read(location: str) -> tuple[list[GroupStats], dict[str, Exception]]:
-    try:
-        with stall_timeout(0), Store(location) as store:
-            return read_stats(store)
-    except (Error, OSError) as error:
-        return [], {"": error}
 
 
 def _labels(directory: str, queue_name: str) -> tuple[str, ...]:

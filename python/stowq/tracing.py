@@ -4,8 +4,6 @@ Names follow OpenTelemetry's semantic conventions for messaging. Without a confi
 provider no span is recorded, and a context that is already current still travels.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager

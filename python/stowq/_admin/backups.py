@@ -8,8 +8,6 @@ Streams and relays can be deleted, so their settings are read before and after, 
 those that were there throughout.
 """
 
-from __future__ import annotations
-
 import os
 import shutil
 import sqlite3
@@ -20,29 +18,11 @@ from msgspec.structs import replace
 
 import stowq
 from stowq import _native
-from stowq._admin import databases
-from stowq._admin.directory import (
-    Listing,
-    OnProgress,
-    local_root,
-    loose_files,
-    marker_of,
-    queue_directories,
-    with_progress,
-)
+from stowq._admin import databases, directory
+from stowq._admin.directory import Listing, OnProgress
 from stowq._backend.marker import MARKERS, Kind
 from stowq._errors import Error
-from stowq._os.files import (
-    RESERVE,
-    check_file_system,
-    copy_file,
-    disk_errors,
-    make_folder_like,
-    make_subfolder,
-    on_any_file_system,
-    replace_durably,
-    sync_path,
-)
+from stowq._os import files
 from stowq.streams import _catalog
 
 _RESULTS = "results.sqlite3"
@@ -51,8 +31,8 @@ _UNFINISHED = "unfinished-backup"
 
 def backup(location: str, destination: Path, on_progress: OnProgress) -> tuple[int, int]:
     """Returns how many files and bytes the copy has. A failure leaves none of it behind."""
-    root, kind = local_root(location, "backup")
-    check_file_system(root)
+    root, kind = directory.local_root(location, "backup")
+    files.check_file_system(root)
     Listing(root, kind)  # It refuses settings that are damaged, or of a newer format.
     destination = destination.resolve()
     if destination.is_relative_to(root):
@@ -64,9 +44,9 @@ def backup(location: str, destination: Path, on_progress: OnProgress) -> tuple[i
     # Staged one level down, so that a copy that was cut short cannot be taken for a whole one.
     stage = destination / _UNFINISHED
     try:
-        with disk_errors(destination), on_any_file_system():
-            make_folder_like(destination, root)
-            make_subfolder(stage, durable=False)
+        with files.disk_errors(destination), files.on_any_file_system():
+            files.make_folder_like(destination, root)
+            files.make_subfolder(stage, durable=False)
             _copy(root, kind, stage, on_progress)
         sizes = _synced_sizes(stage)
     except BaseException:
@@ -79,30 +59,30 @@ def backup(location: str, destination: Path, on_progress: OnProgress) -> tuple[i
     for entry in sorted(stage.iterdir(), key=lambda each: each.name == MARKERS[kind]):
         entry.rename(destination / entry.name)
     stage.rmdir()
-    sync_path(destination)
-    sync_path(destination.parent)
+    files.sync_path(destination)
+    files.sync_path(destination.parent)
     return len(sizes), sum(sizes)
 
 
 def _copy(root: Path, kind: Kind, stage: Path, on_progress: OnProgress) -> None:
     def place(path: Path) -> Path:
         target = stage / path.relative_to(root)
-        make_subfolder(target.parent, durable=False)
+        files.make_subfolder(target.parent, durable=False)
         return target
 
     # The marker's second copy is made last, from the marker as the backup has it.
-    second_copy = None if kind == "queue" else marker_of(root, kind).copy
+    second_copy = None if kind == "queue" else directory.marker_of(root, kind).copy
     streams = _catalog.read(root) if kind == "streams" else None
-    for path in loose_files(root, kind):
+    for path in directory.loose_files(root, kind):
         if path.suffix == databases.SUFFIX:
             if path != root / _RESULTS:
                 databases.copy(path, place(path))
         elif not path.name.endswith(databases.SIDE_FILES) and path != second_copy:
             with suppress(FileNotFoundError):  # the draft of a file that has since been replaced
-                copy_file(path, place(path))
+                files.copy_file(path, place(path))
     listing = Listing(root, kind)
-    for queue, within in with_progress(listing.present, on_progress):
-        make_subfolder(copy := stage / queue.relative_to(root), durable=False)
+    for queue, within in directory.with_progress(listing.present, on_progress):
+        files.make_subfolder(copy := stage / queue.relative_to(root), durable=False)
         try:
             _native.backup(str(queue), str(copy), within)
         except (Error, OSError):
@@ -112,8 +92,8 @@ def _copy(root: Path, kind: Kind, stage: Path, on_progress: OnProgress) -> None:
     if streams is not None:
         _keep_lasting_streams(stage, streams, _catalog.read(root))
     if kind == "bus" or kind == "streams":
-        marker = marker_of(stage, kind)
-        copy_file(marker.path, marker.copy)
+        marker = directory.marker_of(stage, kind)
+        files.copy_file(marker.path, marker.copy)
     if kind == "tasks" and (root / _RESULTS).exists():
         databases.copy(root / _RESULTS, place(root / _RESULTS))
         _drop_later_results(stage)
@@ -130,7 +110,7 @@ def _keep_lasting_streams(stage: Path, before: _catalog.Contents, after: _catalo
         with suppress(FileNotFoundError):
             shutil.rmtree(stage / "streams" / name)
     settings = _catalog.encoded(replace(after, streams=lasting, deleted={}))
-    replace_durably(stage / MARKERS["streams"], settings, draft=stage / "draft")
+    files.replace_durably(stage / MARKERS["streams"], settings, draft=stage / "draft")
 
 
 def _drop_later_results(stage: Path) -> None:
@@ -139,10 +119,10 @@ def _drop_later_results(stage: Path) -> None:
         if not results.execute("SELECT 1 FROM sqlite_schema WHERE name = 'results'").fetchone():
             return
         ends = {}
-        for path in queue_directories(stage, "tasks"):
+        for path in directory.queue_directories(stage, "tasks"):
             with stowq.Queue(path, create=False) as queue:
                 ends[path.name] = queue._inner.locate("latest")
-            (path / RESERVE).unlink(missing_ok=True)
+            (path / files.RESERVE).unlink(missing_ok=True)
         for (name,) in results.execute("SELECT DISTINCT queue FROM results").fetchall():
             results.execute(
                 "DELETE FROM results WHERE queue = ? AND position >= ?", (name, ends.get(name, 0))
@@ -151,7 +131,7 @@ def _drop_later_results(stage: Path) -> None:
 
 def _synced_sizes(stage: Path) -> list[int]:
     paths = list(stage.rglob("*"))
-    files = [path for path in paths if path.is_file()]
-    for path in (*files, *filter(Path.is_dir, paths)):
-        sync_path(path)
-    return [path.stat().st_size for path in files]
+    copies = [path for path in paths if path.is_file()]
+    for path in (*copies, *filter(Path.is_dir, paths)):
+        files.sync_path(path)
+    return [path.stat().st_size for path in copies]

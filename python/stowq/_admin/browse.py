@@ -1,7 +1,5 @@
 """Reading messages without taking them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial

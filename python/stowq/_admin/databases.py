@@ -1,7 +1,5 @@
 """Checking, copying and salvaging the SQLite files that stand beside the queues."""
 
-from __future__ import annotations
-
 import os
 import sqlite3
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Dead letters: finding them, grouping them by cause, and retrying, dropping or editing them."""
 
-from __future__ import annotations
-
 import hashlib
 import re
 from collections import defaultdict
@@ -12,9 +10,8 @@ from functools import lru_cache
 from typing import Any, TypeAlias
 
 from stowq._admin.browse import record_fields
-from stowq._admin.directory import task_name
 from stowq._admin.payloads import CODECS, parse_json, untagged
-from stowq._admin.store import Group, Store, listed
+from stowq._admin.store import Group, listed
 from stowq._admin.text import shortened
 from stowq._backend.queue import DeadLetter
 from stowq._errors import Corrupt, NotFound, Unsupported
@@ -121,26 +118,26 @@ def causes(letters: Iterable[Letter]) -> list[Cause]:
     return sorted(found.values(), key=lambda cause: -cause.count)
 
 
-def scan(store: Store, groups: Sequence[Group]) -> Iterator[Letter]:
+def scan(groups: Sequence[Group]) -> Iterator[Letter]:
     """Every dead letter of `groups`."""
     for group in groups:
         with group.if_available():
             for letter in group.queue.dead_letters(group.name):
-                yield _described(store, group, letter)
+                yield _described(group, letter)
 
 
-def at(store: Store, group: Group, position: int) -> Letter | None:
+def at(group: Group, position: int) -> Letter | None:
     """The dead letter at `position`, if there is one."""
     with group.if_available():
         for letter in group.queue._inner.dead_letters(group.name, position, 1):
             if letter.position == position:
-                return _described(store, group, letter)
+                return _described(group, letter)
     return None
 
 
-def find(store: Store, groups: Sequence[Group], position: int) -> Letter:
+def find(groups: Sequence[Group], position: int) -> Letter:
     """The one dead letter that `position` means among `groups`."""
-    found = [dead for group in groups if (dead := at(store, group, position))]
+    found = [dead for group in groups if (dead := at(group, position))]
     if not found:
         raise NotFound(f"there is no dead letter at position {position}")
     if len(found) > 1:
@@ -151,8 +148,8 @@ def find(store: Store, groups: Sequence[Group], position: int) -> Letter:
     return found[0]
 
 
-def _described(store: Store, group: Group, letter: DeadLetter[Any]) -> Letter:
-    task = task_name(store.kind, letter)
+def _described(group: Group, letter: DeadLetter[Any]) -> Letter:
+    task = group.store.task_name(letter)
     if failures := letter.failures:
         return Letter(group, letter, task, failures[-1].error, failures[-1].time)
     return Letter(group, letter, task, "no reason was recorded", letter.timestamp)
@@ -192,13 +189,13 @@ def check_editable(dead: Letter) -> None:
         )
 
 
-def replace(store: Store, dead: Letter, body: bytes) -> None:
+def replace(dead: Letter, body: bytes) -> None:
     """Give the letter a new body in the codec that it had, and deliver it again.
 
     For a message of bytes, `body` is stored as it is. For any other it is JSON.
     """
     check_editable(dead)
-    codec = dead.letter.codec
+    group, codec = dead.group, dead.letter.codec
     value = body if codec == RAW else untagged(parse_json(body.decode("utf-8-sig")))
-    with store.open(dead.group.queue_name, "json" if codec == "json" else "msgpack") as queue:
-        queue.replace_dead(dead.letter.position, value, group=dead.group.name)
+    with group.store.open(group.queue_name, "json" if codec == "json" else "msgpack") as queue:
+        queue.replace_dead(dead.letter.position, value, group=group.name)

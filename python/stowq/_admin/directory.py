@@ -1,17 +1,14 @@
 """What a directory holds, told from its files alone. Nothing here opens a queue."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Literal, Self, TypeAlias
 
 from stowq._backend.location import remote, shown
 from stowq._backend.marker import MARKERS, Kind, Marker
-from stowq._backend.queue import Record
 from stowq._errors import NotFound, Unsupported
 from stowq._os.files import RESERVE
 from stowq._os.fork import no_fork
@@ -119,11 +116,6 @@ def marker_of(root: Path, kind: Literal["bus", "tasks", "streams"]) -> Marker:
     return Marker(root, kind, "run `stowq repair`, or restore it from a backup")
 
 
-def task_name(kind: Kind, record: Record[Any]) -> str | None:
-    """The task that a job is for, or None for any other message."""
-    return record.headers.get("task") if kind == "tasks" else None
-
-
 class Listing:
     """The queues of a directory at one moment, which can tell later which have been deleted.
 
@@ -137,9 +129,9 @@ class Listing:
         """Those that the settings name, whether they are there or not."""
         self.present = [each for each in queue_directories(root, kind) if each not in deleted]
 
-    def deleted_since(self, later: Listing | None = None) -> set[Path]:
+    def deleted_since(self, later: Self | None = None) -> set[Path]:
         """Those that are gone on purpose, though another may have been made in the same place."""
-        later = later or Listing(self._root, self._kind)
+        later = later or type(self)(self._root, self._kind)
         unlisted = set(self.present) - self._uids.keys()
         return (unlisted - set(later.present)) | {
             queue for queue, uid in self._uids.items() if later._uids.get(queue) != uid

@@ -5,13 +5,11 @@ broker keeps it waiting, or at once if its queue drops its oldest, and its copie
 Then it is received again, and settled by what the broker said.
 """
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from hashlib import sha256
-from typing import Any, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 from stowq._admin.store import DEFAULT_GROUP, Store, label
 from stowq._backend.queue import Batch, Message, Reader, Record
@@ -54,16 +52,15 @@ class Copy(NamedTuple):
         return cls(digest.hexdigest()[:32], body, record.codec, key, record.headers, time)
 
 
-class Sending(Protocol):
-    def finish(self) -> dict[int, str]:
-        """Returns once all is confirmed, with the reasons for what can never be taken, by index."""
+Finish: TypeAlias = Callable[[], dict[int, str]]
+"""Returns once all is confirmed, with the reasons for what can never be taken, by index."""
 
 
 class Sink(Protocol):
     def connect(self, sources: Sequence[str]) -> None:
         """Reach the broker, and get ready for these queues. Others may follow."""
 
-    def send(self, source: str, copies: Sequence[Copy]) -> Sending:
+    def send(self, source: str, copies: Sequence[Copy]) -> Finish:
         """Begin to store messages of the queue `source`, keeping the order of each key."""
 
     def close(self) -> None: ...
@@ -105,30 +102,25 @@ class Forwarder:
     def run(self, sink: Sink, *, burst: bool) -> None:
         """Until `stop`, or with `burst` until nothing is ready."""
         readers = self._readers
-        with readers, stall_timeout(self._until_stopped), self._ending():
-            self._retry(lambda: sink.connect(list(readers.by_name())), give_up=burst)
-            while not readers.stopped:
-                self._open_new_queues()
-                if found := readers.take(self._receive):
-                    source, (reader, batch, drops_oldest) = found
-                    with self._store.if_available(source):
-                        self._forward(sink, source, reader, batch, drops_oldest)
-                elif burst and not self._may_get_more():
-                    return
-                else:
-                    readers.wait()
-
-    @contextmanager
-    def _ending(self) -> Iterator[None]:
-        """What is held goes back, and a wait that `stop` has cut short is no error."""
-        try:
-            yield
-        except (BrokerUnavailable, Stalled):
-            if not self._readers.stopped:
-                raise
-        finally:
-            for reader in self._readers.by_name().values():
-                reader.close()
+        with readers, stall_timeout(self._until_stopped):
+            try:
+                self._retry(lambda: sink.connect(list(readers.by_name())), give_up=burst)
+                while not readers.stopped:
+                    self._open_new_queues()
+                    if found := readers.take(self._receive):
+                        source, (reader, batch, drops_oldest) = found
+                        with self._store.if_available(source):
+                            self._forward(sink, source, reader, batch, drops_oldest)
+                    elif burst and not self._may_get_more():
+                        return
+                    else:
+                        readers.wait()
+            except (BrokerUnavailable, Stalled):
+                if not readers.stopped:  # A wait that `stop` has cut short is no error.
+                    raise
+            finally:
+                for reader in readers.by_name().values():
+                    reader.close()  # What it holds goes back.
 
     def _open_new_queues(self) -> None:
         if self._next_search and self._next_search.left():
@@ -183,15 +175,15 @@ class Forwarder:
         self, sink: Sink, source: str, reader: Reader[Any], batch: Batch[Any], drops_oldest: bool
     ) -> None:
         copies = [Copy.of(source, message) for message in batch]
-        sending, refused, outage = sink.send(source, copies), None, None
+        finish, refused, outage = sink.send(source, copies), None, None
         if not drops_oldest:
             try:
-                refused = sending.finish()
+                refused = finish()
             except BrokerUnavailable as error:
                 outage = error
         if refused is None:
             batch.release()
-            refused = self._retry(sending.finish, outage=outage)
+            refused = self._retry(finish, outage=outage)
             answers = {copy.id: refused.get(index) for index, copy in enumerate(copies)}
             self._settle_released(source, reader, answers)
         elif refused:

@@ -1,7 +1,5 @@
 """Finding and repairing damage in any kind of directory."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -11,28 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from stowq import _native
-from stowq._admin import databases
-from stowq._admin.directory import (
-    ASIDE,
-    Listing,
-    OnProgress,
-    local_root,
-    loose_files,
-    marker_of,
-    queue_directories,
-    with_progress,
-)
+from stowq._admin import databases, directory
+from stowq._admin.directory import Listing, OnProgress
 from stowq._admin.store import short_name
 from stowq._backend.marker import MARKERS, Kind, Marker
 from stowq._errors import Corrupt, DiskFull, Error
-from stowq._os.files import (
-    check_file_system,
-    copy_file,
-    make_folder_like,
-    make_subfolder,
-    on_any_file_system,
-    replace_durably,
-)
+from stowq._os import files
 from stowq._queue.queue import Queue
 
 _MISSING = "the whole queue is missing"
@@ -81,13 +63,13 @@ class RepairReport:
     kept_aside: list[str] = field(default_factory=list)
 
 
-@on_any_file_system()
+@files.on_any_file_system()
 def verify(location: str, on_progress: OnProgress) -> VerifyReport:
     """Read everything, and change nothing. It takes no lock, so a backup is read where it is."""
-    root, kind = local_root(location, "verify")
+    root, kind = directory.local_root(location, "verify")
     inventory = _Inventory(root, kind)
     report, findings = VerifyReport(kind), {}
-    for queue, within in with_progress(inventory.queues, on_progress):
+    for queue, within in directory.with_progress(inventory.queues, on_progress):
         try:
             findings[queue] = _native.verify(str(queue), within)
         except (Error, OSError):
@@ -101,7 +83,7 @@ def verify(location: str, on_progress: OnProgress) -> VerifyReport:
             report.bytes += found["bytes"]
             report.messages += found["messages"]
             report.damage += _located(root, queue, found)
-    for path in loose_files(root, kind):
+    for path in directory.loose_files(root, kind):
         if path.suffix in (databases.SUFFIX, ".json"):
             report.files += 1
             report.bytes += path.stat().st_size
@@ -111,18 +93,45 @@ def verify(location: str, on_progress: OnProgress) -> VerifyReport:
 
 def repair(location: str, aside: Path | None, done: RepairReport, on_progress: OnProgress) -> None:
     """Repair what can be. `done` is filled on the way, so it is true even if this raises."""
-    root, kind = local_root(location, "repair")
-    aside = (aside or root / ASIDE / f"{datetime.now(UTC):%Y%m%dT%H%M%S.%fZ}").resolve()
+    root, kind = directory.local_root(location, "repair")
+    aside = (aside or root / directory.ASIDE / f"{datetime.now(UTC):%Y%m%dT%H%M%S.%fZ}").resolve()
     if aside.exists() and any(aside.iterdir()):
         raise ValueError(f"{aside} is not empty: name a new directory for the damaged originals")
-    check_file_system(root)
+    files.check_file_system(root)
     inventory = _Inventory(root, kind)
-    with on_any_file_system(), _aside_folders(aside, root, inventory.queues):
-        marker = None if kind == "queue" or inventory.listing else marker_of(root, kind)
+    with files.on_any_file_system(), _aside_folders(aside, root, inventory.queues):
+        marker = None if kind == "queue" or inventory.listing else directory.marker_of(root, kind)
         if marker and _restore_marker(marker, aside, done):
             done.damage += inventory.mismatches
             inventory = _Inventory(root, kind)
-        _repair(root, kind, inventory, aside, done, on_progress)
+        for queue, within in directory.with_progress(inventory.queues, on_progress):
+            relative = queue.relative_to(root)
+            outcome = _native.repair(str(queue), str(aside / relative), within)
+            name = _name(root, queue)
+            done.damage += _located(root, queue, outcome)
+            done.lost += [Loss(name, first, end) for first, end in outcome["lost"]]
+            done.notes += [f"{name}: {text}" if name else text for text in outcome["notes"]]
+            done.messages += outcome["messages"]
+            for file in outcome["kept_aside"]:
+                done.aside = aside
+                done.kept_aside.append((relative / file).as_posix())
+        for damage in _damaged_databases(root, kind):
+            saved = databases.salvage(root / damage.file, (aside / damage.file).parent)
+            rows = ", ".join(f"{count:,} rows of {table}" for table, count in saved.items())
+            done.damage.append(damage)
+            done.notes.append(f"{damage.file}: saved {rows or 'nothing'}; any other rows are gone.")
+            done.aside = aside
+            done.kept_aside.append(damage.file)
+        for damage in inventory.mismatches:
+            done.damage.append(damage)
+            if damage.queue is None:
+                done.remaining.append(damage)
+            else:
+                files.make_subfolder(root / damage.file)
+                Queue(root / damage.file).close()
+                done.notes.append(
+                    f"{damage.queue}: made anew; all its messages and groups are gone."
+                )
 
 
 def _restore_marker(marker: Marker, aside: Path, done: RepairReport) -> bool:
@@ -136,11 +145,11 @@ def _restore_marker(marker: Marker, aside: Path, done: RepairReport) -> bool:
         if path.read_bytes() == text:
             return False
         if not aside.exists():
-            make_subfolder(aside)
-        copy_file(path, aside / path.name)
+            files.make_subfolder(aside)
+        files.copy_file(path, aside / path.name)
         done.aside = aside
         done.kept_aside.append(path.name)
-    replace_durably(path, text, draft=path.with_name(f"{path.name}.new"))
+    files.replace_durably(path, text, draft=path.with_name(f"{path.name}.new"))
     done.notes.append(f"{path.name}: restored from its second copy.")
     return True
 
@@ -155,52 +164,16 @@ def _aside_folders(aside: Path, root: Path, queues: Sequence[Path]) -> Iterator[
         # A full disk must not keep a repair from finding that there is nothing to do.
         with suppress(DiskFull):
             if aside.is_relative_to(root):
-                make_subfolder(aside)
+                files.make_subfolder(aside)
             else:
-                make_folder_like(aside, root)
+                files.make_folder_like(aside, root)
             for folder in sorted(within):
-                make_subfolder(folder, durable=False)
+                files.make_subfolder(folder, durable=False)
         yield
     finally:
         for folder in (*sorted(within, reverse=True), *missing):
             with suppress(OSError):
                 folder.rmdir()
-
-
-def _repair(
-    root: Path,
-    kind: Kind,
-    inventory: _Inventory,
-    aside: Path,
-    done: RepairReport,
-    on_progress: OnProgress,
-) -> None:
-    for queue, within in with_progress(inventory.queues, on_progress):
-        relative = queue.relative_to(root)
-        outcome = _native.repair(str(queue), str(aside / relative), within)
-        name = _name(root, queue)
-        done.damage += _located(root, queue, outcome)
-        done.lost += [Loss(name, first, end) for first, end in outcome["lost"]]
-        done.notes += [f"{name}: {text}" if name else text for text in outcome["notes"]]
-        done.messages += outcome["messages"]
-        for file in outcome["kept_aside"]:
-            done.aside = aside
-            done.kept_aside.append((relative / file).as_posix())
-    for damage in _damaged_databases(root, kind):
-        saved = databases.salvage(root / damage.file, (aside / damage.file).parent)
-        rows = ", ".join(f"{count:,} rows of {table}" for table, count in saved.items())
-        done.damage.append(damage)
-        done.notes.append(f"{damage.file}: saved {rows or 'nothing'}; any other rows are gone.")
-        done.aside = aside
-        done.kept_aside.append(damage.file)
-    for damage in inventory.mismatches:
-        done.damage.append(damage)
-        if damage.queue is None:
-            done.remaining.append(damage)
-        else:
-            make_subfolder(root / damage.file)
-            Queue(root / damage.file).close()
-            done.notes.append(f"{damage.queue}: made anew; all its messages and groups are gone.")
 
 
 def _name(root: Path, queue: Path) -> str:
@@ -221,7 +194,7 @@ class _Inventory:
         try:
             self.listing = listing = Listing(root, kind)
         except Corrupt as error:
-            self.queues = queue_directories(root, kind)
+            self.queues = directory.queue_directories(root, kind)
             self.mismatches = [Damage(MARKERS[kind], str(error))]
             return
         self.queues, present = listing.present, set(listing.present)
@@ -238,6 +211,6 @@ class _Inventory:
 def _damaged_databases(root: Path, kind: Kind) -> list[Damage]:
     return [
         Damage(path.relative_to(root).as_posix(), reason)
-        for path in loose_files(root, kind)
+        for path in directory.loose_files(root, kind)
         if path.suffix == databases.SUFFIX and (reason := databases.damage(path))
     ]

@@ -1,7 +1,5 @@
 """Forwarding to Kafka, through an idempotent producer that waits for all replicas."""
 
-from __future__ import annotations
-
 import logging
 import os
 import re
@@ -11,7 +9,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
-from stowq._admin.forward import BrokerUnavailable, Copy
+from stowq._admin.forward import BrokerUnavailable, Copy, Finish
 from stowq._backend.location import shown
 from stowq._errors import Error, missing_extra
 
@@ -102,8 +100,8 @@ class KafkaSink:
                 break
         raise self.outage()
 
-    def send(self, source: str, copies: Sequence[Copy]) -> _Sending:
-        return _Sending(self, self._topic_of(source), copies)
+    def send(self, source: str, copies: Sequence[Copy]) -> Finish:
+        return _Sending(self, self._topic_of(source), copies).finish
 
     def close(self) -> None:
         self.producer.purge()

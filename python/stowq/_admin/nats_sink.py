@@ -1,13 +1,11 @@
 """Forwarding to NATS: a queue to a queue, and a topic to a topic, partition by partition."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from stowq import nats
-from stowq._admin.forward import BrokerUnavailable, Copy
+from stowq._admin.forward import BrokerUnavailable, Copy, Finish
 from stowq._admin.store import Store
 from stowq._backend.front.arguments import Attributes, microseconds
 from stowq._errors import DiskFull, Full, NotFound, TooLarge
@@ -34,16 +32,31 @@ class NatsSink:
             if self._as_topics is None:
                 self._as_topics = kind(self._url) != "queue"
             for source in sources:
-                self.queue(source)
+                self._queue(source)
 
-    def send(self, source: str, copies: Sequence[Copy]) -> _Sending:
-        return _Sending(self, source, copies)
+    def send(self, source: str, copies: Sequence[Copy]) -> Finish:
+        messages = list(map(_outgoing, copies))
+        refused: dict[int, str] = {}
+
+        def finish() -> dict[int, str]:
+            with _waiting_out_outages():
+                try:
+                    _store(self._queue(source), messages, refused)
+                except NotFound as error:
+                    # The broker has come back empty, and what it had confirmed is gone too.
+                    self.close()
+                    for message in messages:
+                        message.position = 0
+                    raise BrokerUnavailable(f"{error}, so it is made again") from error
+            return refused
+
+        return finish
 
     def close(self) -> None:
         while self._queues:
             self._queues.popitem()[1].close()
 
-    def queue(self, source: str) -> nats.Queue[Any]:
+    def _queue(self, source: str) -> nats.Queue[Any]:
         """Where `source` goes, which is made if it is missing."""
         name = source if self._as_topics else ""
         if name not in self._queues:
@@ -65,38 +78,20 @@ class NatsSink:
         return {"partitions": options.partitions, "partitioner": partitioner}
 
 
-class _Sending:
-    def __init__(self, sink: NatsSink, source: str, copies: Sequence[Copy]) -> None:
-        self._sink = sink
-        self._source = source
-        self._messages = list(map(_outgoing, copies))
-        self._refused: dict[int, str] = {}
-
-    def finish(self) -> dict[int, str]:
-        with _waiting_out_outages():
-            try:
-                self._store(self._sink.queue(self._source))
-            except NotFound as error:
-                # The broker has come back empty, and what it had confirmed of these is gone too.
-                self._sink.close()
-                for message in self._messages:
-                    message.position = 0
-                raise BrokerUnavailable(f"{error}, so it is made again") from error
-        return self._refused
-
-    def _store(self, queue: nats.Queue[Any]) -> None:
-        session, unsent = queue._inner.session.get(), []
-        if not session.storage.connection.connected:
-            raise nats.Unreachable(f"lost the connection to {session.storage.connection.servers}")
-        for index, message in enumerate(self._messages):
-            if message.position or index in self._refused:
-                continue
-            try:
-                session.writer.check_size(message)
-                unsent.append(message)
-            except TooLarge as error:
-                self._refused[index] = str(error)
-        queue._inner.store(unsent, _TRY)
+def _store(queue: nats.Queue[Any], messages: list[Outgoing], refused: dict[int, str]) -> None:
+    """Store those that have no position yet, and add to `refused` those that are too large."""
+    session, unsent = queue._inner.session.get(), []
+    if not session.storage.connection.connected:
+        raise nats.Unreachable(f"lost the connection to {session.storage.connection.servers}")
+    for index, message in enumerate(messages):
+        if message.position or index in refused:
+            continue
+        try:
+            session.writer.check_size(message)
+            unsent.append(message)
+        except TooLarge as error:
+            refused[index] = str(error)
+    queue._inner.store(unsent, _TRY)
 
 
 def _outgoing(copy: Copy) -> Outgoing:

@@ -4,8 +4,6 @@ What MessagePack has and JSON lacks is written as an object with one tag: `{"$by
 `{"$time": ISO 8601}`, `{"$float": "nan"}`, or `{"$map": [[key, value], ...]}`.
 """
 
-from __future__ import annotations
-
 import math
 import re
 from base64 import b64decode, b64encode

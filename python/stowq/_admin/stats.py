@@ -1,15 +1,15 @@
 """Counts and rates, as `stats`, the dashboard and the metrics report them."""
 
-from __future__ import annotations
-
 import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from stowq._admin.store import DEFAULT_GROUP, Store, skipping_stalled
 from stowq._reports import Stats
+
+Key: TypeAlias = tuple[str, str | None]
 
 _PER_GROUP = ("ready", "delayed", "in_flight", "dead", "dropped", "acked", "dead_lettered")
 _PER_QUEUE = ("enqueued", "disk_bytes", "torn_tails")
@@ -23,6 +23,10 @@ class GroupStats:
     queue: str
     group: str | None
     stats: Stats
+
+    @property
+    def key(self) -> Key:
+        return self.queue, self.group
 
     @property
     def lag(self) -> int:
@@ -47,9 +51,7 @@ def queue_stats(store: Store, name: str, group_name: str | None = None) -> list[
 
 def group_stats(store: Store, wanted: str | None, group_name: str | None) -> list[GroupStats]:
     """The counts of every group, or only of those asked for."""
-    names = store.names(wanted)
-    if group_name is not None:
-        names = [group.queue_name for group in store.groups(wanted, group_name)]
+    names = store.names_with_group(wanted, group_name)
     return [each for name in names for each in queue_stats(store, name, group_name)]
 
 
@@ -94,12 +96,12 @@ class RateMeter:
     """Turns successive counts into rates over the last ten seconds."""
 
     def __init__(self) -> None:
-        self._history: dict[tuple[str, str | None], deque[tuple[float, GroupStats]]] = {}
+        self._history: dict[Key, deque[tuple[float, GroupStats]]] = {}
 
     def update(self, latest: GroupStats) -> Rates | None:
         """The group's rates, or None at its first counts."""
         now = time.monotonic()
-        history = self._history.setdefault((latest.queue, latest.group), deque())
+        history = self._history.setdefault(latest.key, deque())
         while len(history) > 1 and now - history[0][0] > _RATE_WINDOW:
             history.popleft()
         history.append((now, latest))

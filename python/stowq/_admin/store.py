@@ -1,7 +1,5 @@
 """Any location, seen as named queues and their groups."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -16,7 +14,7 @@ from stowq._admin.directory import Listing, kind_of
 from stowq._backend.bus import PRIVATE
 from stowq._backend.location import remote, shown
 from stowq._backend.marker import Kind
-from stowq._backend.queue import Queue
+from stowq._backend.queue import Queue, Record
 from stowq._errors import Error, NotFound, Stalled
 from stowq._os import descriptors
 from stowq._os.fork import after_fork
@@ -134,7 +132,7 @@ class Group:
 
     queue_name: str
     name: str
-    store: Store
+    store: "Store"
 
     @property
     def queue(self) -> Queue[Any]:
@@ -167,7 +165,10 @@ class Store(Closing):
         self.location = os.fspath(location)
         self.shown = shown(self.location)
         self._remote = remote(self.location)
-        self.kind = self._find_kind()
+        kind = self._remote.kind(self.location) if self._remote else kind_of(self.location)
+        if kind is None:
+            raise NotFound(f"there is no queue, bus or tasks at {self.shown}")
+        self.kind: Kind = kind
         self.noun = {"bus": "topic", "streams": "stream"}.get(self.kind, "queue")
         if not self._remote:
             self.location = os.path.realpath(self.location)
@@ -175,13 +176,6 @@ class Store(Closing):
         self._places: dict[str, str] = {}
         self._listing: Listing | None = None
         self.refresh()
-
-    def _find_kind(self) -> Kind:
-        if not self._remote:
-            return kind_of(self.location)
-        if kind := self._remote.kind(self.location):
-            return kind
-        raise NotFound(f"there is no queue, bus or tasks at {self.shown}")
 
     def refresh(self) -> None:
         """Notice the queues that were made or deleted since the last look."""
@@ -288,6 +282,12 @@ class Store(Closing):
         known = listed(sorted({group.name for group in groups}))
         raise NotFound(f"{self.shown} has no group {group_name!r}; it has {known}")
 
+    def names_with_group(self, wanted: str | None, group_name: str | None) -> list[str]:
+        """`names`, but only of the queues that have the group, if one is named."""
+        if group_name is None:
+            return self.names(wanted)
+        return [group.queue_name for group in self.groups(wanted, group_name)]
+
     def groups_of_one_name(self, wanted: str | None, group_name: str | None) -> list[Group]:
         """One group in each queue that has it. It must be named if there is a choice."""
         groups = self.groups(wanted, group_name)
@@ -298,6 +298,10 @@ class Store(Closing):
     def one_group(self, wanted: str | None, group_name: str | None) -> Group:
         """One group of one queue, for a command that takes positions."""
         return self.groups_of_one_name(self.one_name(wanted), group_name)[0]
+
+    def task_name(self, record: Record[Any]) -> str | None:
+        """The task that a job is for, or None for any other message."""
+        return record.headers.get("task") if self.kind == "tasks" else None
 
     def close(self) -> None:
         for name in self._handles.names():

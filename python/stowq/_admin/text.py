@@ -1,6 +1,4 @@
-"""Text for people: stored text made fit to show, and times as they are typed."""
-
-from __future__ import annotations
+"""Text for people: stored text made fit to show, figures, and times as they are typed."""
 
 import dataclasses
 import json
@@ -9,6 +7,8 @@ import re
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+LAYOUT = "\n\t"
+"""The control characters that text of several lines keeps."""
 # Controls, line separators, overrides of the writing direction, and lone surrogates.
 _UNSHOWABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -37,6 +37,49 @@ def _plain(value: Any) -> object:
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     raise TypeError(f"{type(value).__name__} has no form in JSON")
+
+
+class Figure(str):
+    """Text that a table aligns as it does numbers."""
+
+    __slots__ = ()
+
+
+def cell(value: object) -> str:
+    """One safe line for `value`."""
+    if value is None:
+        return "-"
+    if isinstance(value, datetime):
+        return f"{value:%Y-%m-%dT%H:%M:%SZ}"
+    return visible(str(value))
+
+
+def size_text(size: float) -> Figure:
+    """Bytes as people read them, such as "1.5 MiB"."""
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return Figure(f"{size:.{0 if unit == 'B' else 1}f} {unit}")
+        size /= 1024
+    return Figure(f"{size:.1f} TiB")
+
+
+def duration_text(seconds: float | None) -> Figure:
+    """A duration in its two largest units, such as "3m05s"."""
+    if seconds is None:
+        return Figure("-")
+    minutes, second = divmod(int(seconds), 60)
+    hours, minute = divmod(minutes, 60)
+    days, hour = divmod(hours, 24)
+    if days:
+        return Figure(f"{days}d{hour:02}h")
+    if hours:
+        return Figure(f"{hour}h{minute:02}m")
+    return Figure(f"{minute}m{second:02}s" if minutes else f"{second}s")
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as "1 message" or "2,000 messages"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}

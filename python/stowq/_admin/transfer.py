@@ -1,7 +1,5 @@
 """Lines of input, and messages to JSON Lines and back."""
 
-from __future__ import annotations
-
 import codecs
 import io
 import re
@@ -181,9 +179,8 @@ class _Fields(msgspec.Struct, forbid_unknown_fields=True):
 
 
 # What the commands print beside a message. It describes the original, and is not imported.
-_HISTORY = frozenset(
-    ("position", "timestamp", "group", "state", "attempt", "attempts", "failures")
-) | frozenset(("task", "job", "cause", "error", "pid", "held_since"))
+_HISTORY = {"position", "timestamp", "group", "state", "attempt", "attempts", "failures"}
+_HISTORY |= {"task", "job", "cause", "error", "pid", "held_since"}
 
 
 class ImportLine(NamedTuple):

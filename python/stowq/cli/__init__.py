@@ -1,59 +1,53 @@
 """The `stowq` command. Each subcommand's module is imported only when it is run."""
 
-from __future__ import annotations
-
 import os
 import sys
-from typing import Any, NamedTuple
+from typing import Any
 
 import click
 from click.shell_completion import CompletionItem
 
 import stowq
+from stowq._admin.text import LAYOUT, visible
 from stowq._os.fork import load
 from stowq._os.pipes import discard_stdout
-from stowq.cli._terminal import INTERRUPTED, safe
+from stowq.cli._terminal import INTERRUPTED
 
 __all__ = ["main"]
 
 
-class _Command(NamedTuple):
-    module: str
-    summary: str
-
-
-# A command is the attribute of its own name in its module, with "_" added to a keyword.
+# Each command's module, where it has its own name (or "import_"), and its summary.
 _SECTIONS = {
     "Messages": {
-        "put": _Command("_put", "Store values, or the lines of standard input."),
-        "get": _Command("_get", "Print messages, and ack them."),
-        "export": _Command("_transfer", "Write messages as JSON Lines."),
-        "import": _Command("_transfer", "Store the messages of an export, all or none."),
+        "put": ("_put", "Store values, or the lines of standard input."),
+        "get": ("_get", "Print messages, and ack them."),
+        "export": ("_transfer", "Write messages as JSON Lines."),
+        "import": ("_transfer", "Store the messages of an export, all or none."),
     },
     "Look": {
-        "stats": _Command("_monitor", "Show counts, watch rates, or check thresholds."),
-        "peek": _Command("_browse", "Show waiting or held messages without taking them."),
-        "tail": _Command("_browse", "Show the newest messages, and follow new ones."),
-        "ui": _Command("_monitor", "Serve the dashboard and Prometheus metrics."),
+        "stats": ("_monitor", "Show counts, watch rates, or check thresholds."),
+        "peek": ("_browse", "Show waiting or held messages without taking them."),
+        "tail": ("_browse", "Show the newest messages, and follow new ones."),
+        "ui": ("_monitor", "Serve the dashboard and Prometheus metrics."),
     },
     "Manage": {
-        "dead": _Command("_dead", "List, show, retry, edit and drop dead letters."),
-        "job": _Command("_control", "Show, retry or cancel a job by its id."),
-        "cancel": _Command("_control", "Settle waiting messages undelivered."),
-        "pause": _Command("_control", "Stop deliveries."),
-        "resume": _Command("_control", "Start deliveries again."),
-        "seek": _Command("_control", "Move a group to a position or a time."),
-        "configure": _Command("_configure", "Show or change the stored options."),
+        "dead": ("_dead", "List, show, retry, edit and drop dead letters."),
+        "job": ("_control", "Show, retry or cancel a job by its id."),
+        "cancel": ("_control", "Settle waiting messages undelivered."),
+        "pause": ("_control", "Stop deliveries."),
+        "resume": ("_control", "Start deliveries again."),
+        "seek": ("_control", "Move a group to a position or a time."),
+        "configure": ("_configure", "Show or change the stored options."),
     },
     "Protect": {
-        "verify": _Command("_protect", "Read everything, and name any damage."),
-        "repair": _Command("_protect", "Save what can be saved from a damaged directory."),
-        "backup": _Command("_protect", "Copy a directory while it is in use."),
+        "verify": ("_protect", "Read everything, and name any damage."),
+        "repair": ("_protect", "Save what can be saved from a damaged directory."),
+        "backup": ("_protect", "Copy a directory while it is in use."),
     },
     "Run": {
-        "worker": _Command("_worker", "Run an application's tasks."),
-        "serve": _Command("_serve", "Serve streams over HTTP."),
-        "forward": _Command("_transfer", "Drain a queue or topic to NATS or Kafka."),
+        "worker": ("_worker", "Run an application's tasks."),
+        "serve": ("_serve", "Serve streams over HTTP."),
+        "forward": ("_transfer", "Drain a queue or topic to NATS or Kafka."),
     },
 }
 _COMMANDS = {name: entry for section in _SECTIONS.values() for name, entry in section.items()}
@@ -66,7 +60,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        module = load(f"{__name__}.{_COMMANDS[cmd_name].module}")
+        module = load(f"{__name__}.{_COMMANDS[cmd_name][0]}")
         command: click.Command = getattr(module, "import_" if cmd_name == "import" else cmd_name)
         return command
 
@@ -74,12 +68,12 @@ class _Commands(click.Group):
         width = max(map(len, _COMMANDS))
         for title, section in _SECTIONS.items():
             with formatter.section(title):
-                formatter.write_dl([(n.ljust(width), e.summary) for n, e in section.items()])
+                formatter.write_dl([(n.ljust(width), text) for n, (_, text) in section.items()])
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
         commands = [
-            CompletionItem(name, help=entry.summary)
-            for name, entry in _COMMANDS.items()
+            CompletionItem(name, help=summary)
+            for name, (_, summary) in _COMMANDS.items()
             if name.startswith(incomplete)
         ]
         return commands + click.Command.shell_complete(self, ctx, incomplete)
@@ -96,17 +90,12 @@ class _Commands(click.Group):
             ctx.exit(INTERRUPTED)
         except click.ClickException as error:
             if type(error) is not click.exceptions.NoArgsIsHelpError:
-                raise _with_safe_message(error) from None
+                vars(error)["message"] = visible(error.message, keep=LAYOUT)
             raise
         except (stowq.Error, OSError, ImportError, TypeError, ValueError) as error:
             if os.environ.get("STOWQ_TRACEBACK"):
                 raise
-            raise click.ClickException(safe(_explain(error))) from None
-
-
-def _with_safe_message(error: click.ClickException) -> click.ClickException:
-    vars(error)["message"] = safe(error.message, multiline=True)
-    return error
+            raise click.ClickException(visible(_explain(error))) from None
 
 
 def _explain(error: Exception) -> str:

@@ -1,47 +1,26 @@
 """`stowq peek` and `stowq tail`."""
 
-from __future__ import annotations
-
 from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from heapq import merge
 from itertools import islice, repeat
-from typing import Any, get_args
+from typing import Any
 
 import click
 
-from stowq._admin.browse import (
-    Located,
-    State,
-    oldest_first,
-    record_fields,
-    stored,
-)
-from stowq._admin.directory import task_name
+from stowq._admin.browse import Located, State, oldest_first, record_fields, stored
 from stowq._admin.payloads import one_line, preview
 from stowq._admin.store import Store, descriptor_budget, skipping_stalled
+from stowq._admin.text import cell, duration_text
 from stowq._backend.location import remote
 from stowq._backend.queue import Place, Record
 from stowq._os.descriptors import raise_limit
 from stowq._os.waiting import Deadline, stall_timeout
 from stowq._queue.readers import OnDamage, Readers
-from stowq.cli._parameters import (
-    POSITION,
-    group_option,
-    json_option,
-    location_argument,
-    queue_option,
-)
-from stowq.cli._terminal import (
-    cell,
-    duration_text,
-    looking,
-    note,
-    passing_damage,
-    print_json,
-    print_rows,
-    say,
-)
+from stowq.cli import _parameters as params
+from stowq.cli._parameters import Scope
+from stowq.cli._terminal import looking, note, passing_damage, print_json, print_rows, say
 
 _PREVIEW = 200
 _PAGE = 100
@@ -49,48 +28,31 @@ _DESCRIPTORS_TO_FOLLOW = 4
 _POLL_SECONDS = 0.1
 
 
-@click.command(
-    epilog="""\b
-Examples:
-  stowq peek data/jobs
-  stowq peek data/jobs --state held
-  stowq peek data/bus --topic orders --group billing --count 100 --json"""
+@params.dir_command(
+    "stowq peek data/jobs",
+    "stowq peek data/jobs --state held",
+    "stowq peek data/bus --topic orders --group billing --count 100 --json",
 )
-@location_argument
-@click.option(
-    "--count", "-n", type=click.IntRange(0), default=10, metavar="N", help="How many. [default: 10]"
+@params.count_option(default=10, help="How many. [default: 10]")
+@params.state_option(
+    default=("ready", "delayed", "held"), help="Only these. [default: all but dead]"
 )
 @click.option(
-    "--state",
-    "states",
-    type=click.Choice(get_args(State)),
-    multiple=True,
-    default=("ready", "delayed", "held"),
-    help="Only these. [default: all but dead]",
+    "--from", "start", type=params.POSITION, default=0, metavar="POSITION", help="Start here."
 )
-@click.option("--from", "start", type=POSITION, default=0, metavar="POSITION", help="Start here.")
-@json_option
-@queue_option
-@group_option
-def peek(
-    location: str,
-    count: int,
-    states: tuple[State, ...],
-    start: int,
-    as_json: bool,
-    queue_name: str | None,
-    group_name: str | None,
-) -> None:
+@params.json_option
+@params.scope_options
+def peek(scope: Scope, count: int, states: tuple[State, ...], start: int, as_json: bool) -> None:
     """Show the oldest unsettled messages, and who holds them. It takes nothing."""
-    with looking(), Store(location) as store:
-        groups = store.groups(queue_name, group_name)
+    with looking(), scope:
+        groups = scope.groups()
         found = oldest_first(groups, states, start, count)
         if as_json:
             for each in found:
                 print_json(_fields(each))
         elif found:
             several = len({group.name for group in groups}) > 1
-            print_rows([_row(store, each, show_group=several) for each in found])
+            print_rows([_row(each, show_group=several) for each in found])
         elif not groups:
             note("No group reads this yet. `stowq tail` shows what is stored.")
         else:
@@ -105,10 +67,10 @@ def _fields(each: Located) -> dict[str, Any]:
     return fields
 
 
-def _row(store: Store, each: Located, *, show_group: bool) -> dict[str, object]:
+def _row(each: Located, *, show_group: bool) -> dict[str, object]:
     now, record, holding = datetime.now(UTC), each.record, each.holding
     return {
-        store.noun: each.group.queue_name,
+        each.group.store.noun: each.group.queue_name,
         "group": each.group.name if show_group else None,
         "position": record.position,
         "state": each.state,
@@ -116,24 +78,18 @@ def _row(store: Store, each: Located, *, show_group: bool) -> dict[str, object]:
         "pid": holding and holding.pid,
         "held for": holding and duration_text((now - holding.since).total_seconds()),
         "key": record.key,
-        "task": task_name(store.kind, record),
+        "task": each.group.store.task_name(record),
         "value": preview(record, _PREVIEW),
     }
 
 
-@click.command(
-    epilog="""\b
-Examples:
-  stowq tail data/jobs
-  stowq tail data/bus --topic orders --follow --json | jq .value"""
+@params.dir_command(
+    "stowq tail data/jobs", "stowq tail data/bus --topic orders --follow --json | jq .value"
 )
-@location_argument
-@click.option(
-    "--count", "-n", type=click.IntRange(0), default=10, metavar="N", help="How many. [default: 10]"
-)
+@params.count_option(default=10, help="How many. [default: 10]")
 @click.option("--follow", "-f", is_flag=True, help="Go on to print each new message.")
-@json_option
-@queue_option
+@params.json_option
+@params.queue_option
 def tail(location: str, count: int, follow: bool, as_json: bool, queue_name: str | None) -> None:
     """Show the newest stored messages, whether settled or not. It takes nothing."""
 
@@ -172,6 +128,7 @@ def tail(location: str, count: int, follow: bool, as_json: bool, queue_name: str
                 readers.wait()
 
 
+@dataclass
 class _Follower:
     """The new records of one queue, from `start` on, or from its end when that can be read.
 
@@ -179,24 +136,24 @@ class _Follower:
     has no descriptor, and there may be more queues than can be open at once.
     """
 
-    def __init__(
-        self, store: Store, name: str, start: int | None, on_damage: OnDamage, *, wakes: bool
-    ) -> None:
-        self._store, self._name, self._start, self._on_damage = store, name, start, on_damage
-        self._wakes = wakes
-        self._replay: Any = None
-        self._next_poll = Deadline(0)
-        self.closed = False
+    store: Store
+    name: str
+    start: int | None
+    on_damage: OnDamage
+    wakes: bool
+    closed: bool = False
+    _replay: Any = None
+    _next_poll: Deadline = field(default_factory=lambda: Deadline(0))
 
     def fileno(self) -> int | None:
         return self._replay.fileno() if self._replay else None
 
     def receive(self) -> list[Record[Any]]:
-        with self._store.if_available(self._name), suppress(StopAsyncIteration):
-            if self._wakes:
+        with self.store.if_available(self.name), suppress(StopAsyncIteration):
+            if self.wakes:
                 if self._replay is None:
-                    start: Place = "latest" if self._start is None else self._start
-                    self._replay = self._store.queue(self._name).replay(start, follow=True)
+                    start: Place = "latest" if self.start is None else self.start
+                    self._replay = self.store.queue(self.name).replay(start, follow=True)
                 return [] if (record := self._replay._poll()) is None else [record]
             with suppress(ConnectionError):  # A server's outage is waited out.
                 return [] if self._next_poll.left() else self._poll()
@@ -205,11 +162,11 @@ class _Follower:
         return []
 
     def _poll(self) -> list[Record[Any]]:
-        self._next_poll, queue = Deadline(_POLL_SECONDS), self._store.queue(self._name)
+        self._next_poll, queue = Deadline(_POLL_SECONDS), self.store.queue(self.name)
         end, records = queue._inner.locate("latest"), []
-        if self._start is not None and self._start < end:
-            records = list(islice(stored(queue, self._start, end, self._on_damage), _PAGE))
+        if self.start is not None and self.start < end:
+            records = list(islice(stored(queue, self.start, end, self.on_damage), _PAGE))
         if len(records) == _PAGE:
             end, self._next_poll = records[-1].position + 1, Deadline(0)
-        self._start = end
+        self.start = end
         return records

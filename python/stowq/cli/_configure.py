@@ -1,7 +1,5 @@
 """`stowq configure`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
 from datetime import UTC, datetime, timedelta
@@ -13,27 +11,13 @@ import click
 import stowq
 from stowq import NotFound, Unsupported
 from stowq._admin.browse import waiting_before
-from stowq._admin.stats import queue_stats
 from stowq._admin.store import DEFAULT_GROUP, Group, Store
-from stowq._admin.text import parse_duration
+from stowq._admin.text import counted, duration_text, parse_duration, size_text
 from stowq._queue.options import Overflow
 from stowq._units import size_in_bytes
-from stowq.cli._parameters import (
-    json_option,
-    location_argument,
-    parsed_by,
-    queue_option,
-    yes_option,
-)
-from stowq.cli._terminal import (
-    confirm,
-    counted,
-    duration_text,
-    looking,
-    print_json,
-    size_text,
-    table,
-)
+from stowq.cli import _parameters as params
+from stowq.cli._parameters import Handler
+from stowq.cli._terminal import confirm, looking, print_json, table
 from stowq.streams import _changes
 from stowq.streams._catalog import Catalog
 from stowq.streams._settings import MAX_RETENTION_HOURS, relay_number
@@ -92,32 +76,29 @@ _OF_A_TOPIC = {
 }
 
 
-def _stored_options(command: Callable[..., None]) -> Callable[..., None]:
+def _stored_options(command: Handler) -> Handler:
     def or_none(unit: _Unit, text: str) -> list[object]:
         # In a list, to tell "none" from an option that was left out.
         return [None if text.lower() == "none" else unit.parse(text)]
 
     for name, (unit, summary) in reversed(_OPTIONS.items()):
-        flag, callback = "--" + name.replace("_", "-"), parsed_by(partial(or_none, unit))
+        flag, callback = "--" + name.replace("_", "-"), params.parsed_by(partial(or_none, unit))
         command = click.option(flag, metavar=unit.metavar, callback=callback, help=summary)(command)
     return command
 
 
-@click.command(
-    epilog="""\b
-Examples:
-  stowq configure data/jobs
-  stowq configure data/jobs --max-bytes 2GB --keep 7d
-  stowq configure data/jobs --max-items none
-  stowq configure data/jobs --remove-group old-reports"""
+@params.dir_command(
+    "stowq configure data/jobs",
+    "stowq configure data/jobs --max-bytes 2GB --keep 7d",
+    "stowq configure data/jobs --max-items none",
+    "stowq configure data/jobs --remove-group old-reports",
 )
-@location_argument
 @_stored_options
 @click.option("--add-group", metavar="NAME", help="Make a group that gets all that is stored.")
 @click.option("--remove-group", metavar="NAME", help="Delete a group, with its dead letters.")
-@yes_option
-@json_option
-@queue_option
+@params.yes_option
+@params.json_option
+@params.queue_option
 def configure(
     location: str,
     add_group: str | None,
@@ -131,8 +112,7 @@ def configure(
     changes = {name: given[0] for name, given in options.items() if given}
     only_looks = not changes and add_group is None and remove_group is None
     with looking() if only_looks else nullcontext(), Store(location) as store:
-        _check_changeable(store, queue_name, changes)
-        _check_groups(store, queue_name, add_group, remove_group)
+        _check_request(store, queue_name, changes, add_group, remove_group)
         names = store.names(queue_name)
         leaving = store.groups(queue_name, remove_group) if remove_group is not None else []
         losses = [_loss_of_group(group) for group in leaving]
@@ -142,8 +122,13 @@ def configure(
         if losses:
             confirm("\n".join(losses), yes=yes)
         # Groups are removed last: a change may be refused, or may keep what only they kept.
-        _change(store, names, changes, add_group)
-        _remove_groups(store, leaving)
+        if store.kind == "bus":
+            _change_topics(store, names, changes, add_group, leaving)
+        else:
+            for name in names:
+                _change_queue(store, name, changes, add_group)
+            for group in leaving:
+                _remove_group(group)
         for name in names:
             with store.if_available(name):
                 if changes:
@@ -152,7 +137,13 @@ def configure(
                 _show(store, name, as_json)
 
 
-def _check_changeable(store: Store, queue_name: str | None, changes: dict[str, Any]) -> None:
+def _check_request(
+    store: Store,
+    queue_name: str | None,
+    changes: dict[str, Any],
+    added: str | None,
+    removed: str | None,
+) -> None:
     if changes and store.kind == "streams" and not queue_name:
         raise ValueError("name one stream with --stream")
     if changes and store.kind == "bus":
@@ -163,11 +154,6 @@ def _check_changeable(store: Store, queue_name: str | None, changes: dict[str, A
                 "a topic takes only --max-items, --max-age, --max-dead and --overflow; "
                 "--max-age is its retention"
             )
-
-
-def _check_groups(
-    store: Store, queue_name: str | None, added: str | None, removed: str | None
-) -> None:
     if store.kind == "bus" and "/" in (queue_name or "") and (added, removed) != (None, None):
         raise ValueError("a group reads all partitions: name the whole topic with --topic")
     if store.kind == "tasks" and removed == DEFAULT_GROUP:
@@ -179,40 +165,19 @@ def _check_groups(
         raise ValueError(f"{added} is a relay's name: add a relay through the server")
 
 
-def _change(store: Store, names: list[str], changes: dict[str, Any], added: str | None) -> None:
-    if store.kind != "bus":
-        for name in names:
-            _configure_queue(store, name, changes)
-            if added is not None:
-                store.queue(name).add_group(added)
-    elif changes or added is not None:
-        for topic in _topics(store, names):
-            if changes:
-                topic.configure(**_topic_settings(topic, changes))
-            if added is not None:
-                topic.add_group(added)
-
-
-def _remove_groups(store: Store, leaving: list[Group]) -> None:
-    if store.kind != "bus":
-        for group in leaving:
-            _remove_group(group)
-    elif leaving:
-        for topic in _topics(store, [group.queue_name for group in leaving]):
-            topic.remove_group(leaving[0].name)
-
-
-def _configure_queue(store: Store, name: str, changes: dict[str, Any]) -> None:
-    if store.kind == "streams" and "keep" in changes:
+def _change_queue(store: Store, name: str, changes: dict[str, Any], added: str | None) -> None:
+    if changes_retention := store.kind == "streams" and "keep" in changes:
         # A server writes the stream's retention over the queue's `keep`.
         if (hours := (changes["keep"] or 0) / 3600) > MAX_RETENTION_HOURS:
             raise ValueError(f"a stream keeps messages for at most {MAX_RETENTION_HOURS:,} hours")
         _changes.change_stream(Catalog(store.location), name, {"retentionHours": hours})
     if changes:
         store.queue(name).configure(**changes)
-    if store.kind == "streams" and "keep" in changes:
+    if changes_retention:
         with stowq.Queue(store.queue(name).path, create=False) as queue:
             _changes.apply_retention(queue)
+    if added is not None:
+        store.queue(name).add_group(added)
 
 
 def _remove_group(group: Group) -> None:
@@ -224,22 +189,30 @@ def _remove_group(group: Group) -> None:
         group.queue.remove_group(group.name)
 
 
-def _topics(store: Store, names: list[str]) -> Iterator[Topic[Any]]:
+def _change_topics(
+    store: Store, names: list[str], changes: dict[str, Any], added: str | None, leaving: list[Group]
+) -> None:
     """Through the bus, which knows a group's live members and what retention has dropped."""
+    for topic in _topics(store, names if changes or added is not None else []):
+        settings = {_OF_A_TOPIC[option]: value for option, value in changes.items()}
+        if "max_age" in changes:
+            count = topic.options.retention.count if topic.options.retention else None
+            bounds = {"count": count, "age": changes["max_age"]}
+            limited = any(bound is not None for bound in bounds.values())
+            settings["retention"] = stowq.Retention(**bounds) if limited else None
+        if settings:
+            topic.configure(**settings)
+        if added is not None:
+            topic.add_group(added)
+    for topic in _topics(store, [group.queue_name for group in leaving]):
+        topic.remove_group(leaving[0].name)
+
+
+def _topics(store: Store, names: list[str]) -> Iterator["Topic[Any]"]:
     for name in dict.fromkeys(each.partition("/")[0] for each in names):
         # One for each topic, since a bus keeps all of its topics open.
         with stowq.Bus(store.location, create=False) as bus:
             yield bus.topic(name)
-
-
-def _topic_settings(topic: Topic[Any], changes: dict[str, Any]) -> dict[str, Any]:
-    settings = {_OF_A_TOPIC[option]: value for option, value in changes.items()}
-    if "max_age" in changes:
-        count = topic.options.retention.count if topic.options.retention else None
-        bounds = {"count": count, "age": changes["max_age"]}
-        limited = any(bound is not None for bound in bounds.values())
-        settings["retention"] = stowq.Retention(**bounds) if limited else None
-    return settings
 
 
 def _show(store: Store, name: str, as_json: bool) -> None:
@@ -268,11 +241,8 @@ def _losses(store: Store, name: str, changes: dict[str, Any]) -> Iterator[str]:
     """A sentence for each thing that `changes` would drop from the queue as it is now."""
     queue = store.queue(name)
     new = queue.options | changes
-    drops = new["overflow"] == "drop_oldest" and changes.keys() & {
-        "overflow",
-        "max_items",
-        "max_bytes",
-    }
+    changes_limit = changes.keys() & {"overflow", "max_items", "max_bytes"}
+    drops = changes_limit and new["overflow"] == "drop_oldest"
     groups = store.groups(name)
     for group in groups or [Group(name, DEFAULT_GROUP, store)]:
         stats = queue.stats(group.name)
@@ -280,25 +250,20 @@ def _losses(store: Store, name: str, changes: dict[str, Any]) -> Iterator[str]:
         if changes.get("max_dead") is not None:
             lost["dead letter"] = stats.dead - new["max_dead"]
         if changes.get("max_age") is not None:
-            lost["waiting message"] = waiting_before(
-                group, queue._inner.locate(_ago(new["max_age"]))
-            )
+            end = queue._inner.locate(_ago(new["max_age"]))
+            lost["waiting message"] = waiting_before(group, end)
         if drops and new["max_items"] is not None:
             over = stats.ready + stats.delayed + stats.in_flight - new["max_items"]
             lost["waiting message"] = max(lost["waiting message"], over)
         for noun, count in lost.items():
             if count > 0:
                 yield f"This drops up to {counted(count, noun)} of {group.label}."
-    size = queue_stats(store, name)[0].stats.disk_bytes
-    if drops and new["max_bytes"] is not None and size > new["max_bytes"]:
-        yield f"This drops the oldest messages, up to {size_text(size - new['max_bytes'])} of them."
+    if drops and new["max_bytes"] is not None and stats.disk_bytes > new["max_bytes"]:
+        excess = size_text(stats.disk_bytes - new["max_bytes"])
+        yield f"This drops the oldest messages, up to {excess} of them."
     if "keep" in changes and (keep := changes["keep"] or 0) < queue.options["keep"]:
-        end = min(
-            [
-                queue._inner.locate(_ago(keep)),
-                *(queue._inner.backlog(group.name)[0] for group in groups),
-            ]
-        )
+        unsettled = [queue._inner.backlog(group.name)[0] for group in groups]
+        end = min([queue._inner.locate(_ago(keep)), *unsettled])
         if kept := queue._inner.count(0, end):
             yield f"This deletes up to {counted(kept, 'settled message')} kept for replay."
 

@@ -1,7 +1,5 @@
 """`stowq cancel`, `pause`, `resume`, `seek` and `job`."""
 
-from __future__ import annotations
-
 import dataclasses
 from contextlib import suppress
 from datetime import datetime
@@ -13,20 +11,13 @@ import msgspec
 from stowq import NotFound
 from stowq._admin.browse import waiting_before
 from stowq._admin.payloads import tagged
-from stowq._admin.store import DEFAULT_GROUP, Group, Store, listed
-from stowq._admin.text import json_text, parse_moment
+from stowq._admin.store import DEFAULT_GROUP, Group, listed
+from stowq._admin.text import cell, counted, json_text, parse_moment, visible
 from stowq._backend.queue import Place
 from stowq._errors import Corrupt
-from stowq.cli._parameters import (
-    group_option,
-    json_option,
-    location_argument,
-    parsed_by,
-    positions_argument,
-    queue_option,
-    yes_option,
-)
-from stowq.cli._terminal import cell, confirm, counted, looking, print_json, report, safe, say
+from stowq.cli import _parameters as params
+from stowq.cli._parameters import Scope
+from stowq.cli._terminal import confirm, looking, print_json, report, say
 from stowq.tasks._job import find_job
 from stowq.tasks._store.jobs import JobStore
 
@@ -34,40 +25,27 @@ _id_argument = click.argument("job_id", metavar="ID")
 _BODIES = ("arguments", "result")
 
 
-@click.command(
-    epilog="""\b
-Examples:
-  stowq cancel data/jobs 17 18
-  stowq cancel data/tasks --all --queue reports --yes"""
+@params.dir_command(
+    "stowq cancel data/jobs 17 18", "stowq cancel data/tasks --all --queue reports --yes"
 )
-@location_argument
-@positions_argument
+@params.positions_argument
 @click.option("--all", "everything", is_flag=True, help="Every ready or delayed message.")
-@yes_option
-@json_option
-@queue_option
-@group_option
+@params.yes_option
+@params.json_option
+@params.scope_options
 def cancel(
-    location: str,
-    positions: tuple[int, ...],
-    everything: bool,
-    yes: bool,
-    as_json: bool,
-    queue_name: str | None,
-    group_name: str | None,
+    scope: Scope, positions: tuple[int, ...], everything: bool, yes: bool, as_json: bool
 ) -> None:
     """Settle ready or delayed messages of one group, so that it never gets them."""
     if bool(positions) == everything:
         raise click.UsageError("give either positions or --all")
-    with Store(location) as store:
+    with scope:
         if everything:
-            done, missed = (
-                _cancel_all(store.groups_of_one_name(queue_name, group_name), yes=yes),
-                [],
-            )
+            done, missed = _cancel_all(scope.groups_of_one_name(), yes=yes), []
         else:
-            group = store.one_group(queue_name, group_name)
-            chosen = [_waiting(group, position) for position in sorted(set(positions))]
+            group, chosen = scope.one_group(), sorted(set(positions))
+            for position in chosen:
+                _check_waiting(group, position)
             amount = counted(len(chosen), "waiting message")
             confirm(f"This cancels {amount} for good.{_whose(group)}", yes=yes)
             missed = [each for each in chosen if not group.queue.cancel(each, group=group.name)]
@@ -100,7 +78,7 @@ def _whose(group: Group) -> str:
     return "" if group.name == DEFAULT_GROUP else f" The group is {group.name}."
 
 
-def _waiting(group: Group, position: int) -> int:
+def _check_waiting(group: Group, position: int) -> None:
     progress = group.queue._inner.progress(position, group.name)
     if progress is None:
         raise NotFound(f"there is no message at position {position}; nothing was changed")
@@ -108,45 +86,30 @@ def _waiting(group: Group, position: int) -> int:
         raise ValueError(
             f"message {position} is {progress.state}, not waiting; nothing was changed"
         )
-    return position
 
 
-@click.command(
-    epilog="""\b
-Examples:
-  stowq pause data/jobs
-  stowq pause data/bus --topic orders --group billing"""
-)
-@location_argument
-@json_option
-@queue_option
-@group_option
-def pause(location: str, as_json: bool, queue_name: str | None, group_name: str | None) -> None:
+@params.dir_command("stowq pause data/jobs", "stowq pause data/bus --topic orders --group billing")
+@params.json_option
+@params.scope_options
+def pause(scope: Scope, as_json: bool) -> None:
     """Stop deliveries to every group, or to those named. Producers and work in hand go on."""
-    _pause(True, location, as_json, queue_name, group_name)
+    _pause(scope, as_json, is_paused=True)
 
 
-@click.command(
-    epilog="""\b
-Examples:
-  stowq resume data/jobs
-  stowq resume data/streams --stream github --group relay-1"""
+@params.dir_command(
+    "stowq resume data/jobs", "stowq resume data/streams --stream github --group relay-1"
 )
-@location_argument
-@json_option
-@queue_option
-@group_option
-def resume(location: str, as_json: bool, queue_name: str | None, group_name: str | None) -> None:
+@params.json_option
+@params.scope_options
+def resume(scope: Scope, as_json: bool) -> None:
     """Start deliveries again to every group, or to those named."""
-    _pause(False, location, as_json, queue_name, group_name)
+    _pause(scope, as_json, is_paused=False)
 
 
-def _pause(
-    is_paused: bool, location: str, as_json: bool, queue_name: str | None, group_name: str | None
-) -> None:
-    with Store(location) as store:
-        if not (groups := store.groups(queue_name, group_name)):
-            raise NotFound(f"no group reads {queue_name or store.shown} yet")
+def _pause(scope: Scope, as_json: bool, *, is_paused: bool) -> None:
+    with scope as store:
+        if not (groups := scope.groups()):
+            raise NotFound(f"no group reads {scope.queue_name or store.shown} yet")
         for group in groups:
             (group.queue.pause if is_paused else group.queue.resume)(group.name)
     verb = "paused" if is_paused else "resumed"
@@ -165,37 +128,26 @@ def _place(text: str) -> Place:
         raise ValueError(f"{error}; a position, earliest or latest will also do") from None
 
 
-@click.command(
-    epilog="""\b
-Examples:
-  stowq seek data/jobs latest
-  stowq seek data/jobs 1500
-  stowq seek data/bus 2h --topic orders --group billing
-  stowq seek data/bus 2030-01-31T03:00Z --topic orders --group billing"""
+@params.dir_command(
+    "stowq seek data/jobs latest",
+    "stowq seek data/jobs 1500",
+    "stowq seek data/bus 2h --topic orders --group billing",
+    "stowq seek data/bus 2030-01-31T03:00Z --topic orders --group billing",
 )
-@location_argument
-@click.argument("to", callback=parsed_by(_place))
-@yes_option
-@json_option
-@queue_option
-@group_option
-def seek(
-    location: str,
-    to: Place,
-    yes: bool,
-    as_json: bool,
-    queue_name: str | None,
-    group_name: str | None,
-) -> None:
+@click.argument("to", callback=params.parsed_by(_place))
+@params.yes_option
+@params.json_option
+@params.scope_options
+def seek(scope: Scope, to: Place, yes: bool, as_json: bool) -> None:
     """Make one group go on from TO: a position, a time, "earliest" or "latest".
 
     Forward skips messages. Back delivers again those that the queue still keeps.
     """
-    with Store(location) as store:
+    with scope:
         if isinstance(to, str | datetime):
-            groups = store.groups_of_one_name(queue_name, group_name)
+            groups = scope.groups_of_one_name()
         else:
-            groups = [store.one_group(queue_name, group_name)]
+            groups = [scope.one_group()]
             if to > (end := groups[0].queue._inner.locate("latest")):
                 raise NotFound(f"position {to} is past the end, which is {end}")
         # Fixed now, so that what arrives during the question is not skipped uncounted.
@@ -227,9 +179,9 @@ def job() -> None:
 
 
 @job.command("show", epilog="Example: stowq job show data/tasks ID --json")
-@location_argument
+@params.location_argument
 @_id_argument
-@json_option
+@params.json_option
 @looking()
 def show_job(location: str, job_id: str, as_json: bool) -> None:
     """Print a job's state, arguments, result, and every failure with its traceback."""
@@ -251,15 +203,15 @@ def show_job(location: str, job_id: str, as_json: bool) -> None:
             text = json_text(fact) if name in _BODIES else cell(fact)
             say(f"{name.removesuffix('_at'):<10} {text}")
     for number, failure in enumerate(info.failures, start=1):
-        say(f"\nFailure {number}, {cell(failure.time)}: {safe(failure.error)}")
+        say(f"\nFailure {number}, {cell(failure.time)}: {visible(failure.error)}")
         if failure.traceback:
             say(failure.traceback.rstrip())
 
 
 @job.command("retry", epilog="Example: stowq job retry data/tasks ID")
-@location_argument
+@params.location_argument
 @_id_argument
-@json_option
+@params.json_option
 def retry_job(location: str, job_id: str, as_json: bool) -> None:
     """Run a dead job again, with fresh attempts."""
     with JobStore(location, create=False) as jobs:
@@ -272,9 +224,9 @@ def retry_job(location: str, job_id: str, as_json: bool) -> None:
 
 
 @job.command("cancel", epilog="Example: stowq job cancel data/tasks ID")
-@location_argument
+@params.location_argument
 @_id_argument
-@json_option
+@params.json_option
 def cancel_job(location: str, job_id: str, as_json: bool) -> None:
     """Cancel a job that is queued or scheduled."""
     with JobStore(location, create=False) as jobs:

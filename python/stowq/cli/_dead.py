@@ -1,13 +1,10 @@
 """`stowq dead`."""
 
-from __future__ import annotations
-
-import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
-from datetime import datetime
+from functools import partial, wraps
 from itertools import chain, islice
 from typing import Any, BinaryIO
 
@@ -17,31 +14,11 @@ from stowq import Corrupt
 from stowq._admin import dead as letters
 from stowq._admin.dead import Filter, Letter
 from stowq._admin.payloads import editable_text, one_line, preview
-from stowq._admin.store import Store
-from stowq._admin.text import shortened, visible
+from stowq._admin.text import cell, counted, parse_moment, shortened, visible
 from stowq._queue.codec import RAW
-from stowq.cli._parameters import (
-    POSITION,
-    as_moment,
-    group_option,
-    json_option,
-    location_argument,
-    positions_argument,
-    queue_option,
-    yes_option,
-)
-from stowq.cli._terminal import (
-    cell,
-    confirm,
-    counted,
-    looking,
-    note,
-    print_json,
-    print_rows,
-    report,
-    safe,
-    say,
-)
+from stowq.cli import _parameters as params
+from stowq.cli._parameters import Handler, Scope
+from stowq.cli._terminal import confirm, looking, note, print_json, print_rows, report, say
 from stowq.tasks._store.jobs import JobStore
 
 _LISTED = 20
@@ -54,18 +31,16 @@ all_option = click.option("--all", "everything", is_flag=True, help="Every dead 
 class Choice:
     """The dead letters that the arguments describe."""
 
-    store: Store
-    queue_name: str | None
-    group_name: str | None
+    scope: Scope
     positions: tuple[int, ...]
     filter: Filter
 
     def __iter__(self) -> Iterator[Letter]:
-        groups = self.store.groups(self.queue_name, self.group_name)
+        groups = self.scope.groups()
         if self.positions:
-            found = (letters.find(self.store, groups, each) for each in sorted(set(self.positions)))
+            found = (letters.find(groups, each) for each in sorted(set(self.positions)))
             return filter(self.filter.admits, found)
-        return filter(self.filter.admits, letters.scan(self.store, groups))
+        return filter(self.filter.admits, letters.scan(groups))
 
     @property
     def narrowed(self) -> bool:
@@ -81,66 +56,42 @@ class Choice:
         note("No dead letter matches." if self.narrowed else "There are no dead letters.")
 
 
-def _not_blank(ctx: click.Context, param: click.Parameter, text: str | None) -> str | None:
+def _not_blank(text: str) -> str:
     # An unset shell variable must not come to mean every dead letter.
-    if text is not None and not text.strip():
-        raise click.BadParameter("it is empty")
+    if not text.strip():
+        raise ValueError("it is empty")
     return text
 
 
-def choosing(command: Callable[..., None]) -> Callable[..., None]:
-    """Give `command` the arguments that choose dead letters, as one `Choice`."""
+def choosing(handler: Handler) -> Handler:
+    """Give `handler` the arguments that choose dead letters, as one `Choice`."""
+    text_option = partial(click.option, callback=params.parsed_by(_not_blank))
+    time_option = partial(click.option, metavar="TIME", callback=params.parsed_by(parse_moment))
 
-    @location_argument
-    @positions_argument
-    @click.option(
-        "--error", metavar="TEXT", callback=_not_blank, help="Only if the last error has this text."
-    )
-    @click.option("--task", metavar="NAME", callback=_not_blank, help="Only this task's jobs.")
-    @click.option("--cause", metavar="ID", callback=_not_blank, help="Only this cause of the list.")
-    @click.option(
-        "--since", metavar="TIME", callback=as_moment, help="Only if dead since, such as 2h."
-    )
-    @click.option("--until", metavar="TIME", callback=as_moment, help="Only if dead by then.")
-    @queue_option
-    @group_option
-    @json_option
-    @functools.wraps(command)
-    def wrapper(
-        location: str,
-        positions: tuple[int, ...],
-        error: str | None,
-        task: str | None,
-        cause: str | None,
-        since: datetime | None,
-        until: datetime | None,
-        queue_name: str | None,
-        group_name: str | None,
-        **others: Any,
-    ) -> None:
-        with Store(location) as store:
-            wanted = Filter(error, task, cause, since, until)
-            command(Choice(store, queue_name, group_name, positions, wanted), **others)
+    @params.positions_argument
+    @text_option("--error", metavar="TEXT", help="Only if the last error has this text.")
+    @text_option("--task", metavar="NAME", help="Only this task's jobs.")
+    @text_option("--cause", metavar="ID", help="Only this cause of the list.")
+    @time_option("--since", help="Only if dead since, such as 2h.")
+    @time_option("--until", help="Only if dead by then.")
+    @params.scope_options
+    @params.json_option
+    @params.gathered("wanted", Filter)
+    @wraps(handler)
+    def wrapper(scope: Scope, positions: tuple[int, ...], wanted: Filter, **others: Any) -> None:
+        with scope:
+            handler(Choice(scope, positions, wanted), **others)
 
     return wrapper
 
 
-@click.command(
-    "list",
-    epilog="""\b
-Examples:
-  stowq dead list data/jobs
-  stowq dead list data/tasks --task send_welcome --since 2h --count 100
-  stowq dead list data/jobs --json | jq -r .error""",
+@params.dir_command(
+    "stowq dead list data/jobs",
+    "stowq dead list data/tasks --task send_welcome --since 2h --count 100",
+    "stowq dead list data/jobs --json | jq -r .error",
 )
 @choosing
-@click.option(
-    "--count",
-    "-n",
-    type=click.IntRange(0),
-    metavar="N",
-    help=f"How many letters. [default: {_LISTED}, or all with --json]",
-)
+@params.count_option(help=f"How many letters. [default: {_LISTED}, or all with --json]")
 @looking()
 def list_(choice: Choice, as_json: bool, count: int | None) -> None:
     """Count dead letters by cause, and list the first of them."""
@@ -165,14 +116,14 @@ def list_(choice: Choice, as_json: bool, count: int | None) -> None:
     if first:
         several = len({group.name for cause in causes for group in cause.members}) > 1
         say()
-        print_rows([_row(choice.store, each, show_group=several) for each in first])
+        print_rows([_row(each, show_group=several) for each in first])
         if total > len(first):
             say(f"and {total - len(first):,} more: --count lists them")
 
 
-def _row(store: Store, each: Letter, *, show_group: bool) -> dict[str, object]:
+def _row(each: Letter, *, show_group: bool) -> dict[str, object]:
     return {
-        store.noun: each.group.queue_name,
+        each.group.store.noun: each.group.queue_name,
         "group": each.group.name if show_group else None,
         "position": each.letter.position,
         "cause": each.cause,
@@ -183,21 +134,17 @@ def _row(store: Store, each: Letter, *, show_group: bool) -> dict[str, object]:
     }
 
 
-@click.command(
-    epilog="""\b
-Examples:
-  stowq dead show data/jobs 17
-  stowq dead show data/jobs --cause 3fa9c2d1 --count 1"""
+@params.dir_command(
+    "stowq dead show data/jobs 17", "stowq dead show data/jobs --cause 3fa9c2d1 --count 1"
 )
 @choosing
 @all_option
-@click.option("--count", "-n", type=click.IntRange(0), metavar="N", help="At most this many.")
+@params.count_option(help="At most this many.")
 @looking()
 def show(choice: Choice, as_json: bool, everything: bool, count: int | None) -> None:
     """Show dead letters whole: the value, and each failure with its traceback."""
     choice.require(everything)
-    shown = 0
-    store = choice.store
+    shown, store = 0, choice.scope.store
     with JobStore(store.location, create=False) if store.kind == "tasks" else nullcontext() as ids:
         for shown, each in enumerate(islice(choice, count), start=1):
             job = ids.id_of(each.group.queue_name, each.letter) if ids else None
@@ -211,13 +158,13 @@ def show(choice: Choice, as_json: bool, everything: bool, count: int | None) -> 
 
 def _description(each: Letter, job: str | None) -> Iterator[str]:
     letter = each.letter
-    yield f"Dead letter {letter.position} of {safe(each.group.label)}"
+    yield f"Dead letter {letter.position} of {visible(each.group.label)}"
     facts = {"task": each.task, "job": job, "key": letter.key, "stored": letter.timestamp}
     for name, fact in (facts | {"attempts": letter.attempts, "codec": letter.codec}).items():
         if fact is not None:
             yield f"  {name:9} {cell(fact)}"
     for name, text in letter.headers.items():
-        yield f"  header    {safe(name)}: {safe(text)}"
+        yield f"  header    {visible(name)}: {visible(text)}"
     try:
         body = editable_text(letter) or one_line(letter)
     except Corrupt as error:
@@ -236,12 +183,10 @@ def _indented(text: str) -> str:
     return "\n".join(f"  {line}" for line in text.rstrip("\n").split("\n"))
 
 
-@click.command(
-    epilog="""\b
-Examples:
-  stowq dead retry data/jobs 17 18
-  stowq dead retry data/jobs --all
-  stowq dead retry data/tasks --task send_welcome --error TimeoutError"""
+@params.dir_command(
+    "stowq dead retry data/jobs 17 18",
+    "stowq dead retry data/jobs --all",
+    "stowq dead retry data/tasks --task send_welcome --error TimeoutError",
 )
 @choosing
 @all_option
@@ -252,15 +197,10 @@ def retry(choice: Choice, as_json: bool, everything: bool) -> None:
     report(as_json, f"Retried {counted(count, 'dead letter')}.", retried=count)
 
 
-@click.command(
-    epilog="""\b
-Examples:
-  stowq dead drop data/jobs 17
-  stowq dead drop data/jobs --until 30d --yes"""
-)
+@params.dir_command("stowq dead drop data/jobs 17", "stowq dead drop data/jobs --until 30d --yes")
 @choosing
 @all_option
-@yes_option
+@params.yes_option
 def drop(choice: Choice, as_json: bool, everything: bool, yes: bool) -> None:
     """Delete dead letters for good."""
     choice.require(everything)
@@ -271,28 +211,18 @@ def drop(choice: Choice, as_json: bool, everything: bool, yes: bool) -> None:
     report(as_json, f"Dropped {counted(count, 'dead letter')}.", dropped=count)
 
 
-@click.command(
-    epilog="""\b
-Examples:
-  stowq dead edit data/jobs 17
-  stowq dead edit data/jobs 17 --value '{"resize": "17.png"}'
-  stowq dead edit data/streams 4 --stream github --file fixed.json"""
+@params.dir_command(
+    "stowq dead edit data/jobs 17",
+    'stowq dead edit data/jobs 17 --value \'{"resize": "17.png"}\'',
+    "stowq dead edit data/streams 4 --stream github --file fixed.json",
 )
-@location_argument
-@click.argument("position", type=POSITION)
+@click.argument("position", type=params.POSITION)
 @click.option("--value", metavar="TEXT", help="The new value, in place of an editor.")
 @click.option("--file", type=click.File("rb"), help="Read the new value from here; - is the input.")
-@queue_option
-@group_option
-@json_option
+@params.scope_options
+@params.json_option
 def edit(
-    location: str,
-    position: int,
-    value: str | None,
-    file: BinaryIO | None,
-    queue_name: str | None,
-    group_name: str | None,
-    as_json: bool,
+    scope: Scope, position: int, value: str | None, file: BinaryIO | None, as_json: bool
 ) -> None:
     """Change a dead letter's value in $EDITOR, and deliver it again.
 
@@ -300,19 +230,19 @@ def edit(
     """
     if value is not None and file is not None:
         raise click.UsageError("choose one of --value and --file")
-    with Store(location) as store:
-        found = letters.find(store, store.groups(queue_name, group_name), position)
+    with scope:
+        found = letters.find(scope.groups(), position)
         letters.check_editable(found)
         if file is not None:
-            letters.replace(store, found, file.read())
+            letters.replace(found, file.read())
         elif value is not None:
-            letters.replace(store, found, value.encode(errors="surrogateescape"))
+            letters.replace(found, value.encode(errors="surrogateescape"))
         else:
-            _edit_in_editor(store, found)
+            _edit_in_editor(found)
     report(as_json, f"Changed dead letter {position}, and retried it.", edited=position)
 
 
-def _edit_in_editor(store: Store, found: Letter) -> None:
+def _edit_in_editor(found: Letter) -> None:
     before = editable_text(found.letter)
     if before is None or visible(before, keep="\r\n\t") != before:
         raise ValueError("this value is not text that an editor can show: give --file or --value")
@@ -329,9 +259,9 @@ def _edit_in_editor(store: Store, found: Letter) -> None:
                 "the value was left as it was or emptied; nothing was changed"
             )
         try:
-            return letters.replace(store, found, body)
+            return letters.replace(found, body)
         except ValueError as error:
-            question = f"{safe(str(error))}. Edit it again?"
+            question = f"{visible(str(error))}. Edit it again?"
             if not sys.stdin.isatty() or not click.confirm(question, default=True, err=True):
                 raise
 

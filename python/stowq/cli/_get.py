@@ -1,7 +1,5 @@
 """`stowq get`."""
 
-from __future__ import annotations
-
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -20,7 +18,8 @@ from stowq._backend.queue import Message
 from stowq._os.descriptors import raise_limit
 from stowq._os.pipes import confirmed_stdout
 from stowq._queue.readers import Readers
-from stowq.cli._parameters import group_option, json_option, location_argument, queue_option
+from stowq.cli import _parameters as params
+from stowq.cli._parameters import Scope
 from stowq.cli._terminal import note, passing_damage
 
 if TYPE_CHECKING:
@@ -39,30 +38,18 @@ _Taken: TypeAlias = tuple[Sequence[tuple[str, Message[Any]]], Callable[[], None]
 """Messages, each with its queue's name, and the call that acks them all."""
 
 
-@click.command(
-    epilog="""\b
-Examples:
-  stowq get data/jobs --count 1
-  stowq get data/jobs --follow --json | jq .value
-  stowq get data/jobs --count 1 --raw > photo.jpg
-  stowq get data/bus --topic orders --group audit"""
+@params.dir_command(
+    "stowq get data/jobs --count 1",
+    "stowq get data/jobs --follow --json | jq .value",
+    "stowq get data/jobs --count 1 --raw > photo.jpg",
+    "stowq get data/bus --topic orders --group audit",
 )
-@location_argument
-@click.option("--count", "-n", type=click.IntRange(0), metavar="N", help="Take at most this many.")
+@params.count_option(help="Take at most this many.")
 @click.option("--follow", "-f", is_flag=True, help="Wait for more when none is ready.")
 @click.option("--raw", is_flag=True, help="Write text and bytes unchanged, with no newline.")
-@json_option
-@queue_option
-@group_option
-def get(
-    location: str,
-    count: int | None,
-    follow: bool,
-    raw: bool,
-    as_json: bool,
-    queue_name: str | None,
-    group_name: str | None,
-) -> None:
+@params.json_option
+@params.scope_options
+def get(scope: Scope, count: int | None, follow: bool, raw: bool, as_json: bool) -> None:
     """Print messages, one a line, and ack each once it is written out.
 
     Text with control characters is printed as a JSON string. To look without taking, use tail.
@@ -84,23 +71,23 @@ def get(
         return f"{one_line(message)}\n".encode()
 
     raise_limit()
-    with passing_damage() as on_damage, Store(location) as store, confirmed_stdout() as output:
-        if group_name is None and store.kind != "queue":
-            known = sorted({group.name for group in store.groups(queue_name)})
+    with passing_damage() as on_damage, scope as store, confirmed_stdout() as output:
+        if scope.group_name is None and store.kind != "queue":
+            known = sorted({group.name for group in scope.groups()})
             raise ValueError(
                 "get takes messages away from a group, so name one with --group; "
                 f"{store.shown} has {listed(known)}. `stowq tail` shows messages and takes none"
             )
         # A stream's queue is there to be read. A partition has an owner, and a job a worker.
-        if (outer := enclosing(location)) and outer[1] != "streams":
+        if (outer := enclosing(scope.location)) and outer[1] != "streams":
             raise ValueError(
                 f"{store.shown} is a part of {outer[0]}, whose application would miss what get "
                 "takes: give get that directory, with --queue and --group. `stowq tail` takes none"
             )
-        groups = store.groups_of_one_name(queue_name, group_name)
+        groups = scope.groups_of_one_name()
         # A topic is read as a whole, by a member of the group.
         names = list(dict.fromkeys(group.queue_name.partition("/")[0] for group in groups))
-        if queue_name and "/" in queue_name and len(store.names(names[0])) > 1:
+        if "/" in (scope.queue_name or "") and len(store.names(names[0])) > 1:
             raise ValueError(
                 f"a member of a group does not choose its partitions: say --topic {names[0]}, "
                 "or look at one with `stowq peek`"

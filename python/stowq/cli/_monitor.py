@@ -1,7 +1,5 @@
 """`stowq stats` and `stowq ui`."""
 
-from __future__ import annotations
-
 import errno
 import ipaddress
 import os
@@ -20,30 +18,13 @@ import click
 
 from stowq._admin.stats import GroupStats, RateMeter, Rates, group_stats, totals
 from stowq._admin.store import Store, label, skipping_stalled
+from stowq._admin.text import Figure, cell, counted, duration_text, size_text, visible
 from stowq._errors import Stalled, missing_extra
 from stowq._os.descriptors import raise_limit
 from stowq._os.fork import load
-from stowq.cli._parameters import (
-    as_duration,
-    group_option,
-    json_option,
-    location_argument,
-    queue_option,
-)
-from stowq.cli._terminal import (
-    PROBLEM_FOUND,
-    Figure,
-    cell,
-    counted,
-    duration_text,
-    looking,
-    note,
-    print_json,
-    rows_table,
-    safe,
-    say,
-    size_text,
-)
+from stowq.cli import _parameters as params
+from stowq.cli._parameters import Scope
+from stowq.cli._terminal import PROBLEM_FOUND, looking, note, print_json, rows_table, say
 
 _SHORTEST_INTERVAL = 0.05
 _DEFAULT_PORT = 8765
@@ -52,72 +33,55 @@ _SHUTDOWN_SECONDS = 3
 
 @dataclass(frozen=True)
 class _Thresholds:
-    dead: int
-    depth: int | None
-    age: float | None
+    max_dead: int | None
+    max_depth: int | None
+    max_age: float | None
 
     def problems(self, each: GroupStats) -> Iterator[str]:
-        stats, where = each.stats, label(each.queue, each.group)
-        if stats.dead > self.dead:
-            yield f"{where}: {counted(stats.dead, 'dead letter')}, more than {self.dead:,}"
-        if self.depth is not None and stats.ready > self.depth:
-            yield f"{where}: {counted(stats.ready, 'message')} ready, more than {self.depth:,}"
-        if self.age is not None and (stats.oldest_age or 0) > self.age:
-            waited, allowed = duration_text(stats.oldest_age), duration_text(self.age)
+        stats, where = each.stats, label(*each.key)
+        if stats.dead > (max_dead := self.max_dead or 0):
+            yield f"{where}: {counted(stats.dead, 'dead letter')}, more than {max_dead:,}"
+        if self.max_depth is not None and stats.ready > self.max_depth:
+            yield f"{where}: {counted(stats.ready, 'message')} ready, more than {self.max_depth:,}"
+        if self.max_age is not None and (stats.oldest_age or 0) > self.max_age:
+            waited, allowed = duration_text(stats.oldest_age), duration_text(self.max_age)
             yield f"{where}: the oldest message has waited {waited}, more than {allowed}"
 
 
-@click.command(
-    epilog="""\b
-Examples:
-  stowq stats data/jobs
-  stowq stats data/jobs --watch
-  stowq stats data/jobs --check --max-depth 10000 --max-age 15m || page-somebody"""
+@params.dir_command(
+    "stowq stats data/jobs",
+    "stowq stats data/jobs --watch",
+    "stowq stats data/jobs --check --max-depth 10000 --max-age 15m || page-somebody",
 )
-@location_argument
-@json_option
+@params.json_option
 @click.option("--watch", "-w", is_flag=True, help="Repeat, with rates and the time to drain.")
-@click.option(
-    "--interval", default="1s", metavar="DURATION", callback=as_duration, help="Between repeats."
-)
+@params.duration_option("--interval", default="1s", help="Between repeats.")
 @click.option("--check", is_flag=True, help="Exit with 3 at a threshold or a stall.")
-@click.option("--max-dead", type=click.IntRange(0), metavar="N", help="Dead letters. [default: 0]")
-@click.option("--max-depth", type=click.IntRange(0), metavar="N", help="Ready messages.")
-@click.option(
-    "--max-age", metavar="DURATION", callback=as_duration, help="The oldest ready message's wait."
-)
-@queue_option
-@group_option
+@params.number_option("--max-dead", help="Dead letters. [default: 0]")
+@params.number_option("--max-depth", help="Ready messages.")
+@params.duration_option("--max-age", help="The oldest ready message's wait.")
+@params.gathered("thresholds", _Thresholds)
+@params.scope_options
 def stats(
-    location: str,
-    as_json: bool,
-    watch: bool,
-    interval: float,
-    check: bool,
-    max_dead: int | None,
-    max_depth: int | None,
-    max_age: float | None,
-    queue_name: str | None,
-    group_name: str | None,
+    scope: Scope, thresholds: _Thresholds, as_json: bool, watch: bool, interval: float, check: bool
 ) -> None:
     """Show each group's counts. Lag is all that it has yet to settle.
 
     Any threshold implies --check.
     """
-    check = check or any(limit is not None for limit in (max_dead, max_depth, max_age))
+    check = check or thresholds != _Thresholds(None, None, None)
     if check and watch:
         raise click.UsageError("--check runs once, so it cannot go with --watch")
-    with looking() as on_problem, Store(location) as store:
+    with looking() as on_problem, scope as store:
         if watch:
-            _watch(store, queue_name, group_name, max(interval, _SHORTEST_INTERVAL), as_json)
-        counts, stalls = _read(store, queue_name, group_name)
-        thresholds = _Thresholds(max_dead or 0, max_depth, max_age)
+            _watch(scope, max(interval, _SHORTEST_INTERVAL), as_json)
+        counts, stalls = _read(scope)
         problems = stalls + [problem for each in counts for problem in thresholds.problems(each)]
         if as_json:
             verdict = {"ok": not problems, "problems": problems} if check else {}
             print_json(_report(store, counts, stalls) | verdict)
         elif check:
-            say("\n".join(f"FAIL {safe(problem)}" for problem in problems) or "OK")
+            say("\n".join(f"FAIL {visible(problem)}" for problem in problems) or "OK")
         elif counts or not stalls:
             click.echo(_table(store, [_row(store, each, {}) for each in counts]))
         if check and problems:
@@ -126,25 +90,21 @@ def stats(
             on_problem(stall)
 
 
-def _read(
-    store: Store, queue_name: str | None, group_name: str | None
-) -> tuple[list[GroupStats], list[str]]:
+def _read(scope: Scope) -> tuple[list[GroupStats], list[str]]:
     """The counts, and the error of each queue that is left out because it is stalled."""
     counts: list[GroupStats] = []
     stalls: dict[str, Stalled] = {}
     # `Stalled` gets out only after `stalls` has it, if no other queue has the group.
     with skipping_stalled(stalls.__setitem__), suppress(Stalled):
-        counts = group_stats(store, queue_name, group_name)
+        counts = group_stats(scope.store, scope.queue_name, scope.group_name)
     return counts, list(map(str, stalls.values()))
 
 
-def _watch(
-    store: Store, queue_name: str | None, group_name: str | None, interval: float, as_json: bool
-) -> None:
-    meter = RateMeter()
+def _watch(scope: Scope, interval: float, as_json: bool) -> None:
+    store, meter = scope.store, RateMeter()
     while True:
         store.refresh()
-        counts, stalls = _read(store, queue_name, group_name)
+        counts, stalls = _read(scope)
         pairs, now = [(each, meter.update(each)) for each in counts], datetime.now(UTC)
         if as_json:
             groups = [each.fields() | (asdict(rates) if rates else {}) for each, rates in pairs]
@@ -155,7 +115,9 @@ def _watch(
             if sys.stdout.isatty():
                 click.clear()
             click.echo(
-                "\n".join([f"{safe(store.shown)}  {cell(now)}", *lines, *map(safe, stalls), ""])
+                "\n".join(
+                    [f"{visible(store.shown)}  {cell(now)}", *lines, *map(visible, stalls), ""]
+                )
             )
         time.sleep(interval)
 
@@ -192,23 +154,18 @@ def _row(store: Store, each: GroupStats, rates: dict[str, object]) -> dict[str, 
 def _rate_cells(rates: Rates | None) -> dict[str, object]:
     if rates is None:
         return dict.fromkeys(("in/s", "out/s", "drains in"), Figure("-"))
+    left = rates.time_to_drain
     return {
         "in/s": Figure(f"{rates.enqueue_rate:.1f}"),
         "out/s": Figure(f"{rates.ack_rate:.1f}"),
-        "drains in": Figure("never")
-        if rates.time_to_drain is None
-        else duration_text(rates.time_to_drain),
+        "drains in": Figure("never") if left is None else duration_text(left),
     }
 
 
-@click.command(
-    epilog="""\b
-Examples:
-  stowq ui data/jobs
-  STOWQ_METRICS_TOKEN=$(cat scrape-token) stowq ui data/tasks --port 9400"""
+@params.dir_command(
+    "stowq ui data/jobs", "STOWQ_METRICS_TOKEN=$(cat scrape-token) stowq ui data/tasks --port 9400"
 )
-@location_argument
-@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@params.host_option
 @click.option(
     "--port",
     type=click.IntRange(0, 65535),

@@ -1,7 +1,5 @@
 """`stowq verify`, `repair` and `backup`."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,28 +9,13 @@ import click
 from stowq import DiskFull
 from stowq._admin import backups, integrity
 from stowq._admin.integrity import Damage, RepairReport
-from stowq.cli._parameters import json_option, location_argument
-from stowq.cli._terminal import (
-    PROBLEM_FOUND,
-    counted,
-    print_json,
-    print_rows,
-    progress_bar,
-    report,
-    safe,
-    say,
-    size_text,
-)
+from stowq._admin.text import counted, size_text, visible
+from stowq.cli import _parameters as params
+from stowq.cli._terminal import PROBLEM_FOUND, print_json, print_rows, progress_bar, report, say
 
 
-@click.command(
-    epilog="""\b
-Examples:
-  stowq verify data/jobs
-  stowq verify /backups/jobs --json | jq .damage"""
-)
-@location_argument
-@json_option
+@params.dir_command("stowq verify data/jobs", "stowq verify /backups/jobs --json | jq .damage")
+@params.json_option
 def verify(location: str, as_json: bool) -> None:
     """Read every file, and name each damaged one with its offset and positions.
 
@@ -57,7 +40,7 @@ def verify(location: str, as_json: bool) -> None:
 
 
 def _command(name: str, location: str) -> str:
-    return f"stowq {name} {safe(shlex.quote(location))}"
+    return f"stowq {name} {visible(shlex.quote(location))}"
 
 
 def _print_damage(damage: Sequence[Damage]) -> None:
@@ -80,20 +63,16 @@ def _span(first: int | None, end: int | None) -> str | None:
     return str(first) if end <= first + 1 else f"{first} to {end - 1}"
 
 
-@click.command(
-    epilog="""\b
-Examples:
-  stowq repair data/jobs
-  stowq repair data/tasks --aside /mnt/spare/damaged --json"""
+@params.dir_command(
+    "stowq repair data/jobs", "stowq repair data/tasks --aside /mnt/spare/damaged --json"
 )
-@location_argument
 @click.option(
     "--aside",
     type=click.Path(file_okay=False, path_type=Path),
     help="Where the damaged originals go. [default: DIR/damaged/TIME]",
 )
 @click.option("--yes", "-y", is_flag=True, expose_value=False, help="Allowed; repair never asks.")
-@json_option
+@params.json_option
 def repair(location: str, aside: Path | None, as_json: bool) -> None:
     """Keep the damaged files aside, save all that can be saved, and say what is gone.
 
@@ -125,28 +104,25 @@ def _tell(done: RepairReport, as_json: bool, *, finished: bool) -> None:
     _print_damage(done.damage)
     say()
     for loss in done.lost:
-        place = f" of {safe(loss.queue)}" if loss.queue else ""
+        place = f" of {visible(loss.queue)}" if loss.queue else ""
         noun = "position" if loss.end == loss.first + 1 else "positions"
         say(f"Gone: {noun} {_span(loss.first, loss.end)}{place}.")
     for text in done.notes:
-        say(safe(text))
+        say(visible(text))
     if finished:
         say(f"Kept {counted(done.messages, 'message')}.")
     if done.kept_aside:
-        say(f"The damaged originals are in {safe(str(done.aside))}.")
+        say(f"The damaged originals are in {visible(str(done.aside))}.")
     for each in done.remaining:
-        say(f"Not repaired: {safe(each.reason)}.")
+        say(f"Not repaired: {visible(each.reason)}.")
 
 
-@click.command(
-    epilog="""\b
-Examples:
-  stowq backup data/jobs /backups/jobs-$(date +%F)
-  stowq backup data/tasks /backups/tasks --json"""
+@params.dir_command(
+    "stowq backup data/jobs /backups/jobs-$(date +%F)",
+    "stowq backup data/tasks /backups/tasks --json",
 )
-@location_argument
 @click.argument("destination", metavar="DEST", type=click.Path(path_type=Path))
-@json_option
+@params.json_option
 def backup(location: str, destination: Path, as_json: bool) -> None:
     """Copy the directory to DEST, which is new or empty, while its writers go on.
 
@@ -157,7 +133,7 @@ def backup(location: str, destination: Path, as_json: bool) -> None:
         files, size = backups.backup(location, destination, on_progress)
     with progress_bar("Verifying") as on_progress:
         damage = integrity.verify(str(destination), on_progress).damage
-    text = f"Copied {counted(files, 'file')}, {size_text(size)}, to {safe(str(destination))}."
+    text = f"Copied {counted(files, 'file')}, {size_text(size)}, to {visible(str(destination))}."
     report(as_json, text, destination=destination, files=files, bytes=size, damage=damage)
     if damage:
         if not as_json:

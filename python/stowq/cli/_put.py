@@ -1,12 +1,11 @@
 """`stowq put`."""
 
-from __future__ import annotations
-
 import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -18,17 +17,12 @@ import stowq
 from stowq import Error, Item, TooLarge
 from stowq._admin.payloads import CODECS, parse_json_line
 from stowq._admin.store import Store, kind_at, listed, open_queue
+from stowq._admin.text import counted
 from stowq._admin.transfer import MAX_LINE, BadLine, Line, read_lines
 from stowq._errors import Unsupported
 from stowq._os.pipes import discard_stdout, is_file
-from stowq.cli._parameters import (
-    as_duration,
-    encoding_option,
-    location_argument,
-    queue_option,
-    timeout_option,
-)
-from stowq.cli._terminal import counted, note, say
+from stowq.cli import _parameters as params
+from stowq.cli._terminal import note, say
 from stowq.streams import _catalog
 from stowq.streams._settings import ORDERED_KEY
 
@@ -46,21 +40,25 @@ class _Input(NamedTuple):
     size: int
 
 
+class _Destination(NamedTuple):
+    """`store` takes items and a timeout, and stores all or none where the back end can."""
+
+    store: Callable[[Sequence[Item[Any]], float | None], Sequence[object]]
+    max_item_bytes: int | None
+
+
 def _as_headers(ctx: click.Context, param: click.Parameter, pairs: list[str]) -> dict[str, str]:
     if wrong := [pair for pair in pairs if "=" not in pair[1:]]:
         raise click.BadParameter(f"{wrong[0]!r} is not NAME=VALUE")
     return dict(pair.split("=", 1) for pair in pairs)
 
 
-@click.command(
-    epilog="""\b
-Examples:
-  stowq put data/jobs 17.png 18.png
-  stowq put data/jobs --json '{"resize": "17.png"}' --key user-4 --delay 5m
-  find uploads -type f | stowq put data/jobs
-  stowq put data/jobs --bytes < photo.jpg"""
+@params.dir_command(
+    "stowq put data/jobs 17.png 18.png",
+    'stowq put data/jobs --json \'{"resize": "17.png"}\' --key user-4 --delay 5m',
+    "find uploads -type f | stowq put data/jobs",
+    "stowq put data/jobs --bytes < photo.jpg",
 )
-@location_argument
 @click.argument("values", nargs=-1, metavar="[VALUE]...")
 @click.option("--json", "as_json", is_flag=True, help="Parse each value or line as JSON.")
 @click.option("--bytes", "as_bytes", is_flag=True, help="Store all of the input as one message.")
@@ -78,12 +76,12 @@ Examples:
     callback=_as_headers,
     help="Add one.",
 )
-@click.option("--delay", metavar="DURATION", callback=as_duration, help="Deliver after this long.")
+@params.duration_option("--delay", help="Deliver after this long.")
 @click.option("--dedup-id", metavar="ID", help="Store the one VALUE only if this id is new.")
 @click.option("--positions", is_flag=True, help="Print each position once it is on disk.")
-@queue_option
-@encoding_option
-@timeout_option
+@params.queue_option
+@params.encoding_option
+@params.timeout_option
 def put(
     location: str,
     values: tuple[str, ...],
@@ -138,19 +136,18 @@ def put(
     noun = "value" if values or as_bytes else "line"
     writer = _Writer(timeout, print_positions=positions)
     try:
-        with ExitStack() as stack:
-            largest = None
-            parts: Iterator[list[_Input]]
-            if as_bytes:
-                parts = iter([[made(1, _all_input())]])
-            elif values:
-                parts = iter([[parsed(Line(*each)) for each in enumerate(values, start=1)]])
-            else:
-                largest = _check_file(encoding, parsed)
-                parts = _parts(read_lines(sys.stdin.fileno(), encoding), parsed)
-            # Read before the queue is made, so that bad input leaves no directory behind.
-            first = next(parts)
-            target = stack.enter_context(_destination(location, queue_name))
+        largest = None
+        parts: Iterator[list[_Input]]
+        if as_bytes:
+            parts = iter([[made(1, _all_input())]])
+        elif values:
+            parts = iter([[parsed(Line(*each)) for each in enumerate(values, start=1)]])
+        else:
+            largest = _check_file(encoding, parsed)
+            parts = _parts(read_lines(sys.stdin.fileno(), encoding), parsed)
+        # Read before the queue is made, so that bad input leaves no directory behind.
+        first = next(parts)
+        with _destination(location, queue_name) as target:
             _check_size(target, largest)
             for part in chain([first], parts):
                 _check_size(target, max(part, key=lambda each: each.size, default=None))
@@ -166,20 +163,20 @@ def put(
         note(f"Stored {counted(writer.count, 'message')}.")
 
 
+@dataclass
 class _Writer:
     """Stores parts, and knows exactly how far it has got."""
 
-    def __init__(self, timeout: float | None, *, print_positions: bool) -> None:
-        self._timeout = timeout
-        self._print_positions = print_positions
-        self._last = 0
-        self.count = 0
+    timeout: float | None
+    print_positions: bool
+    count: int = 0
+    last_number: int = 0
 
     def store(self, target: _Destination, part: list[_Input]) -> None:
         if not part:
             return
         try:
-            positions = target.store([each.item for each in part], self._timeout)
+            positions = target.store([each.item for each in part], self.timeout)
         except TooLarge:
             if len(part) == 1:
                 raise
@@ -188,8 +185,8 @@ class _Writer:
             self.store(target, part[len(part) // 2 :])
             return
         self.count += len(part)
-        self._last = part[-1].number
-        if self._print_positions:
+        self.last_number = part[-1].number
+        if self.print_positions:
             try:
                 say("\n".join(map(str, positions)))
             except BrokenPipeError:
@@ -199,7 +196,7 @@ class _Writer:
     def outcome(self, noun: str) -> str:
         if not self.count:
             return "Nothing was stored."
-        return f"Stored {counted(self.count, 'message')}, up to {noun} {self._last}."
+        return f"Stored {counted(self.count, 'message')}, up to {noun} {self.last_number}."
 
 
 def _all_input() -> bytes:
@@ -245,13 +242,6 @@ def _parts(
     yield part
 
 
-class _Destination(NamedTuple):
-    """`store` takes items and a timeout, and stores all or none where the back end can."""
-
-    store: Callable[[Sequence[Item[Any]], float | None], Sequence[object]]
-    max_item_bytes: int | None
-
-
 def _ordering_key(location: str, name: str | None) -> str | None:
     """The key that every message of the stream `name` has, if it is an ordered one."""
     with Store(location) as store:
@@ -287,13 +277,12 @@ def _topic(store: Store, name: str | None) -> Iterator[_Destination]:
         raise ValueError(f"choose a topic with --topic; {store.shown} has {listed(sorted(topics))}")
     with stowq.Bus(store.location, create=False) as bus:
         topic = bus.topic(topics.pop())
-        yield _Destination(
-            lambda items, timeout: [
-                f"{receipt.partition}:{receipt.offset}"
-                for receipt in _store(topic.publish_many, items, timeout)
-            ],
-            store.queue(partitions[0]).options["max_item_bytes"],
-        )
+
+        def publish(items: Sequence[Item[Any]], timeout: float | None) -> list[str]:
+            receipts = _store(topic.publish_many, items, timeout)
+            return [f"{each.partition}:{each.offset}" for each in receipts]
+
+        yield _Destination(publish, store.queue(partitions[0]).options["max_item_bytes"])
 
 
 def _store(many: Callable[..., T], items: Sequence[Item[Any]], timeout: float | None) -> T:

@@ -1,11 +1,10 @@
 """`stowq serve`."""
 
-from __future__ import annotations
-
 import logging
 import os
 import shlex
 import ssl
+from functools import partial
 from ipaddress import ip_address
 from pathlib import Path
 
@@ -13,21 +12,18 @@ import click
 
 from stowq._errors import missing_extra
 from stowq._os.fork import no_fork
-from stowq.cli._parameters import as_duration, location_argument
+from stowq.cli import _parameters as params
 from stowq.cli._terminal import note, say
 from stowq.streams import _catalog, create_app
 
 _PEM_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
-@click.command(
-    epilog="""\b
-Examples:
-  stowq serve data/streams
-  stowq serve data/streams --host 0.0.0.0 --port 8443 --tls-cert cert.pem --tls-key key.pem"""
+@params.dir_command(
+    "stowq serve data/streams",
+    "stowq serve data/streams --host 0.0.0.0 --port 8443 --tls-cert cert.pem --tls-key key.pem",
 )
-@location_argument
-@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@params.host_option
 @click.option(
     "--port",
     type=click.IntRange(0, 65535),
@@ -39,13 +35,8 @@ Examples:
 @click.option(
     "--max-body", default="10MiB", show_default=True, metavar="SIZE", help="The largest body."
 )
-@click.option(
-    "--read-timeout",
-    default="30s",
-    show_default=True,
-    metavar="DURATION",
-    callback=as_duration,
-    help="How long a client may stay silent.",
+@params.duration_option(
+    "--read-timeout", default="30s", show_default=True, help="How long a client may stay silent."
 )
 @click.option("--tls-cert", type=_PEM_FILE, help="Serve HTTPS with this certificate chain.")
 @click.option("--tls-key", type=_PEM_FILE, help="The certificate's private key.")
@@ -71,13 +62,8 @@ def serve(
     address = _server.claim(host, port)
     app = create_app(location, max_body=max_body, read_timeout=read_timeout)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    _server.run(
-        app,
-        address,
-        read_timeout=read_timeout,
-        tls=tls,
-        on_listening=lambda: _greet(location, address, secure=tls is not None),
-    )
+    greet = partial(_greet, location, address, secure=tls is not None)
+    _server.run(app, address, read_timeout=read_timeout, tls=tls, on_listening=greet)
 
 
 def _tls_files(cert: Path | None, key: Path | None) -> tuple[Path, Path] | None:

@@ -1,38 +1,31 @@
 """What commands print and ask. Stored text is never allowed to act on the terminal."""
 
-from __future__ import annotations
-
 import logging
 import shutil
 import sys
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from datetime import datetime
 
 import click
 
 from stowq._admin.store import skipping_stalled
-from stowq._admin.text import json_text, shortened, visible
+from stowq._admin.text import LAYOUT, Figure, cell, json_text, shortened, visible
 from stowq._errors import Stalled
 
 PROBLEM_FOUND = 3
 INTERRUPTED = 130
-
-
-def safe(text: str, *, multiline: bool = False) -> str:
-    """`text` with control characters spelled out. `multiline` keeps line feeds and tabs."""
-    return visible(text, keep="\n\t" if multiline else "")
+_STEPS = 1000
 
 
 def say(text: str = "") -> None:
     """Print a result, made safe, on standard output."""
-    click.echo(safe(text, multiline=True))
+    click.echo(visible(text, keep=LAYOUT))
 
 
 def note(text: str) -> None:
     """Print a remark, made safe, on standard error."""
-    click.echo(safe(text, multiline=True), err=True)
+    click.echo(visible(text, keep=LAYOUT), err=True)
 
 
 @contextmanager
@@ -43,7 +36,7 @@ def passing_damage() -> Iterator[Callable[[object], None]]:
     def name(damage: object) -> None:
         if (text := str(damage)) not in named:
             named.add(text)
-            note(f"Error: {safe(text)}")
+            note(f"Error: {visible(text)}")
 
     def divert(record: logging.LogRecord) -> bool:
         # A listing of a group's messages leaves a damaged one out, and only logs that.
@@ -117,21 +110,6 @@ def table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join([click.style(line(cells[0]), bold=True), *map(line, cells[1:])])
 
 
-class Figure(str):
-    """Text that a table aligns as it does numbers."""
-
-    __slots__ = ()
-
-
-def cell(value: object) -> str:
-    """One safe line for `value`."""
-    if value is None:
-        return "-"
-    if isinstance(value, datetime):
-        return f"{value:%Y-%m-%dT%H:%M:%SZ}"
-    return safe(str(value))
-
-
 def _width(text: str) -> int:
     if text.isascii():
         return len(text)
@@ -139,40 +117,12 @@ def _width(text: str) -> int:
     return sum(2 if unicodedata.east_asian_width(letter) in "WF" else 1 for letter in letters)
 
 
-def size_text(size: float) -> Figure:
-    """Bytes as people read them, such as "1.5 MiB"."""
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if size < 1024:
-            return Figure(f"{size:.{0 if unit == 'B' else 1}f} {unit}")
-        size /= 1024
-    return Figure(f"{size:.1f} TiB")
-
-
-def duration_text(seconds: float | None) -> Figure:
-    """A duration in its two largest units, such as "3m05s"."""
-    if seconds is None:
-        return Figure("-")
-    minutes, second = divmod(int(seconds), 60)
-    hours, minute = divmod(minutes, 60)
-    days, hour = divmod(hours, 24)
-    if days:
-        return Figure(f"{days}d{hour:02}h")
-    if hours:
-        return Figure(f"{hour}h{minute:02}m")
-    return Figure(f"{minute}m{second:02}s" if minutes else f"{second}s")
-
-
-def counted(count: int, noun: str) -> str:
-    """Such as "1 message" or "2,000 messages"."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def confirm(consequence: str, *, yes: bool) -> None:
     """Go on only with consent. `consequence` is a sentence that says how much will be lost."""
     if yes:
         return
     try:
-        agreed = click.confirm(f"{safe(consequence, multiline=True)} Go on?", err=True)
+        agreed = click.confirm(f"{visible(consequence, keep=LAYOUT)} Go on?", err=True)
     except click.Abort:
         if sys.stdin.isatty():
             raise
@@ -182,13 +132,10 @@ def confirm(consequence: str, *, yes: bool) -> None:
         raise click.ClickException("nothing was changed")
 
 
-_STEPS = 1000
-
-
 @contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
+def progress_bar(label: str, *, hidden: bool = False) -> Iterator[Callable[[int, int], None]]:
     """Gives a function to call with how much is done, and how much there is in all."""
-    hidden = not sys.stderr.isatty()
+    hidden = hidden or not sys.stderr.isatty()
     with click.progressbar(length=_STEPS, label=label, file=sys.stderr, hidden=hidden) as bar:
 
         def on_progress(done: int, total: int) -> None:

@@ -1,14 +1,11 @@
 """`stowq export`, `import` and `forward`."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing
 from functools import partial
-from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias, get_args
 
 import click
@@ -16,110 +13,70 @@ import click
 from stowq import Error, TooLarge, Unsupported
 from stowq._admin import transfer
 from stowq._admin.browse import State
+from stowq._admin.directory import enclosing
 from stowq._admin.forward import OWN_GROUP, Forwarder, Sink
 from stowq._admin.store import Store, kind_at, listed, open_queue
-from stowq._admin.text import json_text
+from stowq._admin.text import counted, json_text
 from stowq._admin.transfer import BadLine, ImportLine, read_lines
 from stowq._backend.location import remote, shown
-from stowq._backend.marker import MARKERS
 from stowq._backend.queue import Queue
 from stowq._os.descriptors import raise_limit
 from stowq._os.fork import no_fork
 from stowq._os.signals import on_stop_signals
-from stowq.cli._parameters import (
-    encoding_option,
-    group_option,
-    json_option,
-    location_argument,
-    queue_option,
-    timeout_option,
-)
-from stowq.cli._terminal import (
-    PROBLEM_FOUND,
-    counted,
-    looking,
-    note,
-    progress_bar,
-    report,
-)
+from stowq.cli import _parameters as params
+from stowq.cli._parameters import Scope
+from stowq.cli._terminal import PROBLEM_FOUND, looking, note, progress_bar, report
 
 # A queue is asked for when it is needed, since there may be more than can be open at once.
 _Target: TypeAlias = Callable[[], Queue[Any]]
 
 
-@click.command(
-    epilog="""\b
-Examples:
-  stowq export data/jobs > jobs.jsonl
-  stowq export data/jobs --state dead > dead.jsonl
-  stowq export data/bus --topic orders --all | gzip > orders.jsonl.gz"""
+@params.dir_command(
+    "stowq export data/jobs > jobs.jsonl",
+    "stowq export data/jobs --state dead > dead.jsonl",
+    "stowq export data/bus --topic orders --all | gzip > orders.jsonl.gz",
 )
-@location_argument
-@click.option(
-    "--state",
-    "states",
-    type=click.Choice(get_args(State)),
-    multiple=True,
-    help="Only messages in these states.",
-)
+@params.state_option(help="Only messages in these states.")
 @click.option("--all", "everything", is_flag=True, help="Also the settled ones that are kept.")
 @click.option("--json", is_flag=True, expose_value=False, help="The output is always JSON Lines.")
-@queue_option
-@group_option
-def export(
-    location: str,
-    states: tuple[State, ...],
-    everything: bool,
-    queue_name: str | None,
-    group_name: str | None,
-) -> None:
+@params.scope_options
+def export(scope: Scope, states: tuple[State, ...], everything: bool) -> None:
     """Write as JSON Lines each message that some group has yet to settle, dead letters included.
 
     It takes nothing. Keys, headers, delays and binary values come back from `import` intact.
     """
-    if everything and (states or group_name):
+    if everything and (states or scope.group_name):
         raise click.UsageError("--all is every stored message, so it takes no --state or --group")
-    count = 0
-    with looking() as on_damage, Store(location) as store, ExitStack() as stack:
-        names, total = store.names(queue_name), 0
-        if group_name is not None:
-            names = [group.queue_name for group in store.groups(queue_name, group_name)]
+    wanted = None if everything else states or get_args(State)
+    count = total = 0
+    with looking() as on_damage, scope as store:
+        names = store.names_with_group(scope.queue_name, scope.group_name)
         for name in names:
             with store.if_available(name):
-                total += store.queue(name)._inner.count(
-                    0, store.queue(name)._inner.locate("latest")
-                )
-        wanted = None if everything else states or get_args(State)
-        to_terminal = sys.stdout.isatty()
-        on_progress = stack.enter_context(
-            nullcontext() if to_terminal else progress_bar("Exporting")
-        )
-        for name in names:
-            for fields in transfer.export_queue(store, name, group_name, wanted, on_damage):
-                sys.stdout.buffer.write(f"{json_text(fields)}\n".encode())
-                count += 1
-                if on_progress:
+                end = store.queue(name)._inner.locate("latest")
+                total += store.queue(name)._inner.count(0, end)
+        with progress_bar("Exporting", hidden=sys.stdout.isatty()) as on_progress:
+            for name in names:
+                for line in transfer.export_queue(store, name, scope.group_name, wanted, on_damage):
+                    sys.stdout.buffer.write(f"{json_text(line)}\n".encode())
+                    count += 1
                     on_progress(count, total)
         sys.stdout.buffer.flush()
     if sys.stderr.isatty():
         note(f"Exported {counted(count, 'message')}.")
 
 
-@click.command(
-    "import",
-    epilog="""\b
-Examples:
-  stowq import data/jobs jobs.jsonl
-  stowq export data/old | stowq import data/new
-  echo '{"value": {"resize": "17.png"}, "key": "user-4"}' | stowq import data/jobs""",
+@params.dir_command(
+    "stowq import data/jobs jobs.jsonl",
+    "stowq export data/old | stowq import data/new",
+    'echo \'{"value": {"resize": "17.png"}, "key": "user-4"}\' | stowq import data/jobs',
 )
-@location_argument
 @click.argument("file", type=click.File("rb"), default="-")
 @click.option("--in-parts", is_flag=True, help="Check every line, then store in several writes.")
-@json_option
-@queue_option
-@encoding_option
-@timeout_option
+@params.json_option
+@params.queue_option
+@params.encoding_option
+@params.timeout_option
 def import_(
     location: str,
     file: BinaryIO,
@@ -135,7 +92,8 @@ def import_(
     """
     try:
         entries = _read(file, encoding)
-        if holds_jobs(location):
+        kind, outer = kind_at(location), enclosing(location)
+        if kind == "tasks" or (kind == "queue" and outer and outer[1] == "tasks"):
             entries = transfer.as_new_jobs(entries)
         with ExitStack() as stack:
             routes = _routes(stack, location, queue_name, entries)
@@ -155,12 +113,11 @@ def import_(
 
 def _read(file: BinaryIO, encoding: str) -> list[ImportLine]:
     size, done, entries = os.fstat(file.fileno()).st_size, 0, []
-    with progress_bar("Reading") if size else nullcontext() as on_progress:
+    with progress_bar("Reading", hidden=not size) as on_progress:
         for line in filter(None, read_lines(file.fileno(), encoding)):
             entries.append(transfer.parse_import_line(line))
             done += len(line.text)
-            if on_progress:
-                on_progress(done, size)
+            on_progress(done, size)
     return entries
 
 
@@ -214,52 +171,31 @@ def _store(
     return new
 
 
-def holds_jobs(location: str) -> bool:
-    """Whether `location` is a tasks store, or a queue inside a tasks directory."""
-    kind = kind_at(location)
-    if kind != "queue" or remote(location):
-        return kind == "tasks"
-    return (Path(location).resolve().parent.parent / MARKERS["tasks"]).exists()
-
-
-@click.command(
-    epilog="""\b
-Examples:
-  stowq forward data/jobs nats://host:4222/jobs --burst
-  stowq forward data/bus nats://host:4222/bus --topic orders
-  stowq forward data/readings kafka://host:9092/readings"""
+@params.dir_command(
+    "stowq forward data/jobs nats://host:4222/jobs --burst",
+    "stowq forward data/bus nats://host:4222/bus --topic orders",
+    "stowq forward data/readings kafka://host:9092/readings",
 )
-@location_argument
 @click.argument("url")
-@queue_option
-@click.option(
-    "--group",
-    "-g",
-    "group_name",
-    metavar="NAME",
-    help=f'The group to drain: by default a queue\'s "default", or a topic\'s "{OWN_GROUP}".',
+@params.queue_option
+@params.group_option(
+    help=f'The group to drain: by default a queue\'s "default", or a topic\'s "{OWN_GROUP}".'
 )
 @click.option("--burst", is_flag=True, help="End when nothing is ready, instead of waiting.")
-@json_option
-def forward(
-    location: str,
-    url: str,
-    queue_name: str | None,
-    group_name: str | None,
-    burst: bool,
-    as_json: bool,
-) -> None:
+@params.json_option
+@params.gathered("scope", Scope)
+def forward(scope: Scope, url: str, burst: bool, as_json: bool) -> None:
     """Drain a queue, topics or a stream to NATS or Kafka, with keys, headers, times and key order.
 
     A message is acked here once the broker has confirmed it. An outage is waited out, however
     long. Only what the broker can never take, such as a message too large, becomes a dead letter.
     """
-    if remote(location):
-        raise ValueError(f"forward reads a directory, and {shown(location)} is a URL")
+    if remote(scope.location):
+        raise ValueError(f"forward reads a directory, and {shown(scope.location)} is a URL")
     raise_limit()
     with ExitStack() as signals:
-        with Store(location) as store:
-            forwarder = Forwarder(store, queue_name, group_name, note)
+        with scope as store:
+            forwarder = Forwarder(store, scope.queue_name, scope.group_name, note)
             signals.enter_context(on_stop_signals(lambda _: forwarder.stop()))
             with closing(_sink(url, store)) as sink:
                 forwarder.run(sink, burst=burst)

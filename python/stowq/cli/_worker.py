@@ -1,17 +1,17 @@
 """`stowq worker`."""
 
-from __future__ import annotations
-
 import os
 import sys
 import traceback
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import click
 
-from stowq.cli._parameters import as_duration
+from stowq.cli import _parameters as params
 from stowq.tasks import Tasks, WorkerFailed
 from stowq.tasks._app import DEFAULT_GRACE, worker_parts
 from stowq.tasks._registry import Registry
@@ -20,35 +20,26 @@ from stowq.tasks._worker.plan import Plan, Source, checked_options
 from stowq.tasks._worker.worker import Worker, run_with_reload
 
 _LEVELS = ("debug", "info", "warning", "error")
+_positive_option = partial(params.number_option, type=click.IntRange(1))
 
 
 @click.command(
-    epilog="""\b
-Examples:
-  stowq worker shop.jobs:app
-  stowq worker shop.jobs:app --processes 4 --concurrency 8 --queues high,default
-  stowq worker shop.jobs:app --max-jobs 1000 --max-memory 500MB
-  stowq worker shop.jobs:app --burst"""
+    epilog=params.examples(
+        "stowq worker shop.jobs:app",
+        "stowq worker shop.jobs:app --processes 4 --concurrency 8 --queues high,default",
+        "stowq worker shop.jobs:app --max-jobs 1000 --max-memory 500MB",
+        "stowq worker shop.jobs:app --burst",
+    ),
+    context_settings={"show_default": True},
 )
 @click.argument("application", metavar="MODULE:APP")
-@click.option(
+@params.number_option(
     "--processes",
     "-p",
     default=1,
-    show_default=True,
-    type=click.IntRange(0),
-    metavar="N",
     help="Worker processes. With 0, jobs run in threads of this one.",
 )
-@click.option(
-    "--concurrency",
-    "-c",
-    default=1,
-    show_default=True,
-    type=click.IntRange(1),
-    metavar="N",
-    help="Jobs at once in each process.",
-)
+@_positive_option("--concurrency", "-c", default=1, help="Jobs at once in each process.")
 @click.option(
     "--queues",
     "-q",
@@ -56,38 +47,24 @@ Examples:
     multiple=True,
     help="Only these, in order of priority.  [default: all, in turn]",
 )
-@click.option(
+@params.duration_option(
     "--grace",
     default=str(DEFAULT_GRACE),
-    show_default=True,
     metavar="SECONDS",
-    callback=as_duration,
     help="How long running jobs have after SIGTERM.",
 )
 @click.option("--burst", is_flag=True, help="Exit when no job is ready.")
-@click.option(
-    "--max-jobs", type=click.IntRange(1), metavar="N", help="Replace a process after so many jobs."
-)
+@_positive_option("--max-jobs", help="Replace a process after so many jobs.")
 @click.option("--max-memory", metavar="SIZE", help="Replace a process that outgrows, say, 500MB.")
 @click.option("--reload", is_flag=True, help="Restart when Python source changes.")
 @click.option(
     "--log-level",
     default="info",
-    show_default=True,
     type=click.Choice(_LEVELS, case_sensitive=False),
     help="At 'warning', only failures are logged.",
 )
 def worker(
-    application: str,
-    processes: int,
-    concurrency: int,
-    queues: tuple[str, ...],
-    grace: float,
-    burst: bool,
-    max_jobs: int | None,
-    max_memory: str | None,
-    reload: bool,
-    log_level: str,
+    application: str, queues: tuple[str, ...], reload: bool, log_level: str, **others: Any
 ) -> None:
     """Run the tasks of APP, a stowq.Tasks in MODULE.
 
@@ -95,9 +72,7 @@ def worker(
     those that outlast --grace at no cost in attempts. A second signal does so at once.
     """
     names = [name.strip() for listed in queues for name in listed.split(",") if name.strip()]
-    options = checked_options(
-        processes, concurrency, names if queues else None, grace, burst, max_jobs, max_memory
-    )
+    options = checked_options(queues=names if queues else None, **others)
     folder, module, attribute = _locate(application)
     sys.path.insert(0, folder)
     arguments = [application, folder, module, attribute]

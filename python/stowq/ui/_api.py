@@ -4,8 +4,6 @@ Each function in `VIEWS` and `ACTIONS` is served under its own name, and the typ
 says what the request holds. An action returns how many things it changed.
 """
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -18,15 +16,14 @@ from starlette.exceptions import HTTPException
 
 from stowq._admin import dead
 from stowq._admin.browse import ALL_HOLDINGS, in_states, skip_damage
-from stowq._admin.directory import task_name
 from stowq._admin.payloads import editable_text, one_line, preview
-from stowq._admin.stats import group_stats, read_stats, totals
+from stowq._admin.stats import Key, group_stats, read_stats, totals
 from stowq._admin.store import Group, Store
-from stowq._admin.text import shortened, visible
+from stowq._admin.text import LAYOUT, shortened, visible
 from stowq._backend.queue import Record
 from stowq._errors import Corrupt, NotFound
 from stowq._reports import Holding
-from stowq.ui._history import History, Key
+from stowq.ui._history import History
 
 MOST_EDITED = 256 * 1024
 _MOST_DEAD_READ = 10_000
@@ -88,7 +85,7 @@ def overview(store: Store, history: History, asked: Since) -> dict[str, Any]:
     def wanted(key: Key) -> bool:
         return key[0] in names and asked.group in (None, key[1])
 
-    counts = [each for each in everything if wanted((each.queue, each.group))]
+    counts = [each for each in everything if wanted(each.key)]
     return {
         "location": store.shown,
         "kind": store.kind,
@@ -137,14 +134,13 @@ def messages(store: Store, asked: Page) -> dict[str, Any]:
 def message(store: Store, asked: One) -> dict[str, Any]:
     name = store.one_name(asked.queue)
     group = store.one_group(name, asked.group) if store.group_names(name) else None
+    group_name = group.name if group else None
     progress = group.queue._inner.progress(asked.position, group.name) if group else None
     record: Record[Any] | None = None
     if group and progress and progress.state == "dead":  # A damaged one has no record.
-        found = dead.at(store, group, asked.position)
+        found = dead.at(group, asked.position)
         record = found.letter if found else None
-    record = record or store.queue(name)._inner.record(
-        asked.position, group.name if group else None
-    )
+    record = record or store.queue(name)._inner.record(asked.position, group_name)
     if record is None:
         raise NotFound(f"message {asked.position} is no longer stored")
     failures = list(enumerate(progress.failures if progress else [], start=1))
@@ -152,7 +148,7 @@ def message(store: Store, asked: One) -> dict[str, Any]:
         **_summary(store, record),
         **_body(record),
         "queue": name,
-        "group": group and group.name,
+        "group": group_name,
         "headers": [[_line(key), _line(text)] for key, text in record.headers.items()],
         "state": progress.state if progress else "stored",
         "attempts": progress and progress.attempts,
@@ -166,7 +162,7 @@ def message(store: Store, asked: One) -> dict[str, Any]:
 
 def _first_dead(store: Store, asked: Search) -> Iterator[dead.Letter]:
     """The dead letters that the page groups: the first so many, less those that do not match."""
-    letters = dead.scan(store, store.groups(asked.queue, asked.group))
+    letters = dead.scan(store.groups(asked.queue, asked.group))
     return filter(dead.Filter(error=asked.error).admits, islice(letters, _MOST_DEAD_READ))
 
 
@@ -176,14 +172,14 @@ def causes(store: Store, asked: Search) -> dict[str, Any]:
     return {
         "total": total,
         "read": min(total, _MOST_DEAD_READ),
-        "causes": [_cause(store, cause) for cause in found[:_MOST_CAUSES]],
+        "causes": [_cause(cause) for cause in found[:_MOST_CAUSES]],
         "more": max(len(found) - _MOST_CAUSES, 0),
     }
 
 
-def _cause(store: Store, cause: dead.Cause) -> dict[str, Any]:
+def _cause(cause: dead.Cause) -> dict[str, Any]:
     members = ((group, position) for group, each in cause.members.items() for position in each)
-    samples = [each for place in islice(members, _SAMPLES) if (each := dead.at(store, *place))]
+    samples = [each for place in islice(members, _SAMPLES) if (each := dead.at(*place))]
     failures = samples[0].letter.failures if samples else []
     return {
         "id": cause.id,
@@ -193,23 +189,23 @@ def _cause(store: Store, cause: dead.Cause) -> dict[str, Any]:
         "first": cause.first,
         "last": cause.last,
         "traceback": _text(failures[-1].traceback or "") if failures else "",
-        "letters": [_letter(store, each) for each in samples],
+        "letters": [_letter(each) for each in samples],
     }
 
 
 def letters(store: Store, asked: Members) -> dict[str, Any]:
     found = (each for each in _first_dead(store, asked) if each.cause == asked.cause)
     page = islice(found, asked.skip, asked.skip + _PAGE)
-    return {"letters": [_letter(store, each) for each in page]}
+    return {"letters": [_letter(each) for each in page]}
 
 
-def _letter(store: Store, each: dead.Letter) -> dict[str, Any]:
+def _letter(each: dead.Letter) -> dict[str, Any]:
     facts = {"attempts": each.letter.attempts, "died": each.time}
-    return each.group.fields() | _summary(store, each.letter) | facts
+    return each.group.fields() | _summary(each.group.store, each.letter) | facts
 
 
 def _summary(store: Store, record: Record[Any]) -> dict[str, Any]:
-    task = task_name(store.kind, record)
+    task = store.task_name(record)
     return {
         "position": record.position,
         "timestamp": record.timestamp,
@@ -238,7 +234,7 @@ def _line(text: str) -> str:
 
 
 def _text(text: str) -> str:
-    return visible(shortened(text, MOST_EDITED), keep="\n\t")
+    return visible(shortened(text, MOST_EDITED), keep=LAYOUT)
 
 
 def pause(store: Store, asked: Scope) -> int:
@@ -280,12 +276,12 @@ def drop_letter(store: Store, asked: One) -> int:
 
 
 def edit_letter(store: Store, asked: Edit) -> int:
-    dead.replace(store, _find_letter(store, asked), asked.text.encode())
+    dead.replace(_find_letter(store, asked), asked.text.encode())
     return 1
 
 
 def _find_letter(store: Store, asked: One) -> dead.Letter:
-    return dead.find(store, store.groups(asked.queue, asked.group), asked.position)
+    return dead.find(store.groups(asked.queue, asked.group), asked.position)
 
 
 def _of_cause(store: Store, asked: OfCause) -> dead.Selection:

@@ -1,9 +1,7 @@
 """The dashboard's routes."""
 
-from __future__ import annotations
-
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from importlib.resources import files
 from typing import Any, get_type_hints
@@ -41,7 +39,7 @@ _MEDIA_TYPES = {
 
 def create_app(
     path: str | os.PathLike[str], *, token: str, metrics_token: str | None = None
-) -> Dashboard:
+) -> "Dashboard":
     """Make the dashboard of a directory, to run or to mount. Open it as `PREFIX/#token=TOKEN`.
 
     Args:
@@ -56,9 +54,9 @@ def create_app(
         NotFound: There is no such directory at `path`.
         ValueError: A token is too short or too long, or has other characters.
     """
-    _guard.checked_token("token", token)
+    _guard.check_token("token", token)
     if metrics_token is not None:
-        _guard.checked_token("metrics token", metrics_token)
+        _guard.check_token("metrics token", metrics_token)
     return Dashboard(Store(path), token, metrics_token or token)
 
 
@@ -172,15 +170,13 @@ async def _body(request: Request) -> bytearray:
     return body
 
 
-def _json(value: object, status: int = 200) -> Response:
-    return Response(json_text(value), status, media_type="application/json")
+def _json(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(json_text(value), status, headers, media_type="application/json")
 
 
 async def _failure(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        response = _json({"error": error.detail}, error.status_code)
-        response.headers.update(error.headers or {})
-        return response
+        return _json({"error": error.detail}, error.status_code, error.headers)
     if isinstance(error, NotFound):
         return _json({"error": str(error)}, 404)
     askers_fault = (TypeError, ValueError, msgspec.DecodeError, TooLarge, Unsupported)

@@ -1,7 +1,5 @@
 """Who may ask what. The token travels in a header, not a cookie, so no page can borrow it."""
 
-from __future__ import annotations
-
 import hmac
 import re
 from urllib.parse import urlsplit
@@ -26,13 +24,12 @@ HEADERS = {
 }
 
 
-def checked_token(name: str, token: object) -> str:
+def check_token(name: str, token: object) -> None:
     if not isinstance(token, str) or not _TOKEN.fullmatch(token):
         raise ValueError(
             f"the {name} must be 16 to 512 ASCII characters with no spaces: "
             "secrets.token_urlsafe() makes a good one"
         )
-    return token
 
 
 def admit(request: Request, *tokens: str) -> None:

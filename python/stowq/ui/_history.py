@@ -1,42 +1,29 @@
 """The recent past of each group, sampled by a thread, for the charts."""
 
-from __future__ import annotations
-
 import logging
 import time
 from collections import deque
 from collections.abc import Callable
 from itertools import pairwise
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
-from stowq._admin.stats import GroupStats, RateMeter, Rates, read_stats
+from stowq._admin.stats import GroupStats, Key, RateMeter, Rates, read_stats
 from stowq._admin.store import Store
 from stowq._errors import Error
 from stowq._os.locks import Mutex
 from stowq._os.threads import Thread, start_thread
 from stowq._os.waiting import Flag
+from stowq._reports import Stats
 
 _INTERVAL = 1
 _SECONDS_KEPT = 900
 
 _log = logging.getLogger("stowq.ui")
 
-Key: TypeAlias = tuple[str, str | None]
-
-
-class _Counts(NamedTuple):
-    ready: int
-    delayed: int
-    in_flight: int
-    dead: int
-    oldest_age: float
-    enqueued: int
-    acked: int
-
 
 class _Sample(NamedTuple):
     time: float
-    counts: dict[Key, _Counts]
+    counts: dict[Key, Stats]
 
 
 class History:
@@ -64,7 +51,7 @@ class History:
             self._thread.join()
 
     def rates(self, each: GroupStats) -> Rates | None:
-        return self._rates.get((each.queue, each.group))
+        return self._rates.get(each.key)
 
     def points(self, after: float, wanted: Callable[[Key], bool]) -> list[dict[str, float]]:
         """Sums over the `wanted` groups, and their rates, for each sample later than `after`."""
@@ -88,15 +75,9 @@ class History:
                 return
 
     def _record(self, counts: list[GroupStats], meter: RateMeter) -> None:
-        self._rates = {(each.queue, each.group): meter.update(each) for each in counts}
-        by_group = {
-            (each.queue, each.group): _Counts._make(
-                getattr(each.stats, name) or 0 for name in _Counts._fields
-            )
-            for each in counts
-        }
+        self._rates = {each.key: meter.update(each) for each in counts}
         with self._mutex:
-            self._samples.append(_Sample(time.time(), by_group))
+            self._samples.append(_Sample(time.time(), {each.key: each.stats for each in counts}))
 
 
 def _point(before: _Sample, sample: _Sample, wanted: Callable[[Key], bool]) -> dict[str, float]:
@@ -112,7 +93,7 @@ def _point(before: _Sample, sample: _Sample, wanted: Callable[[Key], bool]) -> d
     }
     return sums | {
         "time": sample.time,
-        "oldest_age": max((counts.oldest_age for counts in now.values()), default=0),
+        "oldest_age": max((counts.oldest_age or 0 for counts in now.values()), default=0),
         "enqueue_rate": max(sum(arrived), 0) / seconds,
         "ack_rate": max(sum(acked), 0) / seconds,
     }
