@@ -11,7 +11,7 @@ import stowq
 from rig.waiting import DEADLINE
 from stowq.tasks import current_job
 
-LONGER_THAN_ISOLATION = 6
+LONGER_THAN_QUARANTINE = 6
 
 
 @pytest.mark.parametrize(("queue", "attempts"), [("default", 3), ("other", 3), ("default", 6)])
@@ -19,9 +19,9 @@ def test_a_slow_poison_job_takes_no_slow_job_along(app, queue, attempts):
     both, retry = threading.Barrier(2), stowq.Retry(attempts=attempts)
 
     def meets_the_other():
-        is_suspect = current_job().attempt > 2
+        is_quarantined = current_job().attempt > 2
         try:
-            both.wait(LONGER_THAN_ISOLATION if is_suspect else DEADLINE)
+            both.wait(LONGER_THAN_QUARANTINE if is_quarantined else DEADLINE)
         except threading.BrokenBarrierError:
             return False
         return True
@@ -47,8 +47,8 @@ def test_a_slow_poison_job_takes_no_slow_job_along(app, queue, attempts):
     assert job.attempts <= 4
 
 
-def test_suspects_that_need_each_other_go_on_at_their_last_attempt(app, monkeypatch):
-    monkeypatch.setattr("stowq._queue.poison.EXCLUSIVE_SECONDS", LONGER_THAN_ISOLATION)
+def test_quarantined_jobs_that_need_each_other_go_on_at_their_last_attempt(app, monkeypatch):
+    monkeypatch.setattr("stowq._queue.poison.EXCLUSIVE_SECONDS", LONGER_THAN_QUARANTINE)
     both = threading.Barrier(2)
 
     @app.task(retry=stowq.Retry(attempts=3))
@@ -63,7 +63,7 @@ def test_suspects_that_need_each_other_go_on_at_their_last_attempt(app, monkeypa
         assert [job.result(DEADLINE) for job in jobs] == ["done", "done"]
 
 
-def test_a_suspect_keeps_its_turn_until_its_result_is_stored(app):
+def test_a_quarantined_job_keeps_its_permit_until_its_result_is_stored(app):
     both, has_begun, retry = threading.Barrier(2), threading.Event(), stowq.Retry(attempts=3)
 
     class Slow(pydantic.BaseModel):
