@@ -60,6 +60,15 @@ def test_a_program_forks_only_if_it_has_no_threads(project, children, module, pr
     assert program(project, children, prelude + ASK).finish() == [str(is_fresh)]
 
 
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="Python warns from 3.12 on")
+def test_a_fork_beside_stowqs_own_threads_gives_no_warning(project, children):
+    project.write(WHERE)
+    source = "import warnings; warnings.simplefilter('always'); jobs.is_fresh.enqueue()\n"
+    child = program(project, children, source + ASK)
+    assert child.finish() == ["False"]
+    assert "DeprecationWarning" not in child.stderr
+
+
 def test_an_async_program_with_no_threads_forks(project, children):
     project.write(WHERE)
     source = f"""import asyncio

@@ -21,6 +21,7 @@ import sys
 import tempfile
 import time
 import traceback
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -271,7 +272,10 @@ def _fork(main: Main, argument: Any, descriptors: tuple[int, int, int]) -> int:
     # Blocked until the child has dropped our handlers.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
-        if pid := os.fork():
+        # Python warns of any thread. Stowq's own are made for it, and callers look for others.
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            pid = os.fork()
+        if pid:
             return pid
         status = 1
         try:
