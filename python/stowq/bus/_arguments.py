@@ -1,7 +1,5 @@
 """Checks of what callers pass, the same for every kind of bus."""
 
-from __future__ import annotations
-
 import inspect
 import re
 from collections.abc import Callable, Collection, Mapping

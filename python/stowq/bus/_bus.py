@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import builtins
 import os
 import time
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, get_args, overload
+from typing import Any, Literal, NamedTuple, TypedDict, TypeVar, Unpack, get_args, overload
 
 from stowq._backend.bus import BusStorage, Catalog, Settings
 from stowq._backend.location import remote, shown
@@ -29,16 +28,7 @@ from stowq.bus._groups.running import POLL_EVERY, Running
 from stowq.bus._groups.subscriber import Subscription
 from stowq.bus._listeners import DomainEvents
 from stowq.bus._monitor import Monitor
-from stowq.bus._options import (
-    MADE,
-    Backpressure,
-    Limits,
-    Ordering,
-    Retention,
-    check_fixed,
-    drafted,
-    to_stored,
-)
+from stowq.bus._options import MADE, Backpressure, Limits, Ordering, Retention, draft, to_stored
 from stowq.bus._partitions import Partition
 from stowq.bus._partitions.queue import QueuePartition
 from stowq.bus._partitions.ring import RingPartition
@@ -47,24 +37,21 @@ from stowq.bus._storage.directory import Directory
 from stowq.bus._storage.memory import MemoryCatalog
 from stowq.bus._topic import BusContext, Topic
 
-if TYPE_CHECKING:
-    from typing import TypedDict, Unpack
-
-    class _Options(TypedDict, total=False):
-        partitions: int
-        max_dead: int | None
-        capacity: int | None
-        overflow: Overflow
-        retention: Retention | None
-        ordering: Ordering
-        partitioner: Literal["fnv1a", "murmur2"] | Partitioner
-        backpressure: Backpressure
-        codec: Literal["msgpack", "json"] | Codec
-
-
 T = TypeVar("T")
 
 _BACKPRESSURE = Backpressure()
+
+
+class _Options(TypedDict, total=False):
+    partitions: int
+    max_dead: int | None
+    capacity: int | None
+    overflow: Overflow
+    retention: Retention | None
+    ordering: Ordering
+    partitioner: Literal["fnv1a", "murmur2"] | Partitioner
+    backpressure: Backpressure
+    codec: Literal["msgpack", "json"] | Codec
 
 
 class _Typing(NamedTuple):
@@ -97,7 +84,14 @@ class Bus(Closing):
     ) -> None:
         one_of("durability", durability, get_args(Durability))
         self._durability = durability
-        self._location, self._storage = _open_storage(path, durability, create)
+        self._location: str | None = None
+        self._storage: BusStorage | None = None
+        if path is not None and (back_end := remote(path)):
+            self._location = str(path)
+            self._storage = back_end.open_bus(str(path), durability=durability, create=create)
+        elif path is not None:
+            self._storage = directory = Directory(path, durability, create)
+            self._location = directory.path
         self._catalog: Catalog = self._storage or MemoryCatalog()
         self._scheduler, self._watcher = Scheduler("stowq-bus"), Watcher()
         # The monitor has a thread of its own, because users' listeners run on it.
@@ -141,9 +135,7 @@ class Bus(Closing):
         return sorted(self._catalog.topics())
 
     @overload
-    def topic(
-        self, name: str, *, type: builtins.type[T], **options: Unpack[_Options]
-    ) -> Topic[T]: ...
+    def topic(self, name: str, *, type: type[T], **options: Unpack[_Options]) -> Topic[T]: ...
     @overload
     def topic(self, name: str, *, type: Any = ..., **options: Unpack[_Options]) -> Topic[Any]: ...
     def topic(
@@ -216,10 +208,7 @@ class Bus(Closing):
         for other in known:
             if other != name and other.lower() == name.lower():
                 raise ValueError(f"topic {name!r} differs only in case from the topic {other!r}")
-        settings = known.get(name, {})
-        if MADE not in settings:
-            settings = self._catalog.update_topic(name, partial(drafted, stated))
-        check_fixed(name, settings, stated)
+        settings = draft(self._catalog, name, known.get(name, {}), stated)
         orders_keys = self._storage is None or self._storage.orders_keys
         topic: Topic[Any] = Topic(
             BusContext(self._catalog, orders_keys, self._scheduler, self.monitor, self._subscribe),
@@ -354,17 +343,6 @@ class Bus(Closing):
     def __repr__(self) -> str:
         place = "in memory" if self.path is None else repr(self.path)
         return f"<stowq.Bus {place}{' closed' * self._closed}>"
-
-
-def _open_storage(
-    path: str | os.PathLike[str] | None, durability: Durability, create: bool
-) -> tuple[str | None, BusStorage | None]:
-    if path is None:
-        return None, None
-    if back_end := remote(path):
-        return str(path), back_end.open_bus(str(path), durability=durability, create=create)
-    directory = Directory(path, durability, create)
-    return directory.path, directory
 
 
 def _check_same_typing(topic: str, first: _Typing, typing: _Typing) -> None:

@@ -1,12 +1,11 @@
 """What publishers and consumers are handed."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from itertools import chain
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Protocol, TypeVar, overload
 
+from stowq._backend.queue import Record
 from stowq._errors import DecodeError
 from stowq._os.fork import cached_property
 from stowq._queue.codec import Codec, Values
@@ -106,25 +105,14 @@ if not TYPE_CHECKING:
     Event.value = Event._value  # The slot itself, since a property costs a tenth of a receive.
 
 
-class Contents(Protocol[T_co]):
-    @property
-    def value(self) -> T_co: ...
-    @property
-    def raw(self) -> bytes: ...
-    @property
-    def key(self) -> str | None: ...
-    @property
-    def headers(self) -> dict[str, str]: ...
-    @property
-    def timestamp(self) -> datetime: ...
-
-
 class EventOf(Event[T_co]):
     """An event whose contents are in a queue's record, or in another event."""
 
     __slots__ = ("_contents",)
 
-    def __init__(self, contents: Contents[T_co], topic: str, partition: int, offset: int) -> None:
+    def __init__(
+        self, contents: Record[T_co] | Event[T_co], topic: str, partition: int, offset: int
+    ) -> None:
         self._contents = contents
         self.topic = topic
         self.partition = partition
@@ -162,7 +150,7 @@ class DeadEvent(EventOf[T_co]):
 
     def __init__(
         self,
-        contents: Contents[T_co],
+        contents: Record[T_co] | Event[T_co],
         place: tuple[str, int, int],
         group: str,
         attempts: int,
@@ -199,12 +187,9 @@ class EventList(list[Event[T]]):
 class _LazyList(Sequence[T]):
     """A list whose elements, which a large batch often never needs, are made at first use."""
 
-    def _make(self) -> list[T]:
-        raise NotImplementedError
-
     @cached_property
     def _elements(self) -> list[T]:
-        return self._make()
+        raise NotImplementedError
 
     @overload
     def __getitem__(self, index: int) -> T: ...
@@ -240,7 +225,8 @@ class Events(_LazyList[Event[T]]):
             values += run.values
         return values
 
-    def _make(self) -> list[Event[T]]:
+    @cached_property
+    def _elements(self) -> list[Event[T]]:
         return list(chain.from_iterable(self._runs))
 
 
@@ -250,14 +236,13 @@ class Receipts(_LazyList[Receipt]):
     def __init__(self, count: int) -> None:
         self._count = count
         self.parts: list[tuple[int, Sequence[int], Sequence[int]]] = []
+        """For each partition that has stored its part: its number, the indexes and the offsets."""
 
     def __len__(self) -> int:
         return self._count
 
-    def add(self, partition: int, indexes: Sequence[int], offsets: Sequence[int]) -> None:
-        self.parts.append((partition, indexes, offsets))
-
-    def _make(self) -> list[Receipt]:
+    @cached_property
+    def _elements(self) -> list[Receipt]:
         receipts: list[Any] = [None] * self._count
         for partition, indexes, offsets in self.parts:
             for index, offset in zip(indexes, offsets, strict=True):

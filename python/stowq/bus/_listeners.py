@@ -1,7 +1,5 @@
 """Calling listeners, `def` or `async def`: `bus.events`, and the monitor's."""
 
-from __future__ import annotations
-
 import inspect
 import logging
 from collections.abc import Awaitable, Callable, Iterable
@@ -102,11 +100,7 @@ def _log_failure(listener: Listener, error: Exception) -> None:
 def _call(listener: Listener, argument: object) -> None:
     if (rest := _begin(listener, argument)) is not None:
         asyncio = load("asyncio")
-        try:
-            loop = asyncio.get_running_loop()
-        except RuntimeError:
-            loop = None
-        if loop is None:
+        if (loop := asyncio._get_running_loop()) is None:
             asyncio.run(_finish(listener, rest))
         else:
             task = loop.create_task(_finish(listener, rest))

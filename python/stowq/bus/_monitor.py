@@ -1,7 +1,5 @@
 """Backpressure and statistics: what a topic reports on demand, and `bus.monitor` as it happens."""
 
-from __future__ import annotations
-
 import logging
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -21,6 +19,7 @@ from stowq.bus._listeners import Listener, call_listeners, handler_context
 from stowq.bus._options import Backpressure
 from stowq.bus._partitions import Partition
 
+L = TypeVar("L", bound=Listener)
 OnWatermark = TypeVar("OnWatermark", bound=Callable[["Watermark"], object])
 OnSlow = TypeVar("OnSlow", bound=Callable[["SlowConsumer"], object])
 
@@ -110,11 +109,8 @@ def utilization(partition: Partition[Any]) -> float:
 
 
 def topic_stats(name: str, partitions: Sequence[Partition[Any]], groups: list[str]) -> TopicStats:
-    return TopicStats(
-        name,
-        [PartitionStats(i, *each.span(), utilization(each)) for i, each in enumerate(partitions)],
-        {group: _group_stats(partitions, group) for group in groups},
-    )
+    kept = [PartitionStats(i, *each.span(), utilization(each)) for i, each in enumerate(partitions)]
+    return TopicStats(name, kept, {group: _group_stats(partitions, group) for group in groups})
 
 
 def _group_stats(partitions: Sequence[Partition[Any]], group: str) -> GroupStats:
@@ -159,18 +155,15 @@ class Monitor:
 
     def on_high_watermark(self, listener: OnWatermark) -> OnWatermark:
         """Call `listener` when a partition fills to its high watermark, once for each crossing."""
-        self._listen(self._high, listener)
-        return listener
+        return self._listen(self._high, listener)
 
     def on_low_watermark(self, listener: OnWatermark) -> OnWatermark:
         """Call `listener` when a partition that was high has drained to its low watermark."""
-        self._listen(self._low, listener)
-        return listener
+        return self._listen(self._low, listener)
 
     def on_slow_consumer(self, listener: OnSlow) -> OnSlow:
         """Call `listener` when a group becomes slow, and each time that one is advanced."""
-        self._listen(self._slow, listener)
-        return listener
+        return self._listen(self._slow, listener)
 
     def utilization(self, topic: str | MonitoredTopic, partition: int) -> float:
         """The fraction of the capacity that holds uncommitted events, or 0 if there is none."""
@@ -187,11 +180,12 @@ class Monitor:
     def _partition(self, topic: str | MonitoredTopic, index: int) -> Partition[Any]:
         return (self._find_topic(topic) if isinstance(topic, str) else topic)._partition(index)
 
-    def _listen(self, listeners: list[Listener], listener: Listener) -> None:
+    def _listen(self, listeners: list[Listener], listener: L) -> L:
         check_handler(listener)
         listeners.append(listener)
         for watch in self._watches.copy():
             watch.review()
+        return listener
 
     def _notify(self) -> None:
         """Pass on the notices in their order. If another call is doing that, leave it to that."""

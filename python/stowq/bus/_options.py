@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
+from stowq._backend.bus import Catalog, Settings
 from stowq._native import seconds
 from stowq._queue import options as queue_options
 from stowq._queue.options import Overflow
@@ -18,7 +19,6 @@ Ordering: TypeAlias = Literal["key", "partition", "none"]
 
 # A durable partition costs every process that opens it several descriptors.
 MAX_PARTITIONS = 1024
-FIXED = ("partitions", "partitioner")
 MADE = "made"
 """Set once every partition exists. From then on a missing one is an error, and is not made anew."""
 _DAY = 86_400
@@ -177,7 +177,7 @@ def to_stored(options: Mapping[str, object]) -> dict[str, Any]:
     }
 
 
-def from_stored(stored: Mapping[str, Any]) -> TopicOptions:
+def from_stored(stored: Settings) -> TopicOptions:
     options = {name: value for name, value in stored.items() if name != MADE}
     for name, kind in (("retention", Retention), ("backpressure", Backpressure)):
         if name in options:
@@ -185,8 +185,8 @@ def from_stored(stored: Mapping[str, Any]) -> TopicOptions:
     return TopicOptions(**options)
 
 
-def check_fixed(topic: str, stored: Mapping[str, Any], given: Mapping[str, Any]) -> None:
-    for name in FIXED:
+def check_fixed(topic: str, stored: Settings, given: Settings) -> None:
+    for name in ("partitions", "partitioner"):
         if given.get(name, stored[name]) != stored[name]:
             raise ValueError(
                 f"topic {topic!r} has {name}={stored[name]!r}, not {given[name]!r}. That is fixed, "
@@ -194,22 +194,26 @@ def check_fixed(topic: str, stored: Mapping[str, Any], given: Mapping[str, Any])
             )
 
 
-def drafted(given: Mapping[str, Any], stored: dict[str, Any] | None) -> dict[str, Any]:
-    """The settings to make a topic with. They replace those of an attempt that failed."""
-    if stored is not None and MADE in stored:
-        return stored
-    return {"partitions": 1, "partitioner": "fnv1a", **(stored or {}), **given}
+def draft(catalog: Catalog, topic: str, known: Settings, given: Settings) -> Settings:
+    """The settings to open a topic with. A new one's replace those of an attempt that failed."""
+
+    def change(stored: Settings | None) -> Settings:
+        if stored is not None and MADE in stored:
+            return stored
+        return {"partitions": 1, "partitioner": "fnv1a", **(stored or {}), **given}
+
+    settings = known if MADE in known else catalog.update_topic(topic, change)
+    check_fixed(topic, settings, given)
+    return settings
 
 
-def made(topic: str, draft: Mapping[str, Any], stored: Mapping[str, Any] | None) -> dict[str, Any]:
-    """The settings once `draft`'s partitions exist, unless another process has drafted others."""
-    check_fixed(topic, stored or draft, draft)
-    return {**(stored or draft), MADE: True}
+def made(topic: str, drafted: Settings, stored: Settings | None) -> Settings:
+    """The settings once the `drafted` partitions exist, unless another process drafted others."""
+    check_fixed(topic, stored or drafted, drafted)
+    return {**(stored or drafted), MADE: True}
 
 
-def merged(
-    topic: str, stored: Mapping[str, Any], given: Mapping[str, Any], holds_events: bool
-) -> dict[str, Any]:
+def merged(topic: str, stored: Settings, given: Settings, holds_events: bool) -> Settings:
     """`stored` with what `given` is the first to set. It never changes a live topic's limits."""
     check_fixed(topic, stored, given)
     for name, value in given.items():
@@ -226,7 +230,7 @@ def merged(
     return {**stored, **given}
 
 
-def _can_drop(name: str, value: Any, stored: Mapping[str, Any]) -> bool:
+def _can_drop(name: str, value: Any, stored: Settings) -> bool:
     if name == "backpressure":
         return bool(value["slow_consumer"] == "advance")
     if name == "capacity":

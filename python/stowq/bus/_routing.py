@@ -1,7 +1,5 @@
 """Which partition an event goes to. Keys are hashed as UTF-8, so every process agrees."""
 
-from __future__ import annotations
-
 import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -95,7 +93,11 @@ def split(
         return _round_robin(batch, partitions, turns)
     places: defaultdict[int, list[int]] = defaultdict(list)
     for index, each in enumerate(batch):
-        value, key = _unpack(each) if isinstance(each, Item) else (each, None)
+        value, key = each, None
+        if isinstance(each, Item):
+            if each.delay is not None or each.dedup_id is not None:
+                raise ValueError("a topic takes no delay and no dedup_id; a stowq.Queue takes both")
+            value, key = each.value, each.key
         if check is not None:
             check(value)
         places[next(turns) if key is None else route(checked_key(key))].append(index)
@@ -109,14 +111,6 @@ def _round_robin(batch: list[Any], partitions: int, turns: Iterator[int]) -> lis
     # `turns` must end where one step per value would leave it, and whole rounds do not move it.
     first, *_ = islice(turns, partitions + count % partitions)
     return [
-        Part(
-            (first + index) % partitions, range(index, count, partitions), batch[index::partitions]
-        )
-        for index in range(partitions)
+        Part((first + n) % partitions, range(n, count, partitions), batch[n::partitions])
+        for n in range(partitions)
     ]
-
-
-def _unpack(item: Item[Any]) -> tuple[Any, str | None]:
-    if item.delay is not None or item.dedup_id is not None:
-        raise ValueError("a topic takes no delay and no dedup_id; a stowq.Queue takes both")
-    return item.value, item.key

@@ -175,7 +175,7 @@ class Topic(Generic[T]):
         with self._batch(parts, atomic) as (prepared_parts, receipts):
             for part, prepared in prepared_parts:
                 offsets = self._partitions[part.partition].store(prepared, deadline.left())
-                receipts.add(part.partition, part.indexes, offsets)
+                receipts.parts.append((part.partition, part.indexes, offsets))
                 self._pressure.check(part.partition)
         return receipts
 
@@ -191,7 +191,7 @@ class Topic(Generic[T]):
             for part, prepared in prepared_parts:
                 partition = self._partitions[part.partition]
                 offsets = await partition.store_async(prepared, deadline.left())
-                receipts.add(part.partition, part.indexes, offsets)
+                receipts.parts.append((part.partition, part.indexes, offsets))
                 self._pressure.check(part.partition)
         return receipts
 

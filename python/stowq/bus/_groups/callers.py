@@ -21,8 +21,8 @@ F = TypeVar("F", bound=Callable[..., object])
 Caller: TypeAlias = Any
 """An `asyncio.Task`, a pool's `Future`, or a weak reference that ends with its thread."""
 
-Request: TypeAlias = tuple[Caller, int]
-"""A task, and the `tick` at which it asked."""
+Request: TypeAlias = tuple[Caller, int] | None
+"""A task and the `tick` at which it asked, or None outside a task."""
 
 tick = count().__next__
 

@@ -99,9 +99,7 @@ class Consumer(Closing, Generic[T]):
 
     # `_request` is not keyword-only here, since that makes each call slower.
     @requested
-    def recv(
-        self, timeout: Duration | None = None, _request: Request | None = None
-    ) -> Event[T] | None:
+    def recv(self, timeout: Duration | None = None, _request: Request = None) -> Event[T] | None:
         """Wait for an event. With `auto_commit`, first commit what the caller had in hand.
 
         Returns:
@@ -130,7 +128,7 @@ class Consumer(Closing, Generic[T]):
 
     @requested
     async def recv_async(
-        self, timeout: Duration | None = None, *, _request: Request | None = None
+        self, timeout: Duration | None = None, *, _request: Request = None
     ) -> Event[T] | None:
         """`recv` without blocking the loop. If it is cancelled it has taken nothing."""
         if timeout is not None:
@@ -141,13 +139,13 @@ class Consumer(Closing, Generic[T]):
         return await self._receive_async(partial(self._take_one, caller, _request), timeout)
 
     @requested
-    def try_recv(self, *, _request: Request | None = None) -> Event[T] | None:
+    def try_recv(self, *, _request: Request = None) -> Event[T] | None:
         """An event if one is ready, or else None."""
         return Consumer.recv(self, 0, _request=_request)
 
     @requested
     def recv_many(
-        self, max_items: int, *, timeout: Duration | None = None, _request: Request | None = None
+        self, max_items: int, *, timeout: Duration | None = None, _request: Request = None
     ) -> Events[T]:
         """Like `recv`, but take up to `max_items` that are ready. Empty if `timeout` passed."""
         take = partial(self._take, positive("max_items", max_items), current_caller(), _request)
@@ -155,7 +153,7 @@ class Consumer(Closing, Generic[T]):
 
     @requested
     async def recv_many_async(
-        self, max_items: int, *, timeout: Duration | None = None, _request: Request | None = None
+        self, max_items: int, *, timeout: Duration | None = None, _request: Request = None
     ) -> Events[T]:
         """`recv_many` without blocking the loop. If it is cancelled it has taken nothing."""
         take = partial(self._take, positive("max_items", max_items), current_caller(), _request)
@@ -163,7 +161,7 @@ class Consumer(Closing, Generic[T]):
         return Events(runs or [])
 
     @requested
-    def commit(self, event: Event[T] | None = None, *, _request: Request | None = None) -> None:
+    def commit(self, event: Event[T] | None = None, *, _request: Request = None) -> None:
         """Commit `event`'s partition up to and including it, or else all that was received.
 
         What another thread or task has in hand is left out, unless `event` came with it.
@@ -181,15 +179,13 @@ class Consumer(Closing, Generic[T]):
 
     @requested
     async def commit_async(
-        self, event: Event[T] | None = None, *, _request: Request | None = None
+        self, event: Event[T] | None = None, *, _request: Request = None
     ) -> None:
         """`commit` without blocking the loop."""
         await self._when_unlocked(partial(self._commit, event, current_caller(), _request), None)
 
     @requested
-    def seek(
-        self, to: Place, *, partition: int | None = None, _request: Request | None = None
-    ) -> None:
+    def seek(self, to: Place, *, partition: int | None = None, _request: Request = None) -> None:
         """Move the group's committed offsets, in partitions that this consumer owns.
 
         Args:
@@ -311,7 +307,7 @@ class Consumer(Closing, Generic[T]):
             raise error
 
     def _take_one(
-        self, caller: Caller, request: Request | None, is_first_try: bool = False
+        self, caller: Caller, request: Request, is_first_try: bool = False
     ) -> Event[T] | None:
         member, in_hand, is_watched = self._member, self._in_hand, self._topic.pressure.is_active
         if holds_a_lock() or member.closed or self._postponed is not None:
@@ -350,7 +346,7 @@ class Consumer(Closing, Generic[T]):
         return None
 
     def _take(
-        self, max_items: int, caller: Caller, request: Request | None, is_first_try: bool = False
+        self, max_items: int, caller: Caller, request: Request, is_first_try: bool = False
     ) -> list[Run[T]] | None:
         member, in_hand = self._member, self._in_hand
         self._raise_if_unusable()
@@ -387,9 +383,8 @@ class Consumer(Closing, Generic[T]):
         member.waiters.wake()
         return runs
 
-    def _adopt(self, most: int, caller: Caller, request: Request | None) -> list[Run[T]]:
-        runs = self._in_hand.adopt(most, caller, request)
-        if runs:
+    def _adopt(self, most: int, caller: Caller, request: Request) -> list[Run[T]]:
+        if runs := self._in_hand.adopt(most, caller, request):
             self._member.waiters.wake()
             if not self._is_check_planned:
                 self._plan_check(caller)
@@ -418,14 +413,14 @@ class Consumer(Closing, Generic[T]):
 
     # Committing
 
-    def _finish_and_check(self, caller: Caller, request: Request | None) -> None:
+    def _finish_and_check(self, caller: Caller, request: Request) -> None:
         # The monitor's listeners run outside the lock, and before the next event is taken.
         with self._member.lock:
             done = self._in_hand.finish(caller, request)
         for holding in done:
             self._topic.pressure.check(holding.owned.index)
 
-    def _commit(self, event: Event[T] | None, caller: Caller, request: Request | None) -> None:
+    def _commit(self, event: Event[T] | None, caller: Caller, request: Request) -> None:
         member, topic = self._member, self._topic
         if event is not None and not isinstance(event, Event):
             raise TypeError(f"commit takes an event, not {type(event).__name__}")
@@ -468,7 +463,7 @@ class Consumer(Closing, Generic[T]):
         task = callers.current_task()
         return self._next_async(task and (task, callers.tick()))
 
-    async def _next_async(self, request: Request | None) -> Event[T]:
+    async def _next_async(self, request: Request) -> Event[T]:
         try:
             while (event := await Consumer.recv_async(self, _request=request)) is None:
                 pass

@@ -1,7 +1,5 @@
 """What each thread or task has in hand from one consumer, and so what a call may commit."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Container, Iterable
 from operator import attrgetter
@@ -23,11 +21,7 @@ class Holding(Generic[T]):
     __slots__ = ("_events", "_sorted", "cursor", "holder", "owned", "request", "taken_at")
 
     def __init__(
-        self,
-        owned: Owned[T],
-        events: Iterable[Event[T]],
-        holder: Caller,
-        request: Request | None,
+        self, owned: Owned[T], events: Iterable[Event[T]], holder: Caller, request: Request
     ) -> None:
         self.owned = owned
         self.cursor = owned.cursor
@@ -67,7 +61,7 @@ class Holding(Generic[T]):
             return self.request[0]
         return self.holder
 
-    def is_done_at(self, caller: Caller, request: Request | None) -> bool:
+    def is_done_at(self, caller: Caller, request: Request) -> bool:
         """Whether a call by `caller` says that the program has finished with it."""
         keeper = self.keeper()
         if keeper is caller or keeper is thread_state().caller or state_of(keeper) == "returned":
@@ -97,16 +91,12 @@ class InHand(Generic[T]):
     # Taking
 
     def hold(
-        self,
-        owned: Owned[T],
-        events: Iterable[Event[T]],
-        caller: Caller,
-        request: Request | None,
+        self, owned: Owned[T], events: Iterable[Event[T]], caller: Caller, request: Request
     ) -> None:
         owned.in_hand += 1
         self.holdings.append(Holding(owned, events, caller, request))
 
-    def adopt(self, most: int, caller: Caller, request: Request | None) -> list[Run[T]]:
+    def adopt(self, most: int, caller: Caller, request: Request) -> list[Run[T]]:
         """Take up to `most` of the orphans."""
         runs: dict[Owned[T], EventList[T]] = {}
         passed_over = []
@@ -131,7 +121,7 @@ class InHand(Generic[T]):
 
     # Finishing
 
-    def finish(self, caller: Caller, request: Request | None) -> list[Holding[T]]:
+    def finish(self, caller: Caller, request: Request) -> list[Holding[T]]:
         """`caller` is asking for more. Returns what it has finished with.
 
         It commits before it forgets, so that it can be repeated after `Stalled`.
@@ -174,7 +164,7 @@ class InHand(Generic[T]):
             if holding.is_current:
                 self.orphans.extend((holding.owned, event) for event in holding.events)
 
-    def give_back(self, caller: Caller, request: Request | None, owned: Owned[T]) -> None:
+    def give_back(self, caller: Caller, request: Request, owned: Owned[T]) -> None:
         """Before `caller`'s seek. What others have in hand still keeps the partition here."""
         self.end_prefetch()
         for holding in self.holdings.copy():
@@ -184,9 +174,7 @@ class InHand(Generic[T]):
         self._forget_uncommitted(owned.index)
 
     def _forget_uncommitted(self, index: int) -> None:
-        self._uncommitted = {
-            owned: n for owned, n in self._uncommitted.items() if owned.index != index
-        }
+        self._uncommitted = {o: n for o, n in self._uncommitted.items() if o.index != index}
 
     def _remove(self, holding: Holding[T]) -> None:
         self.holdings.remove(holding)
@@ -202,7 +190,7 @@ class InHand(Generic[T]):
 
     # Committing
 
-    def commit_all(self, caller: Caller, request: Request | None) -> tuple[list[int], list[int]]:
+    def commit_all(self, caller: Caller, request: Request) -> tuple[list[int], list[int]]:
         """Commit all but what others have in hand. Returns the partitions committed, and lost."""
         self.find_orphans()
         for holding in [each for each in self.holdings if each.is_done_at(caller, request)]:
@@ -214,7 +202,7 @@ class InHand(Generic[T]):
         self._uncommitted.clear()
         return sorted({owned.index for owned in tried} - lost), sorted(lost)
 
-    def commit(self, event: Event[T], caller: Caller, request: Request | None) -> None:
+    def commit(self, event: Event[T], caller: Caller, request: Request) -> None:
         """Commit up to `event`, except what is in other hands than the caller's and the event's."""
         self.find_orphans()
         offset = event.offset

@@ -68,17 +68,14 @@ class TopicContext:
     closed: bool = False
 
 
+@dataclass(slots=True, eq=False)
 class OwnedPartition(Generic[C]):
-    __slots__ = ("cursor", "in_hand", "index", "may_be_retrying", "open")
-
-    cursor: C
-
-    def __init__(self, index: int) -> None:
-        self.index = index
-        self.open = True
-        """False once it is on its way to another member."""
-        self.in_hand = 0
-        self.may_be_retrying = True
+    index: int
+    cursor: C = field(init=False)
+    open: bool = True
+    """False once it is on its way to another member."""
+    in_hand: int = 0
+    may_be_retrying: bool = True
 
 
 class Member(Generic[C]):

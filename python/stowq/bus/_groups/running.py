@@ -139,10 +139,8 @@ class Running:
 
     def can_be_waited_for(self) -> bool:
         """False in a handler, and on the loop that handlers need in order to finish."""
-        with suppress(RuntimeError):
-            if load("asyncio").get_running_loop() is self._loop:
-                return False
-        return not in_handler.get()
+        is_on_loop = self._loop is not None and load("asyncio")._get_running_loop() is self._loop
+        return not (is_on_loop or in_handler.get())
 
     def finish(self) -> None:
         """Finish what is in hand, then stop. An interrupt ends the wait, not the stopping."""

@@ -31,6 +31,7 @@ from stowq.bus._partitions import Claim, Partition, Wake, WorkCursor
 
 T = TypeVar("T")
 Owned = OwnedPartition[WorkCursor[Any]]
+RunAwaitable = Callable[[Awaitable[object]], object]
 
 log = logging.getLogger("stowq.bus")
 
@@ -114,16 +115,14 @@ class Subscriber:
 
     # Workers
 
-    def work(self, run_awaitable: Callable[[Awaitable[object]], object]) -> None:
+    def work(self, run_awaitable: RunAwaitable) -> None:
         """A thread's loop. A `def` may wrap an `async def`, and then returns an awaitable."""
         in_handler.set(True)
         clean = handler_context()
         while delivery := self._claim() or self.member.waiters.wait(self._claim, None):
             private_copy(clean).run(self._handle, delivery, run_awaitable)
 
-    def _handle(
-        self, delivery: Delivery[Any], run_awaitable: Callable[[Awaitable[object]], object]
-    ) -> None:
+    def _handle(self, delivery: Delivery[Any], run_awaitable: RunAwaitable) -> None:
         try:
             result = self.subscription.handler(delivery)
             if result is not None and inspect.isawaitable(result):
@@ -217,21 +216,22 @@ class Subscriber:
         if (attempt := owned.cursor.poison_attempt()) is None:
             claimed = owned.cursor.claim()
             return claimed and Delivery(*claimed, owned, self)
-        most = self.subscription.retry.attempts
-        if not (permit := self._quarantine.admit(exclusive=most is not None and attempt >= most)):
+        if not (permit := self._quarantine.admit(exclusive=self._is_last(attempt))):
             self._wake_later(owned, _ASK_FOR_PERMIT)
             return None
         claimed = None
         try:
-            claimed = owned.cursor.claim()
+            if claimed := owned.cursor.claim():
+                delivery = Delivery(*claimed, owned, self)
+                delivery._permit = permit
+                return delivery
+            return None
         finally:
             if claimed is None:
                 self._quarantine.release(permit)
-        if claimed is None:
-            return None
-        delivery = Delivery(*claimed, owned, self)
-        delivery._permit = permit
-        return delivery
+
+    def _is_last(self, attempt: int) -> bool:
+        return self.subscription.retry.wait_after(attempt) is None
 
     def _may_claim(self, owned: Owned) -> bool:
         if not owned.open or (self._needed is not None and owned.index not in self._needed):
@@ -320,18 +320,16 @@ class Subscriber:
         if delivery._committed:
             self._log(logging.ERROR, error, "failed after committing %r", delivery)
             return
-        attempt, attempts = delivery.attempt, self.subscription.retry.attempts
-        is_last = attempts is not None and attempt >= attempts
+        attempt, is_dead = delivery.attempt, False
         try:
             delivery._claim.nack(error)
-        except Exception:
-            self._log(logging.WARNING, error, "failed attempt %d at %r", attempt, delivery)
-            raise
-        if is_last:
-            self._log(logging.ERROR, error, "gave up on %r, now a dead letter", delivery)
-            self._limit_dead()
-        else:
-            self._log(logging.WARNING, error, "failed attempt %d at %r", attempt, delivery)
+            is_dead = self._is_last(attempt)
+        finally:
+            if is_dead:
+                self._log(logging.ERROR, error, "gave up on %r, now a dead letter", delivery)
+                self._limit_dead()
+            else:
+                self._log(logging.WARNING, error, "failed attempt %d at %r", attempt, delivery)
 
     def _limit_dead(self) -> None:
         """Each partition keeps to `max_dead` by itself. This keeps their sum to it."""
@@ -342,9 +340,8 @@ class Subscriber:
         while sum(partition.progress(group).dead for partition in partitions) > limit:
             firsts = [dead for each in partitions for dead in islice(each.dead_letters(group), 1)]
             if oldest := min(firsts, key=attrgetter("timestamp"), default=None):
-                log.warning(
-                    "%r is dropped: group %r has over %d dead letters", oldest, group, limit
-                )
+                template = "%r is dropped: group %r has over %d dead letters"
+                log.warning(template, oldest, group, limit)
                 partitions[oldest.partition].drop_dead(group, [oldest.offset])
 
     def _log(self, level: int, error: BaseException, template: str, *args: object) -> None:

@@ -1,7 +1,5 @@
 """A partition as topics, groups and subscribers see it. `ring` and `queue` implement it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -9,6 +7,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from stowq._backend.queue import Place
 from stowq._errors import Stalled
 from stowq._native import Item, Retry
+from stowq._os.fork import after_fork
 from stowq.bus._event import DeadEvent, Event, Run
 from stowq.bus._listeners import in_handler
 from stowq.bus._options import Limits
@@ -17,6 +16,7 @@ T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 Wake = Callable[[], None]
+Headers = dict[str, str] | None
 
 NO_EVENTS: Iterator[Any] = iter(())
 
@@ -42,6 +42,10 @@ class Publishers:
 
     def __init__(self) -> None:
         self._present: dict[object, Publisher] = {}
+        after_fork(self._forget)
+
+    def _forget(self) -> None:
+        self._present.clear()
 
     @contextmanager
     def adding(self, events: int) -> Iterator[None]:
@@ -62,56 +66,55 @@ class Cursor(Protocol):
     """An owner's access to a partition, for one thread at a time.
 
     A call that finds nothing arranges for the cursor's `wake` to be called when it may find more.
-    Any thread may call `is_locked` and `wait_for_lock`.
+    Any thread may call `is_locked` and `wait_for_lock`. By default no other process has a lock.
     """
+
+    lock_error: Stalled | None = None
+    """Set if the last call found nothing only because another had the partition's lock."""
 
     @property
     def reached(self) -> int:
         """The highest offset handed out, or a lower one before the first."""
 
-    @property
-    def lock_error(self) -> Stalled | None:
-        """Set if the last call found nothing only because another had the partition's lock."""
-
     def is_locked(self) -> bool:
         """Whether settling would wait for another process. It does not wait to say."""
+        return False
 
     def wait_for_lock(self) -> None:
         """Wait until the partition's lock is free, as long as `stall_timeout` allows."""
+        return
 
     def close(self) -> None:
         """Give back all that is not committed."""
 
 
-class ReadCursor(Cursor, Protocol[T_co]):
+class ReadCursor(Cursor, Protocol[T]):
     """For a consumer, which gets events in order and commits up to an offset.
 
     A commit does not wait for a stalled lock. It raises `Stalled`, and can be repeated.
     """
 
-    @property
-    def keeps_turn(self) -> bool:
-        """Whether the next event is to come from here too. It soon turns false."""
+    keeps_turn: bool = False
+    """Whether the next event is to come from here too. It soon turns false."""
+    prefetched: Iterator[Event[T]] = NO_EVENTS
+    """Events after the last `next`, to be taken with no lock. It may end at any time.
 
-    @property
-    def prefetched(self) -> Iterator[Event[T_co]]:
-        """Events after the last `next`, to be taken with no lock. It may end at any time.
+    Taking one hands it out, and commits all that was handed out before it.
+    """
 
-        Taking one hands it out, and commits all that was handed out before it.
-        """
-
-    def next(self, prefetch: int) -> Event[T_co] | None:
+    def next(self, prefetch: int) -> Event[T] | None:
         """Hand out an event, and leave up to `prefetch` more in `prefetched`."""
 
-    def take(self, max_items: int) -> Run[T_co] | None: ...
+    def take(self, max_items: int) -> Run[T] | None: ...
     def commit(self, offset: int, spared: Set[int]) -> None:
         """Commit what was handed out, up to and including `offset`, except at `spared`."""
 
     def commit_all(self) -> None:
         """Commit all that was handed out, unless the partition has been lost."""
 
-    def end_prefetch(self) -> Event[T_co] | None:
+    def end_prefetch(self) -> Event[T] | None:
         """Returns the last event that was taken from `prefetched`."""
+        return None
 
 
 class Claim(Protocol):
@@ -130,6 +133,7 @@ class WorkCursor(Cursor, Protocol[T_co]):
     def claim(self) -> tuple[Event[T_co], Claim] | None: ...
     def poison_attempt(self) -> int | None:
         """If the next event is poison, since its holders died twice, the number of its attempt."""
+        return None
 
     def retry_wait(self) -> float | None:
         """Seconds until a failed event is due again, or None if none is waiting."""
@@ -145,18 +149,15 @@ class GroupProgress(NamedTuple):
 class Partition(Protocol[T]):
     """Calls that name a group raise `NotFound` if it is missing."""
 
-    @property
-    def limits(self) -> Limits:
-        """Those of the last `configure`, with the partition's own defaults."""
+    limits: Limits
+    """Those of the last `configure`, with the partition's own defaults."""
 
     def configure(self, limits: Limits) -> None: ...
     def close(self) -> None: ...
 
-    def append(
-        self, value: T, key: str | None, headers: dict[str, str] | None, timeout: float | None
-    ) -> int: ...
+    def append(self, value: T, key: str | None, headers: Headers, timeout: float | None) -> int: ...
     async def append_async(
-        self, value: T, key: str | None, headers: dict[str, str] | None, timeout: float | None
+        self, value: T, key: str | None, headers: Headers, timeout: float | None
     ) -> int: ...
     def prepare(self, values: list[T | Item[T]], atomic: bool) -> Any:
         """Check a batch for `store`, storing nothing."""

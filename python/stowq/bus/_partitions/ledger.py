@@ -7,11 +7,10 @@ failing one pins no slot of the ring.
 During a prefetch, `committed` and `cursor` lag behind the consumer, until `end_prefetch`.
 """
 
-from __future__ import annotations
-
 from bisect import bisect_left, insort
 from collections import OrderedDict, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, Generic, TypeVar
 
@@ -24,17 +23,15 @@ T = TypeVar("T")
 _KEPT_FAILURES = 31
 
 
+@dataclass(slots=True, eq=False)
 class Pending(Generic[T]):
     """An event that is set aside, or dead."""
 
-    __slots__ = ("attempts", "due", "event", "failures", "holder")
-
-    def __init__(self, event: Event[T]) -> None:
-        self.event = event
-        self.attempts = 0
-        self.failures: list[Failure] = []
-        self.due: float | None = None
-        self.holder: object = None
+    event: Event[T]
+    holder: object = None
+    attempts: int = 0
+    failures: list[Failure] = field(default_factory=list)
+    due: float | None = None
 
 
 class Ledger(Generic[T]):
@@ -108,7 +105,10 @@ class Ledger(Generic[T]):
 
     def drop(self, entries: list[Pending[T]]) -> None:
         for entry in entries:
-            self._unschedule(entry)
+            if entry.due is None:
+                _discard(self._ready, entry.event.offset)
+            else:
+                _discard(self.delayed, (entry.due, entry.event.offset))
             self._remove(entry)
         self.dropped += len(entries)
 
@@ -119,8 +119,7 @@ class Ledger(Generic[T]):
 
     def keep_held(self, event: Event[T], holder: object) -> Pending[T]:
         """Put aside an event that a consumer holds, so that `committed` may pass it."""
-        entry = self.aside[event.offset] = Pending(event)
-        entry.holder, entry.attempts = holder, 1
+        entry = self.aside[event.offset] = Pending(event, holder, attempts=1)
         self.held += 1
         return entry
 
@@ -164,6 +163,14 @@ class Ledger(Generic[T]):
             self.dead.popitem(last=False)
             self.dropped += 1
 
+    def take_dead(self, offsets: Iterable[int] | None) -> list[Pending[T]]:
+        chosen = self.dead.keys() if offsets is None else self.dead.keys() & offsets
+        return [self.dead.pop(offset) for offset in sorted(chosen)]
+
+    def waiting_below(self, offset: int) -> list[Pending[T]]:
+        """The events aside that nobody holds."""
+        return [entry for n, entry in self.aside.items() if n < offset and entry.holder is None]
+
     def _unhold(self, entry: Pending[T]) -> None:
         entry.holder = None
         self.held -= 1
@@ -181,12 +188,6 @@ class Ledger(Generic[T]):
             insort(self._ready, entry.event.offset)
         else:
             insort(self.delayed, (entry.due, entry.event.offset))
-
-    def _unschedule(self, entry: Pending[T]) -> None:
-        if entry.due is None:
-            _discard(self._ready, entry.event.offset)
-        else:
-            _discard(self.delayed, (entry.due, entry.event.offset))
 
     def _remove(self, entry: Pending[T]) -> None:
         del self.aside[entry.event.offset]

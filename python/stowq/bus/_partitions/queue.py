@@ -15,7 +15,6 @@ from stowq._errors import DecodeError, Error, LeaseLost, NotFound, Stalled
 from stowq._native import Internals as LocalInternals
 from stowq._native import Item, Retry
 from stowq._native import Reader as LocalReader
-from stowq._os.fork import after_fork
 from stowq._os.waiting import stall_timeout
 from stowq._os.watcher import Watcher
 from stowq._queue.options import from_stored, to_stored
@@ -23,12 +22,15 @@ from stowq._queue.poison import POISON_DEATHS, deaths
 from stowq.bus._event import DeadEvent, Event, EventOf
 from stowq.bus._options import KEEP_FOR_EVER, Limits
 from stowq.bus._partitions import (
-    NO_EVENTS,
     TURN,
+    Cursor,
     GroupProgress,
+    Headers,
     Publisher,
     Publishers,
+    ReadCursor,
     Wake,
+    WorkCursor,
     runs_from,
 )
 
@@ -51,19 +53,15 @@ class QueuePartition(Generic[T]):
         watcher: Watcher,
     ) -> None:
         self.limits = limits
-        self.queue = queue
+        self.queue, self.inner = queue, queue._inner
         self.watcher = watcher
         self._topic = topic
         self._index = index
         self._storage = storage
-        self._forget_publishers()
-        after_fork(self._forget_publishers)
-
-    def _forget_publishers(self) -> None:
         self._publishers = Publishers()
 
     def configure(self, limits: Limits) -> None:
-        wanted, stored = limits.as_queue_options(), self.queue._inner.options()
+        wanted, stored = limits.as_queue_options(), self.inner.options()
         if any(stored.get(name) != value for name, value in to_stored(wanted).items()):
             self._change_limits(stored, wanted)
         self.limits = limits
@@ -76,7 +74,7 @@ class QueuePartition(Generic[T]):
                 with suppress(NotFound):
                     queue.stats(group)  # A queue applies `max_age` to a group when it looks at it.
         floor = self._first_within(stored.get("_keep_items"), old["max_age"])
-        is_stored = floor > queue._inner.locate("earliest")
+        is_stored = floor > self.inner.locate("earliest")
         self._storage.set_limits(queue, limits | {"_floor": floor} if is_stored else limits)
         count = limits["_keep_items"]
         before = old["max_items"] if old["overflow"] == "drop_oldest" else None
@@ -97,48 +95,46 @@ class QueuePartition(Generic[T]):
             return _NOT_COUNTED
         return self._publishers.adding(events)
 
-    def append(
-        self, value: T, key: str | None, headers: dict[str, str] | None, timeout: float | None
-    ) -> int:
+    def append(self, value: T, key: str | None, headers: Headers, timeout: float | None) -> int:
         with self._adding(1):
             return self.queue.enqueue(value, key=key, headers=headers, timeout=timeout)
 
     async def append_async(
-        self, value: T, key: str | None, headers: dict[str, str] | None, timeout: float | None
+        self, value: T, key: str | None, headers: Headers, timeout: float | None
     ) -> int:
         with self._adding(1):
             return await self.queue.enqueue_async(value, key=key, headers=headers, timeout=timeout)
 
     def prepare(self, values: list[T | Item[T]], atomic: bool) -> tuple[Any, int]:
-        return self.queue._inner.prepare_many(values, atomic), len(values) if atomic else 1
+        return self.inner.prepare_many(values, atomic), len(values) if atomic else 1
 
     def store(self, prepared: tuple[Any, int], timeout: float | None) -> Sequence[int]:
         with self._adding(prepared[1]):
-            return self.queue._inner.store(prepared[0], timeout)
+            return self.inner.store(prepared[0], timeout)
 
     async def store_async(self, prepared: tuple[Any, int], timeout: float | None) -> Sequence[int]:
         with self._adding(prepared[1]):
-            return await self.queue._inner.store_async(prepared[0], timeout)
+            return await self.inner.store_async(prepared[0], timeout)
 
     def _first_within(self, count: int | None, age: float | None) -> int:
         """The oldest offset that is among the newest `count`, and no older than `age`."""
-        first = 0 if count is None else self.queue._inner.locate_last(count)
+        first = 0 if count is None else self.inner.locate_last(count)
         if age is not None and age < KEEP_FOR_EVER:
-            first = max(first, self.queue._inner.locate(datetime.now(UTC) - timedelta(seconds=age)))
+            first = max(first, self.inner.locate(datetime.now(UTC) - timedelta(seconds=age)))
         return first
 
     def _locate(self, place: Place) -> int:
         """A queue frees space in bulk, so it may store events that retention has already passed."""
         limits = self.limits.as_queue_options()
         oldest = self._first_within(limits["_keep_items"], limits["max_age"])
-        return max(self.queue._inner.locate(place), oldest)
+        return max(self.inner.locate(place), oldest)
 
     def groups(self) -> list[str]:
         return self.queue.groups
 
     def add_group(self, group: str, start: Place) -> None:
         if group.startswith(PRIVATE):
-            self.queue._inner.add_private_group(group, self._locate(start))
+            self.inner.add_private_group(group, self._locate(start))
         elif group not in self.queue.groups:
             self.queue.add_group(group, start=self._locate(start))
 
@@ -149,12 +145,12 @@ class QueuePartition(Generic[T]):
         self.queue.seek(self._locate(to), group=group)
 
     def advance(self, group: str, keep: int) -> int:
-        return self.queue._inner.drop_before(self.queue._inner.locate_last(keep), group)
+        return self.inner.drop_before(self.inner.locate_last(keep), group)
 
     def drop_passed(self, group: str, first: int, end: int) -> None:
         """Drop what a consumer has given back in that span, if a limit passed it meanwhile."""
         if first < (head := self._locate("earliest")):
-            self.queue._inner.drop_before(min(end, head), group)
+            self.inner.drop_before(min(end, head), group)
 
     def is_held(self, group: str) -> bool:
         return self.queue.stats(group).in_flight > 0
@@ -172,10 +168,9 @@ class QueuePartition(Generic[T]):
             yield from map(self.event, records)
 
     def dead_letters(self, group: str) -> Iterator[DeadEvent[T]]:
+        topic, index = self._topic, self._index
         return (
-            DeadEvent(
-                dead, (self._topic, self._index, dead.position), group, dead.attempts, dead.failures
-            )
+            DeadEvent(dead, (topic, index, dead.position), group, dead.attempts, dead.failures)
             for dead in self.queue.dead_letters(group)
         )
 
@@ -186,15 +181,15 @@ class QueuePartition(Generic[T]):
         return self.queue.drop_dead(offsets, group=group)
 
     def span(self) -> tuple[int, int, int]:
-        head, tail = self._locate("earliest"), self.queue._inner.locate("latest")
-        return head, tail, self.queue._inner.count(head, tail)
+        head, tail = self._locate("earliest"), self.inner.locate("latest")
+        return head, tail, self.inner.count(head, tail)
 
     def lag(self, group: str) -> int:
-        return self.queue._inner.backlog(group)[1]
+        return self.inner.backlog(group)[1]
 
     def progress(self, group: str) -> GroupProgress:
         stats = self.queue.stats(group)
-        return GroupProgress(self.queue._inner.backlog(group)[0], stats.dead, stats.dropped)
+        return GroupProgress(self.inner.backlog(group)[0], stats.dead, stats.dropped)
 
     def used(self) -> int:
         held = []
@@ -212,20 +207,19 @@ class QueuePartition(Generic[T]):
         return self._publishers.needing_more_than(self.limits.capacity - self.used())
 
 
-class _QueueCursor(Generic[T]):
+class _QueueCursor(Cursor, Generic[T]):
+    reached = -1
+
     def __init__(self, partition: QueuePartition[T], reader: Reader[T], wake: Wake) -> None:
         self._partition = partition
         self._reader = reader
         self._wake = wake
         self._descriptor: int | None = None
         self._local = reader if isinstance(reader, LocalReader) else None
-        self.reached = -1
-        self.lock_error: Stalled | None = None
 
     def is_locked(self) -> bool:
-        inner = self._partition.queue._inner
         with suppress(Error):  # The call that follows meets it too.
-            return isinstance(inner, LocalInternals) and inner.is_locked()
+            return isinstance(inner := self._partition.inner, LocalInternals) and inner.is_locked()
         return False
 
     def wait_for_lock(self) -> None:
@@ -275,9 +269,9 @@ class _Run(Generic[T]):
         return [event.value for event in self]  # An event's error says which it is.
 
 
-class _QueueReader(_QueueCursor[T]):
-    keeps_turn = False
-    prefetched = NO_EVENTS  # Each commit has to reach the queue's ledger by itself.
+class _QueueReader(_QueueCursor[T], ReadCursor[T]):
+    """It never prefetches, since each commit has to reach the queue's ledger by itself."""
+
     _left_of_turn = 0
 
     def __init__(self, partition: QueuePartition[T], reader: Reader[T], wake: Wake) -> None:
@@ -300,9 +294,6 @@ class _QueueReader(_QueueCursor[T]):
         event = self._partition.event(batch[0])
         self._hold(event.offset, event.offset)
         return event
-
-    def end_prefetch(self) -> None:
-        pass
 
     def take(self, max_items: int) -> _Run[T] | None:
         if (batch := self._poll(max_items)) is None:
@@ -355,7 +346,7 @@ class _QueueReader(_QueueCursor[T]):
                 self._partition.drop_passed(self._reader.group, first, end)
 
 
-class _QueueWorker(_QueueCursor[T]):
+class _QueueWorker(_QueueCursor[T], WorkCursor[T]):
     _awaits_retry = False
 
     def __init__(self, partition: QueuePartition[T], reader: Reader[T], wake: Wake) -> None:
@@ -376,7 +367,7 @@ class _QueueWorker(_QueueCursor[T]):
         return self._poison_attempt
 
     def _look_for_poison(self, reader: LocalReader[T]) -> None:
-        inner = self._partition.queue._inner
+        inner = self._partition.inner
         first = inner.pending("ready", 0, 1, reader.group)
         progress = inner.progress(first[0].position, reader.group) if first else None
         self._poison_attempt = None
@@ -397,16 +388,16 @@ class _QueueWorker(_QueueCursor[T]):
 
     def _has_overtaken(self, message: Message[T]) -> bool:
         """A server's timer may bring a retry back a moment after our clock says that it is due."""
-        first = self._partition.queue._inner.pending("ready", 0, 1, self._reader.group)
+        first = self._partition.inner.pending("ready", 0, 1, self._reader.group)
         return bool(first) and first[0].position < message.position
 
     def retry_wait(self) -> float | None:
         self._awaits_retry = True
-        if self.is_locked():
+        if self.is_locked():  # What follows would wait, and the caller may be a loop.
             return _ASK_AGAIN
-        queue, group = self._partition.queue, self._reader.group
-        for record in queue._inner.pending("delayed", 0, 1, group):
-            progress = queue._inner.progress(record.position, group)
+        inner, group = self._partition.inner, self._reader.group
+        for record in inner.pending("delayed", 0, 1, group):
+            progress = inner.progress(record.position, group)
             if progress is not None and progress.due is not None:
                 return max((progress.due - datetime.now(UTC)).total_seconds(), 0.001)
         return None

@@ -14,7 +14,6 @@ from collections.abc import Iterable, Iterator, Sequence, Set
 from datetime import UTC, datetime
 from functools import partial
 from itertools import islice
-from math import inf
 from time import monotonic, time
 from typing import Any, Generic, TypeAlias, TypeVar
 
@@ -30,11 +29,22 @@ from stowq._reports import Failure, describe
 from stowq.bus._arguments import copied_headers
 from stowq.bus._event import DeadEvent, Event, EventList
 from stowq.bus._options import Limits
-from stowq.bus._partitions import NO_EVENTS, GroupProgress, Publisher, Publishers, Wake, runs_from
+from stowq.bus._partitions import (
+    NO_EVENTS,
+    Cursor,
+    GroupProgress,
+    Headers,
+    Publisher,
+    Publishers,
+    ReadCursor,
+    Wake,
+    WorkCursor,
+    runs_from,
+)
 from stowq.bus._partitions.ledger import Ledger, Pending
 
 T = TypeVar("T")
-Row: TypeAlias = tuple[T, str | None, dict[str, str] | None]
+Row: TypeAlias = tuple[T, str | None, Headers]
 
 log = logging.getLogger("stowq.bus")
 
@@ -74,6 +84,7 @@ class RingPartition(Generic[T]):
         self._unclaimed = 0
         self._ledgers: dict[str, Ledger[T]] = {}
         self._closed = self._has_warned = self._is_expiry_planned = False
+        self._publishers = Publishers()
         self._forget_other_threads()
         self.configure(limits)
         after_fork(self._forget_other_threads)
@@ -82,7 +93,6 @@ class RingPartition(Generic[T]):
         self.readers: dict[Wake, None] = {}
         self.senders = WaitList()
         self.batch_senders = WaitList()
-        self._publishers = Publishers()
         for group, ledger in list(self._ledgers.items()):
             ledger.give_back()
             if group.startswith(PRIVATE):
@@ -136,19 +146,15 @@ class RingPartition(Generic[T]):
     def _locate(self, place: Place) -> int:
         head = self.head
         if isinstance(place, datetime):
-            kept = range(head, self.tail)
-            return head + bisect_left(
-                kept, place, key=lambda n: self.slots[n % self.size].timestamp
-            )
+            kept, slots = range(head, self.tail), self.slots
+            return head + bisect_left(kept, place, key=lambda n: slots[n % self.size].timestamp)
         if isinstance(place, str):
             return head if place == "earliest" else self.tail
         return min(max(place, head), self.tail)
 
     # Publishing
 
-    def append(
-        self, value: T, key: str | None, headers: dict[str, str] | None, timeout: float | None
-    ) -> int:
+    def append(self, value: T, key: str | None, headers: Headers, timeout: float | None) -> int:
         event = _BlankEvent()
         event._value = value
         event.topic = self.topic
@@ -170,7 +176,7 @@ class RingPartition(Generic[T]):
         return self.store([[(value, key, headers)]], timeout)[0]
 
     async def append_async(
-        self, value: T, key: str | None, headers: dict[str, str] | None, timeout: float | None
+        self, value: T, key: str | None, headers: Headers, timeout: float | None
     ) -> int:
         return (await self.store_async([[(value, key, headers)]], timeout))[0]
 
@@ -190,8 +196,7 @@ class RingPartition(Generic[T]):
         offsets: list[int] = []
         deadline = Deadline(timeout)
         for rows in prepared:
-            stored = self._offer(rows)
-            if stored is None:
+            if (stored := self._offer(rows)) is None:
                 with self._publishers.adding(len(rows)):
                     waiters = self._begin_wait(rows, deadline)
                     stored = waiters.wait(partial(self._offer, rows), deadline.left())
@@ -204,8 +209,7 @@ class RingPartition(Generic[T]):
         offsets: list[int] = []
         deadline = Deadline(timeout)
         for rows in prepared:
-            stored = self._offer(rows)
-            if stored is None:
+            if (stored := self._offer(rows)) is None:
                 with self._publishers.adding(len(rows)):
                     waiters = self._begin_wait(rows, deadline)
                     stored = await waiters.wait_async(partial(self._offer, rows), deadline.left())
@@ -334,20 +338,11 @@ class RingPartition(Generic[T]):
                 head += 1
             for ledger in self._ledgers.values():
                 self.catch_up(ledger)
-                if expired := self._waiting_below(ledger, head, older_than=cutoff):
+                if expired := [e for e in ledger.waiting_below(head) if e.event._time < cutoff]:
                     ledger.drop(expired)
                     self._wake_readers()
             if self._used() < self._room:
                 self.wake_senders()
-
-    @staticmethod
-    def _waiting_below(ledger: Ledger[T], offset: int, older_than: float) -> list[Pending[T]]:
-        return [
-            entry
-            for entry in ledger.aside.values()
-            if entry.holder is None and entry.event.offset < offset
-            if entry.event._time < older_than
-        ]
 
     def _check_open(self) -> None:
         if self._closed:
@@ -401,7 +396,7 @@ class RingPartition(Generic[T]):
             ledger = self._ledger(group)
             before, target = ledger.dropped, self.tail - keep
             ledger.skip_to(target)
-            ledger.drop(self._waiting_below(ledger, target, older_than=inf))
+            ledger.drop(ledger.waiting_below(target))
             self._changed()
             return ledger.dropped - before
 
@@ -431,16 +426,14 @@ class RingPartition(Generic[T]):
         with self.lock:
             dead = self._ledger(group).dead.copy()
         return (
-            DeadEvent(
-                entry.event, (self.topic, self.index, offset), group, entry.attempts, entry.failures
-            )
-            for offset, entry in sorted(dead.items())
+            DeadEvent(each.event, (self.topic, self.index, n), group, each.attempts, each.failures)
+            for n, each in sorted(dead.items())
         )
 
     def retry_dead(self, group: str, offsets: Iterable[int] | None) -> int:
         with self.lock:
             ledger = self._ledger(group)
-            revived = _take_dead(ledger, offsets)
+            revived = ledger.take_dead(offsets)
             for entry in revived:
                 ledger.add(Pending(entry.event))
             self._changed()
@@ -448,18 +441,11 @@ class RingPartition(Generic[T]):
 
     def drop_dead(self, group: str, offsets: Iterable[int] | None) -> int:
         with self.lock:
-            return len(_take_dead(self._ledger(group), offsets))
+            return len(self._ledger(group).take_dead(offsets))
 
 
-def _take_dead(ledger: Ledger[T], offsets: Iterable[int] | None) -> list[Pending[T]]:
-    chosen = ledger.dead.keys() if offsets is None else ledger.dead.keys() & offsets
-    return [ledger.dead.pop(offset) for offset in sorted(chosen)]
-
-
-class _RingCursor(Generic[T]):
+class _RingCursor(Cursor, Generic[T]):
     """It is made under the ring's lock."""
-
-    lock_error = None
 
     def __init__(
         self, ring: RingPartition[T], ledger: Ledger[T], wake: Wake, keyed: bool = False
@@ -476,12 +462,6 @@ class _RingCursor(Generic[T]):
         with self._ring.lock:
             self._ledger.end_prefetch()
             return self._ledger.cursor - 1
-
-    def is_locked(self) -> bool:
-        return False
-
-    def wait_for_lock(self) -> None:
-        pass
 
     def close(self) -> None:
         with self._ring.lock:
@@ -507,9 +487,8 @@ class _RingCursor(Generic[T]):
         self._wake()
 
 
-class _RingReader(_RingCursor[T]):
-    keeps_turn = False  # It takes several events in a row by a prefetch instead.
-    prefetched = NO_EVENTS
+class _RingReader(_RingCursor[T], ReadCursor[T]):
+    """It takes several events in a row by a prefetch, and not by keeping its turn."""
 
     def __init__(self, ring: RingPartition[T], ledger: Ledger[T], wake: Wake) -> None:
         super().__init__(ring, ledger, wake)
@@ -592,7 +571,9 @@ class _RingReader(_RingCursor[T]):
             ring.wake_senders()
 
 
-class _RingWorker(_RingCursor[T]):
+class _RingWorker(_RingCursor[T], WorkCursor[T]):
+    """It meets no poison: a handler that kills its process ends this bus too."""
+
     def __init__(
         self, ring: RingPartition[T], ledger: Ledger[T], wake: Wake, retry: Retry, keyed: bool
     ) -> None:
@@ -612,9 +593,6 @@ class _RingWorker(_RingCursor[T]):
                 ledger.committed = ledger.cursor = ledger.cursor + 1
             claim.entry, claim.attempt = entry, entry.attempts
             return entry.event, claim
-
-    def poison_attempt(self) -> int | None:
-        return None  # A handler that kills its process ends this bus too.
 
     def retry_wait(self) -> float | None:
         with self._ring.lock:

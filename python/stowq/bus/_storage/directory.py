@@ -9,8 +9,6 @@ run/control              a shared event, with a key for each group, and beside i
 run/groups/TOPIC/GROUP/  a lock MEMBER.alive for each member, and N.owner for each partition
 """
 
-from __future__ import annotations
-
 import errno
 import json
 import os
@@ -21,23 +19,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from stowq._backend.bus import Settings
+from stowq._backend.bus import Membership, Settings
 from stowq._backend.marker import FORMAT, Marker
 from stowq._errors import DiskFull, Error, NotFound
 from stowq._native import Retry
+from stowq._os import files
 from stowq._os.events import SharedEvent
-from stowq._os.files import (
-    Reserve,
-    check_file_system,
-    make_folders,
-    make_if_missing,
-    make_subfolder,
-    share,
-    sync_path,
-)
 from stowq._os.fork import after_fork
 from stowq._os.locks import Mutex, NamedLock
 from stowq._os.threads import Scheduler
+from stowq._queue.internals import Internals
 from stowq._queue.options import Durability, to_stored
 from stowq._queue.queue import Queue, _directory
 from stowq._queue.reader import Reader
@@ -71,11 +62,11 @@ class Directory:
         self._marker = Marker(root, "bus", _REMEDY)
         self._draft = root / "bus.json.new"
         self._checked: dict[str, Settings] = {}
-        self._reserve, self._reserve_lock = Reserve(root), Mutex()
+        self._reserve, self._reserve_lock = files.Reserve(root), Mutex()
         self._event: SharedEvent | None = None
         self._prober = Scheduler("stowq-members")
         self._is_prepared = False
-        check_file_system(root)
+        files.check_file_system(root)
         if not self._marker.path.exists():
             self._create(create)
         self.topics()
@@ -86,7 +77,7 @@ class Directory:
         self._marker.refuse_other_kinds()
         if not allowed:
             raise NotFound(f"there is no bus at {self.path!r}")
-        make_folders(self._root)
+        files.make_folders(self._root)
         with self._settings_lock():
             if self._marker.path.exists():
                 return
@@ -101,7 +92,7 @@ class Directory:
         self._is_prepared = True
         own = ("reserve", "topics", "run", "run/settings.lock", "run/groups", "run/reserve")
         for path in (self._marker.path, self._marker.copy, *own):
-            share(self._root / path)  # 0.1 left their rights to the umask.
+            files.share(self._root / path)  # 0.1 left their rights to the umask.
         with suppress(OSError, DiskFull):  # One who may only read can still list the topics.
             self._with_reserve(lambda: None)
             # Whoever has the lock is writing the settings, and then their copy.
@@ -117,8 +108,8 @@ class Directory:
             return self._reserve.run(step, _RESERVE_BYTES)
 
     def _settings_lock(self) -> NamedLock:
-        make_subfolder(self._root / "run", durable=False)
-        make_if_missing(path := self._root / "run" / "settings.lock")
+        files.make_subfolder(self._root / "run", durable=False)
+        files.make_if_missing(path := self._root / "run" / "settings.lock")
         return NamedLock(path)
 
     def _write(self, topics: dict[str, Settings]) -> None:
@@ -144,7 +135,7 @@ class Directory:
             if settings != topics.get(topic):
                 self._with_reserve(partial(self._write, topics | {topic: settings}))
             else:
-                sync_path(self.path)  # Whoever wrote them may have died before its sync.
+                files.sync_path(self.path)  # Whoever wrote them may have died before its sync.
             return settings
 
     def _unlisted(self, topic: str) -> Settings | None:
@@ -156,16 +147,16 @@ class Directory:
         with Queue[Any](folder / "0", create=False) as first:
             return {"partitions": max(numbers) + 1, **settings_of_queue(first._inner.options())}
 
-    def join(self, topic: str, group: str, member: str, changed: Callable[[], None]) -> _Membership:
+    def join(self, topic: str, group: str, member: str, changed: Callable[[], None]) -> Membership:
         folder = self._root / "run" / "groups" / topic / group
-        share(folder.parent)
+        files.share(folder.parent)
         event = self._with_reserve(partial(self._prepare_group, folder))
         return _Membership(folder, member, changed, event, self._prober, self._with_reserve)
 
     def _prepare_group(self, folder: Path) -> SharedEvent:
-        make_subfolder(folder, durable=False)
+        files.make_subfolder(folder, durable=False)
         self._event = event = self._event or SharedEvent(self._root / "run" / "control")
-        Reserve(self._root / "run").fill(_EVENT_RESERVE_BYTES)
+        files.Reserve(self._root / "run").fill(_EVENT_RESERVE_BYTES)
         return event
 
     def close(self) -> None:
@@ -180,9 +171,9 @@ class Directory:
         self._prepare()
         path = Path(self.path, "topics", topic, str(partition))
         if partition == 0:
-            sync_path(self.path)  # Whoever made the topic may have died before its sync.
+            files.sync_path(self.path)  # Whoever made the topic may have died before its sync.
         for folder in (path,) if partition else (path.parent.parent, path.parent, path):
-            (make_subfolder if create else share)(folder)
+            (files.make_subfolder if create else files.share)(folder)
         queue = Queue[Any](path, type=type, codec=codec, durability=self._durability, create=create)
         stored = queue._inner.options()
         if stored["_keep_items"] and stored["_floor"] is None:
@@ -201,10 +192,8 @@ class Directory:
         queue._inner.configure(to_stored(limits))
 
     def reader(self, queue: Any, group: str, *, retry: Retry | None, keyed: bool) -> Reader[Any]:
-        reader: Reader[Any] = queue._inner.reader(
-            group, retry=retry or _FOR_EVER, orders_keys=keyed
-        )
-        return reader
+        inner: Internals = queue._inner
+        return inner.reader(group, retry=retry or _FOR_EVER, orders_keys=keyed)
 
 
 class _Membership:
@@ -290,7 +279,7 @@ class _Membership:
                 self._owned.pop(index).release()
             self._notify()
         for index in partitions - self._owned.keys():
-            share(path := self._folder / f"{index}.owner")
+            files.share(path := self._folder / f"{index}.owner")
             if self._with_reserve((lock := NamedLock(path)).try_acquire):
                 self._owned[index] = lock
         return set(self._owned)

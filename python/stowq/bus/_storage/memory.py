@@ -1,10 +1,8 @@
 """A bus in memory: its topics' settings and its groups' members."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Set
 
-from stowq._backend.bus import Settings
+from stowq._backend.bus import Membership, Settings
 from stowq._os.fork import after_fork
 from stowq._os.locks import Mutex
 
@@ -24,7 +22,7 @@ class MemoryCatalog:
             self._topics[topic] = settings = change(self._topics.get(topic))
             return settings
 
-    def join(self, topic: str, group: str, member: str, changed: Callable[[], None]) -> _Membership:
+    def join(self, topic: str, group: str, member: str, changed: Callable[[], None]) -> Membership:
         return _Membership(self._groups.setdefault((topic, group), _Group()), member, changed)
 
     def close(self) -> None:
