@@ -4,6 +4,7 @@ import asyncio
 import fcntl
 import signal
 import sys
+import threading
 import time
 from contextlib import asynccontextmanager
 from itertools import pairwise
@@ -148,6 +149,58 @@ async def test_an_async_subscriber_settles_later_and_its_other_partition_flows(
             holder.kill()
         assert await bus.wait_idle_async(DEADLINE)
     assert seen == ["stalled", "free"]
+
+
+@pytest.mark.anyio
+async def test_handlers_that_wait_to_commit_leave_threads_for_other_calls(bus, stall_partition):
+    topic, seen, may_commit = bus.topic("t", ordering="none"), [], asyncio.Event()
+    count = 20  # More than there are threads for async calls.
+
+    @topic.subscribe("g", concurrency=count)
+    async def handle(event):
+        seen.append(event.value)
+        await may_commit.wait()
+        await event.commit_async()
+
+    publish(topic, range(count))
+    async with bus.running():
+        await eventually_async(lambda: len(seen) == count)
+        holder = stall_partition()
+        try:
+            may_commit.set()
+            await asyncio.sleep(0)  # Each handler begins its commit.
+            with pytest.raises(stowq.Stalled):
+                await asyncio.wait_for(bus.wait_idle_async(0.1), DEADLINE)
+        finally:
+            holder.kill()
+        assert await bus.wait_idle_async(DEADLINE)
+
+
+def test_opening_a_stalled_topic_holds_up_neither_open_ones_nor_the_close(
+    bus, stall_partition, tmp_path, threads
+):
+    is_opening = threading.Event()
+
+    class Codec:
+        encode = decode = staticmethod(bytes)
+
+        @property
+        def name(self):
+            is_opening.set()
+            return "plain"
+
+    with stowq.Bus(tmp_path) as first:
+        first.topic("t")
+    other = bus.topic("other")
+    holder = stall_partition()
+    opening = threads.submit(bus.topic, "t", codec=Codec())
+    try:
+        assert is_opening.wait(DEADLINE)
+        assert threads.submit(bus.topic, "other").result(DEADLINE) is other
+        threads.submit(bus.close).result(DEADLINE)
+    finally:
+        holder.kill()
+    assert isinstance(opening.exception(DEADLINE), stowq.Closed)
 
 
 def test_a_stalled_partition_holds_up_no_other_topics_rebalance(bus, stall_partition, tmp_path):

@@ -6,7 +6,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypedDict, TypeVar, Unpack, get_args, overload
 
@@ -98,7 +98,8 @@ class Bus(Closing):
         monitor_scheduler = Scheduler("stowq-monitor")
         self.monitor = Monitor(self._existing, monitor_scheduler)
         self.events = DomainEvents()
-        self._lock = Mutex()
+        # Opening a topic may wait for a stopped process, so that is not done under `_lock`.
+        self._lock, self._opening = Mutex(), Mutex()
         self._topics: dict[str, tuple[Topic[Any], _Typing]] = {}
         self._subscriptions: list[Subscription] = []
         self._closed = False
@@ -188,7 +189,7 @@ class Bus(Closing):
         stated = to_stored(given(options))
         typing = _Typing(type, codec)
         refuse_nested_call()
-        with self._lock:
+        with nullcontext() if name in self._topics else self._opening:
             self._check_open()
             if name in self._topics:
                 topic, first_typing = self._topics[name]
@@ -196,10 +197,9 @@ class Bus(Closing):
                 topic._adopt(stated)
             else:
                 topic = self._open_topic(name, stated, typing)
-                self._topics[name] = topic, typing
-            if callable(partitioner):
-                topic._use_partitioner(partitioner)
-            return topic
+        if callable(partitioner):
+            topic._use_partitioner(partitioner)
+        return topic
 
     def _open_topic(self, name: str, stated: Settings, typing: _Typing) -> Topic[Any]:
         # A codec or a type that cannot work is refused before anything is made.
@@ -220,6 +220,9 @@ class Bus(Closing):
         )
         try:
             topic._adopt(stated)
+            with self._lock:
+                self._check_open()
+                self._topics[name] = topic, typing
         except BaseException:
             topic._close()
             raise

@@ -288,9 +288,9 @@ class Consumer(Closing, Generic[T]):
                     raise
 
     def _wait_for_locks(self, timeout: float | None) -> None:
-        with stall_timeout(timeout):
-            for cursor in self._in_hand.cursors():
-                cursor.wait_for_lock()
+        began = monotonic()
+        for cursor in self._in_hand.cursors():
+            cursor.wait_for_lock(_left(timeout, began))
 
     def _join(self, timeout: float | None) -> None:
         refuse_nested_call()

@@ -268,7 +268,7 @@ class Member(Generic[C]):
         """Move one partition, or all, giving back the uncommitted. `before` runs under `lock`."""
         for owned in self.owned.copy().values():
             if index in (None, owned.index):
-                owned.cursor.wait_for_lock()  # Or other threads would wait too, past any timeout.
+                owned.cursor.wait_for_lock(None)  # Or other threads would wait, past any timeout.
         with self._changing, self.lock:
             self.check_open()
             for owned in list(self.owned.values()) if index is None else [self.require(index)]:

@@ -80,7 +80,7 @@ class Delivery(EventOf[T]):
     async def commit_async(self) -> None:
         if (cursor := self._owned.cursor).is_locked():
             with suppress(Closed):
-                await load("stowq._os.loops").run(cursor.wait_for_lock)
+                await load("stowq._os.loops").run_unstalled(cursor.wait_for_lock, None)
         self.commit()
 
     def _ack(self) -> None:

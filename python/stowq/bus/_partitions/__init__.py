@@ -80,8 +80,8 @@ class Cursor(Protocol):
         """Whether settling would wait for another process. It does not wait to say."""
         return False
 
-    def wait_for_lock(self) -> None:
-        """Wait until the partition's lock is free, as long as `stall_timeout` allows."""
+    def wait_for_lock(self, timeout: float | None) -> None:
+        """Wait until the partition's lock is free. Raises `Stalled` as a queue's call does."""
         return
 
     def close(self) -> None:

@@ -222,9 +222,10 @@ class _QueueCursor(Cursor, Generic[T]):
             return isinstance(inner := self._partition.inner, LocalInternals) and inner.is_locked()
         return False
 
-    def wait_for_lock(self) -> None:
+    def wait_for_lock(self, timeout: float | None) -> None:
         if self._local is not None and not self._local.closed:
-            self._partition.lag(self._local.group)
+            with stall_timeout(timeout):
+                self._partition.lag(self._local.group)
 
     def _poll(self, max_items: int) -> Batch[T] | None:
         local, self.lock_error = self._local, None
