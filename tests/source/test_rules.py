@@ -1,6 +1,7 @@
 """Rules for the source that no linter has."""
 
 import ast
+import re
 from collections import Counter
 
 import pytest
@@ -63,3 +64,11 @@ def test_every_public_call_has_a_docstring(package, module):
     assert exported
     calls = [each for each in exported if each.is_class or each.is_function] + members
     assert [each.path for each in calls if not each.docstring] == []
+
+
+def test_the_architecture_names_only_files_that_exist():
+    text = (ROOT / "docs" / "architecture.md").read_text()
+    paths = re.findall(r"`(\w+/[\w/.]+)`", text)
+    roots = [ROOT, SOURCE, ROOT / "rust" / "core" / "src"]
+    assert paths
+    assert [path for path in paths if not any((root / path).exists() for root in roots)] == []
