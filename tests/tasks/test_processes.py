@@ -237,6 +237,18 @@ def test_max_jobs_replaces_a_process_and_charges_no_attempt(app, trail, concurre
     assert trail.notes == ["shutdown"] * 4
 
 
+def test_with_max_jobs_a_dead_hook_can_use_a_bus(app, trail, tmp_path):
+    @app.on_dead
+    def announce(job, error):
+        with stowq.Bus(tmp_path / "bus") as bus:
+            bus.topic("deaths").publish(job.id)
+        trail.note("published")
+
+    app.task(name="dies", retry=stowq.Retry(attempts=1))(lambda: os._exit(1)).enqueue()
+    app.worker(max_jobs=5, burst=True).run()
+    assert trail.notes == ["published"]
+
+
 def test_max_memory_replaces_a_process_once_its_jobs_have_ended(project, trail):
     module = project.write("""
         kept = []
@@ -431,6 +443,15 @@ def test_with_no_processes_a_job_can_stop_its_worker(app):
     first, second = app.task(name="stop")(lambda: worker.stop()).enqueue_many([(), ()])
     worker.run()
     assert (first.state, second.state) == ("succeeded", "queued")
+
+
+def test_with_no_processes_a_hook_can_stop_its_worker(app, trail):
+    worker = app.worker(processes=0, grace=10 * DEADLINE)
+    app.on_success(lambda *_: (worker.stop(), trail.note("returned")))
+    app.task(name="task")(lambda: None).enqueue()
+    worker.start()
+    trail.wait_for(1)
+    worker.wait()
 
 
 def test_the_command_with_no_processes_gives_back_what_outlasts_the_grace(project, trail):

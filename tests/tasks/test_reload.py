@@ -33,6 +33,21 @@ def test_a_running_job_ends_before_the_restart(project, trail):
     assert (job.state, job.attempts, trail.notes) == ("succeeded", 1, [1])
 
 
+def test_an_import_that_hangs_holds_up_neither_a_change_nor_a_stop(project, trail):
+    hanging = project.source("note('importing'); wait_at_gate()")
+    (project.folder / "jobs.py").write_text(hanging)
+    worker = project.stowq("worker", "jobs:app", "--reload")
+    try:
+        trail.wait_for(1)
+        (project.folder / "other.py").touch()
+        trail.wait_for(2)
+        worker.signal(signal.SIGINT)
+        assert worker.wait() == 0
+    finally:
+        trail.open_gate()
+    assert "ERROR" not in worker.stderr
+
+
 @pytest.mark.parametrize("other", ["--burst", "--processes 0"])
 def test_senseless_company_is_refused(project, other):
     worker = project.stowq("worker", "jobs:app", "--reload", *other.split())

@@ -5,8 +5,6 @@ POSIX it leads a session. "Its programs" are the other processes of that session
 detaches itself by starting a session of its own.
 """
 
-from __future__ import annotations
-
 import atexit
 import fcntl
 import json
@@ -169,6 +167,11 @@ class Child:
             return f"exited with status {status}"
         names = {each.value: each.name for each in signal.Signals}
         return f"was killed by {names.get(-status, f'signal {-status}')}"
+
+    def terminate(self) -> None:
+        """Send it SIGTERM, unless it is known to have ended."""
+        if self._status is None:
+            kill(self.pid, signal.SIGTERM)
 
     def end(self) -> None:
         """Kill it and its programs, if they still run, and let go of it."""
@@ -351,9 +354,9 @@ def end_self() -> None:
     kill(-os.getpid())
 
 
-def kill(pid: int) -> None:
+def kill(pid: int, number: int = signal.SIGKILL) -> None:
     with suppress(ProcessLookupError, PermissionError):
-        os.kill(pid, signal.SIGKILL)
+        os.kill(pid, number)
 
 
 def reap_orphans(children: list[Child]) -> None:

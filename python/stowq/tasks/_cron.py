@@ -161,7 +161,7 @@ class Schedule:
         """A worker also holds a job while it checks its limits, so "held" is not yet "started"."""
         if not self._is_limited:
             return
-        store, name = job.store, job.message.headers.get(NAME_HEADER)
+        store, name = job.store, job.stored_headers.get(NAME_HEADER)
         while name is not None:
             jobs = _decode(listed := store.backend.marks.read(self._list_name))
             if (own := next((each for each in jobs if each.name == name), None)) is None:

@@ -15,22 +15,31 @@ from stowq._backend.tasks import Result
 from stowq._os.fork import load
 from stowq._reports import Failure
 from stowq.tasks._definition import TaskDefinition
-from stowq.tasks._store.ids import OWN_HEADERS, identity_of
+from stowq.tasks._store.ids import OWN_HEADERS, id_of, identity_of
 from stowq.tasks._store.jobs import JobStore
 from stowq.tasks._store.status import NONE, Outcome, encode_outcome
+
+# Whoever traces has imported this, and nobody else should pay for it.
+_TRACING = "opentelemetry.trace"
 
 
 class RunningJob:
     """One attempt at a job. `current_job` returns it, and hooks are given it."""
 
     def __init__(
-        self, store: JobStore, queue: str, message: Message[Any], definition: TaskDefinition
+        self,
+        store: JobStore,
+        queue: str,
+        message: Message[Any],
+        definition: TaskDefinition,
+        stored_headers: dict[str, str],
+        claims: int,
     ) -> None:
         self.queue = queue
         """The name of its queue."""
         self.task = definition.name
         """The name of its task."""
-        claims, allowed = message.attempt, definition.attempts
+        allowed = definition.attempts
         self.is_last_attempt = allowed is not None and claims >= allowed
         """Whether the job is dead if this attempt fails."""
         # The claim that finds the last attempt to have died is no attempt itself.
@@ -39,6 +48,7 @@ class RunningJob:
         # The rest is for the worker, and is no part of the public API.
         self.store = store
         self.message = message
+        self.stored_headers = stored_headers  # A message makes them anew at each read.
         self.definition = definition
         self.started = store.now()
         self.free_slot: Any = None
@@ -47,7 +57,8 @@ class RunningJob:
     @property
     def id(self) -> str:
         """The same for every attempt, so it can serve as an idempotency key."""
-        return self.store.id_of(self.queue, self.message)
+        secret = self.store.backend.secret
+        return id_of(secret, self.queue, self.message.position, self.stored_headers)
 
     @property
     def key(self) -> str | None:
@@ -57,7 +68,7 @@ class RunningJob:
     @property
     def headers(self) -> dict[str, str]:
         """What `using(headers=...)` and the `around_enqueue` hooks gave it."""
-        stored = self.message.headers
+        stored = self.stored_headers
         return {name: stored[name] for name in stored.keys() - OWN_HEADERS}
 
     @property
@@ -70,10 +81,10 @@ class RunningJob:
 
 
 def success_result(
-    job: RunningJob, value: Any, failures: Sequence[Failure], max_bytes: int
+    job: RunningJob, value: Any, failures: Sequence[Failure], now: float, max_bytes: int
 ) -> Result:
     """What to store for a job that has returned `value`. Raises if that cannot be stored."""
-    store, message, now = job.store, job.message, job.store.now()
+    message = job.message
     history: list[tuple[datetime, str, str | None]] = []
     if failures:
         # With endless retries the history could outgrow any limit on a result.
@@ -90,11 +101,11 @@ def success_result(
         job.started,
         now,
         NONE if value is None else Raw(job.definition.signature.encode_result(value)),
-        identity_of(message),
+        identity_of(job.stored_headers),
     )
     if len(body := encode_outcome(outcome)) > max_bytes:
         raise ValueError(f"it has {len(body):,} bytes, over the {max_bytes:,} allowed")
-    return Result(job.queue, message.position, now + store.keep_results, body)
+    return Result(job.queue, message.position, now + job.store.keep_results, body)
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,20 +142,20 @@ class Hooks:
 
     @property
     def surround_jobs(self) -> bool:
-        return bool(self.around_job) or _is_traced()
+        return bool(self.around_job) or _TRACING in sys.modules
 
     def enqueueing(
         self, task: str, queue: str, headers: dict[str, str], count: int | None
     ) -> AbstractContextManager[None]:
         """Goes around a write of one job, or of `count`. It may add to `headers`."""
-        if self.around_enqueue or _is_traced():
+        if self.around_enqueue or _TRACING in sys.modules:
             return self._enqueueing(OutgoingJob(task, queue, headers), count)
         return nullcontext()
 
     @contextmanager
     def _enqueueing(self, job: OutgoingJob, count: int | None) -> Iterator[None]:
         with ExitStack() as stack:
-            if _is_traced():
+            if _TRACING in sys.modules:
                 send = load("stowq.tracing").send(job.queue, count=count)
                 job.headers.update(stack.enter_context(send))
             for hook in self.around_enqueue:
@@ -154,14 +165,9 @@ class Hooks:
     @contextmanager
     def running(self, job: RunningJob) -> Iterator[None]:
         with ExitStack() as stack:
-            if _is_traced():
+            if _TRACING in sys.modules:
                 span = stack.enter_context(load("stowq.tracing").process(job.queue, job.message))
                 span.set_attribute("stowq.task", job.task)
             for hook in self.around_job:
                 stack.enter_context(hook(job))
             yield
-
-
-def _is_traced() -> bool:
-    # Whoever traces has imported OpenTelemetry, and nobody else should pay for it.
-    return "opentelemetry.trace" in sys.modules

@@ -63,12 +63,11 @@ def job_id(secret: bytes, queue: str, ref: JobRef) -> str:
     return (_digest(queue) if may_shorten and len(queue + rest) > _LONGEST else queue) + rest
 
 
-def id_of(secret: bytes, queue: str, record: Record[Any]) -> str:
-    """`job_id` of `ref_of(record)`, at less cost, since a worker logs it for every job."""
-    headers = record.headers
-    if NONCE_HEADER in headers and NAME_HEADER not in headers:
-        return _stamped_id(secret, queue, record.position, headers[NONCE_HEADER])
-    return job_id(secret, queue, ref_of(record))
+def id_of(secret: bytes, queue: str, position: int, headers: dict[str, str]) -> str:
+    """`job_id` of a message's ref, at less cost, since a worker logs it for every job."""
+    if NAME_HEADER in headers or NONCE_HEADER not in headers:
+        return job_id(secret, queue, headers.get(NAME_HEADER, position))
+    return _stamped_id(secret, queue, position, headers[NONCE_HEADER])
 
 
 def parse(
@@ -95,9 +94,8 @@ def ref_of(record: Record[Any]) -> JobRef:
     return record.position
 
 
-def identity_of(record: Record[Any]) -> str:
-    """`identity(ref_of(record))`, at less cost, since a worker needs it for every result."""
-    headers = record.headers
+def identity_of(headers: dict[str, str]) -> str:
+    """`identity` of a message's ref, at less cost, since a worker needs it for every result."""
     return headers[NAME_HEADER] if NAME_HEADER in headers else headers.get(NONCE_HEADER, "")
 
 

@@ -155,7 +155,7 @@ class JobStore(Closing):
         return ids.job_id(self.backend.secret, queue, ref)
 
     def id_of(self, queue: str, record: Record[Any]) -> str:
-        return ids.id_of(self.backend.secret, queue, record)
+        return self.job_id(queue, ids.ref_of(record))
 
     def parse_id(self, job_id: str) -> tuple[str, JobRef]:
         """The queue and ref in an id. Raises `NotFound` if this store did not issue it."""
@@ -207,7 +207,7 @@ class JobStore(Closing):
         outcome = self._outcome(queue_name, position)
         if stale := bool(outcome and message and not outcome.is_of(message)):
             outcome = None
-        found = ids.identity_of(message) if message else outcome and outcome.identity
+        found = ids.identity_of(message.headers) if message else outcome and outcome.identity
         # Through a dedup id, a name can be bound to a job that has another identity.
         if isinstance(ref, str) or found in (None, identity):
             if outcome and (progress is None or outcome.state == "succeeded"):

@@ -43,7 +43,7 @@ class Outcome(msgspec.Struct, array_like=True, gc=False):
         """Results that were restored apart from their queue can be of jobs that it never had."""
         if self.identity is None:
             return self.enqueued in (None, record.timestamp)
-        return self.identity == identity_of(record)
+        return self.identity == identity_of(record.headers)
 
 
 encode_outcome = msgspec.msgpack.Encoder().encode
@@ -127,7 +127,7 @@ class Status:
         task, enqueued = self._origin()
         failures = [(each.time, each.error, each.traceback) for each in self.failures]
         outcome = Outcome("cancelled", task, self.attempts, failures, enqueued, None, now)
-        outcome.identity = None if self.message is None else identity_of(self.message)
+        outcome.identity = None if self.message is None else identity_of(self.message.headers)
         return outcome
 
     def _origin(self) -> tuple[str | None, datetime | None]:

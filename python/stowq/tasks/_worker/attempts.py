@@ -1,7 +1,5 @@
 """One attempt at a job: calling its function, and recording how that ended."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import os
@@ -89,7 +87,8 @@ class Attempts:
 
     def needs_waiting(self, job: RunningJob, ending: Ending) -> bool:
         """Whether `conclude` would wait for storage or run hooks."""
-        return ending.error is not None or job.attempt > 1 or self._flushes_at_once(job)
+        is_plain_success = ending.error is None and job.attempt == 1 and not job.is_last_attempt
+        return bool(self._hooks.success) or not is_plain_success
 
     def conclude(self, job: RunningJob, ending: Ending) -> None:
         """Record a failure, or leave a success for the next `flush`."""
@@ -98,7 +97,8 @@ class Attempts:
         error = self._succeed(job, ending.value) if ending.error is None else ending.error
         if error is not None:
             self.report_failure(job, error, record_failure(job, error))
-        elif self._flushes_at_once(job):
+        # A crash before the ack would leave a last attempt dead, although it has succeeded.
+        elif self._hooks.success or job.is_last_attempt:
             self.flush()
             self.run_hooks(self._hooks.success, job, ending.value)
         # Only now: until a quarantined job's end is recorded, the next one's crash counts for it.
@@ -123,7 +123,7 @@ class Attempts:
             for queue, ended in positions.items():
                 backend.results.announce(queue, ended)
             if log.isEnabledFor(logging.INFO):
-                log_successes(batch)
+                log_successes(batch, backend.secret)
         return len(batch)
 
     def report_failure(self, job: RunningJob, error: BaseException, dead: bool) -> None:
@@ -143,21 +143,18 @@ class Attempts:
         if isawaitable(returned := hook(*args)):
             self._wait(returned)
 
-    def _flushes_at_once(self, job: RunningJob) -> bool:
-        # A crash before the ack would leave a last attempt dead, although it has succeeded.
-        return bool(self._hooks.success) or job.is_last_attempt
-
     def _succeed(self, job: RunningJob, value: Any) -> GiveUp | None:
         failures: list[Failure] = []
         if job.message.attempt > 1:
             read = partial(self._store.failures, job.queue, job.message.position)
             insist(f"read the failures of job {job.id}", lambda: failures.extend(read()))
+        now = self._store.now()
         try:
-            result = success_result(job, value, failures, self._max_bytes)
+            result = success_result(job, value, failures, now, self._max_bytes)
         except Exception as error:
             # Another attempt would do the work again, and end the same way.
             return GiveUp(f"the task ran, but its result cannot be stored: {error}")
-        self._unflushed.append((job, result, self._store.now() - job.started))
+        self._unflushed.append((job, result, now - job.started))
         return None
 
 
@@ -173,6 +170,13 @@ async def _within_timeout(job: RunningJob, work: Awaitable[Any]) -> Any:
 
 def timeout_of(job: RunningJob) -> JobTimeout:
     return JobTimeout(f"the job was stopped at its timeout of {job.definition.timeout:g} s")
+
+
+def give_back(job: RunningJob) -> None:
+    """Return a job to its queue, at no cost in attempts."""
+    for release in filter(None, (job.free_slot, job.end_turn)):
+        release()
+    insist(f"put job {job.id} back", job.message.release)
 
 
 def record_failure(job: RunningJob, error: BaseException) -> bool:

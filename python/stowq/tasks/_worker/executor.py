@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
+from itertools import count
 from math import inf
 from threading import get_ident
 from typing import NamedTuple
@@ -28,9 +29,9 @@ from stowq._queue.contexts import clean_context, private_copy
 from stowq.tasks._cron import Schedule
 from stowq.tasks._errors import GiveUp, JobTimeout
 from stowq.tasks._running import RunningJob
-from stowq.tasks._worker.attempts import Attempts, Ending, timeout_of
+from stowq.tasks._worker.attempts import Attempts, Ending, give_back, timeout_of
 from stowq.tasks._worker.intake import Intake
-from stowq.tasks._worker.log import insist, log
+from stowq.tasks._worker.log import log
 from stowq.tasks._worker.plan import Plan
 
 # A job that has ended but is not yet acked runs again if the next one kills the process. So
@@ -139,8 +140,9 @@ class Executor:
         self._free_rows = list(range(plan.options.concurrency))
         # Looked up only now, since the application may have had gevent replace it.
         self._work: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._threads = self._unfinished_work = self._jobs_taken = self._idle_polls = 0
-        self._taking, self._counting_work = Mutex(), Mutex()
+        self._threads = self._unfinished_work = self._idle_polls = 0
+        self._counting_work = Mutex()
+        self._job_numbers = count(1)
         self._streaks: dict[str, int] = {}
         """For each task, about how many of its jobs in a row were quick."""
         self._flushed = self._next_timeout = 0.0
@@ -235,7 +237,7 @@ class Executor:
         if self._scoreboard.is_stopped():
             self.stop()
         try:
-            job = self._take_counted() if self._options.max_jobs else self._intake.take()
+            job = self._intake.take()
         except (Closed, Poisoned):
             raise
         except (Error, OSError) as error:
@@ -244,16 +246,16 @@ class Executor:
             self._last_error = str(error)
             return None
         self._last_error = ""
-        if job is not None and self._streaks.get(job.task, 0) < _QUICK_STREAK:
+        if job is None:
+            return None
+        # Counted afterwards, and not under a lock, since taking a job can run hooks.
+        if (most := self._options.max_jobs) and (number := next(self._job_numbers)) >= most:
+            self._spend(f"it has reached max_jobs={most}")
+            if number > most:  # Another thread took the last one at the same time.
+                give_back(job)
+                return None
+        if self._streaks.get(job.task, 0) < _QUICK_STREAK:
             self._attempts.flush()
-        return job
-
-    def _take_counted(self) -> RunningJob | None:
-        with self._taking:
-            if job := self._intake.take():
-                self._jobs_taken += 1
-                if self._jobs_taken == self._options.max_jobs:
-                    self._spend(f"it has reached max_jobs={self._jobs_taken}")
         return job
 
     def _spend(self, reason: str) -> None:
@@ -372,9 +374,7 @@ class Executor:
         if not (self._is_abandoned and (ending.error is not None or running.scope.has_killed)):
             self._attempts.conclude(job, ending)
         elif not self._owns_process:  # A process's jobs come back when it has ended.
-            if job.free_slot is not None:
-                job.free_slot()
-            insist(f"put job {job.id} back", job.message.release)
+            give_back(job)
         if self._options.max_memory and (used := memory_in_use()) > self._options.max_memory:
             self._spend(f"it has grown to {used / 1e6:,.0f} MB")
         return streak >= _QUICK_STREAK and now <= self._flushed + _SHARED_SYNC_SECONDS
@@ -385,7 +385,7 @@ class Executor:
         self._readers.wake()
 
     def _flush_leftovers(self) -> None:
-        while self._has_unflushed.wait() and not self._has_ended:
+        while not self._has_ended and self._has_unflushed.wait():
             time.sleep(_FLUSH_BACKSTOP)
             if time.monotonic() > self._flushed + _FLUSH_BACKSTOP and not self._has_ended:
                 self._has_unflushed.clear()

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from stowq._backend.queue import Message, Queue, Reader
 from stowq._errors import DiskFull
@@ -23,8 +23,6 @@ from stowq.tasks._store.jobs import JobStore
 from stowq.tasks._store.status import NO_ATTEMPTS_LEFT
 from stowq.tasks._worker.attempts import Attempts
 from stowq.tasks._worker.log import insist, log, log_failure, one_line
-
-T = TypeVar("T")
 
 # Each pair is the wait of the first job in line, and the longest gap between those behind it.
 _FOR_A_SLOT = 0.025, 0.01
@@ -56,6 +54,7 @@ class Intake:
         self._registry = registry
         self._store = store
         self._attempts = attempts
+        self._with_room = store.backend.with_room
         self._lines: dict[tuple[str, str, str], _Line] = {}
         self._checked: set[_Line] = set()
         self._quarantine = Quarantine()  # With no clock, since each queue has its own.
@@ -111,11 +110,8 @@ class Intake:
         except DiskFull:
             return self._with_room(reader.try_recv)
 
-    def _with_room(self, step: Callable[[], T]) -> T:
-        return self._store.backend.with_room(step)
-
     def _admit(self, queue: str, message: Message[Any]) -> RunningJob | None:
-        headers = message.headers
+        headers, claims = message.headers, message.attempt
         if TASK_HEADER not in headers:
             reason = f"this is not a job: it has no header {TASK_HEADER!r}"
             self._with_room(partial(message.reject, reason))
@@ -127,7 +123,7 @@ class Intake:
             log.info(event, message.position, one_line(self._store.id_of(queue, message)))
             return None
         # Its last holder may have died between storing the result and acking.
-        if message.attempt > 1 and self._store.has_succeeded(queue, message):
+        if claims > 1 and self._store.has_succeeded(queue, message):
             self._with_room(message.ack)
             return None
         name = headers[TASK_HEADER]
@@ -138,15 +134,15 @@ class Intake:
             line = self._line(queue, name, "task")
             self._put_off(line, queue, message, *self._at_our_pace(*_FOR_A_NEWER_WORKER))
             return None
-        job = RunningJob(self._store, queue, message, task)
-        if task.attempts is not None and message.attempt > task.attempts:
+        job = RunningJob(self._store, queue, message, task, headers, claims)
+        if task.attempts is not None and claims > task.attempts:
             self._mark_dead(job)
             return None
-        if message.attempt > POISON_DEATHS:
+        if claims > POISON_DEATHS:
             died = deaths(self._store.failures(queue, message.position))
             if died >= POISON_DEATHS:
                 # One more death shows that the quarantine was too short, and would be again.
-                exclusive = died > POISON_DEATHS or message.attempt == task.attempts
+                exclusive = died > POISON_DEATHS or claims == task.attempts
                 return self._admit_poison(job, exclusive=exclusive)
         is_limited = task.concurrency is not None or task.rate is not None
         return None if is_limited and not self._fits_limits(job) else job
@@ -257,10 +253,7 @@ class _Line:
         self._length = 0
         self._turn = 0.0
         """When the next job may start."""
-        self._end = 0.0
-        self._paced_end = 0.0
-        self._joined = 0.0
-        self._checked = 0.0
+        self._end = self._paced_end = self._joined = self._checked = 0.0
         self._newest = -1
 
     def wait_left(self, now: float) -> float:

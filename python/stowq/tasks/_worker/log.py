@@ -1,7 +1,5 @@
 """The worker's log: one line for each attempt."""
 
-from __future__ import annotations
-
 import copy
 import logging
 import time
@@ -13,6 +11,7 @@ from stowq._errors import Closed, Error, LeaseLost, Poisoned
 from stowq._os.waiting import is_overdue
 from stowq._reports import describe, exc_info
 from stowq.tasks._running import RunningJob
+from stowq.tasks._store.ids import id_of
 
 log = logging.getLogger("stowq.tasks")
 
@@ -30,14 +29,15 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1000:.1f} ms" if seconds < 1 else f"{seconds:.1f} s"
 
 
-def log_successes(ended: Iterable[tuple[RunningJob, object, float]]) -> None:
+def log_successes(ended: Iterable[tuple[RunningJob, object, float]], secret: bytes) -> None:
     """Each job comes with its result and how long it ran."""
     # Making a record is a tenth of what a quick job costs, so a batch's records are copies of one.
     # An application's own factory must see each, though.
     is_plain = logging.getLogRecordFactory() is logging.LogRecord
     common = vars(logging.LogRecord(log.name, logging.INFO, "", 0, "", (), None))
     for job, _, seconds in ended:
-        args: tuple[object, ...] = job.id, duration(seconds)
+        job_id = id_of(secret, job.queue, job.message.position, job.stored_headers)
+        args: tuple[object, ...] = job_id, duration(seconds)
         if job.attempt == 1:
             template = _template(job.task, "succeeded in %s")
         else:
@@ -49,7 +49,7 @@ def log_successes(ended: Iterable[tuple[RunningJob, object, float]]) -> None:
             record.msg, record.args = template, args
         else:
             record = log.makeRecord(log.name, logging.INFO, "", 0, template, args, None)
-        _handle(record, job, args[0])
+        _handle(record, job, job_id)
 
 
 def log_failure(job: RunningJob, error: BaseException, retry_in: float | None) -> None:

@@ -1,12 +1,10 @@
 """What a worker was asked to do, and the checks that make it fail at its start and not in a job."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pkgutil import resolve_name
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from stowq._errors import DiskFull, StorageError
 from stowq._native import seconds
@@ -90,14 +88,14 @@ class Plan:
     relays_outbox: bool = True
 
     @classmethod
-    def load(cls, source: Sequence[Any], options: Sequence[Any], relays_outbox: bool) -> Plan:
+    def load(cls, source: Sequence[Any], options: Sequence[Any], relays_outbox: bool) -> Self:
         """Import the application. The arguments may have come through JSON."""
         source = Source(*source)
         registry, store = resolve_name(source.loader)(*source.arguments)
         log_to_stderr(source.log_level)
         return cls(registry, store, Options(*options), source, relays_outbox)
 
-    def for_child(self, *, relays_outbox: bool) -> Plan | list[Any]:
+    def for_child(self, *, relays_outbox: bool) -> Self | list[Any]:
         """The plan itself for a fork, and the arguments of `load` for a fresh interpreter."""
         if self.source:
             return [self.source, self.options, relays_outbox]

@@ -5,8 +5,6 @@ It may say that it is "retiring", or was "refused" by a queue of another release
 "stop" and let its jobs end, to "report" a timeout to the hooks, or to "leave" before it is killed.
 """
 
-from __future__ import annotations
-
 import sys
 import time
 import traceback
@@ -15,7 +13,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, cast
 
-from stowq._backend.queue import Message, Record
+from stowq._backend.queue import Message
 from stowq._backend.tasks import PRUNE_SECONDS
 from stowq._errors import DiskFull, Error, Unsupported
 from stowq._os import descriptors
@@ -210,8 +208,8 @@ class Process:
         with suppress(Error, OSError):
             record = self._store.queue(queue)._inner.record(position, "default")
         if record and (task := self._plan.registry.find(record.headers[TASK_HEADER])):
-            message = cast("Message[Any]", _PastMessage(record, attempt))
-            job = RunningJob(self._store, queue, message, task)
+            message = cast("Message[Any]", record)  # Hooks only read it.
+            job = RunningJob(self._store, queue, message, task, record.headers, attempt)
             self._attempts.report_failure(job, stuck_error(*why), dead)
 
     def _leave(self, stuck_rows: list[int]) -> None:
@@ -235,16 +233,6 @@ class Process:
             self._store.backend.custody.leave(list(readers), fail_stuck)
         finally:
             exit_now(0)
-
-
-class _PastMessage:
-    """A stored message with the number of an attempt that another process made."""
-
-    def __init__(self, record: Record[Any], attempt: int) -> None:
-        self._record, self.attempt = record, attempt
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._record, name)
 
 
 def _why_stuck(running: Running) -> list[str]:

@@ -1,7 +1,5 @@
 """Keeps the worker processes alive, and ends those that have a stuck job."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
@@ -225,7 +223,8 @@ class Supervisor:
             jobs = ", ".join(self._job_id(process, row) for row in rows)
             how = child.how_it_ended() + (jobs and f" while running {jobs}")
             log.error("process %d %s", child.pid, how)
-        if rows or process.reports or said.get("done") or process.retired_at:
+        # A burst does not end while the hooks of a timeout have yet to run.
+        if rows or self._reports or said.get("done") or process.retired_at:
             self._restart(process.number)
         elif "done" not in said or not self._options.burst:
             self._restart(process.number, process.started + _RESTART_SECONDS)
@@ -257,7 +256,9 @@ class Supervisor:
             job_id = self._job_id(process, row)
             log.error("the timeout of job %s cannot be recorded: %s", job_id, error)
             return None
-        return RunningJob(self._store, queue, message, task) if message and task else None
+        if not (message and task):
+            return None
+        return RunningJob(self._store, queue, message, task, message.headers, message.attempt)
 
     def _fail(self, job: RunningJob, why: list[str]) -> None:
         try:

@@ -14,7 +14,7 @@ from importlib.util import cache_from_source
 from itertools import count
 from math import inf
 from time import monotonic
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 from stowq._errors import DiskFull, missing_extra
 from stowq._os import loops
@@ -33,6 +33,8 @@ from stowq.tasks._worker.plan import Options, Plan, Source
 from stowq.tasks._worker.process import Periodic, Process, explain
 from stowq.tasks._worker.supervisor import Supervisor
 
+_Runner: TypeAlias = "Supervisor | _SupervisorProcess | _Threads"
+
 _RELAY_END_SECONDS = 5
 # With `processes=0`: after the grace, for cancelled jobs to go back and for the shutdown hooks.
 _ABANDON_SECONDS = 1.0
@@ -49,7 +51,7 @@ class Worker:
         self, plan: Plan, find_loader: Callable[[], tuple[str, list[Any]] | None] = lambda: None
     ) -> None:
         self._plan, self._find_loader = plan, find_loader
-        self._runner: Supervisor | _SupervisorProcess | _Threads | None = None
+        self._runner: _Runner | None = None
         self._thread: Thread | None = None
         """The one without which the worker cannot end: it is in `run`, or starting another."""
         self._must_stop = False
@@ -85,7 +87,7 @@ class Worker:
         """Take no more jobs, give the running ones the grace period, and wait for the end.
 
         It works in any thread and in a signal handler. Where a wait could never end, as in a
-        handler that has interrupted `run` or in one of the worker's own jobs, it does not wait.
+        handler that has interrupted `run` or in the worker's own jobs and hooks, it does not wait.
 
         Raises:
             WorkerFailed: The worker had failed.
@@ -93,8 +95,10 @@ class Worker:
         self._must_stop, options = True, self._plan.options
         if runner := self._runner:
             runner.stop()
-        in_own_job = not options.processes and current_job() is not None
-        if self._thread is not threading.current_thread() and not (in_own_job or holds_a_lock()):
+        thread = threading.current_thread()
+        in_job_or_hook = current_job() is not None or thread.name in ("stowq-job", "stowq-loop")
+        is_needed = thread is self._thread or (in_job_or_hook and not options.processes)
+        if not is_needed and not holds_a_lock():
             # Our threads may need a lock that a signal handler's thread holds, such as the log's.
             self._wait(None if options.processes else options.grace + 5 * _ABANDON_SECONDS)
 
@@ -131,9 +135,7 @@ class Worker:
         if self._ended.is_set:
             self.wait()
 
-    def _prepare(
-        self, threads: list[Thread], *, supervises_here: bool
-    ) -> Supervisor | _SupervisorProcess | _Threads:
+    def _prepare(self, threads: list[Thread], *, supervises_here: bool) -> _Runner:
         if self._runner is not None:
             raise RuntimeError("this worker is running already")
         self._must_stop, self._failure, plan = False, None, self._plan
@@ -168,7 +170,7 @@ class Worker:
         log.warning("the worker forks, and its jobs will lack the threads %s: %s", names, advice)
         return self._plan
 
-    def _drive(self, runner: Supervisor | _SupervisorProcess | _Threads) -> None:
+    def _drive(self, runner: _Runner) -> None:
         try:
             runner.run(self._ready.set)
         except BaseException as error:
@@ -207,6 +209,7 @@ class _SupervisorProcess:
         # It outlives us for long enough to give the jobs back at no cost in attempts.
         self.child = Child(_supervise, plan, fresh_in=directory, dies_with_us=False)
         self._relay: Periodic | None = None
+        self._is_importing, self._was_terminated = source is not None, False
 
     @classmethod
     def of(cls, plan: Plan) -> Self:
@@ -228,9 +231,10 @@ class _SupervisorProcess:
         child, failure = self.child, None
         try:
             while heard := child.channel.receive(None):
+                self._is_importing = False
                 if heard[0] == "ready":
                     on_ready()
-                else:
+                elif heard[0] == "failed":
                     failure = heard[1]
         finally:
             child.channel.close()  # If we were interrupted, this tells it to end at once.
@@ -238,10 +242,13 @@ class _SupervisorProcess:
             child.end()
             if self._relay:
                 self._relay.stop(_RELAY_END_SECONDS)
-        if failure or child.failed:
+        if failure or (child.failed and not self._was_terminated):
             raise WorkerFailed(failure or f"the worker's supervisor {child.how_it_ended()}")
 
     def stop(self, *, abort: bool = False) -> None:
+        if self._is_importing:  # It hears nothing yet, and the import may never end.
+            self._is_importing, self._was_terminated = False, True
+            self.child.terminate()
         run_unlocked(partial(self.child.channel.send, "abort" if abort else "stop"))
 
 
@@ -252,6 +259,7 @@ def _supervise(host: Parent, plan: Plan | list[Any]) -> None:
             plan.check()
         supervisor = Supervisor(plan, host)
         with _stopped_by_signals(supervisor.stop):
+            host.channel.send("listening")
             supervisor.run(partial(host.channel.send, "ready"))
     except Exception as error:
         host.channel.send("failed", explain(error))
