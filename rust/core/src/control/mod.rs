@@ -235,7 +235,7 @@ impl Control {
 
     /// Refuses this process any further lock, and gives up its seat.
     pub fn close(&self) {
-        // Pairs with `Lock::take`: either it sees `closed`, or we see its count.
+        // Pairs with `Lock::take`: either it sees `closed`, or this sees its count of `holders`.
         self.closed.store(true, SeqCst);
         self.notify_waiters();
         while self.holders.load(SeqCst) > 0 {

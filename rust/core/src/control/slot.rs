@@ -78,7 +78,7 @@ impl<'a> Slot<'a> {
             let version = self.version();
             let [salt, offset, next, resume, prepared, newest, tags, gate, gated_end] =
                 std::array::from_fn(|index| self.copy(version, index).load(Relaxed));
-            // Pairs with the fence in `publish`: if we saw a later write, we see its version.
+            // Pairs with the fence in `publish`: if a later write was read, so is its version.
             fence(Acquire);
             if self.version() == version {
                 let (newest, tags) = (newest as Micros, tags as u8);
@@ -158,7 +158,7 @@ impl<'a> Slot<'a> {
     }
 
     pub fn set_dirty_tail(self, is_dirty: bool) {
-        // Release keeps it in order with `publish`, should we die between them.
+        // Release keeps it in order with `publish`, in case this process dies between them.
         self.word(DIRTY_TAIL).store(is_dirty.into(), Release);
     }
 

@@ -33,7 +33,7 @@ pub const ITEMS: JournalId = JournalId(0);
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Role {
     Items,
-    /// Dedup ids whose messages have been pruned.
+    /// Dedup ids whose messages have been deleted.
     Ids,
     /// A ledger that records drops while there is no group. The first group takes its state over.
     Standby,

@@ -207,7 +207,7 @@ impl Findings {
                 Some(file) => {
                     findings.examine((journal, section), file, manifest.max_body(), meter)?
                 }
-                // A live queue has pruned it meanwhile.
+                // A live queue's garbage collection has deleted it meanwhile.
                 None if Manifest::load(dir)
                     .is_ok_and(|now| now.file_names().all(|n| n != name)) =>
                 {

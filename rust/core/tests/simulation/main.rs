@@ -109,17 +109,15 @@ fn the_promises_hold_through_every_fault() {
 
 #[test]
 fn the_promises_hold_on_a_dying_disk() {
-    // In this one a writer sleeps through its handle's close and the queue's recovery.
-    run([273_599_863_686_738].into_iter(), scenario::a_dying_disk);
-    // In this one an open is stopped twice, while the others leave.
-    run([153_745_499_919_471].into_iter(), scenario::a_dying_disk);
     run_usual(0..3000, scenario::a_dying_disk);
 }
 
 #[test]
 fn a_full_disk_drains_whatever_its_queue_has_been_through() {
-    // In this one a ledger outgrows what the cursor planned for, which is rare.
-    run(849..850, full_disk::simulate);
+    // In this one a ledger outgrows what the cursor planned for, as in about one seed of 2,000. If
+    // the planted bug `late-snapshot` is missed, the seeds have shifted: find another that fails
+    // with it.
+    run(2621..2622, full_disk::simulate);
     let tally = run_usual(0..300, full_disk::simulate);
     assert_reached(&tally, &["kills", "Ack", "Cancel", "Seek", "dead letters on a full disk"]);
 }
@@ -149,6 +147,17 @@ fn a_close_answers_for_a_write_that_races_it() {
 fn every_thread_hears_of_a_failed_sync_that_lost_its_write() {
     let tally = run_usual(0..500, threads::a_failed_sync);
     assert_reached(&tally, &["lost"]);
+}
+
+#[test]
+fn a_writer_that_sleeps_through_a_close_and_a_recovery_confirms_nothing_that_was_cut() {
+    let tally = run_usual(0..300, threads::a_writer_that_sleeps_through_a_recovery);
+    assert_reached(&tally, &["kept", "lost"]);
+}
+
+#[test]
+fn a_stopped_opener_does_not_take_a_death_for_a_deleted_lock_file() {
+    run_usual(0..30, races::a_stop_within_an_open);
 }
 
 #[test]
@@ -205,8 +214,8 @@ fn a_batch_in_parts_fails_if_another_recovers_between_them() {
 
 #[test]
 fn rare_races_lose_nothing() {
-    run_usual(0..100, races::a_torn_batch);
-    run_usual(0..100, races::a_seek_beside_a_prune);
+    run_usual(0..1000, races::a_torn_batch);
+    run_usual(0..100, races::a_seek_during_a_collection);
     run_usual(0..10, races::an_abandoned_batch);
     run_usual(0..20, races::a_repeat_behind_a_new_write);
     run_usual(0..20, races::a_write_during_a_flush);

@@ -162,7 +162,7 @@ impl Worker {
         self.common.borrow_mut().unflushed.push(Unflushed { number, position, taken_at });
     }
 
-    /// A call that `began` then has returned. It vouches for all that any thread had written
+    /// A call that `began` then has returned. It confirms all that any thread had written
     /// through the handle by then, whoever has heard of a failed sync since.
     fn committed(&self, began: u64, durability: Durability) {
         let (mut model, is_on_disk) = (self.model(), durability == Durability::Disk);

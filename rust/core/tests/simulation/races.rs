@@ -3,10 +3,11 @@
 use std::cell::{Cell, OnceCell};
 use std::rc::Rc;
 
-use stowq_core::sys::{Micros, SECOND};
+use stowq_core::sys::{DirLock, Micros, SECOND};
 use stowq_core::{BatchLimit, Durability, Item, Options, Policy, Start, Verdict, Which, Write};
 
 use crate::handover::{run_as, spawn_as};
+use crate::recovery::stand_by;
 use crate::require;
 use crate::setup::{BRIEFLY, GROUPS};
 use crate::world::{Scheduler, below, cut_power, die, has_happened, pause, world};
@@ -43,8 +44,8 @@ pub fn a_torn_batch() {
     });
 }
 
-/// One process seeks back while another prunes. What the seek finds has to stay.
-pub fn a_seek_beside_a_prune() {
+/// One process seeks back while another collects garbage. What the seek finds has to stay.
+pub fn a_seek_during_a_collection() {
     let (mut scheduler, is_acked) = (Scheduler::default(), Rc::new(Cell::new(false)));
     let noted = is_acked.clone();
     spawn_as(&mut scheduler, Durability::Disk, move |queue| {
@@ -65,7 +66,7 @@ pub fn a_seek_beside_a_prune() {
         let (first, _) = queue.backlog(GROUPS[0], BRIEFLY)?;
         pause(10_000);
         let is_stored = queue.record(first, BRIEFLY)?.is_some();
-        require!(is_stored, "promise 2: {first} was wanted again, and is pruned");
+        require!(is_stored, "promise 2: {first} was needed again, and is deleted");
         Ok(())
     });
     while scheduler.turn() {}
@@ -141,4 +142,21 @@ pub fn a_write_during_a_flush() {
     });
     while scheduler.turn() {}
     require_after_a_power_cut(1);
+}
+
+/// A process is stopped for seconds within its open, and the only other one then dies just before
+/// the opener looks for its seat. That is no sign of a deleted `lock`, so the open has to succeed.
+pub fn a_stop_within_an_open() {
+    let mut scheduler = Scheduler::default();
+    let (other, _) = stand_by(&mut scheduler, Durability::Disk, |_| Ok(()));
+    world(|world| world.odds.switch = 1);
+    let opener = spawn_as(&mut scheduler, Durability::Disk, |_| Ok(()));
+    while world(|world| world.byte_locks.get(&0) != Some(&opener)) && scheduler.turn() {}
+    for _ in 0..below(4) {
+        scheduler.turn();
+    }
+    world(|world| world.first_thread(opener).wakes_at = world.now + 4 * SECOND);
+    while world(|world| world.processes[opener].dir_lock != DirLock::Shared) && scheduler.turn() {}
+    scheduler.kill(other);
+    while scheduler.turn() {}
 }

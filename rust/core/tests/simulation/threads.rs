@@ -18,8 +18,8 @@ const THREADS: usize = 3;
 
 type Call = fn(&Queue) -> Result<()>;
 
-/// A call that vouches for all that its thread has appended. With "process" durability a commit
-/// only rules out a failure that has already been.
+/// A call that confirms all that its thread has appended. With "process" durability a commit
+/// only rules out a failure that has already happened.
 fn pick_call(durability: Durability, has_failed: bool) -> (&'static str, Call) {
     let calls: [(&str, Call); 5] = [
         ("flush", |queue| queue.flush(BRIEFLY)),
@@ -40,17 +40,17 @@ fn pick_call(durability: Durability, has_failed: bool) -> (&'static str, Call) {
 pub fn a_failed_sync() {
     let (mut scheduler, stage) = (Scheduler::default(), Rc::new(Cell::new(0)));
     let (appended, failed, recovered) = (THREADS, THREADS + 1, THREADS + 2);
-    let vouched = Rc::new(RefCell::new(Vec::new()));
+    let confirmed = Rc::new(RefCell::new(Vec::new()));
     let durability = pick(&[Durability::Disk, Durability::Process]);
     let reach = |stage: &Cell<usize>, wanted| {
         while stage.get() < wanted && is_alive() {
             pause(100);
         }
     };
-    let (shared, noted) = (stage.clone(), vouched.clone());
+    let (shared, noted) = (stage.clone(), confirmed.clone());
     spawn_as(&mut scheduler, durability, move |queue| {
         for number in 0..THREADS {
-            let (queue, stage, vouched) = (queue.clone(), shared.clone(), noted.clone());
+            let (queue, stage, confirmed) = (queue.clone(), shared.clone(), noted.clone());
             start_thread(move || {
                 let message = Message::new(number, below(3000));
                 queue.append(&message.item(), BRIEFLY).unwrap_or_else(fail);
@@ -58,7 +58,7 @@ pub fn a_failed_sync() {
                 reach(&stage, pick(&[appended, failed, recovered, recovered]));
                 let (name, call) = pick_call(durability, stage.get() >= failed);
                 match call(&queue) {
-                    Ok(()) => vouched.borrow_mut().push((number, name)),
+                    Ok(()) => confirmed.borrow_mut().push((number, name)),
                     Err(Error::Poisoned(_) | Error::Closed) => {}
                     // The first write raises the manifest's ceiling, and that sync may be the one
                     // to fail. The call then confirms nothing, which is all that is asked of it.
@@ -99,7 +99,7 @@ pub fn a_failed_sync() {
             stored.extend(Message::number_of(&record.view().item()));
         }
         count(if stored.len() < THREADS { "lost" } else { "kept" });
-        for (number, call) in vouched.take() {
+        for (number, call) in confirmed.take() {
             require!(stored.contains(&number), "promise 1: {call} returned, and {number} is lost");
         }
         Ok(())
@@ -143,4 +143,50 @@ pub fn a_write_beside_a_close() {
         Ok(())
     });
     while scheduler.turn() {}
+}
+
+/// A writer is stopped at some step of its enqueue. Meanwhile another thread's sync fails and it
+/// closes the handle, and another process recovers the queue and writes past the lost positions.
+/// `control` then shows no failure and a high durable mark, which must not confirm the write.
+pub fn a_writer_that_sleeps_through_a_recovery() {
+    let (mut scheduler, stage) = (Scheduler::default(), Rc::new(Cell::new(0)));
+    let ((started, closed), is_confirmed) = ((1, 2), Rc::new(Cell::new(false)));
+    let (shared, noted) = (stage.clone(), is_confirmed.clone());
+    spawn_as(&mut scheduler, Durability::Disk, move |queue| {
+        queue.enqueue(&Item::of(b"first"), BRIEFLY)?;
+        let (writer, stage) = (queue.clone(), shared.clone());
+        world(|world| (world.odds.switch, world.odds.failed_sync) = (1, 1));
+        start_thread(move || {
+            stage.set(started);
+            noted.set(writer.enqueue(&Message::new(0, 100).item(), BRIEFLY).is_ok());
+        });
+        let _ = queue.enqueue(&Item::of(b"leads the sync"), BRIEFLY);
+        let _ = queue.close(BRIEFLY);
+        world(|world| {
+            world.odds.failed_sync = 0;
+            world.disk.stir(&mut world.rng, true);
+        });
+        shared.set(closed);
+        Ok(())
+    });
+    while stage.get() < started && scheduler.turn() {}
+    for _ in 0..below(60) {
+        scheduler.turn();
+    }
+    world(|world| world.threads[1].wakes_at = world.now + 3 * SECOND);
+    while stage.get() < closed && scheduler.turn() {}
+    spawn_as(&mut scheduler, Durability::Disk, |queue| {
+        queue.enqueue(&Item::of(b"later"), BRIEFLY).map(drop)
+    });
+    while scheduler.turn() {}
+    cut_power();
+    run_as(Durability::Disk, move |queue| {
+        let (replay, mut is_stored) = (queue.replay(Start::Earliest, false, BRIEFLY)?, false);
+        while let Some(record) = replay.next(BRIEFLY)? {
+            is_stored |= Message::number_of(&record.view().item()) == Some(0);
+        }
+        count(if is_stored { "kept" } else { "lost" });
+        require!(is_stored || !is_confirmed.get(), "promise 1: a confirmed write is lost");
+        Ok(())
+    });
 }
