@@ -121,6 +121,12 @@ def test_linger_ends_with_a_partial_batch(queue, reader):
     assert time.monotonic() - start >= 0.045
 
 
+def test_linger_ends_at_the_timeout(queue, reader, in_thread):
+    queue.enqueue(1)
+    waiting = in_thread(reader.recv_many, 3, linger=3600, timeout=0.5)
+    assert list(waiting.result().values) == [1]
+
+
 def test_linger_does_not_lengthen_an_empty_wait(reader):
     assert not reader.recv_many(3, linger=3600, timeout=0.01)
 

@@ -74,7 +74,7 @@ class Waiter:
     def accept(self, delivery: Delivery) -> bool:
         """False if it is too large, which makes this full."""
         if not self.got:
-            self._linger_end = monotonic() + self._linger
+            self._linger_end = min(monotonic() + self._linger, self.deadline)
         self._bytes += len(delivery.body)
         if self.got and self._max_bytes is not None and self._bytes > self._max_bytes:
             self.close()
