@@ -80,7 +80,7 @@ class NatsSink:
 
 def _store(queue: nats.Queue[Any], messages: list[Outgoing], refused: dict[int, str]) -> None:
     """Store those that have no position yet, and add to `refused` those that are too large."""
-    session, unsent = queue._inner.session.get(), []
+    session, unsent = queue._inner.get(), []
     if not session.storage.connection.connected:
         raise nats.Unreachable(f"lost the connection to {session.storage.connection.servers}")
     for index, message in enumerate(messages):

@@ -21,8 +21,10 @@ from stowq.nats._client.connection import Unreachable
 from stowq.nats._client.loop import log
 from stowq.nats._client.namespace import Leases, LeaseTable, Namespace, open_namespace
 from stowq.nats._client.stream import Stored
+from stowq.nats._queue.fetcher import ReaderOptions
 from stowq.nats._queue.holds import BusQuarantine
 from stowq.nats._queue.queue import Queue
+from stowq.nats._queue.reader import ReaderBackend
 
 _FOR_EVER = Retry(attempts=None)
 
@@ -51,8 +53,9 @@ class BusStorage:
                 return settings
 
     def join(self, topic: str, group: str, member: str, changed: Callable[[], None]) -> Membership:
-        notify = on_callers_side(changed)
-        return self._namespace.call(lambda it: Membership(it, topic, group, member, notify).join())
+        namespace = self._namespace.get()
+        key = namespace.key("members", topic.replace(".", "="), group.replace(".", "="))
+        return loop.run(Membership(namespace, key, member, on_callers_side(changed)).join())
 
     def close(self) -> None:
         self._namespace.close()
@@ -73,7 +76,8 @@ class BusStorage:
     def reader(self, queue: Any, group: str, *, retry: Retry | None, keyed: bool) -> Reader[Any]:
         # With endless attempts no death can make a dead letter, so there is no need of quarantine.
         quarantine = self._quarantine if retry and retry.attempts else None
-        return Reader(queue._inner.ordered_reader(group, retry or _FOR_EVER, quarantine), group)
+        options = ReaderOptions(retry or _FOR_EVER, ordered=True, quarantine=quarantine)
+        return Reader(ReaderBackend(queue._inner, queue._inner.encoder, group, options), group)
 
     def _reset_quarantine(self) -> None:
         self._quarantine = BusQuarantine(f"the bus {self.path}")
@@ -87,17 +91,11 @@ class Membership:
     """A lease in the group's table, which lists the partitions that the member owns."""
 
     def __init__(
-        self,
-        namespace: Namespace,
-        topic: str,
-        group: str,
-        member: str,
-        changed: Callable[[], object],
+        self, namespace: Namespace, key: str, member: str, changed: Callable[[], object]
     ) -> None:
-        key = namespace.key("members", topic.replace(".", "="), group.replace(".", "="))
         self._process = loop.this_process()
         self._connection = namespace.connection
-        self._leases = Leases(namespace.bucket, key, namespace.marker.ack_wait)
+        self._leases = Leases(namespace, key)
         self._leases.on_renewal = self._compare
         self._changed_subject = f"stowq-changed.{key}"
         self._member = member
@@ -133,9 +131,8 @@ class Membership:
 
     async def _claim(self, partitions: Set[int]) -> Set[int]:
         def free(leases: LeaseTable) -> list[int]:
-            taken = {
-                n for name, lease in leases.items() if name != self._member for n in lease.owns
-            }
+            others = (lease for name, lease in leases.items() if name != self._member)
+            taken = {partition for lease in others for partition in lease.owns}
             return sorted(set(partitions) - taken)
 
         def take(leases: LeaseTable) -> None:
@@ -144,11 +141,8 @@ class Membership:
         # Through an outage a member keeps what it has, until its lease may have ended.
         with suppress(Unreachable):
             leases, before = await self._leases.read(), self._owned()
-            if (
-                before != set(free(leases))
-                or self._member not in leases
-                or not self._leases.is_valid
-            ):
+            has_lease = self._member in leases and self._leases.is_valid
+            if not has_lease or before != set(free(leases)):
                 await self._leases.change(take)
                 if before - self._owned():
                     await self._connection.send(self._changed_subject)

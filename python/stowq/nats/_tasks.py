@@ -1,7 +1,5 @@
 """Tasks on JetStream: a queue for each name, with results, marks and limits in buckets."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing, contextmanager, suppress
@@ -57,23 +55,16 @@ class Results:
             Write(f"{each.queue}.{each.position}", each.body, over, {_EXPIRES: repr(each.expires)})
             for each in results
         ]
-
-        async def put(namespace: Namespace) -> None:
-            bucket = await self._bucket(namespace)
-            if (limit := keep_newest or _UNLIMITED) != self._limit:
-                await bucket.stream.update(max_msgs=limit)
-                self._limit = limit
-            if keep_newest != 0:
-                await bucket.write_many(writes)
-
-        self._namespace.call(put)
+        bucket = self._bucket()
+        if (limit := keep_newest or _UNLIMITED) != self._limit:
+            loop.run(bucket.stream.update(max_msgs=limit))
+            self._limit = limit
+        if keep_newest != 0:
+            loop.run(bucket.write_many(writes))
 
     def get(self, queue: str, position: int) -> Result | None:
-        async def get(namespace: Namespace) -> Result | None:
-            entry = await (await self._bucket(namespace)).read(f"{queue}.{position}")
-            return entry and Result(queue, position, float(entry.headers[_EXPIRES]), entry.body)
-
-        return self._namespace.call(get)
+        entry = loop.run(self._bucket().read(f"{queue}.{position}"))
+        return entry and Result(queue, position, float(entry.headers[_EXPIRES]), entry.body)
 
     def announce(self, queue: str, positions: Iterable[int]) -> None:
         async def send(namespace: Namespace, positions: list[int]) -> None:
@@ -102,19 +93,17 @@ class Results:
                 loop.start(namespace.connection.unsubscribe, subject, on_done)
 
     def prune(self, now: float) -> None:
-        async def prune(namespace: Namespace) -> None:
-            await _prune(await self._bucket(namespace), now)
+        loop.run(_prune(self._bucket(), now))
 
-        self._namespace.call(prune)
-
-    async def _bucket(self, namespace: Namespace) -> Bucket:
+    def _bucket(self) -> Bucket:
         """Made at first use, once in each process."""
+        namespace = self._namespace.get()
         if namespace not in self._buckets:
             name, root = namespace.address.name, namespace.address.root
             # A bucket's name cannot hold a path.
             suffix = "" if name == root else f"_{sha256(name.encode()).hexdigest()[:12]}"
             bucket = Bucket(namespace.connection, f"stowq-results_{root}{suffix}")
-            await bucket.open(create=True, replicas=namespace.bucket.replicas)
+            loop.run(bucket.open(create=True, replicas=namespace.bucket.replicas))
             self._buckets[namespace] = bucket
         return self._buckets[namespace]
 
@@ -162,9 +151,8 @@ class Store:
         return self._queues[name]
 
     def queue_names(self) -> list[str]:
-        return [
-            name.removeprefix("queues/") for name in self._namespace.call(Namespace.inner_queues)
-        ]
+        inner = self._namespace.call(Namespace.inner_queues)
+        return [name.removeprefix("queues/") for name in inner]
 
     def make_room(self, queue: str, jobs: int, *, most: int | None) -> None:
         """The server's disk is its own to manage."""
@@ -184,11 +172,8 @@ class Store:
         for revision, queue, position in self._namespace.call(lambda it: _old_bindings(it, now)):
             with suppress(NotFound):
                 progress = self.queue(queue, create=False)._inner.progress(position)
-                if (
-                    progress
-                    and progress.state == "settled"
-                    and not self.results.get(queue, position)
-                ):
+                is_settled = progress is not None and progress.state == "settled"
+                if is_settled and not self.results.get(queue, position):
                     spent.append(revision)
         self._namespace.call(lambda it: it.bucket.stream.delete(spent))
 
@@ -262,9 +247,7 @@ class Limits:
 
     def take_slot(self, task: str, limit: int) -> Callable[[], object] | None:
         namespace, name = self._namespace.get(), token_hex(8)
-        fresh = Leases(
-            namespace.bucket, namespace.key("slots", _token(task)), namespace.marker.ack_wait
-        )
+        fresh = Leases(namespace, namespace.key("slots", _token(task)))
         slots = self._slots.setdefault((namespace, task), fresh)
 
         def free() -> None:

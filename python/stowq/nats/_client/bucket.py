@@ -1,7 +1,5 @@
 """A bucket of JetStream's key-value store, with bulk calls and a compare-and-set that holds."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 import random
@@ -74,9 +72,8 @@ class Bucket:
         """Whether it exists."""
         config = await self.stream.config()
         if config is None and create:
-            config = await self.stream.create(
-                {"subjects": [f"{self.prefix}>"], **_CONFIG}, replicas
-            )
+            wanted = {"subjects": [f"{self.prefix}>"], **_CONFIG}
+            config = await self.stream.create(wanted, replicas)
         if config:
             self.replicas = config["num_replicas"]
             if self.connection.version < _FIRST_TO_CHECK_ROOM:
@@ -161,16 +158,14 @@ class Bucket:
     async def _send(self, requests: Sequence[Request], check: Check) -> list[Json]:
         if self._checks_room and requests:
             await self._check_room(requests)
-        answers = [
-            json.loads(each.data) for each in await self.connection.request(requests, None, check)
-        ]
+        replies = await self.connection.request(requests, None, check)
+        answers = [json.loads(each.data) for each in replies]
         # A bucket that must have `max_bytes` drops nothing by itself, not for `max_msgs` either.
         while refused := [at for at, each in enumerate(answers) if _is_at_max_msgs(each)]:
             most = (await self.stream.call("STREAM.INFO"))["config"]["max_msgs"]
             if most > 0:
-                await self.stream.api.purge_stream(
-                    self.stream.name, keep=max(most - len(refused), 0)
-                )
+                keep = max(most - len(refused), 0)
+                await self.stream.api.purge_stream(self.stream.name, keep=keep)
             again = await self.connection.request([requests[at] for at in refused], None, check)
             for at, reply in zip(refused, again, strict=True):
                 answers[at] = json.loads(reply.data)

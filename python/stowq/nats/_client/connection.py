@@ -171,14 +171,11 @@ class Connection:
             ended.wait()
 
     async def request(
-        self,
-        requests: Sequence[Request],
-        retry_for: float | None = None,
-        check: Check | None = None,
+        self, requests: Sequence[Request], retry_for: float | None, check: Check | None = None
     ) -> list[Msg]:
         """Every reply. A request must be safe to repeat. `check` may raise before a repeat.
 
-        With no `retry_for` given, it waits longer for a leader than for a connection.
+        With a `retry_for` of None, it waits longer for a leader than for a connection.
         """
         replies = await self.request_once(requests)
         since, backoff, most = None, Backoff(0.002, 0.1), _FIRST_RESENDS
@@ -310,8 +307,7 @@ class Connection:
         self._background = [spawn(self._tick()), spawn(self._stay_connected())]
 
     async def _connect(self) -> None:
-        discovered = [url.netloc for url in self._client.servers if "@" not in url.netloc]
-        client = await _connect_to_any(self.servers, discovered, self._on_error, self._on_close)
+        client = await self._connect_to_any()
         self._inbox, self._nobody = client.new_inbox(), client.new_inbox()
         await client.subscribe(f"{self._inbox}.>", cb=self._on_reply, **_UNLIMITED)
         self._client = client
@@ -321,6 +317,63 @@ class Connection:
         self._subscriptions.clear()
         for subject in list(self._listeners):
             await self._open_subscription(client, subject)
+
+    async def _connect_to_any(self) -> Client:
+        """A client that never reconnects by itself: that would send stale acks from its buffer."""
+        servers = self.servers
+        with no_fork():  # A child must inherit neither OpenSSL's locks nor an import half done.
+            options = servers.connect_options()
+            import_module("encodings.idna")  # The lookup of a host's name would import it late.
+            if options.keys() & {"user_credentials", "nkeys_seed"}:
+                try:
+                    import_module("nkeys")  # And so would nats-py.
+                except ModuleNotFoundError:
+                    raise missing_extra("nats", "signing in with a key") from None
+        seed = urlsplit(servers.urls[0])
+        discovered = [url.netloc for url in self._client.servers if "@" not in url.netloc]
+        urls = list({*servers.urls, *(f"{seed.scheme}://{host}" for host in discovered)})
+        random.shuffle(urls)
+        failures: list[Exception] = []
+        for url in urls:
+            # A cluster announces addresses, while its certificates bear names.
+            named = url in servers.urls or not _is_address(urlsplit(url).hostname or "")
+            chosen = options if named else options | {"tls_hostname": seed.hostname}
+            try:
+                return await self._connect_to(url, chosen)
+            except (OSError, errors.Error, ValueError) as error:
+                failures.append(_explain(servers, error, "tls" in options))
+        raise next((error for error in failures if isinstance(error, Refused)), failures[-1])
+
+    async def _connect_to(self, url: str, options: dict[str, Any]) -> Client:
+        client = Client()
+        causes: list[Exception] = []
+
+        async def remember(error: Exception) -> None:
+            causes[:] = [error]
+            self._on_error(error)
+
+        try:
+            async with asyncio.timeout(_CONNECT_TIMEOUT):
+                await client.connect(
+                    url,
+                    name="stowq",
+                    error_cb=remember,
+                    closed_cb=self._on_close,
+                    connect_timeout=_CONNECT_TIMEOUT,
+                    allow_reconnect=False,
+                    max_reconnect_attempts=1,
+                    reconnect_time_wait=0,
+                    ping_interval=_PING_INTERVAL,
+                    pending_size=0,
+                    skip_subject_validation=True,  # Names were checked when they were given.
+                    **options,
+                )
+        except BaseException as error:
+            await _disconnect(client)
+            if isinstance(error, errors.NoServersError) and causes:
+                raise causes[0] from None
+            raise
+        return client
 
     async def _open_subscription(self, client: Client, subject: str) -> None:
         listeners = self._listeners[subject]
@@ -399,73 +452,6 @@ def _window(requests: Sequence[Request], start: int) -> Sequence[Request]:
     window = requests[start : start + _WINDOW]
     sizes = itertools.accumulate(len(body) for _, body, _ in window)
     return window[: 1 + sum(size <= _WINDOW_BYTES for size in sizes)]
-
-
-async def _connect_to_any(
-    servers: Servers,
-    discovered: Sequence[str],
-    on_error: Callable[[Exception], None],
-    on_close: Callable[[], Awaitable[None]],
-) -> Client:
-    """A client that never reconnects by itself: that would send stale acks from its buffer."""
-    with no_fork():  # A child must inherit neither OpenSSL's locks nor an import half done.
-        options = servers.connect_options()
-        import_module("encodings.idna")  # The lookup of a host's name would import it late.
-        if options.keys() & {"user_credentials", "nkeys_seed"}:
-            try:
-                import_module("nkeys")  # And so would nats-py.
-            except ModuleNotFoundError:
-                raise missing_extra("nats", "signing in with a key") from None
-    seed = urlsplit(servers.urls[0])
-    urls = list({*servers.urls, *(f"{seed.scheme}://{host}" for host in discovered)})
-    random.shuffle(urls)
-    failures: list[Exception] = []
-    for url in urls:
-        # A cluster announces addresses, while its certificates bear names.
-        named = url in servers.urls or not _is_address(urlsplit(url).hostname or "")
-        chosen = options if named else options | {"tls_hostname": seed.hostname}
-        try:
-            return await _connect_to(url, chosen, on_error, on_close)
-        except (OSError, errors.Error, ValueError) as error:
-            failures.append(_explain(servers, error, "tls" in options))
-    raise next((error for error in failures if isinstance(error, Refused)), failures[-1])
-
-
-async def _connect_to(
-    url: str,
-    options: dict[str, Any],
-    on_error: Callable[[Exception], None],
-    on_close: Callable[[], Awaitable[None]],
-) -> Client:
-    client = Client()
-    causes: list[Exception] = []
-
-    async def remember(error: Exception) -> None:
-        causes[:] = [error]
-        on_error(error)
-
-    try:
-        async with asyncio.timeout(_CONNECT_TIMEOUT):
-            await client.connect(
-                url,
-                name="stowq",
-                error_cb=remember,
-                closed_cb=on_close,
-                connect_timeout=_CONNECT_TIMEOUT,
-                allow_reconnect=False,
-                max_reconnect_attempts=1,
-                reconnect_time_wait=0,
-                ping_interval=_PING_INTERVAL,
-                pending_size=0,
-                skip_subject_validation=True,  # Names were checked when they were given.
-                **options,
-            )
-    except BaseException as error:
-        await _disconnect(client)
-        if isinstance(error, errors.NoServersError) and causes:
-            raise causes[0] from None
-        raise
-    return client
 
 
 async def _disconnect(client: Client) -> None:

@@ -184,16 +184,24 @@ C = TypeVar("C", bound=Closable)
 class PerProcess(Generic[C]):
     """What a handle has open on the loop. A forked child opens its own at its first call.
 
-    It is closed when this is dropped, so `open` must not refer to the handle: that is a cycle.
+    It is closed when this is dropped, so `open` must not refer to the handle: that is a cycle. It
+    keeps its `parent` open, and counts as closed once that is.
     """
 
-    def __init__(self, name: str, open: Callable[[], Work[C]]) -> None:
-        self.closed = False
+    def __init__(
+        self, name: str, open: Callable[[], Work[C]], parent: PerProcess[Any] | None = None
+    ) -> None:
+        self._closed = False
+        self._parent = parent
         self._name = name
         self._open = open
         self._opening = Mutex()
         self._opened: dict[object, C] = {}
         self._finalizer: weakref.finalize[[], PerProcess[C]] | None = None
+
+    @property
+    def closed(self) -> bool:
+        return self._closed or (self._parent is not None and self._parent.closed)
 
     def get(self, open: Callable[[], Work[C]] | None = None) -> C:
         """The open object. If there is none yet, `open` stands in for the usual function."""
@@ -226,9 +234,12 @@ class PerProcess(Generic[C]):
         if opened := self.detach():
             await run_async(opened.close(), shielded=True)
 
+    def check_asyncio(self) -> None:
+        """Every handle on NATS has asyncio calls."""
+
     def detach(self) -> C | None:
         """Refuse further calls, and return the object for the caller to close."""
-        self.closed = True
+        self._closed = True
         if self._finalizer:
             self._finalizer.detach()
         return self.peek()

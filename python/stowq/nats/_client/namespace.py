@@ -144,11 +144,12 @@ LeaseTable: TypeAlias = dict[str, Lease]
 class Leases:
     """One key with everybody's lease, so that a single compare-and-set decides who owns what."""
 
-    def __init__(self, bucket: Bucket, key: str, ack_wait: float) -> None:
+    def __init__(self, namespace: Namespace, key: str) -> None:
+        ack_wait = namespace.marker.ack_wait
         self.live: LeaseTable = {}
         """The live ones, as last read."""
         self.on_renewal: Callable[[], object] = lambda: None
-        self._bucket = bucket
+        self._bucket = namespace.bucket
         self._key = key
         self._interval = ack_wait / RENEWALS
         self._trusted = ack_wait

@@ -1,7 +1,5 @@
 """Pulling messages from a consumer, and on top of that, reading a stream in order."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 from collections.abc import AsyncGenerator, Awaitable, Callable
@@ -193,9 +191,7 @@ class Scan:
             (name, inbox), self._consumer = self._consumer, None
             await inbox.close()
             # If this is lost, the server deletes the consumer when it has been idle.
-            await self._stream.connection.request_once(
-                [self._stream.api_request("CONSUMER.DELETE", consumer=name)]
-            )
+            await self._stream.try_call("CONSUMER.DELETE", consumer=name)
 
     async def _pulled(self) -> list[Stored]:
         name, inbox = self._consumer or await self._make_consumer()
@@ -232,9 +228,7 @@ class Scan:
         await inbox.open()
         body = {"stream_name": self._stream.name, "config": config}
         # If it fails, so does the pull, and single reads go on.
-        await self._stream.connection.request_once(
-            [self._stream.api_request("CONSUMER.CREATE", body, name)]
-        )
+        await self._stream.try_call("CONSUMER.CREATE", body, name)
         return name, inbox
 
 

@@ -1,7 +1,5 @@
 """JetStream's API for one stream, within the limits that an operator has set on the server."""
 
-from __future__ import annotations
-
 import json
 import re
 from base64 import b64decode
@@ -32,9 +30,9 @@ NANOSECONDS = 1_000_000_000
 
 # JetStream's error codes.
 NO_CONSUMER = 10014
+NO_STREAM = 10059
 WRONG_SEQUENCE = 10071
 _NO_MESSAGE = 10037
-_NO_STREAM = 10059
 _NAME_IN_USE = 10058
 _INVALID_CONFIG = 10052
 _MAX_BYTES_REQUIRED = 10113
@@ -146,10 +144,15 @@ class Stream:
     async def call(self, verb: str, allow: Sequence[int] = ()) -> Json:
         return (await self.calls([self.api_request(verb)], allow))[0]
 
+    async def try_call(self, verb: str, body: Json | None = None, consumer: str = "") -> Json:
+        """Ask once. The answer may be an error, and is empty if none came."""
+        [reply] = await self.connection.request_once([self.api_request(verb, body, consumer)])
+        return json.loads(reply.data) if reply and reply.data else {}
+
     def error(self, answer: Json) -> Error:
         """stowq's error for an answer that is one of JetStream's."""
         text = f"{self}: {answer['error'].get('description')}"
-        if code(answer) == _NO_STREAM:
+        if code(answer) == NO_STREAM:
             return NotFound(f"{text}; it has been deleted")
         if "maximum bytes exceeded" in text:
             return DiskFull(
@@ -165,7 +168,7 @@ class Stream:
 
     async def config(self) -> Json | None:
         """None if there is no such stream."""
-        config: Json | None = (await self.call("STREAM.INFO", allow=[_NO_STREAM])).get("config")
+        config: Json | None = (await self.call("STREAM.INFO", allow=[NO_STREAM])).get("config")
         return config
 
     async def create(self, config: Mapping[str, object], replicas: int | None) -> Json:
@@ -204,8 +207,8 @@ class Stream:
         [reply] = await self.connection.request([self.api_request(verb, config)], RETRY_SECONDS)
         answer: Json = json.loads(reply.data)
         if fit and code(answer) == _INVALID_CONFIG:
-            longest = _longest_window(answer["error"]["description"])
-            if longest and longest < config["duplicate_window"]:
+            limit = _WINDOW.search(answer["error"]["description"])
+            if limit and 0 < (longest := _nanoseconds(limit[1])) < config["duplicate_window"]:
                 return await self._define(verb, config | {"duplicate_window": longest})
         return answer
 
@@ -263,19 +266,11 @@ def _stored(message: Json | None) -> Stored | None:
     if message is None:
         return None
     lines = b64decode(message.get("hdrs", "")).decode(errors="replace").split("\r\n")[1:]
-    headers = {
-        name: value.strip() for name, _, value in (line.partition(":") for line in lines if line)
-    }
+    pairs = (line.partition(":") for line in lines if line)
+    headers = {name: value.strip() for name, _, value in pairs}
     time = microseconds(datetime.fromisoformat(message["time"]))
-    return Stored(
-        message["seq"], message["subject"], headers, b64decode(message.get("data", "")), time
-    )
-
-
-def _longest_window(description: str) -> int | None:
-    """The duplicate window, in nanoseconds, if that is why a stream was refused."""
-    found = _WINDOW.search(description)
-    return _nanoseconds(found[1]) if found else None
+    body = b64decode(message.get("data", ""))
+    return Stored(message["seq"], message["subject"], headers, body, time)
 
 
 def pull_limit(description: str) -> dict[str, int]:

@@ -1,9 +1,7 @@
 """Changing single messages from outside a reader: cancelling, and retrying dead letters."""
 
-from __future__ import annotations
-
 import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
 
 from msgspec.structs import replace
 
@@ -16,6 +14,8 @@ from stowq.nats._queue.ledger import ACK, Change, Detail, Ledger, Metadata, Meta
 from stowq.nats._queue.storage import Manifest
 from stowq.nats._queue.wire import Outgoing
 from stowq.nats._queue.writer import Writer
+
+_Dead = list[tuple[int, MetadataEntry, Metadata]]
 
 _PART = 500
 
@@ -74,18 +74,9 @@ async def _cancel_undelivered(
     return True if entry.meta and entry.meta.state == "gone" else None
 
 
-async def dead_positions(ledger: Ledger | None, wanted: Collection[int] | None) -> list[list[int]]:
-    """In parts of a size that can be held in memory."""
-    dead = {position for position, _, _ in await ledger.dead()} if ledger else set()
-    positions = sorted(dead if wanted is None else dead.intersection(wanted))
-    return [positions[start : start + _PART] for start in range(0, len(positions), _PART)]
-
-
 async def drop_dead(groups: Groups, name: str, wanted: Collection[int] | None) -> int:
-    ledger, count = await groups.find(name), 0
-    for part in await dead_positions(ledger, wanted):
-        assert ledger is not None
-        dead = await _still_dead(ledger, part)
+    count = 0
+    async for ledger, dead in _dead_in_parts(groups, name, wanted):
         count += sum(await ledger.metadata.delete([(at, e.revision, meta) for at, e, meta in dead]))
     return count
 
@@ -93,11 +84,8 @@ async def drop_dead(groups: Groups, name: str, wanted: Collection[int] | None) -
 async def retry_dead(
     groups: Groups, writer: Writer, name: str, wanted: Collection[int] | None
 ) -> int:
-    ledger, count = await groups.find(name), 0
-    for part in await dead_positions(ledger, wanted):
-        assert ledger is not None
-        count += await _retry(ledger, writer, await _still_dead(ledger, part))
-    return count
+    parts = _dead_in_parts(groups, name, wanted)
+    return sum([await _retry(ledger, writer, dead) async for ledger, dead in parts])
 
 
 async def replace_dead(
@@ -114,32 +102,37 @@ async def replace_dead(
         await ledger.metadata.write_copies([(position, copy, body)])
         replaced = replace(meta, copy=copy, size=len(body))
         detail = Detail(entry.detail.failures, headers)
-        [revision] = await ledger.metadata.write(
-            [Change(position, entry.revision, replaced, detail)]
-        )
+        change = Change(position, entry.revision, replaced, detail)
+        [revision] = await ledger.metadata.write([change])
         await ledger.metadata.erase_copies([(position, meta.copy or 0 if revision else copy)])
         if revision:
-            await _retry(
-                ledger, writer, [(position, MetadataEntry(revision, replaced, detail), replaced)]
-            )
+            entry = MetadataEntry(revision, replaced, detail)
+            await _retry(ledger, writer, [(position, entry, replaced)])
             return
     raise NotFound(
         f"{groups.storage.address} has no dead letter at position {position} in {name!r}"
     )
 
 
-async def _still_dead(
-    ledger: Ledger, positions: Sequence[int]
-) -> list[tuple[int, MetadataEntry, Metadata]]:
+async def _dead_in_parts(
+    groups: Groups, name: str, wanted: Collection[int] | None
+) -> AsyncIterator[tuple[Ledger, _Dead]]:
+    """In parts of a size that can be held in memory."""
+    if ledger := await groups.find(name):
+        dead = {position for position, _, _ in await ledger.dead()}
+        positions = sorted(dead if wanted is None else dead.intersection(wanted))
+        for start in range(0, len(positions), _PART):
+            yield ledger, await _still_dead(ledger, positions[start : start + _PART])
+
+
+async def _still_dead(ledger: Ledger, positions: Sequence[int]) -> _Dead:
     entries = zip(positions, await ledger.metadata.read(positions), strict=True)
     return [
         (at, each, each.meta) for at, each in entries if each.meta and each.meta.state == "dead"
     ]
 
 
-async def _retry(
-    ledger: Ledger, writer: Writer, dead: Sequence[tuple[int, MetadataEntry, Metadata]]
-) -> int:
+async def _retry(ledger: Ledger, writer: Writer, dead: _Dead) -> int:
     """Put an empty placeholder for each at the stream's end, which a reader swaps for the copy.
 
     It names the metadata's revision, so of two retries at once only one is delivered.

@@ -4,8 +4,6 @@ Metadata is written before the server is answered. After a crash in between, the
 delivered again, and the metadata tells its next reader what was meant.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf
@@ -131,10 +129,8 @@ async def write_metadata(
 
 async def ack(ledger: Ledger, deliveries: Sequence[Delivery]) -> None:
     await ledger.answer([(each.reply, ACK) for each in deliveries])
-    if with_metadata := [each for each in deliveries if each.entry.meta]:
-        await ledger.metadata.delete(
-            [(d.position, d.entry.revision, d.entry.meta) for d in with_metadata]
-        )
+    if metadata := [(d.position, d.entry.revision, m) for d in deliveries if (m := d.entry.meta)]:
+        await ledger.metadata.delete(metadata)
 
 
 async def postpone(ledger: Ledger, deliveries: Sequence[tuple[Delivery, int]]) -> None:
@@ -160,9 +156,8 @@ async def release(ledger: Ledger, deliveries: Sequence[Delivery], due: int = 0) 
 async def dead_letter(ledger: Ledger, deliveries: Sequence[Delivery]) -> None:
     if not deliveries:
         return
-    await ledger.metadata.write_copies(
-        [(d.position, 0, d.body) for d in deliveries if d.copy is None]
-    )
+    copies = [(each.position, 0, each.body) for each in deliveries if each.copy is None]
+    await ledger.metadata.write_copies(copies)
     written = await write_metadata(ledger, [(each, "dead", 0) for each in deliveries])
     await ledger.count(dead_lettered=len(written), discarded=len(written))
     await ledger.answer([(each.reply, ACK) for each, _ in written])
@@ -251,9 +246,7 @@ class _Triage:
             for (delivery, _), entry in zip(unusual, entries, strict=True)
             if entry.meta and entry.meta.copy is not None and delivery.position != delivery.seq
         ]
-        bodies = dict(
-            zip((at for at, _ in copies), await ledger.metadata.read_copies(copies), strict=True)
-        )
+        bodies = await ledger.metadata.read_copies(copies)
         for (delivery, count), entry in zip(unusual, entries, strict=True):
             self._sort_one(delivery, count, entry, bodies.get(delivery.position))
         await self._act()

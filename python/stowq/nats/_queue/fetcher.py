@@ -1,13 +1,12 @@
 """Getting messages for those who wait on one reader, and no more than they ask for."""
 
-from __future__ import annotations
-
 import asyncio
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from math import inf
 from time import monotonic
+from typing import NamedTuple
 
 from stowq._backend.front.arguments import now
 from stowq._errors import Closed, Error, LeaseLost
@@ -37,15 +36,18 @@ _POISON_DELAY = 250_000
 _PERMIT_POLL = 0.02
 
 
+class ReaderOptions(NamedTuple):
+    retry: Retry
+    lease: float | None = None
+    ordered: bool = False
+    quarantine: BusQuarantine | None = None
+
+
 class Waiter:
     """One call to receive. It is filled on the loop, and the caller reads it after `done`."""
 
     def __init__(
-        self,
-        max_items: int,
-        max_bytes: int | None = None,
-        linger: float = 0,
-        timeout: float | None = None,
+        self, max_items: int, max_bytes: int | None, linger: float, timeout: float | None
     ) -> None:
         self.got: list[Delivery] = []
         self.error: Exception | None = None
@@ -93,13 +95,9 @@ class Waiter:
             raise self.error
         return self.got
 
-    def finish(self) -> None:
-        self.finished = True
+    def finish(self, error: Exception | None = None) -> None:
+        self.error, self.finished = error, True
         self.done()
-
-    def fail(self, error: Exception) -> None:
-        self.error = error
-        self.finish()
 
 
 class Fetcher:
@@ -110,15 +108,8 @@ class Fetcher:
     Any other quarantines its own, by handing each out only while it holds nothing else.
     """
 
-    def __init__(
-        self,
-        groups: Groups,
-        ledger: Ledger,
-        lease: float | None,
-        retry: Retry,
-        ordered: bool,
-        quarantine: BusQuarantine | None,
-    ) -> None:
+    def __init__(self, groups: Groups, ledger: Ledger, options: ReaderOptions) -> None:
+        retry, lease, ordered, quarantine = options
         self.holds = Holds(groups.storage, ledger.holders_subject, lease, retry)
         self._groups = groups
         self._storage = groups.storage
@@ -164,7 +155,7 @@ class Fetcher:
 
     def submit(self, waiter: Waiter) -> None:
         if self._closed:
-            return waiter.fail(Closed("the reader is closed"))
+            return waiter.finish(Closed("the reader is closed"))
         self._waiters.append(waiter)
         self._wake()
 
@@ -194,7 +185,7 @@ class Fetcher:
     async def _close(self) -> None:
         self._closed = True
         while self._waiters:
-            self._waiters.popleft().fail(Closed("the reader is closed"))
+            self._waiters.popleft().finish(Closed("the reader is closed"))
         self._storage.changed.followers.discard(self._wakeup)
         self._wake()
         try:
@@ -241,7 +232,7 @@ class Fetcher:
             if not outage or monotonic() >= waiter.deadline:
                 self._waiters.remove(waiter)
                 self._take_back(waiter)
-                waiter.fail(error)
+                waiter.finish(error)
         if self._armed and self.waker and not outage:
             self._armed = False
             self.waker.wake()

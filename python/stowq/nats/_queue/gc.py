@@ -1,7 +1,5 @@
 """Garbage collection: purging what is settled, and dropping what a limit says must go."""
 
-from __future__ import annotations
-
 import asyncio
 import random
 from collections.abc import Callable
@@ -31,7 +29,7 @@ class GarbageCollector:
     def __init__(self, groups: Groups) -> None:
         self._groups = groups
         self._storage = storage = groups.storage
-        self.owners = Leases(storage.bucket, f"queue.{storage.id}.private", storage.ack_wait)
+        self.owners = Leases(storage.namespace, f"queue.{storage.id}.private")
         """The leases of the processes that own private groups."""
 
     async def run(self) -> None:
@@ -66,12 +64,10 @@ class GarbageCollector:
 
     async def remove_orphans(self) -> None:
         """Remove the private groups whose process has died."""
-        private = [
-            name for name, each in (await self._storage.refresh()).groups.items() if each.private
-        ]
-        if private:
+        groups = (await self._storage.refresh()).groups
+        if private := {name for name, group in groups.items() if group.private}:
             alive = await self.owners.read()
-            for name in set(private) - alive.keys():
+            for name in private - alive.keys():
                 with suppress(NotFound):
                     await self._groups.remove(name)
 
@@ -136,15 +132,13 @@ class GarbageCollector:
 
     async def expire(self) -> None:
         """Apply `max_age`. Readers do too, to what they are given."""
-        storage = self._storage
-        if storage.limits.max_age is None:
+        if (max_age := self._storage.limits.max_age) is None:
             return
-        young = await storage.first_since(now() - storage.limits.max_age)
+        young = await self._storage.first_since(now() - max_age)
         for ledger in await self._groups.views():
             with suppress(LeaseLost):
                 counts = await self._groups.stats(ledger)
-                old = now() - (storage.limits.max_age or 0)
-                cursor = counts.consumer.cursor
+                old, cursor = now() - max_age, counts.consumer.cursor
                 count = max(young - 1 - cursor, 0)
                 count += sum(since < old for at, since in counts.waiting.items() if at <= cursor)
                 if ledger is None:

@@ -1,7 +1,5 @@
 """A queue's groups: making, moving and removing them, and counting their messages by state."""
 
-from __future__ import annotations
-
 import asyncio
 import heapq
 from collections.abc import Iterator
@@ -140,11 +138,10 @@ class Groups:
 
     def known(self, name: str) -> Ledger:
         """By the manifest as last read."""
-        if (group := self.storage.manifest.groups.get(name)) is None:
+        if name not in self.storage.manifest.groups:
             self._ledgers.pop(name, None)
             self._caches.pop(name, None)
-            raise self._missing(name)
-        ledger = self._ledgers.get(name)
+        group, ledger = self.entry(self.storage.manifest, name), self._ledgers.get(name)
         if ledger is None or ledger.consumer != consumer_name(name, group):
             ledger = self._ledgers[name] = Ledger(self.storage, name, group)
         return ledger
@@ -257,8 +254,5 @@ class Groups:
 
     def entry(self, manifest: Manifest, name: str) -> Group:
         if name not in manifest.groups:
-            raise self._missing(name)
+            raise NotFound(f"{self.storage.address} has no group {name!r}")
         return manifest.groups[name]
-
-    def _missing(self, name: str) -> NotFound:
-        return NotFound(f"{self.storage.address} has no group {name!r}")

@@ -144,9 +144,8 @@ class Holds:
     async def mark_shared(self, ledger: Ledger, poison: Sequence[Delivery]) -> None:
         """Record that these are held together, so that one's crash makes no dead letters."""
         async with self._writing_metadata:
-            unmarked = [
-                d for d in poison if d.ledger is ledger and self.is_held(d) and not d.shared
-            ]
+            held = filter(self.is_held, poison)
+            unmarked = [each for each in held if each.ledger is ledger and not each.shared]
             for delivery in unmarked:
                 delivery.shared = True
             await write_metadata(ledger, [(each, "held", 0) for each in unmarked])

@@ -1,7 +1,5 @@
 """Looking at a queue and its groups without changing them."""
 
-from __future__ import annotations
-
 import asyncio
 import heapq
 from collections.abc import Callable, Sequence
@@ -178,7 +176,7 @@ def _waiting(due: int, attempts: int, failed: list[Failure]) -> Progress:
 
 
 async def _may_be_held(groups: Groups, ledger: Ledger, position: int) -> bool:
-    """The server says how many it awaits acks for, not which. So no only if all are accounts for.
+    """The server says how many acks it awaits, not which, so False needs all of them listed.
 
     One that is on its way to a reader, or whose holder is slow or dead, is in no holder's list.
     """
@@ -224,12 +222,11 @@ async def _copies(
     ledger: Ledger, positions: Sequence[int]
 ) -> list[tuple[StoredRecord, MetadataEntry]]:
     entries = zip(positions, await ledger.metadata.read(positions), strict=True)
-    copied = [
-        (at, e, e.meta.copy, e.meta.time) for at, e in entries if e.meta and e.meta.copy is not None
-    ]
-    bodies = await ledger.metadata.read_copies([(at, copy) for at, _, copy, _ in copied])
+    metadata = {at: (entry, meta) for at, entry in entries if (meta := entry.meta)}
+    copies = [(at, meta.copy) for at, (_, meta) in metadata.items() if meta.copy is not None]
+    bodies = await ledger.metadata.read_copies(copies)
     return [
-        (StoredRecord(at, entry.detail.headers or {}, body, time), entry)
-        for (at, entry, _, time), body in zip(copied, bodies, strict=True)
-        if body is not None
+        (StoredRecord(at, entry.detail.headers or {}, bodies[at], meta.time), entry)
+        for at, (entry, meta) in metadata.items()
+        if at in bodies
     ]

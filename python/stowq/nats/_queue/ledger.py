@@ -5,13 +5,12 @@ out of the ordinary has such metadata. Every change to it is a compare-and-set, 
 holder, a canceller and the next holder agree.
 """
 
-from __future__ import annotations
-
 import asyncio
 import heapq
 import re
 from collections.abc import Sequence
 from contextlib import aclosing
+from itertools import compress
 from time import monotonic
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -108,6 +107,7 @@ class MetadataStore:
     def __init__(self, bucket: Bucket, group_id: str) -> None:
         self._bucket = bucket
         self._id = group_id
+        self._subjects = f"{bucket.prefix}group.{group_id}.note.*"
         self._lock = asyncio.Lock()
         self._cache: dict[int, tuple[int, Metadata]] = {}
         self._next = 1
@@ -123,18 +123,14 @@ class MetadataStore:
     async def delete(self, metadata: Sequence[tuple[int, int, Metadata | None]]) -> list[bool]:
         """Delete each, given with its position and revision, and the copy that it names."""
         done = await self.write([Change(position, over, None) for position, over, _ in metadata])
-        await self.erase_copies(
-            [
-                (position, meta.copy)
-                for (position, _, meta), revision in zip(metadata, done, strict=True)
-                if revision and meta and meta.copy is not None
-            ]
-        )
+        deleted = compress(metadata, done)
+        await self.erase_copies([(at, m.copy) for at, _, m in deleted if m and m.copy is not None])
         return list(map(bool, done))
 
-    async def read_copies(self, copies: Sequence[tuple[int, int]]) -> list[bytes | None]:
+    async def read_copies(self, copies: Sequence[tuple[int, int]]) -> dict[int, bytes]:
+        """By position, the bodies of those that exist."""
         entries = await self._bucket.read_many([self._copy_key(*copy) for copy in copies])
-        return [entry and entry.body for entry in entries]
+        return {at: entry.body for (at, _), entry in zip(copies, entries, strict=True) if entry}
 
     async def write_copies(self, copies: Sequence[tuple[int, int, bytes]]) -> None:
         await self._bucket.write_many([Write(self._copy_key(p, n), body) for p, n, body in copies])
@@ -164,24 +160,17 @@ class MetadataStore:
         old = ((await self._bucket.clock())() - _TOMBSTONE_LIFE) * 1e6
         async with aclosing(pages(self._bucket.stream, self._subjects, bodies=False)) as scan:
             async for page in scan:
-                await self._bucket.stream.delete(
-                    [e.seq for e in page if e.time < old and not is_live(e)]
-                )
-                await self.delete(
-                    [
-                        (int(stored.subject.rpartition(".")[2]), stored.seq, meta)
-                        for stored in page
-                        if stored.time < old and is_live(stored)
-                        if (meta := _metadata(stored)).state != "dead"
-                        if meta.seq < floor or meta.generation < generation
-                    ]
-                )
+                aged = [stored for stored in page if stored.time < old]
+                await self._bucket.stream.delete([each.seq for each in aged if not is_live(each)])
+                passed = [
+                    (int(stored.subject.rpartition(".")[2]), stored.seq, meta)
+                    for stored in filter(is_live, aged)
+                    if (meta := _metadata(stored)).state != "dead"
+                    if meta.seq < floor or meta.generation < generation
+                ]
+                await self.delete(passed)
                 if page[-1].time >= old:
                     break
-
-    @property
-    def _subjects(self) -> str:
-        return f"{self._bucket.prefix}group.{self._id}.note.*"
 
     def _key(self, position: int) -> str:
         return f"group.{self._id}.note.{position}"
@@ -217,9 +206,8 @@ def _metadata(stored: Stored) -> Metadata:
 def _entry(stored: Stored | None) -> MetadataEntry:
     if stored is None or not is_live(stored):
         return MetadataEntry(stored.seq if stored else 0)
-    return MetadataEntry(
-        stored.seq, _metadata(stored), msgspec.json.decode(stored.body, type=Detail)
-    )
+    detail = msgspec.json.decode(stored.body, type=Detail)
+    return MetadataEntry(stored.seq, _metadata(stored), detail)
 
 
 def _storable(text: str) -> str:
@@ -292,9 +280,8 @@ class Ledger:
         pending = info.num_ack_pending
         floor = max(info.ack_floor.stream_seq + 1, self.start) if pending else cursor + 1
         # A floor that leaves no room for what is pending is wrong, and must not guide a purge.
-        return ConsumerState(
-            cursor, pending, floor if floor <= cursor + 1 - pending else self.start
-        )
+        is_plausible = floor <= cursor + 1 - pending
+        return ConsumerState(cursor, pending, floor if is_plausible else self.start)
 
     async def keeps_pulls_open(self) -> bool:
         """Whether pulls wait at the server, with no new message there for them."""

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import asyncio
 import builtins
 import os
 import ssl
-import weakref
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AsyncExitStack, ExitStack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Self
 from weakref import WeakSet
@@ -17,28 +14,23 @@ from weakref import WeakSet
 from stowq._backend.front.arguments import Settings, attributes, checked_place, settings
 from stowq._backend.front.messages import DeadLetter, Record
 from stowq._backend.queue import Place, RemoteQueue
-from stowq._errors import Closed
 from stowq._native import Item, Retry, timeout_seconds
 from stowq._os.fork import at_exit
 from stowq._queue.codec import Codec, Values
 from stowq._queue.options import Durability, Overflow, default
 from stowq._queue.paging import paged
-from stowq._reports import Holding, Progress, Stats
+from stowq._reports import Holding, Progress
 from stowq._units import Duration, Size
 from stowq.nats._client import loop
 from stowq.nats._client.address import Address, parse
 from stowq.nats._client.connection import RETRY_SECONDS
-from stowq.nats._client.loop import PerProcess, Work, spawn
-from stowq.nats._client.pulls import Scan
+from stowq.nats._client.loop import PerProcess, Work
 from stowq.nats._queue import admin, inspection
-from stowq.nats._queue.fetcher import Fetcher
-from stowq.nats._queue.gc import GarbageCollector
-from stowq.nats._queue.groups import Groups
-from stowq.nats._queue.holds import BusQuarantine
+from stowq.nats._queue.fetcher import ReaderOptions
 from stowq.nats._queue.reader import ReaderBackend, ReplayBackend
-from stowq.nats._queue.storage import Storage, check_group_name, check_options
+from stowq.nats._queue.session import Session
+from stowq.nats._queue.storage import check_group_name, check_options
 from stowq.nats._queue.wire import MessageCodec, Outgoing, no_keys, outgoing
-from stowq.nats._queue.writer import Writer
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
@@ -55,7 +47,7 @@ P = ParamSpec("P")
 # About what Python needs to buffer a message, beside its body.
 _BYTES_PER_MESSAGE = 128
 
-_sessions: weakref.WeakSet[PerProcess[Session]] = weakref.WeakSet()
+_handles: WeakSet[Backend] = WeakSet()
 
 
 class Queue(RemoteQueue[T]):
@@ -145,7 +137,7 @@ class Queue(RemoteQueue[T]):
     @property
     def replicas(self) -> int:
         """How many servers keep each message."""
-        return self._inner.session.get().storage.bucket.replicas
+        return self._inner.get().storage.bucket.replicas
 
     def __reduce__(self) -> tuple[Callable[..., Self], tuple[Any, ...]]:
         """A child process that is handed a queue connects again, with the same credentials."""
@@ -155,164 +147,18 @@ class Queue(RemoteQueue[T]):
         return f"<stowq.nats.Queue {self.path!r}{' closed' if self.closed else ''}>"
 
 
-class Session:
-    """All that one handle on a queue has on the loop. A forked child opens its own."""
-
-    def __init__(self, storage: Storage) -> None:
-        self.storage = storage
-        self.groups = Groups(storage)
-        self.collector = GarbageCollector(self.groups)
-        self.writer = Writer(self.groups, self.collector)
-        self.appended: deque[Outgoing] = deque()
-        """Callers add to it on their own threads."""
-        self._closing: asyncio.Task[None] | None = None
-        self._committing = asyncio.Lock()
-        self._fetchers: WeakSet[Fetcher] = WeakSet()
-        self._private: set[str] = set()
-        self._has_read = False
-        self._collecting = spawn(self.collector.run())
-
-    @classmethod
-    async def open(
-        cls,
-        address: Address,
-        options: Mapping[str, int | None] | None = None,
-        create: bool = False,
-        groups: Sequence[str] = (),
-    ) -> Session:
-        session = cls(await Storage.open(address, options or {}, create))
-        try:
-            for name in groups:
-                await session.add_group(name, "earliest")
-        except BaseException:
-            await session.close()
-            raise
-        return session
-
-    async def store(self, messages: Sequence[Outgoing], timeout: float | None) -> list[int]:
-        """Commit what was appended, and then store `messages`."""
-        if self.appended:
-            async with self._committing:
-                try:
-                    await self.writer.store(list(self.appended.copy()), timeout)
-                finally:
-                    while self.appended and self.appended[0].position:
-                        self.appended.popleft()
-        await self.writer.store(messages, timeout)
-        return [message.position for message in messages]
-
-    async def sync(self, timeout: float | None) -> None:
-        await self.store((), timeout)
-        await self.collector.collect()
-
-    async def stats(self, group: str) -> Stats:
-        await self.storage.refresh_if_stale()
-        await self.collector.expire()
-        return await inspection.stats(self.groups, group)
-
-    async def group_names(self) -> list[str]:
-        await self.collector.remove_orphans()
-        return sorted(self.storage.manifest.groups)
-
-    async def configure(self, options: Mapping[str, int | None]) -> None:
-        check_options(options)
-        # What the old limits have dropped must not come back with the new ones.
-        await self.storage.refresh()
-        await self.collector.expire()
-        await self.collector.forget_dropped()
-        await self.storage.configure(options)
-        for ledger in await self.groups.all():
-            await ledger.enforce_max_dead()
-
-    async def locate(self, start: Place) -> int:
-        await self.collector.forget_dropped()
-        return await self.storage.locate(start)
-
-    async def add_group(self, name: str, start: Place) -> None:
-        check_group_name(name)
-        if name not in (await self.storage.refresh()).groups:
-            await self.collector.forget_dropped()
-        await self.groups.add(name, start)
-
-    async def seek(self, group: str, to: Place) -> None:
-        await self.collector.forget_dropped()
-        await self.groups.seek(group, to)
-
-    async def add_private_group(self, name: str, start: Place) -> None:
-        await self.collector.owners.acquire(name)
-        self._private.add(name)
-        await self.groups.add(name, start, private=True)
-
-    async def remove_group(self, name: str) -> None:
-        await self.groups.remove(name)
-        if name in self._private:
-            self._private.remove(name)
-            await self.collector.owners.release(name)
-
-    async def drop_before(self, position: int, group: str = "default") -> int:
-        """Make `group` skip what waits below `position`. Returns how many that was."""
-        counts = await self.groups.stats_of(group)
-        count = max(position - 1 - counts.consumer.cursor, 0)
-        count += sum(at < position and at <= counts.consumer.cursor for at in counts.waiting)
-        return await self.collector.drop(counts.ledger, count, position)
-
-    async def purge_below(self, floor: int) -> None:
-        """Purge what is settled below `floor`, whatever would keep it."""
-        if (count := floor - (await self.storage.stream.span()).first) > 0:
-            await self.collector.prune(at_least=count)
-
-    async def open_fetcher(
-        self,
-        name: str,
-        retry: Retry,
-        lease: float | None = None,
-        ordered: bool = False,
-        quarantine: BusQuarantine | None = None,
-    ) -> Fetcher:
-        ledger = await self.groups.for_reader(name)
-        fetcher = Fetcher(self.groups, ledger, lease, retry, ordered, quarantine)
-        if self._closing:
-            raise Closed(f"the queue {self.storage.address} is closed")
-        await fetcher.open()
-        self._fetchers.add(fetcher)
-        self._has_read = True
-        return fetcher
-
-    async def open_scan(self) -> Scan:
-        return Scan(self.storage.stream, self.storage.subjects, 1)
-
-    async def close(self) -> None:
-        """Every call has the outcome of the first, so that none returns over a lost write."""
-        self._closing = self._closing or spawn(self._close())
-        await asyncio.shield(self._closing)
-
-    async def _close(self) -> None:
-        self.writer.closing = True
-        self.storage.changed.notify()
-        self._collecting.cancel()
-        async with AsyncExitStack() as steps:
-            steps.push_async_callback(self.storage.close)
-            steps.callback(self.collector.owners.stop)
-            if self._has_read or self.storage.limits.drops_oldest:
-                steps.push_async_callback(self.collector.before_closing)
-            for fetcher in list(self._fetchers):
-                steps.push_async_callback(fetcher.close)
-            while self.appended:
-                await self.store((), RETRY_SECONDS)
-
-
 def _on_loop(
     method: Callable[Concatenate[Session, P], Work[R]],
 ) -> Callable[Concatenate[Backend, P], R]:
     """A method of `Backend` that waits for `method` of this process's session."""
 
     def call(self: Backend, /, *arguments: P.args, **keywords: P.kwargs) -> R:
-        return loop.run(method(self.session.get(), *arguments, **keywords))
+        return loop.run(method(self.get(), *arguments, **keywords))
 
     return call
 
 
-class Backend:
+class Backend(PerProcess[Session]):
     """The front's `QueueBackend`, and the upper layers' `Internals`."""
 
     def __init__(self, address: Address, settings: Settings, takes_keys: bool) -> None:
@@ -321,27 +167,11 @@ class Backend:
             check_group_name(name)
         self.path = str(address)
         self.encoder = MessageCodec(settings.values, takes_keys)
-        self.session = PerProcess(f"the queue {address}", partial(Session.open, address))
-        self.session.get(
-            partial(Session.open, address, settings.options, settings.create, settings.groups)
-        )
-        self._call = self.session.call
         self._write_buffer = settings.write_buffer
         self._appended_bytes = 0
-        _sessions.add(self.session)
-
-    @property
-    def closed(self) -> bool:
-        return self.session.closed
-
-    def close(self) -> None:
-        self.session.close()
-
-    async def close_async(self) -> None:
-        await self.session.close_async()
-
-    def check_asyncio(self) -> None:
-        pass
+        super().__init__(f"the queue {address}", partial(Session.open, address))
+        self.get(partial(Session.open, address, settings.options, settings.create, settings.groups))
+        _handles.add(self)
 
     # Writing
 
@@ -353,14 +183,14 @@ class Backend:
         for codec, item in items:
             checked = attributes(item.key, item.headers, item.delay, item.dedup_id)
             prepared.append(outgoing(codec, item.value, checked))
-            self.session.get().writer.check_size(prepared[-1])
+            self.get().writer.check_size(prepared[-1])
         return prepared
 
     def enqueue(self, prepared: Outgoing, timeout: float | None) -> int:
         return self.store([prepared], timeout)[0]
 
     def store(self, prepared: Sequence[Outgoing], timeout: Duration | None) -> list[int]:
-        session = self.session.get()
+        session = self.get()
         is_simple = len(prepared) == 1 and timeout is None and not session.appended
         if is_simple and session.writer.try_from_thread(prepared[0]):
             return [prepared[0].position]
@@ -370,10 +200,10 @@ class Backend:
         self, prepared: Sequence[Outgoing], timeout: Duration | None
     ) -> list[int]:
         wait = timeout_seconds(timeout)
-        return await loop.run_async(self.session.get().store(prepared, wait))
+        return await loop.run_async(self.get().store(prepared, wait))
 
     def append(self, prepared: Outgoing, timeout: float | None) -> None:
-        session = self.session.get()
+        session = self.get()
         session.writer.check_size(prepared)
         if session.appended and self._appended_bytes >= self._write_buffer:
             self.store((), timeout)
@@ -381,12 +211,12 @@ class Backend:
             self._appended_bytes = 0
         self._appended_bytes += len(prepared.body) + _BYTES_PER_MESSAGE
         session.appended.append(prepared)
-        self.session.get()  # Raises if another thread's `close` has committed just before.
+        self.get()  # Raises if another thread's `close` has committed just before.
 
     sync = _on_loop(Session.sync)
 
     async def sync_async(self, timeout: float | None) -> None:
-        await loop.run_async(self.session.get().sync(timeout))
+        await loop.run_async(self.get().sync(timeout))
 
     # Reading
 
@@ -396,21 +226,11 @@ class Backend:
         check_group_name(group)
         if holds_key:
             raise no_keys("on_dead='hold_key'")
-        open = partial(Session.open_fetcher, name=group, lease=lease, retry=retry)
-        return ReaderBackend(self.session, self.encoder, open)
-
-    def ordered_reader(
-        self, group: str, retry: Retry, quarantine: BusQuarantine | None
-    ) -> ReaderBackend:
-        """For a partition's owner, which is its group's only reader."""
-        open = partial(
-            Session.open_fetcher, name=group, retry=retry, ordered=True, quarantine=quarantine
-        )
-        return ReaderBackend(self.session, self.encoder, open)
+        return ReaderBackend(self, self.encoder, group, ReaderOptions(retry, lease))
 
     def replay(self, start: Place, follow: bool) -> ReplayBackend:
-        position = self._call(lambda session: session.locate(start))
-        return ReplayBackend(self.session, self.encoder, Session.open_scan, position, follow)
+        position = self.call(lambda session: session.locate(start))
+        return ReplayBackend(self, self.encoder, position, follow)
 
     # Groups and options
 
@@ -424,24 +244,24 @@ class Backend:
     configure = _on_loop(Session.configure)
 
     def options(self) -> dict[str, int | None]:
-        return self._call(lambda session: session.storage.refresh()).stored_options()
+        return self.call(lambda session: session.storage.refresh()).stored_options()
 
     def set_paused(self, group: str, paused: bool) -> None:
-        self._call(lambda session: session.groups.set_paused(group, paused))
+        self.call(lambda session: session.groups.set_paused(group, paused))
 
     # Single messages
 
     def cancel(self, group: str, position: int) -> bool:
-        return self._call(lambda session: admin.cancel(session.groups, group, position))
+        return self.call(lambda session: admin.cancel(session.groups, group, position))
 
     def retry_dead(self, group: str, positions: set[int] | None) -> int:
-        return self._call(lambda s: admin.retry_dead(s.groups, s.writer, group, positions))
+        return self.call(lambda s: admin.retry_dead(s.groups, s.writer, group, positions))
 
     def drop_dead(self, group: str, positions: set[int] | None) -> int:
-        return self._call(lambda s: admin.drop_dead(s.groups, group, positions))
+        return self.call(lambda s: admin.drop_dead(s.groups, group, positions))
 
     def replace_dead(self, group: str, position: int, codec: str, body: bytes) -> None:
-        self._call(lambda s: admin.replace_dead(s.groups, s.writer, group, position, codec, body))
+        self.call(lambda s: admin.replace_dead(s.groups, s.writer, group, position, codec, body))
 
     # Looking
 
@@ -451,7 +271,7 @@ class Backend:
         return paged(partial(self.dead_letters, group))
 
     def dead_letters(self, group: str, start: int, limit: int) -> list[DeadLetter[Any]]:
-        page = self._call(lambda s: inspection.dead_letters(s.groups, group, start, limit))
+        page = self.call(lambda s: inspection.dead_letters(s.groups, group, start, limit))
         return [
             DeadLetter(
                 self.encoder,
@@ -466,40 +286,40 @@ class Backend:
         ]
 
     def record(self, position: int, group: str | None = None) -> Record[Any] | None:
-        found = self._call(lambda s: inspection.record(s.groups, position, group))
+        found = self.call(lambda s: inspection.record(s.groups, position, group))
         return Record(self.encoder, position, found) if found else None
 
     def pending(
         self, state: Literal["ready", "delayed"], start: int, limit: int, group: str = "default"
     ) -> list[Record[Any]]:
-        page = self._call(lambda s: inspection.pending(s.groups, group, state, start, limit))
+        page = self.call(lambda s: inspection.pending(s.groups, group, state, start, limit))
         return [Record(self.encoder, found.position, found) for found in page]
 
     def progress(self, position: int, group: str = "default") -> Progress | None:
-        return self._call(lambda s: inspection.progress(s.groups, group, position))
+        return self.call(lambda s: inspection.progress(s.groups, group, position))
 
     def holdings(self, limit: int, group: str = "default") -> list[Holding]:
-        return self._call(lambda s: inspection.holdings(s.groups, group, limit))
+        return self.call(lambda s: inspection.holdings(s.groups, group, limit))
 
     def backlog(self, group: str = "default") -> tuple[int, int]:
-        return self._call(lambda s: inspection.backlog(s.groups, group))
+        return self.call(lambda s: inspection.backlog(s.groups, group))
 
     def locate(self, to: Place) -> int:
         place = checked_place(to)
-        position = self._call(lambda session: session.locate(place))
+        position = self.call(lambda session: session.locate(place))
         # A purge stops at the first unsettled event, so a topic may store some below its floor.
-        return max(position, self.session.get().storage.manifest.options.get("_floor") or 0)
+        return max(position, self.get().storage.manifest.options.get("_floor") or 0)
 
     def locate_last(self, count: int) -> int:
-        return self._call(lambda s: inspection.locate_last(s.storage, count))
+        return self.call(lambda s: inspection.locate_last(s.storage, count))
 
     def count(self, start: int, end: int) -> int:
-        return self._call(lambda s: inspection.count(s.storage, start, end))
+        return self.call(lambda s: inspection.count(s.storage, start, end))
 
 
 @at_exit
 def _commit_at_exit() -> None:
     with ExitStack() as commits:  # One that fails does not keep the others from theirs.
-        for each in list(_sessions):
+        for each in list(_handles):
             if (session := each.peek()) and session.appended and not each.closed:
                 commits.callback(each.call, lambda session: session.store((), RETRY_SECONDS))

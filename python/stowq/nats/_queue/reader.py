@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -13,33 +13,26 @@ from stowq._errors import Closed, Error, LeaseLost
 from stowq._os.waiting import Backoff, Gate
 from stowq.nats._client import loop
 from stowq.nats._client.connection import Unreachable
-from stowq.nats._client.loop import C, PerProcess, Work
+from stowq.nats._client.loop import PerProcess, Work
 from stowq.nats._client.pulls import Scan
 from stowq.nats._queue.deliveries import Delivery
-from stowq.nats._queue.fetcher import Fetcher, Waiter
+from stowq.nats._queue.fetcher import Fetcher, ReaderOptions, Waiter
 from stowq.nats._queue.holds import Holds
 from stowq.nats._queue.inspection import StoredRecord, found
+from stowq.nats._queue.session import Session
 from stowq.nats._queue.wire import MessageCodec
 
 # How long `poll` waits for the server: on any thread, and on one that runs an event loop.
 _POLL_WAIT, _LOOP_POLL_WAIT = 2.0, 0.05
 
 
-class ReaderBackend:
+class ReaderBackend(PerProcess[Fetcher]):
     def __init__(
-        self,
-        queue: PerProcess[C],
-        codec: MessageCodec,
-        open: Callable[[C], Work[Fetcher]],
+        self, queue: PerProcess[Session], codec: MessageCodec, group: str, options: ReaderOptions
     ) -> None:
+        super().__init__("the reader", lambda: queue.get().open_fetcher(group, options), queue)
         self.codec = codec
-        self._queue = queue
-        self._fetcher = PerProcess("the reader", lambda: open(queue.get()))
-        self._fetcher.get()
-
-    @property
-    def closed(self) -> bool:
-        return self._fetcher.closed or self._queue.closed
+        self.get()
 
     def receive(
         self, max_items: int, max_bytes: int | None, linger: float, timeout: float | None
@@ -48,13 +41,13 @@ class ReaderBackend:
 
     def poll(self, max_items: int, max_bytes: int | None) -> Claim:
         """What is ready. If the server is slow to say, nothing, and the descriptor tells later."""
-        retry_for = _LOOP_POLL_WAIT if asyncio._get_running_loop() else _POLL_WAIT
-        return self._wait_for(Waiter(max_items, max_bytes, 0, 0), retry_for)
+        timeout = _LOOP_POLL_WAIT if asyncio._get_running_loop() else _POLL_WAIT
+        return self._wait_for(Waiter(max_items, max_bytes, 0, 0), timeout)
 
     async def receive_async(
         self, max_items: int, max_bytes: int | None, linger: float, timeout: float | None
     ) -> Claim:
-        waiter, fetcher = Waiter(max_items, max_bytes, linger, timeout), self._open_fetcher()
+        waiter, fetcher = Waiter(max_items, max_bytes, linger, timeout), self.get()
         waiter.done = loop.setter(answered := asyncio.Event())
         try:
             loop.call_soon(fetcher.submit, waiter)
@@ -65,36 +58,22 @@ class ReaderBackend:
         return Claim(self, fetcher.holds, waiter.result())
 
     def ack(self, position: int) -> None:
-        loop.finish(self._open_fetcher().holds.ack_position(position))
+        loop.finish(self.get().holds.ack_position(position))
 
     def ack_up_to(self, position: int) -> None:
-        if (holds := self._open_fetcher().holds).held:
+        if (holds := self.get().holds).held:
             loop.finish(holds.ack_up_to(position))
 
     def fileno(self) -> int:
-        fetcher = self._open_fetcher()
+        fetcher = self.get()
         return (fetcher.waker or loop.run(fetcher.watch())).fileno()
 
-    def close(self) -> None:
-        self._fetcher.close()
-
-    async def close_async(self) -> None:
-        await self._fetcher.close_async()
-
-    def check_asyncio(self) -> None:
-        pass
-
-    def _open_fetcher(self) -> Fetcher:
-        if self._queue.closed:
-            raise Closed("the reader is closed")
-        return self._fetcher.get()
-
-    def _wait_for(self, waiter: Waiter, retry_for: float | None) -> Claim:
-        fetcher, answered, in_time = self._open_fetcher(), Gate(), False
+    def _wait_for(self, waiter: Waiter, timeout: float | None) -> Claim:
+        fetcher, answered, in_time = self.get(), Gate(), False
         waiter.done = answered.open
         try:
             loop.call_soon(fetcher.submit, waiter)
-            in_time = answered.wait(retry_for)
+            in_time = answered.wait(timeout)
         finally:
             if not in_time:
                 loop.call_soon(fetcher.withdraw, waiter)
@@ -150,29 +129,19 @@ class Claim:
         return self._holds
 
 
-class ReplayBackend:
+class ReplayBackend(PerProcess[Scan]):
     def __init__(
-        self,
-        queue: PerProcess[C],
-        codec: MessageCodec,
-        open: Callable[[C], Work[Scan]],
-        start: int,
-        follow: bool,
+        self, queue: PerProcess[Session], codec: MessageCodec, start: int, follow: bool
     ) -> None:
-        self._queue = queue
+        super().__init__("the replay", lambda: queue.get().open_scan(), queue)
         self._codec = codec
         self._follow = follow
         self._page: deque[StoredRecord] = deque()
         self._next = start
-        self._scan = PerProcess("the replay", lambda: open(queue.get()))
-
-    @property
-    def closed(self) -> bool:
-        return self._scan.closed or self._queue.closed
 
     def next(self) -> Record[Any] | None:
         with suppress(Closed):
-            while (record := self._take()) is None and self._scan.call(self._fill):
+            while (record := self._take()) is None and self.call(self._fill):
                 pass
             return record
         return None
@@ -180,20 +149,17 @@ class ReplayBackend:
     async def next_async(self) -> Record[Any] | None:
         with suppress(Closed):
             while (record := self._take()) is None:
-                if not await loop.run_async(self._fill(self._scan.get())):
+                if not await loop.run_async(self._fill(self.get())):
                     break
             return record
         return None
 
     def close(self) -> None:
-        if scan := self._scan.detach():
+        if scan := self.detach():
             loop.start(scan.close)  # No wait, since a read that is under way has its lock.
 
     async def close_async(self) -> None:
         self.close()
-
-    def check_asyncio(self) -> None:
-        pass
 
     def _take(self) -> Record[Any] | None:
         if self.closed:

@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 from nats.aio.msg import Msg
 
-from stowq._backend.front.arguments import microseconds
+from stowq._backend.front.arguments import STORED_OPTIONS, microseconds
 from stowq._backend.queue import Place
 from stowq._errors import NotFound, Unsupported
 from stowq._queue.options import from_stored, to_stored
@@ -23,23 +23,17 @@ from stowq.nats._client.connection import ServerError
 from stowq.nats._client.loop import Notifier, log
 from stowq.nats._client.namespace import STREAM_PREFIX, Namespace
 from stowq.nats._client.pulls import pages
-from stowq.nats._client.stream import Span, Stream
+from stowq.nats._client.stream import NO_STREAM, Span, Stream, code
 from stowq.nats._queue import wire
 
 DEFAULT_GROUP = "default"
 
-_DEFAULTS: dict[str, Any] = {
-    "max_items": None,
-    "max_bytes": None,
-    "max_age": None,
+_DEFAULTS: dict[str, Any] = dict.fromkeys(STORED_OPTIONS) | {
     "overflow": "block",
     "max_item_bytes": "64MiB",
-    "max_dead": None,
     "keep": 0,
     "dedup_window": 300,
-    "compression": None,
     "section_bytes": "64MiB",
-    "items_per_section": None,
 }
 _AT_LEAST_ONE = ("max_items", "max_bytes", "max_age", "max_item_bytes")
 _GROUP_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,127}")
@@ -280,8 +274,7 @@ class Storage:
         return self._takes_batches
 
     async def check_exists(self) -> None:
-        [reply] = await self.connection.request_once([self.stream.api_request("STREAM.INFO")])
-        if reply and b'"err_code":10059' in reply.data:
+        if code(await self.stream.try_call("STREAM.INFO")) == NO_STREAM:
             raise NotFound(f"the queue at {self.address} has been deleted")
 
     async def visible_span(self) -> Span:

@@ -68,22 +68,9 @@ def codec(headers: Headers) -> str:
     return unquote(headers[CODEC]) if CODEC in headers else RAW
 
 
-def key(headers: Headers) -> str | None:
-    return unquote(headers[KEY]) if KEY in headers else None
-
-
-def dedup_id(headers: Headers) -> str | None:
-    return unquote(headers.get(ID, "").partition(OWN)[0]) or None
-
-
 def due(headers: Headers) -> int:
     """0 if it has no delay."""
     return _moment(headers.get(DUE, ""))
-
-
-def first_stored(headers: Headers) -> int:
-    """0 unless it was forwarded."""
-    return _moment(headers.get(TIME, ""))
 
 
 def redrive(headers: Headers) -> tuple[str, int, int] | None:
@@ -174,14 +161,11 @@ class MessageCodec(backend.Encoder):
 
     def fields(self, stored: Incoming) -> Fields:
         headers = stored.headers
+        key = unquote(headers[KEY]) if KEY in headers else None
+        time = _moment(headers.get(TIME, "")) or stored.time
+        id = unquote(headers.get(ID, "").partition(OWN)[0]) or None
         return Fields(
-            codec(headers),
-            stored.body,
-            key(headers),
-            unpack(headers),
-            first_stored(headers) or stored.time,
-            due(headers) or None,
-            dedup_id(headers),
+            codec(headers), stored.body, key, unpack(headers), time, due(headers) or None, id
         )
 
     def value(self, stored: Incoming) -> Any:

@@ -101,9 +101,8 @@ class Writer:
         if limits.bounded or not storage.is_fresh or not keeps_id:
             return False
         self.check_size(message)
-        storage.connection.request_from_thread(
-            self._request(message, None), partial(self._confirm, message)
-        )
+        confirm = partial(self._confirm, message)
+        storage.connection.request_from_thread(self._request(message), confirm)
         return message.position > 0
 
     def _confirm(self, message: Outgoing, reply: Msg | None) -> None:
@@ -152,7 +151,7 @@ class Writer:
         for start in range(0, len(messages), _LARGEST_BATCH):
             part = messages[start : start + _LARGEST_BATCH]
             chainable = takewhile(lambda message: message.has_own_id, part)
-            chain = _chained([self._request(message, None) for message in chainable])
+            chain = _chained([self._request(message) for message in chainable])
             replies = await storage.connection.request_once(chain)
             for message, reply in zip(part, replies, strict=False):
                 self._confirm(message, reply)
@@ -162,7 +161,7 @@ class Writer:
     async def _send_batch(self, messages: Sequence[Outgoing], retry_for: float | None) -> bool:
         """Whether any of them got its position."""
         storage = self._storage
-        requests = [self._request(message, None) for message in messages]
+        requests = [self._request(message) for message in messages]
         count = _fitting_batch(storage.connection, requests)
         if count < _SMALLEST_BATCH:
             return False
@@ -259,7 +258,7 @@ class Writer:
                         # What broke the condition may be this very write, whose answer was lost.
                         asked = False
                         continue
-                self._refuse_unless_waiting(room.lack(*need), deadline)
+                self._refuse_unless_waiting(room.lack(need[0]), deadline)
                 await self._storage.changed.wait(min(backoff.next(), deadline - monotonic()))
 
     async def _send_into(
@@ -283,7 +282,7 @@ class Writer:
             self._has_blocked = True
             log.warning("%s is full (%s), so writes wait for readers to settle", address, lack)
 
-    def _request(self, message: Outgoing, after: int | None) -> Request:
+    def _request(self, message: Outgoing, after: int | None = None) -> Request:
         headers: Headers = message.headers
         later = wire.DUE in headers or wire.REDRIVE in headers
         if after is not None:
@@ -341,12 +340,11 @@ async def _send_atomically(
     id, count = token_hex(8), len(requests)
     marks = [{"Nats-Batch-Id": id, "Nats-Batch-Sequence": str(n + 1)} for n in range(count)]
     marks[-1]["Nats-Batch-Commit"] = "1"
-    *_, reply = await connection.request_once(
-        [
-            (subject, body, mark | (headers or {}))
-            for (subject, body, headers), mark in zip(requests, marks, strict=True)
-        ]
-    )
+    batch: list[Request] = [
+        (subject, body, mark | (headers or {}))
+        for (subject, body, headers), mark in zip(requests, marks, strict=True)
+    ]
+    reply = (await connection.request_once(batch))[-1]
     answer = json.loads(reply.data) if reply and reply.data else {}
     if "error" in answer:
         return "repeats" if answer["error"].get("err_code") == _HAS_DUPLICATE else "failed"
@@ -367,7 +365,7 @@ class FreeSpace:
     def fits(self, items: int, size: int) -> bool:
         return items <= self.items and size <= self.size
 
-    def lack(self, items: int, size: int) -> str:
+    def lack(self, items: int) -> str:
         if items > self.items:
             return f"max_items={self.limits.max_items}"
         return f"max_bytes={self.limits.max_bytes}"

@@ -1,0 +1,162 @@
+"""One handle on a queue, on the loop: the calls that span several of its parts."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack
+from weakref import WeakSet
+
+from stowq._backend.queue import Place
+from stowq._errors import Closed
+from stowq._reports import Stats
+from stowq.nats._client.address import Address
+from stowq.nats._client.connection import RETRY_SECONDS
+from stowq.nats._client.loop import spawn
+from stowq.nats._client.pulls import Scan
+from stowq.nats._queue import inspection
+from stowq.nats._queue.fetcher import Fetcher, ReaderOptions
+from stowq.nats._queue.gc import GarbageCollector
+from stowq.nats._queue.groups import Groups
+from stowq.nats._queue.storage import Storage, check_group_name, check_options
+from stowq.nats._queue.wire import Outgoing
+from stowq.nats._queue.writer import Writer
+
+
+class Session:
+    """All that one handle on a queue has on the loop. A forked child opens its own."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+        self.groups = Groups(storage)
+        self.collector = GarbageCollector(self.groups)
+        self.writer = Writer(self.groups, self.collector)
+        self.appended: deque[Outgoing] = deque()
+        """Callers add to it on their own threads."""
+        self._closing: asyncio.Task[None] | None = None
+        self._committing = asyncio.Lock()
+        self._fetchers: WeakSet[Fetcher] = WeakSet()
+        self._private: set[str] = set()
+        self._has_read = False
+        self._collecting = spawn(self.collector.run())
+
+    @classmethod
+    async def open(
+        cls,
+        address: Address,
+        options: Mapping[str, int | None] | None = None,
+        create: bool = False,
+        groups: Sequence[str] = (),
+    ) -> Session:
+        session = cls(await Storage.open(address, options or {}, create))
+        try:
+            for name in groups:
+                await session.add_group(name, "earliest")
+        except BaseException:
+            await session.close()
+            raise
+        return session
+
+    async def store(self, messages: Sequence[Outgoing], timeout: float | None) -> list[int]:
+        """Commit what was appended, and then store `messages`."""
+        if self.appended:
+            async with self._committing:
+                try:
+                    await self.writer.store(list(self.appended.copy()), timeout)
+                finally:
+                    while self.appended and self.appended[0].position:
+                        self.appended.popleft()
+        await self.writer.store(messages, timeout)
+        return [message.position for message in messages]
+
+    async def sync(self, timeout: float | None) -> None:
+        await self.store((), timeout)
+        await self.collector.collect()
+
+    async def stats(self, group: str) -> Stats:
+        await self.storage.refresh_if_stale()
+        await self.collector.expire()
+        return await inspection.stats(self.groups, group)
+
+    async def group_names(self) -> list[str]:
+        await self.collector.remove_orphans()
+        return sorted(self.storage.manifest.groups)
+
+    async def configure(self, options: Mapping[str, int | None]) -> None:
+        check_options(options)
+        # What the old limits have dropped must not come back with the new ones.
+        await self.storage.refresh()
+        await self.collector.expire()
+        await self.collector.forget_dropped()
+        await self.storage.configure(options)
+        for ledger in await self.groups.all():
+            await ledger.enforce_max_dead()
+
+    async def locate(self, start: Place) -> int:
+        await self.collector.forget_dropped()
+        return await self.storage.locate(start)
+
+    async def add_group(self, name: str, start: Place) -> None:
+        check_group_name(name)
+        if name not in (await self.storage.refresh()).groups:
+            await self.collector.forget_dropped()
+        await self.groups.add(name, start)
+
+    async def seek(self, group: str, to: Place) -> None:
+        await self.collector.forget_dropped()
+        await self.groups.seek(group, to)
+
+    async def add_private_group(self, name: str, start: Place) -> None:
+        await self.collector.owners.acquire(name)
+        self._private.add(name)
+        await self.groups.add(name, start, private=True)
+
+    async def remove_group(self, name: str) -> None:
+        await self.groups.remove(name)
+        if name in self._private:
+            self._private.remove(name)
+            await self.collector.owners.release(name)
+
+    async def drop_before(self, position: int, group: str = "default") -> int:
+        """Make `group` skip what waits below `position`. Returns how many that was."""
+        counts = await self.groups.stats_of(group)
+        count = max(position - 1 - counts.consumer.cursor, 0)
+        count += sum(at < position and at <= counts.consumer.cursor for at in counts.waiting)
+        return await self.collector.drop(counts.ledger, count, position)
+
+    async def purge_below(self, floor: int) -> None:
+        """Purge what is settled below `floor`, whatever would keep it."""
+        if (count := floor - (await self.storage.stream.span()).first) > 0:
+            await self.collector.prune(at_least=count)
+
+    async def open_fetcher(self, group: str, options: ReaderOptions) -> Fetcher:
+        fetcher = Fetcher(self.groups, await self.groups.for_reader(group), options)
+        if self._closing:
+            raise Closed(f"the queue {self.storage.address} is closed")
+        await fetcher.open()
+        self._fetchers.add(fetcher)
+        self._has_read = True
+        return fetcher
+
+    async def open_scan(self) -> Scan:
+        return Scan(self.storage.stream, self.storage.subjects, 1)
+
+    async def close(self) -> None:
+        """Every call has the outcome of the first, so that none returns over a lost write."""
+        self._closing = self._closing or spawn(self._close())
+        await asyncio.shield(self._closing)
+
+    async def _close(self) -> None:
+        self.writer.closing = True
+        self.storage.changed.notify()
+        self._collecting.cancel()
+        async with AsyncExitStack() as steps:
+            steps.push_async_callback(self.storage.close)
+            steps.callback(self.collector.owners.stop)
+            if self._has_read or self.storage.limits.drops_oldest:
+                steps.push_async_callback(self.collector.before_closing)
+            for fetcher in list(self._fetchers):
+                steps.push_async_callback(fetcher.close)
+            while self.appended:
+                await self.store((), RETRY_SECONDS)
