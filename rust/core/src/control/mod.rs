@@ -93,7 +93,11 @@ impl Control {
         // out. Without copy-on-write, a full disk cannot refuse that write.
         file.overwrite_in_place();
         file.zero(0..Self::bytes_for(slots))?;
-        file.truncate(Self::bytes_for(slots))?;
+        match file.truncate(Self::bytes_for(slots)) {
+            // A full btrfs can refuse even a truncation that changes nothing.
+            Err(Error::DiskFull(_)) if file.length()? == Self::bytes_for(slots) => {}
+            result => result?,
+        }
         let memory = Self::map(dir)?;
         memory.word(Word::NextSeat as usize).store(Seat::first_number(dir.sys.random()), SeqCst);
         Self::take_seat(dir, memory)
