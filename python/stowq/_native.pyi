@@ -104,8 +104,6 @@ class NamedLock:
     def __new__(cls, path: str | PathLike[str]) -> Self: ...
     def try_acquire(self, *, shared: bool = False) -> bool:
         """Take the lock if that needs no wait. It is held until `release`, or this is dropped."""
-    def poll(self) -> float | None:
-        """One step of a wait: None once the lock is held, or else the seconds to pause."""
     def release(self) -> None:
         """Let go, from any thread. It does nothing if the lock is not held."""
     def holder(self) -> int | None:

@@ -218,13 +218,6 @@ impl NamedLock {
         Ok(is_held)
     }
 
-    fn poll(&self, py: Python<'_>) -> PyResult<Option<f64>> {
-        let mut lock = self.take_or_open(py)?;
-        let pause = poll(py, &mut lock)?;
-        self.state().open = Some(lock);
-        Ok(pause.map(|pause| pause.as_secs_f64()))
-    }
-
     fn release(&self) {
         if let Some(lock) = std::mem::take(&mut *self.state()).noted_as {
             forget(lock);
