@@ -1,13 +1,14 @@
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
-from datetime import datetime, timedelta
+from datetime import datetime
 from os import PathLike
-from types import GenericAlias, TracebackType
+from types import GenericAlias
 from typing import Any, ClassVar, Generic, Literal, Self, SupportsIndex, final, overload
 
 from typing_extensions import TypeVar, disjoint_base
 
 from stowq._queue.codec import Values
 from stowq._reports import Failure, Holding, Progress, Stats
+from stowq._units import Delay, Duration, Place, Size
 
 __all__ = [
     "DEBUG_BUILD",
@@ -43,10 +44,10 @@ _T = TypeVar("_T", default=Any)
 __version__: str
 DEBUG_BUILD: bool
 
-def seconds(name: str, value: float | timedelta) -> float:
+def seconds(name: str, value: Duration) -> float:
     """A duration in seconds. A wrong one raises an error that names `name`."""
 
-def timeout_seconds(value: float | timedelta | None) -> float | None:
+def timeout_seconds(value: Duration | None) -> float | None:
     """A timeout in seconds, or None if it is as good as for ever."""
 
 def check_file_system(path: str) -> None:
@@ -64,7 +65,7 @@ def verify(path: str, progress: Callable[[int, int], object] | None = None) -> d
 def repair(
     path: str, aside: str, progress: Callable[[int, int], object] | None = None
 ) -> dict[str, Any]:
-    """Mend a closed queue. Gives `damage`, `lost`, `kept_aside`, `notes` and `messages`."""
+    """Repair a closed queue. Gives `damage`, `lost`, `kept_aside`, `notes` and `messages`."""
 
 def backup(
     path: str, destination: str, progress: Callable[[int, int], object] | None = None
@@ -85,7 +86,7 @@ class Mutex:
     """
 
     def __new__(cls) -> Self: ...
-    def acquire(self, timeout: float | timedelta | None = None) -> bool: ...
+    def acquire(self, timeout: Duration | None = None) -> bool: ...
     def release(self) -> None: ...
     @property
     def is_mine(self) -> bool: ...
@@ -141,11 +142,11 @@ class Retry:
         cls,
         *,
         attempts: int | None = 12,
-        delay: float | timedelta = 1,
+        delay: Duration = 1,
         factor: float = 2,
-        max_delay: float | timedelta = 3600,
+        max_delay: Duration = 3600,
         jitter: float = 0.1,
-        delays: Iterable[float | timedelta] | None = None,
+        delays: Iterable[Duration] | None = None,
     ) -> Self: ...
     @property
     def attempts(self) -> int | None:
@@ -179,7 +180,7 @@ class Item(Generic[_T]):
         *,
         key: str | None = None,
         headers: Mapping[str, str] | None = None,
-        delay: float | timedelta | datetime | None = None,
+        delay: Delay = None,
         dedup_id: str | None = None,
     ) -> Self: ...
     def __class_getitem__(cls, key: Any) -> GenericAlias: ...
@@ -193,7 +194,7 @@ class Item(Generic[_T]):
     def headers(self) -> Mapping[str, str] | None:
         """The text to store beside it."""
     @property
-    def delay(self) -> float | timedelta | datetime | None:
+    def delay(self) -> Delay:
         """How long it waits before delivery, or until when."""
     @property
     def dedup_id(self) -> str | None:
@@ -267,39 +268,24 @@ class Message(Record[_T]):
         """`ack` for an event loop. False, with nothing changed, if the lock is not free at once."""
     def ack(self) -> None:
         """Settle it for good. The ack outlives a process crash. A second ack does nothing."""
-    def nack(
-        self,
-        error: BaseException | str | None = None,
-        *,
-        delay: float | timedelta | datetime | None = None,
-    ) -> None:
+    def nack(self, error: BaseException | str | None = None, *, delay: Delay = None) -> None:
         """Spend an attempt: it comes back later or, after its last attempt, is a dead letter.
 
         Args:
             error: What went wrong. It is kept, with its traceback, among the failures.
             delay: How long until it comes back, or when. By default the retry policy says.
         """
-    def release(self, *, delay: float | timedelta | datetime | None = 0) -> None:
+    def release(self, *, delay: Delay = 0) -> None:
         """Give it back without spending an attempt. It is ready again after `delay`."""
     def reject(self, error: BaseException | str | None = None) -> None:
         """Make it a dead letter at once, with `error` as its last failure."""
-    def extend(self, lease: float | timedelta) -> None:
+    def extend(self, lease: Duration) -> None:
         """Hold it for `lease` from now, after which it goes to another reader."""
     def __enter__(self) -> Self: ...
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        tb: TracebackType | None,
-        /,
-    ) -> None: ...
+    def __exit__(self, kind: object, error: BaseException | None, tb: object, /) -> None: ...
     def __aenter__(self) -> Awaitable[Self]: ...
     def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        tb: TracebackType | None,
-        /,
+        self, kind: object, error: BaseException | None, tb: object, /
     ) -> Awaitable[None]: ...
 
 @final
@@ -321,30 +307,15 @@ class Batch(Sequence[Message[_T]]):
         """Every position, without making the messages."""
     def ack(self) -> None:
         """`Message.ack` for each, in one write."""
-    def nack(
-        self,
-        error: BaseException | str | None = None,
-        *,
-        delay: float | timedelta | datetime | None = None,
-    ) -> None:
+    def nack(self, error: BaseException | str | None = None, *, delay: Delay = None) -> None:
         """`Message.nack` for each, in one write."""
-    def release(self, *, delay: float | timedelta | datetime | None = 0) -> None:
+    def release(self, *, delay: Delay = 0) -> None:
         """`Message.release` for each, in one write."""
     def __enter__(self) -> Self: ...
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        tb: TracebackType | None,
-        /,
-    ) -> None: ...
+    def __exit__(self, kind: object, error: BaseException | None, tb: object, /) -> None: ...
     def __aenter__(self) -> Awaitable[Self]: ...
     def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        tb: TracebackType | None,
-        /,
+        self, kind: object, error: BaseException | None, tb: object, /
     ) -> Awaitable[None]: ...
 
 @final
@@ -372,9 +343,9 @@ class Queue(Generic[_T]):
         *,
         key: str | None = None,
         headers: Mapping[str, str] | None = None,
-        delay: float | timedelta | datetime | None = None,
+        delay: Delay = None,
         dedup_id: str | None = None,
-        timeout: float | timedelta | None = None,
+        timeout: Duration | None = None,
     ) -> int:
         """Store one value, and whatever was appended before it. It is durable when this returns.
 
@@ -401,7 +372,7 @@ class Queue(Generic[_T]):
         values: Iterable[_T | Item[_T]],
         *,
         atomic: bool = True,
-        timeout: float | timedelta | None = None,
+        timeout: Duration | None = None,
     ) -> Sequence[int]:
         """Store all of `values` or none, with one sync. It raises what `enqueue` does.
 
@@ -419,17 +390,17 @@ class Queue(Generic[_T]):
         *,
         key: str | None = None,
         headers: Mapping[str, str] | None = None,
-        delay: float | timedelta | datetime | None = None,
+        delay: Delay = None,
         dedup_id: str | None = None,
-        timeout: float | timedelta | None = None,
+        timeout: Duration | None = None,
     ) -> None:
         """Buffer one value. The next `commit`, `enqueue` or `close` makes it durable.
 
         It takes `enqueue`'s arguments, and when the buffer is full may wait and raise as that does.
         """
-    def commit(self, *, timeout: float | timedelta | None = None) -> None:
+    def commit(self, *, timeout: Duration | None = None) -> None:
         """Make all that was appended durable. It waits and raises as `enqueue` does."""
-    def sync(self, *, timeout: float | timedelta | None = None) -> None:
+    def sync(self, *, timeout: Duration | None = None) -> None:
         """Commit, put messages and acks on disk whatever the durability, and prune now.
 
         It waits and raises as `enqueue` does.
@@ -464,20 +435,13 @@ class Queue(Generic[_T]):
         """Stop deliveries to `group` in every process. Held messages can still be settled."""
     def resume(self, group: str = "default") -> None:
         """Let deliveries to `group` go on after a `pause`."""
-    def seek(
-        self, to: int | datetime | Literal["earliest", "latest"], *, group: str = "default"
-    ) -> None:
+    def seek(self, to: Place, *, group: str = "default") -> None:
         """Make `group` go on from `to`: a position, a time, "earliest" or "latest".
 
         Stored messages from there on come again, with fresh attempts. Held messages stay with their
         holders, and dead letters before `to` stay too.
         """
-    def add_group(
-        self,
-        name: str,
-        *,
-        start: int | datetime | Literal["earliest", "latest"] = "earliest",
-    ) -> None:
+    def add_group(self, name: str, *, start: Place = "earliest") -> None:
         """Make the group `name` unless it exists. It gets every stored message from `start` on.
 
         `start` is a position, a time, "earliest" or "latest".
@@ -502,9 +466,7 @@ class Internals(Generic[_T]):
     def __class_getitem__(cls, key: Any) -> GenericAlias: ...
     @property
     def handle(self) -> Queue[_T]: ...
-    def add_private_group(
-        self, name: str, start: int | datetime | Literal["earliest", "latest"]
-    ) -> None:
+    def add_private_group(self, name: str, start: Place) -> None:
         """`add_group` for a group that is removed when this process dies."""
     def flush_at_exit(self) -> None: ...
     def configure(self, options: Mapping[str, int | None]) -> None: ...
@@ -514,14 +476,14 @@ class Internals(Generic[_T]):
         value: _T,
         key: str | None,
         headers: Mapping[str, str] | None,
-        delay: float | timedelta | datetime | None,
+        delay: Delay,
         dedup_id: str | None,
     ) -> Prepared: ...
     def prepare_many(self, values: Iterable[_T | Item[_T]], atomic: bool) -> Prepared:
         """Check and encode a batch for `store`, storing nothing."""
     def prepare_raw(self, items: Iterable[tuple[str, Item[bytes]]]) -> Prepared:
         """Items that are already encoded, each with its codec's name."""
-    def store(self, prepared: Prepared, timeout: float | timedelta | None) -> Sequence[int]: ...
+    def store(self, prepared: Prepared, timeout: Duration | None) -> Sequence[int]: ...
     def store_each(self, writes: Sequence[Prepared]) -> list[Sequence[int] | Exception]:
         """Store each write by itself but with one sync, waiting neither for room nor for long."""
     def dead_letters(self, group: str, start: int, limit: int) -> list[DeadLetter[_T]]:
@@ -531,17 +493,13 @@ class Internals(Generic[_T]):
     def progress(self, position: int, group: str = "default") -> Progress | None:
         """None for a position that was never issued."""
     def pending(
-        self,
-        state: Literal["ready", "delayed"],
-        start: int,
-        limit: int,
-        group: str = "default",
+        self, state: Literal["ready", "delayed"], start: int, limit: int, group: str = "default"
     ) -> list[Record[_T]]:
         """Up to `limit` of the group's messages in `state`, from position `start` on."""
     def holdings(self, limit: int, group: str = "default") -> list[Holding]: ...
     def backlog(self, group: str = "default") -> tuple[int, int]:
         """The group's lowest unsettled position, or the end, and how many are unsettled."""
-    def locate(self, to: int | datetime | Literal["earliest", "latest"]) -> int:
+    def locate(self, to: Place) -> int:
         """The first stored position from `to` on, or the next one to be issued."""
     def locate_last(self, count: int) -> int:
         """Where the newest `count` stored messages start."""
@@ -554,7 +512,8 @@ class Internals(Generic[_T]):
     @property
     def seat(self) -> int:
         """This process's seat in this queue. A private group ends with it."""
-    def live_seats(self) -> list[int]: ...
+    def await_sync(self) -> None:
+        """Wait for the sync that is under way, if any, so that a stall in it shows."""
     def is_locked(self) -> bool:
         """Whether the queue's lock cannot be had in the 2 ms that an event loop may wait."""
     def forgive(self, seat: int, group: str = "default") -> None:
@@ -566,14 +525,14 @@ class Reader(Generic[_T]):
         cls,
         queue: Queue[_T],
         group: str,
-        lease: float | timedelta | None,
+        lease: Duration | None,
         retry: Retry,
         on_dead: str,
         by_key: bool,
         isolates: bool = True,
     ) -> Self: ...
     def __class_getitem__(cls, key: Any) -> GenericAlias: ...
-    def recv(self, timeout: float | timedelta | None = None) -> Message[_T] | None:
+    def recv(self, timeout: Duration | None = None) -> Message[_T] | None:
         """Wait for a message, which this reader then holds until it is settled.
 
         Args:
@@ -593,9 +552,9 @@ class Reader(Generic[_T]):
         self,
         max_items: int,
         *,
-        max_bytes: int | str | None = None,
-        linger: float | timedelta | None = 0,
-        timeout: float | timedelta | None = None,
+        max_bytes: Size | None = None,
+        linger: Duration | None = 0,
+        timeout: Duration | None = None,
     ) -> Batch[_T]:
         """Wait for a message, and take it with the others that are ready. It raises as `recv` does.
 
@@ -628,25 +587,20 @@ class Reader(Generic[_T]):
     # For stowq's own upper layers.
 
     def _poll(
-        self, max_items: int, max_bytes: int | str | None = None, decisive: bool = False
+        self, max_items: int, max_bytes: Size | None = None, decisive: bool = False
     ) -> Batch[_T]:
         """What is ready, for an event loop: never waits for the disk or for long on the lock.
 
         If there was no time to find out it is empty, or with `decisive` raises `Stalled`.
         """
-    def _peek(self, max_items: int, max_bytes: int | str | None = None) -> bool | None:
+    def _peek(self, max_items: int, max_bytes: Size | None = None) -> bool | None:
         """Like `_poll`, but claims nothing. None: nothing is ready. True: a full batch is."""
     def _adopt(self, seat: int, position: int) -> Message[_T] | None:
         """Take over, at the same attempt, a message held by a seat that is about to be killed."""
 
 @disjoint_base
 class Replay(Generic[_T]):
-    def __new__(
-        cls,
-        queue: Queue[_T],
-        start: int | datetime | Literal["earliest", "latest"] | None,
-        follow: bool,
-    ) -> Self: ...
+    def __new__(cls, queue: Queue[_T], start: Place | None, follow: bool) -> Self: ...
     def __class_getitem__(cls, key: Any) -> GenericAlias: ...
     def __iter__(self) -> Self: ...
     def __next__(self) -> Record[_T]: ...

@@ -1,13 +1,11 @@
-"""Durations and sizes as users write them."""
+"""Durations, places and sizes as users write them."""
 
-from __future__ import annotations
+from datetime import datetime, timedelta
+from typing import Literal, TypeAlias
 
-from typing import TYPE_CHECKING, TypeAlias
-
-if TYPE_CHECKING:
-    from datetime import timedelta
-
-Duration: TypeAlias = "float | timedelta"
+Duration: TypeAlias = float | timedelta
+Delay: TypeAlias = Duration | datetime | None
+Place: TypeAlias = int | datetime | Literal["earliest", "latest"]
 Size: TypeAlias = int | str
 
 _UNITS = {"": 1, "b": 1} | {

@@ -6,6 +6,7 @@ import signal
 import pytest
 
 import stowq
+from rig import tracing
 from rig.mishaps import bury
 from rig.processes import Children, free_port
 from rig.shell import sh
@@ -52,6 +53,19 @@ def test_a_command_that_looks_names_the_holder_and_shows_the_other_queues(stalle
         assert child.wait() == 3, command
         assert f"Error: timed out: {holder}" in child.stderr, command
         assert COMMANDS.get(command, "") in "\n".join(child.rest()), command
+
+
+def test_the_check_fails_on_a_writer_that_is_stopped_in_its_sync(tmp_path, children):
+    code = "import sys, stowq; q = stowq.Queue(sys.argv[1]); q.enqueue(0); print('open'); input()"
+    writer = children.python(f"{code}\nwhile True: q.enqueue(1)", tmp_path)
+    writer.expect("open")
+    stop = "signal=STOP:when=1"
+    tracer = tracing.Tracer(children, writer, "fdatasync", stop, only_main_thread=True)
+    writer.tell()
+    eventually(lambda: "stopped by SIGSTOP" in tracer.output)
+    check = children.stowq("stats", tmp_path, "--check")
+    assert check.wait() != 0
+    assert f"process {writer.pid} holds" in "".join(check.rest())
 
 
 def test_the_check_fails_on_a_stall(stalled, children):

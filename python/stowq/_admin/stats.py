@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, TypeAlias
 
 from stowq._admin.store import DEFAULT_GROUP, Store, skipping_stalled
+from stowq._queue.queue import Queue
 from stowq._reports import Stats
 
 Key: TypeAlias = tuple[str, str | None]
@@ -41,6 +42,8 @@ def queue_stats(store: Store, name: str, group_name: str | None = None) -> list[
     """The counts of a queue's groups, or of the one named. Empty if the queue is not available."""
     counts = []
     with store.if_available(name):
+        if isinstance(queue := store.queue(name), Queue):
+            queue._inner.await_sync()
         for each in [group_name] if group_name else store.group_names(name):
             with store.if_available(name, each):
                 counts.append(GroupStats(name, each, store.queue(name).stats(each)))

@@ -59,7 +59,8 @@ def _remember_stall(path: str, error: Stalled) -> None:
     def outwait() -> None:
         try:
             with suppress(Error, OSError), stall_timeout(None):
-                open_queue(path, create=False).close()  # Opening takes the lock.
+                # Opening takes the main lock, and the handle closes when it is dropped.
+                stowq.Queue[Any](path, create=False)._inner.await_sync()
         finally:
             del _stalls[path]
 

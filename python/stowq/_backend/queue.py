@@ -5,9 +5,9 @@ from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 
 from stowq import _native
 from stowq._backend.front import backend, handles, messages
-from stowq._backend.front.arguments import Place as Place
 from stowq._queue import queue, reader
 from stowq._reports import Holding, Progress
+from stowq._units import Place
 
 T = TypeVar("T")
 

@@ -19,11 +19,9 @@ from stowq._queue.internals import Internals
 from stowq._queue.options import Durability, Overflow, default, from_stored, given, to_stored
 from stowq._queue.paging import paged
 from stowq._queue.reader import Reader, Replay
-from stowq._units import Duration, Size, size_in_bytes
+from stowq._units import Delay, Duration, Place, Size, size_in_bytes
 
 if TYPE_CHECKING:
-    from datetime import datetime
-
     from typing_extensions import TypeVar
 
     T = TypeVar("T", default=Any)
@@ -156,12 +154,7 @@ class Queue(NativeQueue["T"], Closing):
         """
         return Reader(self, group, lease, retry, on_dead, True)
 
-    def replay(
-        self,
-        start: int | datetime | Literal["earliest", "latest"] | None = None,
-        *,
-        follow: bool = False,
-    ) -> Replay[T]:
+    def replay(self, start: Place | None = None, *, follow: bool = False) -> Replay[T]:
         """Iterate over the stored records, claiming nothing.
 
         Args:
@@ -192,7 +185,7 @@ class Queue(NativeQueue["T"], Closing):
         *,
         key: str | None = None,
         headers: Mapping[str, str] | None = None,
-        delay: Duration | datetime | None = None,
+        delay: Delay = None,
         dedup_id: str | None = None,
         timeout: Duration | None = None,
     ) -> int:

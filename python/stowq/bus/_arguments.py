@@ -7,9 +7,8 @@ from datetime import datetime
 from types import UnionType
 from typing import Any, Union, get_args, get_origin
 
-from stowq._backend.queue import Place
 from stowq._os.fork import load
-from stowq._units import whole_number
+from stowq._units import Place, whole_number
 
 TypeCheck = Callable[[object], None]
 

@@ -11,14 +11,13 @@ from operator import attrgetter
 from typing import Any, Generic, NamedTuple, TypeVar, get_args, overload
 
 from stowq._backend.bus import PRIVATE, Catalog, Settings
-from stowq._backend.queue import Place
 from stowq._errors import Closed, NotFound, TooLarge
 from stowq._native import Item, Retry, timeout_seconds
 from stowq._os.fork import load
 from stowq._os.locks import Mutex, refuse_nested_call
 from stowq._os.threads import Scheduler
 from stowq._os.waiting import Deadline, stall_timeout
-from stowq._units import Duration
+from stowq._units import Duration, Place
 from stowq.bus._arguments import (
     TypeCheck,
     check_handler,

@@ -14,10 +14,11 @@ from stowq._admin.payloads import one_line, preview
 from stowq._admin.store import Store, descriptor_budget, skipping_stalled
 from stowq._admin.text import cell, duration_text
 from stowq._backend.location import remote
-from stowq._backend.queue import Place, Record
+from stowq._backend.queue import Record
 from stowq._os.descriptors import raise_limit
 from stowq._os.waiting import Deadline, stall_timeout
 from stowq._queue.readers import OnDamage, Readers
+from stowq._units import Place
 from stowq.cli import _parameters as params
 from stowq.cli._parameters import Scope
 from stowq.cli._terminal import looking, note, passing_damage, print_json, print_rows, say

@@ -13,8 +13,8 @@ from stowq._admin.browse import waiting_before
 from stowq._admin.payloads import tagged
 from stowq._admin.store import DEFAULT_GROUP, Group, listed
 from stowq._admin.text import cell, counted, json_text, parse_moment, visible
-from stowq._backend.queue import Place
 from stowq._errors import Corrupt
+from stowq._units import Place
 from stowq.cli import _parameters as params
 from stowq.cli._parameters import Scope
 from stowq.cli._terminal import confirm, looking, print_json, report, say

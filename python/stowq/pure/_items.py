@@ -5,9 +5,10 @@ from io import BytesIO
 from typing import Any, NamedTuple, NoReturn
 
 from stowq._backend.front import backend, messages
-from stowq._backend.front.arguments import Attributes, Delay
+from stowq._backend.front.arguments import Attributes
 from stowq._errors import TooLarge, Unsupported
 from stowq._queue.codec import RAW, Values
+from stowq._units import Delay
 from stowq.pure._encoding import BYTES, TEXT, TIME
 
 # The two lowest bits of the flags are an index into `_CODECS`, or say that a name follows.

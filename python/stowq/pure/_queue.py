@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from stowq._backend.front import handles
-from stowq._backend.front.arguments import Place, Settings, microseconds, now, settings, to_datetime
+from stowq._backend.front.arguments import Settings, microseconds, now, settings, to_datetime
 from stowq._backend.front.messages import DeadLetter
 from stowq._errors import Corrupt
 from stowq._native import Retry
 from stowq._queue.codec import Codec
 from stowq._queue.options import Durability, Overflow, default
 from stowq._reports import Failure, Stats
-from stowq._units import Duration, Size
+from stowq._units import Duration, Place, Size
 from stowq.pure._events import DEAD, HELD, QUEUED
 from stowq.pure._frames import HAS_DUE
 from stowq.pure._items import DEDUP_ID, DUE, ItemCodec, refuse, unpack_item

@@ -195,8 +195,8 @@ impl Internals {
         call(py, |_| self.queue().core.is_locked())
     }
 
-    fn live_seats(&self, py: Python<'_>) -> PyResult<Vec<u64>> {
-        Ok(call(py, |wait| self.queue().core.live_seats(wait))?.iter().map(|seat| seat.0).collect())
+    fn await_sync(&self, py: Python<'_>) -> PyResult<()> {
+        call(py, |wait| self.queue().core.await_sync(wait))
     }
 
     #[pyo3(signature = (seat, group = "default"))]

@@ -3,15 +3,12 @@
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 from time import time_ns
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from stowq._native import seconds
 from stowq._queue.codec import Values
 from stowq._queue.options import given, to_stored
-from stowq._units import Duration, size_in_bytes, whole_number
-
-Place: TypeAlias = int | datetime | Literal["earliest", "latest"]
-Delay: TypeAlias = float | timedelta | datetime | None
+from stowq._units import Delay, Duration, Place, size_in_bytes, whole_number
 
 STORED_OPTIONS = (
     "max_items", "max_bytes", "max_age", "overflow", "max_item_bytes", "max_dead", "keep",

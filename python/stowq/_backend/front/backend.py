@@ -9,11 +9,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
-from stowq._backend.front.arguments import Attributes, Delay, Place, attributes
+from stowq._backend.front.arguments import Attributes, attributes
 from stowq._backend.front.messages import Claim, DeadLetter, Record
 from stowq._native import Item, Retry
 from stowq._queue.codec import Values
 from stowq._reports import Stats
+from stowq._units import Delay, Place
 
 
 class Handle(Protocol):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, Literal, Self, TypeVar
 
-from stowq._backend.front.arguments import Delay, Place, checked_place, group_name, lease_seconds
+from stowq._backend.front.arguments import checked_place, group_name, lease_seconds
 from stowq._backend.front.backend import Handle, QueueBackend, ReaderBackend, ReplayBackend
 from stowq._backend.front.messages import Batch, DeadLetter, Message, Record
 from stowq._errors import Closed, Unsupported
@@ -14,7 +14,7 @@ from stowq._os.fork import load
 from stowq._queue.closing import Closing
 from stowq._queue.options import from_stored, to_stored
 from stowq._reports import Stats
-from stowq._units import Duration, Size, size_in_bytes, whole_number
+from stowq._units import Delay, Duration, Place, Size, size_in_bytes, whole_number
 
 T = TypeVar("T")
 

@@ -17,10 +17,10 @@ from typing import (
     overload,
 )
 
-from stowq._backend.front.arguments import Delay, due_time, lease_seconds, now, to_datetime
+from stowq._backend.front.arguments import due_time, lease_seconds, now, to_datetime
 from stowq._errors import Corrupt, Error
 from stowq._reports import Failure, describe
-from stowq._units import Duration
+from stowq._units import Delay, Duration
 
 T = TypeVar("T")
 

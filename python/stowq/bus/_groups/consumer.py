@@ -9,7 +9,6 @@ from functools import partial
 from time import monotonic
 from typing import Any, Generic, Self, TypeVar
 
-from stowq._backend.queue import Place
 from stowq._errors import Closed, LeaseLost, Stalled
 from stowq._native import timeout_seconds
 from stowq._os.fork import after_fork, load
@@ -17,7 +16,7 @@ from stowq._os.locks import holds_a_lock, refuse_nested_call
 from stowq._os.threads import weakly
 from stowq._os.waiting import stall_timeout
 from stowq._queue.closing import Closing
-from stowq._units import Duration
+from stowq._units import Duration, Place
 from stowq.bus._arguments import checked_partition, checked_place, positive
 from stowq.bus._event import Event, Events, Run
 from stowq.bus._groups import callers

@@ -17,12 +17,12 @@ from functools import partial
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 from stowq._backend.bus import PRIVATE, Catalog, Membership
-from stowq._backend.queue import Place
 from stowq._errors import Closed, LeaseLost, NotFound, Stalled
 from stowq._os.fork import after_fork
 from stowq._os.locks import Mutex, run_unlocked
 from stowq._os.threads import Scheduler
 from stowq._os.waiting import EVERYONE, Backoff, WaitList, stall_timeout
+from stowq._units import Place
 from stowq.bus._event import Event
 from stowq.bus._monitor import PressureWatch
 from stowq.bus._partitions import NO_EVENTS, Cursor, Partition, Wake

@@ -13,7 +13,6 @@ from itertools import islice
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from stowq._backend.queue import Place
 from stowq._errors import Closed, Corrupt, DiskFull, LeaseLost, StorageError
 from stowq._native import Retry
 from stowq._os.fork import load
@@ -23,6 +22,7 @@ from stowq._os.waiting import EVERYONE, Flag
 from stowq._queue.contexts import await_in, private_copy
 from stowq._queue.poison import Permit, Quarantine
 from stowq._reports import exc_info
+from stowq._units import Place
 from stowq.bus._event import Event, EventOf
 from stowq.bus._groups.member import Assignor, Member, OwnedPartition, TopicContext
 from stowq.bus._listeners import handler_context, in_handler, name_of

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from stowq._backend.queue import Place
 from stowq._errors import Stalled
 from stowq._native import Item, Retry
 from stowq._os.fork import after_fork
+from stowq._units import Place
 from stowq.bus._event import DeadEvent, Event, Run
 from stowq.bus._listeners import in_handler
 from stowq.bus._options import Limits

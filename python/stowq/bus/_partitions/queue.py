@@ -10,7 +10,7 @@ from itertools import chain
 from typing import Any, Generic, TypeVar
 
 from stowq._backend.bus import PRIVATE, BusStorage
-from stowq._backend.queue import Batch, Message, Place, Queue, Reader, Record
+from stowq._backend.queue import Batch, Message, Queue, Reader, Record
 from stowq._errors import DecodeError, Error, LeaseLost, NotFound, Stalled
 from stowq._native import Internals as LocalInternals
 from stowq._native import Item, Retry
@@ -19,6 +19,7 @@ from stowq._os.waiting import stall_timeout
 from stowq._os.watcher import Watcher
 from stowq._queue.options import from_stored, to_stored
 from stowq._queue.poison import POISON_DEATHS, deaths
+from stowq._units import Place
 from stowq.bus._event import DeadEvent, Event, EventOf
 from stowq.bus._options import KEEP_FOR_EVER, Limits
 from stowq.bus._partitions import (

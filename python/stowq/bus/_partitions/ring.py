@@ -18,7 +18,6 @@ from time import monotonic, time
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from stowq._backend.bus import PRIVATE
-from stowq._backend.queue import Place
 from stowq._errors import Closed, Full, LeaseLost, NotFound, TooLarge
 from stowq._native import Item, Retry
 from stowq._os.fork import after_fork
@@ -26,6 +25,7 @@ from stowq._os.locks import Mutex, refuse_nested_call
 from stowq._os.threads import Scheduler, weakly
 from stowq._os.waiting import EVERYONE, Deadline, WaitList
 from stowq._reports import Failure, describe
+from stowq._units import Place
 from stowq.bus._arguments import copied_headers
 from stowq.bus._event import DeadEvent, Event, EventList
 from stowq.bus._options import Limits

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from secrets import token_hex
 
 from stowq._backend.front.arguments import now
-from stowq._backend.queue import Place
 from stowq._errors import LeaseLost, NotFound, Unsupported
+from stowq._units import Place
 from stowq.nats._client.connection import status
 from stowq.nats._client.pulls import pages
 from stowq.nats._client.stream import NO_CONSUMER, Span, allowing

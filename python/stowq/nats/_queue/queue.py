@@ -13,14 +13,14 @@ from weakref import WeakSet
 
 from stowq._backend.front.arguments import Settings, attributes, checked_place, settings
 from stowq._backend.front.messages import DeadLetter, Record
-from stowq._backend.queue import Place, RemoteQueue
+from stowq._backend.queue import RemoteQueue
 from stowq._native import Item, Retry, timeout_seconds
 from stowq._os.fork import at_exit
 from stowq._queue.codec import Codec, Values
 from stowq._queue.options import Durability, Overflow, default
 from stowq._queue.paging import paged
 from stowq._reports import Holding, Progress
-from stowq._units import Duration, Size
+from stowq._units import Duration, Place, Size
 from stowq.nats._client import loop
 from stowq.nats._client.address import Address, parse
 from stowq.nats._client.connection import RETRY_SECONDS

@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
 from weakref import WeakSet
 
-from stowq._backend.queue import Place
 from stowq._errors import Closed
 from stowq._reports import Stats
+from stowq._units import Place
 from stowq.nats._client.address import Address
 from stowq.nats._client.connection import RETRY_SECONDS
 from stowq.nats._client.loop import spawn

@@ -15,9 +15,9 @@ import msgspec
 from nats.aio.msg import Msg
 
 from stowq._backend.front.arguments import STORED_OPTIONS, microseconds
-from stowq._backend.queue import Place
 from stowq._errors import NotFound, Unsupported
 from stowq._queue.options import from_stored, to_stored
+from stowq._units import Place
 from stowq.nats._client.address import Address
 from stowq.nats._client.connection import ServerError
 from stowq.nats._client.loop import Notifier, log

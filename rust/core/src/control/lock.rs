@@ -102,6 +102,18 @@ impl<'a> Lock<'a> {
         self.wait_for(wait, 0, needless)
     }
 
+    /// Waits until the present holder, if there is one, has let go or died. It takes nothing.
+    pub fn await_release(self, wait: &Wait<'_>) -> Result<()> {
+        let (key, holder) = (self.event.prepare_wait(), Seat(self.word.load(SeqCst)));
+        while holder.0 != 0 && self.event.prepare_wait() == key && self.control.is_alive(holder)? {
+            if holder != self.control.seat && self.is_stalled(holder) {
+                wait.end_if_overdue(holder.pid())?;
+            }
+            wait.sleep(self.event, key, PROBE_AFTER)?;
+        }
+        Ok(())
+    }
+
     /// The slow path. It sleeps until a release, and after `PROBE_AFTER` without one asks whether
     /// the holder is alive. A strict wait ends at its deadline; any other only on a stalled holder.
     fn wait_for(

@@ -208,22 +208,6 @@ impl Control {
             || SEATS.contains(&seat.0) && self.other_seat_in(seat.0..seat.0 + 1)?.is_some())
     }
 
-    /// Every seat that is taken, sorted. A probe finds any one in a range, which it splits in two.
-    pub fn live_seats(&self) -> Result<Vec<Seat>> {
-        let mut seats = vec![self.seat];
-        let mut unsearched = vec![SEATS];
-        while let Some(range) = unsearched.pop() {
-            if !range.is_empty()
-                && let Some(seat) = self.other_seat_in(range.clone())?
-            {
-                seats.push(Seat(seat));
-                unsearched.extend([range.start..seat, seat + 1..range.end]);
-            }
-        }
-        seats.sort();
-        Ok(seats)
-    }
-
     /// The error for a write that a failed sync may have lost.
     pub fn sync_failed(&self) -> Error {
         Error::Poisoned(format!(

@@ -73,11 +73,6 @@ impl Queue {
         Ok(self.enter(wait_options)?.0.control().seat)
     }
 
-    /// The seats of all processes that have the queue open.
-    pub fn live_seats(&self, wait_options: WaitOptions<'_>) -> Result<Vec<Seat>> {
-        self.enter(wait_options)?.0.control().live_seats()
-    }
-
     /// Whether the main lock cannot be had in the time that an event loop may wait for it.
     pub fn is_locked(&self) -> Result<bool> {
         let (store, wait) = self.enter(WaitOptions::NO_WAIT)?;
@@ -85,6 +80,13 @@ impl Queue {
             Err(Error::Busy(_)) => Ok(true),
             result => result.map(|()| false),
         }
+    }
+
+    /// Waits for the sync of messages that is under way, if any. A process that is stopped in one
+    /// holds up every writer, but not the main lock, so no report would show it.
+    pub fn await_sync(&self, wait_options: WaitOptions<'_>) -> Result<()> {
+        let (store, wait) = self.enter(wait_options)?;
+        store.control().slot(0).sync_lock().await_release(&wait)
     }
 
     /// Runs the background maintenance once. A thread does that, unless the queue is from
