@@ -1,8 +1,6 @@
 """Receiving on a loop. Nothing is awaited between a claim and its return, so a cancelled call has
 taken nothing."""
 
-from __future__ import annotations
-
 import asyncio
 from contextlib import suppress
 from typing import TypeVar

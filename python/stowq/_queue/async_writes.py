@@ -4,8 +4,6 @@ While one commit is on its way to the disk the writes of the next gather, so the
 sync and a wake-up of the loop. Callbacks drive it: a task would add to the wait of a lone write.
 """
 
-from __future__ import annotations
-
 import asyncio
 import sys
 import time

@@ -4,8 +4,6 @@ Each message is handled in its own copy of the caller's context. A lack of disk 
 is waited out, since the caller could not settle the message that was in hand.
 """
 
-from __future__ import annotations
-
 import errno
 import inspect
 import logging

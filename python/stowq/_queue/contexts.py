@@ -1,7 +1,5 @@
 """Keeps the context variables that one job or message sets from the next."""
 
-from __future__ import annotations
-
 from collections.abc import Awaitable, Generator
 from contextvars import Context, ContextVar, copy_context
 from types import coroutine

@@ -4,8 +4,6 @@ The extension sends its callers here. Each call is the form that does not wait, 
 a sleep that gevent has patched.
 """
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The options that are stored with a queue, between users' units and the core's integers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeAlias, get_args
 

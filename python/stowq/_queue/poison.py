@@ -4,8 +4,6 @@ A queue quarantines its own, but knows nothing of other partitions, or of a task
 attempts. Without this, a message that kills its process would take along those that run beside it.
 """
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Iterable
 from math import inf

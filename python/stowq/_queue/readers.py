@@ -9,8 +9,6 @@
 A reader is anything with `closed` and `fileno`, from any back end.
 """
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable
 from typing import Generic, Protocol, TypeAlias, TypeVar

@@ -1,7 +1,5 @@
 """`Channel`: a queue of objects between the threads and event loops of one process."""
 
-from __future__ import annotations
-
 import sys
 from collections import deque
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """`Queue`, `Reader` and `Replay`: users' calls, checked and passed to a back end."""
 
-from __future__ import annotations
-
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, Literal, Self, TypeVar
 

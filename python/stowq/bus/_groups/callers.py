@@ -4,8 +4,6 @@
 its result on. So a call also has a `Request`: the task in which `consumer.recv` was written.
 """
 
-from __future__ import annotations
-
 import sys
 import threading
 import weakref

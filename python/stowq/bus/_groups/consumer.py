@@ -1,7 +1,5 @@
 """`Consumer`: pulls events from the partitions that it owns."""
 
-from __future__ import annotations
-
 import time
 import weakref
 from collections.abc import Callable, Coroutine, Iterator
