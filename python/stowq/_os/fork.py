@@ -137,16 +137,8 @@ def _resume_other_threads() -> None:
         held.close()
 
 
-def _start_child() -> None:
-    try:
-        _in_child.run()
-    finally:
-        _resume_other_threads()
-
-
-os.register_at_fork(
-    before=_stop_other_threads, after_in_parent=_resume_other_threads, after_in_child=_start_child
-)
+os.register_at_fork(before=_stop_other_threads, after_in_child=_in_child.run)
+os.register_at_fork(after_in_parent=_resume_other_threads, after_in_child=_resume_other_threads)
 
 
 def at_exit(hook: Callable[[], None]) -> Callable[[], None]:

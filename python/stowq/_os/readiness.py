@@ -6,6 +6,8 @@ import asyncio
 import os
 from typing import Protocol
 
+from stowq._os.waiting import open_gate
+
 
 class Source(Protocol):
     @property
@@ -18,8 +20,7 @@ class _Watch:
 
     def __init__(self, loop: asyncio.AbstractEventLoop, descriptor: int) -> None:
         self.loop = loop
-        self.waiters: dict[asyncio.Future[None], None] = {}
-        self.users = 0
+        self.waiters: dict[asyncio.Future[bool], None] = {}
         # A duplicate, because the source may close its own at any time, from any thread.
         self.descriptor = os.dup(descriptor)
         loop.add_reader(self.descriptor, self._wake_one)
@@ -27,8 +28,7 @@ class _Watch:
     def _wake_one(self) -> None:
         for waiter in self.waiters:
             if not waiter.done():
-                del self.waiters[waiter]
-                waiter.set_result(None)
+                waiter.set_result(True)
                 return
 
     def close(self) -> None:
@@ -39,23 +39,14 @@ class _Watch:
 _watches: dict[tuple[asyncio.AbstractEventLoop, Source], _Watch] = {}
 
 
-def _forget_closed_loops() -> None:
-    for key in list(_watches):
-        if key[0].is_closed() and (watch := _watches.pop(key, None)):
-            watch.close()
-
-
-def _wake(waiter: asyncio.Future[None]) -> None:
-    if not waiter.done():
-        waiter.set_result(None)
-
-
 async def readable(source: Source, deadline: float | None) -> None:
     """Return once `source` is worth asking again, or at `deadline` on the loop's clock."""
     loop = asyncio.get_running_loop()
     key = loop, source
     if (watch := _watches.get(key)) is None:
-        _forget_closed_loops()
+        for other in list(_watches):
+            if other[0].is_closed() and (stale := _watches.pop(other, None)):
+                stale.close()
         try:
             watch = _watches[key] = _Watch(loop, source.fileno())
         except OSError:
@@ -64,15 +55,13 @@ async def readable(source: Source, deadline: float | None) -> None:
             raise
     waiter = loop.create_future()
     watch.waiters[waiter] = None
-    watch.users += 1
-    timer = None if deadline is None else loop.call_at(deadline, _wake, waiter)
+    timer = None if deadline is None else loop.call_at(deadline, open_gate, waiter, False)
     try:
         if not source.closed:
             await waiter
     finally:
         if timer is not None:
             timer.cancel()
-        watch.waiters.pop(waiter, None)
-        watch.users -= 1
-        if not watch.users and key in _watches:
+        del watch.waiters[waiter]
+        if not watch.waiters and key in _watches:
             _watches.pop(key).close()

@@ -178,7 +178,7 @@ class WaitList:
                 if result is not None or (left := deadline.left()) == 0:
                     return result
                 if left is not None:
-                    timer = loop.call_later(left, _open, gate, False)
+                    timer = loop.call_later(left, open_gate, gate, False)
                 woken = await gate
             finally:
                 if timer is not None:
@@ -211,13 +211,15 @@ class Flag:
         return bool(await self._waiters.wait_async(lambda: self.is_set or None, timeout))
 
 
-def _open(gate: asyncio.Future[bool], woken: bool) -> None:
+def open_gate(gate: asyncio.Future[bool], woken: bool) -> None:
     if not gate.done():
         gate.set_result(woken)
 
 
 def _open_from_anywhere(gate: asyncio.Future[bool], home_thread: int) -> None:
-    if threading.get_ident() == home_thread:
-        _open(gate, True)
+    loop = gate.get_loop()
+    # Outside a task this may be a signal handler, after which the loop would go on sleeping.
+    if threading.get_ident() == home_thread and sys.modules["asyncio"].current_task(loop):
+        open_gate(gate, True)
     else:
-        gate.get_loop().call_soon_threadsafe(_open, gate, True)
+        loop.call_soon_threadsafe(open_gate, gate, True)

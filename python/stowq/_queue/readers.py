@@ -85,8 +85,10 @@ class Readers(Closing, Generic[S]):
                     self.stalled.pop(name, None)
                     continue
                 turns.rotate(-1)
-                if self.stalled and self._skips(name):
-                    continue
+                if name in self.stalled:
+                    if self.stalled[name].left():
+                        continue
+                    del self.stalled[name]
                 while True:
                     try:
                         if found := receive(name, reader):
@@ -98,11 +100,6 @@ class Readers(Closing, Generic[S]):
                         self.stalled[name] = Deadline(_SKIP_STALLED_SECONDS)
                     break
         return None
-
-    def _skips(self, name: str) -> bool:
-        if name in self.stalled and not self.stalled[name].left():
-            del self.stalled[name]
-        return name in self.stalled
 
     def wait(self, timeout: float | None = None) -> None:
         """Sleep until `take` is worth calling, or a `wake`. It may return early, so loop."""
