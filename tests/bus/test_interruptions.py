@@ -1,5 +1,6 @@
 """A signal handler or a fork at any moment, and gevent."""
 
+import asyncio
 import faulthandler
 import os
 import signal
@@ -259,3 +260,85 @@ def test_under_gevent_waits_wake_and_let_other_greenlets_run(children, tmp_path,
     needs.module("gevent")
     child = children.python(UNDER_GEVENT, tmp_path if durable else "", patched)
     assert child.finish() == ["done"]
+
+
+BESIDE_GREENLETS = """
+from gevent import monkey; monkey.patch_all()
+import os, signal, subprocess, sys, gevent, stowq
+bus = stowq.Bus(sys.argv[1])
+topic = bus.topic("t", partitions=2)
+"""
+
+
+def test_under_gevent_a_child_runs_no_greenlet_before_its_exec(children, tmp_path):
+    needs.module("gevent")
+    code = """
+members = [topic.consumer("g") for _ in range(2)]
+for member in members:
+    member.recv(0.01)
+
+def look(parent=os.getpid()):
+    while os.getpid() == parent:
+        gevent.sleep(0)
+    os._exit(7)
+
+gevent.spawn(look)
+print(subprocess.run(["true"]).returncode)
+"""
+    assert children.python(BESIDE_GREENLETS + code, tmp_path).finish() == ["0"]
+
+
+def test_under_gevent_a_handler_may_close_a_running_bus(children, tmp_path):
+    needs.module("gevent")
+    code = """
+topic.subscribe("g")(print)
+signal.signal(signal.SIGUSR1, lambda *_: bus.close())
+with bus.running():
+    # A callback runs in the hub, as a handler does while every greenlet sleeps.
+    gevent.get_hub().loop.run_callback(signal.raise_signal, signal.SIGUSR1)
+    while not bus.closed:
+        gevent.sleep(0.01)
+"""
+    child = children.python(BESIDE_GREENLETS + code, tmp_path)
+    child.finish()
+    assert child.stderr == ""
+
+
+def complete_while_the_loop_sleeps():
+    async def main():
+        channel, main_thread = stowq.Channel(1), threading.get_ident()
+        signal.signal(signal.SIGUSR1, lambda *_: channel.complete())
+
+        def interrupt():
+            while not channel.completed:
+                eventually(lambda: sys._current_frames()[main_thread].f_code.co_name == "select")
+                signal.pthread_kill(main_thread, signal.SIGUSR1)
+                time.sleep(0.01)
+
+        threading.Thread(target=interrupt).start()
+        print([item async for item in channel])
+
+    asyncio.run(main())
+
+
+def test_a_handler_wakes_a_task_whose_loop_sleeps(children):
+    assert children.python(complete_while_the_loop_sleeps).finish() == ["[]"]
+
+
+def receive_after_a_thread_could_not_start(folder):
+    with stowq.Bus(folder) as bus:
+        topic = bus.topic("t")
+        consumer = topic.consumer("g")
+        topic.publish("first")
+        consumer.commit(receive(consumer))
+        threading.stack_size(1 << 50)
+        with pytest.raises(RuntimeError, match="thread"):
+            consumer.recv(0.01)
+        threading.stack_size(0)
+        # Through another bus, so that only the watcher can wake the consumer.
+        threading.Timer(0.1, stowq.Bus(folder).topic("t").publish, ["second"]).start()
+        print(consumer.recv().value)
+
+
+def test_a_consumer_is_woken_after_its_watcher_once_failed_to_start(children, tmp_path):
+    assert children.python(receive_after_a_thread_could_not_start, tmp_path).finish() == ["second"]

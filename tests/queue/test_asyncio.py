@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+import threading
 from contextlib import suppress
 
 import pytest
@@ -135,3 +136,22 @@ async def test_a_timeout_of_zero_finds_the_message_behind_many_delayed_ones(queu
     queue.enqueue_many(stowq.Item(n, delay=3600) for n in range(50_000))
     queue.enqueue("ready")
     assert (await reader.recv_async(0)).value == "ready"
+
+
+def enqueue_with_no_thread_to_be_had(path):
+    async def main():
+        with stowq.Queue(path) as queue:
+            queue.enqueue("first")
+            threading.stack_size(1 << 50)
+            await queue.enqueue_async("second")
+            threading.stack_size(0)
+            await queue.enqueue_async("third")
+            await queue.sync_async()
+            print(*(message.value for message in queue.reader().recv_many(9)))
+
+    asyncio.run(main())
+
+
+def test_a_write_is_stored_once_when_no_thread_can_start(children, path):
+    child = children.python(enqueue_with_no_thread_to_be_had, path)
+    assert child.finish() == ["first second third"]

@@ -5,6 +5,7 @@ import inspect
 import pytest
 
 from rig import needs
+from rig.stalls import stall
 
 PATCH = "from gevent import monkey; monkey.patch_all()\n"
 OPEN = """
@@ -90,3 +91,25 @@ def test_a_killed_greenlet_has_taken_nothing(run):
         print(reader.recv().attempt)
     """)
     assert printed == ["1"]
+
+
+def test_a_timeout_does_not_start_the_wait_for_a_stalled_lock_afresh(children, path):
+    needs.module("gevent")
+    waiter = children.python(
+        f"""{PATCH}{OPEN}
+import contextlib, gevent
+print("open")
+sys.stdin.read()
+with contextlib.suppress(stowq.Stalled):
+    reader.try_recv()
+try:
+    with gevent.Timeout(2.9):  # A fresh wait takes three seconds.
+        reader.recv(0.01)
+except stowq.Stalled:
+    print("stalled")
+""",
+        path,
+    )
+    waiter.expect("open")
+    stall(children, path)
+    assert waiter.finish() == ["stalled"]

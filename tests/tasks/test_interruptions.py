@@ -202,3 +202,22 @@ def test_under_gevent_other_greenlets_run_while_a_write_waits_for_its_lock(app, 
     waiter.expect("others run")
     holder.kill()
     waiter.expect("True")
+
+
+def test_under_gevent_a_wait_for_a_result_leaves_no_thread_pool(location, children):
+    needs.module("gevent")
+    code = """
+        from gevent import monkey; monkey.patch_all()
+        import contextlib, gc, sys, gevent.threadpool, stowq
+
+        def pools():
+            gc.collect()
+            return sum(type(it) is gevent.threadpool.ThreadPool for it in gc.get_objects())
+
+        gevent.get_hub().threadpool
+        with stowq.Tasks(sys.argv[1]) as app, contextlib.suppress(TimeoutError):
+            app.task(name="one")(lambda: 1).enqueue().result(0.5)
+        while pools() > 1:
+            gevent.sleep(0.1)
+    """
+    children.python(code, location).finish()

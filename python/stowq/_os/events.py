@@ -10,11 +10,10 @@ from time import monotonic
 from stowq._native import SharedEvent as Counters
 from stowq._native import is_under_gevent
 from stowq._os.files import make_if_missing, share
-from stowq._os.fork import after_fork, no_fork
+from stowq._os.fork import after_fork, load
 from stowq._os.locks import Mutex
-from stowq._os.threads import start_thread
+from stowq._os.threads import attempt, start_thread
 
-_KEYS = Counters.KEYS
 # The thread outlasts its last listener by this long, since another often follows at once.
 _LINGER = 1
 
@@ -52,11 +51,11 @@ class SharedEvent:
 
         Returns the function that ends this. A forked child hears nothing until it listens itself.
         """
-        key, token = key % _KEYS, object()
+        key, token = key % Counters.KEYS, object()
         self._event.count(key)  # In a forked child this maps the file, before word can be missed.
         with self._mutex:
             if not self._has_thread:
-                start_thread("stowq-events", self._call_listeners)
+                start_thread("stowq-events", self._run)
                 self._has_thread = True
             self._listeners.setdefault(key, {})[token] = callback
         return partial(self._stop_listening, key, token)
@@ -74,14 +73,16 @@ class SharedEvent:
             if listeners.pop(token, None) and not listeners:
                 del self._listeners[key]
 
-    def _call_listeners(self) -> None:
-        wait: Callable[[], list[int]] = partial(self._event.wait, _LINGER)
-        if is_under_gevent():
-            # This thread is a greenlet, so a real one sleeps for it.
-            with no_fork():
-                from gevent.threadpool import ThreadPool
+    def _run(self) -> None:
+        wait = partial(self._event.wait, _LINGER)
+        if not is_under_gevent():
+            return self._call_listeners(wait)
+        # This thread is a greenlet, so a real one sleeps for it.
+        pool = load("gevent.threadpool").ThreadPool(1, idle_task_timeout=_LINGER)
+        self._call_listeners(partial(pool.apply, wait))
+        pool.kill()
 
-            wait = partial(ThreadPool(1, idle_task_timeout=_LINGER).apply, wait)
+    def _call_listeners(self, wait: Callable[[], list[int]]) -> None:
         while True:
             keys = wait()
             with self._mutex:
@@ -91,4 +92,4 @@ class SharedEvent:
                 due = [self._listeners[key].copy() for key in self._listeners.keys() & keys]
             for listeners in due:
                 for callback in listeners.values():
-                    callback()
+                    attempt(callback)

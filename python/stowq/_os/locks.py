@@ -8,7 +8,8 @@ a stop work all the same.
 from collections.abc import Callable
 
 from stowq._native import Mutex, NamedLock, holds_a_lock
-from stowq._os.threads import start_thread
+from stowq._os.fork import load
+from stowq._os.threads import is_in_gevent_hub, start_thread
 
 __all__ = ["Mutex", "NamedLock", "holds_a_lock", "refuse_nested_call", "run_unlocked"]
 
@@ -25,13 +26,15 @@ def refuse_nested_call() -> None:
         )
 
 
-def run_unlocked(step: Callable[[], object]) -> None:
+def run_unlocked(step: Callable[[], object], *, waits: bool = False) -> None:
     """Run `step` now or, if the caller has interrupted the holder of a lock, on a new thread.
 
     That thread gets the lock once the signal handler or finalizer has returned, and the process
-    waits for it before it exits.
+    waits for it before it exits. A `step` that `waits` for other threads also leaves gevent's hub.
     """
-    if holds_a_lock():
+    if waits and is_in_gevent_hub():
+        load("gevent").spawn(step)
+    elif holds_a_lock():
         start_thread("stowq-deferred", step, daemon=False)
     else:
         step()

@@ -18,7 +18,7 @@ from stowq._errors import Stalled
 from stowq._native import is_under_gevent, timeout_seconds
 from stowq._os.fork import after_fork, load, no_fork
 from stowq._os.locks import Mutex
-from stowq._os.threads import Thread, start_thread
+from stowq._os.threads import Thread, is_in_gevent_hub, once, start_thread
 from stowq._os.waiting import Gate, stall_timeout
 from stowq._units import Duration
 
@@ -49,12 +49,16 @@ async def _in_place(function: Callable[[], T]) -> T:
 
 def run(function: Callable[[], T], *, threads: int = _THREADS) -> asyncio.Future[T]:
     """Call `function` off the loop, in a copy of the caller's context."""
-    loop, function = asyncio.get_running_loop(), partial(copy_context().run, function)
+    loop = asyncio.get_running_loop()
+    calls: list[Callable[[], T]] = [partial(copy_context().run, function)]
     try:
-        return loop.run_in_executor(_pool(threads), function)
+        return loop.run_in_executor(_pool(threads), lambda: calls.pop()())
     except RuntimeError:
-        # Pools shut down when the main thread returns, though a loop in another may go on.
-        return loop.create_task(_in_place(function))
+        # Pools shut down when the main thread returns, though a loop in another may go on. One
+        # that could not start a thread has still queued the call, so it is taken back.
+        if not calls:
+            raise
+        return loop.create_task(_in_place(calls.pop()))
 
 
 def hand_over(function: Callable[[], None]) -> None:
@@ -63,9 +67,9 @@ def hand_over(function: Callable[[], None]) -> None:
     It never waits for a free thread, so hand over one call at a time for each resource.
     """
     try:
-        _pool(_ANY_NUMBER).submit(function)
+        _pool(_ANY_NUMBER).submit(call := once(function))
     except RuntimeError:  # As in `run`.
-        function()
+        call()
 
 
 class Bulkhead:
@@ -217,10 +221,7 @@ class SocketLoopThread(LoopThread):
 
     def caller_may_wait(self) -> bool:
         """False on the loop itself, where a finalizer may run, and in gevent's hub."""
-        if self.is_current():
-            return False
-        # The hub is where a signal handler runs while every greenlet sleeps.
-        return not is_under_gevent() or load("gevent").getcurrent() is not load("gevent").get_hub()
+        return not (self.is_current() or is_in_gevent_hub())
 
     def _start(self) -> tuple[asyncio.AbstractEventLoop, Thread | None]:
         if not is_under_gevent():

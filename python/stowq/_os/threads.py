@@ -8,16 +8,15 @@ import logging
 import threading
 from collections.abc import Callable
 from functools import partial
-from threading import Thread
+from threading import Thread as Thread
 from time import monotonic
 from typing import TypeAlias
 from weakref import WeakMethod
 
 from stowq._errors import Closed
-from stowq._os.fork import after_fork, no_fork
+from stowq._native import is_under_gevent
+from stowq._os.fork import after_fork, load, no_fork
 from stowq._os.waiting import WaitList
-
-__all__ = ["Scheduler", "Thread", "foreign_threads", "start_thread", "weakly"]
 
 Work: TypeAlias = Callable[[], object]
 
@@ -35,6 +34,27 @@ def start_thread(name: str, work: Work, *, daemon: bool = True) -> Thread:
     thread = threading.Thread(target=run, name=name, daemon=daemon)
     thread.start()
     return thread
+
+
+def once(work: Work) -> Work:
+    """`work`, for a second try at starting a thread: the failed try may still run it."""
+    left = [work]
+    return lambda: left and left.pop()()
+
+
+def attempt(work: Work) -> None:
+    """Run `work` and log its failure, which must not end a thread that others depend on."""
+    try:
+        work()
+    except Closed:
+        pass
+    except Exception:
+        _log.exception("background work failed in the thread %s", threading.current_thread().name)
+
+
+def is_in_gevent_hub() -> bool:
+    """The hub cannot wait, and it is where a signal handler runs while every greenlet sleeps."""
+    return is_under_gevent() and load("gevent").getcurrent() is load("gevent").get_hub()
 
 
 def foreign_threads() -> list[Thread]:
@@ -70,8 +90,8 @@ class Scheduler:
 
     def _start_afresh(self) -> None:
         self._changed = WaitList()
-        # The thread that runs the work has put its token here. One atomic call decides who may,
-        # so `later` takes no lock, and is safe in a finalizer or a signal handler.
+        # The thread that runs the work puts its token here, so a failed start leaves none. One
+        # atomic call decides, so `later` takes no lock, and is safe in a finalizer or a handler.
         self._runner: dict[None, object] = {}
         self._wake_runner()
 
@@ -85,42 +105,32 @@ class Scheduler:
         self._closed = True
         self._changed.wake()
 
-    def _become_runner(self) -> bool:
-        token = object()
-        is_needed = bool(self._planned) and not self._closed
-        return is_needed and self._runner.setdefault(None, token) is token
-
     def _wake_runner(self) -> None:
-        if not self._become_runner():
+        if self._runner or not self._planned:
             self._changed.wake()
-            return
-        try:
-            start_thread(self._name, self._run)
-        except RuntimeError:  # No thread is to be had now, so the next call tries again.
-            self._runner.clear()
-            raise
+        elif is_under_gevent():
+            # Starting a thread lets the other greenlets run, even in a child that is to `exec`.
+            load("gevent").spawn(self._run, self._runner)
+        else:
+            start_thread(self._name, partial(self._run, self._runner))
 
-    def _run(self) -> None:
-        while True:
-            while self._planned and not self._closed:
+    def _run(self, runner: dict[None, object]) -> None:
+        token = object()
+
+        def has_work() -> bool:
+            # A greenlet outlives a fork, and then leaves the work to the child's own runner.
+            return bool(self._planned) and runner is self._runner
+
+        while has_work() and runner.setdefault(None, token) is token:
+            while has_work() and not self._closed:
                 due = self._planned[0][0]
                 if (left := due - monotonic()) > 0:
-                    self._changed.wait(partial(self._has_earlier, due), left)
+                    self._changed.wait(partial(self._has_changed, due), left)
                 else:
-                    self._attempt(heapq.heappop(self._planned)[2])
+                    attempt(heapq.heappop(self._planned)[2])
             if self._closed:
                 self._planned.clear()
-            self._runner.clear()
-            if not self._become_runner():
-                return
+            runner.clear()
 
-    def _has_earlier(self, due: float) -> bool | None:
-        return self._closed or self._planned[0][0] < due or None
-
-    def _attempt(self, work: Work) -> None:
-        try:
-            work()
-        except Closed:
-            pass
-        except Exception:
-            _log.exception("background work failed in the thread %s", self._name)
+    def _has_changed(self, due: float) -> bool | None:
+        return self._closed or not self._planned or self._planned[0][0] < due or None

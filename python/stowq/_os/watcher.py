@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import selectors
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from stowq._native import is_under_gevent
 from stowq._os.descriptors import Waker
 from stowq._os.fork import after_fork, no_fork
 from stowq._os.locks import Mutex
-from stowq._os.threads import start_thread
+from stowq._os.threads import attempt, once, start_thread
 
 
 class Watcher:
@@ -20,6 +21,7 @@ class Watcher:
         self._mutex = Mutex()
         self._running: tuple[selectors.BaseSelector, Waker] | None = None
         self._callbacks: dict[int, Callable[[], None]] = {}
+        self._unstarted: Callable[[], object] | None = None
         self._closed = False
         after_fork(self._discard)
 
@@ -28,8 +30,12 @@ class Watcher:
         with self._mutex:
             if self._closed or descriptor in self._callbacks:
                 return
-            selector, waker = self._running or self._start()
-            selector.register(descriptor, selectors.EVENT_READ)
+            selector, waker = self._running or self._open()
+            if self._unstarted:
+                start_thread("stowq-watcher", self._unstarted)
+                self._unstarted = None
+            with suppress(KeyError):  # An interrupted call has registered it.
+                selector.register(descriptor, selectors.EVENT_READ)
             self._callbacks[descriptor] = callback
             if is_under_gevent():  # Only the kernel's selectors heed a change while they sleep.
                 waker.wake()
@@ -38,8 +44,9 @@ class Watcher:
         """Stop watching, as is needed before closing. Returns the callback that was waiting."""
         with self._mutex:
             callback = self._callbacks.pop(descriptor, None)
-            if callback is not None and self._running is not None:
-                self._running[0].unregister(descriptor)
+            if self._running is not None:
+                with suppress(KeyError):
+                    self._running[0].unregister(descriptor)
             return callback
 
     def close(self) -> None:
@@ -48,11 +55,12 @@ class Watcher:
             if self._running is not None:
                 self._running[1].wake()
 
-    def _start(self) -> tuple[selectors.BaseSelector, Waker]:
+    def _open(self) -> tuple[selectors.BaseSelector, Waker]:
         with no_fork():
-            self._running = selector, waker = selectors.DefaultSelector(), Waker()
-        selector.register(waker, selectors.EVENT_READ)
-        start_thread("stowq-watcher", partial(self._run, selector, waker))
+            selector, waker = selectors.DefaultSelector(), Waker()
+            selector.register(waker, selectors.EVENT_READ)
+            self._unstarted = once(partial(self._run, selector, waker))
+            self._running = selector, waker
         return selector, waker
 
     def _run(self, selector: selectors.BaseSelector, waker: Waker) -> None:
@@ -61,7 +69,7 @@ class Watcher:
                 if key.fileobj is waker:
                     waker.clear()
                 elif callback := self.forget(key.fd):
-                    callback()
+                    attempt(callback)
         with self._mutex, no_fork():
             self._discard()
 

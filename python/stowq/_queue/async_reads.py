@@ -9,13 +9,15 @@ from stowq._errors import Closed, Stalled
 from stowq._native import Batch, Reader, Record, Replay, seconds
 from stowq._os.loops import deadline_of
 from stowq._os.readiness import readable
-from stowq._queue.cooperative import LINGER_STEP, STALL
+from stowq._queue.cooperative import LINGER_STEP
 from stowq._units import Duration, Size
 
 T = TypeVar("T")
 
 # With a backlog no call ever has to wait, so the loop gets a turn at least this often.
 _LONGEST_TURN = 0.002
+# As for the plain calls, a timeout applies to the lock only once it has been busy this long.
+_STALL = 3
 
 
 class _Turn:
@@ -37,7 +39,7 @@ async def _linger(reader: Reader[T], max_items: int, max_bytes: Size | None, end
 async def _last_look(reader: Reader[T], max_items: int, max_bytes: Size | None) -> Batch[T]:
     """Empty only if nothing is ready, even when finding that out takes several turns."""
     loop = asyncio.get_running_loop()
-    give_up_at = loop.time() + STALL
+    give_up_at = loop.time() + _STALL
     while loop.time() < give_up_at:
         with suppress(Stalled):
             return reader._poll(max_items, max_bytes, decisive=True)

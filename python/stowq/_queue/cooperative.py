@@ -21,8 +21,6 @@ T = TypeVar("T")
 
 # The descriptor stays readable while a batch fills, so a lingering call looks this often.
 LINGER_STEP = 0.005
-# As for the plain calls, a timeout applies to the lock only once it has been busy this long.
-STALL = 3
 
 
 def room_backoff() -> Backoff:
@@ -55,12 +53,7 @@ def receive(
             if batch := reader._poll(max_items, max_bytes):
                 return batch
         _wait_for(reader, deadline.left())
-    stall = Deadline(STALL)
-    while stall.left():
-        with suppress(Stalled):
-            return reader._poll(max_items, max_bytes, decisive=True)
-        time.sleep(LINGER_STEP)
-    return reader._poll(max_items, max_bytes, decisive=True)
+    return reader.recv_many(max_items, max_bytes=max_bytes, timeout=0)
 
 
 def receive_one(reader: Reader[T], timeout: Duration | None) -> Message[T] | None:

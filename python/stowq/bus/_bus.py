@@ -321,7 +321,7 @@ class Bus(Closing):
         In a signal handler that has interrupted the bus, the closing follows the handler's return.
         """
         self.stop()
-        run_unlocked(self._close)
+        run_unlocked(self._close, waits=self._running is not None)
 
     def _close(self) -> None:
         try:
