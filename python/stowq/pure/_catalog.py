@@ -1,13 +1,11 @@
 """The manifest and the journals that it lists, kept in step from opening to closing."""
 
-import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from itertools import count
 
 import zstandard
 
-from stowq._errors import NotFound
-from stowq.pure._directory import Directory
+from stowq.pure._directory import Directory, log
 from stowq.pure._events import Choice
 from stowq.pure._journal import Journal
 from stowq.pure._manifest import ITEMS, Listing, Manifest, Section
@@ -15,8 +13,6 @@ from stowq.pure._manifest import ITEMS, Listing, Manifest, Section
 _CEILING_STEP = 1 << 20
 _SLOTS = 4095
 _SECTION_ADVICE = 256 << 10
-
-_log = logging.getLogger("stowq")
 
 
 class Catalog:
@@ -26,17 +22,11 @@ class Catalog:
 
     def open(self, create: bool, options: Mapping[str, int | None]) -> None:
         """Make or recover the queue. `close` must follow, even if this fails."""
-        directory = self.directory
-        found = directory.read_manifest()
-        if found is None:
-            if not create:
-                raise NotFound(f"there is no queue at {directory.path}")
-            directory.check_unused()
+        found = self.directory.read_manifest(create)
         first = Listing(0, 0, (ITEMS,), _SECTION_ADVICE, [])
         self.manifest = found or Manifest([], 0, 0, 0, 0, False, 1, [first])
-        has_new_options = self._adopt(options)
-        if has_new_options:
-            directory.delete_options_copy()
+        if has_new_options := self._adopt(options):
+            self.directory.delete_options_copy()
         self.journals = list(map(self._journal, self.manifest.journals))
         self.items = self.journals[0]
         if level := self.options["compression"]:
@@ -69,7 +59,7 @@ class Catalog:
         self.directory.sync()
         sound = [journal.recover() for journal in self.journals]
         if manifest.torn_tails > torn_tails:
-            _log.warning("an unconfirmed write was cut from the queue %s", self.directory.path)
+            log.warning("an unconfirmed write was cut from the queue %s", self.directory.path)
         if not sound[0] or manifest.ceiling > self.items.end:
             self.items.roll(manifest.ceiling)
         elif must_save or manifest.torn_tails > torn_tails:
@@ -83,6 +73,7 @@ class Catalog:
     def save(self) -> None:
         """The manifest lists each newest section whole, so they are all synced first."""
         self.sync()
+        self.manifest.journals = [journal.listing for journal in self.journals]
         self.directory.write_manifest(self.manifest)
 
     def raise_ceiling(self, needed: int) -> None:
@@ -114,7 +105,7 @@ class Catalog:
         return [journal for journal in self.journals if journal.listing.role[0] == role]
 
     def add(self, role: Choice, opening: list[bytes], in_place_of: list[Journal]) -> None:
-        taken = {listing.slot for listing in self.manifest.journals}
+        taken = {journal.listing.slot for journal in self.journals}
         slot = next(slot for slot in count() if slot not in taken)
         if slot >= _SLOTS:
             raise ValueError(f"the queue {self.directory.path} has no room for another group")
@@ -129,18 +120,14 @@ class Catalog:
         """If `save` fails to write the manifest, the list of journals stays as it was."""
         before = self.journals
         try:
-            self._list([each for each in before if each not in old] + new)
+            self.journals = [each for each in before if each not in old] + new
             save()
         except BaseException:
-            self._list(before)
+            self.journals = before
             raise
         for journal in old:
             journal.close()
-            self._unlink(journal, journal.sections)
-
-    def _list(self, journals: list[Journal]) -> None:
-        self.journals = journals
-        self.manifest.journals = [journal.listing for journal in journals]
+            self.directory.discard(map(journal.file, journal.sections))
 
     def delete(self, garbage: Mapping[Journal, set[Section]]) -> None:
         """Save the manifest without these sections, and only then unlink them."""
@@ -150,11 +137,7 @@ class Catalog:
         self.save()
         for journal, sections in garbage.items():
             journal.close_sealed()
-            self._unlink(journal, sections)
-
-    def _unlink(self, journal: Journal, sections: Iterable[Section]) -> None:
-        for section in sections:
-            self.directory.discard(journal.listing.file_name(section))
+            self.directory.discard(map(journal.file, sections))
 
     def record_a_clean_close(self) -> None:
         for journal in self.journals:

@@ -2,10 +2,11 @@
 
 import errno
 import fcntl
+import logging
 import os
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -19,6 +20,8 @@ _SECTION_NAME = re.compile(r"(items|ids|ledger\d+)-(\d{20})-([0-9a-f]{16})\.sec"
 _LEFT_BY_A_FIRST_OPEN = {"control", "lock", "tmp-manifest", "lost+found"}
 _MARK = struct.Struct("<QQ")
 _MARK_BYTES = 32
+
+log = logging.getLogger("stowq")
 
 
 def corrupt(
@@ -102,8 +105,8 @@ class Directory:
                 (self.path / name).unlink(missing_ok=True)
                 raise
 
-    def read_manifest(self) -> Manifest | None:
-        """None if no queue was ever made here."""
+    def read_manifest(self, create: bool) -> Manifest | None:
+        """None if no queue was ever made here, and one may be."""
         file = self.path / "manifest"
         try:
             return unpack_manifest(file.read_bytes(), str(self.path))
@@ -112,16 +115,16 @@ class Directory:
         except FileNotFoundError:
             if any((self.path / name).stat().st_size > SECTION_HEADER for name in self._sections()):
                 raise corrupt("is missing", file) from None
-            return None
-
-    def check_unused(self) -> None:
-        """Refuse to make a queue among somebody's files."""
+        if not create:
+            raise NotFound(f"there is no queue at {self.path}")
+        # No queue is made among somebody's files.
         shown = {name for name in os.listdir(self.path) if not name.startswith(".")}
         for name in shown - self._sections() - _LEFT_BY_A_FIRST_OPEN:
             raise ValueError(
                 f"{self.path} is no queue, and holds other files, such as {name!r}: give the "
                 "queue a new or an empty directory"
             )
+        return None
 
     def check_current(self, manifest: Manifest) -> None:
         """Refuse a manifest that was put back from an older copy, which hides later messages."""
@@ -153,14 +156,14 @@ class Directory:
     def delete_unlisted(self, manifest: Manifest) -> None:
         """`manifest` must be the one on disk."""
         listed = {each.file_name(s) for each in manifest.journals for s in each.sections}
-        found = self._sections()
-        for name in found - listed if listed <= found else ():
-            self.discard(name)
+        if listed <= (found := self._sections()):
+            self.discard(self.path / name for name in found - listed)
 
-    def discard(self, name: str) -> None:
-        """Delete a file that is not listed. One that resists goes at the next opening."""
-        with suppress(OSError):
-            (self.path / name).unlink()
+    def discard(self, files: Iterable[Path]) -> None:
+        """Delete files that are not listed. One that resists goes at the next opening."""
+        for file in files:
+            with suppress(OSError):
+                file.unlink()
 
     def _sections(self) -> set[str]:
         return set(filter(_SECTION_NAME.fullmatch, os.listdir(self.path)))
@@ -173,10 +176,10 @@ class Directory:
                 return position if salt == listing.sections[-1].salt else 0
         return 0
 
-    def write_marks(self, manifest: Manifest) -> None:
+    def write_marks(self, listings: list[Listing]) -> None:
         """Every journal must be synced. Marks are optional, and so is success."""
-        marks = bytearray(_MARK_BYTES * (max(each.slot for each in manifest.journals) + 1))
-        for listing in manifest.journals:
+        marks = bytearray(_MARK_BYTES * (max(each.slot for each in listings) + 1))
+        for listing in listings:
             mark = with_crc(_MARK.pack(listing.sections[-1].salt, listing.sections[-1].end))
             marks[listing.slot * _MARK_BYTES : listing.slot * _MARK_BYTES + len(mark)] = mark
         path, flags = self.path / "marks", os.O_RDWR | os.O_CREAT

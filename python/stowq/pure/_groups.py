@@ -1,16 +1,14 @@
 """A queue's groups, and choosing the messages that each hands out next."""
 
-import logging
 import math
-from collections.abc import Iterable
 from heapq import heappop, heappush
-from pathlib import Path
 from time import monotonic
 from typing import TypeAlias
 
 from stowq._errors import Corrupt, NotFound
 from stowq.pure import _events as ev
 from stowq.pure._catalog import Catalog
+from stowq.pure._directory import log
 from stowq.pure._events import HELD, POISON_DEATHS, Hold
 from stowq.pure._items import DUE, KEY, hash_key, unpack_item
 from stowq.pure._journal import Journal, Page
@@ -21,8 +19,6 @@ from stowq.pure._manifest import GROUP, STANDBY
 Run: TypeAlias = tuple[int, int, int, list[bytes]]
 
 _QUARANTINE_SECONDS = 4.5
-
-_log = logging.getLogger("stowq")
 
 
 class Selection:
@@ -157,7 +153,11 @@ class Group:
             if state.totals.cursor < page.end:
                 ledger.record(ev.SKIP, page.end, 0)
         elif page.records[start][0] & (KEY | DUE):
-            self._offer_next(claim, self._admit(position, page.records[start], page.time))
+            fields = unpack_item(page.records[start])
+            key = None if fields.key is None else hash_key(fields.key)
+            since = page.time if fields.due is None else max(page.time, fields.due)
+            ledger.record(ev.ADMIT, position, key, since, since > page.time)
+            self._offer_next(claim, key)
         else:
             records = page.records[start : start + claim.items_left]
             if len(records) > 1:
@@ -170,13 +170,6 @@ class Group:
             ledger.take(claim.token, position, len(records), page.time)
             claim.runs.append((position, page.time, 1, records))
             claim.items_left -= len(records)
-
-    def _admit(self, position: int, record: bytes, stored: int) -> int | None:
-        fields = unpack_item(record)
-        key = None if fields.key is None else hash_key(fields.key)
-        since = stored if fields.due is None else max(stored, fields.due)
-        self.ledger.record(ev.ADMIT, position, key, since, since > stored)
-        return key
 
     def _wake(self, timers: list[tuple[int, int]], kind: int, horizon: int) -> set[int | None]:
         """Returns the keys of the woken."""
@@ -215,6 +208,8 @@ class Groups:
     def __init__(self, catalog: Catalog) -> None:
         self.loaded: dict[str, Group] = {}
         self._catalog = catalog
+        self._path = catalog.directory.path
+        self._quarantine_end: float | None = None
         for name, journal in self.journals().items():
             _, _, owner = journal.listing.role
             if owner is not None:
@@ -225,16 +220,12 @@ class Groups:
 
     def __getitem__(self, name: str) -> Group:
         """Its ledger is folded when it is first asked for."""
-        catalog = self._catalog
         if name not in self.loaded:
             if (journal := self.journals().get(name)) is None:
-                raise NotFound(f"the queue {catalog.directory.path} has no group {name!r}")
-            ledger = Ledger(journal, name, catalog.options["max_dead"])
-            self.loaded[name] = Group(ledger, catalog.items)
+                raise NotFound(f"the queue {self._path} has no group {name!r}")
+            ledger = Ledger(journal, name, self._catalog.options["max_dead"])
+            self.loaded[name] = Group(ledger, self._catalog.items)
         return self.loaded[name]
-
-    def ledgers(self) -> list[Ledger]:
-        return [self[name].ledger for name in self.journals()]
 
     def standby(self) -> State:
         """The state that a first group takes over."""
@@ -245,11 +236,10 @@ class Groups:
     def join(self, name: str) -> Group:
         """The group, made now if it is missing and cannot have missed anything."""
         if name not in self.journals():
-            if self._catalog.manifest.settled or any(
-                ledger.state.totals.has_settled for ledger in self.ledgers()
-            ):
+            settled = (self[each].ledger.state.totals.has_settled for each in self.journals())
+            if self._catalog.manifest.settled or any(settled):
                 raise NotFound(
-                    f"the queue {self._catalog.directory.path} has no group {name!r}, and a new "
+                    f"the queue {self._path} has no group {name!r}, and a new "
                     "one may have missed messages: name it in groups=, or call add_group"
                 )
             self.add(name, None)
@@ -272,32 +262,25 @@ class Groups:
         if group := self.loaded.pop(name, None):
             group.removed = True
 
-
-class Quarantine:
-    """Hands out poison messages alone, for a limited time.
-
-    Only a holder's death makes one, so a handle's are all there from its opening.
-    """
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._end: float | None = None
-
-    def time_left(self) -> float:
-        """Until `rule` changes by itself."""
-        left = 0 if self._end is None else self._end - monotonic()
+    def quarantine_left(self) -> float:
+        """The seconds until `quarantine_rule` changes by itself."""
+        left = 0 if self._quarantine_end is None else self._quarantine_end - monotonic()
         return left if left > 0 else math.inf
 
-    def rule(self, groups: Iterable[Group]) -> tuple[bool, bool]:
-        """Whether the process may claim anything now, and whether that may be a poison message."""
-        states = [group.ledger.state for group in groups]
-        if self._end is None:
+    def quarantine_rule(self) -> tuple[bool, bool]:
+        """Whether the process may claim anything now, and whether that may be a poison message.
+
+        Those go out alone, for a limited time. Only a holder's death makes one, so a handle's are
+        all there from its opening.
+        """
+        states = [group.ledger.state for group in self.loaded.values()]
+        if self._quarantine_end is None:
             if not any(state.poison for state in states):
                 return True, False
-            self._end = monotonic() + _QUARANTINE_SECONDS
-            _log.warning("the queue %s hands out its poison messages alone", self._path)
+            self._quarantine_end = monotonic() + _QUARANTINE_SECONDS
+            log.warning("the queue %s hands out its poison messages alone", self._path)
         holds = [hold for state in states for hold in state.claims.values()]
-        if monotonic() < self._end:
+        if monotonic() < self._quarantine_end:
             return not any(hold.alone for hold in holds), not holds
         # While a poison message that is out of attempts is held, no other is, so that the next
         # death shows the culprit.

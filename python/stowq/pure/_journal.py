@@ -49,6 +49,7 @@ class Journal:
         self._directory = directory
         self._manifest = manifest
         self._save = save
+        self._longest_body = manifest.largest_item + (1 << 20)
         self._fd = -1
         self._durable = 0
         self._file_size = 0
@@ -205,7 +206,7 @@ class Journal:
                 end = min(frame.first, section.end)
                 return self._damage(section, position, end, offset, frame.offset)
             if frame.end > position:
-                records = _frames.read_records(fd, frame, self._longest_body())
+                records = _frames.read_records(fd, frame, self._longest_body)
                 if records is None:
                     return self._damage(section, frame.first, frame.end, frame.offset, frame.limit)
                 return Page(frame.first, frame.end, frame.time, records, section, frame.limit)
@@ -221,9 +222,6 @@ class Journal:
             self.close_sealed()
             self._sealed = section, os.open(self.file(section), os.O_RDONLY)
         return self._sealed[1]
-
-    def _longest_body(self) -> int:
-        return self._manifest.largest_item + (1 << 20)
 
     def _damage(self, section: Section, first: int, end: int, offset: int, limit: int) -> Page:
         problem = f"is damaged or missing at byte {offset}, positions {first} to {end - 1}"
@@ -257,7 +255,7 @@ class Journal:
                 break
             if frame.end <= mark:
                 confirmed = frame.limit
-            elif _frames.read_records(fd, frame, self._longest_body()) is None:
+            elif _frames.read_records(fd, frame, self._longest_body) is None:
                 break
             offset, newest, tags = frame.limit, max(newest, frame.time), tags | frame.flags & TAGS
             if frame.flags & LAST:

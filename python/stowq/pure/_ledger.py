@@ -2,10 +2,10 @@
 
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from heapq import heappush
-from itertools import chain, islice, takewhile
+from itertools import islice, takewhile
 from typing import Any
 
 from stowq._backend.front.arguments import now
@@ -15,6 +15,7 @@ from stowq.pure._encoding import varint, zigzag
 from stowq.pure._events import DEAD, DELAYED, HELD, QUEUED, RETRYING, Choice, Entry, Hold, Totals
 from stowq.pure._journal import Journal
 
+_EVENT_NAMES = list(ev.FIELDS)
 _MAX_NOTES = 100
 _MAX_FORGIVEN = 256
 _ROLL_BYTES = 1 << 20
@@ -48,11 +49,11 @@ class State:
         self.delays: list[tuple[int, int]] = []
 
     def apply(self, event: Choice, position: int) -> None:
-        """`position` is the event's own, in the ledger."""
+        """Call the method of the event's name. `position` is the event's own, in the ledger."""
         if event[0] == ev.REPLACE:
             self.replaced(event[1], position)
         elif event[0] != ev.NOTE:
-            _EFFECTS[event[0]](self, *event[1:])
+            getattr(self, _EVENT_NAMES[event[0]])(*event[1:])
 
     def heap_for(self, entry: Entry) -> list[int]:
         """A poison message may be what kills its holders, and so is claimed alone."""
@@ -72,17 +73,15 @@ class State:
         return list(takewhile(self._is_held, behind))
 
     def snapshot(self, group: str) -> list[bytes]:
-        return list(map(ev.EVENT.pack, self._as_events(group)))
-
-    def _as_events(self, group: str) -> Iterator[Choice]:
-        yield ev.START, group, self.totals
-        yield from ((ev.CANCEL, position) for position in sorted(self.ahead))
-        yield from ((ev.FORGIVE, seat) for seat in self.forgiven)
-        yield from ((ev.OPEN, *claim) for claim in self.claims.items())
-        yield from ((ev.RESTORE, *pair) for pair in self.in_order())
-        for position, notes in self.notes.items():
-            yield from ((ev.NOTED, position, note) for note in notes)
-        yield from ((ev.REPLACED, *pair) for pair in self.replacements.items())
+        """The events that make this state, packed."""
+        events: list[Choice] = [(ev.START, group, self.totals)]
+        events += ((ev.CANCEL, position) for position in sorted(self.ahead))
+        events += ((ev.FORGIVE, seat) for seat in self.forgiven)
+        events += ((ev.OPEN, *claim) for claim in self.claims.items())
+        events += ((ev.RESTORE, *pair) for pair in self.in_order())
+        events += ((ev.NOTED, at, note) for at, notes in self.notes.items() for note in notes)
+        events += ((ev.REPLACED, *pair) for pair in self.replacements.items())
+        return list(map(ev.EVENT.pack, events))
 
     # The events
 
@@ -296,32 +295,6 @@ class State:
         self.totals.cursor = to
 
 
-_EFFECTS: dict[int, Callable[..., None]] = {
-    ev.START: State.start,
-    ev.OPEN: State.open,
-    ev.TAKE: State.take,
-    ev.ADMIT: State.admit,
-    ev.CLAIM: State.claim,
-    ev.ACK: State.ack,
-    ev.CANCEL: State.cancel,
-    ev.DROP: State.drop,
-    ev.SKIP: State.skip,
-    ev.RELEASE: State.release,
-    ev.FAIL: State.fail,
-    ev.WAKE: State.wake,
-    ev.EXTEND: State.extend,
-    ev.PAUSE: State.pause,
-    ev.SEEK: State.seek,
-    ev.REVIVE: State.revive,
-    ev.FORGIVE: State.forgive,
-    ev.DAMAGED: State.damaged,
-    ev.RUN: State.run,
-    ev.RESTORE: State.restore,
-    ev.NOTED: State.noted,
-    ev.REPLACED: State.replaced,
-}
-
-
 class Ledger:
     """Events are recorded inside `with ledger`: applied at once, and written as one batch."""
 
@@ -447,9 +420,6 @@ class Ledger:
                         fate = ev.FATE_DEAD, hold.holds_key
                 self.record(ev.FAIL, position, note, fate)
             self.limit_dead_letters()
-
-    def events_in_use(self) -> Iterable[int]:
-        return chain(self.state.replacements.values(), *self.state.notes.values())
 
 
 def _cut(text: str, limit: int) -> str:

@@ -6,7 +6,6 @@ import builtins
 import os
 import re
 import weakref
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -86,26 +85,24 @@ class Backend:
     def __init__(self, path: str | os.PathLike[str], settings: Settings, is_durable: bool) -> None:
         if not os.fspath(path) or "://" in str(path):
             raise ValueError(f"path must name a directory, not {path!r}")
-        _check_settings(settings)
-        self._store = Store(Path(path).absolute(), settings.create, settings.options, is_durable)
-        weakref.finalize(self, self._store.close)
+        for name in settings.options.keys() & _LIMITS:
+            refuse(f"setting {name}")
+        for name, allowed in OPTION_RANGES.items():
+            if settings.options.get(name, allowed[0]) not in allowed:
+                raise ValueError(f"{name} must be from {allowed[0]} to {allowed[-1]}")
+        for name in settings.groups:
+            _checked_name(name)
+        self._store = Store(Path(path).absolute(), settings, is_durable)
+        self.close = self._store.close
+        weakref.finalize(self, self.close)
         self.path = str(self._store.path)
         self.encoder = ItemCodec(settings.values, self._store.options)
         self._write_buffer = settings.write_buffer
         self._buffered_bytes = 0
-        try:
-            for name in settings.groups:
-                self.add_group(name, "earliest")
-        except BaseException:
-            self.close()
-            raise
 
     @property
     def closed(self) -> bool:
         return self._store.closed
-
-    def close(self) -> None:
-        self._store.close()
 
     def options(self) -> dict[str, int | None]:
         return self._store.options
@@ -178,16 +175,13 @@ class Backend:
         store = self._store
         with store.using(), store.catalog.directory.translating():
             state, manifest, moment = self._state_of(group), store.catalog.manifest, now()
-            counts, oldest = Counter[str](), None
+            counts, oldest = dict.fromkeys(("ready", "delayed", "in_flight", "dead"), 0), None
             for name, count, since in _counts_by_state(state, store.items, moment):
                 counts[name] += count
                 if name == "ready" and count and (oldest is None or since < oldest):
                     oldest = since
             return Stats(
-                ready=counts["ready"],
-                delayed=counts["delayed"],
-                in_flight=counts["in_flight"],
-                dead=counts["dead"],
+                **counts,
                 dropped=state.totals.dropped,
                 oldest_age=None if oldest is None else max(moment - oldest, 0) / 1e6,
                 disk_bytes=sum(file.stat().st_size for file in store.path.iterdir()),
@@ -246,16 +240,6 @@ class Backend:
         if isinstance(place, int):
             return min(place, items.end)
         return items.end if place == "latest" else None
-
-
-def _check_settings(settings: Settings) -> None:
-    for name in settings.options.keys() & _LIMITS:
-        refuse(f"setting {name}")
-    for name, allowed in OPTION_RANGES.items():
-        if settings.options.get(name, allowed[0]) not in allowed:
-            raise ValueError(f"{name} must be from {allowed[0]} to {allowed[-1]}")
-    for name in settings.groups:
-        _checked_name(name)
 
 
 def _checked_name(name: str) -> str:

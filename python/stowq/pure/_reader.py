@@ -11,6 +11,7 @@ from stowq._backend.front.messages import ACK, Message, Outcome, Record
 from stowq._errors import Closed, LeaseLost, NotFound
 from stowq._native import Retry
 from stowq._os.locks import run_unlocked
+from stowq._os.waiting import Flag
 from stowq.pure._events import FAIL, FATE_DEAD, FATE_RETRY, HELD, RELEASE, Hold
 from stowq.pure._groups import Group, Run, Selection
 from stowq.pure._items import ItemCodec, refuse
@@ -57,7 +58,7 @@ class ReaderBackend:
         while True:
             with store.lock:
                 self.begin()
-                may_claim, takes_poison = store.quarantine.rule(store.groups.loaded.values())
+                may_claim, takes_poison = store.groups.quarantine_rule()
                 if may_claim:
                     hold = Hold(
                         store.seat, self._number, now(), self._max_attempts, self._holds_key,
@@ -68,12 +69,12 @@ class ReaderBackend:
                     self._group.fill(selection, takes_poison)
                     if selection.runs:
                         return Claim(self, token, selection.runs)
-                wait = min(_LONGEST_SLEEP, store.quarantine.time_left())
+                wait = min(_LONGEST_SLEEP, store.groups.quarantine_left())
                 if deadline is not None and (wait := min(wait, deadline - monotonic())) <= 0:
                     return Claim(self, 0, [])
                 if may_claim and (due := self._group.next_due()) is not None:
                     wait = min(wait, max(due - now(), 0) / 1e6)
-                changed = store.next_change()
+                changed = store.changed = store.changed or Flag()
             changed.wait(wait)
 
     def ack(self, position: int) -> None:
@@ -126,10 +127,13 @@ class ReaderBackend:
         Otherwise a key's first message would give back those behind it, with no outcome recorded.
         """
         with self.ledger:
-            if outcome is ACK and len(positions) == 1:
-                self.ledger.ack(positions[0], 1)
-            elif outcome is ACK:
-                self._ack(positions)
+            if outcome is ACK:
+                positions.sort()
+                if positions and positions[-1] - positions[0] < len(positions):
+                    self.ledger.ack(positions[0], len(positions))
+                else:
+                    for position in positions:
+                        self.ledger.ack(position, 1)
             elif outcome.kind == "release":
                 due = outcome.due if outcome.due and outcome.due > now() else None
                 for position in reversed(positions):
@@ -138,14 +142,6 @@ class ReaderBackend:
                 self._fail(positions, outcome)
         if self.store.changed:
             self.store.wake_readers()
-
-    def _ack(self, positions: list[int]) -> None:
-        positions.sort()
-        if positions and positions[-1] - positions[0] < len(positions):
-            self.ledger.ack(positions[0], len(positions))
-        else:
-            for position in positions:
-                self.ledger.ack(position, 1)
 
     def _fail(self, positions: list[int], outcome: Outcome) -> None:
         ledger = self.ledger
@@ -237,16 +233,16 @@ class Claim:
     settle_async = check_asyncio = left_out("asyncio")
 
 
+@dataclass(eq=False)
 class ReplayBackend:
-    """It refers to `owner` to keep the queue open. After `Corrupt` it goes on past the damage."""
+    """It refers to `_owner` to keep the queue open. After `Corrupt` it goes on past the damage."""
 
-    def __init__(self, owner: object, store: Store, codec: ItemCodec, position: int) -> None:
-        self._owner = owner
-        self._store = store
-        self._codec = codec
-        self._position = position
-        self._page: Page | None = None
-        self._closed = False
+    _owner: object
+    _store: Store
+    _codec: ItemCodec
+    _position: int
+    _page: Page | None = None
+    _closed: bool = False
 
     @property
     def closed(self) -> bool:

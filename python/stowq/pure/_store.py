@@ -1,13 +1,13 @@
 """What the threads of an open queue share: the lock, the write buffer, dedup ids and pruning."""
 
-import logging
 import os
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 
-from stowq._backend.front.arguments import now
+from stowq._backend.front.arguments import Settings, now
 from stowq._errors import Closed, Corrupt, Error, Unsupported
 from stowq._os.fork import after_fork
 from stowq._os.locks import Mutex, run_unlocked
@@ -15,10 +15,10 @@ from stowq._os.threads import Scheduler
 from stowq._os.waiting import Flag
 from stowq.pure import _encoding as e
 from stowq.pure._catalog import Catalog
-from stowq.pure._directory import Directory
+from stowq.pure._directory import Directory, log
 from stowq.pure._events import PID_BITS
 from stowq.pure._frames import HAS_DEDUP_ID
-from stowq.pure._groups import Groups, Quarantine
+from stowq.pure._groups import Groups
 from stowq.pure._items import DEDUP_ID, unpack_item
 from stowq.pure._ledger import Ledger
 from stowq.pure._manifest import IDS, Section
@@ -30,20 +30,15 @@ _PRUNED_ID = e.row(e.U64, e.TIME, e.TEXT)
 # A settled newest section of this size is sealed, so that it can be deleted.
 _WORTH_A_ROLL = 64 << 10
 
-_log = logging.getLogger("stowq")
-
 
 class Store:
     """Callers hold `lock`, except for `using` and `close`."""
 
-    def __init__(
-        self, path: Path, create: bool, options: Mapping[str, int | None], is_durable: bool
-    ) -> None:
+    def __init__(self, path: Path, settings: Settings, is_durable: bool) -> None:
         self.path = path
         self.lock = Mutex()
         self.changed: Flag | None = None
         """What readers wait for. It is None while none does, which spares writers a call."""
-        self.quarantine = Quarantine(path)
         self.closed = False
         self.seat = int.from_bytes(os.urandom(5)) << PID_BITS | os.getpid() % (1 << PID_BITS)
         self.buffer: list[bytes] = []
@@ -51,18 +46,21 @@ class Store:
         self._scheduler = Scheduler("stowq-pure")
         self._is_durable = is_durable
         self._forked = False
-        self.catalog = catalog = Catalog(Directory(path, create))
+        self.catalog = catalog = Catalog(Directory(path, settings.create))
         try:
             with catalog.directory.translating():
-                catalog.open(create, options)
+                catalog.open(settings.create, settings.options)
                 self.groups = Groups(catalog)
+                for name in settings.groups:
+                    self.groups.add(name, None)
         except BaseException:
             catalog.close()
             raise
         self.items, self.options = catalog.items, catalog.options
         most = self.options["items_per_section"]
         self._most_per_section = min(most or _MOST_RECORDS, _MOST_RECORDS)
-        self._ids = DedupIds(catalog)
+        # The position and time of each dedup id that is within the window, read when first needed.
+        self._ids: dict[str, tuple[int, int]] | None = None
         after_fork(self._disown)
 
     def check_open(self) -> None:
@@ -77,11 +75,6 @@ class Store:
         with self.lock:
             self.check_open()
             yield
-
-    def next_change(self) -> Flag:
-        """A flag to wait for, once the lock is released."""
-        self.changed = self.changed or Flag()
-        return self.changed
 
     def wake_readers(self) -> None:
         if self.changed:
@@ -101,7 +94,7 @@ class Store:
                 if not self.closed:
                     self.sync()
             except Error as error:
-                _log.warning("%s", error)
+                log.warning("%s", error)
 
     def write(self, records: list[bytes], tagged: bool = True, confirm: bool = True) -> int:
         """Store `records` as one batch after what is buffered. Returns the first's position."""
@@ -135,17 +128,37 @@ class Store:
     def write_once(self, records: list[bytes]) -> list[int]:
         """`write`, leaving out the records whose dedup ids count. Returns every position."""
         self.check_open()
-        return self._ids.write_once(records, self.items.end + len(self.buffer), self.write)
+        known, first = self._ids, self.items.end + len(self.buffer)
+        if known is None:
+            known = {name: (at, time) for at, time, name in sorted(_stored_ids(self.catalog))}
+        moment, positions, fresh, new_ids = now(), [], list[bytes](), dict[str, tuple[int, int]]()
+        for record in records:
+            name = unpack_item(record).dedup_id
+            earlier = None if name is None else new_ids.get(name) or known.get(name)
+            if earlier and earlier[1] + self.options["dedup_window"] > moment:
+                positions.append(earlier[0])
+                continue
+            positions.append(first + len(fresh))
+            fresh.append(record)
+            if name is not None:
+                new_ids[name] = positions[-1], moment
+        self._ids = None  # An interrupted write may have happened: then read them again.
+        self.write(fresh)
+        known.update(new_ids)
+        self._ids = known
+        return positions
 
     def sync(self, always_prune: bool = False) -> None:
         """A handle that only writes has no need to fold the ledgers, so it prunes when told to."""
         self.catalog.sync()
-        self.catalog.directory.write_marks(self.catalog.manifest)
-        self._ids.forget_expired()
+        self.catalog.directory.write_marks([each.listing for each in self.catalog.journals])
+        if self._ids:
+            oldest = now() - self.options["dedup_window"]
+            self._ids = {name: seen for name, seen in self._ids.items() if seen[1] > oldest}
         if self.groups.loaded or (always_prune and self.groups.journals()):
             # Nobody can say what a group with a damaged ledger still needs.
             with suppress(Corrupt):
-                _prune(self.catalog, self.groups.ledgers())
+                _prune(self.catalog, [self.groups[name].ledger for name in self.groups.journals()])
 
     def close(self) -> None:
         run_unlocked(self._close)
@@ -183,57 +196,20 @@ def _has_ids_that_count(section: Section, window: int) -> bool:
     return bool(section.tags & HAS_DEDUP_ID) and section.newest + window > now()
 
 
-class DedupIds:
-    """The dedup ids that are still within the window."""
-
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
-        self._window: int = catalog.options["dedup_window"]
-        # Each id's position and time, read when first needed.
-        self._known: dict[str, tuple[int, int]] | None = None
-
-    def write_once(
-        self, records: list[bytes], first: int, write: Callable[[list[bytes]], object]
-    ) -> list[int]:
-        """`write` the records that are no repeats, from `first` on. Returns every position."""
-        known = self._known
-        if known is None:
-            known = {name: (position, time) for position, time, name in sorted(self._stored())}
-        moment, positions, fresh, new_ids = now(), [], list[bytes](), dict[str, tuple[int, int]]()
-        for record in records:
-            name = unpack_item(record).dedup_id
-            earlier = None if name is None else new_ids.get(name) or known.get(name)
-            if earlier and earlier[1] + self._window > moment:
-                positions.append(earlier[0])
-                continue
-            positions.append(first + len(fresh))
-            fresh.append(record)
-            if name is not None:
-                new_ids[name] = positions[-1], moment
-        self._known = None  # An interrupted write may have happened: then read them again.
-        write(fresh)
-        known.update(new_ids)
-        self._known = known
-        return positions
-
-    def forget_expired(self) -> None:
-        if self._known:
-            oldest = now() - self._window
-            self._known = {name: seen for name, seen in self._known.items() if seen[1] > oldest}
-
-    def _stored(self) -> Iterator[tuple[int, int, str]]:
-        items = self._catalog.items
-        for journal in (items, *self._catalog.with_role(IDS)):
-            recent = [each for each in journal.sections if _has_ids_that_count(each, self._window)]
-            for page in (page for each in recent for page in journal.pages(each.first, each.end)):
-                if page.damage:
-                    file = page.damage.file
-                    _log.warning("%s is damaged, so a repeated dedup_id may be stored again", file)
-                for position, record in enumerate(page.records, page.first):
-                    if journal is not items:
-                        yield _PRUNED_ID.unpack(record)
-                    elif record[0] & DEDUP_ID:
-                        yield position, page.time, str(unpack_item(record).dedup_id)
+def _stored_ids(catalog: Catalog) -> Iterator[tuple[int, int, str]]:
+    """Each dedup id that may still count, after its position and time."""
+    window = catalog.options["dedup_window"]
+    for journal in (catalog.items, *catalog.with_role(IDS)):
+        recent = [each for each in journal.sections if _has_ids_that_count(each, window)]
+        for page in (page for each in recent for page in journal.pages(each.first, each.end)):
+            if page.damage:
+                file = page.damage.file
+                log.warning("%s is damaged, so a repeated dedup_id may be stored again", file)
+            for position, record in enumerate(page.records, page.first):
+                if journal is not catalog.items:
+                    yield _PRUNED_ID.unpack(record)
+                elif record[0] & DEDUP_ID:
+                    yield position, page.time, str(unpack_item(record).dedup_id)
 
 
 def _prune(catalog: Catalog, ledgers: list[Ledger]) -> None:
@@ -252,8 +228,8 @@ def _prune(catalog: Catalog, ledgers: list[Ledger]) -> None:
             spent.add(section)
     garbage = {items: spent}
     for ledger in ledgers:
-        sealed = ledger.journal.sections[:-1]
-        garbage[ledger.journal] = set(_without(ledger.events_in_use(), sealed))
+        in_use = chain(ledger.state.replacements.values(), *ledger.state.notes.values())
+        garbage[ledger.journal] = set(_without(in_use, ledger.journal.sections[:-1]))
     if has_stamped or any(garbage.values()):
         catalog.delete(garbage)
 
