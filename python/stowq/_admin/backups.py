@@ -16,13 +16,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-import stowq
 from stowq import _native
 from stowq._admin import databases, directory
 from stowq._admin.directory import Listing, OnProgress
 from stowq._backend.marker import MARKERS, Kind
 from stowq._errors import Error
 from stowq._os import files
+from stowq._queue.queue import Queue
 from stowq.streams import _catalog
 
 _RESULTS = "results.sqlite3"
@@ -48,7 +48,9 @@ def backup(location: str, destination: Path, on_progress: OnProgress) -> tuple[i
             files.make_folder_like(destination, root)
             files.make_subfolder(stage, durable=False)
             _copy(root, kind, stage, on_progress)
-        sizes = _synced_sizes(stage)
+        for path in (paths := list(stage.rglob("*"))):
+            files.sync_path(path)
+        sizes = [path.stat().st_size for path in paths if path.is_file()]
     except BaseException:
         shutil.rmtree(stage, ignore_errors=True)
         if not existed:
@@ -120,18 +122,10 @@ def _drop_later_results(stage: Path) -> None:
             return
         ends = {}
         for path in directory.queue_directories(stage, "tasks"):
-            with stowq.Queue(path, create=False) as queue:
+            with Queue(path, create=False) as queue:
                 ends[path.name] = queue._inner.locate("latest")
             (path / files.RESERVE).unlink(missing_ok=True)
         for (name,) in results.execute("SELECT DISTINCT queue FROM results").fetchall():
             results.execute(
                 "DELETE FROM results WHERE queue = ? AND position >= ?", (name, ends.get(name, 0))
             )
-
-
-def _synced_sizes(stage: Path) -> list[int]:
-    paths = list(stage.rglob("*"))
-    copies = [path for path in paths if path.is_file()]
-    for path in (*copies, *filter(Path.is_dir, paths)):
-        files.sync_path(path)
-    return [path.stat().st_size for path in copies]

@@ -106,8 +106,7 @@ def causes(letters: Iterable[Letter]) -> list[Cause]:
     """`letters` by cause, the commonest first."""
     found: dict[str, Cause] = {}
     for dead in letters:
-        key = dead.cause
-        if key not in found:
+        if (key := dead.cause) not in found:
             found[key] = Cause(key, dead.task, dead.headline, dead.time, dead.time)
         cause = found[key]
         if cause.error != dead.headline:

@@ -12,7 +12,7 @@ from hashlib import sha256
 from typing import Any, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 from stowq._admin.store import DEFAULT_GROUP, Store, label
-from stowq._backend.queue import Batch, Message, Reader, Record
+from stowq._backend.queue import Batch, Reader, Record
 from stowq._errors import Corrupt, Error, LeaseLost, NotFound, Stalled, Unsupported
 from stowq._native import Retry
 from stowq._os.waiting import Backoff, Deadline, stall_timeout
@@ -181,52 +181,47 @@ class Forwarder:
                 refused = finish()
             except BrokerUnavailable as error:
                 outage = error
+        is_released = refused is None
         if refused is None:
             batch.release()
             refused = self._retry(finish, outage=outage)
+            batch = self._receive_again(reader, len(copies))
+        if refused or is_released:
             answers = {copy.id: refused.get(index) for index, copy in enumerate(copies)}
-            self._settle_released(source, reader, answers)
-        elif refused:
-            pairs = [(batch[index], refused.get(index)) for index in range(len(batch))]
-            self._settle(label(source, reader.group), pairs)
+            self._settle(source, reader.group, batch, answers)
         else:
             batch.ack()
         self.forwarded += len(copies) - len(refused)
 
-    def _settle_released(
-        self, source: str, reader: Reader[Any], answers: Mapping[str, str | None]
-    ) -> None:
-        """Receive the released batch again. It comes first, unless it has been dropped since."""
-        batch, pairs, others = None, [], []
-        while batch is None:
+    def _receive_again(self, reader: Reader[Any], count: int) -> Batch[Any]:
+        """A released batch comes first, unless it has been dropped since."""
+        while True:
             try:
-                batch = reader.recv_many(len(answers), max_bytes=_BATCH_BYTES, timeout=0)
+                return reader.recv_many(count, max_bytes=_BATCH_BYTES, timeout=0)
             except Corrupt as damage:
                 report_or_raise(damage, self._count_damage)
             except Stalled:
                 if self._readers.stopped:
                     raise
-        for message in batch:
-            if (id := Copy.of(source, message).id) in answers:
-                pairs.append((message, answers[id]))
-            else:
-                others.append(message)
-        self._settle(label(source, reader.group), pairs)
-        for message in others:
-            with suppress(LeaseLost):  # It went back with an earlier one of its key.
-                message.release()
 
-    def _settle(self, place: str, pairs: Sequence[tuple[Message[Any], str | None]]) -> None:
-        """Each message comes with the reason why it was refused, if it was."""
-        for message, why in pairs:
-            if not why:
+    def _settle(
+        self, source: str, group: str, batch: Batch[Any], answers: Mapping[str, str | None]
+    ) -> None:
+        """`answers` has the id of each message that was sent, and why it was refused, if it was."""
+        place, rest = label(source, group), []
+        for message in batch:
+            if (id := Copy.of(source, message).id) in answers and not answers[id]:
                 message.ack()
-        for message, why in pairs:
-            if why:
-                with suppress(LeaseLost):  # It went back with an earlier one of its key.
+            else:
+                rest.append((message, answers.get(id)))
+        for message, why in rest:
+            with suppress(LeaseLost):  # It went back with an earlier one of its key.
+                if why:
                     message.reject(why)
                     self.dead += 1
                     self._tell(f"Position {message.position} ({place}) is a dead letter: {why}")
+                else:
+                    message.release()
 
     def _retry(
         self, attempt: Callable[[], T], *, give_up: bool = False, outage: Exception | None = None

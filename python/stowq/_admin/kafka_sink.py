@@ -136,7 +136,6 @@ class _Sending:
         self._sink = sink
         self._topic = topic
         self._copies = copies
-        self._sizes = list(map(_size, copies))
         self._unsent = deque(range(len(copies)))
         self._chunk: list[int] = []
         self._errors: dict[int, KafkaError] = {}
@@ -160,7 +159,7 @@ class _Sending:
         sink, room = self._sink, self._sink.chunk_bytes
         while self._unsent and len(self._chunk) < sink.batch_messages:
             copy = self._copies[index := self._unsent[0]]
-            room -= self._sizes[index]
+            room -= _size(copy)
             if self._chunk and room < 0:
                 return
             ours = {"stowq-codec": copy.codec, "stowq-id": copy.id}
@@ -198,7 +197,7 @@ class _Sending:
         elif len(chunk) == 1:
             self._refuse(chunk[0], errors[chunk[0]])
         else:
-            sink.chunk_bytes = sum(self._sizes[index] for index in errors) // 2
+            sink.chunk_bytes = sum(_size(self._copies[index]) for index in errors) // 2
             self._unsent.extendleft(sorted(errors, reverse=True))
 
     def _on_delivery(self, index: int, error: KafkaError | None, _: object) -> None:

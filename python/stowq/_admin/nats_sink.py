@@ -66,16 +66,13 @@ class NatsSink:
     def _partition(self, source: str) -> nats.Queue[Any]:
         topic = source.partition("/")[0]
         if not any(name.partition("/")[0] == topic for name in self._queues):
+            # It gets the partitions and the partitioner of the local topic, so that keys stay put.
+            with Bus(self._store.location, create=False) as here:
+                options = here.topic(topic).options
+            partitioner: Any = _unused if options.partitioner == "custom" else options.partitioner
             with Bus(self._url) as there:
-                there.topic(topic, **self._layout(topic))
+                there.topic(topic, partitions=options.partitions, partitioner=partitioner)
         return nats.Queue(url_below(self._url, f"topics/{source}"), create=False)
-
-    def _layout(self, topic: str) -> dict[str, Any]:
-        """The partitions and the partitioner of the local topic, so that keys stay put."""
-        with Bus(self._store.location, create=False) as here:
-            options = here.topic(topic).options
-        partitioner = _unused if options.partitioner == "custom" else options.partitioner
-        return {"partitions": options.partitions, "partitioner": partitioner}
 
 
 def _store(queue: nats.Queue[Any], messages: list[Outgoing], refused: dict[int, str]) -> None:

@@ -134,21 +134,18 @@ def _unsettled(
     with queue.replay(max(start, first)) as replay:
         views = [((s.record, s.state) for s in in_states(group, states, start)) for group in groups]
         journal = ((record, None) for record in skip_damage(replay, on_damage))
-        found: Iterable[tuple[Record[Any], str | None]] = merge(*views, journal, key=_position)
-        for position, same in groupby(found, _position):
+        found: Iterable[tuple[Record[Any], str | None]]
+        found = merge(*views, journal, key=lambda each: each[0].position)
+        for position, same in groupby(found, lambda each: each[0].position):
             if position >= end:
                 return
-            record, state = next(same)
-            if state := state or _state_among(groups, position, states):
+            record, viewed = next(same)
+            if state := viewed or _state_among(groups, position, states):
                 fields = record_fields(name, record)
                 if "damaged" in fields:
                     on_damage(Corrupt(fields["damaged"]))
                 else:
                     yield fields | {"state": state}
-
-
-def _position(found: tuple[Record[Any], object]) -> int:
-    return found[0].position
 
 
 def _first_unsettled(group: Group) -> int:
@@ -159,11 +156,8 @@ def _first_unsettled(group: Group) -> int:
 
 
 def _state_among(groups: Sequence[Group], position: int, states: Sequence[State]) -> str | None:
-    for group in groups:
-        progress = group.queue._inner.progress(position, group.name)
-        if progress and progress.state in states:
-            return progress.state
-    return None
+    found = (group.queue._inner.progress(position, group.name) for group in groups)
+    return next((each.state for each in found if each and each.state in states), None)
 
 
 class _Fields(msgspec.Struct, forbid_unknown_fields=True):
@@ -195,28 +189,24 @@ class ImportLine(NamedTuple):
 def parse_import_line(line: Line) -> ImportLine:
     """Raises `BadLine` unless `line` describes one message."""
     try:
-        return _parse(line)
+        data = parse_json_line(line.text)
+        if isinstance(data, dict) and "damaged" in data:
+            raise ValueError("this message's body was lost to damage: delete the line")
+        bodies = [name for name in _BODIES if name in data] if isinstance(data, dict) else []
+        if len(bodies) != 1:
+            raise ValueError(
+                'expected an object with one of "value", "text" and "base64"; '
+                "to store each line itself as a value, use `stowq put --json`"
+            )
+        fields = msgspec.convert({k: v for k, v in data.items() if k not in _HISTORY}, _Fields)
+        if fields.due is not None and fields.due.tzinfo is None:
+            raise ValueError('"due" has no time zone: end it with Z for UTC')
+        codec, body = _body(bodies[0], fields)
+        item = Item(
+            body, key=fields.key, headers=fields.headers, delay=fields.due, dedup_id=fields.dedup_id
+        )
     except (ValueError, TypeError, msgspec.ValidationError) as error:
         raise BadLine(line.number, error) from None
-
-
-def _parse(line: Line) -> ImportLine:
-    data = parse_json_line(line.text)
-    if isinstance(data, dict) and "damaged" in data:
-        raise ValueError("this message's body was lost to damage: delete the line")
-    bodies = [name for name in _BODIES if name in data] if isinstance(data, dict) else []
-    if len(bodies) != 1:
-        raise ValueError(
-            'expected an object with one of "value", "text" and "base64"; '
-            "to store each line itself as a value, use `stowq put --json`"
-        )
-    fields = msgspec.convert({k: v for k, v in data.items() if k not in _HISTORY}, _Fields)
-    if fields.due is not None and fields.due.tzinfo is None:
-        raise ValueError('"due" has no time zone: end it with Z for UTC')
-    codec, body = _body(bodies[0], fields)
-    item = Item(
-        body, key=fields.key, headers=fields.headers, delay=fields.due, dedup_id=fields.dedup_id
-    )
     return ImportLine(line.number, fields.queue, codec, item)
 
 
