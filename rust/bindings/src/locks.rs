@@ -214,7 +214,9 @@ impl NamedLock {
     fn try_acquire(&self, py: Python<'_>, shared: bool) -> PyResult<bool> {
         let lock = self.take_or_open(py)?;
         let is_held = lock.try_acquire(shared).map_err(|error| raised(py, &error))?;
-        self.state().open = is_held.then_some(lock);
+        if is_held {
+            self.state().open = Some(lock);
+        }
         Ok(is_held)
     }
 
