@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -191,6 +192,62 @@ def test_a_neighbours_program_and_a_detached_one_live_on(app, trail):
         assert job.result(DEADLINE) is True
     assert is_running(detached)
     os.kill(detached, signal.SIGKILL)
+
+
+def start_process(method):
+    multiprocessing.get_context(method).Process(target=time.sleep, args=[4 * DEADLINE]).start()
+
+
+@pytest.mark.parametrize("own_program", [False, True])
+@pytest.mark.parametrize("how", ["multiprocessing", "os.system"])
+def test_a_neighbours_program_does_not_make_a_timed_out_job_stuck(app, trail, how, own_program):
+    @app.task(timeout=None)
+    def neighbour() -> int:
+        trail.wait_for(1)
+        if how == "os.system":
+            os.system(f"until [ -e {trail.gate} ]; do sleep 0.05; done")
+        else:
+            (
+                process := multiprocessing.get_context("fork").Process(target=trail.wait_at_gate)
+            ).start()
+            process.join()
+        return os.getpid()
+
+    @app.task(timeout=1, retry=stowq.Retry(attempts=1))
+    def spins():
+        if own_program:
+            subprocess.run(["true"])
+        trail.note(os.getpid())
+        poll(None)
+
+    healthy, late = neighbour.enqueue(), spins.enqueue()
+    with app.worker(concurrency=2, grace=0):
+        with pytest.raises(JobFailed, match="JobTimeout"):
+            late.result(DEADLINE)
+        trail.open_gate()
+        assert [healthy.result(DEADLINE)] == trail.notes
+
+
+@pytest.mark.parametrize("how", ["fork", "spawn", "os.system", "orphan"])
+def test_a_job_that_its_own_program_makes_stuck_keeps_its_traceback(app, trail, how):
+    @app.task(timeout=1, retry=stowq.Retry(attempts=1))
+    def spins():
+        trail.note(os.getpid())
+        if how == "os.system":
+            os.system(f"{' '.join(SLEEP)} &")
+        elif how == "orphan":
+            subprocess.run(f"{' '.join(SLEEP)} &", shell=True)
+        else:
+            start_process(how)
+        poll(None)
+
+    job = spins.enqueue()
+    with app.worker():
+        with pytest.raises(JobFailed, match="JobTimeout"):
+            job.result(DEADLINE)
+        assert not is_running(trail.notes[0])
+    assert "in poll" in job.failures[0].traceback
+    assert "_end_leftovers" not in job.failures[0].traceback
 
 
 def test_a_pool_that_a_failed_job_started_serves_the_next(app):

@@ -382,29 +382,26 @@ def memory_in_use() -> int:
 
 
 class Program(NamedTuple):
-    """A process that we started or that has lost its parent, with its descendants."""
-
     pid: int
+    parent: int
     started: float
     """On the monotonic clock, rounded up."""
-    pids: list[int]
 
 
-def programs() -> list[Program]:
-    """Those that run beside this process, and have not detached themselves."""
+def programs() -> dict[Program, list[int]]:
+    """Those that we started or that have lost their parent, each with its tree of processes."""
     table = _session(os.getsid(0))
     table.pop(os.getpid(), None)
-    found: dict[int, Program] = {}
-    for pid in table:
-        first = pid
-        while table[first][0] in table:
-            first = table[first][0]
-        found.setdefault(first, Program(first, table[first][1], [])).pids.append(pid)
-    return list(found.values())
+    trees: dict[Program, list[int]] = {}
+    for pid, root in table.items():
+        while root.parent in table:
+            root = table[root.parent]
+        trees.setdefault(root, []).append(pid)
+    return trees
 
 
-def _session(leader: int) -> dict[int, tuple[int, float]]:
-    """The parent and the start of each live process in a session. Only Linux tells, in /proc."""
+def _session(leader: int) -> dict[int, Program]:
+    """The live processes of a session. Only Linux tells, in /proc."""
     table = {}
     with suppress(OSError):
         # The /proc of another PID namespace gives processes other numbers.
@@ -417,5 +414,5 @@ def _session(leader: int) -> dict[int, tuple[int, float]]:
                         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
                         started = boot + (int(fields[19]) + 1) / os.sysconf("SC_CLK_TCK")
                         if fields[0] != b"Z":
-                            table[pid] = int(fields[1]), started
+                            table[pid] = Program(pid, int(fields[1]), started)
     return table

@@ -1,19 +1,24 @@
 """`Scope`: the threads and programs that one piece of work has started, and how to end them.
 
 The operating system knows only which process started something, and one process runs many jobs.
-So `track_scopes` wraps the three calls through which Python code starts work elsewhere. Outside a
-scope the wrappers change nothing.
+So `track_scopes` wraps or audits the calls through which Python code starts work elsewhere. Outside
+a scope that changes nothing.
 """
 
 from __future__ import annotations
 
+import os
 import subprocess
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache, partial, wraps
+from math import inf
+from multiprocessing.process import BaseProcess
+from time import monotonic
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -22,6 +27,9 @@ from stowq._os.fork import load
 from stowq._os.locks import Mutex
 
 T = TypeVar("T")
+
+# The audit events of calls that start a program without telling us its id.
+_SPAWNS = frozenset({"os.fork", "os.forkpty", "os.posix_spawn", "os.system"})
 
 _current: ContextVar[Scope | None] = ContextVar("stowq_scope", default=None)
 _program_owners: WeakValueDictionary[int, Scope] = WeakValueDictionary()
@@ -34,12 +42,13 @@ class Interrupted(BaseException):
 
 
 class Scope:
-    __slots__ = ("__weakref__", "_callers", "_futures", "_has_programs", "has_killed")
+    __slots__ = ("__weakref__", "_callers", "_futures", "_popened", "_spawned", "has_killed")
 
     def __init__(self) -> None:
         self._callers: set[int] = set()
         self._futures: set[Future[Any]] = set()
-        self._has_programs = False
+        self._popened = self._spawned = inf
+        """When it first started a program through `subprocess`, and in any other way."""
         self.has_killed = False
 
     def enter(self) -> None:
@@ -77,13 +86,24 @@ class Scope:
 
     def kill_programs(self) -> bool:
         """Kill those that `subprocess` started, with theirs. Returns whether there were any."""
-        running = processes.programs() if self._has_programs else []
-        own = [each for each in running if _program_owners.get(each.pid) is self]
-        for program in own:
-            self.has_killed = True  # First, since whoever waits for the program will look.
-            for pid in program.pids:
-                processes.kill(pid)
+        trees = processes.programs() if self._popened < inf else {}
+        own = [
+            pid for root in trees if _program_owners.get(root.pid) is self for pid in trees[root]
+        ]
+        self.has_killed |= bool(own)  # First, since whoever waits for the program will look.
+        for pid in own:
+            processes.kill(pid)
         return bool(own)
+
+    def may_have_programs(self) -> bool:
+        """Whether a program of no known scope runs that this one can have started."""
+        # What `subprocess` starts has a known scope, except for the orphans that it leaves.
+        first = min(self._popened, self._spawned)
+        return any(
+            root.started >= (self._spawned if root.parent == os.getpid() else first)
+            for root in processes.programs()
+            if root.pid not in _program_owners
+        )
 
     def has_threads(self, *, daemons: bool) -> bool:
         """Whether a call in a pool, or a thread that it started, is still running."""
@@ -100,13 +120,6 @@ class Scope:
             _current.reset(token)
 
 
-def has_unowned_programs(since: float) -> bool:
-    """Whether a program of no known scope, as from `os.system` or `multiprocessing`, is so new."""
-    return any(
-        each.started >= since and each.pid not in _program_owners for each in processes.programs()
-    )
-
-
 _SHARED = Scope()
 """Owns the threads of pools, which serve one scope after another."""
 
@@ -120,19 +133,31 @@ def _scope() -> Scope | None:
     return None if scope is _SHARED else scope
 
 
+def _audit(event: str, _: object = None) -> None:
+    if event in _SPAWNS and (scope := _scope()):
+        scope._spawned = min(scope._spawned, monotonic())
+
+
 @cache
 def track_scopes() -> None:
     """From now on, for the life of the process."""
     popen: Callable[..., None] = subprocess.Popen.__init__
     start: Callable[..., None] = threading.Thread.start
     submit: Callable[..., Future[Any]] = ThreadPoolExecutor.submit
+    start_process = BaseProcess.start
 
     @wraps(popen)
     def tracked_popen(program: subprocess.Popen[Any], /, *args: Any, **kwargs: Any) -> None:
+        called = monotonic()
         popen(program, *args, **kwargs)
         if scope := _scope():
-            scope._has_programs = True
+            scope._popened = min(scope._popened, called)
             _program_owners[program.pid] = scope
+
+    @wraps(start_process)
+    def tracked_process(process: BaseProcess) -> None:
+        _audit("os.fork")  # The methods "spawn" and "forkserver" raise no event of their own.
+        start_process(process)
 
     @wraps(start)
     def tracked_start(thread: threading.Thread, /, *args: Any, **kwargs: Any) -> None:
@@ -159,6 +184,8 @@ def track_scopes() -> None:
         future.add_done_callback(scope._futures.discard)
         return future
 
+    sys.addaudithook(_audit)
+    BaseProcess.start = tracked_process  # type: ignore[assignment,method-assign]
     subprocess.Popen.__init__ = tracked_popen  # type: ignore[assignment,method-assign]
     threading.Thread.start = tracked_start  # type: ignore[assignment,method-assign]
     ThreadPoolExecutor.submit = tracked_submit  # type: ignore[assignment,method-assign]

@@ -22,7 +22,7 @@ from stowq._errors import Closed, Error, Poisoned
 from stowq._os.locks import Mutex
 from stowq._os.loops import LoopThread
 from stowq._os.processes import SharedMemory, memory_in_use
-from stowq._os.scopes import Scope, has_unowned_programs, track_scopes
+from stowq._os.scopes import Scope, track_scopes
 from stowq._os.threads import start_thread
 from stowq._os.waiting import Backoff, Flag
 from stowq._queue.contexts import clean_context, private_copy
@@ -110,7 +110,7 @@ class Running(Struct):
     timed_out: bool = False
     task: asyncio.Task[Ending] | None = None
     error: BaseException | None = None
-    """How its own code failed, while its threads are waited for."""
+    """How its own code failed, while its threads and programs are waited for."""
 
 
 class Executor:
@@ -362,7 +362,8 @@ class Executor:
             timeout.__cause__ = ending.error
             ending = Ending(error=timeout)
         if ending.error is not None:
-            self._end_leftovers(running, ending.error)
+            running.error = ending.error
+            self._end_leftovers(running)
         del self.running[running.row]
         now, streak = time.monotonic(), self._streaks.get(job.task, 0)
         self._scoreboard.write(running, True, now + _LINGER_SECONDS)
@@ -426,7 +427,7 @@ class Executor:
             self._on_retire()
         return had_any
 
-    def _end_leftovers(self, running: Running, error: BaseException) -> None:
+    def _end_leftovers(self, running: Running) -> None:
         """Return when the threads and programs of a failed attempt cannot meet the next attempt.
 
         If that is never, the supervisor finds the row overdue, and ends the process.
@@ -434,13 +435,12 @@ class Executor:
         job, scope, pauses = running.job, running.scope, Backoff(0.001, 0.1)
         while self._kill_programs(running):
             time.sleep(pauses.next())
-        if isinstance(error, JobTimeout) and job.definition.timeout:
+        if isinstance(running.error, JobTimeout) and job.definition.timeout:
             running.deadline = min(running.deadline, time.monotonic())
-        elif job.is_last_attempt or isinstance(error, GiveUp):
+        elif job.is_last_attempt or isinstance(running.error, GiveUp):
             return
         elif scope.has_threads(daemons=False):
             log.warning("job %s has failed, and waits for the threads that it started", job.id)
-            running.error = error
             running.deadline = min(running.deadline, time.monotonic() + _LINGER_SECONDS)
             self._publish_deadline(running)
         while True:
@@ -451,8 +451,6 @@ class Executor:
             if scope.has_threads(daemons=strict):
                 if is_late:
                     self._time_out(running)
-            elif not self._kill_programs(running) and not (
-                strict and has_unowned_programs(since=running.started)
-            ):
+            elif not self._kill_programs(running) and not (strict and scope.may_have_programs()):
                 return
             time.sleep(pauses.next())

@@ -239,6 +239,8 @@ def _why_stuck(running: Running) -> list[str]:
     """The arguments of `stuck_error`."""
     if running.error is not None:
         summary, trace = describe(running.error)
+        if isinstance(running.error, JobTimeout):
+            return [f"{running.error}, and its threads or programs did not end", trace or summary]
         return [f"the job failed with {summary}, and its threads did not end", trace or summary]
     frame = sys._current_frames().get(running.thread)
     stack = [f"It was at:\n{''.join(traceback.format_stack(frame)).rstrip()}"] if frame else []
