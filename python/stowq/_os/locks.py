@@ -5,13 +5,21 @@ thread holds. Both locks then raise instead of waiting for ever, and `run_unlock
 a stop work all the same.
 """
 
+from __future__ import annotations
+
+import threading
 from collections.abc import Callable
 
 from stowq._native import Mutex, NamedLock, holds_a_lock
 from stowq._os.fork import load
 from stowq._os.threads import is_in_gevent_hub, start_thread
 
-__all__ = ["Mutex", "NamedLock", "holds_a_lock", "refuse_nested_call", "run_unlocked"]
+__all__ = ["Mutex", "NamedLock", "holds_a_lock", "outer_lock", "refuse_nested_call", "run_unlocked"]
+
+
+def outer_lock() -> threading.Lock:
+    """A lock under which a user's code may call stowq. No such call, and no fork, may need it."""
+    return threading.Lock()
 
 
 def refuse_nested_call() -> None:

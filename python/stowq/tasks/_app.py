@@ -274,7 +274,7 @@ class Tasks(Closing):
     def close(self) -> None:
         """Let go of the files or the connection. The next use opens them again.
 
-        It is safe in a signal handler.
+        A wait for a result raises `Closed`, and a worker goes on. It is safe in a signal handler.
         """
         self._store.close()
 

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 import msgspec
 
-from stowq._errors import DecodeError
+from stowq._errors import Closed, DecodeError
 from stowq._os.fork import load
 from stowq._os.waiting import Deadline, Flag, stall_timeout
 from stowq._reports import Failure
@@ -85,22 +85,26 @@ class Job(Generic[R_co]):
                 lock that is needed to look.
             NotFound: Its result has expired.
             DecodeError: The result does not fit the task's return type.
+            Closed: The application was closed during the wait.
         """
+        self._store.waiters.add(woken := Flag())
         with stall_timeout(timeout) as deadline:
             while (status := self._status()).state not in ENDED:
-                wait, woken = self._next_wait(status, deadline), Flag()
+                wait = self._next_wait(status, deadline)
                 with self._store.backend.results.watch(self.queue, status.position, woken.set):
                     # It may have ended before the watch began.
                     if self._status().is_still(status):
                         woken.wait(wait)
+                self._rearm(woken)
         return cast(R_co, value_of(self.id, status, self._find_task))
 
     async def result_async(self, timeout: Duration | None = None) -> R_co:
         """`result` without blocking the loop."""
         deadline, loops = Deadline(timeout), load("stowq._os.loops")
         look = partial(self._store.status_async, self.queue, self._ref, deadline)
+        self._store.waiters.add(woken := Flag())
         while (status := await look()).state not in ENDED:
-            wait, woken, watching = self._next_wait(status, deadline), Flag(), ExitStack()
+            wait, watching = self._next_wait(status, deadline), ExitStack()
             watch = self._store.backend.results.watch(self.queue, status.position, woken.set)
             # A remote back end goes to its server both to start a watch and to end it.
             entering = loops.run(partial(watching.enter_context, watch))
@@ -110,6 +114,7 @@ class Job(Generic[R_co]):
                     await woken.wait_async(wait)
             finally:
                 entering.add_done_callback(lambda _, end=watching.close: loops.hand_over(end))
+            self._rearm(woken)
         return cast(R_co, value_of(self.id, status, self._find_task))
 
     def cancel(self) -> bool:
@@ -139,6 +144,11 @@ class Job(Generic[R_co]):
 
     def _status(self) -> Status:
         return self._store.status(self.queue, self._ref)
+
+    def _rearm(self, woken: Flag) -> None:
+        woken.clear()
+        if woken not in self._store.waiters:
+            raise Closed(f"{self._store.shown} was closed during the wait for a job's result")
 
     def _next_wait(self, status: Status, deadline: Deadline) -> float:
         if self._store.test_backend:

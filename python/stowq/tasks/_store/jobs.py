@@ -8,9 +8,12 @@ import os
 import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from copy import copy
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
-from typing import Any, Final, TypeVar
+from typing import Any, Final, Self, TypeVar
+from weakref import WeakSet
 
 from stowq._backend.location import remote, shown
 from stowq._backend.queue import Queue, Record
@@ -18,7 +21,7 @@ from stowq._backend.tasks import NOWHERE, Result, Store
 from stowq._errors import Corrupt, NotFound, Stalled
 from stowq._os.fork import load
 from stowq._os.locks import run_unlocked
-from stowq._os.waiting import Deadline, stall_timeout
+from stowq._os.waiting import Deadline, Flag, stall_timeout
 from stowq._queue.closing import Closing
 from stowq._reports import Failure
 from stowq.tasks._store import ids
@@ -77,6 +80,8 @@ class JobStore(Closing):
         """The same in every process, whatever its working directory."""
         self._opened: dict[None, _Opened] = {}
         """It has one entry at most. One atomic call fills or empties it, so it needs no lock."""
+        self.waiters: WeakSet[Flag] = WeakSet()
+        """A close takes each out, and then sets it."""
 
     # Opening and closing
 
@@ -101,8 +106,18 @@ class JobStore(Closing):
 
     def close(self) -> None:
         """The next use opens the store again. It is safe in a signal handler."""
+        waiters, self.waiters = self.waiters, WeakSet()
+        with suppress(KeyError):
+            while True:
+                waiters.pop().set()
         if opened := self._opened.pop(None, None):
             run_unlocked(opened.backend.close)
+
+    def reopened(self) -> Self:
+        """The same store through handles of its own, which a close of this one leaves open."""
+        other = copy(self)
+        other._opened, other.waiters = {}, WeakSet()
+        return other
 
     def _open(self) -> _Opened:
         if (opened := self._opened.get(None)) is None:

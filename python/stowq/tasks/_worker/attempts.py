@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from stowq._backend.tasks import Result
 from stowq._errors import Error
-from stowq._os.locks import Mutex
+from stowq._os.locks import outer_lock
 from stowq._os.scopes import Interrupted, Scope
 from stowq._queue.contexts import private_copy
 from stowq._reports import Failure, exc_info
@@ -46,7 +46,7 @@ class Attempts:
         self._wait = wait
         self._pid = os.getpid()
         self._max_bytes = self._store.backend.results.max_bytes
-        self._flushing = Mutex()
+        self._flushing = outer_lock()  # Log handlers run under it.
         self._unflushed: deque[tuple[RunningJob, Result, float]] = deque()
         """Jobs that have succeeded, each with its result and how long it ran."""
 

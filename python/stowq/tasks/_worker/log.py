@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import sys
 import time
 from collections.abc import Callable, Iterable
 from functools import cache
@@ -110,11 +111,28 @@ class _OneLineEach(logging.Formatter):
         return super().format(record)
 
 
+def _is_unprinted(record: logging.LogRecord) -> bool:
+    """Whether no handler has printed the record on its way to the root logger."""
+    logger = log if record.name == log.name else logging.getLogger(record.name)
+    while logger.parent:
+        for handler in logger.handlers:
+            prints = getattr(handler, "stream", None) in (sys.stdout, sys.stderr)
+            if prints and record.levelno >= handler.level and handler.filter(record):
+                return False
+        logger = logger.parent
+    return True
+
+
 def log_to_stderr(level: int | str) -> None:
     """Show the log, unless the application has said where logs go."""
+    # By default `dictConfig` disables the loggers that exist, and ours do before the application.
+    for name in list(logging.root.manager.loggerDict):
+        if name.partition(".")[0] == "stowq":
+            logging.getLogger(name).disabled = False
     if not log.hasHandlers():
         handler = logging.StreamHandler()
         handler.setFormatter(_OneLineEach("%(asctime)s %(levelname)s [%(process)d] %(message)s"))
+        handler.addFilter(_is_unprinted)
         logging.basicConfig(handlers=[handler])
     if log.level == logging.NOTSET:
         log.setLevel(level)

@@ -58,7 +58,6 @@ def run_process(parent: Parent, plan: Plan | list[Any]) -> None:
         process.run()
     except BaseException as error:
         _exit_for(error)
-    plan.store.close()
     channel.send("done", process.executor.is_spent)
 
 
@@ -126,15 +125,16 @@ class Process:
             for thread in threads:
                 thread.stop(timeout=1)
         self._attempts.run_hooks(reversed(self._plan.registry.hooks.shutdown))
-        self.close()
         with suppress(Error, OSError):  # The next worker does it too.
             self._store.fit_room()
+        self.close()
 
     def close(self) -> None:
         if self._relay and self._plan.options.burst:
             self._relay.close()
         self._loop.close()
         self._intake.close()
+        self._store.close()
 
     def give_back_at_exit(self) -> None:
         """With `processes=0`: jobs that the program's end cuts short spend no attempt."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import atexit
 import os
 import threading
@@ -35,6 +36,8 @@ from stowq.tasks._worker.supervisor import Supervisor
 
 _Runner: TypeAlias = "Supervisor | _SupervisorProcess | _Threads"
 
+# They run jobs, hooks and log handlers.
+_JOB_THREADS = "stowq-job", "stowq-loop", "stowq-flush"
 _RELAY_END_SECONDS = 5
 # With `processes=0`: after the grace, for cancelled jobs to go back and for the shutdown hooks.
 _ABANDON_SECONDS = 1.0
@@ -81,7 +84,8 @@ class Worker:
             WorkerFailed: It could not start.
             RuntimeError: It is running already.
         """
-        self._start(foreign_threads())
+        self._launch(foreign_threads())
+        self._wait_for(self._ready)
 
     def stop(self) -> None:
         """Take no more jobs, give the running ones the grace period, and wait for the end.
@@ -96,11 +100,12 @@ class Worker:
         if runner := self._runner:
             runner.stop()
         thread = threading.current_thread()
-        in_job_or_hook = current_job() is not None or thread.name in ("stowq-job", "stowq-loop")
+        in_job_or_hook = current_job() is not None or thread.name in _JOB_THREADS
         is_needed = thread is self._thread or (in_job_or_hook and not options.processes)
         if not is_needed and not holds_a_lock():
             # Our threads may need a lock that a signal handler's thread holds, such as the log's.
-            self._wait(None if options.processes else options.grace + 5 * _ABANDON_SECONDS)
+            timeout = None if options.processes else options.grace + 5 * _ABANDON_SECONDS
+            self._wait_for(self._ended, timeout)
 
     def wait(self) -> None:
         """Wait until it has ended. An interrupt ends it at once, at no cost in attempts.
@@ -108,7 +113,7 @@ class Worker:
         Raises:
             WorkerFailed: It could not go on, as when its supervisor was killed.
         """
-        self._wait(None)
+        self._wait_for(self._ended)
 
     def __enter__(self) -> Self:
         self.start()
@@ -121,19 +126,27 @@ class Worker:
             self.stop()
 
     async def __aenter__(self) -> Self:
-        await loops.run(partial(self._start, foreign_threads()))
+        launch = loops.run(partial(self._launch, foreign_threads()))
+        try:
+            await asyncio.shield(launch)
+            await self._ready.wait_async()
+        except asyncio.CancelledError:
+            # In a callback, which a second cancellation does not skip.
+            launch.add_done_callback(lambda _: launch.exception() or self._abort())
+            with suppress(Exception):
+                await asyncio.shield(launch)
+                await self._ended.wait_async()
+            raise
+        self._raise_failure()
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *details: object) -> None:
         await loops.run(partial(self.__exit__, kind))
 
-    def _start(self, threads: list[Thread]) -> None:
+    def _launch(self, threads: list[Thread]) -> None:
         runner = self._prepare(threads, supervises_here=False)
         start_thread("stowq-worker", partial(copy_context().run, self._drive, runner))
         self._thread = None
-        self._await(self._ready, None)
-        if self._ended.is_set:
-            self.wait()
 
     def _prepare(self, threads: list[Thread], *, supervises_here: bool) -> _Runner:
         if self._runner is not None:
@@ -141,7 +154,7 @@ class Worker:
         self._must_stop, self._failure, plan = False, None, self._plan
         plan.check()
         if not plan.options.processes:
-            self._runner = _Threads(plan)
+            self._runner = _Threads(replace(plan, store=plan.store.reopened()))
         elif supervises_here:
             self._runner = Supervisor(self._with_source(threads))
         else:
@@ -179,19 +192,22 @@ class Worker:
         self._ended.set()
         self._ready.set()
 
-    def _await(self, flag: Flag, timeout: float | None) -> None:
+    def _wait_for(self, flag: Flag, timeout: float | None = None) -> None:
         try:
             flag.wait(timeout)
         except BaseException:
-            if runner := self._runner:
-                runner.stop(abort=True)
+            self._abort()
             self._ended.wait()
             raise
+        self._raise_failure()
 
-    def _wait(self, timeout: float | None) -> None:
-        self._await(self._ended, timeout)
-        failure, self._failure = self._failure, None
-        if failure is not None:
+    def _abort(self) -> None:
+        if runner := self._runner:
+            runner.stop(abort=True)
+
+    def _raise_failure(self) -> None:
+        if self._ended.is_set and (failure := self._failure) is not None:
+            self._failure = None
             raise failure
 
 
