@@ -1,3 +1,4 @@
+import os
 import sqlite3
 import sys
 from datetime import datetime
@@ -128,4 +129,25 @@ def test_a_script_and_its_worker_agree_on_names(project, trail, children, module
         (project.folder / "shop/__init__.py").touch()
     children.start(sys.executable, *command, cwd=project.folder).finish()
     project.burst(module=module)
+    assert trail.notes == ["ran"]
+
+
+@pytest.mark.parametrize("module", ["jobs", "shop.jobs"])
+def test_a_worker_does_not_answer_to_the_name_of_another_module(project, trail, module):
+    job = project.write(SCRIPT, module).hello.enqueue()
+    (project.folder / "staging").mkdir()
+    project.write(SCRIPT, f"staging.{module}")
+    if module == "shop.jobs":
+        (project.folder / "staging/shop/__init__.py").touch()
+    assert "wait for a worker that has that task" in project.burst(module=f"staging.{module}")
+    assert (trail.notes, job.attempts) == ([], 0)
+
+
+def test_a_worker_given_a_path_answers_to_the_name_of_the_same_file(project, trail, children):
+    (project.folder / "src").mkdir()
+    project.write(SCRIPT, "src.shop.jobs")
+    (project.folder / "src/shop/__init__.py").touch()
+    where = {"cwd": project.folder, "env": {"PYTHONPATH": os.pathsep.join(["src", *sys.path])}}
+    children.start(sys.executable, "-m", "shop.jobs", **where).finish()
+    children.stowq("worker", "src/shop/jobs.py:app", "--burst", **where).finish()
     assert trail.notes == ["ran"]

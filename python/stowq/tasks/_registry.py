@@ -4,6 +4,8 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, Self, TypeVar
@@ -40,7 +42,7 @@ class Registry:
         self.note_declaration()
 
     def add(self, task: TaskDefinition, script_name: str | None) -> None:
-        """The task also answers to `script_name`, unless another task has that one too."""
+        """The task also answers to `script_name`, unless that may mean another function."""
         earlier, origin = self.tasks.get(task.name), Origin.here(task.function)
         if not origin.repeats(self._origins.get(task.name, origin)):
             raise ValueError(f"two tasks have the name {task.name!r}: give one another with name=")
@@ -48,7 +50,7 @@ class Registry:
         self.tasks[task.name] = task
         self.note_declaration()
         self.queue_names[task.queue] = None
-        if script_name:
+        if script_name and script_name != task.name and not _is_taken(script_name, task.function):
             ambiguous = self._script_names.get(script_name, earlier) is not earlier
             self._script_names[script_name] = None if ambiguous else task
 
@@ -102,7 +104,8 @@ def script_name(function: Callable[..., Any]) -> str | None:
     """The name that `function` has when its file is run as a script.
 
     It differs from the imported name only if the file's place alone does not tell how it is
-    imported, as in a package with no `__init__.py`. A worker answers to both.
+    imported, as in a package with no `__init__.py`. A worker answers to both, if it can import no
+    other module of that name.
     """
     file = _namespace(function).get("__file__")
     if not file:
@@ -114,6 +117,20 @@ def script_name(function: Callable[..., Any]) -> str | None:
             break
         parts.insert(0, folder.name)
     return ".".join([*parts, function.__qualname__])
+
+
+def _is_taken(name: str, function: Callable[..., Any]) -> bool:
+    """Whether the module in `name` is another file than `function`'s. This imports nothing."""
+    package, *inner = name.removesuffix(f".{function.__qualname__}").split(".")
+    files: list[str] = []
+    with suppress(ImportError, ValueError):
+        if (spec := find_spec(package)) and inner:
+            stems = [Path(folder, *inner) for folder in spec.submodule_search_locations or ()]
+            files = [f"{stem}{ending}" for stem in stems for ending in (".py", "/__init__.py")]
+        elif spec and spec.origin:
+            files = [spec.origin]
+    own = os.path.realpath(_namespace(function)["__file__"])
+    return any(os.path.exists(file) and os.path.realpath(file) != own for file in files)
 
 
 class Origin(NamedTuple):
