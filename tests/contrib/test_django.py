@@ -3,6 +3,7 @@
 import inspect
 import json
 import os
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -38,6 +39,7 @@ class Site:
     def __init__(self, children, folder):
         self._children = children
         self._folder = folder
+        self.project = Path(__file__).parent / "project"
         self.database = {"ENGINE": "django.db.backends.sqlite3", "NAME": str(folder / "db")}
         self.options = {"PATH": str(folder / "tasks")}
         self.queues = ["default", "mail"]
@@ -49,7 +51,7 @@ class Site:
             "QUEUES": json.dumps(self.queues),
             "PYTHONDONTWRITEBYTECODE": "1",
         }
-        script = Path(__file__).parent / "project/manage.py"
+        script = self.project / "manage.py"
         return self._children.start(sys.executable, script, *args, cwd=self._folder, env=env)
 
     def shell(self, code):
@@ -142,6 +144,15 @@ def test_the_worker_reloads_and_replaces_its_fresh_processes(site, tmp_path):
     eventually(lambda: worker.stderr.count("worker ready") == 2)
     site.shell("for _ in range(2): assert finished(surroundings.enqueue(False)).return_value")
     assert "max_jobs=1" in worker.stderr
+
+
+def test_a_tasks_module_that_cannot_be_imported_is_named_with_its_line(site, tmp_path):
+    site.project = shutil.copytree(site.project, tmp_path / "project")
+    (site.project / "shop/tasks.py").write_text("import missing_library")
+    worker = site.manage("stowq_worker", "--burst")
+    assert worker.wait() == 1
+    assert 'tasks.py", line 1' in worker.stderr
+    assert "missing_library" in worker.stderr
 
 
 def test_a_running_task_has_its_start(site):

@@ -16,6 +16,7 @@ def test_a_module_may_be_given_as_people_type_it(project, trail, spelling):
     ("application", "ending", "words"),
     [
         ("jbos:app", "", "there is no module 'jbos'"),
+        ("shop.jobs:app", "", "src/shop/jobs.py:app"),
         ("jobs:api", "", "jobs:api is not a stowq.Tasks: try jobs:app"),
         ("jobs:app", "import missing_library", "No module named 'missing_library'"),
         ("jobs:app", "def broken(:", "SyntaxError"),
@@ -34,6 +35,13 @@ def test_a_worker_that_cannot_start_says_why_and_takes_no_job(project, applicati
     assert words in worker.stderr
     assert "importlib" not in worker.stderr
     assert (job.state, job.attempts) == ("queued", 0)
+
+
+@pytest.mark.parametrize("options", ["--max-memory lots", "--processes 0 --max-jobs 2"])
+def test_a_wrong_option_is_wrong_usage(project, options):
+    worker = project.stowq("worker", "jobs:app", *options.split())
+    assert worker.wait() == 2
+    assert "max_memory" in worker.stderr
 
 
 def test_the_log_level_silences_successes(project):

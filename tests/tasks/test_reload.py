@@ -33,6 +33,16 @@ def test_a_running_job_ends_before_the_restart(project, trail):
     assert (job.state, job.attempts, trail.notes) == ("succeeded", 1, [1])
 
 
+def test_a_change_in_a_virtual_environment_restarts_nothing(project):
+    project.write(VERSION.format(1))
+    (packages := project.folder / "venv/lib/site-packages").mkdir(parents=True)
+    worker = project.worker("--reload")
+    (packages / "library.py").touch()
+    (project.folder / "other.py").touch()
+    eventually(lambda: "other.py" in worker.stderr and "stopping" in worker.stderr)
+    assert "library.py" not in worker.stderr
+
+
 def test_an_import_that_hangs_holds_up_neither_a_change_nor_a_stop(project, trail):
     hanging = project.source("note('importing'); wait_at_gate()")
     (project.folder / "jobs.py").write_text(hanging)
@@ -51,7 +61,7 @@ def test_an_import_that_hangs_holds_up_neither_a_change_nor_a_stop(project, trai
 @pytest.mark.parametrize("other", ["--burst", "--processes 0"])
 def test_senseless_company_is_refused(project, other):
     worker = project.stowq("worker", "jobs:app", "--reload", *other.split())
-    assert worker.wait() == 1
+    assert worker.wait() == 2
     assert f"cannot go with {other}" in worker.stderr
 
 

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import traceback
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -13,9 +12,7 @@ import click
 
 from stowq.cli import _parameters as params
 from stowq.tasks import Tasks, WorkerFailed
-from stowq.tasks._app import DEFAULT_GRACE, worker_parts
-from stowq.tasks._registry import Registry
-from stowq.tasks._store.jobs import JobStore
+from stowq.tasks._app import DEFAULT_GRACE
 from stowq.tasks._worker.plan import Plan, Source, checked_options
 from stowq.tasks._worker.worker import Worker, run_with_reload
 
@@ -28,7 +25,7 @@ _positive_option = partial(params.number_option, type=click.IntRange(1))
         "stowq worker shop.jobs:app",
         "stowq worker shop.jobs:app --processes 4 --concurrency 8 --queues high,default",
         "stowq worker shop.jobs:app --max-jobs 1000 --max-memory 500MB",
-        "stowq worker shop.jobs:app --burst",
+        "stowq worker src/shop/jobs.py:app --burst",
     ),
     context_settings={"show_default": True},
 )
@@ -72,7 +69,10 @@ def worker(
     those that outlast --grace at no cost in attempts. A second signal does so at once.
     """
     names = [name.strip() for listed in queues for name in listed.split(",") if name.strip()]
-    options = checked_options(queues=names if queues else None, **others)
+    try:
+        options = checked_options(queues=names if queues else None, reload=reload, **others)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
     folder, module, attribute = _locate(application)
     sys.path.insert(0, folder)
     arguments = [application, folder, module, attribute]
@@ -109,15 +109,20 @@ def _package_folders(module: str) -> list[str]:
     return [os.path.dirname(spec.origin)] if spec and spec.origin and spec.has_location else []
 
 
-def load(application: str, folder: str, name: str, attribute: str) -> tuple[Registry, JobStore]:
+def load(application: str, folder: str, name: str, attribute: str) -> Tasks:
     """The supervisor and each of its processes call this."""
     try:
         module = import_module(name)
-    except (Exception, SystemExit) as error:
-        raise WorkerFailed(_why_not_imported(name, folder, error)) from None
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        raise WorkerFailed(
+            f"there is no module {name!r} in {folder} or on Python's path: set PYTHONPATH, or give "
+            "its file, such as src/shop/jobs.py:app"
+        ) from None
     apps = {key: value for key, value in vars(module).items() if isinstance(value, Tasks)}
     if not attribute and len(set(apps.values())) == 1:
-        return worker_parts(next(iter(apps.values())))
+        return next(iter(apps.values()))
     found: object = module
     for part in attribute.split("."):
         found = getattr(found, part, None)
@@ -125,16 +130,4 @@ def load(application: str, folder: str, name: str, attribute: str) -> tuple[Regi
         choices = " or ".join(f"{name}:{key}" for key in apps)
         advice = f"try {choices}" if apps else f"{name} defines none"
         raise WorkerFailed(f"{application} is not a stowq.Tasks: {advice}")
-    return worker_parts(found)
-
-
-def _why_not_imported(name: str, folder: str, error: BaseException) -> str:
-    if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
-        return f"there is no module {name!r} in {folder} or on Python's path"
-    trace = traceback.TracebackException.from_exception(error)
-    trace.stack[:] = [
-        frame
-        for frame in trace.stack
-        if frame.filename != __file__ and "importlib" not in frame.filename
-    ]
-    return f"{name} cannot be imported, so no job was taken:\n{''.join(trace.format()).rstrip()}"
+    return found

@@ -303,17 +303,13 @@ class Tasks(Closing):
         return queue
 
 
-def worker_parts(app: Tasks) -> tuple[Registry, JobStore]:
-    return app._registry, app._store
-
-
-def import_application(modules: list[str], name: str, location: str) -> tuple[Registry, JobStore]:
+def import_application(modules: list[str], name: str, location: str) -> Tasks:
     for module in modules:
         import_module(module)
-    registry, store = worker_parts(load("pkgutil").resolve_name(name))
-    if store.location != location:
+    app: Tasks = load("pkgutil").resolve_name(name)
+    if (found := app._store.location) != location:
         raise WorkerFailed(
-            f"a new process finds the jobs of {name} at {store.location}, and not at {location}: "
+            f"a new process finds the jobs of {name} at {found}, and not at {location}: "
             "give Tasks a path that is the same at each import, or use processes=0"
         )
-    return registry, store
+    return app

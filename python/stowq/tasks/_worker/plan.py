@@ -1,5 +1,6 @@
 """What a worker was asked to do, and the checks that make it fail at its start and not in a job."""
 
+import traceback
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -48,7 +49,11 @@ def checked_options(
     burst: bool,
     max_jobs: int | None,
     max_memory: Size | None,
+    reload: bool = False,
 ) -> Options:
+    if reload and (burst or not processes):
+        other = "--burst" if burst else "--processes 0"
+        raise ValueError(f"--reload keeps restarting processes, so it cannot go with {other}")
     if isinstance(queues, str):
         raise TypeError(f"queues must be a list of names, such as {queues.split(',')!r}")
     names = list(dict.fromkeys(map(checked_queue, queues or ())))
@@ -72,7 +77,7 @@ class Source(NamedTuple):
     """How a fresh interpreter gets the application, as plain data."""
 
     loader: str
-    """The "module:function" that imports it, and returns its registry and its job store."""
+    """The "module:function" that imports it, and returns it."""
     arguments: Sequence[Any]
     directory: str
     log_level: int | str
@@ -91,9 +96,20 @@ class Plan:
     def load(cls, source: Sequence[Any], options: Sequence[Any], relays_outbox: bool) -> Self:
         """Import the application. The arguments may have come through JSON."""
         source = Source(*source)
-        registry, store = resolve_name(source.loader)(*source.arguments)
+        try:
+            registry = resolve_name(source.loader)(*source.arguments)._registry
+        except WorkerFailed:
+            raise
+        except (Exception, SystemExit) as error:
+            trace = traceback.TracebackException.from_exception(error)
+            # The first two frames are this one and the loader's.
+            trace.stack[:] = [each for each in trace.stack[2:] if "importlib" not in each.filename]
+            why = "".join(trace.format()).rstrip()
+            raise WorkerFailed(
+                f"the application cannot be imported, so no job was taken:\n{why}"
+            ) from None
         log_to_stderr(source.log_level)
-        return cls(registry, store, Options(*options), source, relays_outbox)
+        return cls(registry, registry.store, Options(*options), source, relays_outbox)
 
     def for_child(self, *, relays_outbox: bool) -> Self | list[Any]:
         """The plan itself for a fork, and the arguments of `load` for a fresh interpreter."""

@@ -340,17 +340,15 @@ def run_with_reload(source: Source, options: Options, folders: Iterable[str]) ->
 
     Each has a new supervisor too, so a change of a task's options or of a schedule counts.
     """
-    if options.burst or not options.processes:
-        other = "--burst" if options.burst else "--processes 0"
-        raise ValueError(f"--reload keeps restarting processes, so it cannot go with {other}")
     try:
         watchfiles = load("watchfiles")
     except ModuleNotFoundError as error:
         raise missing_extra("reload", "--reload") from error
     log_to_stderr(source.log_level)
+    is_python = watchfiles.PythonFilter()
     changes = watchfiles.watch(
         *set(folders),
-        watch_filter=watchfiles.PythonFilter(),
+        watch_filter=lambda change, path: is_python(change, path) and "/site-packages/" not in path,
         rust_timeout=int(LONGEST_SLEEP * 1000),
         yield_on_timeout=True,
         ignore_permission_denied=True,

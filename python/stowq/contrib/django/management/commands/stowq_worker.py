@@ -14,9 +14,7 @@ from django.utils.module_loading import autodiscover_modules
 import stowq
 from stowq.contrib.django import _api
 from stowq.contrib.django._backend import Backend
-from stowq.tasks._app import DEFAULT_GRACE, worker_parts
-from stowq.tasks._registry import Registry
-from stowq.tasks._store.jobs import JobStore
+from stowq.tasks._app import DEFAULT_GRACE
 from stowq.tasks._worker.plan import Plan, Source, checked_options
 from stowq.tasks._worker.worker import Worker, run_with_reload
 
@@ -56,7 +54,7 @@ class Command(BaseCommand):
                 options["processes"],
                 options["concurrency"],
                 None if listed is None else list(map(backend.app._stored_name, names)),
-                *(options[name] for name in ("grace", "burst", "max_jobs", "max_memory")),
+                *(options[name] for name in ("grace", "burst", "max_jobs", "max_memory", "reload")),
             )
             if options["reload"]:
                 run_with_reload(source, checked, _source_folders())
@@ -72,17 +70,17 @@ class Command(BaseCommand):
             raise CommandError(str(error)) from None
 
 
-def load(alias: str, queues: list[str]) -> tuple[Registry, JobStore]:
+def load(alias: str, queues: list[str]) -> stowq.Tasks:
     """The supervisor and each of its processes call this."""
     if not apps.ready:
         django.setup()
     # A broken module then fails the start and not a job, and its schedules are known.
     autodiscover_modules("tasks")
-    backend = _api.tasks.task_backends[alias]
+    backend: Backend = _api.tasks.task_backends[alias]
     if not backend.queues:  # Any name is valid, also before its first job.
         for name in queues:
             backend.app.queue_for(name)
-    return worker_parts(backend.app)
+    return backend.app
 
 
 def _source_folders() -> list[str]:
