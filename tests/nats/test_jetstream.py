@@ -92,6 +92,16 @@ def test_the_servers_clock_is_read_over_a_slow_link_too(url, monkeypatch):
         assert app._store.backend.limits.take_turn("task", 1, 3600) == 0
 
 
+def test_a_slot_that_is_held_when_its_store_closes_runs_out(url):
+    url += f"?ack_wait={ACK_WAIT}"
+    with stowq.Tasks(url) as app:
+        limits = app._store.backend.limits
+        with stowq.Tasks(url) as holder:
+            assert holder._store.backend.limits.take_slot("task", 1)
+        free = eventually(lambda: limits.take_slot("task", 1))
+        free()
+
+
 def test_more_delayed_messages_than_the_servers_default_bound_starve_nothing(queue):
     fill(queue, [*[Item("later", delay=3600)] * 1100, *range(300)])
     first = take(queue.reader())

@@ -44,7 +44,7 @@ class Namespace:
         self.connection = bucket.connection
         self.bucket = bucket
         self.marker = marker
-        self._closed = False
+        self.closed = False
 
     @classmethod
     async def open(cls, address: Address, kind: Kind | None, *, create: bool) -> Namespace:
@@ -93,8 +93,8 @@ class Namespace:
         return sorted(name.replace("~", "/").replace("=", ".") for name in inner)
 
     async def close(self) -> None:
-        if not self._closed:
-            self._closed = True
+        if not self.closed:
+            self.closed = True
             await self.connection.release()
 
 
@@ -149,6 +149,7 @@ class Leases:
         self.live: LeaseTable = {}
         """The live ones, as last read."""
         self.on_renewal: Callable[[], object] = lambda: None
+        self._namespace = namespace
         self._bucket = namespace.bucket
         self._key = key
         self._interval = ack_wait / RENEWALS
@@ -170,7 +171,7 @@ class Leases:
         return self.live
 
     async def acquire(self, name: str, limit: int | None = None) -> bool:
-        """Take a lease, unless there are `limit` already. It is renewed until `release`."""
+        """Take a lease, unless there are `limit`. It is renewed until `release` or a close."""
 
         def admit(leases: LeaseTable) -> None:
             if limit is None or len(leases.keys() - {name}) < limit:
@@ -215,6 +216,8 @@ class Leases:
         try:
             while self._ours:
                 await asyncio.sleep(self._interval)
+                if self._namespace.closed:
+                    return
                 try:
                     async with asyncio.timeout(self._trusted / 2):
                         await self.change(lambda _: None)
