@@ -1,11 +1,9 @@
 """A bus on JetStream: a queue for each partition, and settings and groups in the bucket."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
-from typing import Any
+from typing import Any, Self
 
 from nats.aio.msg import Msg
 
@@ -21,12 +19,97 @@ from stowq.nats._client.connection import Unreachable
 from stowq.nats._client.loop import log
 from stowq.nats._client.namespace import Leases, LeaseTable, Namespace, open_namespace
 from stowq.nats._client.stream import Stored
+from stowq.nats._queue.deliveries import FOR_EVER
 from stowq.nats._queue.fetcher import ReaderOptions
 from stowq.nats._queue.holds import BusQuarantine
 from stowq.nats._queue.queue import Queue
 from stowq.nats._queue.reader import ReaderBackend
 
-_FOR_EVER = Retry(attempts=None)
+
+class Membership:
+    """A lease in the group's table, which lists the partitions that the member owns."""
+
+    def __init__(
+        self, namespace: Namespace, key: str, member: str, changed: Callable[[], object]
+    ) -> None:
+        self._process = loop.this_process()
+        self._connection = namespace.connection
+        self._leases = Leases(namespace, key)
+        self._leases.on_renewal = self._compare
+        self._changed_subject = f"stowq-changed.{key}"
+        self._member = member
+        self._changed = changed
+        self._seen: object = None
+        self._left = False
+
+    async def join(self) -> Self:
+        await self._connection.subscribe(self._changed_subject, self._on_changed)
+        try:
+            await self._leases.acquire(self._member)
+        except BaseException:
+            await self._connection.unsubscribe(self._changed_subject, self._on_changed)
+            raise
+        await self._connection.send(self._changed_subject)
+        return self
+
+    def members(self) -> list[str]:
+        with suppress(Unreachable):
+            loop.run(self._leases.read())
+        return list({self._member, *self._leases.live})
+
+    def claim(self, partitions: Set[int]) -> Set[int]:
+        return loop.run(self._claim(partitions), shielded=True)
+
+    def leave(self) -> None:
+        if not self._left and self._process is loop.this_process():
+            self._left = True
+            loop.finish(self._leave())
+
+    async def _claim(self, partitions: Set[int]) -> Set[int]:
+        def free(leases: LeaseTable) -> list[int]:
+            others = (lease for name, lease in leases.items() if name != self._member)
+            taken = {partition for lease in others for partition in lease.owns}
+            return sorted(set(partitions) - taken)
+
+        def take(leases: LeaseTable) -> None:
+            leases[self._member].owns = free(leases)
+
+        # Through an outage a member keeps what it has, until its lease may have ended.
+        with suppress(Unreachable):
+            leases, before = await self._leases.read(), self._owned()
+            has_lease = self._member in leases and self._leases.is_valid
+            if not has_lease or before != set(free(leases)):
+                await self._leases.change(take)
+                if before - self._owned():
+                    await self._connection.send(self._changed_subject)
+        return self._owned() & set(partitions) if self._leases.is_valid else set()
+
+    async def _leave(self) -> None:
+        await self._connection.unsubscribe(self._changed_subject, self._on_changed)
+        try:
+            if self._connection.connected:
+                await self._leases.release(self._member)
+                await self._connection.send(self._changed_subject)
+                await self._connection.flush()
+        except Error as error:
+            log.warning("the group learns of a leave only when the lease ends: %s", error)
+        finally:
+            self._leases.stop()
+
+    def _owned(self) -> set[int]:
+        lease = self._leases.live.get(self._member)
+        return set(lease.owns) if lease else set()
+
+    def _compare(self) -> None:
+        """Nobody announces a member's death, so each renewal looks for changes in the table."""
+        seen = self._leases.is_valid, {name: each.owns for name, each in self._leases.live.items()}
+        if seen != self._seen:
+            self._seen = seen
+            self._changed()
+
+    async def _on_changed(self, _: Msg) -> None:
+        self._seen = None
+        self._changed()
 
 
 class BusStorage:
@@ -76,7 +159,7 @@ class BusStorage:
     def reader(self, queue: Any, group: str, *, retry: Retry | None, keyed: bool) -> Reader[Any]:
         # With endless attempts no death can make a dead letter, so there is no need of quarantine.
         quarantine = self._quarantine if retry and retry.attempts else None
-        options = ReaderOptions(retry or _FOR_EVER, ordered=True, quarantine=quarantine)
+        options = ReaderOptions(retry or FOR_EVER, ordered=True, quarantine=quarantine)
         return Reader(ReaderBackend(queue._inner, queue._inner.encoder, group, options), group)
 
     def _reset_quarantine(self) -> None:
@@ -85,92 +168,3 @@ class BusStorage:
 
 def _topics(entry: Stored | None) -> dict[str, Settings]:
     return dict(json.loads(entry.body)) if entry else {}
-
-
-class Membership:
-    """A lease in the group's table, which lists the partitions that the member owns."""
-
-    def __init__(
-        self, namespace: Namespace, key: str, member: str, changed: Callable[[], object]
-    ) -> None:
-        self._process = loop.this_process()
-        self._connection = namespace.connection
-        self._leases = Leases(namespace, key)
-        self._leases.on_renewal = self._compare
-        self._changed_subject = f"stowq-changed.{key}"
-        self._member = member
-        self._changed = changed
-        self._seen: object = None
-        self._left = False
-
-    async def join(self) -> Membership:
-        await self._connection.subscribe(self._changed_subject, self._on_changed)
-        try:
-            await self._leases.acquire(self._member)
-        except BaseException:
-            await self._connection.unsubscribe(self._changed_subject, self._on_changed)
-            raise
-        await self._connection.send(self._changed_subject)
-        return self
-
-    def members(self) -> list[str]:
-        return list({self._member, *loop.run(self._read())})
-
-    def claim(self, partitions: Set[int]) -> Set[int]:
-        return loop.run(self._claim(partitions), shielded=True)
-
-    def leave(self) -> None:
-        if not self._left and self._process is loop.this_process():
-            self._left = True
-            loop.finish(self._leave())
-
-    async def _read(self) -> LeaseTable:
-        with suppress(Unreachable):
-            await self._leases.read()
-        return self._leases.live
-
-    async def _claim(self, partitions: Set[int]) -> Set[int]:
-        def free(leases: LeaseTable) -> list[int]:
-            others = (lease for name, lease in leases.items() if name != self._member)
-            taken = {partition for lease in others for partition in lease.owns}
-            return sorted(set(partitions) - taken)
-
-        def take(leases: LeaseTable) -> None:
-            leases[self._member].owns = free(leases)
-
-        # Through an outage a member keeps what it has, until its lease may have ended.
-        with suppress(Unreachable):
-            leases, before = await self._leases.read(), self._owned()
-            has_lease = self._member in leases and self._leases.is_valid
-            if not has_lease or before != set(free(leases)):
-                await self._leases.change(take)
-                if before - self._owned():
-                    await self._connection.send(self._changed_subject)
-        return self._owned() & set(partitions) if self._leases.is_valid else set()
-
-    async def _leave(self) -> None:
-        await self._connection.unsubscribe(self._changed_subject, self._on_changed)
-        try:
-            if self._connection.connected:
-                await self._leases.release(self._member)
-                await self._connection.send(self._changed_subject)
-                await self._connection.flush()
-        except Error as error:
-            log.warning("the group learns of a leave only when the lease ends: %s", error)
-        finally:
-            self._leases.stop()
-
-    def _owned(self) -> set[int]:
-        lease = self._leases.live.get(self._member)
-        return set(lease.owns) if lease else set()
-
-    def _compare(self) -> None:
-        """Nobody announces a member's death, so each renewal looks for changes in the table."""
-        seen = self._leases.is_valid, {name: each.owns for name, each in self._leases.live.items()}
-        if seen != self._seen:
-            self._seen = seen
-            self._changed()
-
-    async def _on_changed(self, _: Msg) -> None:
-        self._seen = None
-        self._changed()

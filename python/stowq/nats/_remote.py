@@ -1,18 +1,14 @@
 """`_backend.location.Remote`: how upper layers open what a URL names."""
 
-from __future__ import annotations
-
 from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from stowq._backend import bus, queue, tasks
 from stowq._backend.front.arguments import check_durability
 from stowq._errors import NotFound
 from stowq.nats import _bus, _tasks
 from stowq.nats._client import address, namespace
 from stowq.nats._queue.queue import Queue
-
-if TYPE_CHECKING:
-    from stowq._backend import bus, queue, tasks
 
 
 def open_queue(url: str, /, **options: Any) -> queue.Queue[Any]:

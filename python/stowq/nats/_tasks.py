@@ -26,13 +26,11 @@ _HEADER_ROOM = 256
 _UNLIMITED = -1
 # Results expire about in the order of their storing, so a prune passes only this many live ones.
 _LOOK_AHEAD = 1000
-
-T = TypeVar("T")
-
 _BINDING_LIFE = 86_400
 # Starts this close together, as a share of the period, are kept as one, at the time of the last.
 _RATE_GRAIN = 1 / 64
 
+T = TypeVar("T")
 Starts = list[tuple[float, float, int]]
 """The first and the last time in each grain, and how many starts it had."""
 
@@ -55,7 +53,7 @@ class Results:
             Write(f"{each.queue}.{each.position}", each.body, over, {_EXPIRES: repr(each.expires)})
             for each in results
         ]
-        bucket = self._bucket()
+        bucket = self.bucket()
         if (limit := keep_newest or _UNLIMITED) != self._limit:
             loop.run(bucket.stream.update(max_msgs=limit))
             self._limit = limit
@@ -63,8 +61,9 @@ class Results:
             loop.run(bucket.write_many(writes))
 
     def get(self, queue: str, position: int) -> Result | None:
-        entry = loop.run(self._bucket().read(f"{queue}.{position}"))
-        return entry and Result(queue, position, float(entry.headers[_EXPIRES]), entry.body)
+        if entry := loop.run(self.bucket().read(f"{queue}.{position}")):
+            return Result(queue, position, float(entry.headers[_EXPIRES]), entry.body)
+        return None
 
     def announce(self, queue: str, positions: Iterable[int]) -> None:
         async def send(namespace: Namespace, positions: list[int]) -> None:
@@ -92,10 +91,7 @@ class Results:
             if process is loop.this_process():
                 loop.start(namespace.connection.unsubscribe, subject, on_done)
 
-    def prune(self, now: float) -> None:
-        loop.run(_prune(self._bucket(), now))
-
-    def _bucket(self) -> Bucket:
+    def bucket(self) -> Bucket:
         """Made at first use, once in each process."""
         namespace = self._namespace.get()
         if namespace not in self._buckets:
@@ -110,24 +106,6 @@ class Results:
 
 def _done_subject(namespace: Namespace, queue: str, position: int) -> str:
     return f"stowq-done.{namespace.address.token}.{queue}.{position}"
-
-
-async def _prune(bucket: Bucket, now: float) -> None:
-    floor, live = 0, 0
-    async with aclosing(pages(bucket.stream, f"{bucket.prefix}>", bodies=False)) as scan:
-        async for page in scan:
-            scattered = []
-            for entry in page:
-                if float(entry.headers[_EXPIRES]) > now:
-                    live += 1
-                elif live:
-                    scattered.append(entry.seq)
-                else:
-                    floor = entry.seq + 1
-            await bucket.stream.delete(scattered)
-            if live >= _LOOK_AHEAD:
-                break
-    await bucket.stream.purge_below(floor)
 
 
 class Store:
@@ -167,7 +145,7 @@ class Store:
         self.results.get("default", NOWHERE)  # which makes their bucket
 
     def prune(self, now: float) -> None:
-        self.results.prune(now)
+        loop.run(_prune_results(self.results.bucket(), now))
         spent = []
         for revision, queue, position in self._namespace.call(lambda it: _old_bindings(it, now)):
             with suppress(NotFound):
@@ -273,6 +251,24 @@ class Custody:
         fail_overdue()
         for reader in readers:
             reader.close()
+
+
+async def _prune_results(bucket: Bucket, now: float) -> None:
+    floor, live = 0, 0
+    async with aclosing(pages(bucket.stream, f"{bucket.prefix}>", bodies=False)) as scan:
+        async for page in scan:
+            scattered = []
+            for entry in page:
+                if float(entry.headers[_EXPIRES]) > now:
+                    live += 1
+                elif live:
+                    scattered.append(entry.seq)
+                else:
+                    floor = entry.seq + 1
+            await bucket.stream.delete(scattered)
+            if live >= _LOOK_AHEAD:
+                break
+    await bucket.stream.purge_below(floor)
 
 
 async def _old_bindings(namespace: Namespace, now: float) -> list[tuple[int, str, int]]:

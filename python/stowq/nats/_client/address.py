@@ -1,13 +1,11 @@
 """What a URL says: the servers, how to sign in, and the name of a queue, bus or tasks."""
 
-from __future__ import annotations
-
 import os
 import re
 import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 from urllib.parse import parse_qsl, unquote
 
 from stowq._backend.location import shown
@@ -103,7 +101,7 @@ class Address:
         """The name as one token of a subject, a key or a stream's name."""
         return self.name.replace(".", "=").replace("/", "~")
 
-    def below(self, relative: str) -> Address:
+    def below(self, relative: str) -> Self:
         return replace(self, name=_checked_name(f"{self.name}/{relative}"))
 
 

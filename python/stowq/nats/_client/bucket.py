@@ -13,19 +13,10 @@ import msgspec
 from stowq._errors import DiskFull
 from stowq._os.waiting import Backoff
 from stowq.nats._client.connection import Check, Connection, Headers, Request, header_bytes
-from stowq.nats._client.stream import (
-    NANOSECONDS,
-    WRONG_SEQUENCE,
-    Json,
-    Stored,
-    Stream,
-    code,
-    free_bytes,
-)
+from stowq.nats._client.stream import NANOSECONDS, WRONG_SEQUENCE, Json, Stored, Stream, code
 
 T = TypeVar("T")
 
-DELETED: Headers = {"KV-Operation": "DEL"}
 _WRITER = "Stowq-Write"
 _CONFIG = {
     "max_msgs_per_subject": 1,
@@ -50,10 +41,6 @@ class Write(NamedTuple):
     headers: Headers | None = None
 
 
-def is_live(entry: Stored | None) -> bool:
-    return entry is not None and "KV-Operation" not in entry.headers
-
-
 def _is_at_max_msgs(answer: Json) -> bool:
     return "error" in answer and answer["error"].get("description") == "maximum messages exceeded"
 
@@ -70,15 +57,11 @@ class Bucket:
 
     async def open(self, *, create: bool, replicas: int | None = None) -> bool:
         """Whether it exists."""
-        config = await self.stream.config()
-        if config is None and create:
-            wanted = {"subjects": [f"{self.prefix}>"], **_CONFIG}
-            config = await self.stream.create(wanted, replicas)
-        if config:
+        new = {"subjects": [f"{self.prefix}>"], **_CONFIG} if create else None
+        if config := await self.stream.open(new, replicas):
             self.replicas = config["num_replicas"]
             if self.connection.version < _FIRST_TO_CHECK_ROOM:
-                free = await free_bytes(self.connection, self.replicas)
-                self._checks_room = free is not None
+                self._checks_room = await self.stream.free_bytes(self.replicas) is not None
         return config is not None
 
     async def read_many(self, keys: Sequence[str]) -> list[Stored | None]:
@@ -132,10 +115,6 @@ class Bucket:
                     return value
                 await asyncio.sleep(random.uniform(0, backoff.next()))
 
-    async def erase(self, keys: Sequence[str]) -> None:
-        """Remove keys and leave no marker."""
-        await self.stream.delete([entry.seq for entry in await self.read_many(keys) if entry])
-
     async def clock(self) -> Callable[[], float]:
         """Unix time by the server, on which machines agree however their own clocks are set."""
         if self._clock is None or monotonic() > self._clock[0]:
@@ -157,7 +136,16 @@ class Bucket:
 
     async def _send(self, requests: Sequence[Request], check: Check) -> list[Json]:
         if self._checks_room and requests:
-            await self._check_room(requests)
+            free = await self.stream.free_bytes(self.replicas)
+            size = sum(
+                len(subject) + len(body) + header_bytes(headers or {}) + _ENTRY_BYTES
+                for subject, body, headers in requests
+            )
+            if free is not None and size > free:
+                raise DiskFull(
+                    f"{self.stream}: the account's storage is used up; "
+                    "give JetStream more room, or settle messages"
+                )
         replies = await self.connection.request(requests, None, check)
         answers = [json.loads(each.data) for each in replies]
         # A bucket that must have `max_bytes` drops nothing by itself, not for `max_msgs` either.
@@ -170,18 +158,6 @@ class Bucket:
             for at, reply in zip(refused, again, strict=True):
                 answers[at] = json.loads(reply.data)
         return answers
-
-    async def _check_room(self, requests: Sequence[Request]) -> None:
-        free = await free_bytes(self.connection, self.replicas)
-        size = sum(
-            len(subject) + len(body) + header_bytes(headers or {}) + _ENTRY_BYTES
-            for subject, body, headers in requests
-        )
-        if free is not None and size > free:
-            raise DiskFull(
-                f"{self.stream}: the account's storage is used up; "
-                "give JetStream more room, or settle messages"
-            )
 
     def _request(self, write: Write, writer: str) -> Request:
         headers = write.headers

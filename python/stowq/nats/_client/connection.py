@@ -110,7 +110,7 @@ class Connection:
         self._listeners: dict[str, list[Listener]] = {}
         self._subscriptions: dict[str, Subscription] = {}
         self._opening = spawn(self._open())
-        self._background: list[asyncio.Task[None]] = []
+        self._background = [self._opening]
 
     @classmethod
     async def acquire(cls, servers: Servers) -> Connection:
@@ -128,7 +128,7 @@ class Connection:
         self._users -= 1
         if not self._users:
             del _connections[self.servers]
-            for task in (self._opening, *self._background):
+            for task in self._background:
                 task.cancel()
             await _disconnect(self._client)
             await self._on_close()
@@ -291,8 +291,7 @@ class Connection:
             return
         log.warning("%s: %s", self.servers, error)
         for sent in list(self._pipelines.values()):
-            subjects = {self._inbox + ".>", *(subject for subject, _, _ in sent.requests)}
-            for subject in subjects:
+            for subject in {self._inbox + ".>", *(subject for subject, _, _ in sent.requests)}:
                 if f'"{subject.lower()}"' in text:
                     self._end(sent, Refused(f"{self.servers} does not let this user use {subject}"))
 
@@ -304,7 +303,7 @@ class Connection:
 
     async def _open(self) -> None:
         await self._connect()
-        self._background = [spawn(self._tick()), spawn(self._stay_connected())]
+        self._background += [spawn(self._tick()), spawn(self._stay_connected())]
 
     async def _connect(self) -> None:
         client = await self._connect_to_any()

@@ -10,7 +10,6 @@ import asyncio
 import logging
 import weakref
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
@@ -113,26 +112,15 @@ def finish(work: Work[object]) -> None:
 
 async def run_async(work: Work[T], *, shielded: bool = False) -> T:
     """`run` from another event loop."""
-    finished = asyncio.Event()
-    call = _Call(work, setter(finished))
+    finished = Flag()
+    call = _Call(work, finished.set)
     try:
-        await finished.wait()
+        await finished.wait_async()
     except BaseException:
         if not shielded:
             call.cancel()
         raise
     return call.result()
-
-
-def setter(event: asyncio.Event) -> Callable[[], None]:
-    """A function by which another thread sets an event of the running loop."""
-    loop = asyncio.get_running_loop()
-
-    def set_soon() -> None:
-        with suppress(RuntimeError):  # That loop has closed.
-            loop.call_soon_threadsafe(event.set)
-
-    return set_soon
 
 
 class _Call(Generic[T]):

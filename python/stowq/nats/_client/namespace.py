@@ -1,14 +1,12 @@
 """What is stored under a name, be it a queue, a bus or tasks: its marker, and its leases."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from time import monotonic
-from typing import Literal, TypeAlias, TypeVar
+from typing import Literal, Self, TypeAlias
 
 import msgspec
 
@@ -19,7 +17,6 @@ from stowq.nats._client.connection import Connection
 from stowq.nats._client.loop import PerProcess, log, spawn
 from stowq.nats._client.stream import Stored, require_jetstream
 
-T = TypeVar("T")
 Kind: TypeAlias = Literal["queue", "bus", "tasks"]
 
 FORMAT = 1
@@ -36,18 +33,18 @@ class Marker(msgspec.Struct):
     format: int = FORMAT
 
 
+@dataclass(eq=False)
 class Namespace:
     """A connection, and the bucket and the marker of one name."""
 
-    def __init__(self, address: Address, bucket: Bucket, marker: Marker) -> None:
-        self.address = address
-        self.connection = bucket.connection
-        self.bucket = bucket
-        self.marker = marker
-        self.closed = False
+    address: Address
+    connection: Connection
+    bucket: Bucket
+    marker: Marker
+    closed: bool = False
 
     @classmethod
-    async def open(cls, address: Address, kind: Kind | None, *, create: bool) -> Namespace:
+    async def open(cls, address: Address, kind: Kind | None, *, create: bool) -> Self:
         """`kind=None` opens whatever is there."""
         connection = await Connection.acquire(address.servers)
         try:
@@ -55,12 +52,17 @@ class Namespace:
             bucket = Bucket(connection, f"{STREAM_PREFIX}{address.root}")
             marker = None
             if await bucket.open(create=create, replicas=address.replicas):
-                marker = await _marker(bucket, address, kind if create else None)
+                key = f"at.{address.name.replace('.', '=')}.marker"
+                if create and kind:
+                    fresh = Marker(kind, address.ack_wait or DEFAULT_ACK_WAIT, os.urandom(32))
+                    marker = await bucket.update(key, Marker, lambda stored: stored or fresh)
+                else:
+                    marker = await bucket.load(key, Marker)
             if marker is None:
                 noun = {None: "queue, bus or tasks", "tasks": "task store"}.get(kind, kind)
                 raise NotFound(f"there is no {noun} at {address}")
             _check(address, kind, bucket, marker)
-            return cls(address, bucket, marker)
+            return cls(address, connection, bucket, marker)
         except BaseException:
             await connection.release()
             raise
@@ -103,14 +105,6 @@ def open_namespace(address: Address, kind: Kind | None, *, create: bool) -> PerP
     namespace = PerProcess(str(address), partial(Namespace.open, address, kind, create=create))
     namespace.get()
     return namespace
-
-
-async def _marker(bucket: Bucket, address: Address, new: Kind | None) -> Marker | None:
-    key = f"at.{address.name.replace('.', '=')}.marker"
-    if new is None:
-        return await bucket.load(key, Marker)
-    fresh = Marker(new, address.ack_wait or DEFAULT_ACK_WAIT, os.urandom(32))
-    return await bucket.update(key, Marker, lambda stored: stored or fresh)
 
 
 def _check(address: Address, kind: Kind | None, bucket: Bucket, marker: Marker) -> None:
@@ -156,7 +150,7 @@ class Leases:
         self._trusted = ack_wait
         # A lease outlasts every hold that its owner renewed, so a successor finds those ready.
         self._length = ack_wait + self._interval + 0.5
-        self._ours: set[str] = set()
+        self.ours: set[str] = set()
         self._renewed_at = 0.0
         self._renewer: asyncio.Task[None] | None = None
 
@@ -181,12 +175,12 @@ class Leases:
             return False
         if name not in await self.change(admit, name):
             return False
-        self._ours.add(name)
+        self.ours.add(name)
         self._renewer = self._renewer or spawn(self._keep_renewing())
         return True
 
     async def release(self, name: str) -> None:
-        self._ours.discard(name)
+        self.ours.discard(name)
         await self.change(lambda leases: leases.pop(name, None))
 
     async def change(self, mutate: Callable[[LeaseTable], object], *entering: str) -> LeaseTable:
@@ -195,10 +189,10 @@ class Leases:
 
         def changed(stored: LeaseTable | None) -> LeaseTable:
             leases = _live(stored, clock())
-            for name in self._ours:
+            for name in self.ours:
                 leases.setdefault(name, Lease(0))
             mutate(leases)
-            for name in leases.keys() & {*self._ours, *entering}:
+            for name in leases.keys() & {*self.ours, *entering}:
                 leases[name].ends = clock() + self._length
             return leases
 
@@ -208,13 +202,13 @@ class Leases:
 
     def stop(self) -> None:
         """Let our leases run out."""
-        self._ours.clear()
+        self.ours.clear()
         if self._renewer:
             self._renewer.cancel()
 
     async def _keep_renewing(self) -> None:
         try:
-            while self._ours:
+            while self.ours:
                 await asyncio.sleep(self._interval)
                 if self._namespace.closed:
                     return
@@ -222,9 +216,7 @@ class Leases:
                     async with asyncio.timeout(self._trusted / 2):
                         await self.change(lambda _: None)
                 except (Error, TimeoutError) as error:
-                    log.warning(
-                        "a lease at %s was not renewed: %r", self._bucket.connection.servers, error
-                    )
+                    log.warning("a lease at %s was not renewed: %r", self._namespace.address, error)
                 self.on_renewal()
         finally:
             self._renewer = None

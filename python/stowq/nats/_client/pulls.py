@@ -3,12 +3,13 @@
 import asyncio
 import json
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from dataclasses import dataclass
 from secrets import token_hex
 from time import monotonic
 
 from nats.aio.msg import Msg
 
-from stowq.nats._client.connection import RETRY_SECONDS, Connection, Unreachable, status
+from stowq.nats._client.connection import RETRY_SECONDS, Unreachable, status
 from stowq.nats._client.loop import Notifier
 from stowq.nats._client.stream import NANOSECONDS, Stored, Stream, pull_limit
 
@@ -24,17 +25,19 @@ _PAGE_BYTES = 4 << 20
 _IDLE_LIMIT = 30
 _SCAN_SILENCE = 1
 
+RENEW = b"+WPI"
+# Far enough for any delay, and near enough not to overflow the server's clock.
+_LONGEST_NAK = 100 * 365 * 86_400 * NANOSECONDS
 
+
+@dataclass(slots=True)
 class Pull:
     """One request. It is `over` when it is filled or the server has ended it."""
 
-    __slots__ = ("expires", "missing", "reply", "status")
-
-    def __init__(self, reply: str, count: int, wait: float) -> None:
-        self.reply = reply
-        self.missing = count
-        self.expires = monotonic() + wait
-        self.status: str | None = None
+    reply: str
+    missing: int
+    expires: float
+    status: str | None = None
 
     @property
     def over(self) -> bool:
@@ -46,8 +49,8 @@ class Inbox:
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
-        self._connection: Connection = stream.connection
-        self._subject = self._connection.new_inbox()
+        self._connection = stream.connection
+        self._subjects = f"{self._connection.new_inbox()}.*"
         self._pulls: list[Pull] = []
         self._count = 0
         self._overlapped = False
@@ -57,12 +60,10 @@ class Inbox:
         self.changed = Notifier()
 
     async def open(self) -> None:
-        await self._connection.subscribe(f"{self._subject}.*", self._on_message)
+        await self._connection.subscribe(self._subjects, self._on_message)
 
     async def close(self) -> None:
-        await self._connection.unsubscribe(
-            f"{self._subject}.*", self._on_message, drain=self.expecting
-        )
+        await self._connection.unsubscribe(self._subjects, self._on_message, drain=self.expecting)
 
     @property
     def expecting(self) -> bool:
@@ -77,7 +78,8 @@ class Inbox:
         self._count += 1
         body = {"batch": count, "no_wait": True, "expires": round(wait * NANOSECONDS), **limits}
         body |= {name: min(body.get(name, 0), n) for name, n in self._stream.pull_limits.items()}
-        pull = Pull(f"{self._subject}.{self._count}", body["batch"], body["expires"] / NANOSECONDS)
+        expires = monotonic() + body["expires"] / NANOSECONDS
+        pull = Pull(self._subjects.replace("*", str(self._count)), body["batch"], expires)
         self._pulls = [*(each for each in self._pulls[-3:] if not each.over), pull]
         self._overlapped |= len(self._pulls) > 1
         subject = f"$JS.API.CONSUMER.MSG.NEXT.{self._stream.name}.{consumer}"
@@ -139,6 +141,11 @@ async def fetch(
         await probe()
         await asyncio.sleep(_SILENCE)
     raise Unreachable(f"the consumer {consumer} does not answer")
+
+
+def nak(delay: int) -> bytes:
+    """Deliver it again after `delay` microseconds."""
+    return b'-NAK {"delay":%d}' % min(delay * 1000, _LONGEST_NAK) if delay > 0 else b"-NAK"
 
 
 def numbers(reply: str) -> tuple[str, int, int, int, int]:

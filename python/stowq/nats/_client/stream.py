@@ -3,25 +3,19 @@
 import json
 import re
 from base64 import b64decode
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 from typing import Any, NamedTuple, TypeAlias, cast
 
+import msgspec
 from nats.aio.client import Client, ServerVersion
 from nats.aio.msg import Msg
 from nats.js import JetStreamManager
 
 from stowq._backend.front.arguments import microseconds
 from stowq._errors import DiskFull, Error, NotFound, TooLarge, Unsupported
-from stowq.nats._client.connection import (
-    RETRY_SECONDS,
-    Connection,
-    Headers,
-    Request,
-    ServerError,
-    status,
-)
+from stowq.nats._client.connection import RETRY_SECONDS, Connection, Request, ServerError, status
 from stowq.nats._client.loop import log
 
 Json: TypeAlias = dict[str, Any]
@@ -59,12 +53,12 @@ _PULL = re.compile(r"Exceeded MaxRequest(Batch|Expires|MaxBytes) of (\S+)")
 _PULL_FIELDS = {"Batch": "batch", "Expires": "expires", "MaxBytes": "max_bytes"}
 
 
-class Stored(NamedTuple):
+class Stored(msgspec.Struct):
     """A message in a stream. `time` is in microseconds, by the server's clock."""
 
     seq: int
     subject: str
-    headers: Headers
+    headers: dict[str, str]
     body: bytes
     time: int
 
@@ -141,8 +135,8 @@ class Stream:
                 raise self.error(answer)
         return answers
 
-    async def call(self, verb: str, allow: Sequence[int] = ()) -> Json:
-        return (await self.calls([self.api_request(verb)], allow))[0]
+    async def call(self, verb: str) -> Json:
+        return (await self.calls([self.api_request(verb)]))[0]
 
     async def try_call(self, verb: str, body: Json | None = None, consumer: str = "") -> Json:
         """Ask once. The answer may be an error, and is empty if none came."""
@@ -166,12 +160,12 @@ class Stream:
         error.code = code(answer)
         return error
 
-    async def config(self) -> Json | None:
-        """None if there is no such stream."""
-        config: Json | None = (await self.call("STREAM.INFO", allow=[NO_STREAM])).get("config")
-        return config
+    async def open(self, new: Json | None, replicas: int | None) -> Json | None:
+        """Its configuration. A missing stream is made from `new`, or without that gives None."""
+        [answer] = await self.calls([self.api_request("STREAM.INFO")], [NO_STREAM])
+        return answer.get("config") or (new and await self._create(new, replicas))
 
-    async def create(self, config: Mapping[str, object], replicas: int | None) -> Json:
+    async def _create(self, config: Json, replicas: int | None) -> Json:
         """Make the stream, and return its configuration, which is another's if they were first."""
         servers = self.connection.servers
         for count in [replicas] if replicas else _DEFAULT_REPLICAS:
@@ -179,14 +173,12 @@ class Stream:
             answer = await self._define("STREAM.CREATE", wanted)
             if code(answer) == _MAX_BYTES_REQUIRED:
                 answer = await self._create_reserved(wanted, count)
-            if code(answer) not in (0, _NAME_IN_USE, *_TOO_FEW_SERVERS):
-                raise self.error(answer)
-            if code(answer) not in _TOO_FEW_SERVERS:
+            if code(answer) in (0, _NAME_IN_USE):
                 made: Json = answer.get("config") or (await self.call("STREAM.INFO"))["config"]
                 if not replicas and count < 3 and answer.get("cluster", {}).get("name"):
                     log.warning("%s has room for only %d replicas of %s", servers, count, self.name)
                 return made
-            if count == 1:
+            if count == 1 or code(answer) not in _TOO_FEW_SERVERS:
                 raise self.error(answer)
         why = answer["error"]["description"]
         raise Unsupported(f"{servers} cannot keep {replicas} replicas: {why}")
@@ -199,8 +191,7 @@ class Stream:
             answer = await self._define("STREAM.UPDATE", answer["config"] | changes, fit=fit)
         if code(answer):
             raise self.error(answer)
-        config: Json = answer["config"]
-        return config
+        return dict(answer["config"])
 
     async def _define(self, verb: str, config: Json, *, fit: bool = True) -> Json:
         """The answer, even an error. `fit` cuts the duplicate window to the server's limit."""
@@ -213,7 +204,7 @@ class Stream:
         return answer
 
     async def _create_reserved(self, config: Json, replicas: int) -> Json:
-        size = await _reservation(self.connection, replicas)
+        size = await self._reservation(replicas)
         while True:
             # At its limit a stream must refuse a write, and not delete what it has.
             limited = config | {"max_bytes": size, "discard": "new"}
@@ -223,6 +214,32 @@ class Stream:
             lacks_room = code(answer) in (*_NO_ROOM, *_TOO_FEW_SERVERS)
             if not lacks_room or size < _SMALLEST_RESERVATION:
                 return answer
+
+    async def _reservation(self, replicas: int) -> int:
+        """The `max_bytes` for a new stream, in an account that demands one."""
+        usage, copies = await self._usage(replicas)
+        limits, size = usage.get("limits", {}), _BLIND_RESERVATION
+        if (total := limits.get("max_storage", -1)) > 0:
+            # A 2.9 server does not say what is reserved, so each stream is taken to have its share.
+            assumed = total - round(total * (1 - 1 / _SHARE) ** usage.get("streams", 0))
+            free = total - max(usage.get("reserved_storage", assumed), usage.get("storage", 0))
+            size = min(max(free // _SHARE // copies, _SMALLEST_RESERVATION), _LARGEST_RESERVATION)
+        largest: int = limits.get("storage_max_stream_bytes", -1)
+        return min(size, largest) if largest > 0 else size
+
+    async def free_bytes(self, replicas: int) -> int | None:
+        """How much more the account may store in a stream. None if it has no limit."""
+        usage, copies = await self._usage(replicas)
+        total: int = usage.get("limits", {}).get("max_storage", -1)
+        return int(total - usage.get("storage", 0)) // copies if total > 0 else None
+
+    async def _usage(self, replicas: int) -> tuple[Json, int]:
+        """The account's limits and usage, and how many times a stored byte counts in them."""
+        [reply] = await self.connection.request([("$JS.API.INFO", b"", None)], RETRY_SECONDS)
+        account = json.loads(reply.data)
+        # A tier's limit already allows for its replicas.
+        tier = account.get("tiers", {}).get(f"R{replicas}")
+        return (tier, 1) if tier else (account, replicas)
 
     async def span(self) -> Span:
         state = (await self.api.stream_info(self.name)).state
@@ -279,35 +296,6 @@ def pull_limit(description: str) -> dict[str, int]:
         return {}
     field = _PULL_FIELDS[found[1]]
     return {field: _nanoseconds(found[2]) if field == "expires" else int(found[2])}
-
-
-async def _reservation(connection: Connection, replicas: int) -> int:
-    """The `max_bytes` for a new stream, in an account that demands one."""
-    usage, copies = await _usage(connection, replicas)
-    limits, size = usage.get("limits", {}), _BLIND_RESERVATION
-    if (total := limits.get("max_storage", -1)) > 0:
-        # A 2.9 server does not say what is reserved, so each stream is taken to have its share.
-        assumed = total - round(total * (1 - 1 / _SHARE) ** usage.get("streams", 0))
-        free = total - max(usage.get("reserved_storage", assumed), usage.get("storage", 0))
-        size = min(max(free // _SHARE // copies, _SMALLEST_RESERVATION), _LARGEST_RESERVATION)
-    largest: int = limits.get("storage_max_stream_bytes", -1)
-    return min(size, largest) if largest > 0 else size
-
-
-async def free_bytes(connection: Connection, replicas: int) -> int | None:
-    """How much more the account may store in a stream. None if it has no limit."""
-    usage, copies = await _usage(connection, replicas)
-    total: int = usage.get("limits", {}).get("max_storage", -1)
-    return int(total - usage.get("storage", 0)) // copies if total > 0 else None
-
-
-async def _usage(connection: Connection, replicas: int) -> tuple[dict[str, Any], int]:
-    """The account's limits and usage, and how many times a stored byte counts in them."""
-    [reply] = await connection.request([("$JS.API.INFO", b"", None)], RETRY_SECONDS)
-    account = json.loads(reply.data)
-    # A tier's limit already allows for its replicas.
-    tier = account.get("tiers", {}).get(f"R{replicas}")
-    return (tier, 1) if tier else (account, replicas)
 
 
 def _nanoseconds(duration: str) -> int:

@@ -13,28 +13,18 @@ from typing import Literal, TypeAlias
 from nats.aio.msg import Msg
 
 from stowq._backend.front.arguments import now
+from stowq._backend.front.messages import Outcome
 from stowq._native import Retry
 from stowq._queue.poison import POISON_DEATHS
 from stowq.nats._client.connection import Headers
-from stowq.nats._client.pulls import numbers
+from stowq.nats._client.pulls import nak, numbers
 from stowq.nats._queue import wire
-from stowq.nats._queue.ledger import (
-    ACK,
-    Change,
-    Detail,
-    Failed,
-    Ledger,
-    Metadata,
-    MetadataEntry,
-    State,
-    failure,
-    nak,
-)
+from stowq.nats._queue.ledger import Detail, Failed, Ledger, Metadata, MetadataEntry, State, failure
 
 Status: TypeAlias = Literal["held", "acked", "settled", "lost"]
 
-_NO_ENTRY = MetadataEntry()
-
+FOR_EVER = Retry(attempts=None)
+_NO_ENTRY = MetadataEntry(0)
 _HOLDER_DIED = "its holder died or was cut off, or its lease ended"
 # The share of `ack_wait` that we count on. The rest allows for clocks that run at other rates.
 SAFE_SHARE = 0.95
@@ -78,7 +68,7 @@ class Delivery:
     def is_poison(self) -> bool:
         return self.deaths >= POISON_DEATHS
 
-    def change(self, state: State, due: int = 0) -> Change:
+    def change(self, state: State, due: int = 0) -> MetadataEntry:
         copy = 0 if state == "dead" and self.copy is None else self.copy
         prefetched = self.prefetched and state == "held"
         meta = Metadata(
@@ -96,7 +86,7 @@ class Delivery:
             prefetched,
         )
         detail = Detail(self.failures, None if copy is None else self.headers)
-        return Change(self.position, self.entry.revision, meta, detail)
+        return MetadataEntry(self.position, self.entry.revision, meta, detail)
 
 
 async def write_metadata(
@@ -110,7 +100,7 @@ async def write_metadata(
         beaten = []
         for change, write, revision in zip(changes, writes, revisions, strict=True):
             if revision:
-                change[0].entry = MetadataEntry(revision, write.meta, write.detail)
+                change[0].entry = write._replace(revision=revision)
                 written.append((change[0], change[2]))
             else:
                 beaten.append(change)
@@ -119,8 +109,10 @@ async def write_metadata(
         changes = []
         for change, entry in zip(beaten, entries, strict=True):
             delivery = change[0]
-            if delivery.entry.meta is None and _is_obsolete(ledger, delivery.position, entry.meta):
-                delivery.entry = MetadataEntry(entry.revision)
+            # A cancel that came after the delivery has lost, and learns so when this replaces it.
+            is_obsolete = not ledger.current(entry) or entry.state == "cancelled"
+            if delivery.entry.meta is None and is_obsolete:
+                delivery.entry = MetadataEntry(entry.position, entry.revision)
                 changes.append(change)
             else:
                 delivery.status = "lost"
@@ -128,9 +120,9 @@ async def write_metadata(
 
 
 async def ack(ledger: Ledger, deliveries: Sequence[Delivery]) -> None:
-    await ledger.answer([(each.reply, ACK) for each in deliveries])
-    if metadata := [(d.position, d.entry.revision, m) for d in deliveries if (m := d.entry.meta)]:
-        await ledger.metadata.delete(metadata)
+    await ledger.ack(each.reply for each in deliveries)
+    if entries := [each.entry for each in deliveries if each.entry.meta]:
+        await ledger.metadata.delete(entries)
 
 
 async def postpone(ledger: Ledger, deliveries: Sequence[tuple[Delivery, int]]) -> None:
@@ -160,9 +152,26 @@ async def dead_letter(ledger: Ledger, deliveries: Sequence[Delivery]) -> None:
     await ledger.metadata.write_copies(copies)
     written = await write_metadata(ledger, [(each, "dead", 0) for each in deliveries])
     await ledger.count(dead_lettered=len(written), discarded=len(written))
-    await ledger.answer([(each.reply, ACK) for each, _ in written])
+    await ledger.ack(each.reply for each, _ in written)
     await ledger.storage.refresh_if_stale()
     await ledger.enforce_max_dead()
+
+
+async def tell_server(ledger: Ledger, held: list[Delivery], outcome: Outcome, retry: Retry) -> None:
+    if outcome.kind == "ack":
+        return await ack(ledger, held)
+    if outcome.kind == "release":
+        return await release(ledger, held, outcome.due or 0)
+    waiting, dead, failed = [], [], failure(*outcome.error)
+    for delivery in held:
+        delivery.failures += (failed,)
+        wait = retry.wait_after(delivery.attempt)
+        if wait is None or outcome.kind == "reject":
+            dead.append(delivery)
+        else:
+            waiting.append((delivery, outcome.due or now() + round(wait * 1e6)))
+    await postpone(ledger, waiting)
+    await dead_letter(ledger, dead)
 
 
 async def drop(ledger: Ledger, deliveries: Sequence[Delivery], *, for_room: bool = False) -> None:
@@ -170,11 +179,6 @@ async def drop(ledger: Ledger, deliveries: Sequence[Delivery], *, for_room: bool
     last = max((each.position for each in deliveries if for_room), default=0)
     await ledger.count(dropped=len(deliveries), discarded=len(deliveries), crowded_out=last)
     await ack(ledger, deliveries)
-
-
-def _is_obsolete(ledger: Ledger, position: int, meta: Metadata | None) -> bool:
-    # A cancel that came after the delivery has lost, and learns so when its metadata is replaced.
-    return meta is None or not ledger.is_current(position, meta) or meta.state == "cancelled"
 
 
 async def admit(
@@ -241,23 +245,18 @@ class _Triage:
             if redrive := wire.redrive(delivery.headers):
                 delivery.position = redrive[1]
         entries = await ledger.metadata.read([delivery.position for delivery, _ in unusual])
-        copies = [
-            (delivery.position, entry.meta.copy)
-            for (delivery, _), entry in zip(unusual, entries, strict=True)
-            if entry.meta and entry.meta.copy is not None and delivery.position != delivery.seq
-        ]
-        bodies = await ledger.metadata.read_copies(copies)
-        for (delivery, count), entry in zip(unusual, entries, strict=True):
-            self._sort_one(delivery, count, entry, bodies.get(delivery.position))
+        found = list(zip(unusual, entries, strict=True))
+        copies = await ledger.metadata.read_copies(e for (d, _), e in found if d.position != d.seq)
+        for (delivery, count), entry in found:
+            copy = copies.get(delivery.position)
+            self._sort_one(delivery, count, entry, copy.body if copy else None)
         await self._act()
 
     def _sort_one(
         self, delivery: Delivery, count: int, entry: MetadataEntry, body: bytes | None
     ) -> None:
-        meta = entry.meta
-        if meta and not self._ledger.is_current(delivery.position, meta):
-            meta = None
-        delivery.entry = entry if meta else MetadataEntry(entry.revision)
+        meta = self._ledger.current(entry)
+        delivery.entry = entry if meta else MetadataEntry(entry.position, entry.revision)
         if redrive := wire.redrive(delivery.headers):
             group, _, revision = redrive
             ours = meta and (entry.revision == revision or meta.seq == delivery.seq)
@@ -311,11 +310,11 @@ class _Triage:
         # A canceller that has deleted its metadata again has told its caller that it lost.
         kept = [each for each in self._cancelled if each.status == "lost"]
         for delivery in kept:
-            delivery.entry, delivery.attempt = MetadataEntry(), 0
+            delivery.entry, delivery.attempt = _NO_ENTRY, 0
         self._early += [(each, wire.due(each.headers)) for each in kept]
         await write_metadata(ledger, [(each, "held", 0) for each in self._claimed])
         await postpone(ledger, self._early)
         await dead_letter(ledger, self._out_of_attempts)
         await drop(ledger, self._expired)
         await ledger.count(discarded=len(self._foreign))
-        await ledger.answer([(each.reply, ACK) for each in self._foreign + self._finished])
+        await ledger.ack(each.reply for each in self._foreign + self._finished)

@@ -53,11 +53,10 @@ class Waiter:
         self.error: Exception | None = None
         self.finished = False
         self.deadline = inf if timeout is None else monotonic() + timeout
-        self.lingered = linger > 0
         self.done: Callable[[], object] = lambda: None
         self._max_items = max_items
         self._max_bytes = max_bytes
-        self._linger = linger
+        self.linger = linger
         self._linger_end = inf
         self._bytes = 0
 
@@ -76,7 +75,7 @@ class Waiter:
     def accept(self, delivery: Delivery) -> bool:
         """False if it is too large, which makes this full."""
         if not self.got:
-            self._linger_end = min(monotonic() + self._linger, self.deadline)
+            self._linger_end = min(monotonic() + self.linger, self.deadline)
         self._bytes += len(delivery.body)
         if self.got and self._max_bytes is not None and self._bytes > self._max_bytes:
             self.close()
@@ -86,9 +85,6 @@ class Waiter:
 
     def close(self) -> None:
         self._max_items = len(self.got)
-
-    def is_full(self) -> bool:
-        return self.missing() <= 0
 
     def result(self) -> list[Delivery]:
         if self.error:
@@ -116,8 +112,7 @@ class Fetcher:
         self._ledger = ledger
         self._retry = retry
         self._ordered = ordered
-        place = f"the group {ledger.name!r} of {self._storage.address}"
-        self._clock = QuarantineClock(place)
+        self._clock = QuarantineClock(f"the group {ledger.name!r} of {self._storage.address}")
         self._quarantines = lease is None and not ordered
         self._quarantine = quarantine
         self._awaits_permit = False
@@ -145,7 +140,6 @@ class Fetcher:
         self._skipped = 0
         """How many in a row have arrived that were for no caller."""
         self._warned_of_keys = ordered
-        self._closed = False
         self._closing: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
@@ -154,7 +148,7 @@ class Fetcher:
         self._task = spawn(self._run())
 
     def submit(self, waiter: Waiter) -> None:
-        if self._closed:
+        if self._closing:
             return waiter.finish(Closed("the reader is closed"))
         self._waiters.append(waiter)
         self._wake()
@@ -163,14 +157,14 @@ class Fetcher:
         """Its caller has gone, and does not have what it got even if it was answered."""
         with suppress(ValueError):
             self._waiters.remove(waiter)
-        if self.waker and not self._closed:
+        if self.waker and not self._closing:
             self.waker.wake()
         self._take_back(waiter)
         self._wake()
 
     async def watch(self) -> Waker:
         """From now on a call that finds nothing leaves a pull behind, whose answer wakes."""
-        if self._closed:
+        if self._closing:
             raise Closed("the reader is closed")
         self.waker = self.waker or Waker()
         self.waker.wake()
@@ -183,7 +177,6 @@ class Fetcher:
             await self._closing
 
     async def _close(self) -> None:
-        self._closed = True
         while self._waiters:
             self._waiters.popleft().finish(Closed("the reader is closed"))
         self._storage.changed.followers.discard(self._wakeup)
@@ -214,7 +207,7 @@ class Fetcher:
         self._wakeup.notify()
 
     async def _run(self) -> None:
-        while not self._closed:
+        while not self._closing:
             try:
                 await self._step()
             except LeaseLost:
@@ -252,8 +245,14 @@ class Fetcher:
             await self._begin_next(self._quarantine)
         self._serve()
         await self._give_back()
-        if (demand := self._demand()) and await self._fetch(max(demand, self._stride())):
-            self._serve_fetched(waiters)
+        # The least to pull grows through a long run of messages that are not yet due.
+        stride = 0 if self._pulls_singly else min(self._skipped // 4, _MAX_STRIDE)
+        if (demand := self._demand()) and await self._fetch(max(demand, stride)):
+            if not (self._ordered and self.holds.gave_back):
+                self._serve()
+                for waiter in waiters if self._drained else ():
+                    if waiter.got and not waiter.finished and waiter.until() <= monotonic():
+                        self._finish(waiter)
             return
         await self._end_waits(waiters)
         if not self._is_woken and not self._inbox.arrived:
@@ -278,15 +277,6 @@ class Fetcher:
     def _is_live(self, delivery: Delivery) -> bool:
         return self.holds.is_held(delivery) and delivery.ledger.group is not None
 
-    def _serve_fetched(self, waiters: list[Waiter]) -> None:
-        if self._ordered and self.holds.gave_back:
-            return
-        self._serve()
-        if self._drained:
-            for waiter in waiters:
-                if waiter.got and not waiter.finished and waiter.until() <= monotonic():
-                    self._finish(waiter)
-
     @property
     def _may_pull(self) -> bool:
         group = self._ledger.group
@@ -300,10 +290,6 @@ class Fetcher:
             return 0
         demand = sum(waiter.missing() for waiter in self._waiters) if self._may_pull else 0
         return min(demand, 1 if self._pulls_singly else _MAX_PULL)
-
-    def _stride(self) -> int:
-        """The least to pull. It grows through a long run of messages that are not yet due."""
-        return 0 if self._pulls_singly else min(self._skipped // 4, _MAX_STRIDE)
 
     async def _fetch(self, count: int) -> bool:
         """Take in what is ready now. False if nothing is."""
@@ -332,9 +318,7 @@ class Fetcher:
         since, arrived = self._inbox.since, self._inbox.collect()
         await self._storage.refresh()
         ledger = self._ledger = self._groups.known(self._ledger.name)
-        deliveries = await admit(
-            ledger, arrived, since, self._retry, defer=self._quarantine is not None
-        )
+        deliveries = await admit(ledger, arrived, since, self._retry, defer=bool(self._quarantine))
         self.holds.add(deliveries)
         self._skipped = 0 if deliveries else self._skipped + len(arrived)
         if ledger.group and ledger.group.paused:
@@ -349,7 +333,13 @@ class Fetcher:
             self._reached = max(self._reached, deliveries[-1].seq)
             self._pulls_singly = self._needs_quarantine(deliveries[-1])
             self.holds.gave_back |= self._ordered and deliveries[-1].entry.meta is not None
-            self._warn_of_keys(deliveries[0])
+            if not self._warned_of_keys and wire.KEY in deliveries[0].headers:
+                self._warned_of_keys = True
+                log.warning(
+                    "%s holds messages with keys, but a queue on NATS keeps no order by key "
+                    "through retries or between readers; a topic does",
+                    self._storage.address,
+                )
 
     async def _gather_given_back(self) -> None:
         """The server sends what was given back first, but in the order of the NAKs."""
@@ -373,7 +363,7 @@ class Fetcher:
                 self._serve_in_quarantine(waiter)
             elif waiter.accept(delivery):
                 buffer.popleft()
-            if waiter.is_full():
+            if waiter.missing() <= 0:
                 self._finish(waiter)
         if buffer and self._armed and self.waker and not self._awaits_permit:
             self._armed = False
@@ -448,7 +438,7 @@ class Fetcher:
         self._buffer_until = monotonic() + _GRACE
 
     def _finish(self, waiter: Waiter) -> None:
-        if waiter.lingered and waiter.got:
+        if waiter.linger and waiter.got:
             waiter.got = [each for each in waiter.got if self.holds.is_held(each)]
             if not waiter.got:
                 return
@@ -493,20 +483,10 @@ class Fetcher:
         if self._buffer and self._buffer[0].prefetched and (self._waiters or self._armed):
             until = min(until, moment + _PERMIT_POLL)
         self._update_clock()
-        until = min(
-            until, moment if self._quarantined and self._clock.is_over else self._clock.ends_at
-        )
+        is_due = self._quarantined and self._clock.is_over
+        until = min(until, moment if is_due else self._clock.ends_at)
         if self._waiters or self._armed:
             until = min(until, self._long_pull.expires + 1 if self._long_pull else moment + 1)
         is_answered = self._inbox.arrived or (self._long_pull and self._long_pull.over)
         if not self._is_woken and not is_answered:
             await self._wakeup.wait(min(until - moment, 3600))
-
-    def _warn_of_keys(self, delivery: Delivery) -> None:
-        if not self._warned_of_keys and wire.KEY in delivery.headers:
-            self._warned_of_keys = True
-            log.warning(
-                "%s holds messages with keys, but a queue on NATS keeps no order by key through "
-                "retries or between readers; a topic does",
-                self._storage.address,
-            )

@@ -2,27 +2,24 @@
 
 import asyncio
 import random
-from collections.abc import Callable
+import re
 from contextlib import suppress
 from math import inf
 
 from stowq._backend.front.arguments import now
 from stowq._errors import DiskFull, Error, LeaseLost, NotFound
-from stowq._native import Retry
 from stowq.nats._client.loop import log
 from stowq.nats._client.namespace import Leases
 from stowq.nats._client.pulls import Inbox, fetch
-from stowq.nats._queue import inspection
-from stowq.nats._queue.deliveries import Delivery, admit, drop, release
+from stowq.nats._queue.deliveries import FOR_EVER, admit, drop, release
 from stowq.nats._queue.groups import Groups
-from stowq.nats._queue.ledger import Ledger, is_consumer_name
+from stowq.nats._queue.ledger import Ledger
 from stowq.nats._queue.storage import Manifest
 
 _INTERVAL = 30
 _CLOSING_SECONDS = 2
 _PART = 1000
 _WORTH_A_DELAY = 64 << 20
-_FOR_EVER = Retry(attempts=None)
 
 
 class GarbageCollector:
@@ -113,7 +110,7 @@ class GarbageCollector:
         storage, limits = self._storage, self._storage.limits
         floors = [storage.manifest.floor]
         if limits.keep_items is not None:
-            floors.append(await inspection.locate_last(storage, limits.keep_items))
+            floors.append(await storage.locate_last(limits.keep_items))
         # For what was settled, a queue's `keep` outranks its limits. A topic's does not.
         if limits.max_age is not None and limits.keep <= limits.max_age:
             floors.append(await storage.first_since(now() - limits.max_age))
@@ -143,30 +140,22 @@ class GarbageCollector:
                 count += sum(since < old for at, since in counts.waiting.items() if at <= cursor)
                 if ledger is None:
                     await self.drop(None, min([young, *counts.delayed]) - counts.consumer.floor)
-                elif count:
-                    await self._take(ledger, count, lambda _: False, for_room=False)
+                else:  # `admit` drops the old ones, and the rest are spared.
+                    await self.drop(ledger, count, below=0)
 
-    async def drop(self, ledger: Ledger | None, count: int, below: int | None = None) -> int:
+    async def drop(self, ledger: Ledger | None, count: int, below: float = inf) -> int:
         """Drop up to `count` of a group's oldest ready messages, and return how many that was.
 
         With `below`, only this group skips what is below that position, and no room is made.
         """
         if count <= 0:
             return 0
-        if ledger is not None:
-            end = inf if below is None else below
-            return await self._take(
-                ledger, count, lambda d: d.position < end, for_room=below is None
-            )
-        span = await self._storage.stream.span()
-        first = max(span.first, self._storage.manifest.unclaimed)
-        floor = min(first + count, span.end)
-        return floor - first if await self._purge_below(floor, [], first) else 0
-
-    async def _take(
-        self, ledger: Ledger, count: int, must_go: Callable[[Delivery], bool], *, for_room: bool
-    ) -> int:
-        """Receive as a reader would, which spares what is held, delayed or dead."""
+        if ledger is None:
+            span = await self._storage.stream.span()
+            first = max(span.first, self._storage.manifest.unclaimed)
+            floor = min(first + count, span.end)
+            return floor - first if await self._purge_below(floor, [], first) else 0
+        # It receives as a reader would, which spares what is held, delayed or dead.
         inbox, spared, dropped = Inbox(self._storage.stream), [], 0
         await inbox.open()
         try:
@@ -176,15 +165,15 @@ class GarbageCollector:
                     break
                 since, arrived = inbox.since, inbox.collect()
                 await self._storage.refresh()
-                deliveries = await admit(ledger, arrived, since, _FOR_EVER)
-                spared += [each for each in deliveries if not must_go(each)]
-                going = list(filter(must_go, deliveries))
-                await drop(ledger, going, for_room=for_room)
+                deliveries = await admit(ledger, arrived, since, FOR_EVER)
+                spared += [each for each in deliveries if each.position >= below]
+                going = [each for each in deliveries if each.position < below]
+                await drop(ledger, going, for_room=below == inf)
                 dropped += len(going)
                 count -= len(arrived)
         finally:
             await inbox.close()
-        spared += await admit(ledger, inbox.collect(), inbox.since, _FOR_EVER)
+        spared += await admit(ledger, inbox.collect(), inbox.since, FOR_EVER)
         await release(ledger, spared)
         return dropped
 
@@ -222,7 +211,7 @@ class GarbageCollector:
         names = (await self._storage.stream.call("CONSUMER.NAMES"))["consumers"] or []
         wanted = {each.consumer for each in await self._groups.all()}
         for name in set(names) - wanted:
-            if is_consumer_name(name):
+            if re.fullmatch(r".+_[0-9a-f]{12}_\d+", name):  # As `consumer_name` makes them.
                 await self._groups.delete_consumer(name)
 
     async def _is_our_turn(self, job: str) -> bool:

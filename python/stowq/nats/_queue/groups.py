@@ -92,8 +92,11 @@ class _StatsCache:
                     if due is not None and seq not in with_metadata:
                         counts.add_waiting(seq, 0, due, moment)
             # If no reader answers, the holders are dead, and the server has yet to notice.
-            if ledger and counts.in_flight and not await _has_holders(ledger):
-                counts.in_flight, counts.abandoned = 0, counts.in_flight
+            if ledger and counts.in_flight:
+                question = (ledger.holders_subject, b"", None)
+                [reply] = await storage.connection.request_once([question])
+                if reply is None or status(reply):
+                    counts.in_flight, counts.abandoned = 0, counts.in_flight
             return counts
 
     async def _read_later(self, cursor: int, end: int) -> None:
@@ -109,12 +112,12 @@ class _StatsCache:
     @staticmethod
     async def _count_metadata(ledger: Ledger, counts: GroupStats) -> set[int]:
         cursor, in_flight, floor = counts.consumer
-        metadata, moment, with_metadata = await ledger.metadata.all(), now(), set()
-        for position, (_, meta) in metadata.items():
-            if meta.state == "dead":
+        entries, moment, with_metadata = await ledger.metadata.all(), now(), set()
+        for position, _, meta, _ in entries:
+            if meta and meta.state == "dead":
                 counts.dead += 1
                 counts.dead_bytes += meta.size
-            elif meta.generation == ledger.generation and meta.seq >= floor:
+            elif meta and meta.generation == ledger.generation and meta.seq >= floor:
                 if meta.seq > cursor:
                     counts.passed_over.add(meta.seq)
                     with_metadata.add(meta.seq)
@@ -123,11 +126,6 @@ class _StatsCache:
                     in_flight -= meta.seq <= cursor
         counts.in_flight = max(in_flight, 0)
         return with_metadata
-
-
-async def _has_holders(ledger: Ledger) -> bool:
-    [reply] = await ledger.storage.connection.request_once([(ledger.holders_subject, b"", None)])
-    return reply is not None and not status(reply)
 
 
 class Groups:
@@ -219,9 +217,7 @@ class Groups:
 
     async def set_paused(self, name: str, paused: bool) -> None:
         await self.get(name)
-        await self.storage.change(
-            lambda manifest: setattr(self.entry(manifest, name), "paused", paused)
-        )
+        await self.storage.change(lambda it: setattr(self.entry(it, name), "paused", paused))
 
     async def seek(self, name: str, to: Place) -> None:
         old = await self.get(name)
@@ -243,8 +239,8 @@ class Groups:
 
         await self.storage.change(move)
         start = self.known(name).start
-        dead = [each for each in await old.dead() if each[2].generation <= old.generation]
-        await old.metadata.delete([each for each in dead if each[0] >= start])
+        dead = [e for e in await old.dead() if e.meta and e.meta.generation <= old.generation]
+        await old.metadata.delete([each for each in dead if each.position >= start])
         await self.known(name).consumer_state()
         await self.delete_consumer(old.consumer)
 

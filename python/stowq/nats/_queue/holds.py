@@ -1,7 +1,5 @@
 """What one reader holds, kept by renewing it with the server until it is settled."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 import time
@@ -23,17 +21,9 @@ from stowq._queue.poison import Permit, QuarantineClock
 from stowq.nats._client.connection import Unconfirmed, Unreachable, status
 from stowq.nats._client.loop import Notifier, spawn
 from stowq.nats._client.namespace import RENEWALS
-from stowq.nats._queue.deliveries import (
-    SAFE_SHARE,
-    Delivery,
-    Status,
-    ack,
-    dead_letter,
-    postpone,
-    release,
-    write_metadata,
-)
-from stowq.nats._queue.ledger import RENEW, Ledger, failure, nak
+from stowq.nats._client.pulls import RENEW, nak
+from stowq.nats._queue.deliveries import SAFE_SHARE, Delivery, Status, tell_server, write_metadata
+from stowq.nats._queue.ledger import Ledger
 from stowq.nats._queue.storage import Storage
 
 # A server looks for due messages only after 10 ms with no delayed NAK. So readers that tell it of
@@ -113,7 +103,7 @@ class Holds:
             async with self._writing_metadata:
                 pass
             for ledger, held in ours.items():
-                await self._tell_server(ledger, held, outcome)
+                await tell_server(ledger, held, outcome, self._retry)
                 lost = lost or next((each for each in held if each.status == "lost"), None)
         except BaseException as error:
             for delivery in unsettled:
@@ -195,22 +185,6 @@ class Holds:
                 renewer.cancel()
                 await asyncio.wait([renewer])
 
-    async def _tell_server(self, ledger: Ledger, held: list[Delivery], outcome: Outcome) -> None:
-        if outcome.kind == "ack":
-            return await ack(ledger, held)
-        if outcome.kind == "release":
-            return await release(ledger, held, outcome.due or 0)
-        waiting, dead, failed = [], [], failure(*outcome.error)
-        for delivery in held:
-            delivery.failures += (failed,)
-            wait = self._retry.wait_after(delivery.attempt)
-            if wait is None or outcome.kind == "reject":
-                dead.append(delivery)
-            else:
-                waiting.append((delivery, outcome.due or now() + round(wait * 1e6)))
-        await postpone(ledger, waiting)
-        await dead_letter(ledger, dead)
-
     def _lost(self, delivery: Delivery) -> LeaseLost:
         why = "it was settled" if delivery.is_settled else "its lease has ended"
         return LeaseLost(
@@ -275,6 +249,12 @@ class Holds:
         await self._storage.connection.send(question.reply, msgspec.json.encode(listed))
 
 
+class _Started(NamedTuple):
+    holds: Holds
+    delivery: Delivery
+    permit: Permit
+
+
 class BusQuarantine:
     """Lets the readers of a bus, which must keep order, begin their poison messages one at a time.
 
@@ -313,12 +293,6 @@ class BusQuarantine:
     def _held_beside(self, delivery: Delivery) -> list[_Started]:
         others = (each for each in self._started if each.delivery is not delivery)
         return [each for each in others if each.holds.is_held(each.delivery)]
-
-
-class _Started(NamedTuple):
-    holds: Holds
-    delivery: Delivery
-    permit: Permit
 
 
 def _is_last(delivery: Delivery, attempts: int | None) -> bool:

@@ -1,49 +1,39 @@
 """Looking at a queue and its groups without changing them."""
 
-import asyncio
 import heapq
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from itertools import islice
-from typing import NamedTuple
 
 import msgspec
 from nats.aio.msg import Msg
 
 from stowq._backend.front.arguments import now, to_datetime
+from stowq._os.waiting import Flag
 from stowq._reports import Failure, Holding, Progress, Stats
-from stowq.nats._client.connection import Headers
 from stowq.nats._client.stream import Stored
 from stowq.nats._queue import wire
 from stowq.nats._queue.groups import Groups
 from stowq.nats._queue.holds import Listed
 from stowq.nats._queue.ledger import Counters, Failed, Ledger, MetadataEntry
-from stowq.nats._queue.storage import Storage
+from stowq.nats._queue.session import Session
 
 # A dead reader never answers, so answers are collected for at most this long.
 _HOLDERS_WAIT = 0.25
-
-
-class StoredRecord(NamedTuple):
-    position: int
-    headers: Headers
-    body: bytes
-    time: int
 
 
 def failures(failed: Sequence[Failed]) -> list[Failure]:
     return [Failure(to_datetime(time), error, traceback) for time, error, traceback in failed]
 
 
-def found(stored: Stored | None) -> StoredRecord | None:
+def found(stored: Stored | None) -> Stored | None:
     """None for a placeholder, which is no message."""
-    if stored is None or wire.redrive(stored.headers):
-        return None
-    return StoredRecord(stored.seq, stored.headers, stored.body, stored.time)
+    return None if stored is None or wire.redrive(stored.headers) else stored
 
 
-async def stats(groups: Groups, name: str) -> Stats:
-    storage, counts = groups.storage, await groups.stats_of(name)
+async def stats(session: Session, group: str) -> Stats:
+    await session.storage.refresh_if_stale()
+    await session.collector.expire()
+    storage, counts = session.storage, await session.groups.stats_of(group)
     ledger = counts.ledger
     counters = await ledger.counters() if ledger else Counters()
     waits = list(counts.waiting.values())
@@ -67,33 +57,27 @@ async def stats(groups: Groups, name: str) -> Stats:
 
 async def dead_letters(
     groups: Groups, name: str, start: int, limit: int
-) -> list[tuple[StoredRecord, MetadataEntry]]:
-    ledger, letters = await groups.find(name), list[tuple[StoredRecord, MetadataEntry]]()
+) -> list[tuple[Stored, MetadataEntry]]:
+    ledger, letters = await groups.find(name), list[tuple[Stored, MetadataEntry]]()
     while ledger and not letters:
-        positions = heapq.nsmallest(limit, (at for at, _, _ in await ledger.dead() if at >= start))
+        positions = heapq.nsmallest(limit, (at for at, *_ in await ledger.dead() if at >= start))
         if not positions:
             break
-        copies = await _copies(ledger, positions)
-        letters = [(each, e) for each, e in copies if e.meta and e.meta.state == "dead"]
+        letters = [(each, e) for each, e in await _copies(ledger, positions) if e.state == "dead"]
         start = positions[-1] + 1
     return letters
 
 
-async def records(
-    groups: Groups, ledgers: Sequence[Ledger], positions: Sequence[int]
-) -> list[StoredRecord]:
+async def records(groups: Groups, ledgers: list[Ledger], positions: list[int]) -> list[Stored]:
     """A group's own copy goes before the stream's, which may be purged or since replaced."""
-    copies = {
-        each.position: each for ledger in ledgers for each, _ in await _copies(ledger, positions)
-    }
+    copies = {each.seq: each for ledger in ledgers for each, _ in await _copies(ledger, positions)}
     rest = [at for at in positions if at not in copies and at > 0]
-    for stored in await groups.storage.stream.find([{"seq": at} for at in rest]):
-        if record := found(stored):
-            copies[record.position] = record
+    stored = await groups.storage.stream.find([{"seq": at} for at in rest])
+    copies |= {each.seq: each for each in map(found, stored) if each}
     return [copies[at] for at in positions if at in copies]
 
 
-async def record(groups: Groups, position: int, name: str | None) -> StoredRecord | None:
+async def record(groups: Groups, position: int, name: str | None) -> Stored | None:
     if name is not None and (ledger := await groups.find(name)):
         return next(iter(await records(groups, [ledger], [position])), None)
     if stored := found(await groups.storage.stream.get(position)):
@@ -101,9 +85,7 @@ async def record(groups: Groups, position: int, name: str | None) -> StoredRecor
     return next(iter(await records(groups, await groups.all(), [position])), None)
 
 
-async def pending(
-    groups: Groups, name: str, state: str, start: int, limit: int
-) -> list[StoredRecord]:
+async def pending(groups: Groups, name: str, state: str, start: int, limit: int) -> list[Stored]:
     counts = await groups.stats_of(name)
     if state == "ready":
         positions = list(islice(counts.ready_positions(start), limit))
@@ -112,21 +94,20 @@ async def pending(
     return await records(groups, [counts.ledger] if counts.ledger else [], positions)
 
 
-async def backlog(groups: Groups, name: str) -> tuple[int, int]:
-    counts = await groups.stats_of(name)
+async def backlog(session: Session, group: str = "default") -> tuple[int, int]:
+    counts = await session.groups.stats_of(group)
     lowest = [*counts.delayed, next(counts.ready_positions(), counts.span.end)]
     if counts.in_flight or counts.abandoned:
         lowest.append(counts.consumer.floor)
     return min(lowest), counts.unsettled
 
 
-async def progress(groups: Groups, name: str, position: int) -> Progress | None:
-    storage, ledger = groups.storage, await groups.find(name)
-    cursor, unacked, floor = (
-        await ledger.consumer_state() if ledger else (0, 0, storage.manifest.unclaimed)
-    )
-    [entry] = await ledger.metadata.read([position]) if ledger else [MetadataEntry()]
-    if ledger and (meta := entry.meta) and ledger.is_current(position, meta):
+async def progress(session: Session, position: int, group: str = "default") -> Progress | None:
+    storage, groups, ledger = session.storage, session.groups, await session.groups.find(group)
+    unread = (0, 0, storage.manifest.unclaimed)
+    cursor, unacked, floor = await ledger.consumer_state() if ledger else unread
+    [entry] = await ledger.metadata.read([position]) if ledger else [MetadataEntry(position)]
+    if ledger and (meta := ledger.current(entry)):
         failed = failures(entry.detail.failures)
         if meta.state == "dead":
             return Progress("dead", meta.attempts, None, failed)
@@ -141,32 +122,18 @@ async def progress(groups: Groups, name: str, position: int) -> Progress | None:
         if unacked == cursor + 1 - floor or await _may_be_held(groups, ledger, position):
             return Progress("held", 1, None, [])
         if await ledger.metadata.read([position]) != [entry]:  # it has failed meanwhile
-            return await progress(groups, name, position)
+            return await progress(session, position, group)
         return Progress("settled", 0, None, [])
     stored = found(await storage.stream.get(position))
     return _waiting(wire.due(stored.headers), 0, []) if stored else None
 
 
-async def holdings(groups: Groups, name: str, limit: int) -> list[Holding]:
-    counts = await groups.stats_of(name)
+async def holdings(session: Session, limit: int, group: str = "default") -> list[Holding]:
+    counts = await session.groups.stats_of(group)
     if counts.ledger is None or not counts.in_flight:
         return []
     held = await _ask_holders(counts.ledger, lambda held: len(held) >= counts.in_flight)
     return heapq.nsmallest(limit, held, key=lambda holding: holding.position)
-
-
-async def count(storage: Storage, start: int, end: int) -> int:
-    span = await storage.visible_span()
-    stored = range(max(start, span.first), min(end, span.end))
-    return len(stored) - sum(seq in stored for seq in await storage.placeholders(span))
-
-
-async def locate_last(storage: Storage, count: int) -> int:
-    span = await storage.visible_span()
-    start = span.end - count
-    for seq in sorted(await storage.placeholders(span), reverse=True):
-        start -= seq >= start
-    return max(start, span.first)
 
 
 def _waiting(due: int, attempts: int, failed: list[Failure]) -> Progress:
@@ -199,7 +166,7 @@ async def _may_be_held(groups: Groups, ledger: Ledger, position: int) -> bool:
 async def _ask_holders(
     ledger: Ledger, is_enough: Callable[[Sequence[Holding]], bool]
 ) -> list[Holding]:
-    connection, held, enough = ledger.storage.connection, list[Holding](), asyncio.Event()
+    connection, held, enough = ledger.storage.connection, list[Holding](), Flag()
 
     async def collect(answer: Msg) -> None:
         if answer.data:
@@ -211,22 +178,18 @@ async def _ask_holders(
     await connection.subscribe(inbox := connection.new_inbox(), collect)
     try:
         await connection.send(ledger.holders_subject, b"*", inbox)
-        with suppress(TimeoutError):
-            await asyncio.wait_for(enough.wait(), _HOLDERS_WAIT)
+        await enough.wait_async(_HOLDERS_WAIT)
     finally:
         await connection.unsubscribe(inbox, collect)
     return held
 
 
-async def _copies(
-    ledger: Ledger, positions: Sequence[int]
-) -> list[tuple[StoredRecord, MetadataEntry]]:
-    entries = zip(positions, await ledger.metadata.read(positions), strict=True)
-    metadata = {at: (entry, meta) for at, entry in entries if (meta := entry.meta)}
-    copies = [(at, meta.copy) for at, (_, meta) in metadata.items() if meta.copy is not None]
-    bodies = await ledger.metadata.read_copies(copies)
+async def _copies(ledger: Ledger, positions: Sequence[int]) -> list[tuple[Stored, MetadataEntry]]:
+    """Each message that the group has a copy of, as the stream would give it, and its entry."""
+    entries = await ledger.metadata.read(positions)
+    copies = await ledger.metadata.read_copies(entries)
     return [
-        (StoredRecord(at, entry.detail.headers or {}, bodies[at], meta.time), entry)
-        for at, (entry, meta) in metadata.items()
-        if at in bodies
+        (Stored(each.position, "", each.detail.headers or {}, copy.body, each.meta.time), each)
+        for each in entries
+        if each.meta and (copy := copies.get(each.position))
     ]

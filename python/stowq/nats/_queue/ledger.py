@@ -7,8 +7,7 @@ holder, a canceller and the next holder agree.
 
 import asyncio
 import heapq
-import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import aclosing
 from itertools import compress
 from time import monotonic
@@ -19,10 +18,10 @@ from nats.js.api import ConsumerConfig, DeliverPolicy
 
 from stowq._backend.front.arguments import now
 from stowq._errors import LeaseLost
-from stowq.nats._client.bucket import DELETED, Bucket, Write, is_live
+from stowq.nats._client.bucket import Bucket, Write
 from stowq.nats._client.connection import Headers
 from stowq.nats._client.pulls import pages
-from stowq.nats._client.stream import NANOSECONDS, NO_CONSUMER, Stored, allowing
+from stowq.nats._client.stream import NO_CONSUMER, Stored, allowing
 from stowq.nats._queue.storage import Group, Storage
 
 # "cancelled" has yet to be delivered and thrown away, and "gone" has been.
@@ -32,15 +31,11 @@ _TOMBSTONE_LIFE = 120
 """Seconds for which the tombstone of deleted metadata stays, so that other processes see it."""
 
 _HEADER = "Stowq-Note"
+_DELETED = {"KV-Operation": "DEL"}
 _MAX_ERROR = 2_000
 _MAX_TRACEBACK = 8_000
 _MAX_FAILURES = 100
 _MAX_FAILURE_BYTES = 128 << 10
-
-ACK = b"+ACK"
-RENEW = b"+WPI"
-# Far enough for any delay, and near enough not to overflow the server's clock.
-_LONGEST_NAK = 100 * 365 * 86_400 * NANOSECONDS
 _CONSUMER_EXISTS = (10013, 10105)
 _MAX_WAITING_PULLS = 65_536
 
@@ -83,16 +78,14 @@ class Detail(msgspec.Struct, frozen=True, omit_defaults=True):
 class MetadataEntry(NamedTuple):
     """A position's metadata, if it has any, and the revision over which to write the next."""
 
+    position: int
     revision: int = 0
     meta: Metadata | None = None
     detail: Detail = Detail()
 
-
-class Change(NamedTuple):
-    position: int
-    over: int
-    meta: Metadata | None
-    detail: Detail = Detail()
+    @property
+    def state(self) -> State | None:
+        return self.meta.state if self.meta else None
 
 
 def failure(error: str, traceback: str | None = None) -> Failed:
@@ -109,63 +102,69 @@ class MetadataStore:
         self._id = group_id
         self._subjects = f"{bucket.prefix}group.{group_id}.note.*"
         self._lock = asyncio.Lock()
-        self._cache: dict[int, tuple[int, Metadata]] = {}
+        self._cache: dict[int, MetadataEntry] = {}
         self._next = 1
         self._cached_at = 0.0
 
     async def read(self, positions: Sequence[int]) -> list[MetadataEntry]:
-        return list(map(_entry, await self._bucket.read_many(list(map(self._key, positions)))))
+        found = await self._bucket.read_many(list(map(self._key, positions)))
+        pairs = zip(positions, found, strict=True)
+        return [_entry(each, detailed=True) if each else MetadataEntry(at) for at, each in pairs]
 
-    async def write(self, changes: Sequence[Change]) -> list[int | None]:
+    async def write(self, entries: Iterable[MetadataEntry]) -> list[int | None]:
         """The new revisions, and None where another change came first."""
-        return await self._bucket.write_many(list(map(self._write, changes)))
+        return await self._bucket.write_many(list(map(self._write, entries)))
 
-    async def delete(self, metadata: Sequence[tuple[int, int, Metadata | None]]) -> list[bool]:
-        """Delete each, given with its position and revision, and the copy that it names."""
-        done = await self.write([Change(position, over, None) for position, over, _ in metadata])
-        deleted = compress(metadata, done)
-        await self.erase_copies([(at, m.copy) for at, _, m in deleted if m and m.copy is not None])
-        return list(map(bool, done))
+    async def delete(self, entries: Sequence[MetadataEntry]) -> int:
+        """Delete those that are unchanged, with their copies, and return how many that was."""
+        done = await self.write(each._replace(meta=None) for each in entries)
+        await self.erase_copies(deleted := list(compress(entries, done)))
+        return len(deleted)
 
-    async def read_copies(self, copies: Sequence[tuple[int, int]]) -> dict[int, bytes]:
-        """By position, the bodies of those that exist."""
-        entries = await self._bucket.read_many([self._copy_key(*copy) for copy in copies])
-        return {at: entry.body for (at, _), entry in zip(copies, entries, strict=True) if entry}
+    async def read_copies(self, entries: Iterable[MetadataEntry]) -> dict[int, Stored]:
+        """By position, the copies that `entries` name, as far as they exist."""
+        keys = {
+            at: self._copy_key(at, meta.copy)
+            for at, _, meta, _ in entries
+            if meta and meta.copy is not None
+        }
+        copies = await self._bucket.read_many(list(keys.values()))
+        return {at: copy for at, copy in zip(keys, copies, strict=True) if copy}
 
     async def write_copies(self, copies: Sequence[tuple[int, int, bytes]]) -> None:
         await self._bucket.write_many([Write(self._copy_key(p, n), body) for p, n, body in copies])
 
-    async def erase_copies(self, copies: Sequence[tuple[int, int]]) -> None:
-        await self._bucket.erase([self._copy_key(*copy) for copy in copies])
+    async def erase_copies(self, entries: Iterable[MetadataEntry]) -> None:
+        copies = await self.read_copies(entries)
+        await self._bucket.stream.delete([each.seq for each in copies.values()])
 
-    async def all(self) -> dict[int, tuple[int, Metadata]]:
-        """Revision and metadata by position. Only what has changed since the last call is read."""
+    async def all(self) -> list[MetadataEntry]:
+        """With no details, and in no order. Only what has changed since the last call is read."""
         async with self._lock:
             asked = monotonic()
             if asked - self._cached_at > _TOMBSTONE_LIFE / 2:
                 self._cache, self._next = {}, 1
             async for page in pages(self._bucket.stream, self._subjects, self._next, bodies=False):
-                for stored in page:
-                    position = int(stored.subject.rpartition(".")[2])
-                    if is_live(stored):
-                        self._cache[position] = stored.seq, _metadata(stored)
+                for entry in map(_entry, page):
+                    if entry.meta:
+                        self._cache[entry.position] = entry
                     else:
-                        self._cache.pop(position, None)
+                        self._cache.pop(entry.position, None)
                 self._next = page[-1].seq + 1
             self._cached_at = asked
-            return self._cache.copy()
+            return list(self._cache.values())
 
     async def collect_garbage(self, floor: int, generation: int) -> None:
         """Remove old tombstones, and old metadata on messages that the group has passed."""
         old = ((await self._bucket.clock())() - _TOMBSTONE_LIFE) * 1e6
         async with aclosing(pages(self._bucket.stream, self._subjects, bodies=False)) as scan:
             async for page in scan:
-                aged = [stored for stored in page if stored.time < old]
-                await self._bucket.stream.delete([each.seq for each in aged if not is_live(each)])
+                aged = [_entry(stored) for stored in page if stored.time < old]
+                await self._bucket.stream.delete([each.revision for each in aged if not each.meta])
                 passed = [
-                    (int(stored.subject.rpartition(".")[2]), stored.seq, meta)
-                    for stored in filter(is_live, aged)
-                    if (meta := _metadata(stored)).state != "dead"
+                    each
+                    for each in aged
+                    if (meta := each.meta) and meta.state != "dead"
                     if meta.seq < floor or meta.generation < generation
                 ]
                 await self.delete(passed)
@@ -178,13 +177,13 @@ class MetadataStore:
     def _copy_key(self, position: int, copy: int) -> str:
         return f"group.{self._id}.copy.{position}.{copy}"
 
-    def _write(self, change: Change) -> Write:
-        key = self._key(change.position)
-        if change.meta is None:
-            return Write(key, b"", change.over, DELETED)
+    def _write(self, entry: MetadataEntry) -> Write:
+        position, over, meta, detail = entry
+        if meta is None:
+            return Write(self._key(position), b"", over, _DELETED)
         room = min(_MAX_FAILURE_BYTES, self._bucket.connection.max_payload // 4)
-        header = {_HEADER: msgspec.json.encode(change.meta).decode()}
-        return Write(key, msgspec.json.encode(_trimmed(change.detail, room)), change.over, header)
+        header = {_HEADER: msgspec.json.encode(meta).decode()}
+        return Write(self._key(position), msgspec.json.encode(_trimmed(detail, room)), over, header)
 
 
 def _trimmed(detail: Detail, room: int) -> Detail:
@@ -199,15 +198,14 @@ def _trimmed(detail: Detail, room: int) -> Detail:
     return Detail(tuple(failures), detail.headers)
 
 
-def _metadata(stored: Stored) -> Metadata:
-    return msgspec.json.decode(stored.headers[_HEADER], type=Metadata)
-
-
-def _entry(stored: Stored | None) -> MetadataEntry:
-    if stored is None or not is_live(stored):
-        return MetadataEntry(stored.seq if stored else 0)
-    detail = msgspec.json.decode(stored.body, type=Detail)
-    return MetadataEntry(stored.seq, _metadata(stored), detail)
+def _entry(stored: Stored, *, detailed: bool = False) -> MetadataEntry:
+    position = int(stored.subject.rpartition(".")[2])
+    if "KV-Operation" in stored.headers:
+        return MetadataEntry(position, stored.seq)
+    meta = msgspec.json.decode(stored.headers[_HEADER], type=Metadata)
+    if not detailed:
+        return MetadataEntry(position, stored.seq, meta)
+    return MetadataEntry(position, stored.seq, meta, msgspec.json.decode(stored.body, type=Detail))
 
 
 def _storable(text: str) -> str:
@@ -234,17 +232,8 @@ class Counters(msgspec.Struct):
     """The highest position that was dropped to make room."""
 
 
-def nak(delay: int) -> bytes:
-    """Deliver it again after `delay` microseconds."""
-    return b'-NAK {"delay":%d}' % min(delay * 1000, _LONGEST_NAK) if delay > 0 else b"-NAK"
-
-
 def consumer_name(name: str, group: Group) -> str:
     return f"{name.replace('.', '=')}_{group.id}_{group.generation}"
-
-
-def is_consumer_name(name: str) -> bool:
-    return re.fullmatch(r".+_[0-9a-f]{12}_\d+", name) is not None
 
 
 class Ledger:
@@ -268,11 +257,11 @@ class Ledger:
         group = self.storage.manifest.groups.get(self.name)
         return group if group and consumer_name(self.name, group) == self.consumer else None
 
-    def is_current(self, position: int, meta: Metadata) -> bool:
-        """Of the metadata from before a seek, only dead letters below its target count."""
-        return meta.generation == self.generation or (
-            meta.state == "dead" and position < self.start
-        )
+    def current(self, entry: MetadataEntry) -> Metadata | None:
+        """Its metadata. Of that from before a seek, only dead letters below its target count."""
+        is_kept = entry.state == "dead" and entry.position < self.start
+        meta = entry.meta
+        return meta if meta and (meta.generation == self.generation or is_kept) else None
 
     async def consumer_state(self) -> ConsumerState:
         info = await self._info()
@@ -306,6 +295,9 @@ class Ledger:
         requests = [(reply, body, None) for reply, body in answers]
         await self.storage.connection.request(requests, retry_for, self.check_current)
 
+    async def ack(self, replies: Iterable[str]) -> None:
+        await self.answer([(reply, b"+ACK") for reply in replies])
+
     async def counters(self) -> Counters:
         return await self.storage.bucket.load(self._counters_key, Counters) or Counters()
 
@@ -323,16 +315,14 @@ class Ledger:
         if dead_lettered or dropped or discarded:
             await self.storage.bucket.update(self._counters_key, Counters, added)
 
-    async def dead(self) -> list[tuple[int, int, Metadata]]:
-        """Position, revision and metadata of each dead letter, in no order."""
-        metadata = await self.metadata.all()
-        return [(at, over, meta) for at, (over, meta) in metadata.items() if meta.state == "dead"]
+    async def dead(self) -> list[MetadataEntry]:
+        return [each for each in await self.metadata.all() if each.state == "dead"]
 
     async def enforce_max_dead(self) -> None:
         if (limit := self.storage.limits.max_dead) is not None:
             dead = await self.dead()
-            deleted = await self.metadata.delete(heapq.nsmallest(len(dead) - limit, dead))
-            await self.count(dropped=sum(deleted))
+            oldest = heapq.nsmallest(len(dead) - limit, dead)
+            await self.count(dropped=await self.metadata.delete(oldest))
 
     async def _info(self) -> Any:
         """The consumer is made here if it is missing, so that a crash leaves no half-made group."""
@@ -341,22 +331,20 @@ class Ledger:
             with allowing(NO_CONSUMER, *_CONSUMER_EXISTS):
                 return await stream.api.consumer_info(stream.name, self.consumer)
             await self.check_current()
+            config = ConsumerConfig(
+                durable_name=self.consumer,
+                deliver_policy=DeliverPolicy.BY_START_SEQUENCE,
+                opt_start_seq=self.start,
+                ack_wait=self.storage.ack_wait,
+                # Every NAK counts as a delivery, so attempts are counted in the metadata.
+                max_deliver=-1,
+                # Delayed messages are pending too, and would starve the ready ones.
+                max_ack_pending=-1,
+                max_waiting=_MAX_WAITING_PULLS,
+                # This filter lets everything through. But on 2.9 any purge makes a consumer with
+                # no filter forget all its pending messages, which are then never delivered again.
+                filter_subject=self.storage.subjects,
+            )
             with allowing(NO_CONSUMER, *_CONSUMER_EXISTS):
-                return await stream.api.add_consumer(stream.name, self._config())
+                return await stream.api.add_consumer(stream.name, config)
             await asyncio.sleep(0.05)  # Another process is making it.
-
-    def _config(self) -> ConsumerConfig:
-        return ConsumerConfig(
-            durable_name=self.consumer,
-            deliver_policy=DeliverPolicy.BY_START_SEQUENCE,
-            opt_start_seq=self.start,
-            ack_wait=self.storage.ack_wait,
-            # Every NAK counts as a delivery, so attempts are counted in the metadata.
-            max_deliver=-1,
-            # Delayed messages are pending too, and would starve the ready ones.
-            max_ack_pending=-1,
-            max_waiting=_MAX_WAITING_PULLS,
-            # This filter lets everything through. But on 2.9 any purge makes a consumer that has
-            # no filter forget all its pending messages, which are then never delivered again.
-            filter_subject=self.storage.subjects,
-        )

@@ -8,7 +8,7 @@ import ssl
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Self
+from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Self, TypeVar
 from weakref import WeakSet
 
 from stowq._backend.front.arguments import Settings, attributes, checked_place, settings
@@ -19,7 +19,6 @@ from stowq._os.fork import at_exit
 from stowq._queue.codec import Codec, Values
 from stowq._queue.options import Durability, Overflow, default
 from stowq._queue.paging import paged
-from stowq._reports import Holding, Progress
 from stowq._units import Duration, Place, Size
 from stowq.nats._client import loop
 from stowq.nats._client.address import Address, parse
@@ -33,14 +32,9 @@ from stowq.nats._queue.storage import check_group_name, check_options
 from stowq.nats._queue.wire import MessageCodec, Outgoing, no_keys, outgoing
 
 if TYPE_CHECKING:
-    from typing_extensions import TypeVar
-
-    T = TypeVar("T", default=Any)
+    from stowq._queue.queue import T  # It has a default, which Python 3.11 cannot give.
 else:
-    from typing import TypeVar
-
     T = TypeVar("T")
-
 R = TypeVar("R")
 P = ParamSpec("P")
 
@@ -167,16 +161,14 @@ class Backend(PerProcess[Session]):
             check_group_name(name)
         self.path = str(address)
         self.encoder = MessageCodec(settings.values, takes_keys)
+        self.prepare_many = self.encoder.prepare_many
         self._write_buffer = settings.write_buffer
         self._appended_bytes = 0
-        super().__init__(f"the queue {address}", partial(Session.open, address))
+        super().__init__(f"the queue {address}", partial(Session.open, address, {}))
         self.get(partial(Session.open, address, settings.options, settings.create, settings.groups))
         _handles.add(self)
 
     # Writing
-
-    def prepare_many(self, values: Iterable[object], atomic: bool) -> list[Outgoing]:
-        return self.encoder.prepare_many(values, atomic)
 
     def prepare_raw(self, items: Iterable[tuple[str, Item[bytes]]]) -> list[Outgoing]:
         prepared = []
@@ -199,8 +191,7 @@ class Backend(PerProcess[Session]):
     async def store_async(
         self, prepared: Sequence[Outgoing], timeout: Duration | None
     ) -> list[int]:
-        wait = timeout_seconds(timeout)
-        return await loop.run_async(self.get().store(prepared, wait))
+        return await loop.run_async(self.get().store(prepared, timeout_seconds(timeout)))
 
     def append(self, prepared: Outgoing, timeout: float | None) -> None:
         session = self.get()
@@ -251,21 +242,17 @@ class Backend(PerProcess[Session]):
 
     # Single messages
 
-    def cancel(self, group: str, position: int) -> bool:
-        return self.call(lambda session: admin.cancel(session.groups, group, position))
-
-    def retry_dead(self, group: str, positions: set[int] | None) -> int:
-        return self.call(lambda s: admin.retry_dead(s.groups, s.writer, group, positions))
-
-    def drop_dead(self, group: str, positions: set[int] | None) -> int:
-        return self.call(lambda s: admin.drop_dead(s.groups, group, positions))
-
-    def replace_dead(self, group: str, position: int, codec: str, body: bytes) -> None:
-        self.call(lambda s: admin.replace_dead(s.groups, s.writer, group, position, codec, body))
+    cancel = _on_loop(admin.cancel)
+    retry_dead = _on_loop(admin.retry_dead)
+    drop_dead = _on_loop(admin.drop_dead)
+    replace_dead = _on_loop(admin.replace_dead)
 
     # Looking
 
-    stats = _on_loop(Session.stats)
+    stats = _on_loop(inspection.stats)
+    progress = _on_loop(inspection.progress)
+    holdings = _on_loop(inspection.holdings)
+    backlog = _on_loop(inspection.backlog)
 
     def all_dead_letters(self, group: str) -> Iterator[DeadLetter[Any]]:
         return paged(partial(self.dead_letters, group))
@@ -275,7 +262,7 @@ class Backend(PerProcess[Session]):
         return [
             DeadLetter(
                 self.encoder,
-                found.position,
+                found.seq,
                 found,
                 queue=self.path,
                 group=group,
@@ -293,16 +280,7 @@ class Backend(PerProcess[Session]):
         self, state: Literal["ready", "delayed"], start: int, limit: int, group: str = "default"
     ) -> list[Record[Any]]:
         page = self.call(lambda s: inspection.pending(s.groups, group, state, start, limit))
-        return [Record(self.encoder, found.position, found) for found in page]
-
-    def progress(self, position: int, group: str = "default") -> Progress | None:
-        return self.call(lambda s: inspection.progress(s.groups, group, position))
-
-    def holdings(self, limit: int, group: str = "default") -> list[Holding]:
-        return self.call(lambda s: inspection.holdings(s.groups, group, limit))
-
-    def backlog(self, group: str = "default") -> tuple[int, int]:
-        return self.call(lambda s: inspection.backlog(s.groups, group))
+        return [Record(self.encoder, found.seq, found) for found in page]
 
     def locate(self, to: Place) -> int:
         place = checked_place(to)
@@ -311,10 +289,10 @@ class Backend(PerProcess[Session]):
         return max(position, self.get().storage.manifest.options.get("_floor") or 0)
 
     def locate_last(self, count: int) -> int:
-        return self.call(lambda s: inspection.locate_last(s.storage, count))
+        return self.call(lambda s: s.storage.locate_last(count))
 
     def count(self, start: int, end: int) -> int:
-        return self.call(lambda s: inspection.count(s.storage, start, end))
+        return self.call(lambda s: s.storage.count(start, end))
 
 
 @at_exit

@@ -10,15 +10,16 @@ from typing import Any
 
 from stowq._backend.front.messages import Message, Outcome, Record
 from stowq._errors import Closed, Error, LeaseLost
-from stowq._os.waiting import Backoff, Gate
+from stowq._os.waiting import Backoff, Flag, Gate
 from stowq.nats._client import loop
 from stowq.nats._client.connection import Unreachable
 from stowq.nats._client.loop import PerProcess, Work
 from stowq.nats._client.pulls import Scan
+from stowq.nats._client.stream import Stored
 from stowq.nats._queue.deliveries import Delivery
 from stowq.nats._queue.fetcher import Fetcher, ReaderOptions, Waiter
 from stowq.nats._queue.holds import Holds
-from stowq.nats._queue.inspection import StoredRecord, found
+from stowq.nats._queue.inspection import found
 from stowq.nats._queue.session import Session
 from stowq.nats._queue.wire import MessageCodec
 
@@ -48,10 +49,10 @@ class ReaderBackend(PerProcess[Fetcher]):
         self, max_items: int, max_bytes: int | None, linger: float, timeout: float | None
     ) -> Claim:
         waiter, fetcher = Waiter(max_items, max_bytes, linger, timeout), self.get()
-        waiter.done = loop.setter(answered := asyncio.Event())
+        waiter.done = (answered := Flag()).set
         try:
             loop.call_soon(fetcher.submit, waiter)
-            await answered.wait()
+            await answered.wait_async()
         except BaseException:
             loop.call_soon(fetcher.withdraw, waiter)
             raise
@@ -136,7 +137,7 @@ class ReplayBackend(PerProcess[Scan]):
         super().__init__("the replay", lambda: queue.get().open_scan(), queue)
         self._codec = codec
         self._follow = follow
-        self._page: deque[StoredRecord] = deque()
+        self._page: deque[Stored] = deque()
         self._next = start
 
     def next(self) -> Record[Any] | None:
@@ -168,7 +169,7 @@ class ReplayBackend(PerProcess[Scan]):
             stored = self._page.popleft()
         except IndexError:
             return None
-        return Record(self._codec, stored.position, stored)
+        return Record(self._codec, stored.seq, stored)
 
     async def _fill(self, scan: Scan) -> bool:
         """Read until there is a record to take. False at the end."""

@@ -1,25 +1,22 @@
 """One handle on a queue, on the loop: the calls that span several of its parts."""
 
-from __future__ import annotations
-
 import asyncio
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
+from typing import Self
 from weakref import WeakSet
 
 from stowq._errors import Closed
-from stowq._reports import Stats
 from stowq._units import Place
 from stowq.nats._client.address import Address
 from stowq.nats._client.connection import RETRY_SECONDS
 from stowq.nats._client.loop import spawn
 from stowq.nats._client.pulls import Scan
-from stowq.nats._queue import inspection
 from stowq.nats._queue.fetcher import Fetcher, ReaderOptions
 from stowq.nats._queue.gc import GarbageCollector
 from stowq.nats._queue.groups import Groups
-from stowq.nats._queue.storage import Storage, check_group_name, check_options
+from stowq.nats._queue.storage import Options, Storage, check_group_name, check_options
 from stowq.nats._queue.wire import Outgoing
 from stowq.nats._queue.writer import Writer
 
@@ -37,19 +34,14 @@ class Session:
         self._closing: asyncio.Task[None] | None = None
         self._committing = asyncio.Lock()
         self._fetchers: WeakSet[Fetcher] = WeakSet()
-        self._private: set[str] = set()
         self._has_read = False
         self._collecting = spawn(self.collector.run())
 
     @classmethod
     async def open(
-        cls,
-        address: Address,
-        options: Mapping[str, int | None] | None = None,
-        create: bool = False,
-        groups: Sequence[str] = (),
-    ) -> Session:
-        session = cls(await Storage.open(address, options or {}, create))
+        cls, address: Address, options: Options, create: bool = False, groups: Sequence[str] = ()
+    ) -> Self:
+        session = cls(await Storage.open(address, options, create))
         try:
             for name in groups:
                 await session.add_group(name, "earliest")
@@ -74,16 +66,11 @@ class Session:
         await self.store((), timeout)
         await self.collector.collect()
 
-    async def stats(self, group: str) -> Stats:
-        await self.storage.refresh_if_stale()
-        await self.collector.expire()
-        return await inspection.stats(self.groups, group)
-
     async def group_names(self) -> list[str]:
         await self.collector.remove_orphans()
         return sorted(self.storage.manifest.groups)
 
-    async def configure(self, options: Mapping[str, int | None]) -> None:
+    async def configure(self, options: Options) -> None:
         check_options(options)
         # What the old limits have dropped must not come back with the new ones.
         await self.storage.refresh()
@@ -109,13 +96,11 @@ class Session:
 
     async def add_private_group(self, name: str, start: Place) -> None:
         await self.collector.owners.acquire(name)
-        self._private.add(name)
         await self.groups.add(name, start, private=True)
 
     async def remove_group(self, name: str) -> None:
         await self.groups.remove(name)
-        if name in self._private:
-            self._private.remove(name)
+        if name in self.collector.owners.ours:
             await self.collector.owners.release(name)
 
     async def drop_before(self, position: int, group: str = "default") -> int:

@@ -1,7 +1,5 @@
 """Where one queue lives: its stream of messages, and its manifest of options and groups."""
 
-from __future__ import annotations
-
 import asyncio
 import re
 from collections.abc import Callable, Mapping
@@ -9,7 +7,7 @@ from contextlib import suppress
 from datetime import datetime
 from secrets import token_hex
 from time import monotonic
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 from nats.aio.msg import Msg
@@ -25,6 +23,8 @@ from stowq.nats._client.namespace import STREAM_PREFIX, Namespace
 from stowq.nats._client.pulls import pages
 from stowq.nats._client.stream import NO_STREAM, Span, Stream, code
 from stowq.nats._queue import wire
+
+Options = Mapping[str, int | None]
 
 DEFAULT_GROUP = "default"
 
@@ -90,7 +90,7 @@ class Manifest(msgspec.Struct):
     def stored_options(self) -> dict[str, int | None]:
         return to_stored(_DEFAULTS) | self.options
 
-    def set_options(self, options: Mapping[str, int | None]) -> None:
+    def set_options(self, options: Options) -> None:
         for name, value in options.items():
             if value is None and _DEFAULTS.get(name) is not None:
                 self.options.pop(name, None)
@@ -123,7 +123,7 @@ class Limits:
         return min(max(self.dedup_window or _RESEND_WINDOW, low), high) * 1000
 
 
-def check_options(options: Mapping[str, int | None]) -> None:
+def check_options(options: Options) -> None:
     if options.get("compression") is not None:
         raise Unsupported(
             "compression is the server's to do on NATS: leave it out, and on NATS 2.10 or later "
@@ -141,7 +141,7 @@ def check_group_name(name: str) -> None:
         )
 
 
-def adopt(manifest: Manifest, given: Mapping[str, int | None], holds_messages: bool) -> None:
+def adopt(manifest: Manifest, given: Options, holds_messages: bool) -> None:
     """Take on the options that a handle is opened with, unless that changes a live queue."""
     for name, value in given.items():
         if manifest.options.get(name, value) != value:
@@ -167,7 +167,7 @@ def adopt(manifest: Manifest, given: Mapping[str, int | None], holds_messages: b
 class Storage:
     """The stream never has gaps: it is only appended to, and purged from its start."""
 
-    def __init__(self, namespace: Namespace, stream: Stream, id: str) -> None:
+    def __init__(self, namespace: Namespace, stream: Stream, subjects: str, id: str) -> None:
         self.namespace = namespace
         self.address = namespace.address
         self.connection = namespace.connection
@@ -176,7 +176,7 @@ class Storage:
         self.stream = stream
         self.id = id
         """In every key, so that a stream which is deleted and made again starts afresh."""
-        self.subjects = _subjects(self.address)
+        self.subjects = subjects
         self.now_subject = self.subjects.replace("*", "now")
         self.later_subject = self.subjects.replace("*", "later")
         """For delayed messages and retried dead letters, so that counts need read no others."""
@@ -193,20 +193,26 @@ class Storage:
         self._takes_batches: bool | None = None
 
     @classmethod
-    async def open(
-        cls, address: Address, options: Mapping[str, int | None], create: bool
-    ) -> Storage:
+    async def open(cls, address: Address, options: Options, create: bool) -> Self:
         namespace = await Namespace.open(address, "queue", create=create)
         try:
             stream = Stream(namespace.connection, f"{STREAM_PREFIX}{address.token}")
-            config = await stream.config()
-            if config is None and create:
-                config = await stream.create(_config(address, options), namespace.bucket.replicas)
+            subjects = f"stowq.{address.token}.*"
+            new = {
+                "description": f"{_DESCRIPTION}{token_hex(8)}",
+                "subjects": [subjects],
+                # Under any other retention an ack deletes the message, and a restart loses its id.
+                "retention": "limits",
+                # If an operator sets a limit, it must not delete what a reader holds.
+                "discard": "new",
+                "duplicate_window": Limits(Manifest(options=dict(options))).server_window,
+            }
+            config = await stream.open(new if create else None, namespace.bucket.replicas)
             if config is None:
                 raise NotFound(f"there is no queue at {address}")
-            if not config.get("description", "").startswith(_DESCRIPTION):
+            if not (description := config.get("description", "")).startswith(_DESCRIPTION):
                 raise ValueError(f"the stream {stream.name} at {address.servers} is not stowq's")
-            storage = cls(namespace, stream, config["description"].removeprefix(_DESCRIPTION))
+            storage = cls(namespace, stream, subjects, description.removeprefix(_DESCRIPTION))
             await storage._adopt(options, config["duplicate_window"])
             await storage.connection.subscribe(storage._changed_subject, storage._on_changed)
             return storage
@@ -257,7 +263,7 @@ class Storage:
             await self.connection.flush()
         return self.manifest
 
-    async def configure(self, options: Mapping[str, int | None]) -> None:
+    async def configure(self, options: Options) -> None:
         fitted = await self._fit_window(options, (await self.refresh()).options)
         await self.change(lambda manifest: manifest.set_options(fitted))
 
@@ -291,10 +297,22 @@ class Storage:
             return min(max(start, span.first), span.end)
         return span.first if start == "earliest" else span.end
 
+    async def locate_last(self, count: int) -> int:
+        span = await self.visible_span()
+        start = span.end - count
+        for seq in sorted(await self._placeholders_in(span), reverse=True):
+            start -= seq >= start
+        return max(start, span.first)
+
+    async def count(self, start: int, end: int) -> int:
+        span = await self.visible_span()
+        stored = range(max(start, span.first), min(end, span.end))
+        return len(stored) - sum(seq in stored for seq in await self._placeholders_in(span))
+
     async def first_since(self, time: int) -> int:
         return await self.stream.first_since(time, await self.visible_span())
 
-    async def placeholders(self, span: Span) -> set[int]:
+    async def _placeholders_in(self, span: Span) -> set[int]:
         """The sequences in `span` that are no messages, but stand for retried dead letters."""
         if (await self.refresh()).retried:
             start = max(span.first, self._placeholders_end)
@@ -304,7 +322,7 @@ class Storage:
         self._placeholders = {seq for seq in self._placeholders if seq >= span.first}
         return self._placeholders
 
-    async def _adopt(self, options: Mapping[str, int | None], window: int) -> None:
+    async def _adopt(self, options: Options, window: int) -> None:
         known = (await self.refresh()).options
         # A window that differs from the stored one is refused below, and must change nothing.
         if window != Limits(Manifest(options={**options, **known})).server_window:
@@ -314,9 +332,7 @@ class Storage:
             span = await self.stream.span()
             await self.change(lambda manifest: adopt(manifest, options, span.first < span.end))
 
-    async def _fit_window(
-        self, options: Mapping[str, int | None], known: Mapping[str, int | None]
-    ) -> Mapping[str, int | None]:
+    async def _fit_window(self, options: Options, known: Options) -> Options:
         """Set the stream's duplicate window. Only the default gives way to the server's limit."""
         (manifest := Manifest(options=dict(known))).set_options(options)
         wanted = Limits(manifest)
@@ -338,19 +354,3 @@ class Storage:
         self._announcements += 1
         self._fresh_until = 0
         self.changed.notify()
-
-
-def _subjects(address: Address) -> str:
-    return f"stowq.{address.token}.*"
-
-
-def _config(address: Address, options: Mapping[str, int | None]) -> dict[str, object]:
-    return {
-        "description": f"{_DESCRIPTION}{token_hex(8)}",
-        "subjects": [_subjects(address)],
-        # Under any other retention an ack deletes the message, and a restart then forgets its id.
-        "retention": "limits",
-        # If an operator sets a limit, it must not delete what a reader holds.
-        "discard": "new",
-        "duplicate_window": Limits(Manifest(options=dict(options))).server_window,
-    }

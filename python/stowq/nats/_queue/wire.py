@@ -3,12 +3,10 @@
 A message with none of our headers, as from any other NATS client, is read as bytes.
 """
 
-from __future__ import annotations
-
 import itertools
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from secrets import token_urlsafe
 from typing import Any, Protocol
 from urllib.parse import quote, unquote
@@ -130,12 +128,9 @@ def outgoing(codec: str, body: bytes, attributes: Attributes | None) -> Outgoing
 
 
 class Incoming(Protocol):
-    @property
-    def headers(self) -> Headers: ...
-    @property
-    def body(self) -> bytes: ...
-    @property
-    def time(self) -> int: ...
+    headers: Headers
+    body: bytes
+    time: int
 
 
 class MessageCodec(backend.Encoder):
@@ -191,5 +186,5 @@ def _start_ids() -> None:
 
 
 _prefix: str
-_serials: itertools.count[int]
+_serials: Iterator[int]
 _start_ids()

@@ -5,10 +5,7 @@ would then come before the resent ones. An atomic batch, which 2.12 added, is st
 A stream with one replica stages each batch in files, so there a chain is tried first.
 """
 
-from __future__ import annotations
-
 import asyncio
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,7 +14,6 @@ from itertools import takewhile
 from math import ceil, inf
 from secrets import token_hex
 from time import monotonic
-from typing import Literal
 
 import msgspec
 from nats.aio.msg import Msg
@@ -60,10 +56,124 @@ _PRUNED_SHARE = 8
 
 class _Answer(msgspec.Struct):
     seq: int = 0
+    count: int = 0
     error: Json | None = None
 
 
 _decode = msgspec.json.Decoder(_Answer).decode
+
+
+@dataclass
+class FreeSpace:
+    """What there was room for when `last` was the stream's last sequence. Settling only adds."""
+
+    limits: Limits
+    last: int
+    items: float
+    size: float
+
+    def fits(self, items: int, size: int) -> bool:
+        return items <= self.items and size <= self.size
+
+    def lack(self, items: int) -> str:
+        if items > self.items:
+            return f"max_items={self.limits.max_items}"
+        return f"max_bytes={self.limits.max_bytes}"
+
+    def use(self, position: int, size: int) -> None:
+        if position != self.last + 1:
+            return self.lose_to_others(position)
+        self.last, self.items, self.size = position, self.items - 1, self.size - size
+
+    def lose_to_others(self, last: int) -> None:
+        """Others have stored up to `last`. Their sizes are not known, so bytes need a recount."""
+        self.items -= last - self.last
+        self.size = inf if self.size == inf else 0
+        self.last = last
+
+
+class Capacity:
+    """How much more a queue with limits can take, and making more by the means that it allows."""
+
+    def __init__(self, groups: Groups, collector: GarbageCollector) -> None:
+        self._groups = groups
+        self._storage = groups.storage
+        self._collector = collector
+        self._room: FreeSpace | None = None
+
+    def known(self, items: int, size: int) -> FreeSpace | None:
+        room = self._room
+        is_current = room and room.limits is self._storage.limits
+        return room if room and is_current and room.fits(items, size) else None
+
+    async def count(self, items: int, size: int, *, drop: bool) -> FreeSpace:
+        """Count afresh. If that is too little, free what may go, and with `drop` the oldest."""
+        room, all_counts = await self._count_all()
+        has_private = any(each.private for each in self._storage.manifest.groups.values())
+        if not room.fits(items, size) and (has_private or room.limits.max_age is not None):
+            await self._collector.remove_orphans()
+            await self._collector.expire()
+            room, all_counts = await self._count_all()
+        drop = drop and room.limits.overflow == "drop_oldest"
+        while not room.fits(items, size):
+            progress = False
+            with suppress(LeaseLost):
+                if items > room.items:
+                    progress = drop and await self._drop_items(all_counts, items)
+                else:
+                    progress = await self._free_bytes(all_counts, size - room.size, drop)
+            if not progress:
+                break
+            room, all_counts = await self._count_all()
+        self._room = room
+        return room
+
+    async def _count_all(self) -> tuple[FreeSpace, list[GroupStats]]:
+        while True:
+            with suppress(LeaseLost):
+                views = await self._groups.views()
+                all_counts = [await self._groups.stats(ledger) for ledger in views]
+                break
+        # The first count saw the fewest messages, so this errs towards too little room.
+        limits, span = self._storage.limits, all_counts[0].span
+        items = (limits.max_items or inf) - max(map(self._load, all_counts))
+        size = (limits.max_bytes or inf) - span.size - sum(c.dead_bytes for c in all_counts)
+        return FreeSpace(limits, span.end - 1, items, size), all_counts
+
+    def _load(self, counts: GroupStats) -> int:
+        """How many of a group's messages count towards `max_items`."""
+        limits = self._storage.limits
+        load = counts.unsettled - min(len(counts.delayed), limits.retry_room)
+        # A topic that drops its oldest is never stopped by events that are held.
+        if limits.retry_room and limits.overflow == "drop_oldest":
+            load -= counts.in_flight + counts.abandoned
+        return load
+
+    async def _drop_items(self, all_counts: list[GroupStats], items: int) -> bool:
+        allowed = (self._storage.limits.max_items or 0) - items
+        excesses = [(counts, self._load(counts) - allowed) for counts in all_counts]
+        if any(excess > counts.ready - counts.abandoned for counts, excess in excesses):
+            return False
+        return any([await self._drop(counts, excess) for counts, excess in excesses if excess > 0])
+
+    async def _free_bytes(self, all_counts: list[GroupStats], lacking: float, drop: bool) -> bool:
+        span = all_counts[0].span
+        count = max(ceil(lacking * (span.end - span.first) / max(span.size, 1)), 1)
+        share = (span.end - span.first) // _PRUNED_SHARE
+        if await self._collector.prune(at_least=max(count, share)):
+            return True
+        # Room comes back from the stream's start only, so it is no use dropping behind a message
+        # that is held or delayed.
+        slowest = [counts for counts in all_counts if counts.consumer.floor <= span.first]
+        if not drop or any(counts.in_flight or span.first in counts.delayed for counts in slowest):
+            return False
+        return any([await self._drop(counts, count) for counts in slowest])
+
+    async def _drop(self, counts: GroupStats, count: int) -> bool:
+        """Whether the group has moved on, by this drop or by its readers."""
+        if await self._collector.drop(ledger := counts.ledger, count):
+            return True
+        return bool(ledger and (await ledger.consumer_state()).cursor > counts.consumer.cursor)
 
 
 class Writer:
@@ -147,12 +257,11 @@ class Writer:
 
     async def _send_chains(self, messages: Sequence[Outgoing]) -> None:
         """Send until a chain breaks. A user's id cannot be chained to: it may be a repeat."""
-        storage = self._storage
         for start in range(0, len(messages), _LARGEST_BATCH):
             part = messages[start : start + _LARGEST_BATCH]
             chainable = takewhile(lambda message: message.has_own_id, part)
             chain = _chained([self._request(message) for message in chainable])
-            replies = await storage.connection.request_once(chain)
+            replies = await self._storage.connection.request_once(chain)
             for message, reply in zip(part, replies, strict=False):
                 self._confirm(message, reply)
             if not all(message.position for message in part):
@@ -165,17 +274,18 @@ class Writer:
         count = _fitting_batch(storage.connection, requests)
         if count < _SMALLEST_BATCH:
             return False
-        outcome = await _send_atomically(storage.connection, requests[:count])
-        if outcome == "repeats":
+        reply = (await storage.connection.request_once(_as_batch(requests[:count])))[-1]
+        answer = _decode(reply.data) if reply and reply.data else _Answer()
+        if answer.error and answer.error.get("err_code") == _HAS_DUPLICATE:
             await self._find_repeats(messages[:count], retry_for)
             return any(message.position for message in messages)
-        if outcome == "failed":
+        if answer.error or answer.count != count:  # If it is stored even so, its ids will show.
             self._batch_size = max(count // 2, _SMALLEST_BATCH)
             return False
         self._batch_size = min(self._batch_size * 2, _LARGEST_BATCH)
-        for message, position in zip(messages, outcome, strict=False):
+        for position, message in enumerate(messages[:count], answer.seq + 1 - count):
             message.position = position
-        storage.connection.note_stored(storage.id, outcome[-1])
+        storage.connection.note_stored(storage.id, answer.seq)
         return True
 
     async def _find_repeats(self, messages: Sequence[Outgoing], retry_for: float | None) -> None:
@@ -234,7 +344,9 @@ class Writer:
         deadline = inf if timeout is None else monotonic() + timeout
         backoff, costs = Backoff(0.002, 0.1), list(map(self._cost, messages))
         # A batch that can fit waits for room for all of it, so that `Full` means none was stored.
-        whole = len(messages) > 1 and self._capacity.could_hold(len(messages), sum(costs))
+        limits = self._storage.limits
+        whole = 1 < len(messages) <= (limits.max_items or inf)
+        whole = whole and sum(costs) <= (limits.max_bytes or inf)
         whole = whole and all(message.has_own_id for message in messages)
         for message, cost in zip(messages, costs, strict=True):
             asked = message.has_own_id
@@ -333,144 +445,12 @@ def _chained(requests: Sequence[Request]) -> list[Request]:
     return chain
 
 
-async def _send_atomically(
-    connection: Connection, requests: Sequence[Request]
-) -> range | Literal["repeats", "failed"]:
-    """The sequences. One that "failed" may be stored all the same, which its ids will show."""
+def _as_batch(requests: Sequence[Request]) -> list[Request]:
+    """They are stored all or none, and the answer to the last says which."""
     id, count = token_hex(8), len(requests)
     marks = [{"Nats-Batch-Id": id, "Nats-Batch-Sequence": str(n + 1)} for n in range(count)]
     marks[-1]["Nats-Batch-Commit"] = "1"
-    batch: list[Request] = [
+    return [
         (subject, body, mark | (headers or {}))
         for (subject, body, headers), mark in zip(requests, marks, strict=True)
     ]
-    reply = (await connection.request_once(batch))[-1]
-    answer = json.loads(reply.data) if reply and reply.data else {}
-    if "error" in answer:
-        return "repeats" if answer["error"].get("err_code") == _HAS_DUPLICATE else "failed"
-    if answer.get("count") != count:
-        return "failed"
-    return range(answer["seq"] + 1 - count, answer["seq"] + 1)
-
-
-@dataclass
-class FreeSpace:
-    """What there was room for when `last` was the stream's last sequence. Settling only adds."""
-
-    limits: Limits
-    last: int
-    items: float
-    size: float
-
-    def fits(self, items: int, size: int) -> bool:
-        return items <= self.items and size <= self.size
-
-    def lack(self, items: int) -> str:
-        if items > self.items:
-            return f"max_items={self.limits.max_items}"
-        return f"max_bytes={self.limits.max_bytes}"
-
-    def use(self, position: int, size: int) -> None:
-        if position != self.last + 1:
-            return self.lose_to_others(position)
-        self.last, self.items, self.size = position, self.items - 1, self.size - size
-
-    def lose_to_others(self, last: int) -> None:
-        """Others have stored up to `last`. Their sizes are not known, so bytes need a recount."""
-        self.items -= last - self.last
-        self.size = inf if self.size == inf else 0
-        self.last = last
-
-
-class Capacity:
-    """How much more a queue with limits can take, and making more by the means that it allows."""
-
-    def __init__(self, groups: Groups, collector: GarbageCollector) -> None:
-        self._groups = groups
-        self._storage = groups.storage
-        self._collector = collector
-        self._room: FreeSpace | None = None
-
-    def could_hold(self, items: int, size: int) -> bool:
-        limits = self._storage.limits
-        return items <= (limits.max_items or inf) and size <= (limits.max_bytes or inf)
-
-    def known(self, items: int, size: int) -> FreeSpace | None:
-        room = self._room
-        is_current = room and room.limits is self._storage.limits
-        return room if room and is_current and room.fits(items, size) else None
-
-    async def count(self, items: int, size: int, *, drop: bool) -> FreeSpace:
-        """Count afresh. If that is too little, free what may go, and with `drop` the oldest."""
-        room, all_counts = await self._count_all()
-        if not room.fits(items, size) and await self._expire_and_remove_orphans():
-            room, all_counts = await self._count_all()
-        drop = drop and room.limits.overflow == "drop_oldest"
-        while not room.fits(items, size):
-            progress = False
-            with suppress(LeaseLost):
-                if items > room.items:
-                    progress = drop and await self._drop_items(all_counts, items)
-                else:
-                    progress = await self._free_bytes(all_counts, size - room.size, drop)
-            if not progress:
-                break
-            room, all_counts = await self._count_all()
-        self._room = room
-        return room
-
-    async def _expire_and_remove_orphans(self) -> bool:
-        storage = self._storage
-        has_private = any(each.private for each in storage.manifest.groups.values())
-        if storage.limits.max_age is None and not has_private:
-            return False
-        await self._collector.remove_orphans()
-        await self._collector.expire()
-        return True
-
-    async def _count_all(self) -> tuple[FreeSpace, list[GroupStats]]:
-        while True:
-            with suppress(LeaseLost):
-                views = await self._groups.views()
-                all_counts = [await self._groups.stats(ledger) for ledger in views]
-                break
-        # The first count saw the fewest messages, so this errs towards too little room.
-        limits, span = self._storage.limits, all_counts[0].span
-        items = (limits.max_items or inf) - max(map(self._load, all_counts))
-        size = (limits.max_bytes or inf) - span.size - sum(c.dead_bytes for c in all_counts)
-        return FreeSpace(limits, span.end - 1, items, size), all_counts
-
-    def _load(self, counts: GroupStats) -> int:
-        """How many of a group's messages count towards `max_items`."""
-        limits = self._storage.limits
-        load = counts.unsettled - min(len(counts.delayed), limits.retry_room)
-        # A topic that drops its oldest is never stopped by events that are held.
-        if limits.retry_room and limits.overflow == "drop_oldest":
-            load -= counts.in_flight + counts.abandoned
-        return load
-
-    async def _drop_items(self, all_counts: list[GroupStats], items: int) -> bool:
-        allowed = (self._storage.limits.max_items or 0) - items
-        excesses = [(counts, self._load(counts) - allowed) for counts in all_counts]
-        if any(excess > counts.ready - counts.abandoned for counts, excess in excesses):
-            return False
-        return any([await self._drop(counts, excess) for counts, excess in excesses if excess > 0])
-
-    async def _free_bytes(self, all_counts: list[GroupStats], lacking: float, drop: bool) -> bool:
-        span = all_counts[0].span
-        count = max(ceil(lacking * (span.end - span.first) / max(span.size, 1)), 1)
-        share = (span.end - span.first) // _PRUNED_SHARE
-        if await self._collector.prune(at_least=max(count, share)):
-            return True
-        # Room comes back from the stream's start only, so it is no use dropping behind a message
-        # that is held or delayed.
-        slowest = [counts for counts in all_counts if counts.consumer.floor <= span.first]
-        if not drop or any(counts.in_flight or span.first in counts.delayed for counts in slowest):
-            return False
-        return any([await self._drop(counts, count) for counts in slowest])
-
-    async def _drop(self, counts: GroupStats, count: int) -> bool:
-        """Whether the group has moved on, by this drop or by its readers."""
-        if await self._collector.drop(ledger := counts.ledger, count):
-            return True
-        return bool(ledger and (await ledger.consumer_state()).cursor > counts.consumer.cursor)
