@@ -153,12 +153,10 @@ class Child:
         self._reap(os.WNOHANG)
         return self._status is None
 
-    def wait(self) -> None:
+    def wait(self) -> bool:
+        """Returns whether it has ended well."""
         self._reap(0)
-
-    @property
-    def failed(self) -> bool:
-        return bool(self._status)
+        return not self._status
 
     def how_it_ended(self) -> str:
         """Such as "was killed by SIGKILL"."""

@@ -30,6 +30,7 @@ T = TypeVar("T")
 
 # The audit events of calls that start a program without telling us its id.
 _SPAWNS = frozenset({"os.fork", "os.forkpty", "os.posix_spawn", "os.system"})
+_OWNER = "_stowq_scope"  # The attribute in which a thread has its scope.
 
 _current: ContextVar[Scope | None] = ContextVar("stowq_scope", default=None)
 _program_owners: WeakValueDictionary[int, Scope] = WeakValueDictionary()
@@ -108,7 +109,7 @@ class Scope:
     def has_threads(self, *, daemons: bool) -> bool:
         """Whether a call in a pool, or a thread that it started, is still running."""
         return bool(self._futures) or any(
-            _owner(thread) is self and (daemons or not thread.daemon)
+            getattr(thread, _OWNER, None) is self and (daemons or not thread.daemon)
             for thread in threading.enumerate()
         )
 
@@ -124,12 +125,8 @@ _SHARED = Scope()
 """Owns the threads of pools, which serve one scope after another."""
 
 
-def _owner(thread: threading.Thread) -> Scope | None:
-    return getattr(thread, "_stowq_scope", None)
-
-
 def _scope() -> Scope | None:
-    scope = _current.get() or _owner(threading.current_thread())
+    scope = _current.get() or getattr(threading.current_thread(), _OWNER, None)
     return None if scope is _SHARED else scope
 
 
@@ -161,9 +158,9 @@ def track_scopes() -> None:
 
     @wraps(start)
     def tracked_start(thread: threading.Thread, /, *args: Any, **kwargs: Any) -> None:
-        is_shared = thread.name.startswith("stowq") or _is_from(thread, "concurrent.futures.")
-        if not is_shared and (scope := _scope()):
-            vars(thread)["_stowq_scope"] = scope
+        is_pooled = type(thread).__module__.startswith("concurrent.futures.")
+        if not is_pooled and not thread.name.startswith("stowq") and (scope := _scope()):
+            setattr(thread, _OWNER, scope)
         start(thread, *args, **kwargs)
 
     @wraps(submit)
@@ -173,7 +170,7 @@ def track_scopes() -> None:
         scope = _scope()
         # One call in a pool of stowq's may write for many jobs. A pool of interpreters pickles.
         is_ours = (pool._thread_name_prefix or "").startswith("stowq")
-        if not scope or is_ours or _is_from(pool, "concurrent.futures.interpreter"):
+        if not scope or is_ours or type(pool).__module__ == "concurrent.futures.interpreter":
             return submit(pool, function, *args, **kwargs)
         token = _current.set(_SHARED)
         try:
@@ -189,7 +186,3 @@ def track_scopes() -> None:
     subprocess.Popen.__init__ = tracked_popen  # type: ignore[assignment,method-assign]
     threading.Thread.start = tracked_start  # type: ignore[assignment,method-assign]
     ThreadPoolExecutor.submit = tracked_submit  # type: ignore[assignment,method-assign]
-
-
-def _is_from(value: object, module: str) -> bool:
-    return type(value).__module__.startswith(module)

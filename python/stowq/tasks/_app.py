@@ -202,15 +202,15 @@ class Tasks(Closing):
 
     def on_success(self, hook: JobHook) -> JobHook:
         """Call `hook(job, result)` once a job's result is stored."""
-        return self._registry.add_hook(self._registry.hooks.success, hook)
+        return self._add_job_hook(self._registry.hooks.success, hook)
 
     def on_failure(self, hook: JobHook) -> JobHook:
         """Call `hook(job, exception)` after each failed attempt."""
-        return self._registry.add_hook(self._registry.hooks.failure, hook)
+        return self._add_job_hook(self._registry.hooks.failure, hook)
 
     def on_dead(self, hook: JobHook) -> JobHook:
         """Call `hook(job, exception)` when a job becomes dead."""
-        return self._registry.add_hook(self._registry.hooks.dead, hook)
+        return self._add_job_hook(self._registry.hooks.dead, hook)
 
     def around_job(self, hook: JobWrapper) -> JobWrapper:
         """Run each attempt inside the context manager `hook(job)`."""
@@ -284,6 +284,9 @@ class Tasks(Closing):
     @property
     def _store(self) -> JobStore:
         return self._registry.store
+
+    def _add_job_hook(self, hooks: list[Any], hook: JobHook) -> JobHook:
+        return self._registry.add_hook(hooks, hook)
 
     def _add(self, task: Task[..., Any], script_name: str | None) -> None:
         self._registry.add(task, script_name)

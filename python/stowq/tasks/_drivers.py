@@ -119,32 +119,28 @@ class _Django(Driver):
 
 def driver_for(connection: Any, wanted: Callable[[], Database] | None = None) -> Driver:
     """`wanted` is asked only about a session that is bound to several databases."""
-    kinds = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(connection).mro()}
-
-    def named(library: str, *names: str) -> bool:
-        return any((library, name) in kinds for name in names)
-
-    cursors = "Cursor", "AsyncCursor", "cursor"
-    if any(named(library, *cursors) for library in ("sqlite3", "psycopg", "psycopg2")):
-        return driver_for(connection.connection)
-    if named("sqlite3", "Connection"):
-        return Driver(connection, "sqlite", "?")
-    if named("aiosqlite", "Connection"):
-        return _Awaiting(connection, "sqlite", "?")
-    if named("psycopg", "Connection") or named("psycopg2", "connection"):
-        return Driver(connection, "postgresql")
-    if named("psycopg", "AsyncConnection"):
-        return _Awaiting(connection, "postgresql")
-    if named("sqlalchemy", "Connection"):
-        return _SQLAlchemy(connection)
-    if named("sqlalchemy", "Session", "scoped_session"):
-        return _SQLAlchemy(connection, _bind_of(connection, wanted))
-    if named("sqlalchemy", "AsyncConnection"):
-        return _AwaitingSQLAlchemy(connection)
-    if named("sqlalchemy", "AsyncSession", "async_scoped_session"):
-        return _AwaitingSQLAlchemy(connection, _bind_of(connection, wanted))
-    if named("django", "BaseDatabaseWrapper", "ConnectionProxy"):
-        return _Django(connection, connection.vendor)
+    for kind in type(connection).mro():
+        match kind.__module__.partition(".")[0], kind.__name__:
+            case "sqlite3" | "psycopg" | "psycopg2", "Cursor" | "AsyncCursor" | "cursor":
+                return driver_for(connection.connection)
+            case "sqlite3", "Connection":
+                return Driver(connection, "sqlite", "?")
+            case "aiosqlite", "Connection":
+                return _Awaiting(connection, "sqlite", "?")
+            case ("psycopg", "Connection") | ("psycopg2", "connection"):
+                return Driver(connection, "postgresql")
+            case "psycopg", "AsyncConnection":
+                return _Awaiting(connection, "postgresql")
+            case "sqlalchemy", "Connection":
+                return _SQLAlchemy(connection)
+            case "sqlalchemy", "Session" | "scoped_session":
+                return _SQLAlchemy(connection, _bind_of(connection, wanted))
+            case "sqlalchemy", "AsyncConnection":
+                return _AwaitingSQLAlchemy(connection)
+            case "sqlalchemy", "AsyncSession" | "async_scoped_session":
+                return _AwaitingSQLAlchemy(connection, _bind_of(connection, wanted))
+            case "django", "BaseDatabaseWrapper" | "ConnectionProxy":
+                return _Django(connection, connection.vendor)
     raise TypeError(
         "the outbox needs the connection or session that holds the transaction, from sqlite3, "
         f"psycopg, SQLAlchemy or Django, not {type(connection).__name__}"

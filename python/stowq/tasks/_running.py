@@ -145,7 +145,7 @@ class Hooks:
         return bool(self.around_job) or _TRACING in sys.modules
 
     def enqueueing(
-        self, task: str, queue: str, headers: dict[str, str], count: int | None
+        self, task: str, queue: str, headers: dict[str, str], count: int | None = None
     ) -> AbstractContextManager[None]:
         """Goes around a write of one job, or of `count`. It may add to `headers`."""
         if self.around_enqueue or _TRACING in sys.modules:

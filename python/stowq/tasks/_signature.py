@@ -59,6 +59,8 @@ class Signature:
         self._function = function
         self._signature = self._outer = _read_signature(function)
         self._parameters = self._signature.parameters
+        self._wrapper_names: list[str] = []
+        """Arguments that a decorator may take for itself, which have no type."""
         kinds = {each.kind for each in self._parameters.values()}
         self._all_by_name = kinds <= set(_BY_NAME)
         self._all_by_either = kinds <= {Parameter.POSITIONAL_OR_KEYWORD}
@@ -174,10 +176,7 @@ class Signature:
 
     @cached_property
     def _types(self) -> dict[str, Any]:
-        return self._read_types()
-
-    def _read_types(self) -> dict[str, Any]:
-        types: dict[str, Any] = {}
+        types: dict[str, Any] = dict.fromkeys(self._wrapper_names, Any)
         for name, parameter in _read_signature(self._function).parameters.items():
             kind = self._parameter_type(parameter.annotation)
             if parameter.kind is Parameter.VAR_POSITIONAL:
@@ -240,6 +239,7 @@ class DecoratedSignature(Signature):
             named = set(filter(_may_be_keyword, constants))
             named |= {each.name for each in own if each.kind in _BY_NAME}
             self._keywords |= named - self._parameters.keys()
+        self._wrapper_names = [*self._own_positional, *self._keywords]
 
     def _call_of(self, job: Record[Any], arguments: dict[str, Any]) -> Call:
         if (header := job.headers.get(POSITIONAL_HEADER)) is None:
@@ -323,9 +323,6 @@ class DecoratedSignature(Signature):
 
     def _is_required(self, name: str) -> bool:
         return False
-
-    def _read_types(self) -> dict[str, Any]:
-        return dict.fromkeys([*self._own_positional, *self._keywords], Any) | super()._read_types()
 
     def _parameter_type(self, annotation: Any) -> Any:
         """A type that no job can hold, such as a connection's, is the decorator's to supply."""

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from datetime import datetime
-from functools import update_wrapper
+from functools import partial, update_wrapper
 from hashlib import blake2b
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
@@ -41,6 +40,7 @@ class Enqueuer(Generic[P, R]):
         self._task = task
         self._queue = queue
         self._headers = {**(headers or {}), ids.TASK_HEADER: task.name}
+        self._hooks = partial(registry.hooks.enqueueing, task.name, queue)
         self._outbox = outbox
         self._options = options
         """The queue's own: `key`, `delay` and `dedup_id`."""
@@ -116,11 +116,6 @@ class Enqueuer(Generic[P, R]):
         if self._has_dedup_id and len(listed) > 1:
             raise ValueError("one dedup_id cannot serve several jobs: enqueue them one by one")
         return [self._task.signature.encode_call(call, {}) for call in listed]
-
-    def _hooks(
-        self, headers: dict[str, str], count: int | None = None
-    ) -> AbstractContextManager[None]:
-        return self._registry.hooks.enqueueing(self._task.name, self._queue, headers, count)
 
     def _job(self, ref: ids.JobRef) -> Job[R]:
         return Job(self._registry.store, self._queue, ref, self._registry.find)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, nullcontext
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 from datetime import UTC, datetime
 from functools import wraps
 from hashlib import blake2b
@@ -27,7 +27,6 @@ from stowq.tasks import RunningJob, Task, Tasks, current_job
 from stowq.tasks._app import DEFAULT_TIMEOUT, JobHook
 from stowq.tasks._definition import TaskDefinition
 from stowq.tasks._store.ids import QUEUE_NAME
-from stowq.tasks._store.jobs import DEFAULT_KEEP_RESULTS
 
 if TYPE_CHECKING:
     from stowq.tasks import Testing
@@ -37,8 +36,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _QUEUE_MARK = "django queue "
 _RENAMED = re.compile(r"-[0-9a-f]{8}$")
 _TASK_OPTIONS = {"RETRY", "TIMEOUT", "RATE_LIMIT", "CONCURRENCY"}
-_STORE_OPTIONS = {"PATH", "KEEP_RESULTS", "MAX_RESULTS", "MAX_DEAD", "OUTBOX"}
-_OPTIONS = _STORE_OPTIONS | {"RETRY", "TIMEOUT", "TASKS"}
+_LIMIT_OPTIONS = {"KEEP_RESULTS", "MAX_RESULTS", "MAX_DEAD"}
+_OPTIONS = _LIMIT_OPTIONS | {"PATH", "OUTBOX", "RETRY", "TIMEOUT", "TASKS"}
 
 
 class DjangoTasks(Tasks):
@@ -66,14 +65,10 @@ class DjangoTasks(Tasks):
         """Django's name for each queue that is stored under another."""
         self._takes_any_queue = not queues
         try:
-            super().__init__(
-                options["PATH"],
-                keep_results=options.get("KEEP_RESULTS", DEFAULT_KEEP_RESULTS),
-                max_results=options.get("MAX_RESULTS"),
-                max_dead=options.get("MAX_DEAD"),
-                outbox=None if database is None else lambda: connections[database],
-                queues=list(map(self._stored_name, queues)),
-            )
+            limits = {key.lower(): options[key] for key in options.keys() & _LIMIT_OPTIONS}
+            outbox = None if database is None else lambda: connections[database]
+            stored = list(map(self._stored_name, queues))
+            super().__init__(options["PATH"], outbox=outbox, queues=stored, **limits)
             for path, own in {"any task": {}, **options.get("TASKS", {})}.items():
                 _refuse_unknown(f"{where}['TASKS'][{path!r}]", own, _TASK_OPTIONS)
                 self._make(path, lambda: None)
@@ -83,18 +78,6 @@ class DjangoTasks(Tasks):
         self.registry.load_task = self._load_task
         self.around_job(self._as_a_request)
         self.on_dead(self._announce_death)
-
-    def on_success(self, hook: JobHook) -> JobHook:
-        super().on_success(self._with_connections(hook))
-        return hook
-
-    def on_failure(self, hook: JobHook) -> JobHook:
-        super().on_failure(self._with_connections(hook))
-        return hook
-
-    def on_dead(self, hook: JobHook) -> JobHook:
-        super().on_dead(self._with_connections(hook))
-        return hook
 
     def testing(self, *, now: datetime | None = None) -> Testing:
         testing: Testing = load("stowq.contrib.django._testing").DjangoTesting(self._registry, now)
@@ -149,6 +132,10 @@ class DjangoTasks(Tasks):
         self._django_queues[stored := f"{words}-{digest}"] = queue
         return stored
 
+    def _add_job_hook(self, hooks: list[Any], hook: JobHook) -> JobHook:
+        super()._add_job_hook(hooks, self._with_connections(hook))
+        return hook
+
     def _add(self, task: Task[..., Any], script_name: str | None) -> None:
         super()._add(task, script_name)
         if task.is_async:  # such as a schedule's
@@ -169,9 +156,21 @@ class DjangoTasks(Tasks):
         with nullcontext() if job.definition.is_async else self._fresh_connections():
             yield
 
-    def _fresh_connections(self) -> AbstractContextManager[None]:
-        # Under `testing()` they are the test's, and Django's test client leaves those alone too.
-        return nullcontext() if self._store.test_backend else _fresh_connections()
+    @contextmanager
+    def _fresh_connections(self) -> Iterator[None]:
+        """Closes old connections, so that a worker outlives a restart of its database."""
+        if self._store.test_backend:  # They are the test's, which Django's client leaves alone too.
+            yield
+            return
+        # A transaction that is open already is that of whoever started the worker.
+        outer = {it.alias for it in connections.all(initialized_only=True) if it.in_atomic_block}
+        reset_queries()
+        _close(but=outer, only_old=True)
+        try:
+            yield
+        finally:
+            _close(but=outer, only_old=True)
+            caches.close_all()
 
     def _with_connections(self, function: Function) -> Function:
         @wraps(function)
@@ -239,20 +238,6 @@ class DjangoTasks(Tasks):
 
         is_async = inspect.iscoroutinefunction(definition.func)
         return self._with_connections(run_async) if is_async else run
-
-
-@contextmanager
-def _fresh_connections() -> Iterator[None]:
-    """Closes old connections, so that a worker outlives a restart of its database."""
-    # A transaction that is open already is that of whoever started the worker.
-    outer = {each.alias for each in connections.all(initialized_only=True) if each.in_atomic_block}
-    reset_queries()
-    _close(but=outer, only_old=True)
-    try:
-        yield
-    finally:
-        _close(but=outer, only_old=True)
-        caches.close_all()
 
 
 @asynccontextmanager

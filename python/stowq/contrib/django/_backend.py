@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
@@ -18,7 +19,7 @@ from stowq.contrib.django._results import task_result
 from stowq.tasks._job import value_of
 from stowq.tasks._store.ids import TASK_HEADER, JobRef, Stamped, moment_of
 from stowq.tasks._store.jobs import JobStore
-from stowq.tasks._store.status import Status
+from stowq.tasks._store.status import JobInfo, Status
 
 # More than any worker holds at once.
 _HOLDINGS = 100_000
@@ -68,7 +69,8 @@ class Backend(_api.BaseTaskBackend):  # type: ignore[misc]
         )
         job, store = enqueuer.enqueue(args, kwargs), app.registry.store
         enqueued = _enqueued_at(store, *store.parse_id(job.id))
-        result = task_result(task, job.id, "queued", args, kwargs, enqueued=enqueued)
+        info = JobInfo(id=job.id, state="queued", enqueued_at=enqueued)
+        result = task_result(task, info, args, kwargs)
         _api.signals.task_enqueued.send(type(self), task_result=result)
         return result
 
@@ -104,19 +106,9 @@ class Backend(_api.BaseTaskBackend):  # type: ignore[misc]
             value, args, kwargs = value_of(job_id, status, app.registry.find)
         else:
             args, kwargs = (call["args"], call["kwargs"]) if call else ([], {})
-        return task_result(
-            app.placed(definition, queue),
-            job_id,
-            info.state,
-            args,
-            kwargs,
-            attempts=info.attempts,
-            failures=info.failures,
-            enqueued=info.enqueued_at or _enqueued_at(store, queue, ref),
-            started=info.started_at or _running_since(status),
-            finished=info.finished_at,
-            value=value,
-        )
+        enqueued = info.enqueued_at or _enqueued_at(store, queue, ref)
+        info = replace(info, enqueued_at=enqueued, started_at=_started_at(status, info))
+        return task_result(app.placed(definition, queue), info, args, kwargs, value)
 
     def _stored_call(self, queue: str, ref: JobRef, path: str | None) -> tuple[str | None, Any]:
         store, outbox = self.app.registry.store, self.app.registry.outbox
@@ -139,8 +131,8 @@ def _enqueued_at(store: JobStore, queue: str, ref: JobRef) -> datetime:
     return datetime.fromtimestamp(store.now(), UTC)
 
 
-def _running_since(status: Status) -> datetime | None:
+def _started_at(status: Status, info: JobInfo) -> datetime | None:
     if status.state != "running" or status.queue is None:
-        return None
+        return info.started_at
     held = status.queue._inner.holdings(_HOLDINGS)
     return next((h.since for h in held if 0 <= status.position - h.position < h.count), None)

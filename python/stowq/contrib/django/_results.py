@@ -1,7 +1,7 @@
 """A job as Django sees it: a `TaskResult`, and the signals around each attempt."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
@@ -12,7 +12,8 @@ from django.utils import timezone
 
 from stowq._reports import Failure
 from stowq.contrib.django import _api
-from stowq.tasks import GiveUp, RunningJob
+from stowq.tasks import GiveUp, JobInfo, RunningJob
+from stowq.tasks._store.status import State
 
 _NOT_JSON = "the task ran, but its result is not JSON data: "
 """Starts the reason for giving up on such a job. The error that says why follows."""
@@ -54,56 +55,39 @@ class Attempt:
         self.finish("succeeded", value)
         return [value, self.args, self.kwargs]
 
-    def finish(self, state: str, value: Any) -> None:
-        finished = datetime.fromtimestamp(self.job.store.now(), UTC)
-        result = self._result(state, finished=finished, value=value)
+    def finish(self, state: State, value: Any) -> None:
+        result = self._result(state, datetime.fromtimestamp(self.job.store.now(), UTC), value)
         _api.signals.task_finished.send_robust(self.sender, task_result=result)
 
-    def _result(self, state: str, **ending: Any) -> Any:
-        job = self.job
-        return task_result(
-            self.task,
-            job.id,
-            state,
-            self.args,
-            self.kwargs,
-            attempts=job.attempt,
+    def _result(self, state: State, finished: datetime | None = None, value: Any = None) -> Any:
+        info = JobInfo(
+            id=self.job.id,
+            state=state,
+            attempts=self.job.attempt,
             failures=self.failures,
-            enqueued=job.enqueued_at,
-            started=datetime.fromtimestamp(job.started, UTC),
-            **ending,
+            enqueued_at=self.job.enqueued_at,
+            started_at=datetime.fromtimestamp(self.job.started, UTC),
+            finished_at=finished,
         )
+        return task_result(self.task, info, self.args, self.kwargs, value)
 
 
-def task_result(
-    task: Any,
-    job_id: str,
-    state: str,
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-    *,
-    attempts: int = 0,
-    failures: Sequence[Failure] = (),
-    enqueued: datetime | None = None,
-    started: datetime | None = None,
-    finished: datetime | None = None,
-    value: Any = None,
-) -> Any:
+def task_result(task: Any, info: JobInfo, args: Any, kwargs: Any, value: Any = None) -> Any:
     # Only the start of the attempt that succeeded is stored. The end of a failed one comes closest.
-    times = [*(failure.time for failure in failures), *filter(None, [started])]
+    times = [*(failure.time for failure in info.failures), *filter(None, [info.started_at])]
     result = _api.base.TaskResult(
         task=task,
-        id=job_id,
-        status=_api.base.TaskResultStatus(_STATUSES[state]),
-        enqueued_at=_local(enqueued),
+        id=info.id,
+        status=_api.base.TaskResultStatus(_STATUSES[info.state]),
+        enqueued_at=_local(info.enqueued_at),
         started_at=_local(min(times, default=None)),
         last_attempted_at=_local(max(times, default=None)),
-        finished_at=_local(finished),
+        finished_at=_local(info.finished_at),
         args=args,
         kwargs=kwargs,
         backend=task.backend,
-        errors=[_task_error(failure) for failure in failures],
-        worker_ids=["stowq"] * attempts,
+        errors=[_task_error(failure) for failure in info.failures],
+        worker_ids=["stowq"] * info.attempts,
     )
     object.__setattr__(result, "_return_value", value)
     return result

@@ -67,14 +67,14 @@ class JobInfo:
     """
 
     id: str
-    task: str | None
+    task: str | None = None
     state: State
-    attempts: int
-    failures: list[Failure]
-    enqueued_at: datetime | None
-    due_at: datetime | None
-    started_at: datetime | None
-    finished_at: datetime | None
+    attempts: int = 0
+    failures: list[Failure] = field(default_factory=list)
+    enqueued_at: datetime | None = None
+    due_at: datetime | None = None
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,11 +106,7 @@ class Status:
 
     def info(self, job_id: str) -> JobInfo:
         task, enqueued = self._origin()
-        started = finished = None
-        if self.outcome:
-            started, finished = _moment(self.outcome.started), _moment(self.outcome.finished)
-        elif self.state == "dead" and self.failures:
-            finished = self.failures[-1].time
+        finished = self.failures[-1].time if self.state == "dead" and self.failures else None
         return JobInfo(
             id=job_id,
             task=task,
@@ -119,8 +115,8 @@ class Status:
             failures=self.failures,
             enqueued_at=enqueued,
             due_at=self.due,
-            started_at=started,
-            finished_at=finished,
+            started_at=_moment(self.outcome.started) if self.outcome else None,
+            finished_at=_moment(self.outcome.finished) if self.outcome else finished,
         )
 
     def cancelled(self, now: float) -> Outcome:

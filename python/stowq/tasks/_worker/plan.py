@@ -105,9 +105,7 @@ class Plan:
             # The first two frames are this one and the loader's.
             trace.stack[:] = [each for each in trace.stack[2:] if "importlib" not in each.filename]
             why = "".join(trace.format()).rstrip()
-            raise WorkerFailed(
-                f"the application cannot be imported, so no job was taken:\n{why}"
-            ) from None
+            raise WorkerFailed(f"an import failed, so no job was taken:\n{why}") from None
         log_to_stderr(source.log_level)
         return cls(registry, registry.store, Options(*options), source, relays_outbox)
 

@@ -245,8 +245,7 @@ class Supervisor:
     def _take_over(self, process: _Process, row: Row, readers: ExitStack) -> RunningJob | None:
         queue, custody = process.queue_of(row), self._store.backend.custody
         try:
-            reader = open_reader(self._store.queue(queue))
-            readers.enter_context(reader)
+            readers.enter_context(reader := open_reader(self._store.queue(queue)))
             message = custody.take_over(reader, process.holders[queue], row.position)
             task = message and self._plan.registry.find(message.headers[TASK_HEADER])
             # A process may have imported newer code than we have. It will count the attempts.

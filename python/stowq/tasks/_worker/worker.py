@@ -220,11 +220,11 @@ def _stopped_by_signals(stop: Callable[..., object]) -> AbstractContextManager[N
 class _SupervisorProcess:
     """A supervisor in a process of its own, with the `run` and `stop` of one in this process."""
 
-    def __init__(self, plan: Plan | list[Any], source: Source | None) -> None:
+    def __init__(self, plan: Plan | list[Any], source: Source | None, relay: Relay | None) -> None:
         directory = source.directory if source else None
         # It outlives us for long enough to give the jobs back at no cost in attempts.
         self.child = Child(_supervise, plan, fresh_in=directory, dies_with_us=False)
-        self._relay: Periodic | None = None
+        self._relay = Periodic({"the outbox": relay.run}, relay.close) if relay else None
         self._is_importing, self._was_terminated = source is not None, False
 
     @classmethod
@@ -238,10 +238,8 @@ class _SupervisorProcess:
                     relay.run()
                 except DiskFull as error:
                     log.error("the outbox's jobs wait for the next worker: %s", error)
-        self = cls(plan.for_child(relays_outbox=False), plan.source)
-        if relay and not plan.options.burst:
-            self._relay = Periodic({"the outbox": relay.run}, relay.close)
-        return self
+            relay = None
+        return cls(plan.for_child(relays_outbox=False), plan.source, relay)
 
     def run(self, on_ready: Callable[[], object]) -> None:
         child, failure = self.child, None
@@ -254,11 +252,11 @@ class _SupervisorProcess:
                     failure = heard[1]
         finally:
             child.channel.close()  # If we were interrupted, this tells it to end at once.
-            child.wait()
+            ended_well = child.wait()
             child.end()
             if self._relay:
                 self._relay.stop(_RELAY_END_SECONDS)
-        if failure or (child.failed and not self._was_terminated):
+        if failure or not (ended_well or self._was_terminated):
             raise WorkerFailed(failure or f"the worker's supervisor {child.how_it_ended()}")
 
     def stop(self, *, abort: bool = False) -> None:
@@ -288,14 +286,13 @@ class _Threads:
         self._plan = plan
         scoreboard = Scoreboard(bytearray(Scoreboard.size(plan.options.concurrency)))
         self._process = Process(plan, scoreboard, self._hear, self._fail)
-        self._on_ready: Callable[[], object] = lambda: None
         self._stop_by = inf
         self._ended = Flag()
         self._failure: BaseException | None = None
 
     def run(self, on_ready: Callable[[], object]) -> None:
-        self._on_ready, executor = on_ready, self._process.executor
-        start_thread("stowq-job", partial(copy_context().run, self._work))
+        executor = self._process.executor
+        start_thread("stowq-job", partial(copy_context().run, self._work, on_ready))
         try:
             while not self._ended.is_set and (left := self._stop_by - monotonic()) > 0:
                 self._ended.wait(min(left, LONGEST_SLEEP))
@@ -315,19 +312,18 @@ class _Threads:
         self._stop_by = min(self._stop_by, 0 if abort else monotonic() + self._plan.options.grace)
         self._process.executor.stop()
 
-    def _work(self) -> None:
+    def _work(self, on_ready: Callable[[], object]) -> None:
         try:
             self._process.start()
+            self._plan.log_ready()
+            on_ready()
             self._process.run()
         except BaseException as error:
             self._fail(error)
         self._ended.set()
 
     def _hear(self, word: str, detail: Any) -> None:
-        if word == "ready":
-            self._plan.log_ready()
-            self._on_ready()
-        elif word == "refused":
+        if word == "refused":
             self._fail(WorkerFailed(detail))
 
     def _fail(self, error: BaseException) -> None:
@@ -369,7 +365,7 @@ def run_with_reload(source: Source, options: Options, folders: Iterable[str]) ->
 
     with _stopped_by_signals(stop), closing(changes):
         while not stopped.is_set:
-            supervisors[:] = [_SupervisorProcess([source, options, True], source)]
+            supervisors[:] = [_SupervisorProcess([source, options, True], source, None)]
             thread = start_thread("stowq-worker", partial(run, supervisors[0]))
             changed = next(batch for batch in changes if batch or stopped.is_set)
             for path in sorted({path for _, path in changed}):

@@ -22,12 +22,6 @@ from stowq.tasks._worker.worker import Worker, run_with_reload
 class Command(BaseCommand):
     help = "Run the tasks of a stowq back end. SIGTERM or Ctrl-C stops it and loses no job."
 
-    _is_from_shell = False
-
-    def run_from_argv(self, argv: list[str]) -> None:
-        self._is_from_shell = True
-        super().run_from_argv(argv)
-
     def add_arguments(self, parser: CommandParser) -> None:
         add = parser.add_argument
         add("--backend", default="default", help="A key of TASKS.")
@@ -64,7 +58,7 @@ class Command(BaseCommand):
                 _close_connections()
             # A caller of `call_command` may have changed the settings, as a test runner does with
             # the databases, and a fresh interpreter would not know. So its processes are forks.
-            is_fresh = self._is_from_shell and settings.SETTINGS_MODULE
+            is_fresh = vars(self).get("_called_from_command_line") and settings.SETTINGS_MODULE
             Worker(plan if is_fresh else replace(plan, source=None)).run()
         except (stowq.Error, ImportError, OSError, TypeError, ValueError) as error:
             raise CommandError(str(error)) from None
