@@ -228,13 +228,17 @@ def test_a_neighbours_program_does_not_make_a_timed_out_job_stuck(app, trail, ho
         assert [healthy.result(DEADLINE)] == trail.notes
 
 
-@pytest.mark.parametrize("how", ["fork", "spawn", "os.system", "orphan"])
+@pytest.mark.parametrize("how", ["fork", "spawn", "os.fork", "posix_spawn", "os.system", "orphan"])
 def test_a_job_that_its_own_program_makes_stuck_keeps_its_traceback(app, trail, how):
     @app.task(timeout=1, retry=stowq.Retry(attempts=1))
     def spins():
         trail.note(os.getpid())
         if how == "os.system":
             os.system(f"{' '.join(SLEEP)} &")
+        elif how == "os.fork":
+            os.fork() or os.execvp("sleep", SLEEP)
+        elif how == "posix_spawn":
+            os.posix_spawnp("sleep", SLEEP, os.environ)
         elif how == "orphan":
             subprocess.run(f"{' '.join(SLEEP)} &", shell=True)
         else:

@@ -1,15 +1,14 @@
 """`Scope`: the threads and programs that one piece of work has started, and how to end them.
 
 The operating system knows only which process started something, and one process runs many jobs.
-So `track_scopes` wraps or audits the calls through which Python code starts work elsewhere. Outside
-a scope that changes nothing.
+So `track_scopes` wraps the calls through which Python code starts work elsewhere. Outside a scope
+the wrappers change nothing. An audit hook would see more, but makes `id` and `deepcopy` far slower.
 """
 
 from __future__ import annotations
 
 import os
 import subprocess
-import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -23,13 +22,11 @@ from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from stowq._os import processes
-from stowq._os.fork import load
+from stowq._os.fork import before_fork, load
 from stowq._os.locks import Mutex
 
 T = TypeVar("T")
 
-# The audit events of calls that start a program without telling us its id.
-_SPAWNS = frozenset({"os.fork", "os.forkpty", "os.posix_spawn", "os.system"})
 _OWNER = "_stowq_scope"  # The attribute in which a thread has its scope.
 
 _current: ContextVar[Scope | None] = ContextVar("stowq_scope", default=None)
@@ -43,13 +40,14 @@ class Interrupted(BaseException):
 
 
 class Scope:
-    __slots__ = ("__weakref__", "_callers", "_futures", "_popened", "_spawned", "has_killed")
+    __slots__ = ("__weakref__", "_callers", "_futures", "_has_programs", "_spawned", "has_killed")
 
     def __init__(self) -> None:
         self._callers: set[int] = set()
         self._futures: set[Future[Any]] = set()
-        self._popened = self._spawned = inf
-        """When it first started a program through `subprocess`, and in any other way."""
+        self._has_programs = False
+        self._spawned = inf
+        """When it first started a child in another way than through `subprocess`."""
         self.has_killed = False
 
     def enter(self) -> None:
@@ -87,7 +85,7 @@ class Scope:
 
     def kill_programs(self) -> bool:
         """Kill those that `subprocess` started, with theirs. Returns whether there were any."""
-        trees = processes.programs() if self._popened < inf else {}
+        trees = processes.programs() if self._has_programs else {}
         own = [
             pid for root in trees if _program_owners.get(root.pid) is self for pid in trees[root]
         ]
@@ -96,12 +94,11 @@ class Scope:
             processes.kill(pid)
         return bool(own)
 
-    def may_have_programs(self) -> bool:
-        """Whether a program of no known scope runs that this one can have started."""
-        # What `subprocess` starts has a known scope, except for the orphans that it leaves.
-        first = min(self._popened, self._spawned)
+    def may_have_programs(self, since: float) -> bool:
+        """Whether a program of no known scope runs that this one, begun at `since`, may own."""
+        # Nothing tells whose an orphan is, such as the one that `os.system("program &")` leaves.
         return any(
-            root.started >= (self._spawned if root.parent == os.getpid() else first)
+            root.started >= (self._spawned if root.parent == os.getpid() else since)
             for root in processes.programs()
             if root.pid not in _program_owners
         )
@@ -130,9 +127,18 @@ def _scope() -> Scope | None:
     return None if scope is _SHARED else scope
 
 
-def _audit(event: str, _: object = None) -> None:
-    if event in _SPAWNS and (scope := _scope()):
+def _note_spawn() -> None:
+    if scope := _scope():
         scope._spawned = min(scope._spawned, monotonic())
+
+
+def _noting_spawns(spawn: Callable[..., T]) -> Callable[..., T]:
+    @wraps(spawn)
+    def tracked(*args: Any, **kwargs: Any) -> T:
+        _note_spawn()
+        return spawn(*args, **kwargs)
+
+    return tracked
 
 
 @cache
@@ -141,20 +147,13 @@ def track_scopes() -> None:
     popen: Callable[..., None] = subprocess.Popen.__init__
     start: Callable[..., None] = threading.Thread.start
     submit: Callable[..., Future[Any]] = ThreadPoolExecutor.submit
-    start_process = BaseProcess.start
 
     @wraps(popen)
     def tracked_popen(program: subprocess.Popen[Any], /, *args: Any, **kwargs: Any) -> None:
-        called = monotonic()
         popen(program, *args, **kwargs)
         if scope := _scope():
-            scope._popened = min(scope._popened, called)
+            scope._has_programs = True
             _program_owners[program.pid] = scope
-
-    @wraps(start_process)
-    def tracked_process(process: BaseProcess) -> None:
-        _audit("os.fork")  # The methods "spawn" and "forkserver" raise no event of their own.
-        start_process(process)
 
     @wraps(start)
     def tracked_start(thread: threading.Thread, /, *args: Any, **kwargs: Any) -> None:
@@ -181,8 +180,9 @@ def track_scopes() -> None:
         future.add_done_callback(scope._futures.discard)
         return future
 
-    sys.addaudithook(_audit)
-    BaseProcess.start = tracked_process  # type: ignore[assignment,method-assign]
+    before_fork(_note_spawn)
+    for owner, name in [(BaseProcess, "start"), (os, "posix_spawn"), (os, "posix_spawnp")]:
+        setattr(owner, name, _noting_spawns(getattr(owner, name)))
     subprocess.Popen.__init__ = tracked_popen  # type: ignore[assignment,method-assign]
     threading.Thread.start = tracked_start  # type: ignore[assignment,method-assign]
     ThreadPoolExecutor.submit = tracked_submit  # type: ignore[assignment,method-assign]

@@ -451,6 +451,8 @@ class Executor:
             if scope.has_threads(daemons=strict):
                 if is_late:
                     self._time_out(running)
-            elif not self._kill_programs(running) and not (strict and scope.may_have_programs()):
+            elif not self._kill_programs(running) and not (
+                strict and scope.may_have_programs(since=running.started)
+            ):
                 return
             time.sleep(pauses.next())
