@@ -37,3 +37,15 @@ def size_in_bytes(name: str, value: object) -> int:
             f"{name} must be a size such as '200MB' or '64MiB', not {value!r}"
         ) from None
     return whole_number(name, size)
+
+
+def checked_place(name: str, place: Place) -> Place:
+    """`place`, if it is a position, an aware time, "earliest" or "latest"."""
+    if isinstance(place, datetime):
+        if place.utcoffset() is None:
+            raise ValueError(f"{name} needs an aware datetime: give a time zone, as in now(UTC)")
+    elif not isinstance(place, str):
+        whole_number(name, place)
+    elif place not in ("earliest", "latest"):
+        raise ValueError(f"{name} must be a number, a time, 'earliest' or 'latest', not {place!r}")
+    return place

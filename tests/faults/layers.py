@@ -202,6 +202,9 @@ class Layer(Children):
         text = notes.read_text() if notes.exists() else ""
         return text.count("("), text.count(")")
 
+    def stop_forking(self):
+        (self._notes / "calm").touch()
+
     def has_tried_all(self):
         return self.confirmed.keys() <= self.done.keys() | self.failed.keys()
 

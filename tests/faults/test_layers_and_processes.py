@@ -58,9 +58,10 @@ def test_a_child_forked_at_any_moment_can_work_and_keeps_nothing_of_its_parents(
     layer.start_producer()
     layer.start_worker()
     work_through(layer, scaled(40, 2000))
+    layer.stop_forking()
+    layer.eventually(lambda: len(set(layer.uses())) == 1, "every child to finish its call")
     layer.send(300)
     layer.kill_all_but_the_forks()
-    layer.eventually(lambda: len(set(layer.uses())) == 1, "every child to finish its call")
     layer.mishap = ""
     layer.start_producer()
     layer.start_worker()

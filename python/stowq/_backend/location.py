@@ -1,15 +1,10 @@
 """Which back end a location names: a path is local, and a URL's scheme picks a module."""
 
-from __future__ import annotations
+import os
+from typing import Any, Literal, Protocol, cast
 
-from typing import TYPE_CHECKING, Any, Literal, Protocol, cast
-
+from stowq._backend.queue import Queue
 from stowq._os.fork import load
-
-if TYPE_CHECKING:
-    import os
-
-    from stowq._backend.queue import Queue
 
 _BACK_ENDS = dict.fromkeys(("nats", "tls"), "stowq.nats._remote")
 

@@ -1,7 +1,5 @@
 """Waiting on descriptors, and how many this process may have open."""
 
-from __future__ import annotations
-
 import os
 import resource
 import select
@@ -22,11 +20,7 @@ def limit() -> int:
 
 def raise_limit() -> None:
     """Take as many as the system allows. Only for a process that is stowq's own."""
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    wanted = _MOST if hard == resource.RLIM_INFINITY else min(hard, _MOST)
-    if limit() < wanted:
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    allow(_MOST // 2)
 
 
 def allow(needed: int) -> None:

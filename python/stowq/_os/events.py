@@ -1,7 +1,5 @@
 """An event between processes: one notifies a key, and those who listen for it are called back."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path

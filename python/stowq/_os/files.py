@@ -1,7 +1,5 @@
 """The files and folders beside a queue: whose they are, putting them on disk, and a full disk."""
 
-from __future__ import annotations
-
 import errno
 import fcntl
 import os

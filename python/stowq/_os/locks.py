@@ -5,8 +5,6 @@ thread holds. Both locks then raise instead of waiting for ever, and `run_unlock
 a stop work all the same.
 """
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
 

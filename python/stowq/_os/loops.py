@@ -1,7 +1,5 @@
 """Between event loops and threads: a pool for calls that block, and a loop in its own thread."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 import selectors

@@ -1,7 +1,5 @@
 """Standard input and output, which may each be a file, a pipe or a terminal."""
 
-from __future__ import annotations
-
 import fcntl
 import os
 import select

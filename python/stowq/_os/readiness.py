@@ -1,7 +1,5 @@
 """Waiting on the loop until a reader's or a replay's descriptor is readable."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 from typing import Protocol

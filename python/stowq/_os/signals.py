@@ -1,7 +1,5 @@
 """The signals that ask a process to stop."""
 
-from __future__ import annotations
-
 import os
 import signal
 import threading

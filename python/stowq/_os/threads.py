@@ -1,7 +1,5 @@
 """Starting threads, and running work later on one."""
 
-from __future__ import annotations
-
 import heapq
 import itertools
 import logging

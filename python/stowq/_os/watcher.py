@@ -1,7 +1,5 @@
 """One thread that sleeps on many descriptors, and calls back when one is readable."""
 
-from __future__ import annotations
-
 import selectors
 from collections.abc import Callable
 from contextlib import suppress

@@ -1,9 +1,7 @@
 """`Internals`: what stowq's upper layers need of a local queue, beyond its public calls."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Awaitable, Sequence
+from typing import Literal, TypeVar
 
 from stowq._native import Internals as NativeInternals
 from stowq._native import Prepared, Retry
@@ -11,15 +9,10 @@ from stowq._os.fork import load
 from stowq._queue.reader import Reader
 from stowq._units import Duration
 
-if TYPE_CHECKING:
-    from asyncio import Future
-
-    from typing_extensions import TypeVar
-
-    T = TypeVar("T", default=Any)
+T = TypeVar("T")
 
 
-class Internals(NativeInternals["T"]):
+class Internals(NativeInternals[T]):
     __slots__ = ()
 
     def reader(
@@ -34,8 +27,8 @@ class Internals(NativeInternals["T"]):
         """`Queue.reader`, which may ignore keys, or hand out a poison message beside others."""
         return Reader(self.handle, group, None, retry, on_dead, orders_keys, quarantines)
 
-    def store_async(self, prepared: Prepared, timeout: Duration | None) -> Future[Sequence[int]]:
+    def store_async(self, prepared: Prepared, timeout: Duration | None) -> Awaitable[Sequence[int]]:
         """`store` without blocking the loop. Concurrent calls share their syncs."""
         submit = load("stowq._queue.async_writes").submit
-        positions: Future[Sequence[int]] = submit(self.handle, prepared, timeout)
+        positions: Awaitable[Sequence[int]] = submit(self.handle, prepared, timeout)
         return positions

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeAlias, get_args
 
-from stowq._errors import Error
+from stowq._errors import Closed, Error
 from stowq._native import Internals, seconds
 from stowq._units import size_in_bytes, whole_number
 
@@ -94,5 +94,6 @@ def blocks_when_full(queue: Internals[Any]) -> bool:
     """Whether a write that has found `queue` full is to wait."""
     try:
         return queue.options()["overflow"] == _OVERFLOWS.index("block")
-    except Error:
-        return False  # Raising it would hide that other writes were stored.
+    except Error as error:
+        # Raising it would hide that other writes were stored. After a close, the next try raises.
+        return isinstance(error, Closed)

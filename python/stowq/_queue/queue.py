@@ -12,7 +12,7 @@ from weakref import WeakSet
 
 from stowq._native import DeadLetter, Item, Retry
 from stowq._native import Queue as NativeQueue
-from stowq._os.fork import at_exit, no_fork
+from stowq._os.fork import at_exit, load
 from stowq._queue.closing import Closing
 from stowq._queue.codec import Codec, Values
 from stowq._queue.internals import Internals
@@ -207,21 +207,15 @@ class Queue(NativeQueue["T"], Closing):
 
     async def sync_async(self, *, timeout: Duration | None = None) -> None:
         """`sync` without blocking the loop."""
-        with no_fork():
-            from stowq._os.loops import run_unstalled
-
         await self.commit_async(timeout=timeout)
-        await run_unstalled(self.sync, timeout)
+        await load("stowq._os.loops").run_unstalled(self.sync, timeout)
 
     async def __aexit__(self, *exc_info: object) -> None:
-        with no_fork():
-            from stowq._os.loops import run
-
         try:
             if not self.closed:
                 await self.commit_async()
         finally:
-            await run(self.close)
+            await super().__aexit__()
 
     @property
     def _inner(self) -> Internals[T]:

@@ -9,7 +9,7 @@ from stowq._errors import Closed
 from stowq._native import Batch, Message, Record
 from stowq._native import Reader as NativeReader
 from stowq._native import Replay as NativeReplay
-from stowq._os.fork import load, no_fork
+from stowq._os.fork import load
 from stowq._queue.closing import Closing
 from stowq._units import Duration, Size
 
@@ -27,17 +27,11 @@ class Reader(NativeReader["T"], Closing):
 
         A return acks. An exception is logged and nacks, and the loop goes on.
         """
-        with no_fork():
-            from stowq._queue.consume import consume
-
-        consume(self, handler)
+        load("stowq._queue.consume").consume(self, handler)
 
     async def consume_async(self, handler: Callable[[Message[T]], Awaitable[object]]) -> None:
         """`consume` for an `async def` handler."""
-        with no_fork():
-            from stowq._queue.consume import consume_async
-
-        await consume_async(self, handler)
+        await load("stowq._queue.consume").consume_async(self, handler)
 
     async def recv_async(self, timeout: Duration | None = None) -> Message[T] | None:
         """`recv` without blocking the loop. If it is cancelled it has taken nothing."""
@@ -77,7 +71,5 @@ class Replay(NativeReplay["T"], Closing):
         return self
 
     async def __anext__(self) -> Record[T]:
-        with no_fork():
-            from stowq._queue.async_reads import next_record
-
-        return await next_record(self)
+        record: Record[T] = await load("stowq._queue.async_reads").next_record(self)
+        return record

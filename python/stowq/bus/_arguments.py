@@ -3,12 +3,11 @@
 import inspect
 import re
 from collections.abc import Callable, Collection, Mapping
-from datetime import datetime
 from types import UnionType
 from typing import Any, Union, get_args, get_origin
 
 from stowq._os.fork import load
-from stowq._units import Place, whole_number
+from stowq._units import whole_number
 
 TypeCheck = Callable[[object], None]
 
@@ -39,17 +38,6 @@ def checked_name(kind: str, name: object) -> str:
             "and '-', starting with a letter or a digit"
         )
     return name
-
-
-def checked_place(name: str, place: Place) -> Place:
-    if isinstance(place, datetime):
-        if place.utcoffset() is None:
-            raise ValueError(f"{name} needs a time zone, as in datetime.now(UTC)")
-    elif isinstance(place, str):
-        one_of(name, place, ("earliest", "latest"))
-    else:
-        whole_number(name, place)
-    return place
 
 
 def checked_partition(topic: str, count: int, index: object) -> int:

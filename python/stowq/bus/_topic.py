@@ -17,14 +17,13 @@ from stowq._os.fork import load
 from stowq._os.locks import Mutex, refuse_nested_call
 from stowq._os.threads import Scheduler
 from stowq._os.waiting import Deadline, stall_timeout
-from stowq._units import Duration, Place
+from stowq._units import Duration, Place, checked_place
 from stowq.bus._arguments import (
     TypeCheck,
     check_handler,
     checked_key,
     checked_name,
     checked_partition,
-    checked_place,
     copied_headers,
     one_of,
     positive,

@@ -1,7 +1,5 @@
 """`Queue`, and its back end: the front's calls, carried out on the store."""
 
-from __future__ import annotations
-
 import builtins
 import os
 import re

@@ -1,7 +1,5 @@
 """A task as a worker sees it: a function, and the options for running it."""
 
-from __future__ import annotations
-
 import inspect
 import re
 from collections.abc import Callable

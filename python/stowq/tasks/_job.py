@@ -1,7 +1,5 @@
 """`Job`: a handle on one call of a task, good in any process."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial

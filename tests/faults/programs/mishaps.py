@@ -44,6 +44,8 @@ def start(send):
 def _forks(use):
     def fork_for_ever():
         for count in range(1_000_000):
+            if Path(os.environ["NOTES"], "calm").exists():
+                return
             time.sleep(random.uniform(0, 0.05))
             if (child := os.fork()) == 0:
                 try:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from stowq._native import seconds
 from stowq._queue.codec import Values
 from stowq._queue.options import given, to_stored
-from stowq._units import Delay, Duration, Place, size_in_bytes, whole_number
+from stowq._units import Delay, Duration, size_in_bytes
 
 STORED_OPTIONS = (
     "max_items", "max_bytes", "max_age", "overflow", "max_item_bytes", "max_dead", "keep",
@@ -89,16 +89,6 @@ def attributes(
     ):
         raise TypeError("headers must be a mapping of text to text")
     return Attributes(key, headers, due_time(delay), dedup_id)
-
-
-def checked_place(place: Place) -> Place:
-    if isinstance(place, datetime):
-        microseconds(place, "a time")
-    elif not isinstance(place, str):
-        whole_number("a position", place)
-    elif place not in ("earliest", "latest"):
-        raise ValueError(f"expected a position, a datetime, 'earliest' or 'latest', not {place!r}")
-    return place
 
 
 def lease_seconds(lease: Duration) -> float:

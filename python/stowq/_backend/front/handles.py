@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, Literal, Self, TypeVar
 
-from stowq._backend.front.arguments import checked_place, group_name, lease_seconds
+from stowq._backend.front.arguments import group_name, lease_seconds
 from stowq._backend.front.backend import Handle, QueueBackend, ReaderBackend, ReplayBackend
 from stowq._backend.front.messages import Batch, DeadLetter, Message, Record
 from stowq._errors import Closed, Unsupported
@@ -12,7 +12,7 @@ from stowq._os.fork import load
 from stowq._queue.closing import Closing
 from stowq._queue.options import from_stored, to_stored
 from stowq._reports import Stats
-from stowq._units import Delay, Duration, Place, Size, size_in_bytes, whole_number
+from stowq._units import Delay, Duration, Place, Size, checked_place, size_in_bytes, whole_number
 
 T = TypeVar("T")
 
@@ -273,7 +273,7 @@ class Queue(_Closing, Generic[T]):
 
     def replay(self, start: Place | None = None, *, follow: bool = False) -> Replay[T]:
         """The stored records from `start` on, claiming nothing: see `stowq.Queue.replay`."""
-        place = "earliest" if start is None else checked_place(start)
+        place = "earliest" if start is None else checked_place("start", start)
         return Replay(self._inner.replay(place, follow))
 
     def stats(self, group: str = "default") -> Stats:
@@ -314,11 +314,11 @@ class Queue(_Closing, Generic[T]):
 
         On NATS it is `Unsupported` while readers of the group hold messages.
         """
-        self._inner.seek(group, checked_place(to))
+        self._inner.seek(group, checked_place("to", to))
 
     def add_group(self, name: str, *, start: Place = "earliest") -> None:
         """Make a group unless it exists. It gets every stored message from `start` on."""
-        self._inner.add_group(group_name(name), checked_place(start))
+        self._inner.add_group(group_name(name), checked_place("start", start))
 
     def remove_group(self, name: str) -> None:
         """Delete a group with its progress and dead letters. A missing one is `NotFound`."""

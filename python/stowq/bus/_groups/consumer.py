@@ -14,8 +14,8 @@ from stowq._os.locks import holds_a_lock, refuse_nested_call
 from stowq._os.threads import weakly
 from stowq._os.waiting import stall_timeout
 from stowq._queue.closing import Closing
-from stowq._units import Duration, Place
-from stowq.bus._arguments import checked_partition, checked_place, positive
+from stowq._units import Duration, Place, checked_place
+from stowq.bus._arguments import checked_partition, positive
 from stowq.bus._event import Event, Events, Run
 from stowq.bus._groups import callers
 from stowq.bus._groups.callers import Caller, Request, current_caller, requested

@@ -192,7 +192,7 @@ class Directory:
         queue._inner.configure(to_stored(limits))
 
     def reader(self, queue: Any, group: str, *, retry: Retry | None, keyed: bool) -> Reader[Any]:
-        inner: Internals = queue._inner
+        inner: Internals[Any] = queue._inner
         return inner.reader(group, retry=retry or _FOR_EVER, orders_keys=keyed)
 
 

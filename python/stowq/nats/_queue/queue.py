@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Self, TypeVar
 from weakref import WeakSet
 
-from stowq._backend.front.arguments import Settings, attributes, checked_place, settings
+from stowq._backend.front.arguments import Settings, attributes, settings
 from stowq._backend.front.messages import DeadLetter, Record
 from stowq._backend.queue import RemoteQueue
 from stowq._native import Item, Retry, timeout_seconds
@@ -19,7 +19,7 @@ from stowq._os.fork import at_exit
 from stowq._queue.codec import Codec, Values
 from stowq._queue.options import Durability, Overflow, default
 from stowq._queue.paging import paged
-from stowq._units import Duration, Place, Size
+from stowq._units import Duration, Place, Size, checked_place
 from stowq.nats._client import loop
 from stowq.nats._client.address import Address, parse
 from stowq.nats._client.connection import RETRY_SECONDS
@@ -283,7 +283,7 @@ class Backend(PerProcess[Session]):
         return [Record(self.encoder, found.seq, found) for found in page]
 
     def locate(self, to: Place) -> int:
-        place = checked_place(to)
+        place = checked_place("to", to)
         position = self.call(lambda session: session.locate(place))
         # A purge stops at the first unsettled event, so a topic may store some below its floor.
         return max(position, self.get().storage.manifest.options.get("_floor") or 0)

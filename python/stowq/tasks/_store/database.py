@@ -1,7 +1,5 @@
 """One SQLite file, shared by threads, processes and users."""
 
-from __future__ import annotations
-
 import logging
 import os
 import sqlite3

@@ -1,7 +1,5 @@
 """`Worker`, and the places in which one runs: here, in a supervisor's process, or in threads."""
 
-from __future__ import annotations
-
 import asyncio
 import atexit
 import os

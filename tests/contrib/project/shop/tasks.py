@@ -51,7 +51,8 @@ def tidy():
 
 
 def announce(signal, task_result, **kwargs):
-    print("signal", task_result.task.name, task_result.status, flush=True)
+    # In one write, since two jobs' threads may announce at once.
+    print(f"signal {task_result.task.name} {task_result.status}\n", end="", flush=True)
 
 
 signals.task_started.connect(announce)
