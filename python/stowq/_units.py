@@ -1,7 +1,11 @@
 """Durations, places and sizes as users write them."""
 
-from datetime import datetime, timedelta
-from typing import Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
+
+if TYPE_CHECKING:
+    from datetime import datetime, timedelta
+else:  # The same classes. Python 3.11's `datetime` would take a twentieth of a short script's time.
+    from _datetime import datetime, timedelta
 
 Duration: TypeAlias = float | timedelta
 Delay: TypeAlias = Duration | datetime | None

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import _thread  # `threading` is slow to import, and gevent replaces its locks.
 import atexit
 import functools
 import os
 import sys
-import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
@@ -49,9 +49,9 @@ class _Hooks:
 
 
 _before, _in_child = _Hooks(), _Hooks()
-_this_thread = threading.local()
+_this_thread = _thread._local()
 # Each thread has a lock that it holds inside `no_fork`. A fork takes them all, and the list's own.
-_list_lock = threading.RLock()
+_list_lock = _thread.RLock()
 _thread_locks: WeakSet[Any] = WeakSet()
 
 
@@ -76,7 +76,7 @@ def no_fork() -> AbstractContextManager[object]:
     lock: AbstractContextManager[object] | None = getattr(_this_thread, "lock", None)
     if lock is None:
         with _list_lock:
-            _thread_locks.add(lock := threading.RLock())
+            _thread_locks.add(lock := _thread.RLock())
             _this_thread.lock = lock
     return lock
 

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import builtins
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self
 from weakref import WeakSet
 
-from stowq._native import DeadLetter, Item, Retry
+from stowq._native import DeadLetter, Item, Prepared, Retry
+from stowq._native import Internals as NativeInternals
 from stowq._native import Queue as NativeQueue
 from stowq._os.fork import at_exit, load
 from stowq._queue.closing import Closing
 from stowq._queue.codec import Codec, Values
-from stowq._queue.internals import Internals
 from stowq._queue.options import Durability, Overflow, default, from_stored, given, to_stored
 from stowq._queue.paging import paged
 from stowq._queue.reader import Reader, Replay
@@ -228,6 +228,30 @@ class Queue(NativeQueue["T"], Closing):
 
     def __repr__(self) -> str:
         return f"<stowq.Queue {self.path!r}{' closed' if self.closed else ''}>"
+
+
+class Internals(NativeInternals["T"]):
+    """What stowq's upper layers need of a queue, beyond its public calls."""
+
+    __slots__ = ()
+
+    def reader(
+        self,
+        group: str,
+        *,
+        retry: Retry,
+        on_dead: Literal["continue", "hold_key"] = "continue",
+        orders_keys: bool = True,
+        quarantines: bool = True,
+    ) -> Reader[T]:
+        """`Queue.reader`, which may ignore keys, or hand out a poison message beside others."""
+        return Reader(self.handle, group, None, retry, on_dead, orders_keys, quarantines)
+
+    def store_async(self, prepared: Prepared, timeout: Duration | None) -> Awaitable[Sequence[int]]:
+        """`store` without blocking the loop. Concurrent calls share their syncs."""
+        submit = load("stowq._queue.async_writes").submit
+        positions: Awaitable[Sequence[int]] = submit(self.handle, prepared, timeout)
+        return positions
 
 
 def _directory(path: str | os.PathLike[str]) -> str:

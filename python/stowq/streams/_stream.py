@@ -26,8 +26,7 @@ from stowq._os.fork import load
 from stowq._os.locks import NamedLock
 from stowq._os.waiting import Backoff
 from stowq._queue.async_writes import Batcher, Outcome
-from stowq._queue.internals import Internals
-from stowq._queue.queue import Queue
+from stowq._queue.queue import Internals, Queue
 from stowq.streams import _changes
 from stowq.streams._catalog import Catalog, read
 from stowq.streams._log import ThrottledLog

@@ -23,11 +23,9 @@ use pyo3::prelude::*;
 
 #[pymodule(gil_used = true)]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    // PyO3 sets these up at first use, without the GIL. A child forked just then would hang on
+    // PyO3 sets its caches up at first use, without the GIL. A child forked just then would hang on
     // them.
     calls::is_under_gevent(module.py())?;
-    module.py().get_type::<pyo3::types::PyDateTime>();
-    pyo3::types::PyTzInfo::utc(module.py())?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add("DEBUG_BUILD", cfg!(debug_assertions))?;
     module.add_class::<events::SharedEvent>()?;

@@ -1,5 +1,6 @@
 //! Durations and datetimes, to and from the core's microseconds.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use pyo3::prelude::*;
@@ -15,8 +16,26 @@ const MAX_SECONDS: f64 = 1000.0 * 365.0 * 86_400.0;
 /// The first and the last day that a `datetime` can name, counted from 1970.
 const DAYS: (Micros, Micros) = (-719_162, 2_932_896);
 
+/// Goes before any use of `datetime`, which is too slow to import for a script that needs none.
+/// PyO3 caches its types without the GIL, and a child forked just then would hang on the cache.
+fn load_datetime(py: Python<'_>) -> PyResult<()> {
+    static IS_LOADED: AtomicBool = AtomicBool::new(false);
+    // The GIL orders it.
+    if IS_LOADED.load(Relaxed) {
+        return Ok(());
+    }
+    let no_fork = py.import("stowq._os.fork")?.call_method0("no_fork")?;
+    no_fork.call_method0("__enter__")?;
+    let loaded = PyTzInfo::utc(py).and_then(|_| PyDelta::new(py, 0, 0, 0, false));
+    no_fork.call_method1("__exit__", (py.None(), py.None(), py.None()))?;
+    loaded.map(|_| IS_LOADED.store(true, Relaxed))
+}
+
 fn unbounded_seconds(name: &str, value: &Object<'_>) -> PyResult<f64> {
     let is_number = value.is_instance_of::<PyFloat>() || value.is_instance_of::<PyInt>();
+    if !is_number {
+        load_datetime(value.py())?;
+    }
     let seconds = match !is_number && value.is_instance_of::<PyDelta>() {
         true => value.call_method0("total_seconds")?.extract()?,
         false => {
@@ -61,12 +80,14 @@ pub fn timeout_seconds(value: Option<&Object<'_>>) -> PyResult<Option<f64>> {
 }
 
 fn epoch(py: Python<'_>) -> PyResult<Bound<'_, PyDateTime>> {
+    load_datetime(py)?;
     PyDateTime::new(py, 1970, 1, 1, 0, 0, 0, 0, Some(&*PyTzInfo::utc(py)?))
 }
 
 /// None if it is no `datetime`.
 pub fn instant(name: &str, value: &Object<'_>) -> PyResult<Option<Micros>> {
     let py = value.py();
+    load_datetime(value.py())?;
     if !value.is_instance_of::<PyDateTime>() {
         return Ok(None);
     }
@@ -87,6 +108,7 @@ pub fn delay(value: &Object<'_>) -> PyResult<Delay> {
 pub fn datetime(py: Python<'_>, time: Micros) -> PyResult<Object<'_>> {
     let time = time.clamp(DAYS.0 * DAY, (DAYS.1 + 1) * DAY - 1);
     let (days, rest) = (time.div_euclid(DAY), time.rem_euclid(DAY));
+    load_datetime(py)?;
     let since =
         PyDelta::new(py, days as i32, (rest / SECOND) as i32, (rest % SECOND) as i32, false)?;
     epoch(py)?.add(since)

@@ -28,9 +28,8 @@ from stowq._os.events import SharedEvent
 from stowq._os.fork import after_fork
 from stowq._os.locks import Mutex, NamedLock
 from stowq._os.threads import Scheduler
-from stowq._queue.internals import Internals
 from stowq._queue.options import Durability, to_stored
-from stowq._queue.queue import Queue, _directory
+from stowq._queue.queue import Internals, Queue, _directory
 from stowq._queue.reader import Reader
 from stowq._units import whole_number
 from stowq.bus._options import from_stored, settings_of_queue

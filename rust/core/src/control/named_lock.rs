@@ -15,7 +15,7 @@ use crate::sys::LockFile;
 const FIRST_PAUSE: Duration = Duration::from_micros(50);
 const LONGEST_PAUSE: Duration = Duration::from_millis(20);
 /// A pause is this fraction of the wait so far, which bounds the time that polling loses.
-const PAUSE_FRACTION: u32 = 4;
+const PAUSE_FRACTION: u32 = 16;
 const STALL: Duration = Duration::from_micros(Wait::STALL as u64);
 
 /// One would-be holder. Dropping it releases the lock.
