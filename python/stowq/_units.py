@@ -1,15 +1,14 @@
 """Durations, places and sizes as users write them."""
 
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias, Union
 
 if TYPE_CHECKING:
     from datetime import datetime, timedelta
-else:  # The same classes. Python 3.11's `datetime` would take a twentieth of a short script's time.
-    from _datetime import datetime, timedelta
 
-Duration: TypeAlias = float | timedelta
-Delay: TypeAlias = Duration | datetime | None
-Place: TypeAlias = int | datetime | Literal["earliest", "latest"]
+# By name, since importing `datetime` would take a twentieth of a short script's time.
+Duration: TypeAlias = Union[float, "timedelta"]
+Delay: TypeAlias = Union[Duration, "datetime", None]
+Place: TypeAlias = Union[int, "datetime", Literal["earliest", "latest"]]
 Size: TypeAlias = int | str
 
 _UNITS = {"": 1, "b": 1} | {
@@ -45,11 +44,11 @@ def size_in_bytes(name: str, value: object) -> int:
 
 def checked_place(name: str, place: Place) -> Place:
     """`place`, if it is a position, an aware time, "earliest" or "latest"."""
-    if isinstance(place, datetime):
-        if place.utcoffset() is None:
-            raise ValueError(f"{name} needs an aware datetime: give a time zone, as in now(UTC)")
-    elif not isinstance(place, str):
+    if isinstance(place, str):
+        if place not in ("earliest", "latest"):
+            raise ValueError(f"{name} must be 'earliest' or 'latest' if it is text, not {place!r}")
+    elif not hasattr(place, "utcoffset"):
         whole_number(name, place)
-    elif place not in ("earliest", "latest"):
-        raise ValueError(f"{name} must be a number, a time, 'earliest' or 'latest', not {place!r}")
+    elif place.utcoffset() is None:
+        raise ValueError(f"{name} needs an aware datetime: give a time zone, as in now(UTC)")
     return place

@@ -17,7 +17,6 @@ from stowq._os.fork import at_exit, load
 from stowq._queue.closing import Closing
 from stowq._queue.codec import Codec, Values
 from stowq._queue.options import Durability, Overflow, default, from_stored, given, to_stored
-from stowq._queue.paging import paged
 from stowq._queue.reader import Reader, Replay
 from stowq._units import Delay, Duration, Place, Size, size_in_bytes
 
@@ -165,6 +164,7 @@ class Queue(NativeQueue["T"], Closing):
 
     def dead_letters(self, group: str = "default") -> Iterator[DeadLetter[T]]:
         """The dead letters of `group`, by position."""
+        paged: Callable[[Any], Iterator[DeadLetter[T]]] = load("stowq._queue.paging").paged
         return paged(partial(self._inner.dead_letters, group))
 
     def configure(self, **stored_options: object) -> None:

@@ -1,5 +1,6 @@
 //! Durations and datetimes, to and from the core's microseconds.
 
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -80,8 +81,14 @@ pub fn timeout_seconds(value: Option<&Object<'_>>) -> PyResult<Option<f64>> {
 }
 
 fn epoch(py: Python<'_>) -> PyResult<Bound<'_, PyDateTime>> {
+    // It is set under the GIL, and nothing waits in it, so a fork cannot leave it half set.
+    static EPOCH: OnceLock<Py<PyDateTime>> = OnceLock::new();
+    if let Some(epoch) = EPOCH.get() {
+        return Ok(epoch.bind(py).clone());
+    }
     load_datetime(py)?;
-    PyDateTime::new(py, 1970, 1, 1, 0, 0, 0, 0, Some(&*PyTzInfo::utc(py)?))
+    let epoch = PyDateTime::new(py, 1970, 1, 1, 0, 0, 0, 0, Some(&*PyTzInfo::utc(py)?))?;
+    Ok(EPOCH.get_or_init(|| epoch.unbind()).bind(py).clone())
 }
 
 /// None if it is no `datetime`.
