@@ -1,14 +1,15 @@
 """Durations, places and sizes as users write them."""
 
-from typing import TYPE_CHECKING, Literal, TypeAlias, Union
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 if TYPE_CHECKING:
     from datetime import datetime, timedelta
+else:  # Importing them would take a twentieth of a short script's time.
+    datetime = timedelta = object
 
-# By name, since importing `datetime` would take a twentieth of a short script's time.
-Duration: TypeAlias = Union[float, "timedelta"]
-Delay: TypeAlias = Union[Duration, "datetime", None]
-Place: TypeAlias = Union[int, "datetime", Literal["earliest", "latest"]]
+Duration: TypeAlias = float | timedelta
+Delay: TypeAlias = Duration | datetime | None
+Place: TypeAlias = int | datetime | Literal["earliest", "latest"]
 Size: TypeAlias = int | str
 
 _UNITS = {"": 1, "b": 1} | {

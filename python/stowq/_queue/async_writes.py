@@ -57,10 +57,11 @@ class Batcher:
 
     def submit(self, prepared: Prepared, timeout: float | None) -> asyncio.Future[Sequence[int]]:
         """The write's positions. If it is cancelled before its commit starts, nothing is stored."""
-        future, now = self._loop.create_future(), self._loop.time()
-        if not self._pending:
-            self._pending_since = now
-        self._pending.append((prepared, future, inf if timeout is None else now + timeout))
+        loop, pending = self._loop, self._pending
+        if not pending:
+            self._pending_since = loop.time()
+        future = loop.create_future()
+        pending.append((prepared, future, inf if timeout is None else loop.time() + timeout))
         if not self.is_busy:
             self.is_busy = True
             self._loop.call_soon(self._commit)

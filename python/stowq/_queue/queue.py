@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from typing_extensions import TypeVar
 
     T = TypeVar("T", default=Any)
+    _Submit = Callable[[Any, Prepared, Duration | None], Awaitable[Sequence[int]]]
 
 _handles: WeakSet[Queue[Any]] = WeakSet()
 
@@ -190,9 +191,10 @@ class Queue(NativeQueue["T"], Closing):
         timeout: Duration | None = None,
     ) -> int:
         """`enqueue` without blocking the loop. Concurrent calls share their syncs."""
-        inner = Internals(self)
-        prepared = inner.prepare(value, key, headers, delay, dedup_id)
-        return (await inner.store_async(prepared, timeout))[0]
+        # Not through `_inner`, which would cost a tenth of the call.
+        prepared = NativeInternals(self).prepare(value, key, headers, delay, dedup_id)
+        submit: _Submit = load("stowq._queue.async_writes").submit
+        return (await submit(self, prepared, timeout))[0]
 
     async def enqueue_many_async(
         self, values: Iterable[T | Item[T]], *, atomic: bool = True, timeout: Duration | None = None
@@ -249,9 +251,8 @@ class Internals(NativeInternals["T"]):
 
     def store_async(self, prepared: Prepared, timeout: Duration | None) -> Awaitable[Sequence[int]]:
         """`store` without blocking the loop. Concurrent calls share their syncs."""
-        submit = load("stowq._queue.async_writes").submit
-        positions: Awaitable[Sequence[int]] = submit(self.handle, prepared, timeout)
-        return positions
+        submit: _Submit = load("stowq._queue.async_writes").submit
+        return submit(self.handle, prepared, timeout)
 
 
 def _directory(path: str | os.PathLike[str]) -> str:

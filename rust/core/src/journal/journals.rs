@@ -131,6 +131,7 @@ impl Journals {
         Space::new(&self.control, &self.manifest, &self.limits, self.sealed_bytes)
     }
 
+    #[inline(always)] // A receive and its ack call it 17 times.
     pub fn slot(&self, id: JournalId) -> Slot<'_> {
         self.control.slot(self.manifest.journal(id).slot)
     }
