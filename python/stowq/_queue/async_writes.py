@@ -7,7 +7,6 @@ sync and a wake-up of the loop. Callbacks drive it: a task would add to the wait
 import asyncio
 import sys
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -48,7 +47,7 @@ class Batcher:
         self._inner = Internals(queue)
         self._on_commit, self._on_idle = on_commit, on_idle
         self._loop = asyncio.get_running_loop()
-        self._pending: deque[_Write] = deque()
+        self._pending: list[_Write] = []
         self._pending_since = 0.0
         self.is_busy = False
         self._backoff = room_backoff()
@@ -83,7 +82,8 @@ class Batcher:
             self._retry = None
         pending, writes = self._pending, list[_Write]()
         while pending and not writes:
-            taken = [pending.popleft() for _ in range(min(len(pending), self.max_writes))]
+            taken = pending[: self.max_writes]
+            del pending[: self.max_writes]
             writes = [write for write in taken if not write[1].done()]
         if writes:
             hand_over(partial(self._store, writes))
@@ -131,7 +131,7 @@ class Batcher:
         if len(blocked) < len(writes):
             self._backoff.reset()
         has_new_writes = self._pending and len(blocked) < self.max_writes
-        self._pending.extendleft(reversed(blocked))
+        self._pending[:0] = blocked
         if blocked and not has_new_writes:
             first_deadline = min(write[2] for write in blocked)
             due = min(now + self._backoff.next(), first_deadline)
@@ -144,9 +144,10 @@ class Batcher:
 
     def _fail_overdue(self, error: BaseException, now: float) -> None:
         """Writes behind a full batch that is blocked must not each wait for a try of their own."""
-        while self._pending and self._pending[0][2] <= now:
-            if not (future := self._pending.popleft()[1]).done():
+        for _, future, deadline in self._pending:
+            if deadline <= now and not future.done():
                 future.set_exception(error)
+        self._pending = [write for write in self._pending if not write[1].done()]
 
 
 # Each exists only while it has writes, so that it keeps no queue open.

@@ -38,7 +38,7 @@ from stowq.tasks._worker.plan import Plan
 # results share a sync only among jobs of tasks that have proved quick, where it is the main cost.
 _QUICK_SECONDS = 0.001
 _QUICK_STREAK = 32
-_SHARED_SYNC_SECONDS = 0.01
+_SHARED_SYNC_SECONDS = 0.015
 # For results left waiting behind a job that turns out slow.
 _FLUSH_BACKSTOP = 0.02
 # What a job has for its clean-up after its timeout, before it counts as stuck.
