@@ -22,7 +22,7 @@ from stowq._reports import Failure, exc_info
 from stowq.tasks._errors import GiveUp, JobTimeout, RetryLater
 from stowq.tasks._running import Hooks, RunningJob, running, success_result
 from stowq.tasks._store.jobs import JobStore
-from stowq.tasks._worker.log import insist, log, log_failure, log_successes
+from stowq.tasks._worker.log import log, log_failure, log_successes, retry
 
 _NO_HOOKS = nullcontext()
 
@@ -112,14 +112,14 @@ class Attempts:
             if not batch:
                 return 0
             results, backend = [result for _, result, _ in batch], self._store.backend
-            insist("store results", lambda: self._store.put_results(results, replace=True))
+            retry("store results", lambda: self._store.put_results(results, replace=True))
             positions = defaultdict(list)
             for job, result, _ in batch:
                 positions[job.queue].append(result.position)
                 try:
                     job.message.ack()
                 except Error:
-                    insist(f"ack job {job.id}", partial(backend.with_room, job.message.ack))
+                    retry(f"ack job {job.id}", partial(backend.with_room, job.message.ack))
             for queue, ended in positions.items():
                 backend.results.announce(queue, ended)
             if log.isEnabledFor(logging.INFO):
@@ -147,7 +147,7 @@ class Attempts:
         failures: list[Failure] = []
         if job.message.attempt > 1:
             read = partial(self._store.failures, job.queue, job.message.position)
-            insist(f"read the failures of job {job.id}", lambda: failures.extend(read()))
+            retry(f"read the failures of job {job.id}", lambda: failures.extend(read()))
         now = self._store.now()
         try:
             result = success_result(job, value, failures, now, self._max_bytes)
@@ -176,7 +176,7 @@ def give_back(job: RunningJob) -> None:
     """Return a job to its queue, at no cost in attempts."""
     for release in filter(None, (job.free_slot, job.end_turn)):
         release()
-    insist(f"put job {job.id} back", job.message.release)
+    retry(f"put job {job.id} back", job.message.release)
 
 
 def record_failure(job: RunningJob, error: BaseException) -> bool:
@@ -184,11 +184,11 @@ def record_failure(job: RunningJob, error: BaseException) -> bool:
     message, store = job.message, job.store.backend
     wait = None if isinstance(error, GiveUp) else job.definition.retry.wait_after(message.attempt)
     if wait is None:
-        insist(f"mark job {job.id} dead", lambda: store.with_room(partial(message.reject, error)))
+        retry(f"mark job {job.id} dead", lambda: store.with_room(partial(message.reject, error)))
         store.results.announce(job.queue, [message.position])
     else:
         wait = error.delay if isinstance(error, RetryLater) else wait
         nack = partial(message.nack, error, delay=wait)
-        insist(f"put job {job.id} back", partial(store.with_room, nack))
+        retry(f"put job {job.id} back", partial(store.with_room, nack))
     log_failure(job, error, wait)
     return wait is None

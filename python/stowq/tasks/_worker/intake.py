@@ -22,7 +22,7 @@ from stowq.tasks._store.ids import NAME_HEADER, TASK_HEADER
 from stowq.tasks._store.jobs import JobStore
 from stowq.tasks._store.status import NO_ATTEMPTS_LEFT
 from stowq.tasks._worker.attempts import Attempts
-from stowq.tasks._worker.log import insist, log, log_failure, one_line
+from stowq.tasks._worker.log import log, log_failure, one_line, retry
 
 # Each pair is the wait of the first job in line, and the longest gap between those behind it.
 _FOR_A_SLOT = 0.025, 0.01
@@ -90,7 +90,7 @@ class Intake:
                     return job
             except BaseException:
                 release = partial(message.release, delay=1)
-                insist("put a job back", partial(self._with_room, release))
+                retry("put a job back", partial(self._with_room, release))
                 raise
             now = self._store.now()
             if last is not None:

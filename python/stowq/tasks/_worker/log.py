@@ -81,7 +81,7 @@ def _handle(record: Any, job: RunningJob, job_id: object) -> None:
     log.handle(record)
 
 
-def insist(what: str, action: Callable[[], object]) -> None:
+def retry(what: str, action: Callable[[], object]) -> None:
     """Repeat `action` through a full disk or an outage. Giving up would strand a held job."""
     reported = None
     while True:

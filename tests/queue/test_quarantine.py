@@ -1,4 +1,4 @@
-"""Isolating a suspected poison message ends, and a real one still dies alone."""
+"""The quarantine of a poison message ends, and a real one still dies alone."""
 
 import os
 import signal
@@ -52,7 +52,7 @@ def be_killed_slowly(path):
             message.ack()
 
 
-def test_a_message_that_kills_too_slowly_for_isolation_is_still_the_only_dead_one(children, path):
+def test_a_message_that_kills_too_slowly_for_quarantine_is_still_the_only_dead_one(children, path):
     with stowq.Queue(path) as queue:
         queue.enqueue("poison")
     deaths = 0
