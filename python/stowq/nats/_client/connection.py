@@ -8,6 +8,7 @@ import itertools
 import json
 import random
 import ssl
+from bisect import bisect_right
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from importlib import import_module
@@ -28,6 +29,7 @@ from stowq.nats._client.loop import Notifier, call_soon, caller_may_wait, log, s
 
 Headers: TypeAlias = dict[str, str]
 Request: TypeAlias = tuple[str, bytes, Headers | None]
+Replies: TypeAlias = list[Msg | None]
 Check: TypeAlias = Callable[[], Awaitable[object]]
 Listener: TypeAlias = Callable[[Msg], Awaitable[None]]
 
@@ -86,7 +88,7 @@ class _Pipeline:
         self.number = str(next(self._numbers))
         self.requests = requests
         self.on_end = on_end
-        self.replies: list[Msg | None] = [None] * len(requests)
+        self.replies: Replies = [None] * len(requests)
         self.missing = len(requests)
         self.silence = 0
         self.refusal: Error | None = None
@@ -143,9 +145,9 @@ class Connection:
     def new_inbox(self) -> str:
         return self._client.new_inbox()
 
-    async def request_once(self, requests: Sequence[Request]) -> list[Msg | None]:
+    async def request_once(self, requests: Sequence[Request]) -> Replies:
         """Send once. A reply is None if it did not come."""
-        replies: list[Msg | None] = []
+        replies: Replies = []
         while len(replies) < len(requests):
             part = await self._run_pipeline(_window(requests, len(replies)))
             replies += part
@@ -153,15 +155,15 @@ class Connection:
                 break
         return replies + [None] * (len(requests) - len(replies))
 
-    def request_from_thread(self, request: Request, on_reply: Callable[[Msg | None], None]) -> None:
-        """`request_once` for a caller's thread, which waits until the loop has called `on_reply`.
+    def request_from_thread(self, request: Request, then: Callable[[Replies], None]) -> None:
+        """`request_once` for a caller's thread, which waits until the loop has called `then`.
 
         It needs no task, which saves three turns of the loop for each single write.
         """
 
         def on_end(sent: _Pipeline) -> None:
             try:
-                on_reply(sent.replies[0])
+                then(sent.replies)
             finally:
                 ended.open()
 
@@ -235,7 +237,7 @@ class Connection:
                 else:
                     await subscription.unsubscribe()
 
-    async def _run_pipeline(self, requests: Sequence[Request]) -> list[Msg | None]:
+    async def _run_pipeline(self, requests: Sequence[Request]) -> Replies:
         ended = asyncio.get_running_loop().create_future()
         sent = _Pipeline(requests, lambda _: wake(ended))
         try:
@@ -276,9 +278,9 @@ class Connection:
             sent.on_end(sent)
 
     async def _on_reply(self, reply: Msg) -> None:
-        _, number, index = reply.subject.rsplit(".", 2)
-        if (sent := self._pipelines.get(number)) and sent.replies[int(index)] is None:
-            sent.replies[int(index)] = reply
+        _, number, token = reply.subject.rsplit(".", 2)
+        if (sent := self._pipelines.get(number)) and sent.replies[index := int(token)] is None:
+            sent.replies[index] = reply
             sent.silence = 0
             sent.missing -= 1
             if not sent.missing:
@@ -425,7 +427,10 @@ class Connection:
 
 def header_bytes(headers: Headers) -> int:
     """What ASCII headers take on the wire."""
-    return _FRAMING + sum(len(name) + len(value) + 4 for name, value in headers.items())
+    size = _FRAMING
+    for name in headers:  # Faster than `sum`, and this runs for every message.
+        size += len(name) + len(headers[name]) + 4
+    return size
 
 
 def status(reply: Msg) -> str | None:
@@ -436,7 +441,7 @@ def status(reply: Msg) -> str | None:
 def _is_final(reply: Msg | None) -> bool:
     if reply is None or (reply.headers and status(reply) in ("429", "503")):
         return False
-    if b'"error":{' not in reply.data:
+    if not reply.data or b'"error":{' not in reply.data:
         return True
     error = json.loads(reply.data).get("error", {})
     # An error with no code of its own comes from a leader that has just lost its place.
@@ -449,8 +454,8 @@ def _window(requests: Sequence[Request], start: int) -> Sequence[Request]:
     if len(requests) == 1:
         return requests
     window = requests[start : start + _WINDOW]
-    sizes = itertools.accumulate(len(body) for _, body, _ in window)
-    return window[: 1 + sum(size <= _WINDOW_BYTES for size in sizes)]
+    sizes = list(itertools.accumulate([len(body) for _, body, _ in window]))
+    return window[: 1 + bisect_right(sizes, _WINDOW_BYTES)]
 
 
 async def _disconnect(client: Client) -> None:

@@ -110,7 +110,7 @@ class Inbox:
         # A message does not say which pull it answers, so it counts for all. At worst a wait then
         # ends early, and the rest is picked up from `arrived` later.
         for pull in self._pulls:
-            if not pull.over:
+            if pull.missing > 0 and pull.status is None:
                 pull.missing -= 1
                 if not pull.missing:
                     self.changed.notify()

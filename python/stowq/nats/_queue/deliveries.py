@@ -120,7 +120,7 @@ async def write_metadata(
 
 
 async def ack(ledger: Ledger, deliveries: Sequence[Delivery]) -> None:
-    await ledger.ack(each.reply for each in deliveries)
+    await ledger.ack([each.reply for each in deliveries])
     if entries := [each.entry for each in deliveries if each.entry.meta]:
         await ledger.metadata.delete(entries)
 

@@ -323,7 +323,7 @@ class Fetcher:
         self._skipped = 0 if deliveries else self._skipped + len(arrived)
         if ledger.group and ledger.group.paused:
             return await self.holds.release(deliveries)
-        if any(map(self._is_poison, deliveries)):
+        if any(self._is_poison(each) for each in deliveries if each.deaths):
             self._clock.note_poison()
             if self._clock.is_over:
                 await self._mark_shared()

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -82,18 +83,16 @@ class Holds:
         Those that are settled already are passed over. With `strict`, only a second ack is.
         """
         status: Status = "acked" if outcome.kind == "ack" else "settled"
-        unsettled = [
-            each
-            for each in deliveries
-            if not each.is_settled or (strict and not each.status == status == "acked")
-        ]
-        ours: dict[Ledger, list[Delivery]] = {}
+        repeatable = ("acked",) if status == "acked" else ()
+        skipped = repeatable if strict else ("acked", "settled")
+        unsettled = [each for each in deliveries if each.status not in skipped]
+        ours: dict[Ledger, list[Delivery]] = defaultdict(list)
         lost, moment = None, monotonic()
         for delivery in unsettled:
             if delivery.status == "held" and delivery.kept_until >= moment <= delivery.lease_end:
                 delivery.status = status
                 del self.held[delivery.position]
-                ours.setdefault(delivery.ledger, []).append(delivery)
+                ours[delivery.ledger].append(delivery)
             else:
                 lost = delivery
         finished = asyncio.get_running_loop().create_future()

@@ -255,7 +255,8 @@ class Ledger:
     def group(self) -> Group | None:
         """As last read. None if the group has since been removed, or moved by `seek`."""
         group = self.storage.manifest.groups.get(self.name)
-        return group if group and consumer_name(self.name, group) == self.consumer else None
+        is_same = group and group.id == self.id and group.generation == self.generation
+        return group if is_same else None
 
     def current(self, entry: MetadataEntry) -> Metadata | None:
         """Its metadata. Of that from before a seek, only dead letters below its target count."""

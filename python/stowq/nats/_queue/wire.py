@@ -93,21 +93,18 @@ def _is_plain(name: str, value: str) -> bool:
 class Outgoing:
     """A message to store. Its `position` is 0 until the server has confirmed it."""
 
-    __slots__ = ("alias", "body", "headers", "id", "position")
+    __slots__ = ("alias", "body", "has_own_id", "headers", "id", "position")
 
     def __init__(self, body: bytes, headers: Headers, id: str | None = None) -> None:
         self.body = body
         self.headers = headers
         self.id = id or own_id()
         """Every message has one, so that sending it again after a lost reply stores it once."""
+        self.has_own_id = not id or id.startswith(OWN)
+        """Whether stowq made up the id, since the user gave no `dedup_id`."""
         self.alias = 0
         self.position = 0
         headers[ID] = self.id
-
-    @property
-    def has_own_id(self) -> bool:
-        """Whether stowq made up the id, since the user gave no `dedup_id`."""
-        return self.id.startswith(OWN)
 
     def next_alias(self) -> None:
         """Go on under a new id, when a server remembers the old one but has stored nothing."""
@@ -145,8 +142,10 @@ class MessageCodec(backend.Encoder):
             raise no_keys("key=")
         return outgoing(codec, body, attributes)
 
-    def prepare_items(self, items: Iterable[object], atomic: bool) -> list[Outgoing]:
-        prepared = list(map(self.prepare_item, items))
+    def prepare_items(self, items: Iterable[Any], atomic: bool) -> list[Outgoing]:
+        # Unchecked bytes need no encoding, and the calls to find that out cost more than the rest.
+        plain, prepare = None if self.values.typed else bytes, self.prepare_item
+        prepared = [Outgoing(each, {}) if type(each) is plain else prepare(each) for each in items]
         if atomic and len(prepared) > 1:
             raise Unsupported(
                 "JetStream cannot store a batch all or nothing: pass atomic=False, and give each "

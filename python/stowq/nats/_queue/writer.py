@@ -10,17 +10,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import takewhile
 from math import ceil, inf
 from secrets import token_hex
 from time import monotonic
 
 import msgspec
-from nats.aio.msg import Msg
 
 from stowq._errors import Closed, Full, LeaseLost, TooLarge
 from stowq._os.waiting import Backoff
-from stowq.nats._client.connection import Connection, Headers, Request, header_bytes
+from stowq.nats._client.connection import Connection, Replies, Request, header_bytes
 from stowq.nats._client.loop import log
 from stowq.nats._client.stream import WRONG_SEQUENCE, Json
 from stowq.nats._queue import wire
@@ -30,6 +28,7 @@ from stowq.nats._queue.storage import Limits
 from stowq.nats._queue.wire import Outgoing, own_id
 
 _EXPECTED = "Nats-Expected-Last-Sequence"
+_AFTER_ID = "Nats-Expected-Last-Msg-Id"
 _NEVER = 2**62
 # From this version on, a lone server looks at conditions before it looks at ids.
 _CONDITIONS_FIRST = (2, 12)
@@ -211,15 +210,17 @@ class Writer:
         if limits.bounded or not storage.is_fresh or not keeps_id:
             return False
         self.check_size(message)
-        confirm = partial(self._confirm, message)
+        confirm = partial(self._confirm, [message])
         storage.connection.request_from_thread(self._request(message), confirm)
         return message.position > 0
 
-    def _confirm(self, message: Outgoing, reply: Msg | None) -> None:
-        """Give `message` its position, if `reply` confirms it."""
-        if reply and reply.data and not (answer := _decode(reply.data)).error:
-            message.position = answer.seq
-            self._storage.connection.note_stored(self._storage.id, answer.seq)
+    def _confirm(self, messages: Sequence[Outgoing], replies: Replies) -> None:
+        """Give each message its position, if its reply confirms it."""
+        for message, reply in zip(messages, replies, strict=False):
+            if reply and reply.data and not (answer := _decode(reply.data)).error:
+                message.position = answer.seq
+        newest = max([message.position for message in messages])
+        self._storage.connection.note_stored(self._storage.id, newest)
 
     async def store(self, messages: Sequence[Outgoing], timeout: float | None) -> None:
         """Give each message its position."""
@@ -230,6 +231,7 @@ class Writer:
             self.check_size(message)
             if not storage.limits.dedup_window and not message.has_own_id:
                 message.id = message.headers[wire.ID] = own_id()
+                message.has_own_id = True
         retry_for = None if timeout is None else max(timeout, _SHORTEST_RETRY)
         if storage.limits.bounded:
             await self._store_bounded(messages, timeout, retry_for)
@@ -259,13 +261,21 @@ class Writer:
         """Send until a chain breaks. A user's id cannot be chained to: it may be a repeat."""
         for start in range(0, len(messages), _LARGEST_BATCH):
             part = messages[start : start + _LARGEST_BATCH]
-            chainable = takewhile(lambda message: message.has_own_id, part)
-            chain = _chained([self._request(message) for message in chainable])
-            replies = await self._storage.connection.request_once(chain)
-            for message, reply in zip(part, replies, strict=False):
-                self._confirm(message, reply)
+            self._confirm(part, await self._storage.connection.request_once(self._chain(part)))
             if not all(message.position for message in part):
                 return
+
+    def _chain(self, messages: Sequence[Outgoing]) -> list[Request]:
+        """Each is stored only right after the one before it, so any gap or other write ends it."""
+        chain: list[Request] = []
+        previous = None
+        for message in messages:
+            if not message.has_own_id:
+                break
+            headers = {_AFTER_ID: previous, **message.headers} if previous else message.headers
+            chain.append((self._subject(message), message.body, headers))
+            previous = headers[wire.ID]
+        return chain
 
     async def _send_batch(self, messages: Sequence[Outgoing], retry_for: float | None) -> bool:
         """Whether any of them got its position."""
@@ -395,12 +405,12 @@ class Writer:
             log.warning("%s is full (%s), so writes wait for readers to settle", address, lack)
 
     def _request(self, message: Outgoing, after: int | None = None) -> Request:
-        headers: Headers = message.headers
-        later = wire.DUE in headers or wire.REDRIVE in headers
-        if after is not None:
-            headers = {_EXPECTED: str(after)} | headers
-        subject = self._storage.later_subject if later else self._storage.now_subject
-        return subject, message.body, headers
+        headers = message.headers if after is None else {_EXPECTED: str(after)} | message.headers
+        return self._subject(message), message.body, headers
+
+    def _subject(self, message: Outgoing) -> str:
+        later = wire.DUE in message.headers or wire.REDRIVE in message.headers
+        return self._storage.later_subject if later else self._storage.now_subject
 
     def _cost(self, message: Outgoing) -> int:
         """No less than the bytes that the stream counts for it."""
@@ -432,17 +442,6 @@ def _fitting_batch(connection: Connection, requests: Sequence[Request]) -> int:
             break
         ids.add(headers[wire.ID])
     return len(ids)
-
-
-def _chained(requests: Sequence[Request]) -> list[Request]:
-    """Each is stored only right after the one before it, so any gap or other write ends it."""
-    chain: list[Request] = []
-    condition: Headers = {}
-    for subject, body, headers in requests:
-        assert headers is not None
-        chain.append((subject, body, condition | headers))
-        condition = {"Nats-Expected-Last-Msg-Id": headers[wire.ID]}
-    return chain
 
 
 def _as_batch(requests: Sequence[Request]) -> list[Request]:
