@@ -22,13 +22,13 @@ TOOLS = "httpx hypothesis markdown-it-py pytest pytest-timeout"
 # For each extra, the other packages that its tests need, and those tests as pytest's arguments.
 TRIALS = {
     "required": (
-        "attrs cronsim numpy pandas prometheus-client pydantic starlette uvicorn uvloop",
+        "attrs cronsim nats-py numpy pandas prometheus-client pydantic starlette uvicorn uvloop",
         "tests/queue/contract/test_values.py tests/tasks/test_arguments.py"
         " tests/tasks/test_conversions.py tests/cli/test_frame.py tests/cli/test_put.py"
         " tests/cli/test_get.py tests/cli/test_dead.py tests/cli/test_transfer.py -k 'not nats'",
     ),
     "cron": ("", "tests/tasks/test_cron.py"),
-    "django": ("cronsim", "tests/contrib/test_django.py -k 'not postgresql'"),
+    "django": ("cronsim watchfiles", "tests/contrib/test_django.py -k 'not postgresql'"),
     "kafka": ("aiohttp nats-py", "tests/nats -k kafka"),
     "metrics": ("", "tests/monitoring/test_metrics.py"),
     "nats": ("", "tests/nats/test_tls_floor.py tests/nats/test_connecting.py"),
