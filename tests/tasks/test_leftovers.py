@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import inspect
 import multiprocessing
 import os
 import signal
@@ -98,7 +99,7 @@ def second_attempt_runs_alone(app, first_attempt, lock, *, timeout=None, **optio
     def called():
         return first_attempt() if current_job().attempt == 1 else lock.is_free()
 
-    function = awaited if asyncio.iscoroutinefunction(first_attempt) else called
+    function = awaited if inspect.iscoroutinefunction(first_attempt) else called
     job = app.task(function, retry=TWICE, timeout=timeout).enqueue()
     with app.worker(concurrency=2, **options):
         assert job.result(DEADLINE) is True

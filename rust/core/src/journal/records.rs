@@ -58,6 +58,11 @@ impl Records {
         self.count += 1;
     }
 
+    /// Makes room for `bytes` more at once, so that the buffer is not copied as it grows.
+    pub fn reserve(&mut self, bytes: usize) {
+        self.bytes.reserve(bytes + HEADER_BYTES + 5);
+    }
+
     /// Adds a record that already has its position and time, for `stamp_as_placed`.
     pub fn push_placed(&mut self, record: &[u8], tags: u8, position: u64, time: Micros) {
         if self.open.is_some_and(|(_, open)| (open.positions().end, open.time) != (position, time))

@@ -208,6 +208,7 @@ impl Producer {
         (writes.len() > 1 && bytes <= MAX_MERGED_BYTES && writes.iter().all(is_plain))
             .then_some(())?;
         let mut merged = Write::default();
+        merged.records.reserve(bytes as usize);
         for write in writes.iter_mut() {
             write.records_from(0).for_each(|record| merged.push_record(record));
         }
