@@ -14,6 +14,17 @@ from rig.pages import ROOT
 
 pytestmark = pytest.mark.timeout(1200)
 
+# A reloading worker, which its application stops as soon as it has started.
+RELOAD = """
+import os, pathlib, sys, stowq.cli
+pathlib.Path("jobs.py").write_text(
+    "import os, signal, stowq; app = stowq.Tasks('tasks'); "
+    f"app.on_startup(lambda: os.kill({os.getpid()}, signal.SIGTERM))"
+)
+sys.argv[1:] = ["worker", "jobs:app", "--reload", "--processes", "1"]
+stowq.cli.main()
+"""
+
 # What each extra is for, in a line that fails without it.
 USES = {
     "cron": "import stowq; stowq.Tasks('tasks').cron('0 3 * * *', name='nightly')(lambda: None)",
@@ -23,6 +34,7 @@ USES = {
     "nats": "import stowq.nats",
     "otel": "import stowq.tracing",
     "pure": "import stowq.pure; stowq.pure.Queue('pure').enqueue(b'')",
+    "reload": RELOAD,
     "server": "import stowq.streams; stowq.streams.create_app('streams')",
     "ui": "import stowq; stowq.Queue('ui').close(); stowq.ui.create_app('ui', token='t' * 32)",
 }
