@@ -92,8 +92,11 @@ class Child:
         return self.process.poll() is None
 
     def signal(self, number):
-        """Signal this process alone, not its children."""
+        """Signal this process alone, not its children. After SIGSTOP all its threads stand."""
         self.process.send_signal(number)
+        if number == signal.SIGSTOP and self.alive:
+            # The signal is only queued, and other threads run on until one has taken it.
+            os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
 
     def kill(self):
         """SIGKILL this process alone, and wait until it is dead."""
