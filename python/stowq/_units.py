@@ -1,4 +1,4 @@
-"""Durations, places and sizes as users write them."""
+"""Durations, places, rates and sizes as users write them."""
 
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
@@ -17,6 +17,13 @@ _UNITS = {"": 1, "b": 1} | {
     for power, prefix in enumerate("kmgt", start=1)
     for suffix, base in (("", 1000), ("b", 1000), ("ib", 1024))
 }
+_NUMBER = r"[0-9]+(?:\.[0-9]+)?"
+_TIME_UNIT = "s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?"
+_RATE = rf"\s*({_NUMBER})\s*(?:/|per\s)\s*(?:({_NUMBER})\s*)?({_TIME_UNIT})\s*"
+_SECONDS_BY_INITIAL = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+# A limit remembers each start within its period.
+_MAX_RATE_COUNT = 10_000_000
+_MAX_RATE_DAYS = 3650
 
 
 def whole_number(name: str, value: object) -> int:
@@ -41,6 +48,27 @@ def size_in_bytes(name: str, value: object) -> int:
             f"{name} must be a size such as '200MB' or '64MiB', not {value!r}"
         ) from None
     return whole_number(name, size)
+
+
+def rate(name: str, text: object) -> tuple[int, float]:
+    """The count and the seconds in text such as "100/s" or "5/10m"."""
+    import re  # Here, so that `import stowq` does not pay for it.
+
+    advice = f"{name} must be a count and a period, such as '100/s', '30/m' or '5/10s'"
+    if not isinstance(text, str):
+        raise TypeError(f"{advice}, not {text!r}")
+    if not (match := re.fullmatch(_RATE, text.lower())):
+        raise ValueError(f"{advice}, not {text!r}")
+    count, period = float(match[1]), float(match[2] or 1) * _SECONDS_BY_INITIAL[match[3][0]]
+    if not 0 < count <= _MAX_RATE_COUNT or not period:
+        raise ValueError(
+            f"{name} needs a period, and a count above 0 and up to {_MAX_RATE_COUNT:,}: {text!r}"
+        )
+    if not count.is_integer():
+        count, period = 1, period / count
+    if period > _MAX_RATE_DAYS * 86_400:
+        raise ValueError(f"{name} must allow a start within {_MAX_RATE_DAYS:,} days: {text!r}")
+    return int(count), period
 
 
 def checked_place(name: str, place: Place) -> Place:

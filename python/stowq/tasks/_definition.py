@@ -1,21 +1,15 @@
 """A task as a worker sees it: a function, and the options for running it."""
 
 import inspect
-import re
 from collections.abc import Callable
 from typing import Any
 
 from stowq._native import Retry, seconds
-from stowq._units import Duration, whole_number
+from stowq._units import Duration, rate, whole_number
 from stowq.tasks._signature import signature_of
 from stowq.tasks._store.ids import checked_queue
 
-_NUMBER = r"[0-9]+(?:\.[0-9]+)?"
-_UNIT = "s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?"
-_RATE = re.compile(rf"\s*({_NUMBER})\s*(?:/|per\s)\s*({_NUMBER})?\s*({_UNIT})\s*")
-_SECONDS_BY_INITIAL = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
-# Each start within the period is remembered, in eight bytes.
-_MAX_COUNT = 10_000_000
+_MAX_PRIORITY = 100
 
 
 class TaskDefinition:
@@ -31,6 +25,9 @@ class TaskDefinition:
         timeout: Duration | None,
         rate_limit: str | None,
         concurrency: int | None,
+        priority: int = 0,
+        tenant_rate_limit: str | None = None,
+        tenant_concurrency: int | None = None,
     ) -> None:
         if not isinstance(name, str) or not name or not name.isprintable():
             raise ValueError(f"a task's name must be printable text, not {name!r}")
@@ -54,7 +51,20 @@ class TaskDefinition:
         """The limit on its starts over all workers, such as "100/s", or None."""
         self.concurrency = None if concurrency is None else at_least_one("concurrency", concurrency)
         """The limit on its running jobs over all workers, or None."""
-        self.rate = None if rate_limit is None else _parse_rate(rate_limit)
+        self.priority = checked_priority(priority)
+        """The priority of its jobs, unless `using` chooses another. Higher goes first."""
+        self.tenant_rate_limit = tenant_rate_limit
+        """The limit on its starts for each tenant, over all workers, or None."""
+        if tenant_concurrency is not None:
+            at_least_one("tenant_concurrency", tenant_concurrency)
+        self.tenant_concurrency = tenant_concurrency
+        """The limit on its running jobs for each tenant, over all workers, or None."""
+        self.rate = None if rate_limit is None else rate("rate_limit", rate_limit)
+        self.tenant_rate = (
+            None if tenant_rate_limit is None else rate("tenant_rate_limit", tenant_rate_limit)
+        )
+        self.limits_tenants = tenant_rate_limit is not None or tenant_concurrency is not None
+        self.is_limited = self.limits_tenants or rate_limit is not None or concurrency is not None
         self.attempts = retry.attempts
         self.is_async = inspect.iscoroutinefunction(function)
         self.signature = signature_of(name, function)
@@ -66,16 +76,9 @@ def at_least_one(name: str, value: object) -> int:
     return number
 
 
-def _parse_rate(text: str) -> tuple[int, float]:
-    """So many starts in so many seconds."""
-    advice = "rate_limit must be a count and a period, such as '100/s', '30/m' or '5/10s'"
-    if not isinstance(text, str):
-        raise TypeError(f"{advice}, not {text!r}")
-    if not (match := _RATE.fullmatch(text.lower())):
-        raise ValueError(f"{advice}, not {text!r}")
-    count, period = float(match[1]), float(match[2] or 1) * _SECONDS_BY_INITIAL[match[3][0]]
-    if not 0 < count <= _MAX_COUNT or not period:
-        raise ValueError(
-            f"rate_limit needs a period, and a count above 0 and up to {_MAX_COUNT:,}: {text!r}"
-        )
-    return (int(count), period) if count.is_integer() else (1, period / count)
+def checked_priority(value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"priority must be an integer, not {type(value).__name__}")
+    if abs(value) > _MAX_PRIORITY:
+        raise ValueError(f"priority must be from -{_MAX_PRIORITY} to {_MAX_PRIORITY}, not {value}")
+    return value
