@@ -69,11 +69,16 @@ class ItemCodec(backend.Encoder):
         headers: Mapping[str, str] | None = None,
         delay: Delay = None,
         dedup_id: str | None = None,
+        priority: int = 0,
+        tenant: str | None = None,
+        expires: Delay = None,
     ) -> Any:
         is_plain = key is None and headers is None and delay is None and dedup_id is None
+        is_plain = is_plain and tenant is None and expires is None
+        is_plain = is_plain and type(priority) is int and not priority
         if is_plain and type(value) is bytes and len(value) <= self._longest_plain:
             return b"\0" + value
-        return super().prepare(value, key, headers, delay, dedup_id)
+        return super().prepare(value, key, headers, delay, dedup_id, priority, tenant, expires)
 
     def prepare_items(self, items: Iterable[object], atomic: bool) -> list[bytes]:
         longest, prepare = self._longest_plain, self.prepare_item
@@ -86,7 +91,9 @@ class ItemCodec(backend.Encoder):
             raise TooLarge(f"the value takes {size} bytes, and max_item_bytes is {self._max_bytes}")
         flags = _CODECS.index(codec) if codec in _CODECS else _NAMED_CODEC
         fields = TEXT.pack(codec) if flags == _NAMED_CODEC else b""
-        key, headers, due, dedup_id = attributes or (None, None, None, None)
+        key, headers, due, dedup_id, priority, tenant, expires = attributes or Attributes()
+        if priority or tenant is not None or expires is not None:
+            refuse("priority, tenant and expires")
         if key is not None:
             flags |= KEY
             fields += TEXT.pack(key)

@@ -133,6 +133,9 @@ class Backend:
                 store.buffer.append(prepared)
                 self._buffered_bytes = size
 
+    def commit(self, timeout: float | None) -> Sequence[int]:
+        return self.store([], timeout)
+
     def sync(self, timeout: float | None) -> None:
         with self._store.using():
             self._store.write([])
@@ -199,7 +202,9 @@ class Backend:
     configure = left_out("configure")
     cancel = set_paused = seek = left_out("cancel, pause, resume and seek")
     retry_dead = drop_dead = replace_dead = left_out("changing dead letters")
-    store_async = sync_async = close_async = check_asyncio = left_out("asyncio")
+    tenants = limit_tenants = left_out("tenants")
+    set_completed = is_completed = left_out("complete and reopen")
+    store_async = commit_async = sync_async = close_async = check_asyncio = left_out("asyncio")
 
     def _dead_letter(self, name: str, position: int) -> DeadLetter[Any] | None:
         with self._store.using():

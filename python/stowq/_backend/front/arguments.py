@@ -15,6 +15,8 @@ STORED_OPTIONS = (
     "dedup_window", "compression", "section_bytes", "items_per_section",
 )  # fmt: skip
 _MAX_TEXT_BYTES = 4096
+_MAX_TENANT_BYTES = 1024
+_PRIORITIES = range(-100, 101)
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 _LAST_TIME = (datetime.max.replace(tzinfo=UTC) - _EPOCH) // _MICROSECOND
@@ -66,29 +68,50 @@ class Attributes(NamedTuple):
     headers: Mapping[str, str] | None = None
     due: int | None = None
     dedup_id: str | None = None
+    priority: int = 0
+    tenant: str | None = None
+    expires: int | None = None
 
 
 def attributes(
-    key: str | None, headers: Mapping[str, str] | None, delay: Delay, dedup_id: str | None
+    key: str | None,
+    headers: Mapping[str, str] | None,
+    delay: Delay,
+    dedup_id: str | None,
+    priority: int = 0,
+    tenant: str | None = None,
+    expires: Delay = None,
 ) -> Attributes | None:
     """None if a message has none."""
-    if key is None and headers is None and delay is None and dedup_id is None:
+    is_plain = key is None and headers is None and delay is None and dedup_id is None
+    if is_plain and tenant is None and expires is None and type(priority) is int and not priority:
         return None
-    for name, text in (("key", key), ("dedup_id", dedup_id)):
-        if text is None:
-            continue
-        if not isinstance(text, str):
-            raise TypeError(f"{name} must be text, not {type(text).__name__}")
-        if (size := len(text.encode())) > _MAX_TEXT_BYTES:
-            raise ValueError(f"{name} must be at most {_MAX_TEXT_BYTES} bytes, not {size}")
-    if dedup_id == "":
-        raise ValueError("dedup_id must not be empty")
+    if key is not None:
+        _check_text("key", key, _MAX_TEXT_BYTES, may_be_empty=True)
+    if dedup_id is not None:
+        _check_text("dedup_id", dedup_id, _MAX_TEXT_BYTES)
+    if tenant is not None:
+        _check_text("tenant", tenant, _MAX_TENANT_BYTES)
+    if isinstance(priority, bool) or not isinstance(priority, int):
+        raise TypeError(f"priority must be an integer, not {type(priority).__name__}")
+    if not _PRIORITIES[0] <= priority <= _PRIORITIES[-1]:
+        raise ValueError(f"priority must be from -100 to 100, not {priority}")
     if headers is not None and not (
         isinstance(headers, Mapping)
         and all(isinstance(text, str) for pair in headers.items() for text in pair)
     ):
         raise TypeError("headers must be a mapping of text to text")
-    return Attributes(key, headers, due_time(delay), dedup_id)
+    expiry = None if expires is None else _end_of("expires", expires)
+    return Attributes(key, headers, due_time(delay), dedup_id, int(priority), tenant, expiry)
+
+
+def _check_text(name: str, text: object, max_bytes: int, *, may_be_empty: bool = False) -> None:
+    if not isinstance(text, str):
+        raise TypeError(f"{name} must be text, not {type(text).__name__}")
+    if (size := len(text.encode())) > max_bytes:
+        raise ValueError(f"{name} must be at most {max_bytes} bytes, not {size}")
+    if not text and not may_be_empty:
+        raise ValueError(f"{name} must not be empty")
 
 
 def lease_seconds(lease: Duration) -> float:
@@ -99,11 +122,15 @@ def lease_seconds(lease: Duration) -> float:
 
 def due_time(delay: Delay) -> int | None:
     """When `delay` ends, or None if there is none or it is zero."""
-    if isinstance(delay, datetime):
-        return min(microseconds(delay, "delay"), _LAST_TIME)
-    if delay is None or not (wait := seconds("delay", delay)):
+    if delay is None or not (isinstance(delay, datetime) or seconds("delay", delay)):
         return None
-    return min(now() + round(min(wait * 1e6, _LAST_TIME)), _LAST_TIME)
+    return _end_of("delay", delay)
+
+
+def _end_of(name: str, span: Duration | datetime) -> int:
+    if isinstance(span, datetime):
+        return min(microseconds(span, name), _LAST_TIME)
+    return min(now() + round(min(seconds(name, span) * 1e6, _LAST_TIME)), _LAST_TIME)
 
 
 def now() -> int:

@@ -13,6 +13,7 @@ from stowq._queue.closing import Closing
 from stowq._queue.options import from_stored, to_stored
 from stowq._reports import Stats
 from stowq._units import Delay, Duration, Place, Size, checked_place, size_in_bytes, whole_number
+from stowq._units import rate as parse_rate
 
 T = TypeVar("T")
 
@@ -183,15 +184,18 @@ class Queue(_Closing, Generic[T]):
         headers: Mapping[str, str] | None = None,
         delay: Delay = None,
         dedup_id: str | None = None,
+        priority: int = 0,
+        tenant: str | None = None,
+        expires: Delay = None,
         timeout: Duration | None = None,
     ) -> int:
         """Store one value, have it confirmed, and return its position: see `stowq.Queue.enqueue`.
 
         On NATS `timeout` also bounds the wait for a server that is away.
         """
-        inner = self._inner
-        prepared = inner.encoder.prepare(value, key, headers, delay, dedup_id)
-        return inner.enqueue(prepared, None if timeout is None else timeout_seconds(timeout))
+        encoder = self._inner.encoder
+        prepared = encoder.prepare(value, key, headers, delay, dedup_id, priority, tenant, expires)
+        return self._inner.enqueue(prepared, None if timeout is None else timeout_seconds(timeout))
 
     async def enqueue_async(
         self,
@@ -201,10 +205,14 @@ class Queue(_Closing, Generic[T]):
         headers: Mapping[str, str] | None = None,
         delay: Delay = None,
         dedup_id: str | None = None,
+        priority: int = 0,
+        tenant: str | None = None,
+        expires: Delay = None,
         timeout: Duration | None = None,
     ) -> int:
         """`enqueue` without blocking the loop."""
-        prepared = self._inner.encoder.prepare(value, key, headers, delay, dedup_id)
+        encoder = self._inner.encoder
+        prepared = encoder.prepare(value, key, headers, delay, dedup_id, priority, tenant, expires)
         return (await self._inner.store_async([prepared], timeout_seconds(timeout)))[0]
 
     def enqueue_many(
@@ -232,19 +240,27 @@ class Queue(_Closing, Generic[T]):
         headers: Mapping[str, str] | None = None,
         delay: Delay = None,
         dedup_id: str | None = None,
+        priority: int = 0,
+        tenant: str | None = None,
+        expires: Delay = None,
         timeout: Duration | None = None,
     ) -> None:
         """`enqueue` into a buffer. The next `commit`, `enqueue` or `close` has it confirmed."""
-        prepared = self._inner.encoder.prepare(value, key, headers, delay, dedup_id)
+        encoder = self._inner.encoder
+        prepared = encoder.prepare(value, key, headers, delay, dedup_id, priority, tenant, expires)
         self._inner.append(prepared, timeout_seconds(timeout))
 
-    def commit(self, *, timeout: Duration | None = None) -> None:
-        """Have all that was appended confirmed. `timeout` is as for `enqueue`."""
-        self._inner.store([], timeout_seconds(timeout))
+    def commit(self, *, timeout: Duration | None = None) -> Sequence[int]:
+        """Have all that was appended confirmed. `timeout` is as for `enqueue`.
 
-    async def commit_async(self, *, timeout: Duration | None = None) -> None:
+        Returns:
+            The positions of what was appended since this handle's last commit or enqueue.
+        """
+        return self._inner.commit(timeout_seconds(timeout))
+
+    async def commit_async(self, *, timeout: Duration | None = None) -> Sequence[int]:
         """`commit` without blocking the loop."""
-        await self._inner.store_async([], timeout_seconds(timeout))
+        return await self._inner.commit_async(timeout_seconds(timeout))
 
     def sync(self, *, timeout: Duration | None = None) -> None:
         """Commit, and prune now. A directory is synced too, while a server syncs by its rules."""
@@ -279,6 +295,32 @@ class Queue(_Closing, Generic[T]):
     def stats(self, group: str = "default") -> Stats:
         """Counts by state for `group`, and the queue's size."""
         return self._inner.stats(group)
+
+    def tenants(self, group: str = "default") -> Mapping[str | None, Any]:
+        """What each tenant has unsettled in `group`: see `stowq.Queue.tenants`."""
+        return self._inner.tenants(group)
+
+    def limit_tenants(
+        self, *, rate: str | None = None, concurrency: int | None = None, group: str = "default"
+    ) -> None:
+        """Store limits that bind each tenant of `group`: see `stowq.Queue.limit_tenants`."""
+        if concurrency is not None and not whole_number("concurrency", concurrency):
+            raise ValueError("concurrency must be at least 1, or None for no limit")
+        starts = None if rate is None else parse_rate("rate", rate)
+        self._inner.limit_tenants(group_name(group), starts, concurrency)
+
+    def complete(self) -> None:
+        """End the stream, for every process: see `stowq.Queue.complete`."""
+        self._inner.set_completed(True)
+
+    def reopen(self) -> None:
+        """Undo `complete`."""
+        self._inner.set_completed(False)
+
+    @property
+    def completed(self) -> bool:
+        """Whether `complete` was called, by any process, and not undone."""
+        return self._inner.is_completed()
 
     def dead_letters(self, group: str = "default") -> Iterator[DeadLetter[T]]:
         """The dead letters of `group`, by position."""

@@ -37,6 +37,9 @@ class Fields(NamedTuple):
     time: int
     due: int | None
     dedup_id: str | None
+    priority: int = 0
+    tenant: str | None = None
+    expires: int | None = None
 
 
 class Decoder(Protocol):
@@ -138,6 +141,22 @@ class Record(Generic[T]):
     def dedup_id(self) -> str | None:
         """The id by which a repeat of it is recognised, if it was given one."""
         return self._fields().dedup_id
+
+    @property
+    def priority(self) -> int:
+        """From -100 to 100. Higher goes first."""
+        return self._fields().priority
+
+    @property
+    def tenant(self) -> str | None:
+        """The tenant in whose turns it is delivered, if it was given one."""
+        return self._fields().tenant
+
+    @property
+    def expires(self) -> datetime | None:
+        """The time after which it is not started, if it was given one."""
+        expires = self._fields().expires
+        return None if expires is None else to_datetime(expires)
 
     def _fields(self) -> Fields:
         if self._unpacked is None:

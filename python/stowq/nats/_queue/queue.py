@@ -8,12 +8,13 @@ import ssl
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, Literal, NoReturn, ParamSpec, Self, TypeVar
 from weakref import WeakSet
 
 from stowq._backend.front.arguments import Settings, attributes, settings
 from stowq._backend.front.messages import DeadLetter, Record
 from stowq._backend.queue import RemoteQueue
+from stowq._errors import Unsupported
 from stowq._native import Item, Retry, timeout_seconds
 from stowq._os.fork import at_exit
 from stowq._queue.codec import Codec, Values
@@ -29,7 +30,7 @@ from stowq.nats._queue.fetcher import ReaderOptions
 from stowq.nats._queue.reader import ReaderBackend, ReplayBackend
 from stowq.nats._queue.session import Session
 from stowq.nats._queue.storage import check_group_name, check_options
-from stowq.nats._queue.wire import MessageCodec, Outgoing, no_keys, outgoing
+from stowq.nats._queue.wire import MessageCodec, Outgoing, no_keys, no_tenants, outgoing
 
 if TYPE_CHECKING:
     from stowq._queue.queue import T  # It has a default, which Python 3.11 cannot give.
@@ -183,7 +184,7 @@ class Backend(PerProcess[Session]):
 
     def store(self, prepared: Sequence[Outgoing], timeout: Duration | None) -> list[int]:
         session = self.get()
-        is_simple = len(prepared) == 1 and timeout is None and not session.appended
+        is_simple = len(prepared) == 1 and timeout is None and not session.has_uncommitted
         if is_simple and session.writer.try_from_thread(prepared[0]):
             return [prepared[0].position]
         return loop.run(session.store(prepared, timeout_seconds(timeout)))
@@ -197,14 +198,18 @@ class Backend(PerProcess[Session]):
         session = self.get()
         session.writer.check_size(prepared)
         if session.appended and self._appended_bytes >= self._write_buffer:
-            self.store((), timeout)
+            loop.run(session.flush(timeout))
         if not session.appended:
             self._appended_bytes = 0
         self._appended_bytes += len(prepared.body) + _BYTES_PER_MESSAGE
         session.appended.append(prepared)
         self.get()  # Raises if another thread's `close` has committed just before.
 
+    commit = _on_loop(Session.commit)
     sync = _on_loop(Session.sync)
+
+    async def commit_async(self, timeout: float | None) -> Sequence[int]:
+        return await loop.run_async(self.get().commit(timeout))
 
     async def sync_async(self, timeout: float | None) -> None:
         await loop.run_async(self.get().sync(timeout))
@@ -239,6 +244,20 @@ class Backend(PerProcess[Session]):
 
     def set_paused(self, group: str, paused: bool) -> None:
         self.call(lambda session: session.groups.set_paused(group, paused))
+
+    def limit_tenants(
+        self, group: str, rate: tuple[int, float] | None, concurrency: int | None
+    ) -> None:
+        raise no_tenants("limit_tenants")
+
+    def tenants(self, group: str) -> NoReturn:
+        raise no_tenants("tenants()")
+
+    def set_completed(self, completed: bool) -> None:
+        raise Unsupported("complete and reopen need a queue in a directory")
+
+    def is_completed(self) -> bool:
+        return False
 
     # Single messages
 

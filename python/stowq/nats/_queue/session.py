@@ -1,6 +1,7 @@
 """One handle on a queue, on the loop: the calls that span several of its parts."""
 
 import asyncio
+from array import array
 from collections import deque
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
@@ -31,6 +32,8 @@ class Session:
         self.writer = Writer(self.groups, self.collector)
         self.appended: deque[Outgoing] = deque()
         """Callers add to it on their own threads."""
+        self._flushed = array("q")
+        """The positions of what was appended and is stored, until a commit returns them."""
         self._closing: asyncio.Task[None] | None = None
         self._committing = asyncio.Lock()
         self._fetchers: WeakSet[Fetcher] = WeakSet()
@@ -52,15 +55,27 @@ class Session:
 
     async def store(self, messages: Sequence[Outgoing], timeout: float | None) -> list[int]:
         """Commit what was appended, and then store `messages`."""
-        if self.appended:
-            async with self._committing:
-                try:
-                    await self.writer.store(list(self.appended.copy()), timeout)
-                finally:
-                    while self.appended and self.appended[0].position:
-                        self.appended.popleft()
+        if self.has_uncommitted:
+            await self.commit(timeout)
         await self.writer.store(messages, timeout)
         return [message.position for message in messages]
+
+    @property
+    def has_uncommitted(self) -> bool:
+        return bool(self.appended or self._flushed)
+
+    async def flush(self, timeout: float | None) -> None:
+        async with self._committing:
+            try:
+                await self.writer.store(list(self.appended.copy()), timeout)
+            finally:
+                while self.appended and self.appended[0].position:
+                    self._flushed.append(self.appended.popleft().position)
+
+    async def commit(self, timeout: float | None) -> Sequence[int]:
+        await self.flush(timeout)
+        positions, self._flushed = self._flushed, array("q")
+        return positions.tolist()
 
     async def sync(self, timeout: float | None) -> None:
         await self.store((), timeout)

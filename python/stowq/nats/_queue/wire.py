@@ -31,6 +31,7 @@ TIME = "Stowq-Time"
 _PACKED = "Stowq-Headers"
 
 MAX_HEADER_BYTES = 65_535
+_NO_ATTRIBUTES = Attributes()
 
 # Quoting never leaves this mark, so it sets our own ids and suffixes apart from users' ids.
 OWN = "!"
@@ -113,7 +114,11 @@ class Outgoing:
 
 
 def outgoing(codec: str, body: bytes, attributes: Attributes | None) -> Outgoing:
-    key, headers, due, dedup_id = attributes or (None, None, None, None)
+    key, headers, due, dedup_id, priority, tenant, expires = attributes or _NO_ATTRIBUTES
+    if tenant is not None:
+        raise no_tenants("tenant=")
+    if priority or expires is not None:
+        raise Unsupported("priority= and expires= need a queue in a directory")
     wire = {} if headers is None else pack(headers)
     if codec != RAW:
         wire[CODEC] = codec if codec in ("msgpack", "json") else quoted(codec)
@@ -170,6 +175,13 @@ def no_keys(what: str) -> Unsupported:
     return Unsupported(
         f"{what} needs an order by key, and on NATS later messages overtake one that waits for a "
         "retry: use a topic of a Bus, which keeps order by partition"
+    )
+
+
+def no_tenants(what: str) -> Unsupported:
+    return Unsupported(
+        f"{what} needs tenants to take turns, and a JetStream consumer delivers in the order of "
+        "storing: give each large tenant a queue of its own"
     )
 
 
