@@ -17,10 +17,16 @@ _UNITS = {"": 1, "b": 1} | {
     for power, prefix in enumerate("kmgt", start=1)
     for suffix, base in (("", 1000), ("b", 1000), ("ib", 1024))
 }
-_NUMBER = r"[0-9]+(?:\.[0-9]+)?"
-_TIME_UNIT = "s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?"
-_RATE = rf"\s*({_NUMBER})\s*(?:/|per\s)\s*(?:({_NUMBER})\s*)?({_TIME_UNIT})\s*"
-_SECONDS_BY_INITIAL = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+_SECONDS = {
+    unit: seconds
+    for seconds, units in (
+        (1, "s sec secs second seconds"),
+        (60, "m min mins minute minutes"),
+        (3600, "h hr hrs hour hours"),
+        (86_400, "d day days"),
+    )
+    for unit in units.split()
+}
 # A limit remembers each start within its period.
 _MAX_RATE_COUNT = 10_000_000
 _MAX_RATE_DAYS = 3650
@@ -52,14 +58,16 @@ def size_in_bytes(name: str, value: object) -> int:
 
 def rate(name: str, text: object) -> tuple[int, float]:
     """The count and the seconds in text such as "100/s" or "5/10m"."""
-    import re  # Here, so that `import stowq` does not pay for it.
-
     advice = f"{name} must be a count and a period, such as '100/s', '30/m' or '5/10s'"
     if not isinstance(text, str):
         raise TypeError(f"{advice}, not {text!r}")
-    if not (match := re.fullmatch(_RATE, text.lower())):
+    # No regular expression, since importing `re` would slow down `import stowq`.
+    starts, _, span = " ".join(text.lower().split()).replace("per ", "/").partition("/")
+    unit = span.lstrip("0123456789. ")
+    numbers = starts.strip(), span.removesuffix(unit).strip() or "1"
+    if unit not in _SECONDS or not all(map(_is_decimal, numbers)):
         raise ValueError(f"{advice}, not {text!r}")
-    count, period = float(match[1]), float(match[2] or 1) * _SECONDS_BY_INITIAL[match[3][0]]
+    count, period = float(numbers[0]), float(numbers[1]) * _SECONDS[unit]
     if not 0 < count <= _MAX_RATE_COUNT or not period:
         raise ValueError(
             f"{name} needs a period, and a count above 0 and up to {_MAX_RATE_COUNT:,}: {text!r}"
@@ -69,6 +77,10 @@ def rate(name: str, text: object) -> tuple[int, float]:
     if period > _MAX_RATE_DAYS * 86_400:
         raise ValueError(f"{name} must allow a start within {_MAX_RATE_DAYS:,} days: {text!r}")
     return int(count), period
+
+
+def _is_decimal(text: str) -> bool:
+    return text.isascii() and all(part.isdigit() for part in text.split(".", 1))
 
 
 def checked_place(name: str, place: Place) -> Place:
