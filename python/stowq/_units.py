@@ -29,7 +29,7 @@ _SECONDS = {
 }
 # A limit remembers each start within its period.
 _MAX_RATE_COUNT = 10_000_000
-_MAX_RATE_DAYS = 3650
+_MAX_RATE_DAYS = 10_000_000  # So that a period in microseconds fits into 64 bits.
 
 
 def whole_number(name: str, value: object) -> int:
