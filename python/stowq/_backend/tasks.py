@@ -5,9 +5,9 @@ its position. A store is thread-safe, and works after `fork`. Its waits for othe
 `stall_timeout`. Queue names match `[A-Za-z0-9][A-Za-z0-9_-]*`; other names are any text.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from stowq._backend.queue import Message, Queue, Reader
 
@@ -49,6 +49,72 @@ class Results(Protocol):
         self, queue: str, position: int, wake: Callable[[], object]
     ) -> AbstractContextManager[object]:
         """Once entered, call `wake` from any thread at each announcement, or for no reason."""
+
+
+Key: TypeAlias = tuple[str, str, str]
+"""A record's kind, owner and item. A kind is a lower-case word. The others are any text of up to
+2,000 characters, and may be empty."""
+
+ABSENT = 0
+"""The revision of a key that has no record, because it was never written or was deleted."""
+
+
+class Entry(NamedTuple):
+    """A record as it is stored."""
+
+    key: Key
+    body: bytes
+    revision: int
+    """Above that of every earlier write to the store, whatever its key."""
+
+
+class Change(NamedTuple):
+    key: Key
+    body: bytes | None
+    """None deletes the record, and leaves nothing behind."""
+    over: int | None = None
+    """Make the change only if this is the key's revision. None makes it in any case."""
+    review: float | None = None
+    """The Unix time from which `due` lists the record. None is never."""
+
+
+class Records(Protocol):
+    """Durable values with compare-and-swap, on which workflows, names, steps and schedules stand.
+
+    Every read sees every write that has returned. No call is atomic over several keys, and any
+    may be given 100,000 of them. A body may be as large as a result's, and a few bytes more.
+    """
+
+    def read(self, keys: Sequence[Key], *, head: int | None = None) -> list[Entry | None]:
+        """Each key's record. With `head`, a body may be cut short after so many bytes."""
+
+    def write(self, changes: Sequence[Change]) -> list[int | None]:
+        """Make each change durably, in any order. No key comes twice.
+
+        Returns each new revision: `ABSENT` after a delete, and None where `over` did not hold.
+        """
+
+    def under(self, kind: str, owners: Sequence[str]) -> list[Entry]:
+        """All the records of these owners, in any order."""
+
+    def scan(self, kind: str, after: int, limit: int) -> list[Entry]:
+        """Up to `limit` records of a kind with a revision above `after`, lowest first.
+
+        Empty only if there is none. That answer must be cheap: workers ask for it with `after=0`
+        and `limit=1` whenever they store results, and for a few kinds every second.
+        """
+
+    def due(self, now: float) -> Iterator[Sequence[Entry]]:
+        """The records whose review has come, in pages. The caller deletes or rewrites each."""
+
+
+class Presence(Protocol):
+    """Which worker processes are alive."""
+
+    def join(self, body: bytes) -> Callable[[], object]:
+        """List `body` until the function that this returns is called, or this process dies."""
+
+    def live(self) -> list[bytes]: ...
 
 
 class Marks(Protocol):
