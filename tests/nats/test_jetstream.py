@@ -13,6 +13,7 @@ from rig.queues import counts, drain, fill, take, take_several, values_of
 from rig.waiting import DEADLINE, eventually
 from stowq import Item, Retry
 from stowq.nats._client import pulls
+from stowq.nats._queue import admin, deliveries
 
 
 def stored(server, stream):
@@ -257,3 +258,26 @@ def test_a_long_replay_and_many_dead_letters_leave_no_consumer_behind(queue, ser
     queue.reader(retry=Retry(attempts=1)).recv_many(1200, linger=DEADLINE).nack("no good")
     assert values_of(queue.dead_letters()) == list(range(1200))
     eventually(lambda: len(server.consumers(stream)) + len(server.consumers(f"KV_{stream}")) == 1)
+
+
+def test_a_delayed_message_can_be_cancelled_while_a_reader_is_looking_at_it(queue, monkeypatch):
+    looking, sort, cancel_undelivered = [], deliveries._Triage.sort, admin._cancel_undelivered
+    cancel_has_looked = asyncio.Event()
+
+    async def slow_sort(*arguments):
+        looking.append(True)
+        await cancel_has_looked.wait()
+        await sort(*arguments)
+
+    async def noted(*arguments):
+        try:
+            return await cancel_undelivered(*arguments)
+        finally:
+            cancel_has_looked.set()
+
+    monkeypatch.setattr(deliveries._Triage, "sort", slow_sort)
+    monkeypatch.setattr(admin, "_cancel_undelivered", noted)
+    position, reader = queue.enqueue(1, delay=3600), queue.reader()
+    eventually(lambda: reader._poll(1) or looking)
+    state = queue._inner.progress(position).state
+    assert (queue.cancel(position), state, counts(queue)) == (True, "delayed", {})

@@ -14,9 +14,9 @@ STORED_OPTIONS = (
     "max_items", "max_bytes", "max_age", "overflow", "max_item_bytes", "max_dead", "keep",
     "dedup_window", "compression", "section_bytes", "items_per_section",
 )  # fmt: skip
+PRIORITIES = range(-100, 101)
 _MAX_TEXT_BYTES = 4096
 _MAX_TENANT_BYTES = 1024
-_PRIORITIES = range(-100, 101)
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 _LAST_TIME = (datetime.max.replace(tzinfo=UTC) - _EPOCH) // _MICROSECOND
@@ -94,7 +94,7 @@ def attributes(
         _check_text("tenant", tenant, _MAX_TENANT_BYTES)
     if isinstance(priority, bool) or not isinstance(priority, int):
         raise TypeError(f"priority must be an integer, not {type(priority).__name__}")
-    if not _PRIORITIES[0] <= priority <= _PRIORITIES[-1]:
+    if priority not in PRIORITIES:
         raise ValueError(f"priority must be from -100 to 100, not {priority}")
     if headers is not None and not (
         isinstance(headers, Mapping)

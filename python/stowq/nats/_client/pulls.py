@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass
+from itertools import chain
 from secrets import token_hex
 from time import monotonic
 
@@ -51,7 +52,8 @@ class Inbox:
         self._stream = stream
         self._connection = stream.connection
         self._subjects = f"{self._connection.new_inbox()}.*"
-        self._pulls: list[Pull] = []
+        self._pulls: dict[str, list[Pull]] = {}
+        """The latest few, by consumer."""
         self._count = 0
         self._overlapped = False
         self.arrived: list[Msg] = []
@@ -67,7 +69,7 @@ class Inbox:
 
     @property
     def expecting(self) -> bool:
-        return self._overlapped or not all(pull.over for pull in self._pulls)
+        return self._overlapped or not all(pull.over for pull in chain(*self._pulls.values()))
 
     def collect(self) -> list[Msg]:
         arrived, self.arrived = self.arrived, []
@@ -80,8 +82,9 @@ class Inbox:
         body |= {name: min(body.get(name, 0), n) for name, n in self._stream.pull_limits.items()}
         expires = monotonic() + body["expires"] / NANOSECONDS
         pull = Pull(self._subjects.replace("*", str(self._count)), body["batch"], expires)
-        self._pulls = [*(each for each in self._pulls[-3:] if not each.over), pull]
-        self._overlapped |= len(self._pulls) > 1
+        earlier = [each for each in self._pulls.get(consumer, [])[-3:] if not each.over]
+        self._pulls[consumer] = [*earlier, pull]
+        self._overlapped |= bool(earlier)
         subject = f"$JS.API.CONSUMER.MSG.NEXT.{self._stream.name}.{consumer}"
         if not await self._connection.send(subject, json.dumps(body).encode(), pull.reply):
             pull.status = "503"
@@ -100,16 +103,20 @@ class Inbox:
         if not message.reply:
             description = (message.headers or {}).get("Description", "")
             self._stream.pull_limits |= pull_limit(description)
-            for pull in self._pulls:
+            for pull in chain(*self._pulls.values()):
                 if pull.reply == message.subject:
                     pull.status = status(message)
             self.changed.notify()
             return
         first = not self.arrived
         self.arrived.append(message)
-        # A message does not say which pull it answers, so it counts for all. At worst a wait then
-        # ends early, and the rest is picked up from `arrived` later.
-        for pull in self._pulls:
+        if len(self._pulls) == 1:
+            [pulls] = self._pulls.values()
+        else:
+            pulls = self._pulls.get(numbers(message.reply)[0], [])
+        # A message does not say which of its consumer's pulls it answers, so it counts for all. At
+        # worst a wait then ends early, and the rest is picked up from `arrived` later.
+        for pull in pulls:
             if pull.missing > 0 and pull.status is None:
                 pull.missing -= 1
                 if not pull.missing:

@@ -55,6 +55,17 @@ class Delivery:
     shared: bool = False
     prefetched: bool = False
     failures: tuple[Failed, ...] = ()
+    priority: int = 0
+
+    @property
+    def expires(self) -> int:
+        """0 if it never does. A retried dead letter has been started before."""
+        return wire.expires(self.headers) if self.copy is None else 0
+
+    @property
+    def is_expired(self) -> bool:
+        """Whether its first attempt would start too late."""
+        return self.attempt == 1 and 0 < self.expires <= now()
 
     @property
     def copy(self) -> int | None:
@@ -84,6 +95,8 @@ class Delivery:
             0 if copy is None else len(self.body),
             self.shared and state == "held",
             prefetched,
+            self.priority,
+            0 if self.attempt else self.expires,
         )
         detail = Detail(self.failures, None if copy is None else self.headers)
         return MetadataEntry(self.position, self.entry.revision, meta, detail)
@@ -132,7 +145,14 @@ async def postpone(ledger: Ledger, deliveries: Sequence[tuple[Delivery, int]]) -
     retry_for = min((each.kept_until - monotonic() for each, _ in written), default=0)
     if retry_for > 0:
         moment = now()
-        await ledger.answer([(each.reply, nak(due - moment)) for each, due in written], retry_for)
+        naks = [(each.reply, nak(_next_look(each, due, moment) - moment)) for each, due in written]
+        await ledger.answer(naks, retry_for)
+
+
+def _next_look(delivery: Delivery, due: int, moment: int) -> int:
+    """One that expires while it waits comes back then, to be settled."""
+    expires = 0 if delivery.attempt else delivery.expires
+    return expires if moment < expires < due else due
 
 
 async def release(ledger: Ledger, deliveries: Sequence[Delivery], due: int = 0) -> None:
@@ -181,6 +201,11 @@ async def drop(ledger: Ledger, deliveries: Sequence[Delivery], *, for_room: bool
     await ack(ledger, deliveries)
 
 
+async def expire(ledger: Ledger, deliveries: Sequence[Delivery]) -> None:
+    await ledger.count(expired=len(deliveries), discarded=len(deliveries))
+    await ack(ledger, deliveries)
+
+
 async def admit(
     ledger: Ledger, arrived: Sequence[Msg], since: float, retry: Retry, *, defer: bool = False
 ) -> list[Delivery]:
@@ -200,10 +225,12 @@ async def admit(
     deliveries, unusual = [], []
     for message in arrived:
         consumer, count, seq, _, time = numbers(message.reply)
-        if consumer != ledger.consumer:
+        priority = 0 if consumer == ledger.consumer else ledger.lane_of(consumer)
+        if priority is None:
             continue
         headers, body = message.headers or {}, message.data
         delivery = Delivery(ledger, message.reply, seq, seq, time, headers, body, kept_until)
+        delivery.priority = priority
         deliveries.append(delivery)
         # A first delivery with none of these signs has no metadata, so none is read.
         if (
@@ -213,6 +240,7 @@ async def admit(
             or seq in cancelled
             or wire.DUE in headers
             or wire.REDRIVE in headers
+            or (wire.EXPIRES in headers and delivery.is_expired)
         ):
             unusual.append((delivery, count))
     if not unusual:
@@ -232,6 +260,7 @@ class _Triage:
         self._claimed: list[Delivery] = []
         self._early: list[tuple[Delivery, int]] = []
         self._out_of_attempts: list[Delivery] = []
+        self._too_aged: list[Delivery] = []
         self._expired: list[Delivery] = []
         self._cancelled: list[Delivery] = []
         self._foreign: list[Delivery] = []
@@ -279,9 +308,14 @@ class _Triage:
         self._sort_live(delivery, meta.due, meta.state == "held" and not meta.prefetched)
 
     def _sort_live(self, delivery: Delivery, due: int, was_held: bool) -> None:
-        if due > now():
+        moment, expires = now(), delivery.expires
+        if delivery.entry.meta is None and due > min(moment, expires or moment):
             # Nobody can have had it before its time.
-            delivery.attempt = delivery.attempt if delivery.entry.meta else 0
+            delivery.attempt, was_held = 0, False
+        if not delivery.attempt and 0 < expires <= moment:
+            if not self._ledger.storage.keeps_expired:
+                return self._put_aside(self._expired, delivery)
+        elif due > moment:
             self._early.append((delivery, due))
             delivery.status = "settled"
             return
@@ -292,7 +326,7 @@ class _Triage:
             if not shared and self._retry.wait_after(delivery.attempt) is None:
                 return self._put_aside(self._out_of_attempts, delivery)
         elif max(due, delivery.time) < self._too_old:
-            return self._put_aside(self._expired, delivery)
+            return self._put_aside(self._too_aged, delivery)
         delivery.attempt += 1
         delivery.prefetched = self._defer and delivery.deaths > 0
         if delivery.entry.meta or was_held:
@@ -315,6 +349,7 @@ class _Triage:
         await write_metadata(ledger, [(each, "held", 0) for each in self._claimed])
         await postpone(ledger, self._early)
         await dead_letter(ledger, self._out_of_attempts)
-        await drop(ledger, self._expired)
+        await drop(ledger, self._too_aged)
+        await expire(ledger, self._expired)
         await ledger.count(discarded=len(self._foreign))
         await ledger.ack(each.reply for each in self._foreign + self._finished)

@@ -15,12 +15,14 @@ from stowq._os.descriptors import Waker
 from stowq._queue.poison import QuarantineClock
 from stowq.nats._client.connection import Unreachable
 from stowq.nats._client.loop import log, spawn
-from stowq.nats._client.pulls import Inbox, Pull, fetch
+from stowq.nats._client.pulls import Inbox, Pull
 from stowq.nats._queue import wire
 from stowq.nats._queue.deliveries import Delivery, admit
 from stowq.nats._queue.groups import Groups
 from stowq.nats._queue.holds import BusQuarantine, Holds
+from stowq.nats._queue.lanes import Lanes
 from stowq.nats._queue.ledger import Ledger
+from stowq.nats._queue.storage import in_lane
 
 _LONGEST_PULL = 2.0
 # A pull that expires while the server works on it makes a 2.9 server deliver a message twice.
@@ -34,6 +36,8 @@ _BUSY_PAUSE = 0.005
 _ERROR_PAUSE = 0.25
 _POISON_DELAY = 250_000
 _PERMIT_POLL = 0.02
+# Nobody announces the last ack of a complete queue.
+_END_POLL = 0.25
 
 
 class ReaderOptions(NamedTuple):
@@ -125,8 +129,9 @@ class Fetcher:
         self._waiters: deque[Waiter] = deque()
         self._buffer: deque[Delivery] = deque()
         self._buffer_until = 0.0
-        self._long_pull: Pull | None = None
-        """The pull that waits at the server while nothing is ready."""
+        self._lanes = Lanes(ledger)
+        self._long_pulls: dict[int, Pull] = {}
+        """By priority, the pulls that wait at the server while nothing is ready."""
         self._pulled_at = 0.0
         self.waker: Waker | None = None
         self._armed = False
@@ -135,8 +140,8 @@ class Fetcher:
         self._pulls_singly = False
         self._drained = False
         """Whether the last pull took all that was ready."""
-        self._reached = 0
-        """The highest sequence that the consumer is known to have got to."""
+        self._reached: dict[int, int] = {}
+        """By priority, the highest sequence that its consumer is known to have got to."""
         self._skipped = 0
         """How many in a row have arrived that were for no caller."""
         self._warned_of_keys = ordered
@@ -238,25 +243,90 @@ class Fetcher:
         if self._waiters or self._armed:
             if self._ledger.group is None or self._ledger.group.paused:
                 await self._storage.refresh()
+            await self._storage.refresh_if_stale()
             self._ledger = self._groups.known(self._ledger.name)
         if self._waiters and self._ordered:
             await self._gather_given_back()
         if self._quarantine:
             await self._begin_next(self._quarantine)
+        has_lanes = bool(self._storage.manifest.priorities)
+        if has_lanes and not await self._gather_by_priority():
+            return
         self._serve()
         await self._give_back()
-        # The least to pull grows through a long run of messages that are not yet due.
-        stride = 0 if self._pulls_singly else min(self._skipped // 4, _MAX_STRIDE)
-        if (demand := self._demand()) and await self._fetch(max(demand, stride)):
-            if not (self._ordered and self.holds.gave_back):
+        if has_lanes:
+            if self._demand() and not self._drained:
+                return
+        elif (demand := self._demand()) and await self._fetch(max(demand, self._stride())):
+            if not (self._storage.manifest.priorities or (self._ordered and self.holds.gave_back)):
                 self._serve()
                 for waiter in waiters if self._drained else ():
                     if waiter.got and not waiter.finished and waiter.until() <= monotonic():
                         self._finish(waiter)
             return
+        if self._storage.manifest.completed:
+            await self._end_if_complete()
         await self._end_waits(waiters)
         if not self._is_woken and not self._inbox.arrived:
             await self._idle()
+
+    def _stride(self) -> int:
+        """The least to pull, which grows through a long run of messages that are not yet due."""
+        return 0 if self._pulls_singly else min(self._skipped // 4, _MAX_STRIDE)
+
+    async def _gather_by_priority(self) -> bool:
+        """Fill the buffer from the highest lane down. False if the lanes have changed meanwhile.
+
+        What is buffered already, as by a long pull, counts only once the lanes above it are empty.
+        """
+        ledger, known = self._ledger, self._storage.lanes
+        if not self._demand():
+            self._drained = False
+            return True
+        for priority in await self._current_lanes().to_ask():
+            while (missing := self._missing_from(priority)) > 0:
+                if not await self._fetch(max(missing, self._stride()), priority):
+                    await self._lanes.note_empty(priority)
+                    break
+                if self._storage.lanes != known or ledger.group is None:
+                    return False
+                if self._drained and self._missing_from(priority) < missing:
+                    break
+            else:
+                self._drained = False
+                break
+        else:
+            self._drained = True
+        return self._storage.lanes == known
+
+    def _current_lanes(self) -> Lanes:
+        if self._lanes.ledger is not self._ledger:
+            self._lanes = Lanes(self._ledger)
+        return self._lanes
+
+    def _missing_from(self, priority: int) -> int:
+        return self._demand() - sum(each.priority >= priority for each in self._buffer)
+
+    async def _end_if_complete(self) -> None:
+        """End the waits, if the queue is complete and the group has settled all of it."""
+        storage = self._storage
+        if not (self._waiters or self._armed) or not await storage.has_ended():
+            return
+        counts = await self._groups.stats(self._ledger)
+        # Only this reader's own lingering batch may be left, and it need wait for no more.
+        if not counts.ready and not counts.delayed:
+            for waiter in [each for each in self._waiters if each.got]:
+                self._finish(waiter)
+        if counts.unsettled or counts.consumer.pending > len(counts.returned):
+            return
+        if await self._ledger.consumer_state() != counts.consumer:  # The counts may be torn.
+            return
+        while self._waiters:
+            error = Closed(f"the queue {storage.address} is complete, and nothing is left in it")
+            self._waiters.popleft().finish(error)
+        if self._armed and self.waker:
+            self._armed = False
+            self.waker.wake()
 
     async def _begin_next(self, quarantine: BusQuarantine) -> None:
         while True:
@@ -291,24 +361,24 @@ class Fetcher:
         demand = sum(waiter.missing() for waiter in self._waiters) if self._may_pull else 0
         return min(demand, 1 if self._pulls_singly else _MAX_PULL)
 
-    async def _fetch(self, count: int) -> bool:
+    async def _fetch(self, count: int, priority: int = 0) -> bool:
         """Take in what is ready now. False if nothing is."""
         storage, ledger = self._storage, self._ledger
-        answer = await fetch(self._inbox, ledger.consumer, count, ledger.keeps_pulls_open)
+        lanes = storage.lanes
+        answer = await ledger.fetch(self._inbox, priority, count)
         self._drained = answer is not None
-        newest = storage.connection.newest.get(storage.id, 0)
-        if answer == "404" and not self._inbox.arrived and self._reached < newest:
+        newest = storage.connection.newest.get(in_lane(storage.id, priority), 0)
+        if answer == "404" and not self._inbox.arrived and self._reached.get(priority, 0) < newest:
             # The consumer hears of a message a moment after its producer, here ourselves, does.
-            self._reached = (await ledger.consumer_state()).cursor
-            if self._reached < min(newest, (await storage.stream.span()).end - 1):
+            if (await ledger.next_in_lane(priority) or inf) <= newest:
                 await asyncio.sleep(_BUSY_PAUSE)
                 return True
-            self._reached = newest
-            await fetch(self._inbox, ledger.consumer, count, ledger.keeps_pulls_open)
+            self._reached[priority] = newest
+            await ledger.fetch(self._inbox, priority, count)
         if not self._inbox.arrived:
             self._skipped = 0
             await storage.refresh_if_stale()
-            return ledger.group is None
+            return ledger.group is None or storage.lanes != lanes
         await self._admit()
         return True
 
@@ -327,10 +397,13 @@ class Fetcher:
             self._clock.note_poison()
             if self._clock.is_over:
                 await self._mark_shared()
+        # A message that is outranked again and again must still go back in time.
+        if not (self._buffer and self._storage.manifest.priorities):
+            self._buffer_until = monotonic() + (_WATCHED_GRACE if self.waker else _GRACE)
         self._buffer += deliveries
-        self._buffer_until = monotonic() + (_WATCHED_GRACE if self.waker else _GRACE)
         if deliveries:
-            self._reached = max(self._reached, deliveries[-1].seq)
+            last = deliveries[-1]
+            self._reached[last.priority] = max(self._reached.get(last.priority, 0), last.seq)
             self._pulls_singly = self._needs_quarantine(deliveries[-1])
             self.holds.gave_back |= self._ordered and deliveries[-1].entry.meta is not None
             if not self._warned_of_keys and wire.KEY in deliveries[0].headers:
@@ -352,6 +425,8 @@ class Fetcher:
             self._buffer = deque(sorted(self._buffer, key=lambda delivery: delivery.position))
 
     def _serve(self) -> None:
+        if len(self._buffer) > 1 and self._storage.manifest.priorities:
+            self._buffer = deque(sorted(self._buffer, key=lambda delivery: -delivery.priority))
         buffer = self._buffer
         while buffer and self._waiters and self._quarantined is None:
             waiter = self._waiters[0]
@@ -359,6 +434,8 @@ class Fetcher:
                 buffer.popleft()
             elif delivery.prefetched:
                 break
+            elif wire.EXPIRES in delivery.headers and self._expired_in_buffer(delivery):
+                self._release_soon([buffer.popleft()], 0)  # Whoever gets it next settles it.
             elif delivery.deaths and self._needs_quarantine(delivery):
                 self._serve_in_quarantine(waiter)
             elif waiter.accept(delivery):
@@ -368,6 +445,9 @@ class Fetcher:
         if buffer and self._armed and self.waker and not self._awaits_permit:
             self._armed = False
             self.waker.wake()
+
+    def _expired_in_buffer(self, delivery: Delivery) -> bool:
+        return delivery.is_expired and not self._storage.keeps_expired
 
     def _update_clock(self) -> None:
         """The clock runs while a poison message holds up a caller, or is itself postponed."""
@@ -454,29 +534,38 @@ class Fetcher:
         """Nothing is ready, so answer those of `waiters` whose time is up."""
         if not (over := [waiter for waiter in waiters if waiter.until() <= monotonic()]):
             return
-        pull = self._long_pull
-        if pull and not pull.over and pull.expires < monotonic() + _SHORTEST_PULL * 2:
-            await self._inbox.finish(pull, _ERROR_PAUSE)
+        soon = monotonic() + _SHORTEST_PULL * 2
+        for pull in self._long_pulls.values():
+            if not pull.over and pull.expires < soon:
+                await self._inbox.finish(pull, _ERROR_PAUSE)
         if not self._inbox.arrived:
             for waiter in over:
                 if waiter in self._waiters:
                     self._finish(waiter)
 
     async def _idle(self) -> None:
-        """Leave a long pull at the server, and sleep until it answers or something falls due."""
+        """Leave a long pull on each lane, and sleep until one answers or something falls due."""
         moment = monotonic()
         until = min(map(Waiter.until, self._waiters), default=inf)
         count = self._demand() or int(self._armed and self._may_pull and not self._buffer)
-        if self._long_pull and (self._long_pull.over or moment > self._long_pull.expires + 1):
-            lost, self._long_pull = self._long_pull.status not in (None, "408"), None
+        pulls = self._long_pulls
+        if ended := [p for p, pull in pulls.items() if pull.over or moment > pull.expires + 1]:
+            lost = bool({pulls.pop(priority).status for priority in ended} - {None, "408"})
+            if lost:  # Perhaps with its consumer, which is then made again.
+                self._lanes = Lanes(self._ledger)
             if lost or moment < self._pulled_at + _BUSY_PAUSE:
                 await asyncio.sleep(_ERROR_PAUSE if lost else _BUSY_PAUSE)
                 return
-        if count and self._long_pull is None:
+        if count and len(pulls) < len(self._storage.lanes):
             await self._storage.refresh_if_stale()
             last = inf if self._armed else max(map(Waiter.until, self._waiters), default=0)
             wait = max(min(last - moment, _LONGEST_PULL), _SHORTEST_PULL)
-            self._long_pull = await self._inbox.pull(self._ledger.consumer, count, wait)
+            # Those that lose to another lane's stay open, so each takes as little as it can.
+            count = 1 if self._storage.manifest.priorities else count
+            for priority in await self._current_lanes().with_consumers():
+                if priority not in pulls:
+                    consumer = self._ledger.consumer_of(priority)
+                    pulls[priority] = await self._inbox.pull(consumer, count, wait)
             self._pulled_at = moment
         if self._buffer and not self._ordered:
             until = min(until, self._buffer_until)
@@ -486,7 +575,9 @@ class Fetcher:
         is_due = self._quarantined and self._clock.is_over
         until = min(until, moment if is_due else self._clock.ends_at)
         if self._waiters or self._armed:
-            until = min(until, self._long_pull.expires + 1 if self._long_pull else moment + 1)
-        is_answered = self._inbox.arrived or (self._long_pull and self._long_pull.over)
+            until = min(until, min((pull.expires for pull in pulls.values()), default=moment) + 1)
+            if self._storage.manifest.completed:
+                until = min(until, moment + _END_POLL)
+        is_answered = self._inbox.arrived or any(pull.over for pull in pulls.values())
         if not self._is_woken and not is_answered:
             await self._wakeup.wait(min(until - moment, 3600))

@@ -3,16 +3,19 @@
 import asyncio
 import random
 import re
+from collections import Counter
+from collections.abc import Mapping
 from contextlib import suppress
+from itertools import takewhile
 from math import inf
 
 from stowq._backend.front.arguments import now
 from stowq._errors import DiskFull, Error, LeaseLost, NotFound
 from stowq.nats._client.loop import log
 from stowq.nats._client.namespace import Leases
-from stowq.nats._client.pulls import Inbox, fetch
+from stowq.nats._client.pulls import Inbox
 from stowq.nats._queue.deliveries import FOR_EVER, admit, drop, release
-from stowq.nats._queue.groups import Groups
+from stowq.nats._queue.groups import Groups, GroupStats
 from stowq.nats._queue.ledger import Ledger
 from stowq.nats._queue.storage import Manifest
 
@@ -51,6 +54,9 @@ class GarbageCollector:
             await self.remove_orphans()
             await self._delete_stray_consumers()
             await self.expire()
+            for ledger in await self._groups.all():
+                with suppress(LeaseLost):
+                    await self.settle_expired(await self._groups.stats(ledger))
         await self.forget_dropped()
         await self.prune()
         for ledger in await self._groups.all():
@@ -71,7 +77,7 @@ class GarbageCollector:
     async def prune(self, *, at_least: int = 0) -> bool:
         """Purge what all have settled and nothing keeps, or else the oldest `at_least` of that."""
         storage, ledgers = self._storage, await self._groups.all()
-        span = await storage.stream.span()
+        lanes, span = storage.lanes, await storage.stream.span()
         try:
             settled = await self._settled_below(ledgers)
         except LeaseLost:
@@ -89,17 +95,19 @@ class GarbageCollector:
         # A purge delays redeliveries, but a busy queue may always have some, so for enough space it
         # goes ahead. Not in a topic, whose order is worth more.
         freed = span.size * (floor - span.first) // max(span.end - span.first, 1)
-        urgent = at_least or (freed >= _WORTH_A_DELAY and "/topics/" not in storage.address.name)
+        urgent = at_least or (freed >= _WORTH_A_DELAY and not storage.is_partition)
         if not urgent and await self._has_redeliveries(ledgers):
             return False
-        return await self._purge_below(floor, ledgers)
+        return await self._purge_below(floor, ledgers, lanes)
 
     async def forget_dropped(self) -> None:
         """Put what a limit has dropped out of everyone's reach, for good. `prune` frees it."""
         storage, ledgers = self._storage, await self._groups.all()
+        lanes = storage.lanes
         if (floor := await self._dropped_below(ledgers)) > storage.manifest.floor:
             with suppress(LeaseLost, DiskFull):
-                await self._raise_floor(min(floor, await self._settled_below(ledgers)), ledgers)
+                floor = min(floor, await self._settled_below(ledgers))
+                await self._raise_floor(floor, ledgers, lanes)
 
     async def _settled_below(self, ledgers: list[Ledger]) -> int:
         floors = [(await each.consumer_state()).floor for each in ledgers]
@@ -123,7 +131,7 @@ class GarbageCollector:
         with suppress(LeaseLost):
             for ledger in ledgers:
                 counts = await self._groups.stats(ledger)
-                if counts.abandoned or any(at <= counts.consumer.cursor for at in counts.waiting):
+                if counts.abandoned or counts.redeliveries:
                     return True
         return False
 
@@ -135,68 +143,104 @@ class GarbageCollector:
         for ledger in await self._groups.views():
             with suppress(LeaseLost):
                 counts = await self._groups.stats(ledger)
-                old, cursor = now() - max_age, counts.consumer.cursor
-                count = max(young - 1 - cursor, 0)
-                count += sum(since < old for at, since in counts.waiting.items() if at <= cursor)
                 if ledger is None:
-                    await self.drop(None, min([young, *counts.delayed]) - counts.consumer.floor)
-                else:  # `admit` drops the old ones, and the rest are spared.
-                    await self.drop(ledger, count, below=0)
+                    await self.drop(counts, min([young, *counts.delayed]) - counts.consumer.floor)
+                    continue
+                old, unread = now() - max_age, await self._groups.undelivered(counts, below=young)
+                lanes = Counter(priority for _, priority in unread)
+                lanes.update(
+                    counts.returned[at] for at, t in counts.redeliveries.items() if t < old
+                )
+                await self._receive(ledger, lanes, below=0)  # `admit` drops the old ones.
 
-    async def drop(self, ledger: Ledger | None, count: int, below: float = inf) -> int:
+    async def settle_expired(self, counts: GroupStats) -> bool:
+        """Settle the expired messages that come first, as a reader would. False if none do."""
+        if counts.ledger is None or self._storage.keeps_expired or not counts.expired:
+            return False
+        unread = await self._groups.undelivered(counts, len(counts.expired))
+        lanes = Counter(p for _, p in takewhile(lambda it: it[0] in counts.expired, unread))
+        lanes.update(p for at, p in counts.returned.items() if at in counts.expired)
+        await self._receive(counts.ledger, lanes, below=0)
+        after = await counts.ledger.consumer_state()
+        return after.floor > counts.consumer.floor
+
+    async def drop(self, counts: GroupStats, count: int, below: float = inf) -> int:
         """Drop up to `count` of a group's oldest ready messages, and return how many that was.
 
         With `below`, only this group skips what is below that position, and no room is made.
         """
         if count <= 0:
             return 0
-        if ledger is None:
+        if counts.ledger is None:
             span = await self._storage.stream.span()
             first = max(span.first, self._storage.manifest.unclaimed)
             floor = min(first + count, span.end)
-            return floor - first if await self._purge_below(floor, [], first) else 0
-        # It receives as a reader would, which spares what is held, delayed or dead.
+            return floor - first if await self._purge_below(floor, [], None, first) else 0
+        lanes = Counter({0: count})
+        if counts.consumer.lanes:
+            oldest = await self._groups.undelivered(counts, count)
+            oldest += [(at, counts.returned[at]) for at in counts.redeliveries]
+            lanes = Counter(priority for _, priority in sorted(oldest)[:count])
+        return await self._receive(counts.ledger, lanes, below)
+
+    async def _receive(self, ledger: Ledger, lanes: Mapping[int, int], below: float) -> int:
+        """Take so many from each lane, drop those below `below`, and return how many that was.
+
+        It receives as a reader would, which spares what is held, delayed or dead.
+        """
+        if not lanes:
+            return 0
         inbox, spared, dropped = Inbox(self._storage.stream), [], 0
         await inbox.open()
         try:
-            while count > 0:
-                await fetch(inbox, ledger.consumer, min(count, _PART), ledger.keeps_pulls_open)
-                if not inbox.arrived:
-                    break
-                since, arrived = inbox.since, inbox.collect()
-                await self._storage.refresh()
-                deliveries = await admit(ledger, arrived, since, FOR_EVER)
-                spared += [each for each in deliveries if each.position >= below]
-                going = [each for each in deliveries if each.position < below]
-                await drop(ledger, going, for_room=below == inf)
-                dropped += len(going)
-                count -= len(arrived)
+            for priority, left in lanes.items():
+                count = left
+                while count > 0:
+                    await ledger.fetch(inbox, priority, min(count, _PART))
+                    if not inbox.arrived:
+                        break
+                    since, arrived = inbox.since, inbox.collect()
+                    await self._storage.refresh()
+                    deliveries = await admit(ledger, arrived, since, FOR_EVER)
+                    spared += [each for each in deliveries if each.position >= below]
+                    going = [each for each in deliveries if each.position < below]
+                    await drop(ledger, going, for_room=below == inf)
+                    dropped += len(going)
+                    count -= len(arrived)
         finally:
             await inbox.close()
         spared += await admit(ledger, inbox.collect(), inbox.since, FOR_EVER)
         await release(ledger, spared)
         return dropped
 
-    async def _purge_below(self, floor: int, ledgers: list[Ledger], first: int = 0) -> bool:
+    async def _purge_below(
+        self, floor: int, ledgers: list[Ledger], lanes: list[int] | None, first: int = 0
+    ) -> bool:
         try:
-            reached = await self._raise_floor(floor, ledgers, first)
+            reached = await self._raise_floor(floor, ledgers, lanes, first)
         except DiskFull:
             # Only a purge makes room for the manifest. Till then nobody can add or move a group.
-            if not ledgers or ledgers != await self._groups.all():
+            if not ledgers or ledgers != await self._groups.all() or lanes != self._storage.lanes:
                 raise
             await self._storage.stream.purge_below(floor)
-            reached = await self._raise_floor(floor, ledgers, first)
+            reached = await self._raise_floor(floor, ledgers, lanes, first)
         await self._storage.stream.purge_below(min(reached, floor))
         return reached >= floor
 
-    async def _raise_floor(self, floor: int, ledgers: list[Ledger], first: int = 0) -> int:
-        """Only if the groups are still `ledgers`: a new or moved one may need the messages."""
+    async def _raise_floor(
+        self, floor: int, ledgers: list[Ledger], lanes: list[int] | None, first: int = 0
+    ) -> int:
+        """Only if the groups are still `ledgers`: a new or moved one may need the messages.
+
+        `lanes` are those that `floor` allows for. A newer one may have unsettled messages below it.
+        """
         expected = {(each.id, each.generation) for each in ledgers}
 
         def raise_floor(manifest: Manifest) -> None:
             groups = manifest.groups.values()
             present = {(each.id, each.generation) for each in groups}
-            if present == expected and floor > manifest.floor:
+            has_new_lane = lanes is not None and len(manifest.priorities) >= len(lanes)
+            if present == expected and not has_new_lane and floor > manifest.floor:
                 manifest.dropped += 0 if groups else max(floor - max(first, manifest.unclaimed), 0)
                 manifest.pruned |= bool(groups)
                 manifest.floor = floor
@@ -210,8 +254,10 @@ class GarbageCollector:
         # Listed first: a consumer is made only once the manifest has its group.
         names = (await self._storage.stream.call("CONSUMER.NAMES"))["consumers"] or []
         wanted = {each.consumer for each in await self._groups.all()}
-        for name in set(names) - wanted:
-            if re.fullmatch(r".+_[0-9a-f]{12}_\d+", name):  # As `consumer_name` makes them.
+        for name in names:
+            # As `Ledger.consumer_of` makes them.
+            ours = re.fullmatch(r"(.+_[0-9a-f]{12}_\d+)(_p-?\d+)?", name)
+            if ours and ours[1] not in wanted:
                 await self._groups.delete_consumer(name)
 
     async def _is_our_turn(self, job: str) -> bool:

@@ -1,11 +1,12 @@
 """A queue's groups: making, moving and removing them, and counting their messages by state."""
 
 import asyncio
-import heapq
-from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
+from itertools import islice
+from math import inf
 from secrets import token_hex
+from typing import NamedTuple
 
 from stowq._backend.front.arguments import now
 from stowq._errors import LeaseLost, NotFound, Unsupported
@@ -15,7 +16,7 @@ from stowq.nats._client.pulls import pages
 from stowq.nats._client.stream import NO_CONSUMER, Span, allowing
 from stowq.nats._queue import wire
 from stowq.nats._queue.ledger import ConsumerState, Ledger, consumer_name
-from stowq.nats._queue.storage import DEFAULT_GROUP, Group, Manifest, Storage
+from stowq.nats._queue.storage import DEFAULT_GROUP, Group, Manifest, Storage, in_lane
 
 
 @dataclass
@@ -30,11 +31,17 @@ class GroupStats:
     span: Span
     consumer: ConsumerState
     passed_over: set[int] = field(default_factory=set)
-    """Sequences past the cursor that are not simply ready."""
+    """Undelivered sequences that are not simply ready."""
     waiting: dict[int, int] = field(default_factory=dict)
     """By position, since when each of the other ready messages has waited."""
     delayed: dict[int, int] = field(default_factory=dict)
     """By position, when each is due."""
+    expired: set[int] = field(default_factory=set)
+    """Positions that are past their expiry, and that no reader has yet settled."""
+    returned: dict[int, int] = field(default_factory=dict)
+    """By position, the priority of each that was delivered, and now waits to be so again."""
+    unstarted: set[int] = field(default_factory=set)
+    """Of the waiting and the delayed, those that have had no attempt."""
     in_flight: int = 0
     abandoned: int = 0
     """Held by readers that are gone. They count as ready, and are so once `ack_wait` has passed."""
@@ -50,31 +57,31 @@ class GroupStats:
     def unsettled(self) -> int:
         return self.ready + len(self.delayed) + self.in_flight
 
-    def untouched(self, start: int = 0) -> Iterator[int]:
-        """The ready positions that have never been delivered or delayed."""
-        sequences = range(max(start, self.consumer.cursor + 1), self.span.end)
-        return (seq for seq in sequences if seq not in self.passed_over)
+    @property
+    def redeliveries(self) -> dict[int, int]:
+        """The part of `waiting` that the server has delivered before."""
+        return {at: since for at, since in self.waiting.items() if at in self.returned}
 
-    def ready_positions(self, start: int = 0) -> Iterator[int]:
-        return heapq.merge(self.untouched(start), sorted(at for at in self.waiting if at >= start))
 
-    def add_waiting(self, position: int, stored: int, due: int, moment: int) -> None:
-        if due > moment:
-            self.delayed[position] = due
-        else:
-            self.waiting[position] = max(stored, due)
+class _Timing(NamedTuple):
+    """What decides the state of a waiting message. A time of 0 is none."""
+
+    stored: int
+    due: int
+    expires: int
 
 
 class _StatsCache:
-    """Counts a group's messages, and remembers the delayed ones, which need reading only once."""
+    """Counts a group's messages. Those with a delay or an expiry are read once, and remembered."""
 
     def __init__(self, storage: Storage, ledger: Ledger | None) -> None:
         self.ledger = ledger
         self._storage = storage
         self._lock = asyncio.Lock()
-        self._later: dict[int, int | None] = {}
-        """Past the cursor: when each delayed message is due, and None for a placeholder."""
+        self._later: dict[int, tuple[int, _Timing | None]] = {}
+        """By sequence, the priority and timing of undelivered ones. A placeholder has no timing."""
         self._later_end = 1
+        self._lanes = storage.lanes
 
     async def take(self) -> GroupStats:
         async with self._lock:
@@ -83,14 +90,14 @@ class _StatsCache:
             span = await storage.stream.span()
             first = max(span.first, storage.manifest.unclaimed)
             counts = GroupStats(ledger, span, consumer or ConsumerState(first - 1, 0, first))
-            await self._read_later(counts.consumer.cursor, span.end)
+            await self._read_later(counts.consumer, span.end)
             with_metadata = await self._count_metadata(ledger, counts) if ledger else set()
             moment = now()
-            for seq, due in self._later.items():
-                if counts.consumer.cursor < seq < span.end:
+            for seq, (_, timing) in self._later.items():
+                if seq < span.end:
                     counts.passed_over.add(seq)
-                    if due is not None and seq not in with_metadata:
-                        counts.add_waiting(seq, 0, due, moment)
+                    if timing and seq not in with_metadata:
+                        self._add_waiting(counts, seq, timing, 0, moment)
             # If no reader answers, the holders are dead, and the server has yet to notice.
             if ledger and counts.in_flight:
                 question = (ledger.holders_subject, b"", None)
@@ -99,32 +106,54 @@ class _StatsCache:
                     counts.in_flight, counts.abandoned = 0, counts.in_flight
             return counts
 
-    async def _read_later(self, cursor: int, end: int) -> None:
-        storage, start = self._storage, max(self._later_end, cursor + 1)
-        self._later = {seq: due for seq, due in self._later.items() if seq > cursor}
-        if start < end:
-            async for page in pages(storage.stream, storage.later_subject, start, bodies=False):
+    async def _read_later(self, consumer: ConsumerState, end: int) -> None:
+        storage, later = self._storage, self._later
+        cursors = {priority: consumer.lane(priority).cursor for priority in storage.lanes}
+        # What was read before a lane was known may have passed over that lane's messages.
+        lanes = list(consumer.lanes) or storage.lanes
+        start = max(self._later_end if lanes == self._lanes else 1, consumer.next)
+        for subject in storage.later_subjects() if start < end else ():
+            async for page in pages(storage.stream, subject, start, bodies=False):
                 for stored in page:
-                    due = wire.due(stored.headers) or stored.time
-                    self._later[stored.seq] = None if wire.redrive(stored.headers) else due
-        self._later_end = end
+                    headers = stored.headers
+                    timing = _Timing(stored.time, wire.due(headers), wire.expires(headers))
+                    priority = wire.lane(stored.subject)
+                    later[stored.seq] = priority, None if wire.redrive(headers) else timing
+        self._later = {seq: it for seq, it in later.items() if seq > cursors.get(it[0], 0)}
+        self._later_end, self._lanes = end, lanes
 
-    @staticmethod
-    async def _count_metadata(ledger: Ledger, counts: GroupStats) -> set[int]:
-        cursor, in_flight, floor = counts.consumer
+    def _add_waiting(
+        self, counts: GroupStats, position: int, timing: _Timing, attempts: int, moment: int
+    ) -> None:
+        if 0 < timing.expires <= moment:
+            counts.expired.add(position)
+            if not self._storage.keeps_expired:
+                return
+        if not attempts:
+            counts.unstarted.add(position)
+        if timing.due > moment:
+            counts.delayed[position] = timing.due
+        else:
+            counts.waiting[position] = max(timing.stored, timing.due)
+
+    async def _count_metadata(self, ledger: Ledger, counts: GroupStats) -> set[int]:
         entries, moment, with_metadata = await ledger.metadata.all(), now(), set()
         for position, _, meta, _ in entries:
             if meta and meta.state == "dead":
                 counts.dead += 1
                 counts.dead_bytes += meta.size
-            elif meta and meta.generation == ledger.generation and meta.seq >= floor:
+            elif meta and meta.generation == ledger.generation:
+                cursor, _, floor = counts.consumer.lane(meta.priority)
                 if meta.seq > cursor:
                     counts.passed_over.add(meta.seq)
                     with_metadata.add(meta.seq)
-                if meta.state == "waiting":
-                    counts.add_waiting(position, meta.time, meta.due, moment)
-                    in_flight -= meta.seq <= cursor
-        counts.in_flight = max(in_flight, 0)
+                if meta.state == "waiting" and meta.seq >= floor:
+                    timing = _Timing(meta.time, meta.due, meta.expires)
+                    attempts = meta.attempts or int(meta.copy is not None)
+                    self._add_waiting(counts, position, timing, attempts, moment)
+                    if meta.seq <= cursor:
+                        counts.returned[position] = meta.priority
+        counts.in_flight = max(counts.consumer.pending - len(counts.returned), 0)
         return with_metadata
 
 
@@ -172,6 +201,55 @@ class Groups:
             self._caches[name] = _StatsCache(self.storage, ledger)
         return await self._caches[name].take()
 
+    async def untouched(self, counts: GroupStats, limit: int, start: int = 0) -> list[int]:
+        """The first ready positions from `start` on that were never delivered or delayed."""
+        if counts.consumer.lanes:
+            found = await self._scan_lanes(counts, self.storage.now_subject, start, limit, inf)
+            return [seq for seq, _ in found]
+        sequences = range(max(start, counts.consumer.next), counts.span.end)
+        return list(islice((seq for seq in sequences if seq not in counts.passed_over), limit))
+
+    async def undelivered(
+        self, counts: GroupStats, limit: float = inf, below: float = inf
+    ) -> list[tuple[int, int]]:
+        """The first sequences that the server has yet to deliver, each with its priority."""
+        if counts.consumer.lanes:
+            return await self._scan_lanes(
+                counts, self.storage.subjects, 0, limit, below, skips=False
+            )
+        first = counts.consumer.next
+        return [(seq, 0) for seq in range(first, int(min(counts.span.end, below, first + limit)))]
+
+    async def _scan_lanes(
+        self,
+        counts: GroupStats,
+        subject: str,
+        start: int,
+        limit: float,
+        below: float,
+        *,
+        skips: bool = True,
+    ) -> list[tuple[int, int]]:
+        found, end = list[tuple[int, int]](), min(counts.span.end, below)
+        skipped = counts.passed_over if skips else ()
+        for priority, lane in sorted(counts.consumer.lanes.items(), key=lambda it: it[1].cursor):
+            if (first := max(start, lane.cursor + 1)) >= end:
+                break
+            scan = pages(self.storage.stream, in_lane(subject, priority), first, bodies=False)
+            more: list[tuple[int, int]] = []
+            async with aclosing(scan):
+                async for page in scan:
+                    more += [
+                        (e.seq, priority) for e in page if e.seq < end and e.seq not in skipped
+                    ]
+                    if len(more) >= limit or page[-1].seq >= end:
+                        break
+            found = sorted(found + more)
+            if len(found) >= limit:
+                del found[int(limit) :]
+                end = found[-1][0] if found else 0
+        return found
+
     async def for_reader(self, name: str) -> Ledger:
         """A missing group is made, unless messages have been settled without it."""
         if name not in (await self.storage.refresh()).groups:
@@ -211,7 +289,7 @@ class Groups:
                 manifest.settled = floor
 
         await self.storage.change(pop)
-        await self.delete_consumer(ledger.consumer)
+        await self._delete_consumers(ledger)
         prefix, stream = self.storage.bucket.prefix, self.storage.bucket.stream
         await stream.api.purge_stream(stream.name, subject=f"{prefix}group.{ledger.id}.>")
 
@@ -242,7 +320,11 @@ class Groups:
         dead = [e for e in await old.dead() if e.meta and e.meta.generation <= old.generation]
         await old.metadata.delete([each for each in dead if each.position >= start])
         await self.known(name).consumer_state()
-        await self.delete_consumer(old.consumer)
+        await self._delete_consumers(old)
+
+    async def _delete_consumers(self, ledger: Ledger) -> None:
+        for priority in self.storage.lanes:
+            await self.delete_consumer(ledger.consumer_of(priority))
 
     async def delete_consumer(self, consumer: str) -> None:
         with allowing(NO_CONSUMER):

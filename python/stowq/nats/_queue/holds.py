@@ -23,7 +23,14 @@ from stowq.nats._client.connection import Unconfirmed, Unreachable, status
 from stowq.nats._client.loop import Notifier, spawn
 from stowq.nats._client.namespace import RENEWALS
 from stowq.nats._client.pulls import RENEW, nak
-from stowq.nats._queue.deliveries import SAFE_SHARE, Delivery, Status, tell_server, write_metadata
+from stowq.nats._queue.deliveries import (
+    SAFE_SHARE,
+    Delivery,
+    Status,
+    expire,
+    tell_server,
+    write_metadata,
+)
 from stowq.nats._queue.ledger import Ledger
 from stowq.nats._queue.storage import Storage
 
@@ -120,6 +127,18 @@ class Holds:
 
     async def release(self, deliveries: Iterable[Delivery], due: int | None = None) -> None:
         await self.settle(deliveries, Outcome("release", due))
+
+    async def expire(self, deliveries: Iterable[Delivery]) -> int:
+        """Settle and count those that are still held, and return how many that was."""
+        ours: dict[Ledger, list[Delivery]] = defaultdict(list)
+        for delivery in filter(self.is_held, deliveries):
+            delivery.status = "settled"
+            del self.held[delivery.position]
+            ours[delivery.ledger].append(delivery)
+        self.settled.notify()
+        for ledger, held in ours.items():
+            await expire(ledger, held)
+        return sum(map(len, ours.values()))
 
     async def ack_position(self, position: int) -> None:
         if (delivery := self.held.get(position)) is None or not delivery.since:
@@ -242,8 +261,10 @@ class Holds:
         return RENEW if left >= self._storage.ack_wait else nak(max(round(left * 1e6), 1000))
 
     async def _list(self, question: Msg) -> None:
-        """Answers "*" with all that is held, and anything else with nothing."""
-        held = islice(self.held.values(), _MAX_LISTED if question.data == b"*" else 0)
+        """Answers "*" with all that is held, a priority with its part, and b"" with nothing."""
+        wanted = question.data
+        held: Iterable[Delivery] = self.held.values() if wanted else ()
+        held = islice((d for d in held if wanted in (b"*", b"%d" % d.priority)), _MAX_LISTED)
         listed: Listed = os.getpid(), [(d.position, d.attempt, d.since) for d in held if d.since]
         await self._storage.connection.send(question.reply, msgspec.json.encode(listed))
 

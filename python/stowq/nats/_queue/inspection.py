@@ -2,7 +2,6 @@
 
 import heapq
 from collections.abc import Callable, Sequence
-from itertools import islice
 
 import msgspec
 from nats.aio.msg import Msg
@@ -12,10 +11,11 @@ from stowq._os.waiting import Flag
 from stowq._reports import Failure, Holding, Progress, Stats
 from stowq.nats._client.stream import Stored
 from stowq.nats._queue import wire
-from stowq.nats._queue.groups import Groups
+from stowq.nats._queue.groups import Groups, GroupStats
 from stowq.nats._queue.holds import Listed
 from stowq.nats._queue.ledger import Counters, Failed, Ledger, MetadataEntry
 from stowq.nats._queue.session import Session
+from stowq.nats._queue.storage import Storage
 
 # A dead reader never answers, so answers are collected for at most this long.
 _HOLDERS_WAIT = 0.25
@@ -37,7 +37,8 @@ async def stats(session: Session, group: str) -> Stats:
     ledger = counts.ledger
     counters = await ledger.counters() if ledger else Counters()
     waits = list(counts.waiting.values())
-    if stored := await storage.stream.get(next(counts.untouched(), 0)):
+    untouched = await session.groups.untouched(counts, 1)
+    if untouched and (stored := await storage.stream.get(untouched[0])):
         waits.append(stored.time)
     return Stats(
         ready=counts.ready,
@@ -88,24 +89,30 @@ async def record(groups: Groups, position: int, name: str | None) -> Stored | No
 async def pending(groups: Groups, name: str, state: str, start: int, limit: int) -> list[Stored]:
     counts = await groups.stats_of(name)
     if state == "ready":
-        positions = list(islice(counts.ready_positions(start), limit))
+        among = [*counts.waiting, *await groups.untouched(counts, limit, start)]
     else:
-        positions = heapq.nsmallest(limit, (at for at in counts.delayed if at >= start))
+        among = list(counts.expired if state == "expired" else counts.delayed)
+    positions = heapq.nsmallest(limit, (at for at in among if at >= start))
     return await records(groups, [counts.ledger] if counts.ledger else [], positions)
 
 
 async def backlog(session: Session, group: str = "default") -> tuple[int, int]:
     counts = await session.groups.stats_of(group)
-    lowest = [*counts.delayed, next(counts.ready_positions(), counts.span.end)]
+    return _floor(counts, await session.groups.untouched(counts, 1)), counts.unsettled
+
+
+def _floor(counts: GroupStats, untouched: list[int]) -> int:
+    lowest = [*counts.delayed, *counts.waiting, *untouched, counts.span.end]
     if counts.in_flight or counts.abandoned:
         lowest.append(counts.consumer.floor)
-    return min(lowest), counts.unsettled
+    return min(lowest)
 
 
 async def progress(session: Session, position: int, group: str = "default") -> Progress | None:
     storage, groups, ledger = session.storage, session.groups, await session.groups.find(group)
     unread = (0, 0, storage.manifest.unclaimed)
-    cursor, unacked, floor = await ledger.consumer_state() if ledger else unread
+    priority = await _lane_of(groups, ledger, position) if storage.manifest.priorities else 0
+    cursor, unacked, floor = await ledger.lane_state(priority) if ledger else unread
     [entry] = await ledger.metadata.read([position]) if ledger else [MetadataEntry(position)]
     if ledger and (meta := ledger.current(entry)):
         failed = failures(entry.detail.failures)
@@ -115,56 +122,71 @@ async def progress(session: Session, position: int, group: str = "default") -> P
             return Progress("settled", 0, None, [])
         if meta.state == "held":
             return Progress("held", meta.attempts, None, failed)
-        return _waiting(meta.due, meta.attempts, failed)
-    if position < max(floor, 1):
+        return _waiting(storage, meta.due, meta.expires, meta.attempts, failed)
+    if position < max(floor, storage.manifest.floor):
         return Progress("settled", 0, None, []) if position > 0 else None
-    if ledger and position <= cursor:
-        if unacked == cursor + 1 - floor or await _may_be_held(groups, ledger, position):
+    stored = found(await storage.stream.get(position))
+    # One that is not yet due is held by nobody, though a reader may be looking at it.
+    if ledger and position <= cursor and not (stored and wire.is_early(stored.headers)):
+        if unacked == cursor + 1 - floor or await _may_be_held(groups, ledger, position, priority):
             return Progress("held", 1, None, [])
         if await ledger.metadata.read([position]) != [entry]:  # it has failed meanwhile
             return await progress(session, position, group)
         return Progress("settled", 0, None, [])
-    stored = found(await storage.stream.get(position))
-    return _waiting(wire.due(stored.headers), 0, []) if stored else None
+    if stored:
+        return _waiting(storage, wire.due(stored.headers), wire.expires(stored.headers), 0, [])
+    return None
+
+
+async def _lane_of(groups: Groups, ledger: Ledger | None, position: int) -> int:
+    """A dead letter's message may have been purged, and then only its metadata says."""
+    [entry] = await ledger.metadata.read([position]) if ledger else [MetadataEntry(position)]
+    return entry.meta.priority if entry.meta else await groups.storage.lane_of(position)
 
 
 async def holdings(session: Session, limit: int, group: str = "default") -> list[Holding]:
     counts = await session.groups.stats_of(group)
     if counts.ledger is None or not counts.in_flight:
         return []
-    held = await _ask_holders(counts.ledger, lambda held: len(held) >= counts.in_flight)
+    held = await _ask_holders(counts.ledger, b"*", lambda held: len(held) >= counts.in_flight)
     return heapq.nsmallest(limit, held, key=lambda holding: holding.position)
 
 
-def _waiting(due: int, attempts: int, failed: list[Failure]) -> Progress:
+def _waiting(
+    storage: Storage, due: int, expires: int, attempts: int, failed: list[Failure]
+) -> Progress:
+    if 0 < expires <= now() and not storage.keeps_expired:
+        return Progress("settled", 0, None, [])
     if due > now():
         return Progress("delayed", attempts, to_datetime(due), failed)
     return Progress("ready", attempts, None, failed)
 
 
-async def _may_be_held(groups: Groups, ledger: Ledger, position: int) -> bool:
+async def _may_be_held(groups: Groups, ledger: Ledger, position: int, priority: int) -> bool:
     """The server says how many acks it awaits, not which, so False needs all of them listed.
 
     One that is on its way to a reader, or whose holder is slow or dead, is in no holder's list.
     """
     counts = await groups.stats_of(ledger.name)
-    cursor, _, floor = counts.consumer
-    if position < floor or not (counts.in_flight or counts.abandoned):
+    cursor, unacked, floor = counts.consumer.lane(priority)
+    in_flight = unacked - sum(each == priority for each in counts.returned.values())
+    if position < floor or in_flight <= 0:
         return False
 
     def positions(held: Sequence[Holding]) -> set[int]:
         return {each.position for each in held if each.position <= cursor}
 
     def decided(held: Sequence[Holding]) -> bool:
-        return position in (listed := positions(held)) or len(listed) >= counts.in_flight
+        return position in (listed := positions(held)) or len(listed) >= in_flight
 
-    if counts.abandoned or not decided(held := await _ask_holders(ledger, decided)):
+    question = b"%d" % priority if counts.consumer.lanes else b"*"
+    if counts.abandoned or not decided(held := await _ask_holders(ledger, question, decided)):
         return True
     return position in positions(held)
 
 
 async def _ask_holders(
-    ledger: Ledger, is_enough: Callable[[Sequence[Holding]], bool]
+    ledger: Ledger, question: bytes, is_enough: Callable[[Sequence[Holding]], bool]
 ) -> list[Holding]:
     connection, held, enough = ledger.storage.connection, list[Holding](), Flag()
 
@@ -177,7 +199,7 @@ async def _ask_holders(
 
     await connection.subscribe(inbox := connection.new_inbox(), collect)
     try:
-        await connection.send(ledger.holders_subject, b"*", inbox)
+        await connection.send(ledger.holders_subject, question, inbox)
         await enough.wait_async(_HOLDERS_WAIT)
     finally:
         await connection.unsubscribe(inbox, collect)

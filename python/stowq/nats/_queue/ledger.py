@@ -1,4 +1,4 @@
-"""One generation of one group: a JetStream consumer, and what JetStream does not keep for it.
+"""One generation of one group: its JetStream consumers, and what JetStream does not keep for it.
 
 That is a message's attempts and failures, and that it is dead or cancelled. Only a message that is
 out of the ordinary has such metadata. Every change to it is a compare-and-set, which is how a
@@ -7,8 +7,9 @@ holder, a canceller and the next holder agree.
 
 import asyncio
 import heapq
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import aclosing
+from functools import partial
 from itertools import compress
 from time import monotonic
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -20,9 +21,9 @@ from stowq._backend.front.arguments import now
 from stowq._errors import LeaseLost
 from stowq.nats._client.bucket import Bucket, Write
 from stowq.nats._client.connection import Headers
-from stowq.nats._client.pulls import pages
+from stowq.nats._client.pulls import Inbox, fetch, pages
 from stowq.nats._client.stream import NO_CONSUMER, Stored, allowing
-from stowq.nats._queue.storage import Group, Storage
+from stowq.nats._queue.storage import Group, Storage, in_lane
 
 # "cancelled" has yet to be delivered and thrown away, and "gone" has been.
 State: TypeAlias = Literal["waiting", "held", "dead", "cancelled", "gone"]
@@ -61,6 +62,9 @@ class Metadata(msgspec.Struct, frozen=True, omit_defaults=True):
     """It is held beside another poison message, so a death would not show the culprit."""
     prefetched: bool = msgspec.field(default=False, name="unbegun")
     """It is held, but no caller has had it, so its holder's death would spend no attempt."""
+    priority: int = 0
+    expires: int = 0
+    """0 if it never does, as after an attempt."""
 
 
 class Failed(NamedTuple):
@@ -212,22 +216,42 @@ def _storable(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-class ConsumerState(NamedTuple):
-    """Where the consumer is."""
+class LaneState(NamedTuple):
+    """Where one consumer is, among the messages of its priority."""
 
     cursor: int
-    """The highest sequence that it has delivered."""
+    """It has delivered all up to this sequence, and none past it."""
     pending: int
     """Delivered and not acked: held, or waiting to be delivered again."""
     floor: int
     """All below is acked."""
 
 
+class ConsumerState(NamedTuple):
+    """Where a group's consumers are, taken together."""
+
+    cursor: int
+    """The stream's last sequence, less what is undelivered. With one lane, that lane's cursor."""
+    pending: int
+    floor: int
+    lanes: Mapping[int, LaneState] = {}
+    """By priority. It is empty while there is only priority 0."""
+
+    def lane(self, priority: int) -> LaneState:
+        return self.lanes.get(priority) or LaneState(self.cursor, self.pending, self.floor)
+
+    @property
+    def next(self) -> int:
+        """All below has been delivered."""
+        return min((lane.cursor for lane in self.lanes.values()), default=self.cursor) + 1
+
+
 class Counters(msgspec.Struct):
     dead_lettered: int = 0
     dropped: int = 0
+    expired: int = 0
     discarded: int = 0
-    """Acks that were no reader's: of what was dead, cancelled, dropped or another group's."""
+    """Acks that were no reader's: of the dead, cancelled, dropped, expired or another group's."""
     crowded_out: int = 0
     """The highest position that was dropped to make room."""
 
@@ -264,23 +288,85 @@ class Ledger:
         meta = entry.meta
         return meta if meta and (meta.generation == self.generation or is_kept) else None
 
+    def consumer_of(self, priority: int) -> str:
+        return f"{self.consumer}_p{priority}" if priority else self.consumer
+
+    def lane_of(self, consumer: str) -> int | None:
+        """None unless `consumer` is one of this ledger's."""
+        if consumer == self.consumer:
+            return 0
+        name, _, priority = consumer.rpartition("_p")
+        return int(priority) if name == self.consumer else None
+
     async def consumer_state(self) -> ConsumerState:
-        info = await self._info()
+        """Of the lanes that the manifest had when it was last read."""
+        storage = self.storage
+        if not storage.manifest.priorities:
+            return ConsumerState(*await self.lane_state(0))
+        end = (await storage.stream.span()).end
+        await storage.refresh()  # Now it lists the lane of every message below `end`.
+        priorities, lanes, undelivered = storage.lanes, {}, 0
+        infos = await asyncio.gather(*map(self._info, priorities))
+        states = dict(zip(priorities, map(self._lane_state, infos), strict=True))
+        # A consumer stops at its own last message. An idle one must not hold the floor down.
+        heads = await self._first_from({p: each.cursor + 1 for p, each in states.items()}, end)
+        unacked = {p: each.floor for p, each in states.items() if each.pending}
+        floors = heads | await self._first_from(unacked, end)
+        for (priority, state), info in zip(states.items(), infos, strict=True):
+            cursor = max(heads[priority] - 1, state.cursor)
+            lanes[priority] = LaneState(cursor, state.pending, floors[priority])
+            undelivered += max(info.num_pending, 1) if heads[priority] < end else 0
+        pending = sum(each.pending for each in lanes.values())
+        return ConsumerState(end - 1 - undelivered, pending, min(floors.values()), lanes)
+
+    async def lane_state(self, priority: int) -> LaneState:
+        return self._lane_state(await self._info(priority))
+
+    async def next_in_lane(self, priority: int) -> int | None:
+        """The first stored sequence that the lane's consumer has yet to deliver."""
+        return await self._next_after(await self.lane_state(priority), priority)
+
+    async def is_settled(self, priority: int) -> bool:
+        """Whether the group has finished with all that is stored in the lane."""
+        state = await self.lane_state(priority)
+        return not state.pending and await self._next_after(state, priority) is None
+
+    async def make_consumer(self, priority: int) -> None:
+        await self._info(priority)
+
+    async def _next_after(self, state: LaneState, priority: int) -> int | None:
+        end = (await self.storage.stream.span()).end
+        if not self.storage.manifest.priorities:
+            return state.cursor + 1 if state.cursor + 1 < end else None
+        first = (await self._first_from({priority: state.cursor + 1}, end))[priority]
+        return first if first < end else None
+
+    async def _first_from(self, starts: Mapping[int, int], end: int) -> dict[int, int]:
+        """By priority, the lane's first stored sequence from its start on, or else `end`."""
+        queries = {
+            priority: {"seq": start, "next_by_subj": in_lane(self.storage.subjects, priority)}
+            for priority, start in starts.items()
+            if start < end
+        }
+        found = zip(queries, await self.storage.stream.find(list(queries.values())), strict=True)
+        return dict.fromkeys(starts, end) | {p: min(each.seq, end) for p, each in found if each}
+
+    def _lane_state(self, info: Any) -> LaneState:
         cursor = max(info.delivered.stream_seq, self.start - 1)
         pending = info.num_ack_pending
         floor = max(info.ack_floor.stream_seq + 1, self.start) if pending else cursor + 1
         # A floor that leaves no room for what is pending is wrong, and must not guide a purge.
         is_plausible = floor <= cursor + 1 - pending
-        return ConsumerState(cursor, pending, floor if is_plausible else self.start)
+        return LaneState(cursor, pending, floor if is_plausible else self.start)
 
-    async def keeps_pulls_open(self) -> bool:
+    async def keeps_pulls_open(self, priority: int) -> bool:
         """Whether pulls wait at the server, with no new message there for them."""
-        info = await self._info()
+        info = await self._info(priority)
         return bool(info.num_waiting) and not info.num_pending
 
     def passed(self, consumer: ConsumerState) -> int:
         """How many messages the group has finished with, ever."""
-        return self.passed_before + consumer.cursor + 1 - self.start - consumer.pending
+        return self.passed_before + max(consumer.cursor + 1 - self.start - consumer.pending, 0)
 
     async def check_current(self) -> None:
         await self.storage.refresh()
@@ -296,6 +382,11 @@ class Ledger:
         requests = [(reply, body, None) for reply, body in answers]
         await self.storage.connection.request(requests, retry_for, self.check_current)
 
+    async def fetch(self, inbox: Inbox, priority: int, count: int) -> str | None:
+        """`pulls.fetch` from one lane."""
+        probe = partial(self.keeps_pulls_open, priority)
+        return await fetch(inbox, self.consumer_of(priority), count, probe)
+
     async def ack(self, replies: Iterable[str]) -> None:
         await self.answer([(reply, b"+ACK") for reply in replies])
 
@@ -303,12 +394,19 @@ class Ledger:
         return await self.storage.bucket.load(self._counters_key, Counters) or Counters()
 
     async def count(
-        self, *, dead_lettered: int = 0, dropped: int = 0, discarded: int = 0, crowded_out: int = 0
+        self,
+        *,
+        dead_lettered: int = 0,
+        dropped: int = 0,
+        expired: int = 0,
+        discarded: int = 0,
+        crowded_out: int = 0,
     ) -> None:
         def added(counters: Counters | None) -> Counters:
             counters = counters or Counters()
             counters.dead_lettered += dead_lettered
             counters.dropped += dropped
+            counters.expired += expired
             counters.discarded += discarded
             counters.crowded_out = max(counters.crowded_out, crowded_out)
             return counters
@@ -325,15 +423,15 @@ class Ledger:
             oldest = heapq.nsmallest(len(dead) - limit, dead)
             await self.count(dropped=await self.metadata.delete(oldest))
 
-    async def _info(self) -> Any:
+    async def _info(self, priority: int) -> Any:
         """The consumer is made here if it is missing, so that a crash leaves no half-made group."""
-        stream = self.storage.stream
+        stream, consumer = self.storage.stream, self.consumer_of(priority)
         while True:
             with allowing(NO_CONSUMER, *_CONSUMER_EXISTS):
-                return await stream.api.consumer_info(stream.name, self.consumer)
+                return await stream.api.consumer_info(stream.name, consumer)
             await self.check_current()
             config = ConsumerConfig(
-                durable_name=self.consumer,
+                durable_name=consumer,
                 deliver_policy=DeliverPolicy.BY_START_SEQUENCE,
                 opt_start_seq=self.start,
                 ack_wait=self.storage.ack_wait,
@@ -342,9 +440,9 @@ class Ledger:
                 # Delayed messages are pending too, and would starve the ready ones.
                 max_ack_pending=-1,
                 max_waiting=_MAX_WAITING_PULLS,
-                # This filter lets everything through. But on 2.9 any purge makes a consumer with
-                # no filter forget all its pending messages, which are then never delivered again.
-                filter_subject=self.storage.subjects,
+                # Even with one lane: on 2.9 any purge makes a consumer with no filter forget all
+                # its pending messages, which are then never delivered again.
+                filter_subject=in_lane(self.storage.subjects, priority),
             )
             with allowing(NO_CONSUMER, *_CONSUMER_EXISTS):
                 return await stream.api.add_consumer(stream.name, config)

@@ -8,13 +8,22 @@ import ssl
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING, Any, Concatenate, Literal, NoReturn, ParamSpec, Self, TypeVar
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Literal,
+    NoReturn,
+    ParamSpec,
+    Self,
+    TypeVar,
+    cast,
+)
 from weakref import WeakSet
 
 from stowq._backend.front.arguments import Settings, attributes, settings
-from stowq._backend.front.messages import DeadLetter, Record
+from stowq._backend.front.messages import DeadLetter, Message, Record
 from stowq._backend.queue import RemoteQueue
-from stowq._errors import Unsupported
 from stowq._native import Item, Retry, timeout_seconds
 from stowq._os.fork import at_exit
 from stowq._queue.codec import Codec, Values
@@ -26,6 +35,7 @@ from stowq.nats._client.address import Address, parse
 from stowq.nats._client.connection import RETRY_SECONDS
 from stowq.nats._client.loop import PerProcess, Work
 from stowq.nats._queue import admin, inspection
+from stowq.nats._queue.deliveries import Delivery
 from stowq.nats._queue.fetcher import ReaderOptions
 from stowq.nats._queue.reader import ReaderBackend, ReplayBackend
 from stowq.nats._queue.session import Session
@@ -197,6 +207,8 @@ class Backend(PerProcess[Session]):
     def append(self, prepared: Outgoing, timeout: float | None) -> None:
         session = self.get()
         session.writer.check_size(prepared)
+        if session.storage.may_be_completed:
+            loop.run(session.storage.check_takes_writes())
         if session.appended and self._appended_bytes >= self._write_buffer:
             loop.run(session.flush(timeout))
         if not session.appended:
@@ -254,14 +266,17 @@ class Backend(PerProcess[Session]):
         raise no_tenants("tenants()")
 
     def set_completed(self, completed: bool) -> None:
-        raise Unsupported("complete and reopen need a queue in a directory")
+        if completed:
+            loop.run(self.get().flush(None))
+        self.call(lambda session: session.storage.set_completed(completed))
 
     def is_completed(self) -> bool:
-        return False
+        return self.call(lambda session: session.storage.is_completed())
 
     # Single messages
 
     cancel = _on_loop(admin.cancel)
+    expire = _on_loop(admin.expire)
     retry_dead = _on_loop(admin.retry_dead)
     drop_dead = _on_loop(admin.drop_dead)
     replace_dead = _on_loop(admin.replace_dead)
@@ -295,8 +310,19 @@ class Backend(PerProcess[Session]):
         found = self.call(lambda s: inspection.record(s.groups, position, group))
         return Record(self.encoder, position, found) if found else None
 
+    def is_expired(self, message: Message[Any]) -> bool:
+        """Whether a job that was just received is too late to start: settle it with `expire`."""
+        return cast(Delivery, message._stored).is_expired
+
+    def expired(self, limit: int, group: str = "default") -> list[Record[Any]]:
+        return self.pending("expired", 0, limit, group)
+
     def pending(
-        self, state: Literal["ready", "delayed"], start: int, limit: int, group: str = "default"
+        self,
+        state: Literal["ready", "delayed", "expired"],
+        start: int,
+        limit: int,
+        group: str = "default",
     ) -> list[Record[Any]]:
         page = self.call(lambda s: inspection.pending(s.groups, group, state, start, limit))
         return [Record(self.encoder, found.seq, found) for found in page]

@@ -136,6 +136,7 @@ class ReplayBackend(PerProcess[Scan]):
     ) -> None:
         super().__init__("the replay", lambda: queue.get().open_scan(), queue)
         self._codec = codec
+        self._queue = queue
         self._follow = follow
         self._page: deque[Stored] = deque()
         self._next = start
@@ -178,6 +179,8 @@ class ReplayBackend(PerProcess[Scan]):
             while not self._page and not self.closed:
                 scan.next = max(self._next, 1)  # A forked child's scan goes on from its parent's.
                 try:
+                    # Asked first, since nothing is stored after it.
+                    is_last = not self._follow or await self._queue.get().storage.has_ended()
                     page = await scan.page()
                 except Unreachable:
                     if self._follow:
@@ -185,7 +188,7 @@ class ReplayBackend(PerProcess[Scan]):
                     raise
                 self._next = scan.next
                 self._page += filter(None, map(found, page))
-                if not page and not self._follow:
+                if not page and is_last:
                     break
                 if not page:
                     await asyncio.sleep(backoff.next())

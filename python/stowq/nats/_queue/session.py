@@ -3,7 +3,7 @@
 import asyncio
 from array import array
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from contextlib import AsyncExitStack
 from typing import Self
 from weakref import WeakSet
@@ -123,7 +123,7 @@ class Session:
         counts = await self.groups.stats_of(group)
         count = max(position - 1 - counts.consumer.cursor, 0)
         count += sum(at < position and at <= counts.consumer.cursor for at in counts.waiting)
-        return await self.collector.drop(counts.ledger, count, position)
+        return await self.collector.drop(counts, count, position)
 
     async def purge_below(self, floor: int) -> None:
         """Purge what is settled below `floor`, whatever would keep it."""
@@ -139,8 +139,18 @@ class Session:
         self._has_read = True
         return fetcher
 
+    async def expire_held(self, group: str, positions: Set[int]) -> int:
+        """Settle those of the expired messages at `positions` that this handle's readers hold."""
+        count = 0
+        for holds in [fetcher.holds for fetcher in self._fetchers]:
+            held = (holds.held[at] for at in positions & holds.held.keys())
+            count += await holds.expire(
+                [d for d in held if d.ledger.name == group and d.is_expired]
+            )
+        return count
+
     async def open_scan(self) -> Scan:
-        return Scan(self.storage.stream, self.storage.subjects, 1)
+        return Scan(self.storage.stream, self.storage.all_subjects, 1)
 
     async def close(self) -> None:
         """Every call has the outcome of the first, so that none returns over a lost write."""

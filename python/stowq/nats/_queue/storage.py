@@ -2,7 +2,8 @@
 
 import asyncio
 import re
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
 from datetime import datetime
 from secrets import token_hex
@@ -13,7 +14,7 @@ import msgspec
 from nats.aio.msg import Msg
 
 from stowq._backend.front.arguments import STORED_OPTIONS, microseconds
-from stowq._errors import NotFound, Unsupported
+from stowq._errors import Closed, NotFound, Unsupported
 from stowq._queue.options import from_stored, to_stored
 from stowq._units import Place
 from stowq.nats._client.address import Address
@@ -47,6 +48,8 @@ _DESCRIPTION = "stowq queue "
 _MANIFEST_LIFE = 1
 _BRIEF_WAIT = 0.5
 _FIRST_WITH_BATCHES = (2, 12)
+# As a stream's `max_msg_size`, it makes the server refuse every write.
+_NOTHING_FITS = 1
 
 
 class Group(msgspec.Struct):
@@ -81,6 +84,12 @@ class Manifest(msgspec.Struct):
     """By a limit, while there was no group."""
     retried: int = 0
     """Messages in the stream that only stand for retried dead letters."""
+    priorities: list[int] = []
+    """All but 0 that were ever used. Each is listed before its first message is stored."""
+    completed: bool = False
+    """Tells readers to look. The stream's configuration says whether it is so."""
+    max_msg_size: int = -1
+    """The stream's own, to put back when it is reopened."""
 
     @property
     def unclaimed(self) -> int:
@@ -134,6 +143,11 @@ def check_options(options: Options) -> None:
             raise ValueError(f"{name} must be more than 0, or None for no limit")
 
 
+def in_lane(subject: str, priority: int) -> str:
+    """The twin, for `priority`, of a subject of priority 0."""
+    return f"{subject}.{priority}" if priority else subject
+
+
 def check_group_name(name: str) -> None:
     if not _GROUP_NAME.fullmatch(name):
         raise ValueError(
@@ -177,9 +191,16 @@ class Storage:
         self.id = id
         """In every key, so that a stream which is deleted and made again starts afresh."""
         self.subjects = subjects
+        """Those of priority 0. Any other priority is one more token."""
         self.now_subject = self.subjects.replace("*", "now")
         self.later_subject = self.subjects.replace("*", "later")
-        """For delayed messages and retried dead letters, so that counts need read no others."""
+        """For what is delayed, expires or is a placeholder, so that counts need read no others."""
+        self.all_subjects = self.subjects.replace("*", ">")
+        self.is_partition = "/topics/" in self.address.name
+        self.keeps_expired = "/queues/" in self.address.name
+        """Expired jobs are delivered, since their outcomes are stored before they are settled."""
+        self.lanes = [0]
+        """The manifest's priorities and 0, highest first."""
         self.manifest = Manifest()
         self.limits = Limits(self.manifest)
         self.changed = Notifier()
@@ -187,7 +208,7 @@ class Storage:
         self._changed_subject = f"stowq-changed.{id}"
         self._revision = 0
         self._fresh_until = 0.0
-        self._announcements = 0
+        self._announcements = self._announcements_read = 0
         self._placeholders: set[int] = set()
         self._placeholders_end = 1
         self._takes_batches: bool | None = None
@@ -228,12 +249,14 @@ class Storage:
         """The manifest as it is now."""
         asked, announcements = monotonic(), self._announcements
         entry = await self.bucket.read(self._key)
+        self._announcements_read = max(self._announcements_read, announcements)
         if announcements == self._announcements:
             self._fresh_until = asked + _MANIFEST_LIFE
         if entry and entry.seq > self._revision:
             self._revision = entry.seq
             self.manifest = msgspec.json.decode(entry.body, type=Manifest)
             self.limits = Limits(self.manifest)
+            self.lanes = sorted([0, *self.manifest.priorities], reverse=True)
         return self.manifest
 
     @property
@@ -280,8 +303,77 @@ class Storage:
         return self._takes_batches
 
     async def check_exists(self) -> None:
-        if code(await self.stream.try_call("STREAM.INFO")) == NO_STREAM:
+        """For a write that nothing has answered."""
+        if code(answer := await self.stream.try_call("STREAM.INFO")) == NO_STREAM:
             raise NotFound(f"the queue at {self.address} has been deleted")
+        # Updates of a stream are not conditional, so another process's can undo `add_lanes`.
+        if self.manifest.priorities and answer.get("config", {}).get("subjects") == [self.subjects]:
+            await self.add_lanes(set())
+
+    async def add_lanes(self, priorities: Set[int]) -> None:
+        def add(manifest: Manifest) -> None:
+            manifest.priorities = sorted({*manifest.priorities, *priorities})
+
+        await self.stream.update(subjects=[self.subjects, f"{self.subjects}.*"])
+        await self.change(add)
+
+    async def count_by_lane(self) -> tuple[int, dict[int, int]]:
+        """The stream's first sequence, and how many messages of each priority it stores."""
+        request = self.stream.api_request("STREAM.INFO", {"subjects_filter": self.all_subjects})
+        [answer] = await self.stream.calls([request])
+        counts = Counter[int]()
+        for subject, count in answer["state"].get("subjects", {}).items():
+            counts[wire.lane(subject)] += count
+        return answer["state"]["first_seq"], counts
+
+    async def lane_of(self, seq: int) -> int:
+        stored = await self.stream.get(seq) if self.manifest.priorities else None
+        return wire.lane(stored.subject) if stored else 0
+
+    def later_subjects(self) -> list[str]:
+        with_priority = [f"{self.later_subject}.*"] if self.manifest.priorities else []
+        return [self.later_subject, *with_priority]
+
+    async def is_completed(self) -> bool:
+        return await self._max_msg_size() == _NOTHING_FITS
+
+    async def set_completed(self, completed: bool) -> None:
+        """The server does the refusing, so no write can land after a reader has seen the end."""
+        size = await self._max_msg_size()
+
+        def prepare(manifest: Manifest) -> None:
+            manifest.completed, manifest.max_msg_size = True, size
+
+        if completed and size != _NOTHING_FITS:
+            await self.change(prepare)
+            await self.stream.update(max_msg_size=_NOTHING_FITS)
+        elif not completed and size == _NOTHING_FITS:
+            await self.stream.update(max_msg_size=(await self.refresh()).max_msg_size)
+        # The opposite call may be under way elsewhere. Whichever ends last leaves the two agreeing.
+        while (await self.refresh()).completed != (actual := await self.is_completed()):
+            await self.change(lambda manifest: setattr(manifest, "completed", actual))
+
+    @property
+    def may_be_completed(self) -> bool:
+        """False only if the manifest says so, and no change of it has been announced since."""
+        return self.manifest.completed or self._announcements != self._announcements_read
+
+    async def has_ended(self) -> bool:
+        """`is_completed` as far as this process has heard, at no cost if it has heard nothing."""
+        if self._announcements != self._announcements_read:
+            await self.refresh()
+        return self.manifest.completed and await self.is_completed()
+
+    async def check_takes_writes(self) -> None:
+        if await self.has_ended():
+            await self.refuse_if_completed()
+
+    async def refuse_if_completed(self) -> None:
+        if await self.is_completed():
+            raise Closed(f"the queue {self.address} is complete: call reopen() to write to it")
+
+    async def _max_msg_size(self) -> int:
+        return int((await self.stream.call("STREAM.INFO"))["config"].get("max_msg_size", -1))
 
     async def visible_span(self) -> Span:
         """Without what is gone for readers, and stored only so that its ids are remembered."""
@@ -316,8 +408,9 @@ class Storage:
         """The sequences in `span` that are no messages, but stand for retried dead letters."""
         if (await self.refresh()).retried:
             start = max(span.first, self._placeholders_end)
-            async for page in pages(self.stream, self.later_subject, start, bodies=False):
-                self._placeholders.update(each.seq for each in page if wire.redrive(each.headers))
+            for subject in self.later_subjects():
+                async for page in pages(self.stream, subject, start, bodies=False):
+                    self._placeholders.update(it.seq for it in page if wire.redrive(it.headers))
             self._placeholders_end = span.end
         self._placeholders = {seq for seq in self._placeholders if seq >= span.first}
         return self._placeholders

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from urllib.parse import quote, unquote
 
 from stowq._backend.front import backend
-from stowq._backend.front.arguments import Attributes, now
+from stowq._backend.front.arguments import PRIORITIES, Attributes, now
 from stowq._backend.front.messages import Fields
 from stowq._errors import Unsupported
 from stowq._os.fork import after_fork
@@ -24,6 +24,11 @@ CODEC = "Stowq-Codec"
 KEY = "Stowq-Key"
 DUE = "Stowq-Due"
 """Microseconds of Unix time."""
+EXPIRES = "Stowq-Expires"
+"""Microseconds of Unix time."""
+PRIORITY = "Stowq-Priority"
+TENANT = "Stowq-Tenant"
+"""Only on a forwarded message, where it is a label."""
 REDRIVE = "Stowq-Again"
 """Marks an empty message that stands for a retried dead letter: "GROUP POSITION REVISION"."""
 TIME = "Stowq-Time"
@@ -32,6 +37,7 @@ _PACKED = "Stowq-Headers"
 
 MAX_HEADER_BYTES = 65_535
 _NO_ATTRIBUTES = Attributes()
+_PRIORITIES = {str(each): each for each in PRIORITIES}
 
 # Quoting never leaves this mark, so it sets our own ids and suffixes apart from users' ids.
 OWN = "!"
@@ -70,6 +76,25 @@ def codec(headers: Headers) -> str:
 def due(headers: Headers) -> int:
     """0 if it has no delay."""
     return _moment(headers.get(DUE, ""))
+
+
+def expires(headers: Headers) -> int:
+    """0 if it never does."""
+    return _moment(headers[EXPIRES]) if EXPIRES in headers else 0
+
+
+def is_early(headers: Headers) -> bool:
+    """Whether it is neither due nor expired yet, so that no reader can have finished with it."""
+    return min(moment := due(headers), expires(headers) or moment) > now()
+
+
+def priority(headers: Headers) -> int:
+    return _PRIORITIES.get(headers[PRIORITY], 0) if PRIORITY in headers else 0
+
+
+def lane(subject: str) -> int:
+    """The priority of the messages on `subject`."""
+    return _PRIORITIES.get(subject.rpartition(".")[2], 0) if subject.count(".") == 3 else 0
 
 
 def redrive(headers: Headers) -> tuple[str, int, int] | None:
@@ -115,10 +140,6 @@ class Outgoing:
 
 def outgoing(codec: str, body: bytes, attributes: Attributes | None) -> Outgoing:
     key, headers, due, dedup_id, priority, tenant, expires = attributes or _NO_ATTRIBUTES
-    if tenant is not None:
-        raise no_tenants("tenant=")
-    if priority or expires is not None:
-        raise Unsupported("priority= and expires= need a queue in a directory")
     wire = {} if headers is None else pack(headers)
     if codec != RAW:
         wire[CODEC] = codec if codec in ("msgpack", "json") else quoted(codec)
@@ -126,6 +147,12 @@ def outgoing(codec: str, body: bytes, attributes: Attributes | None) -> Outgoing
         wire[KEY] = quoted(key)
     if due is not None and due > now():
         wire[DUE] = str(due)
+    if priority:
+        wire[PRIORITY] = str(priority)
+    if tenant is not None:
+        wire[TENANT] = quoted(tenant)
+    if expires is not None:
+        wire[EXPIRES] = str(max(expires, 1))
     return Outgoing(body, wire, dedup_id and quoted(dedup_id))
 
 
@@ -145,6 +172,8 @@ class MessageCodec(backend.Encoder):
     def pack(self, codec: str, body: bytes, attributes: Attributes | None) -> Outgoing:
         if attributes and attributes.key is not None and not self._takes_keys:
             raise no_keys("key=")
+        if attributes and attributes.tenant is not None:
+            raise no_tenants("tenant=")
         return outgoing(codec, body, attributes)
 
     def prepare_items(self, items: Iterable[Any], atomic: bool) -> list[Outgoing]:
@@ -164,7 +193,16 @@ class MessageCodec(backend.Encoder):
         time = _moment(headers.get(TIME, "")) or stored.time
         id = unquote(headers.get(ID, "").partition(OWN)[0]) or None
         return Fields(
-            codec(headers), stored.body, key, unpack(headers), time, due(headers) or None, id
+            codec(headers),
+            stored.body,
+            key,
+            unpack(headers),
+            time,
+            due(headers) or None,
+            id,
+            priority(headers),
+            unquote(headers[TENANT]) if TENANT in headers else None,
+            expires(headers) or None,
         )
 
     def value(self, stored: Incoming) -> Any:

@@ -16,7 +16,7 @@ from time import monotonic
 
 import msgspec
 
-from stowq._errors import Closed, Full, LeaseLost, TooLarge
+from stowq._errors import Closed, Error, Full, LeaseLost, TooLarge
 from stowq._os.waiting import Backoff
 from stowq.nats._client.connection import Connection, Replies, Request, header_bytes
 from stowq.nats._client.loop import log
@@ -24,7 +24,7 @@ from stowq.nats._client.stream import WRONG_SEQUENCE, Json
 from stowq.nats._queue import wire
 from stowq.nats._queue.gc import GarbageCollector
 from stowq.nats._queue.groups import Groups, GroupStats
-from stowq.nats._queue.storage import Limits
+from stowq.nats._queue.storage import Limits, in_lane
 from stowq.nats._queue.wire import Outgoing, own_id
 
 _EXPECTED = "Nats-Expected-Last-Sequence"
@@ -161,6 +161,8 @@ class Capacity:
         share = (span.end - span.first) // _PRUNED_SHARE
         if await self._collector.prune(at_least=max(count, share)):
             return True
+        if any([await self._collector.settle_expired(counts) for counts in all_counts]):
+            return True
         # Room comes back from the stream's start only, so it is no use dropping behind a message
         # that is held or delayed.
         slowest = [counts for counts in all_counts if counts.consumer.floor <= span.first]
@@ -170,8 +172,9 @@ class Capacity:
 
     async def _drop(self, counts: GroupStats, count: int) -> bool:
         """Whether the group has moved on, by this drop or by its readers."""
-        if await self._collector.drop(ledger := counts.ledger, count):
+        if await self._collector.drop(counts, count):
             return True
+        ledger = counts.ledger
         return bool(ledger and (await ledger.consumer_state()).cursor > counts.consumer.cursor)
 
 
@@ -209,6 +212,8 @@ class Writer:
         keeps_id = limits.dedup_window or message.has_own_id
         if limits.bounded or not storage.is_fresh or not keeps_id:
             return False
+        if wire.PRIORITY in message.headers and wire.priority(message.headers) not in storage.lanes:
+            return False
         self.check_size(message)
         confirm = partial(self._confirm, [message])
         storage.connection.request_from_thread(self._request(message), confirm)
@@ -219,14 +224,37 @@ class Writer:
         for message, reply in zip(messages, replies, strict=False):
             if reply and reply.data and not (answer := _decode(reply.data)).error:
                 message.position = answer.seq
-        newest = max([message.position for message in messages])
-        self._storage.connection.note_stored(self._storage.id, newest)
+        self._note_stored(messages)
+
+    def _note_stored(self, messages: Sequence[Outgoing]) -> None:
+        """So that this process's readers wait for their consumers to hear of these."""
+        storage = self._storage
+        if not storage.manifest.priorities:
+            return storage.connection.note_stored(storage.id, max([m.position for m in messages]))
+        for message in messages:
+            lane = in_lane(storage.id, wire.priority(message.headers))
+            storage.connection.note_stored(lane, message.position)
+
+    async def _add_lanes(self, messages: Sequence[Outgoing]) -> None:
+        storage = self._storage
+        used = {wire.priority(m.headers) for m in messages if wire.PRIORITY in m.headers}
+        if new := used.difference(storage.lanes):
+            if storage.is_partition:
+                raise ValueError(f"{storage.address} is part of a topic, which has no priorities")
+            await storage.refuse_if_completed()
+            await storage.add_lanes(new)
+
+    async def _refusal(self, error: Json) -> Error:
+        if isinstance(refusal := self._storage.stream.error({"error": error}), TooLarge):
+            await self._storage.refuse_if_completed()
+        return refusal
 
     async def store(self, messages: Sequence[Outgoing], timeout: float | None) -> None:
         """Give each message its position."""
         storage = self._storage
         async with self._arrivals:  # Calls are stored in the order in which they came.
             await storage.refresh_if_stale()
+            await self._add_lanes(messages)
         for message in messages:
             self.check_size(message)
             if not storage.limits.dedup_window and not message.has_own_id:
@@ -295,7 +323,7 @@ class Writer:
         self._batch_size = min(self._batch_size * 2, _LARGEST_BATCH)
         for position, message in enumerate(messages[:count], answer.seq + 1 - count):
             message.position = position
-        storage.connection.note_stored(storage.id, answer.seq)
+        self._note_stored(messages[:count])
         return True
 
     async def _find_repeats(self, messages: Sequence[Outgoing], retry_for: float | None) -> None:
@@ -313,7 +341,7 @@ class Writer:
         for message, reply in zip(messages, replies, strict=True):
             answer = _decode(reply.data)
             if answer.error and answer.error.get("err_code") != _ROLLUP_FAILED:
-                raise storage.stream.error({"error": answer.error})
+                raise await self._refusal(answer.error)
             message.position = 0 if answer.error else answer.seq
 
     async def _send(
@@ -329,11 +357,11 @@ class Writer:
                 answer = _decode(reply.data)
                 message.position = 0 if answer.error else answer.seq
                 error = error or answer.error
-            storage.connection.note_stored(storage.id, answer.seq)
+            self._note_stored(messages)
             if error and error.get("err_code") == WRONG_SEQUENCE:
                 return int(error["description"].rpartition(" ")[2])
             if error:
-                raise storage.stream.error({"error": error})
+                raise await self._refusal(error)
             # A 2.10 cluster calls an id a duplicate, at sequence 0, once a write with it was begun,
             # even if that write failed. If it still does so after all earlier writes have ended,
             # the id is useless, and every producer goes on to the same alias.
@@ -355,6 +383,8 @@ class Writer:
         backoff, costs = Backoff(0.002, 0.1), list(map(self._cost, messages))
         # A batch that can fit waits for room for all of it, so that `Full` means none was stored.
         limits = self._storage.limits
+        if messages:  # Nothing must be dropped for a write that is then refused.
+            await self._storage.check_takes_writes()
         whole = 1 < len(messages) <= (limits.max_items or inf)
         whole = whole and sum(costs) <= (limits.max_bytes or inf)
         whole = whole and all(message.has_own_id for message in messages)
@@ -380,6 +410,7 @@ class Writer:
                         # What broke the condition may be this very write, whose answer was lost.
                         asked = False
                         continue
+                await self._storage.check_takes_writes()
                 self._refuse_unless_waiting(room.lack(need[0]), deadline)
                 await self._storage.changed.wait(min(backoff.next(), deadline - monotonic()))
 
@@ -409,12 +440,17 @@ class Writer:
         return self._subject(message), message.body, headers
 
     def _subject(self, message: Outgoing) -> str:
-        later = wire.DUE in message.headers or wire.REDRIVE in message.headers
-        return self._storage.later_subject if later else self._storage.now_subject
+        headers, storage = message.headers, self._storage
+        if len(headers) == 1:  # It has only its id.
+            return storage.now_subject
+        later = wire.DUE in headers or wire.EXPIRES in headers or wire.REDRIVE in headers
+        subject = storage.later_subject if later else storage.now_subject
+        return in_lane(subject, wire.priority(headers))
 
     def _cost(self, message: Outgoing) -> int:
         """No less than the bytes that the stream counts for it."""
-        framing = len(self._storage.later_subject) + 34 + _HEADER_RESERVE
+        subject = in_lane(self._storage.later_subject, wire.priority(message.headers))
+        framing = len(subject) + 34 + _HEADER_RESERVE
         return len(message.body) + header_bytes(message.headers) + framing
 
 
