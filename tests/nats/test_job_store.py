@@ -58,7 +58,7 @@ def test_records_follow_a_model(store, entries):
         expected = [each[:3] for each in sorted(model.values(), key=lambda each: each[2])]
         assert records.read(keys) == [model[key][:3] if key in model else None for key in keys]
         assert records.scan("a", 0, 30) == [each for each in expected if each[0][0] == "a"][:30]
-        assert sorted(records.under("b", ["x.*", "y"])) == sorted(
+        assert sorted(records.under("b", ["x.*", *map(str, range(step))])) == sorted(
             each for each in expected if each[0][:2] == ("b", "x.*")
         )
         now = choose.uniform(0, 300)

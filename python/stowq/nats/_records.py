@@ -33,8 +33,9 @@ _HEADER_BYTES = 256
 _TOMBSTONE_LIFE = 60
 # How many keys are in hand at once, which bounds the memory that their bodies take.
 _PART = 1000
-# An owner with more records than this gets a scan of its own.
-_READS_IN_STEP = 8
+# An older server goes through all its keys for each listing, so for more owners one is cheaper.
+_FIRST_WITH_INDEX = (2, 11)
+_FEW_OWNERS = 16
 _SLOT_SECONDS = 64
 
 
@@ -148,18 +149,25 @@ async def _apply(bucket: Bucket, writes: Sequence[Write]) -> list[int | None]:
 
 
 async def _under(bucket: Bucket, kind: str, owners: Sequence[str]) -> list[Entry]:
-    """A record that is rewritten meanwhile moves ahead, so it is met again and never missed."""
-    latest: dict[str, Stored] = {}
-    starts = {f"{bucket.prefix}{kind}.{token(owner)}.*": 1 for owner in owners}
-    for _ in range(_READS_IN_STEP):
-        queries = [{"seq": start, "next_by_subj": subject} for subject, start in starts.items()]
-        found = dict(zip(starts, await bucket.stream.find(queries), strict=True))
-        starts = {subject: stored.seq + 1 for subject, stored in found.items() if stored}
-        latest |= {stored.subject: stored for stored in found.values() if stored}
-    for subject, start in starts.items():
-        async for page in pages(bucket.stream, subject, start):
-            latest |= {stored.subject: stored for stored in page}
-    return [_entry(stored) for stored in latest.values() if _is_live(stored)]
+    """A read by wildcard searches a whole file of the server's, so the keys are listed first."""
+    tokens = set(map(token, owners))
+    is_one_by_one = bucket.connection.version >= _FIRST_WITH_INDEX or len(tokens) < _FEW_OWNERS
+    patterns = [f"{kind}.{each}.*" for each in tokens] if is_one_by_one else [f"{kind}.>"]
+    keys = [key for key in await _keys(bucket, patterns) if key.split(".")[1] in tokens]
+    return [_entry(each) for each in await bucket.read_many(keys) if each and _is_live(each)]
+
+
+async def _keys(bucket: Bucket, patterns: Sequence[str]) -> set[str]:
+    stream, subjects = bucket.stream, set[str]()
+    filters = [bucket.prefix + each for each in patterns]
+    requests = [stream.api_request("STREAM.INFO", {"subjects_filter": each}) for each in filters]
+    for wanted, answer in zip(filters, await stream.calls(requests), strict=True):
+        subjects.update(listed := answer["state"].get("subjects", {}))
+        # Paging by offset would skip keys when others are deleted meanwhile.
+        if answer.get("total", 0) > len(listed):
+            async for page in pages(stream, wanted, bodies=False):
+                subjects.update(each.subject for each in page)
+    return {subject.removeprefix(bucket.prefix) for subject in subjects}
 
 
 def token(text: str) -> str:
