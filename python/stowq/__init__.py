@@ -27,7 +27,7 @@ from stowq._queue.queue import Queue
 from stowq._queue.reader import Reader, Replay
 
 if TYPE_CHECKING:
-    from stowq._reports import Failure, Stats
+    from stowq._reports import Failure, Stats, TenantStats
     from stowq.bus import Backpressure, Bus, Channel, Event, Receipt, Retention
     from stowq.tasks import Job, Tasks
 
@@ -64,13 +64,14 @@ __all__ = [
     "Stats",
     "StorageError",
     "Tasks",
+    "TenantStats",
     "TooLarge",
     "Unsupported",
 ]
 
 # Loaded at first use, so that a script that only enqueues starts quickly.
 _LAZY_NAMES = {
-    "_reports": ("Failure", "Stats"),
+    "_reports": ("Failure", "Stats", "TenantStats"),
     "bus": ("Backpressure", "Bus", "Channel", "Event", "Receipt", "Retention"),
     "tasks": ("Job", "Tasks"),
 }

@@ -24,7 +24,7 @@ class Empty(Error):
 
 
 class Closed(Error):
-    """The handle was closed."""
+    """The handle was closed, or the queue is complete."""
 
 
 class LeaseLost(Error):

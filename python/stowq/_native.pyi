@@ -2,12 +2,12 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Se
 from datetime import datetime
 from os import PathLike
 from types import GenericAlias
-from typing import Any, ClassVar, Generic, Literal, Self, SupportsIndex, final, overload
+from typing import Any, ClassVar, Generic, Literal, Self, SupportsIndex, TypeAlias, final, overload
 
 from typing_extensions import TypeVar, disjoint_base
 
 from stowq._queue.codec import Values
-from stowq._reports import Failure, Holding, Progress, Stats
+from stowq._reports import Failure, Holding, Progress, Stats, TenantStats
 from stowq._units import Delay, Duration, Place, Size
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "Message",
     "Mutex",
     "NamedLock",
+    "Offer",
     "Prepared",
     "Queue",
     "Reader",
@@ -40,6 +41,9 @@ __all__ = [
 ]
 
 _T = TypeVar("_T", default=Any)
+
+# A kind, which is "" for a message that has none, and perhaps one tenant of it.
+_Kinds: TypeAlias = tuple[str] | tuple[str, str | None]
 
 __version__: str
 DEBUG_BUILD: bool
@@ -182,6 +186,9 @@ class Item(Generic[_T]):
         headers: Mapping[str, str] | None = None,
         delay: Delay = None,
         dedup_id: str | None = None,
+        priority: int = 0,
+        tenant: str | None = None,
+        expires: Delay = None,
     ) -> Self: ...
     def __class_getitem__(cls, key: Any) -> GenericAlias: ...
     @property
@@ -199,6 +206,15 @@ class Item(Generic[_T]):
     @property
     def dedup_id(self) -> str | None:
         """The id by which a repeat of it is known."""
+    @property
+    def priority(self) -> int:
+        """From -100 to 100. Higher goes first."""
+    @property
+    def tenant(self) -> str | None:
+        """The tenant whose turn it waits for."""
+    @property
+    def expires(self) -> Delay:
+        """How long it may wait for its first delivery, or until when."""
 
 @disjoint_base
 class Record(Generic[_T]):
@@ -232,6 +248,23 @@ class Record(Generic[_T]):
     @property
     def dedup_id(self) -> str | None:
         """The `dedup_id` that it was enqueued with."""
+    @property
+    def priority(self) -> int:
+        """The priority that it was enqueued with."""
+    @property
+    def tenant(self) -> str | None:
+        """The tenant that it was enqueued with."""
+    @property
+    def expires(self) -> datetime | None:
+        """When it expires if it has not been delivered, in UTC."""
+
+@final
+class Offer(Record[_T]):
+    """The message that is next for a reader which asks. It is not claimed."""
+
+    @property
+    def is_expired(self) -> bool:
+        """Whether it can never be claimed, and waits for `Internals.expire`."""
 
 @final
 class DeadLetter(Record[_T]):
@@ -345,6 +378,9 @@ class Queue(Generic[_T]):
         headers: Mapping[str, str] | None = None,
         delay: Delay = None,
         dedup_id: str | None = None,
+        priority: int = 0,
+        tenant: str | None = None,
+        expires: Delay = None,
         timeout: Duration | None = None,
     ) -> int:
         """Store one value, and whatever was appended before it. It is durable when this returns.
@@ -355,6 +391,9 @@ class Queue(Generic[_T]):
             headers: Text to store beside the value.
             delay: How long it waits before delivery, or an aware `datetime` to wait for.
             dedup_id: A repeat within `dedup_window` stores nothing, and gets the first's position.
+            priority: From -100 to 100. Higher goes first, but never before its key's earlier ones.
+            tenant: Any text of up to 1,024 bytes. The tenants of one priority take turns.
+            expires: How long it may wait for its first delivery, or an aware `datetime`.
             timeout: How long to wait for room, or for a stopped process. None is for ever.
 
         Returns:
@@ -364,6 +403,7 @@ class Queue(Generic[_T]):
             Full: A limit leaves no room, now or at the timeout. Nothing was stored.
             DiskFull: The disk has no room. Nothing was stored.
             TooLarge: The value could never fit. Nothing was stored.
+            Closed: The handle is closed, or the queue is complete. Nothing was stored.
             Stalled: A stopped process held the lock past the timeout. It may still be delivered.
             Poisoned: A sync failed. It may still be delivered.
         """
@@ -377,7 +417,7 @@ class Queue(Generic[_T]):
         """Store all of `values` or none, with one sync. It raises what `enqueue` does.
 
         Args:
-            values: Plain values, or `Item`s to give them keys, headers, delays or dedup ids.
+            values: Plain values, or `Item`s to give them the options of `enqueue`.
             atomic: With False, a batch too large for the queue's limits goes in parts.
             timeout: How long to wait for room, or for a stopped process. None is for ever.
 
@@ -392,14 +432,50 @@ class Queue(Generic[_T]):
         headers: Mapping[str, str] | None = None,
         delay: Delay = None,
         dedup_id: str | None = None,
+        priority: int = 0,
+        tenant: str | None = None,
+        expires: Delay = None,
         timeout: Duration | None = None,
     ) -> None:
         """Buffer one value. The next `commit`, `enqueue` or `close` makes it durable.
 
         It takes `enqueue`'s arguments, and when the buffer is full may wait and raise as that does.
         """
-    def commit(self, *, timeout: Duration | None = None) -> None:
-        """Make all that was appended durable. It waits and raises as `enqueue` does."""
+    def commit(self, *, timeout: Duration | None = None) -> Sequence[int]:
+        """Make all that was appended durable. It waits and raises as `enqueue` does.
+
+        Returns:
+            The positions of what was appended since this handle's last `commit`, `enqueue` or
+            `sync`, in order.
+        """
+    def complete(self) -> None:
+        """Commit, and end the stream for every process, until `reopen`.
+
+        Writes then raise `Closed`. So does a receive once its group has nothing ready, held or
+        delayed, which ends iteration.
+        """
+    def reopen(self) -> None:
+        """Undo `complete`, so that writes and receives go on."""
+    @property
+    def completed(self) -> bool:
+        """Whether the queue is complete."""
+    def limit_tenants(
+        self, rate: str | None = None, concurrency: int | None = None, group: str = "default"
+    ) -> None:
+        """Store the limits that apply to each tenant of `group`, over all its readers.
+
+        A tenant at its limit is passed over, and its messages stay ready. Each call sets both.
+
+        Args:
+            rate: The most deliveries in any period, such as "5/s" or "100/10m". None is no limit.
+            concurrency: The most messages that are held at once. None is no limit.
+            group: The group to which they apply.
+        """
+    def tenants(self, group: str = "default") -> Mapping[str | None, TenantStats]:
+        """The counts of each tenant that has an unsettled message in `group`, by name.
+
+        The messages with no tenant are under None. It reads the group's backlog.
+        """
     def sync(self, *, timeout: Duration | None = None) -> None:
         """Commit, put messages and acks on disk whatever the durability, and prune now.
 
@@ -478,7 +554,12 @@ class Internals(Generic[_T]):
         headers: Mapping[str, str] | None,
         delay: Delay,
         dedup_id: str | None,
+        priority: int = 0,
+        tenant: str | None = None,
+        expires: Delay = None,
     ) -> Prepared: ...
+    def prepare_commit(self) -> Prepared:
+        """A write whose positions are those that `commit` returns."""
     def prepare_many(self, values: Iterable[_T | Item[_T]], atomic: bool) -> Prepared:
         """Check and encode a batch for `store`, storing nothing."""
     def prepare_raw(self, items: Iterable[tuple[str, Item[bytes]]]) -> Prepared:
@@ -499,6 +580,12 @@ class Internals(Generic[_T]):
     def holdings(self, limit: int, group: str = "default") -> list[Holding]: ...
     def backlog(self, group: str = "default") -> tuple[int, int]:
         """The group's lowest unsettled position, or the end, and how many are unsettled."""
+    def expired(self, limit: int, group: str = "default") -> list[Record[_T]]:
+        """Up to `limit` waiting messages past their expiry, which a queue with kinds keeps."""
+    def expire(self, positions: Iterable[int], group: str = "default") -> int:
+        """Settle those of `positions` that wait, and count them as expired. Returns how many."""
+    def tenant_limits(self, group: str = "default") -> tuple[tuple[int, float] | None, int | None]:
+        """What `limit_tenants` has set: so many in so many seconds, and the concurrency."""
     def locate(self, to: Place) -> int:
         """The first stored position from `to` on, or the next one to be issued."""
     def locate_last(self, count: int) -> int:
@@ -529,7 +616,8 @@ class Reader(Generic[_T]):
         retry: Retry,
         on_dead: str,
         by_key: bool,
-        isolates: bool = True,
+        quarantines: bool = True,
+        asks: bool = False,
     ) -> Self: ...
     def __class_getitem__(cls, key: Any) -> GenericAlias: ...
     def recv(self, timeout: Duration | None = None) -> Message[_T] | None:
@@ -542,7 +630,7 @@ class Reader(Generic[_T]):
             The message, or None if the timeout passed.
 
         Raises:
-            Closed: The reader or its queue was closed, before or during the wait.
+            Closed: The reader or its queue was closed, or a complete queue has nothing left.
             Corrupt: Damaged messages have become dead letters. The next call goes on past them.
             Stalled: A stopped process held the lock past the timeout.
         """
@@ -595,6 +683,15 @@ class Reader(Generic[_T]):
         """
     def _peek(self, max_items: int, max_bytes: Size | None = None) -> bool | None:
         """Like `_poll`, but claims nothing. None: nothing is ready. True: a full batch is."""
+    def _take(self, permit: _Kinds | None = None) -> Message[_T] | Offer[_T] | None:
+        """For a reader that asks: the next message, with no wait.
+
+        It is claimed if its kind is allowed or it is among `permit`, and otherwise only offered.
+        """
+    def _allow(self, kind: str) -> None:
+        """Let `_take` claim this kind with no permit. The reader may forget that, and offer it."""
+    def _pass_over(self, kinds: _Kinds, until: float | None) -> None:
+        """Have `_take` skip these until a Unix time, or for good. It may forget that too."""
     def _adopt(self, seat: int, position: int) -> Message[_T] | None:
         """Take over, at the same attempt, a message held by a seat that is about to be killed."""
 

@@ -12,7 +12,7 @@ class Stats:
     """One group's view of a queue."""
 
     ready: int
-    """Messages that wait for a reader, those behind an earlier one of their key included."""
+    """Messages that wait for a reader, those held back by their key or a limit included."""
     delayed: int
     """Messages whose delay or retry is not yet due."""
     in_flight: int
@@ -35,6 +35,24 @@ class Stats:
     """Times that a message of the group became a dead letter, ever."""
     torn_tails: int
     """Unconfirmed writes that recovery has cut, ever."""
+    expired: int = 0
+    """Messages that expired before the group got them, ever."""
+    floor: int = 0
+    """The group's lowest position that is neither settled nor dead, or else `tip`."""
+    next: int = 0
+    """The group's lowest position that waits for its first attempt, or else `tip`."""
+    tip: int = 0
+    """The position that the next message will get."""
+
+
+@dataclass(frozen=True, slots=True)
+class TenantStats:
+    """One tenant's part of a group's counts. Each is as in `Stats`."""
+
+    ready: int
+    delayed: int
+    in_flight: int
+    oldest_age: float | None
 
 
 @dataclass(frozen=True, slots=True)

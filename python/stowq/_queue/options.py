@@ -61,6 +61,7 @@ _CONVERTERS: dict[str, Callable[[str, object], int]] = {
     "_keep_items": whole_number,
     "_floor": whole_number,
     "_retry_room": whole_number,
+    "_kinds": whole_number,
 }
 
 

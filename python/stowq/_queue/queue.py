@@ -188,11 +188,16 @@ class Queue(NativeQueue["T"], Closing):
         headers: Mapping[str, str] | None = None,
         delay: Delay = None,
         dedup_id: str | None = None,
+        priority: int = 0,
+        tenant: str | None = None,
+        expires: Delay = None,
         timeout: Duration | None = None,
     ) -> int:
         """`enqueue` without blocking the loop. Concurrent calls share their syncs."""
         # Not through `_inner`, which would cost a tenth of the call.
-        prepared = NativeInternals(self).prepare(value, key, headers, delay, dedup_id)
+        prepared = NativeInternals(self).prepare(
+            value, key, headers, delay, dedup_id, priority, tenant, expires
+        )
         submit: _Submit = load("stowq._queue.async_writes").submit
         return (await submit(self, prepared, timeout))[0]
 
@@ -203,9 +208,15 @@ class Queue(NativeQueue["T"], Closing):
         inner = Internals(self)
         return await inner.store_async(inner.prepare_many(values, atomic), timeout)
 
-    async def commit_async(self, *, timeout: Duration | None = None) -> None:
+    async def commit_async(self, *, timeout: Duration | None = None) -> Sequence[int]:
         """`commit` without blocking the loop."""
-        await self.enqueue_many_async((), timeout=timeout)
+        inner = Internals(self)
+        return await inner.store_async(inner.prepare_commit(), timeout)
+
+    async def complete_async(self) -> None:
+        """`complete` without blocking the loop."""
+        await self.commit_async()
+        await load("stowq._os.loops").run(self.complete)
 
     async def sync_async(self, *, timeout: Duration | None = None) -> None:
         """`sync` without blocking the loop."""
@@ -245,9 +256,13 @@ class Internals(NativeInternals["T"]):
         on_dead: Literal["continue", "hold_key"] = "continue",
         orders_keys: bool = True,
         quarantines: bool = True,
+        asks: bool = False,
     ) -> Reader[T]:
-        """`Queue.reader`, which may ignore keys, or hand out a poison message beside others."""
-        return Reader(self.handle, group, None, retry, on_dead, orders_keys, quarantines)
+        """`Queue.reader`, which may ignore keys, or hand out a poison message beside others.
+
+        One that `asks` receives through `_take`, in a queue that has the option `_kinds`.
+        """
+        return Reader(self.handle, group, None, retry, on_dead, orders_keys, quarantines, asks)
 
     def store_async(self, prepared: Prepared, timeout: Duration | None) -> Awaitable[Sequence[int]]:
         """`store` without blocking the loop. Concurrent calls share their syncs."""

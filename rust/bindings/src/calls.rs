@@ -26,7 +26,7 @@ fn exception<'py>(py: Python<'py>, error: &Error) -> PyResult<Bound<'py, PyAny>>
         Error::Full(_) => "Full",
         Error::DiskFull(_) => "DiskFull",
         Error::TooLarge(_) => "TooLarge",
-        Error::Closed => "Closed",
+        Error::Closed | Error::Complete(_) => "Closed",
         Error::LeaseLost(_) => "LeaseLost",
         Error::NotFound(_) => "NotFound",
         Error::Corrupt(_) => "Corrupt",

@@ -8,12 +8,15 @@ use pyo3::types::{PyBytes, PyString};
 use stowq_core::sys::{Micros, SECOND};
 use stowq_core::{self as core, Codec, Seat, Stage, Write};
 
-use crate::arguments::{self, Object, whole_number};
+use crate::arguments::{self, Object, Optional, whole_number};
 use crate::calls::{call, call_within, raised};
 use crate::item::{Item, Prepared};
 use crate::queue::{Queue, listed};
 use crate::record::{DeadLetter, Record};
 use crate::{reports, time};
+
+/// So many in so many seconds.
+type Rate = (u32, f64);
 
 #[pyclass(module = "stowq._native", frozen, generic, subclass)]
 pub struct Internals(Py<Queue>);
@@ -48,6 +51,11 @@ impl Internals {
         call(py, |wait| self.queue().core.options(wait))
     }
 
+    #[pyo3(signature = (value, key, headers, delay, dedup_id, priority = Optional::LEFT_OUT, tenant = None, expires = None))]
+    #[pyo3(
+        text_signature = "($self, value, key, headers, delay, dedup_id, priority=0, tenant=None, expires=None)"
+    )]
+    #[allow(clippy::too_many_arguments)] // They are those of `enqueue`.
     fn prepare<'py>(
         &self,
         value: &Object<'py>,
@@ -55,14 +63,21 @@ impl Internals {
         headers: Option<&Object<'py>>,
         delay: Option<&Object<'py>>,
         dedup_id: Option<&Object<'py>>,
+        priority: Optional<'py>,
+        tenant: Option<&Object<'py>>,
+        expires: Option<&Object<'py>>,
     ) -> PyResult<Prepared> {
         self.queue()
-            .write_one(value, [key, headers, delay, dedup_id])
+            .write_one(value, [key, headers, delay, dedup_id, priority.0.as_ref(), tenant, expires])
             .map(|write| Prepared::new(*write))
     }
 
     fn prepare_many(&self, values: &Object<'_>, atomic: bool) -> PyResult<Prepared> {
         self.queue().write_many(values, atomic).map(|write| Prepared::new(*write))
+    }
+
+    fn prepare_commit(&self) -> Prepared {
+        Prepared::new(Write::commit())
     }
 
     fn prepare_raw(&self, items: &Object<'_>) -> PyResult<Prepared> {
@@ -161,6 +176,25 @@ impl Internals {
     #[pyo3(signature = (group = "default"))]
     fn backlog(&self, py: Python<'_>, group: &str) -> PyResult<(u64, u64)> {
         call(py, |wait| self.queue().core.backlog(group, wait))
+    }
+
+    #[pyo3(signature = (limit, group = "default"))]
+    fn expired(&self, py: Python<'_>, limit: usize, group: &str) -> PyResult<Vec<Record>> {
+        let records = call(py, |wait| self.queue().core.expired(group, limit, wait))?;
+        Ok(records.into_iter().map(|record| Record::new(record, &self.queue().values)).collect())
+    }
+
+    #[pyo3(signature = (positions, group = "default"))]
+    fn expire(&self, positions: &Object<'_>, group: &str) -> PyResult<u64> {
+        let (py, positions) = (positions.py(), arguments::positions(Some(positions))?);
+        call(py, |wait| self.queue().core.expire(group, &positions.unwrap_or_default(), wait))
+    }
+
+    #[pyo3(signature = (group = "default"))]
+    fn tenant_limits(&self, py: Python<'_>, group: &str) -> PyResult<(Option<Rate>, Option<u32>)> {
+        let limits = call(py, |wait| self.queue().core.tenant_limits(group, wait))?;
+        let rate = limits.rate.map(|(count, period)| (count, time::in_seconds(period)));
+        Ok((rate, limits.concurrency))
     }
 
     fn locate(&self, to: &Object<'_>) -> PyResult<u64> {

@@ -4,11 +4,12 @@ use std::sync::Mutex;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::PyMapping;
+use pyo3::types::{PyBool, PyInt, PyMapping};
 use stowq_core::sys::Micros;
-use stowq_core::{self as core, Codec, Delay, Headers, Write};
+use stowq_core::{self as core, Codec, Delay, Headers, PRIORITIES, Write};
 
-use crate::arguments::{Object, text, wrong_type};
+use crate::arguments::{Object, Optional, text, wrong_type, wrong_value};
+use crate::calls::raised;
 use crate::time;
 
 /// A message's options, checked.
@@ -18,10 +19,24 @@ pub struct Options {
     headers: Vec<u8>,
     delay: Option<Delay>,
     dedup_id: Option<String>,
+    priority: i8,
+    tenant: Option<String>,
+    expires: Option<Delay>,
 }
 
-/// `key`, `headers`, `delay` and `dedup_id`, as they were given.
-pub type Given<'a, 'py> = [Option<&'a Object<'py>>; 4];
+/// The options' names, in the order of `Given`.
+const NAMES: [&str; 7] = ["key", "headers", "delay", "dedup_id", "priority", "tenant", "expires"];
+
+/// The options as they were given.
+pub type Given<'a, 'py> = [Option<&'a Object<'py>>; NAMES.len()];
+
+fn priority(value: &Object<'_>) -> PyResult<i8> {
+    if !value.is_instance_of::<PyInt>() || value.is_instance_of::<PyBool>() {
+        return Err(wrong_type("priority", "an integer", value));
+    }
+    let priority = value.extract().ok().filter(|priority| PRIORITIES.contains(priority));
+    priority.ok_or_else(|| wrong_value("priority", "from -100 to 100", value))
+}
 
 fn encode_headers(headers: &Object<'_>) -> PyResult<Vec<u8>> {
     let wrong = |_| wrong_type("headers", "a mapping of text to text", headers);
@@ -38,12 +53,16 @@ fn encode_headers(headers: &Object<'_>) -> PyResult<Vec<u8>> {
 }
 
 impl Options {
-    pub fn new([key, headers, delay, dedup_id]: Given<'_, '_>) -> PyResult<Self> {
+    pub fn new(given: Given<'_, '_>) -> PyResult<Self> {
+        let [key, headers, delay, dedup_id, urgency, tenant, expires] = given;
         Ok(Self {
             key: key.map(|key| text("key", key).map(str::to_owned)).transpose()?,
             headers: headers.map(encode_headers).transpose()?.unwrap_or_default(),
-            delay: delay.map(time::delay).transpose()?,
+            delay: delay.map(|delay| time::delay("delay", delay)).transpose()?,
             dedup_id: dedup_id.map(|id| text("dedup_id", id).map(str::to_owned)).transpose()?,
+            priority: urgency.map_or(Ok(0), priority)?,
+            tenant: tenant.map(|it| text("tenant", it).map(str::to_owned)).transpose()?,
+            expires: expires.map(|expires| time::delay("expires", expires)).transpose()?,
         })
     }
 
@@ -51,7 +70,7 @@ impl Options {
         &'a self,
         codec: Codec<'a>,
         body: &'a [u8],
-        now: impl FnOnce() -> Micros,
+        now: impl Fn() -> Micros,
     ) -> core::Item<'a> {
         core::Item {
             codec,
@@ -59,6 +78,9 @@ impl Options {
             headers: Headers(&self.headers),
             due: self.delay.and_then(|delay| delay.due(now())),
             dedup_id: self.dedup_id.as_deref(),
+            priority: self.priority,
+            tenant: self.tenant.as_deref(),
+            expires: self.expires.map(|expires| expires.end(now())),
             body,
         }
     }
@@ -76,32 +98,53 @@ pub struct Item {
     delay: Option<Py<PyAny>>,
     #[pyo3(get)]
     dedup_id: Option<Py<PyAny>>,
+    #[pyo3(get)]
+    tenant: Option<Py<PyAny>>,
+    #[pyo3(get)]
+    expires: Option<Py<PyAny>>,
     pub options: Options,
 }
 
 #[pymethods]
 impl Item {
     #[new]
-    #[pyo3(signature = (value, *, key = None, headers = None, delay = None, dedup_id = None))]
+    #[pyo3(signature = (value, *, key = None, headers = None, delay = None, dedup_id = None, priority = Optional::LEFT_OUT, tenant = None, expires = None))]
+    #[pyo3(
+        text_signature = "(value, *, key=None, headers=None, delay=None, dedup_id=None, priority=0, tenant=None, expires=None)"
+    )]
+    #[allow(clippy::too_many_arguments)] // They are Python's keywords.
     fn new<'py>(
-        value: Py<PyAny>,
+        value: Object<'py>,
         key: Option<&Object<'py>>,
         headers: Option<&Object<'py>>,
         delay: Option<&Object<'py>>,
         dedup_id: Option<&Object<'py>>,
+        priority: Optional<'py>,
+        tenant: Option<&Object<'py>>,
+        expires: Option<&Object<'py>>,
     ) -> PyResult<Self> {
-        let given = [key, headers, delay, dedup_id];
-        let [key, headers, delay, dedup_id] =
-            given.map(|option| option.map(|it| it.clone().unbind()));
-        Ok(Self { value, key, headers, delay, dedup_id, options: Options::new(given)? })
+        let options =
+            Options::new([key, headers, delay, dedup_id, priority.0.as_ref(), tenant, expires])?;
+        let lane = core::Item { tenant: options.tenant.as_deref(), ..core::Item::default() };
+        lane.check().map_err(|error| raised(value.py(), &error))?;
+        let [key, headers, delay, dedup_id, tenant, expires] =
+            [key, headers, delay, dedup_id, tenant, expires]
+                .map(|it| it.map(|it| it.clone().unbind()));
+        Ok(Self { value: value.unbind(), key, headers, delay, dedup_id, tenant, expires, options })
+    }
+
+    #[getter]
+    fn priority(&self) -> i8 {
+        self.options.priority
     }
 
     fn __repr__(&self, py: Python<'_>) -> String {
-        let Self { key, headers, delay, dedup_id, .. } = self;
+        let Self { key, headers, delay, dedup_id, tenant, expires, .. } = self;
+        let priority =
+            (self.priority() != 0).then(|| PyInt::new(py, self.priority()).into_any().unbind());
         let options =
-            [("key", key), ("headers", headers), ("delay", delay), ("dedup_id", dedup_id)];
-        let given =
-            options.into_iter().filter_map(|(name, value)| Some((name, value.as_ref()?.bind(py))));
+            NAMES.into_iter().zip([key, headers, delay, dedup_id, &priority, tenant, expires]);
+        let given = options.filter_map(|(name, value)| Some((name, value.as_ref()?.bind(py))));
         let given: String = given.map(|(name, value)| format!(", {name}={value:?}")).collect();
         format!("Item({:?}{given})", self.value.bind(py))
     }

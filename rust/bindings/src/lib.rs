@@ -40,6 +40,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<reader::Reader>()?;
     module.add_class::<reader::Replay>()?;
     module.add_class::<record::DeadLetter>()?;
+    module.add_class::<record::Offer>()?;
     module.add_class::<record::Record>()?;
     module.add_class::<retry::Retry>()?;
     module.add_function(wrap_pyfunction!(calls::is_under_gevent, module)?)?;

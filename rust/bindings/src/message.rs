@@ -53,12 +53,13 @@ impl Held<'_> {
         error: Option<&Object<'_>>,
         delay: Option<&Object<'_>>,
     ) -> PyResult<()> {
-        let delay = delay.map(time::delay).transpose()?;
+        let delay = delay.map(|delay| time::delay("delay", delay)).transpose()?;
         self.settle(py, Verdict::Nack(Description::of(py, error)?.reason(), delay))
     }
 
     fn release(self, py: Python<'_>, delay: Optional<'_>) -> PyResult<()> {
-        let delay = delay.0.filter(|delay| !delay.is_none()).map(|delay| time::delay(&delay));
+        let delay =
+            delay.0.filter(|delay| !delay.is_none()).map(|delay| time::delay("delay", &delay));
         self.settle(py, Verdict::Release(delay.transpose()?.unwrap_or(Delay::For(0))))
     }
 

@@ -8,9 +8,11 @@ use std::time::Duration;
 
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyList, PyString};
-use stowq_core::{self as core, Durability, Positions, Settings, Start, Write};
+use stowq_core::{self as core, Durability, Positions, Settings, Start, TenantLimits, Write};
 
-use crate::arguments::{self, Object, Optional, text, whole_number, wrong_type, wrong_value};
+use crate::arguments::{
+    self, Object, Optional, at_least_one, text, whole_number, wrong_type, wrong_value,
+};
 use crate::calls::{attempt, call, call_within, cooperative, is_under_gevent, raised};
 use crate::detached::Detached;
 use crate::item::{Given, Item, Options, Prepared};
@@ -134,7 +136,10 @@ impl Queue {
         Ok(Self { core: core.into(), values: Arc::new(Values::new(values)?) })
     }
 
-    #[pyo3(signature = (value, *, key = None, headers = None, delay = None, dedup_id = None, timeout = None))]
+    #[pyo3(signature = (value, *, key = None, headers = None, delay = None, dedup_id = None, priority = Optional::LEFT_OUT, tenant = None, expires = None, timeout = None))]
+    #[pyo3(
+        text_signature = "($self, value, *, key=None, headers=None, delay=None, dedup_id=None, priority=0, tenant=None, expires=None, timeout=None)"
+    )]
     fn enqueue<'py>(
         this: &Bound<'py, Self>,
         value: &Object<'py>,
@@ -142,9 +147,15 @@ impl Queue {
         headers: Option<&Object<'py>>,
         delay: Option<&Object<'py>>,
         dedup_id: Option<&Object<'py>>,
+        priority: Optional<'py>,
+        tenant: Option<&Object<'py>>,
+        expires: Option<&Object<'py>>,
         timeout: Option<&Object<'py>>,
     ) -> PyResult<Option<u64>> {
-        let write = this.get().write_one(value, [key, headers, delay, dedup_id])?;
+        let write = this.get().write_one(
+            value,
+            [key, headers, delay, dedup_id, priority.0.as_ref(), tenant, expires],
+        )?;
         Self::store_once(this, write, time::timeout(timeout)?, |positions| positions.next())
     }
 
@@ -160,7 +171,10 @@ impl Queue {
         Self::store_once(this, write, timeout, |positions| positions.collect())
     }
 
-    #[pyo3(signature = (value, *, key = None, headers = None, delay = None, dedup_id = None, timeout = None))]
+    #[pyo3(signature = (value, *, key = None, headers = None, delay = None, dedup_id = None, priority = Optional::LEFT_OUT, tenant = None, expires = None, timeout = None))]
+    #[pyo3(
+        text_signature = "($self, value, *, key=None, headers=None, delay=None, dedup_id=None, priority=0, tenant=None, expires=None, timeout=None)"
+    )]
     fn append<'py>(
         this: &Bound<'py, Self>,
         value: &Object<'py>,
@@ -168,10 +182,15 @@ impl Queue {
         headers: Option<&Object<'py>>,
         delay: Option<&Object<'py>>,
         dedup_id: Option<&Object<'py>>,
+        priority: Optional<'py>,
+        tenant: Option<&Object<'py>>,
+        expires: Option<&Object<'py>>,
         timeout: Option<&Object<'py>>,
     ) -> PyResult<()> {
-        let (options, timeout) =
-            (Options::new([key, headers, delay, dedup_id])?, time::timeout(timeout)?);
+        let (options, timeout) = (
+            Options::new([key, headers, delay, dedup_id, priority.0.as_ref(), tenant, expires])?,
+            time::timeout(timeout)?,
+        );
         let queue = this.get();
         queue.values.encode(value, |codec, body| {
             let (py, item) = (value.py(), options.item(codec, body, || queue.core.now()));
@@ -194,12 +213,49 @@ impl Queue {
     }
 
     #[pyo3(signature = (*, timeout = None))]
-    fn commit(this: &Bound<'_, Self>, timeout: Option<&Object<'_>>) -> PyResult<()> {
-        let (queue, timeout) = (this.get(), time::timeout(timeout)?);
-        match cooperative(this.py(), timeout)? {
-            Some(_) => Self::store_once(this, Box::default(), timeout, |_| ()),
-            None => call_within(this.py(), timeout, |wait| queue.core.commit(wait)),
-        }
+    fn commit(this: &Bound<'_, Self>, timeout: Option<&Object<'_>>) -> PyResult<Vec<u64>> {
+        let (write, timeout) = (Box::new(Write::commit()), time::timeout(timeout)?);
+        Self::store_once(this, write, timeout, |positions| positions.collect())
+    }
+
+    fn complete(&self, py: Python<'_>) -> PyResult<()> {
+        call(py, |wait| self.core.set_complete(true, wait))
+    }
+
+    fn reopen(&self, py: Python<'_>) -> PyResult<()> {
+        call(py, |wait| self.core.set_complete(false, wait))
+    }
+
+    #[getter]
+    fn completed(&self, py: Python<'_>) -> PyResult<bool> {
+        call(py, |wait| self.core.is_complete(wait))
+    }
+
+    #[pyo3(signature = (rate = None, concurrency = None, group = "default"))]
+    fn limit_tenants(
+        &self,
+        py: Python<'_>,
+        rate: Option<&Object<'_>>,
+        concurrency: Option<&Object<'_>>,
+        group: &str,
+    ) -> PyResult<()> {
+        let rate = rate.map(|rate| {
+            let parsed = py.import("stowq._units")?.call_method1("rate", ("rate", rate))?;
+            let (count, period): (u32, Object<'_>) = parsed.extract()?;
+            PyResult::Ok((count, time::duration("the period of rate", &period)?))
+        });
+        let concurrency = concurrency.map(|most| {
+            // No reader could hold more.
+            PyResult::Ok(at_least_one("concurrency", most)?.try_into().unwrap_or(u32::MAX))
+        });
+        let limits =
+            TenantLimits { rate: rate.transpose()?, concurrency: concurrency.transpose()? };
+        call(py, |wait| self.core.limit_tenants(group, limits, wait))
+    }
+
+    #[pyo3(signature = (group = "default"))]
+    fn tenants<'py>(&self, py: Python<'py>, group: &str) -> PyResult<Bound<'py, PyDict>> {
+        reports::tenants(py, call(py, |wait| self.core.tenants(group, wait))?)
     }
 
     #[pyo3(signature = (*, timeout = None))]

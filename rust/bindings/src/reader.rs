@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use pyo3::exceptions::PyStopAsyncIteration;
 use pyo3::prelude::*;
-use stowq_core::sys::Pollable;
-use stowq_core::{self as core, BatchLimit, Error, Policy, Start};
+use pyo3::types::PyTuple;
+use stowq_core::sys::{Micros, Pollable, SECOND};
+use stowq_core::{self as core, Answer, BatchLimit, Error, Kinds, Policy, Start};
 
 use crate::arguments::{
     self, Object, Optional, at_least_one, text, whole_number, wrong_type, wrong_value,
@@ -15,7 +16,7 @@ use crate::calls::{attempt, call, call_within, cooperative, raised};
 use crate::detached::Detached;
 use crate::message::{Batch, Message};
 use crate::queue::Queue;
-use crate::record::Record;
+use crate::record::{Offer, Record};
 use crate::retry::Retry;
 use crate::time;
 use crate::values::Values;
@@ -31,10 +32,24 @@ fn batch_limit(max_items: &Object<'_>, max_bytes: Option<&Object<'_>>) -> PyResu
     })
 }
 
-/// For iteration, which a close ends quietly.
+/// From a tuple of a kind, and perhaps a tenant or None.
+struct GivenKinds(String, Option<Option<String>>);
+
+impl GivenKinds {
+    fn new(tuple: &Bound<'_, PyTuple>) -> PyResult<Self> {
+        let tenant = (tuple.len() > 1).then(|| tuple.get_item(1)?.extract());
+        Ok(Self(tuple.get_item(0)?.extract()?, tenant.transpose()?))
+    }
+
+    fn kinds(&self) -> Kinds<'_> {
+        Kinds { kind: &self.0, tenant: self.1.as_ref().map(Option::as_deref) }
+    }
+}
+
+/// For iteration, which a close or the end of a complete queue ends quietly.
 fn unless_closed<T>(py: Python<'_>, result: core::Result<Option<T>>) -> PyResult<Option<T>> {
     match result {
-        Err(Error::Closed) => Ok(None),
+        Err(Error::Closed | Error::Complete(_)) => Ok(None),
         other => other.map_err(|error| raised(py, &error)),
     }
 }
@@ -67,7 +82,8 @@ impl Reader {
 #[pymethods]
 impl Reader {
     #[new]
-    #[pyo3(signature = (queue, group, lease, retry, on_dead, by_key, isolates = true))]
+    #[pyo3(signature = (queue, group, lease, retry, on_dead, by_key, quarantines = true, asks = false))]
+    #[allow(clippy::too_many_arguments)] // Only `Queue.reader` and its inner form call it.
     fn new(
         queue: &Bound<'_, Queue>,
         group: &Object<'_>,
@@ -75,7 +91,8 @@ impl Reader {
         retry: &Object<'_>,
         on_dead: &Object<'_>,
         by_key: bool,
-        isolates: bool,
+        quarantines: bool,
+        asks: bool,
     ) -> PyResult<Self> {
         let holds_key = match text("on_dead", on_dead)? {
             "continue" => false,
@@ -85,10 +102,8 @@ impl Reader {
         let retry =
             retry.cast::<Retry>().map_err(|_| wrong_type("retry", "a stowq.Retry", retry))?;
         let (lease, retry) = (lease.map(time::lease).transpose()?, retry.get().0.clone());
-        let (policy, group) = (
-            Policy { lease, retry, holds_key, by_key, quarantines: isolates },
-            text("group", group)?,
-        );
+        let (policy, group) =
+            (Policy { lease, retry, holds_key, by_key, quarantines, asks }, text("group", group)?);
         let Queue { core, values } = queue.get();
         let core = call(queue.py(), |wait| core.reader(group, policy, wait))?;
         Ok(Self { core: core.into(), values: Arc::clone(values) })
@@ -198,6 +213,31 @@ impl Reader {
     ) -> PyResult<Option<bool>> {
         let batch = batch_limit(max_items, max_bytes)?;
         call(max_items.py(), |_| self.core.peek(batch))
+    }
+
+    #[pyo3(signature = (permit = None))]
+    fn _take<'py>(
+        &self,
+        py: Python<'py>,
+        permit: Option<&Bound<'py, PyTuple>>,
+    ) -> PyResult<Option<Object<'py>>> {
+        let permit = permit.map(GivenKinds::new).transpose()?;
+        let permit = permit.as_ref().map(GivenKinds::kinds);
+        Ok(match call_within(py, Some(Duration::ZERO), |wait| self.core.take(permit, wait))? {
+            Answer::Claim(claim) => Some(Message::new(py, claim, 0, &self.values)?.into_any()),
+            Answer::Offer(offer) => Some(Offer::new(py, *offer, &self.values)?.into_any()),
+            Answer::Nothing => None,
+        })
+    }
+
+    fn _allow(&self, py: Python<'_>, kind: &str) -> PyResult<()> {
+        call(py, |_| self.core.allow(kind))
+    }
+
+    fn _pass_over(&self, kinds: &Bound<'_, PyTuple>, until: Option<f64>) -> PyResult<()> {
+        let given = GivenKinds::new(kinds)?;
+        let until = until.map_or(Micros::MAX, |until| (until * SECOND as f64).round() as Micros);
+        call(kinds.py(), |_| self.core.pass_over(given.kinds(), until))
     }
 
     fn _adopt<'py>(

@@ -1,4 +1,4 @@
-//! What comes out of a queue: `Record` and `DeadLetter`.
+//! What comes out of a queue: `Record`, `Offer` and `DeadLetter`.
 
 use std::sync::{Arc, OnceLock};
 
@@ -85,6 +85,21 @@ impl Record {
         self.item().dedup_id
     }
 
+    #[getter]
+    fn priority(&self) -> i8 {
+        self.item().priority
+    }
+
+    #[getter]
+    fn tenant(&self) -> Option<&str> {
+        self.item().tenant
+    }
+
+    #[getter]
+    fn expires<'py>(&self, py: Python<'py>) -> PyResult<Option<Object<'py>>> {
+        self.item().expires.map(|expires| time::datetime(py, expires)).transpose()
+    }
+
     /// It leaves the value out, which may be huge or secret.
     fn __repr__(this: &Bound<'_, Self>) -> PyResult<String> {
         let (kind, record) = (this.get_type().name()?, this.get());
@@ -94,6 +109,23 @@ impl Record {
             "<stowq.{kind} at position {position}{}, {bytes} bytes>",
             key.unwrap_or_default()
         ))
+    }
+}
+
+#[pyclass(module = "stowq._native", frozen, extends = Record)]
+pub struct Offer {
+    #[pyo3(get)]
+    is_expired: bool,
+}
+
+impl Offer {
+    pub fn new<'py>(
+        py: Python<'py>,
+        core::Offer { record, is_expired }: core::Offer,
+        values: &Arc<Values>,
+    ) -> PyResult<Bound<'py, Self>> {
+        let record = PyClassInitializer::from(Record::new(record, values));
+        Bound::new(py, record.add_subclass(Self { is_expired }))
     }
 }
 

@@ -1,8 +1,8 @@
 //! The core's reports as the dataclasses of `stowq._reports`.
 
 use pyo3::prelude::*;
-use pyo3::types::IntoPyDict;
-use stowq_core::{Failure, Holding, Progress, Stage, Stats};
+use pyo3::types::{IntoPyDict, PyDict};
+use stowq_core::{Failure, Holding, Progress, Stage, Stats, TenantStats};
 
 use crate::arguments::Object;
 use crate::calls::load;
@@ -24,11 +24,30 @@ pub fn stats(py: Python<'_>, stats: Stats) -> PyResult<Object<'_>> {
         ("acked", stats.acked),
         ("dead_lettered", stats.dead_lettered),
         ("torn_tails", stats.torn_tails),
+        ("expired", stats.expired),
+        ("floor", stats.floor),
+        ("next", stats.next),
+        ("tip", stats.tip),
     ];
     let fields = fields.into_py_dict(py)?;
     fields.set_item("oldest_age", stats.oldest_age.map(in_seconds))?;
     fields.set_item("paused", stats.paused)?;
     class(py, "Stats")?.call((), Some(&fields))
+}
+
+/// By name, with None first.
+pub fn tenants(
+    py: Python<'_>,
+    tenants: impl IntoIterator<Item = (Box<str>, TenantStats)>,
+) -> PyResult<Bound<'_, PyDict>> {
+    let (class, all) = (class(py, "TenantStats")?, PyDict::new(py));
+    let mut tenants = Vec::from_iter(tenants);
+    tenants.sort_unstable_by(|one, other| one.0.cmp(&other.0));
+    for (name, TenantStats { ready, delayed, in_flight, oldest_age }) in tenants {
+        let stats = class.call1((ready, delayed, in_flight, oldest_age.map(in_seconds)))?;
+        all.set_item(Some(&*name).filter(|name| !name.is_empty()), stats)?;
+    }
+    Ok(all)
 }
 
 pub fn failures<'py>(py: Python<'py>, failures: &[Failure]) -> PyResult<Vec<Object<'py>>> {

@@ -104,11 +104,12 @@ pub fn instant(name: &str, value: &Object<'_>) -> PyResult<Option<Micros>> {
     value.sub(epoch(py)?)?.floor_div(PyDelta::new(py, 0, 0, 1, false)?)?.extract().map(Some)
 }
 
-pub fn delay(value: &Object<'_>) -> PyResult<Delay> {
+/// A duration, or the `datetime` at which it ends.
+pub fn delay(name: &str, value: &Object<'_>) -> PyResult<Delay> {
     let is_number = value.is_instance_of::<PyFloat>() || value.is_instance_of::<PyInt>();
-    match if is_number { None } else { instant("delay", value)? } {
+    match if is_number { None } else { instant(name, value)? } {
         Some(time) => Ok(Delay::Until(time)),
-        None => duration("delay", value).map(Delay::For),
+        None => duration(name, value).map(Delay::For),
     }
 }
 

@@ -19,6 +19,9 @@ pub enum Error {
     TooLarge(String),
     #[error("the queue or reader is closed")]
     Closed,
+    /// The queue takes no more messages, or has none left to deliver.
+    #[error("{0}")]
+    Complete(String),
     #[error(
         "message {0} is no longer held by this reader: it was settled, its lease ended, or it was \
          given back. Nothing was changed"

@@ -6,6 +6,7 @@
 //! |---|---|
 //! | `tools` | `verify`, `repair` and `backup` |
 //! | `queue` | the API: writing, reading, administration and garbage collection |
+//! | `selection` | which message is next, among priorities, tenants and limits, with no I/O |
 //! | `ledger` | who holds which message: a state machine with no I/O |
 //! | `journal` | append-only files: frames, commit and recovery |
 //! | `control` | coordination between processes: seats, locks and event counts |
@@ -18,11 +19,15 @@ pub mod fuzzing;
 mod journal;
 mod ledger;
 pub mod notices;
+mod position_set;
 mod queue;
+mod selection;
+mod shrink;
 pub mod sys;
 pub mod tools;
 
 pub use control::{NamedLock, Seat, SharedEvent, WaitOptions};
 pub use error::{Damage, Error, Result};
 pub use journal::options::Options;
+pub use ledger::TenantLimits;
 pub use queue::*;

@@ -35,8 +35,8 @@ pub use wait::WaitOptions;
 use crate::error::{Damage, Error, Result};
 use crate::sys::{Access, CONTROL, Dir, MILLISECOND, Memory, SEATS, Sys};
 
-/// One for each journal: the items, the dedup ids and the groups.
-pub(crate) const MAX_SLOTS: u32 = 4095;
+/// One for each journal: the items, the dedup ids, the index and the groups.
+pub(crate) const MAX_SLOTS: u32 = 4096;
 
 /// Written last by a cold open. Its version rises with any change to how processes coordinate,
 /// here or in a layer above, so that two releases never share a queue.
@@ -65,6 +65,8 @@ pub(crate) enum Word {
     Copying = 7,
     /// Zero while the reserve is smaller than it should be.
     ReserveIsWhole = 26,
+    /// The lowest cursor, as garbage collection last saw it. It spares indexing what is gone.
+    Passed = 27,
 }
 
 const MAIN_LOCK: usize = 8;

@@ -13,6 +13,8 @@ pub const MAX_POSITION: u64 = 1 << 62;
 pub const HEADER_BYTES: usize = 40;
 /// Reading one record costs no more than this, unless the record itself is larger.
 pub const FRAME_BYTES: usize = 32 * 1024;
+/// The same for messages with a priority or a tenant, which are not read in order.
+pub const SMALL_FRAME_BYTES: usize = 2048;
 /// A byte that text never holds, so that a search for the next header seldom stops.
 pub const MAGIC: u8 = 0xf7;
 pub const MAGIC_AT: usize = 15;
@@ -20,13 +22,16 @@ pub const MAGIC_AT: usize = 15;
 /// The last frame of its batch. A batch counts only with it.
 pub const LAST: u8 = 1;
 pub const ZSTD: u8 = 2;
-/// The next three are tags. A section inherits its frames' tags, so that a search for delayed
-/// messages or dedup ids can skip a section that has none.
+/// The rest are tags. A section inherits its frames' tags, so that a search for delayed messages,
+/// say, can skip a section that has none.
 pub const HAS_DUE: u8 = 4;
 pub const HAS_ID: u8 = 8;
 /// The frame's time is before an earlier frame's: the clock was stepped.
 pub const OUT_OF_TIME: u8 = 16;
-pub const TAGS: u8 = HAS_DUE | HAS_ID | OUT_OF_TIME;
+/// A message has a priority or a tenant.
+pub const HAS_LANE: u8 = 32;
+pub const HAS_EXPIRY: u8 = 64;
+pub const TAGS: u8 = HAS_DUE | HAS_ID | OUT_OF_TIME | HAS_LANE | HAS_EXPIRY;
 
 pub fn crc(bytes: &[u8]) -> u32 {
     crc_fast::crc32_iscsi(bytes)
@@ -109,12 +114,12 @@ impl Header {
     }
 }
 
-pub fn put_varint(bytes: &mut Vec<u8>, mut value: u64) {
+pub fn put_varint(bytes: &mut impl Extend<u8>, mut value: u64) {
     while value >= 0x80 {
-        bytes.push(value as u8 | 0x80);
+        bytes.extend([value as u8 | 0x80]);
         value >>= 7;
     }
-    bytes.push(value as u8);
+    bytes.extend([value as u8]);
 }
 
 /// Splits the first record off a frame's body.

@@ -17,7 +17,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use rustc_hash::FxHashMap;
 
-use super::frame::Place;
+use super::frame::{HAS_LANE, Place};
 use super::manifest::{ITEMS, Journal, JournalId, Manifest, NEXT_MANIFEST};
 use super::marks::{self, Mark};
 use super::options::Limits;
@@ -28,10 +28,13 @@ use super::section_reader::{Found, SectionReader};
 use super::space::Space;
 use crate::control::{Control, Seat, Slot, Tail, Word};
 use crate::error::{Damage, Error, Result};
+use crate::position_set::PositionSet;
 use crate::sys::{Access, DirFile, Micros, RESERVE_PIECE};
 
 /// How many sections' files are kept open, however many sections there are.
 const MAX_OPEN_SECTIONS: usize = 16;
+/// A read that is within this many positions of the last one is taken for part of a scan.
+const NEAR: u64 = 256;
 
 struct OpenSection {
     file: SectionReader,
@@ -95,6 +98,10 @@ pub struct Journals {
     item_failures: u64,
     /// The disk taken by all sections but each journal's newest.
     sealed_bytes: u64,
+    /// Where the last sealed section of items that has `HAS_LANE` ends, or zero.
+    sealed_lanes_end: u64,
+    /// The positions of those sections with gaps for which they were needed, by salt.
+    positions: FxHashMap<u64, PositionSet>,
     open: OpenSections,
     cache: Cache,
 }
@@ -108,6 +115,8 @@ impl Journals {
             generation: None,
             item_failures: 0,
             sealed_bytes: 0,
+            sealed_lanes_end: 0,
+            positions: FxHashMap::default(),
             open: OpenSections::default(),
             cache: Cache::default(),
         };
@@ -182,6 +191,10 @@ impl Journals {
         let sections = || manifest.journals.iter().flat_map(|journal| &journal.sections);
         let same_bound = manifest.largest_item == self.manifest.largest_item;
         self.open.by_salt.retain(|&salt, _| same_bound && sections().any(|s| s.salt == salt));
+        if !self.positions.is_empty() {
+            let salts: HashSet<u64> = sections().map(|section| section.salt).collect();
+            self.positions.retain(|salt, _| salts.contains(salt));
+        }
         self.limits = Limits::new(&manifest.options);
         self.manifest = manifest;
         self.generation = Some(generation);
@@ -191,6 +204,8 @@ impl Journals {
     fn measure(&mut self) {
         let sealed = self.manifest.journals.iter().flat_map(|journal| journal.sealed());
         self.sealed_bytes = sealed.map(Section::disk_bytes).sum();
+        let mut items = self.manifest.journal(ITEMS).sealed().iter();
+        self.sealed_lanes_end = items.rfind(|it| it.tags & HAS_LANE != 0).map_or(0, |it| it.end);
     }
 
     // Where the journals end.
@@ -313,6 +328,16 @@ impl Journals {
 
     /// What is stored at `position`, or next after it. It may not be committed yet.
     pub fn read(&mut self, id: JournalId, position: u64) -> Result<Found> {
+        self.read_cached(id, position, false)
+    }
+
+    /// As `read`, for a caller that may jump about. It reads little, unless it seems to be scanning.
+    pub fn read_one(&mut self, id: JournalId, position: u64) -> Result<Found> {
+        self.read_cached(id, position, true)
+    }
+
+    #[inline]
+    fn read_cached(&mut self, id: JournalId, position: u64, may_jump: bool) -> Result<Found> {
         let Some(section) = self.sections_from(id, position).next() else {
             return Ok(Found::Nothing);
         };
@@ -321,7 +346,15 @@ impl Journals {
         if let Some(page) = near.filter(|page| position < page.next.position) {
             return Ok(Found::Page(page.clone()));
         }
-        let found = self.read_past_cache(id, &section, position, near.map(|page| page.next))?;
+        let (hint, last_end) = (near.map(|page| page.next), self.cache.last_read_end(section.salt));
+        let jumps = may_jump
+            && section.tags & HAS_LANE != 0
+            && last_end.is_none_or(|end| !(end..end + NEAR).contains(&position));
+        let found = match self.file(id, &section)? {
+            Some(file) if jumps => file.read_little(&section, position)?,
+            Some(file) => file.read(&section, position, hint)?,
+            None => Found::Damage(self.missing(id, &section)),
+        };
         if let Found::Page(page) = &found {
             self.cache.insert(section.salt, page);
         }
@@ -381,6 +414,35 @@ impl Journals {
                     true
                 })?;
             }
+            from = section.end;
+        }
+        Ok(count)
+    }
+
+    /// The positions of a section of items that has gaps.
+    fn positions_of(&mut self, section: &Section) -> Result<&PositionSet> {
+        if !self.positions.contains_key(&section.salt) {
+            let mut positions = PositionSet::default();
+            self.runs(ITEMS, section, 0..u64::MAX, |run| {
+                positions.insert_range(run);
+                true
+            })?;
+            self.positions.insert(section.salt, positions);
+        }
+        Ok(&self.positions[&section.salt])
+    }
+
+    /// How many of the `positions` that lie in `range` have an item stored.
+    pub fn count_among(&mut self, positions: &PositionSet, range: Range<u64>) -> Result<u64> {
+        let end = positions.last().map_or(0, |last| range.end.min(last + 1));
+        let (mut count, mut from) = (0, range.start);
+        while from < end {
+            let Some(section) = self.sections_from(ITEMS, from).next() else { break };
+            let part = from.max(section.first)..end.min(section.end);
+            count += match section.is_dense() {
+                true => positions.count_in(part),
+                false => self.positions_of(&section)?.count_shared(positions, part),
+            };
             from = section.end;
         }
         Ok(count)
@@ -462,6 +524,13 @@ impl Journals {
         Some(position.max(section.first))
     }
 
+    /// Where the last section of items that has a priority or a tenant ends, or zero.
+    #[inline]
+    pub fn lanes_end(&self) -> u64 {
+        let tail = self.tail(ITEMS);
+        if tail.tags & HAS_LANE != 0 { tail.next } else { self.sealed_lanes_end }
+    }
+
     // Changing the manifest.
 
     /// Makes any garbage collection under way discard its plan, because a settled message may be
@@ -506,6 +575,15 @@ impl Journals {
     /// A change with no new files, which may spend the reserve.
     pub fn replace_manifest(&mut self, manifest: &Manifest) -> Result<()> {
         self.with_reserve(|journals| journals.change(manifest.clone(), |_| Ok(())))
+    }
+
+    /// Raises the stored format to this release's, so that an earlier one refuses the queue. Any
+    /// change of the manifest does that, and nothing else has to be rewritten.
+    pub fn upgrade_format(&mut self) -> Result<()> {
+        match Manifest::is_outdated(&self.control.dir)? {
+            true => self.replace_manifest(&self.manifest.clone()),
+            false => Ok(()),
+        }
     }
 
     /// Completes a change whose author died or failed, whichever manifest it left.

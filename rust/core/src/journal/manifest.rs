@@ -3,13 +3,11 @@
 //! A file that is not listed is not part of the queue, and a listed file that is missing is damage.
 //! The manifest is never changed in place: `stage` writes the next, and `install` renames it.
 
-use std::borrow::Cow;
-
 use serde::{Deserialize, Serialize};
 
 use super::frame::{self, MAX_POSITION};
 use super::options::{self, Limits, Options};
-use super::section::{self, MAX_RECORDS, SECTION_HEADER_BYTES, Section, VERSION};
+use super::section::{self, MAX_RECORDS, SECTION_HEADER_BYTES, Section, VERSION, VERSIONS};
 use crate::control::{MAX_SLOTS, Seat};
 use crate::error::{Damage, Error, Result};
 use crate::sys::{Access, Dir};
@@ -19,7 +17,6 @@ pub const NEXT_MANIFEST: &str = "tmp-manifest";
 const MAGIC: &[u8; 8] = b"stowqman";
 /// Room for a million sections.
 const MAX_MANIFEST_BYTES: u64 = 128 << 20;
-const FLOOR_TAG: &[u8; 5] = b"floor";
 /// What a record may hold beside its value, or a frame beside its one large record.
 pub const RECORD_OVERHEAD: u64 = 1 << 20;
 /// The first section is small, so that a small queue gives its space back early.
@@ -42,6 +39,8 @@ pub enum Role {
         name: String,
         owner: Option<Seat>,
     },
+    /// Where the messages of each priority, tenant and key are. It is only a cache.
+    Index,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,6 +60,7 @@ impl Journal {
         match self.role {
             Role::Items => "items".into(),
             Role::Ids => "ids".into(),
+            Role::Index => "index".into(),
             Role::Standby | Role::Group { .. } => format!("ledger{}", self.id.0),
         }
     }
@@ -190,17 +190,7 @@ impl Manifest {
 
     pub fn encode(&self) -> Vec<u8> {
         let envelope = [&MAGIC[..], &VERSION.to_le_bytes()].concat();
-        // Release 0.1 refuses an option that it does not know, and ignores trailing bytes. So the
-        // floor is stored after the rest, and not among the options.
-        let mut rest = Cow::Borrowed(self);
-        let floor = self.options.get(options::FLOOR).copied().flatten();
-        if self.options.contains_key(options::FLOOR) {
-            rest.to_mut().options.remove(options::FLOOR);
-        }
-        let mut bytes = postcard::to_extend(&*rest, envelope).expect("a vector grows");
-        if let Some(floor) = floor {
-            bytes = postcard::to_extend(&(FLOOR_TAG, floor), bytes).expect("a vector grows");
-        }
+        let mut bytes = postcard::to_extend(self, envelope).expect("a vector grows");
         bytes.extend(frame::crc(&bytes).to_le_bytes());
         bytes
     }
@@ -213,7 +203,8 @@ impl Manifest {
     }
 
     fn contents(bytes: &[u8]) -> Option<&[u8]> {
-        (Self::envelope(bytes)? == (VERSION, true)).then(|| bytes.get(12..bytes.len() - 4))?
+        let (version, is_sound) = Self::envelope(bytes)?;
+        (is_sound && VERSIONS.contains(&version)).then(|| bytes.get(12..bytes.len() - 4))?
     }
 
     /// Why `bytes` are taken for a later release's manifest, and not for damage: their checksum is
@@ -221,7 +212,7 @@ impl Manifest {
     fn later_release_reason(bytes: &[u8]) -> Option<String> {
         match Self::envelope(bytes)? {
             (version, true) if version > VERSION => Some(format!(
-                "has format version {version}, and this stowq reads version {VERSION}"
+                "has format version {version}, and this stowq reads up to version {VERSION}"
             )),
             _ => {
                 let (options, _) = postcard::take_from_bytes(Self::contents(bytes)?).ok()?;
@@ -233,11 +224,7 @@ impl Manifest {
 
     /// None unless `bytes` have the right checksum, and every invariant of a manifest holds.
     pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let (mut manifest, after): (Self, _) =
-            postcard::take_from_bytes(Self::contents(bytes)?).ok()?;
-        if let Some(floor) = after.strip_prefix(FLOOR_TAG) {
-            manifest.options.insert(options::FLOOR.into(), Some(postcard::from_bytes(floor).ok()?));
-        }
+        let manifest: Self = postcard::from_bytes(Self::contents(bytes)?).ok()?;
         let Self { journals, .. } = &manifest;
         let mut slots: Vec<u32> = journals.iter().map(|journal| journal.slot).collect();
         slots.sort_unstable();
@@ -257,6 +244,12 @@ impl Manifest {
     pub fn read_bytes(dir: &Dir) -> Result<Option<Vec<u8>>> {
         let file = dir.open(MANIFEST, Access::Read)?;
         file.map(|file| file.read(0..file.length()?.min(MAX_MANIFEST_BYTES))).transpose()
+    }
+
+    /// Whether the stored manifest is of an earlier version of the format.
+    pub fn is_outdated(dir: &Dir) -> Result<bool> {
+        let envelope = Self::read_bytes(dir)?.and_then(|bytes| Self::envelope(&bytes));
+        Ok(envelope.is_some_and(|(version, _)| version < VERSION))
     }
 
     pub fn load(dir: &Dir) -> Result<Self> {

@@ -1,4 +1,4 @@
-//! Append-only journals of records: one of items, one ledger for each group, and one of dedup ids.
+//! Append-only journals of records: the items, a ledger for each group, dedup ids and the index.
 //!
 //! A journal is a row of section files, a section is a row of checksummed frames, and a frame holds
 //! records. The manifest lists every section. `Journals` is one process's view of all that, and

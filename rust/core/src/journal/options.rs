@@ -20,6 +20,7 @@ const ANY: i64 = i64::MAX / 4;
 /// The `keep` of a queue whose options a repair could not save. It stands for "not set".
 pub const KEEP_UNTIL_SET: i64 = ANY;
 pub const FLOOR: &str = "_floor";
+pub const COMPLETE: &str = "_complete";
 
 struct Rule {
     name: &'static str,
@@ -37,7 +38,7 @@ const fn rule(
     Rule { name, default, range, range_text }
 }
 
-const RULES: [Rule; 14] = [
+const RULES: [Rule; 16] = [
     rule("max_items", None, 1..=i64::MAX, "at least 1"),
     rule("max_bytes", None, 64_000..=i64::MAX, "at least 64KB, to hold the queue's own files"),
     rule("max_age", None, 1..=ANY, "above zero"),
@@ -52,6 +53,8 @@ const RULES: [Rule; 14] = [
     rule("_keep_items", None, 0..=i64::MAX, "zero or more"),
     rule(FLOOR, None, 0..=ANY, "a position"),
     rule("_retry_room", None, 0..=i64::MAX, "zero or more"),
+    rule("_kinds", None, 1..=1, "1"),
+    rule(COMPLETE, None, 1..=1, "1"),
 ];
 
 pub fn check(options: &Options) -> Result<()> {
@@ -119,6 +122,11 @@ pub struct Limits {
     /// Whether removing the last group leaves a standby ledger at its place, so that the messages
     /// that it had passed do not count towards `max_items` again.
     pub keeps_last_cursor: bool,
+    /// Whether messages have kinds, which a reader can pass over. Expired messages then wait for
+    /// such a reader, which has to record their end.
+    pub by_kind: bool,
+    /// Whether writes are refused, and readers end once all is settled.
+    pub is_complete: bool,
 }
 
 impl Limits {
@@ -156,6 +164,8 @@ impl Limits {
             retry_room,
             excludes_held: has_retry_room && overflow == Overflow::DropOldest,
             keeps_last_cursor: has_retry_room,
+            by_kind: options["_kinds"].is_some(),
+            is_complete: options[COMPLETE].is_some(),
         }
     }
 

@@ -139,6 +139,11 @@ impl Cache {
         (key.0 == salt).then_some(page)
     }
 
+    /// Where the page that was read last ends, if it is of this section.
+    pub fn last_read_end(&self, salt: u64) -> Option<u64> {
+        self.newest.as_ref().filter(|newest| newest.0 == salt).map(|(_, page)| page.next.position)
+    }
+
     pub fn insert(&mut self, salt: u64, page: &Arc<Page>) {
         if page.weight() > self.capacity {
             return;

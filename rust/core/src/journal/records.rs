@@ -75,6 +75,13 @@ impl Records {
         }
     }
 
+    /// Ends the frame unless it would stay within `most` bytes with `length` more.
+    pub fn close_frame_at(&mut self, most: usize, length: usize) {
+        if self.open.is_some_and(|(start, _)| self.bytes.len() - start + length > most) {
+            self.close_frame();
+        }
+    }
+
     pub fn close_frame(&mut self) {
         if let Some((start, mut header)) = self.open.take() {
             let (head, body) = self.bytes[start..].split_at_mut(HEADER_BYTES);

@@ -1,5 +1,7 @@
 //! A section: one file of a journal. Here are its entry in the manifest, its name and its header.
 
+use std::ops::RangeInclusive;
+
 use serde::{Deserialize, Serialize};
 
 use super::frame::{self, Header, MAX_POSITION, Place};
@@ -7,7 +9,9 @@ use crate::control::Tail;
 use crate::sys::Micros;
 
 /// The format's version, in the manifest and in each section's header.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
+/// Each version so far only adds to the one before, so all of them are read alike.
+pub const VERSIONS: RangeInclusive<u32> = 1..=VERSION;
 /// Files are counted in whole blocks, as `du` does.
 pub const BLOCK: u64 = 4096;
 /// Where a section's first frame starts.
@@ -83,10 +87,10 @@ pub fn parse_name(name: &str) -> Option<(&str, u64, u64)> {
     Some((prefix, first, u64::from_str_radix(salt, 16).ok()?))
 }
 
-pub fn header(section: &Section) -> Vec<u8> {
+pub fn header(section: &Section, version: u32) -> Vec<u8> {
     let Section { salt, first, .. } = section;
     let mut bytes =
-        [MAGIC, &VERSION.to_le_bytes()[..], &salt.to_le_bytes(), &first.to_le_bytes()].concat();
+        [MAGIC, &version.to_le_bytes()[..], &salt.to_le_bytes(), &first.to_le_bytes()].concat();
     bytes.extend(frame::crc(&bytes).to_le_bytes());
     bytes
 }

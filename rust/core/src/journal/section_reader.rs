@@ -7,7 +7,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::frame::{FRAME_BYTES, FrameReader, HEADER_BYTES, Header, OUT_OF_TIME, Place};
+use super::frame::{
+    FRAME_BYTES, FrameReader, HEADER_BYTES, Header, OUT_OF_TIME, Place, SMALL_FRAME_BYTES,
+};
 use super::page::Page;
 use super::section::Section;
 use crate::error::{Damage, Result};
@@ -15,6 +17,8 @@ use crate::sys::{DirFile, Micros};
 
 /// One read fetches this much, so that small frames share a system call.
 const PAGE_BYTES: u64 = 64 * 1024;
+/// The same when one record is wanted, and its neighbours are not.
+const SMALL_PAGE_BYTES: u64 = (SMALL_FRAME_BYTES + 2 * HEADER_BYTES) as u64;
 /// A binary search reads this much at each step, and stops when as little is left.
 const PROBE_BYTES: u64 = FRAME_BYTES as u64 + 2 * HEADER_BYTES as u64;
 
@@ -48,8 +52,8 @@ impl SectionReader {
         known.map_or(section.start(), |(&position, &offset)| Place { position, offset })
     }
 
-    fn learn(&mut self, section: &Section, place: Place) {
-        if place.offset >= self.known_before(section, place.position).offset + FRAME_BYTES as u64 {
+    fn learn(&mut self, section: &Section, place: Place, spacing: usize) {
+        if place.offset >= self.known_before(section, place.position).offset + spacing as u64 {
             self.index.insert(place.position, place.offset);
         }
     }
@@ -68,7 +72,7 @@ impl SectionReader {
             match self.frames(section, PROBE_BYTES).search(middle..high, fits)? {
                 Some((offset, header)) if early(&header) => {
                     low = Place { position: header.first, offset };
-                    self.learn(section, low);
+                    self.learn(section, low, FRAME_BYTES);
                 }
                 _ => high = middle,
             }
@@ -118,24 +122,40 @@ impl SectionReader {
     /// The page that has `position`, or else the next stored one. `hint` is as for `locate`.
     pub fn read(&mut self, section: &Section, position: u64, hint: Option<Place>) -> Result<Found> {
         let at = self.locate(section, position, hint)?;
-        let found = self.page(section, at, position)?;
+        let found = self.page(section, at, position, PAGE_BYTES, |_| {})?;
         if let Found::Page(page) = &found {
-            self.learn(section, page.next);
+            self.learn(section, page.next, FRAME_BYTES);
         }
         Ok(found)
     }
 
+    /// As `read`, but with few records after `position`. It remembers where the frames that it
+    /// passes start, so that a later read of one of them takes one system call.
+    pub fn read_little(&mut self, section: &Section, position: u64) -> Result<Found> {
+        let (at, mut passed) = (self.locate(section, position, None)?, Vec::new());
+        let found = self.page(section, at, position, SMALL_PAGE_BYTES, |next| passed.push(next))?;
+        passed.into_iter().for_each(|place| self.learn(section, place, SMALL_FRAME_BYTES / 2));
+        Ok(found)
+    }
+
     /// Walks from the frame `at` to the one that has `wanted`, and makes a page of that frame and
-    /// of the following ones that the same read has fetched. Damage after the first frame only ends
-    /// the page, and the next call reports it.
-    fn page(&self, section: &Section, mut at: Place, wanted: u64) -> Result<Found> {
-        let mut frames = self.frames(section, PAGE_BYTES);
+    /// of the following ones that the same read of `bytes` has fetched. Damage after the first frame
+    /// only ends the page, and the next call reports it. `passed` gets the end of each frame before.
+    fn page(
+        &self,
+        section: &Section,
+        mut at: Place,
+        wanted: u64,
+        bytes: u64,
+        mut passed: impl FnMut(Place),
+    ) -> Result<Found> {
+        let mut frames = self.frames(section, bytes);
         let mut page = Page::default();
         let damage = |offset, positions| {
             let (file, reason) = (self.file.path().to_owned(), "a frame is cut short or corrupt");
             Ok(Found::Damage(Damage { file, offset: Some(offset), positions, reason }))
         };
-        while at.offset < section.length && (page.byte_length() as u64) < PAGE_BYTES {
+        while at.offset < section.length && (page.byte_length() as u64) < bytes {
             if !page.is_empty() && !frames.has(at.offset..at.offset + HEADER_BYTES as u64) {
                 break;
             }
@@ -159,7 +179,7 @@ impl SectionReader {
             if next.position > wanted {
                 if page.is_empty() {
                     page.from = wanted.min(header.first);
-                    page.reserve((section.length - at.offset).min(PAGE_BYTES) as usize);
+                    page.reserve((section.length - at.offset).min(bytes) as usize);
                 } else if !frames.has(at.offset..next.offset) {
                     break;
                 }
@@ -169,6 +189,8 @@ impl SectionReader {
                     false if page.is_empty() => return damage(at.offset, header.positions()),
                     false => break,
                 }
+            } else {
+                passed(next);
             }
             at = next;
         }

@@ -4,7 +4,7 @@
 use super::frame::{Header, OUT_OF_TIME};
 use super::page::Stored;
 use super::records::Records;
-use super::section::{self, SECTION_HEADER_BYTES, Section};
+use super::section::{self, SECTION_HEADER_BYTES, Section, VERSION};
 use super::section_reader::{Found, SectionReader};
 use crate::control::Seat;
 use crate::error::Result;
@@ -23,7 +23,7 @@ pub fn create_section(
     let mut section = Section::empty(dir.sys.random(), first, dir.sys.wall());
     let name = section::name(prefix, &section);
     let file = dir.create(&name, Access::Replace)?;
-    let written = file.write(&section::header(&section), 0).and_then(|()| {
+    let written = file.write(&section::header(&section, VERSION), 0).and_then(|()| {
         if let Some(records) = opening {
             let like = Header { first, durable: first, time: section.created, ..Header::default() };
             section.tags = records.stamp(section.salt, SECTION_HEADER_BYTES, like);
@@ -127,8 +127,11 @@ impl SectionWriter {
     /// Writes the rest and the header, and syncs the file.
     pub fn finish(&mut self) -> Result<()> {
         self.flush()?;
-        debug_assert_eq!(section::header(&self.section).len() as u64, SECTION_HEADER_BYTES);
-        self.file.write(&section::header(&self.section), 0)?;
+        debug_assert_eq!(
+            section::header(&self.section, VERSION).len() as u64,
+            SECTION_HEADER_BYTES
+        );
+        self.file.write(&section::header(&self.section, VERSION), 0)?;
         self.file.sync()
     }
 

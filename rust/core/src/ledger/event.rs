@@ -31,6 +31,40 @@ impl KeyHash {
     }
 }
 
+/// The hash of a tenant or a kind. Callers choose those, so it is one that resists collisions.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+pub struct Name(pub u64);
+
+impl Name {
+    pub const NONE: Self = Self(0);
+
+    /// BLAKE2b of eight bytes. Empty text is no name.
+    pub fn of(text: Option<&str>) -> Self {
+        let Some(text) = text.filter(|text| !text.is_empty()) else { return Self::NONE };
+        let hash = blake2b_simd::Params::new().hash_length(8).hash(text.as_bytes());
+        Self(u64::from_le_bytes(hash.as_bytes().try_into().expect("it has eight bytes")))
+    }
+}
+
+/// The limits that apply to each of a group's tenants.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TenantLimits {
+    /// The most claims in any span of this length.
+    pub rate: Option<(u32, Micros)>,
+    /// The most messages that are held at once.
+    pub concurrency: Option<u32>,
+}
+
+/// A tenant's place in the line of its priority: behind the messages below `end`, and then by
+/// `order`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ticket {
+    pub end: u64,
+    pub order: u64,
+}
+
 /// The terms of a claim. They are stored, because any process may find the holder dead or its lease
 /// expired, and has to apply them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -68,7 +102,7 @@ pub enum EntryState {
     },
 }
 
-/// A message that the cursor has passed, and that is not settled.
+/// A message that has been touched, and is not settled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entry {
     pub key: Option<KeyHash>,
@@ -116,7 +150,7 @@ impl Entry {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Totals {
-    /// Nothing from here on has been touched, but for what is settled or held ahead of it.
+    /// Nothing from here on has been touched, but for what is ahead of it.
     pub cursor: u64,
     pub next_token: Token,
     pub paused: bool,
@@ -240,7 +274,7 @@ pub enum Event<'a> {
         note: u64,
         time: Micros,
     },
-    // The rest occur in snapshots only.
+    // The next four occur in snapshots only.
     Run {
         token: Token,
         first: u64,
@@ -258,6 +292,55 @@ pub enum Event<'a> {
     Replaced {
         position: u64,
         event: u64,
+    },
+    /// As `Take`, for one message, which may be ahead of the cursor.
+    Pick {
+        token: Token,
+        position: u64,
+        since: Micros,
+    },
+    /// As `Admit`, for a message that may be ahead of the cursor.
+    Enter {
+        position: u64,
+        key: Option<KeyHash>,
+        since: Micros,
+        delayed: bool,
+    },
+    /// As `Skip`, for positions that may be ahead of the cursor. Nothing is counted.
+    Pass {
+        first: u64,
+        count: u32,
+    },
+    /// Settles a message that nobody holds, and counts it as expired.
+    Expire {
+        position: u64,
+    },
+    Limit {
+        limits: TenantLimits,
+    },
+    /// A held message counts towards its tenant's concurrency, for as long as it is held.
+    Count {
+        position: u64,
+        tenant: Name,
+    },
+    /// A claim counts towards its tenant's rate.
+    Begin {
+        tenant: Name,
+        time: Micros,
+    },
+    /// Gives a tenant a ticket, or takes it back.
+    Turn {
+        priority: i8,
+        tenant: Name,
+        ticket: Option<Ticket>,
+    },
+    // The last two occur in snapshots only.
+    Ahead {
+        first: u64,
+        bitmap: &'a [u8],
+    },
+    Expired {
+        count: u64,
     },
 }
 

@@ -4,12 +4,13 @@
 //! state. That state is a cursor and its exceptions:
 //!
 //! - A position below the cursor is settled, unless it is in a run or has an entry.
-//! - A position from the cursor on is untouched, unless it is in `ahead`.
+//! - A position from the cursor on is untouched, unless it is in `ahead`. Then the same holds.
 //! - A key's entries form a line. The held ones are at its front, and only the first can be ready.
 //! - Entries change only through `put_at`, which keeps the indexes, lines and claims in step.
 
 mod event;
 mod position_map;
+mod tenants;
 #[cfg(test)]
 mod tests;
 
@@ -18,17 +19,25 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-pub use event::{Entry, EntryState, Event, Hold, KeyHash, Outcome, POISON_DEATHS, Token, Totals};
+pub use event::{
+    Entry, EntryState, Event, Hold, KeyHash, Name, Outcome, POISON_DEATHS, TenantLimits, Token,
+    Totals,
+};
+pub use tenants::Tenants;
 
 use self::position_map::PositionMap;
 use crate::control::Seat;
 use crate::journal::MAX_POSITION;
+use crate::position_set::PositionSet;
+use crate::shrink::Shrink;
 use crate::sys::Micros;
 
 /// A message keeps its first failure and its latest, up to this many.
 const MAX_NOTES: usize = 100;
 /// Seats are forgiven just before they are killed, so only the latest matter.
 const MAX_FORGIVEN: usize = 256;
+/// This many changes are kept beside one for each ready entry, which is what missing some costs.
+const MAX_CHANGES: usize = 4096;
 /// What a message that has failed once adds to the weight.
 pub const FAILED_ENTRY_WEIGHT: u64 = 32 + 12;
 
@@ -57,11 +66,39 @@ pub struct SeatLoad {
     pub quarantined: bool,
 }
 
+/// Something that can make a message next sooner than a `Selection` expects.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Change {
+    /// The entry at this position became ready.
+    Ready(u64),
+    /// The tenant fell below its concurrency.
+    Freed(Name),
+}
+
+/// The latest changes, which are numbered. None is kept until somebody asks for that.
+#[derive(Debug, Default)]
+struct Changes {
+    are_kept: bool,
+    first: u64,
+    latest: VecDeque<Change>,
+}
+
+impl Changes {
+    /// Skips a number, so that whoever follows them finds that some were missed.
+    fn broken(&self) -> Self {
+        let first = self.first + self.latest.len() as u64 + 1;
+        Self { are_kept: self.are_kept, first, latest: VecDeque::new() }
+    }
+}
+
 #[derive(Debug, Default)]
 pub struct Ledger {
     totals: Totals,
-    /// Positions beyond the cursor that were cancelled, or were held at a seek.
-    ahead: BTreeSet<u64>,
+    expired: u64,
+    /// The positions beyond the cursor that have been touched.
+    ahead: PositionSet,
+    tenants: Tenants,
+    changes: Changes,
     /// By first position.
     runs: BTreeMap<u64, Run>,
     /// The number of messages in `runs`.
@@ -115,7 +152,7 @@ impl Ledger {
                 let counts =
                     [totals.cursor, totals.next_token.0, totals.acked, totals.dead_lettered];
                 ensure(counts.iter().all(|&count| count < MAX_POSITION))?;
-                *self = Self { totals, ..Self::default() };
+                *self = Self { totals, changes: self.changes.broken(), ..Self::default() };
             }
             Event::Open { token, hold } => {
                 ensure(token.0 < MAX_POSITION && self.holds.insert(token, (hold, 0)).is_none())?;
@@ -138,9 +175,7 @@ impl Ledger {
                 self.advance(first + count);
             }
             Event::Admit { position, key, since, delayed } => {
-                ensure(self.is_untouched(position))?;
-                let state = if delayed { EntryState::Delayed } else { EntryState::Queued };
-                self.put(position, Some(Entry { key, since, attempts: 0, deaths: 0, state }));
+                self.add_entry(position, key, since, delayed)?;
                 self.advance(position + 1);
             }
             Event::Claim { token, position, lease_end } => {
@@ -202,7 +237,7 @@ impl Ledger {
             Event::Run { token, first, count, since } => {
                 self.add_run(token, first, count, since)?;
                 ensure(
-                    self.ahead.range(first..first + count).count() as u64
+                    self.ahead.count_in(first..first + count)
                         == (first + count).saturating_sub(first.max(self.totals.cursor)),
                 )?;
             }
@@ -215,6 +250,42 @@ impl Ledger {
                 self.entry(position)?;
                 self.replacements.insert(position, event);
             }
+            Event::Pick { token, position, since } => {
+                ensure(self.is_untouched(position))?;
+                self.add_run(token, position, 1, since)?;
+                self.touch(position);
+            }
+            Event::Enter { position, key, since, delayed } => {
+                self.add_entry(position, key, since, delayed)?;
+                self.touch(position);
+            }
+            Event::Pass { first, count } => {
+                let end = first.checked_add(count.into()).filter(|&end| end < MAX_POSITION)?;
+                self.ahead.insert_range(first.max(self.totals.cursor)..end);
+                self.advance(self.totals.cursor);
+            }
+            Event::Expire { position } => {
+                self.settle_unheld(position)?;
+                self.expired = self.expired.saturating_add(1);
+            }
+            Event::Limit { limits } => {
+                self.tenants.set_limits(limits)?;
+                (self.changes, self.wakes_readers) = (self.changes.broken(), true);
+            }
+            Event::Count { position, tenant } => {
+                self.held_entry(position)?;
+                self.tenants.count(position, tenant)?;
+            }
+            Event::Begin { tenant, time } => self.tenants.add_start(tenant, time)?,
+            Event::Turn { priority, tenant, ticket } => {
+                self.tenants.set_ticket(priority, tenant, ticket);
+            }
+            Event::Ahead { first, bitmap } => {
+                ensure(first < MAX_POSITION)?;
+                self.ahead.load(first, bitmap)?;
+                ensure(self.ahead.first() > Some(self.totals.cursor))?;
+            }
+            Event::Expired { count } => self.expired = count,
         }
         self.close_emptied_claims();
         Some(())
@@ -226,11 +297,32 @@ impl Ledger {
 
     /// Moves the cursor to `to`, and on over the positions in `ahead` that follow it directly.
     fn advance(&mut self, to: u64) {
-        self.totals.cursor = to;
-        while let Some(&first) = self.ahead.first().filter(|&&first| first <= self.totals.cursor) {
-            self.ahead.pop_first();
-            self.totals.cursor = self.totals.cursor.max(first + 1);
+        let from = std::mem::replace(&mut self.totals.cursor, to);
+        if !self.ahead.is_empty() && (to != from + 1 || self.ahead.contains(to)) {
+            self.totals.cursor = self.ahead.next_absent(to);
+            self.ahead.remove_below(self.totals.cursor);
         }
+    }
+
+    /// Marks one untouched position as touched, and no other.
+    fn touch(&mut self, position: u64) {
+        match position == self.totals.cursor {
+            true => self.advance(position + 1),
+            false => self.ahead.insert(position),
+        }
+    }
+
+    fn add_entry(
+        &mut self,
+        position: u64,
+        key: Option<KeyHash>,
+        since: Micros,
+        delayed: bool,
+    ) -> Option<()> {
+        ensure(self.is_untouched(position))?;
+        let state = if delayed { EntryState::Delayed } else { EntryState::Queued };
+        self.put(position, Some(Entry { key, since, attempts: 0, deaths: 0, state }));
+        Some(())
     }
 
     fn add_run(&mut self, token: Token, first: u64, count: u64, since: Micros) -> Option<()> {
@@ -262,6 +354,7 @@ impl Ledger {
         while position < end {
             if let Some((_, run)) = self.run_at(position) {
                 self.cut_run(position..end.min(run.end));
+                self.uncount(position..end.min(run.end));
                 position = end.min(run.end);
             } else {
                 self.held_entry(position)?;
@@ -276,8 +369,7 @@ impl Ledger {
 
     fn settle_unheld(&mut self, position: u64) -> Option<()> {
         if self.is_untouched(position) {
-            self.ahead.insert(position);
-            self.advance(self.totals.cursor);
+            self.touch(position);
             self.totals.has_settled = true;
         } else {
             ensure(self.entry(position)?.token().is_none())?;
@@ -371,6 +463,9 @@ impl Ledger {
     /// to its back, unless `by_position`.
     fn put_at(&mut self, position: u64, new: Option<Entry>, by_position: bool) {
         let old = self.unlink(position);
+        if new.is_none_or(|new| new.token().is_none()) {
+            self.uncount(position..position + 1);
+        }
         let (left, joined) = (old.and_then(|old| old.line()), new.and_then(|new| new.line()));
         if left != joined {
             left.inspect(|&key| self.leave_line(key, position));
@@ -388,6 +483,27 @@ impl Ledger {
 
     fn put(&mut self, position: u64, new: Option<Entry>) {
         self.put_at(position, new, false);
+    }
+
+    /// The messages at `positions` are no longer held, and free their tenants' places.
+    #[inline]
+    fn uncount(&mut self, positions: Range<u64>) {
+        while let Some((tenant, was_at_limit)) = self.tenants.uncount(positions.clone()) {
+            if was_at_limit {
+                self.wakes_readers = true;
+                self.note_change(Change::Freed(tenant));
+            }
+        }
+    }
+
+    fn note_change(&mut self, change: Change) {
+        let Changes { are_kept: true, first, latest } = &mut self.changes else { return };
+        while latest.len() >= MAX_CHANGES + self.ready.len() {
+            latest.pop_front();
+            *first += 1;
+        }
+        latest.shrink();
+        latest.push_back(change);
     }
 
     fn forget_notes(&mut self, position: u64) {
@@ -461,7 +577,10 @@ impl Ledger {
     fn mark_ready(&mut self, position: u64, entry: &Entry) {
         if entry.state == EntryState::Queued {
             let set = if entry.is_poison() { &mut self.poison } else { &mut self.ready };
-            self.wakes_readers |= set.insert(position);
+            if set.insert(position) {
+                self.wakes_readers = true;
+                self.note_change(Change::Ready(position));
+            }
         }
     }
 
@@ -552,6 +671,23 @@ impl Ledger {
         }
     }
 
+    // What needs no event, since it changes no answer.
+
+    /// Starts to keep `changes`.
+    pub fn keep_changes(&mut self) {
+        self.changes.are_kept = true;
+    }
+
+    /// Forgets the claims that no longer count towards a rate at `now`.
+    pub fn forget_starts(&mut self, now: Micros) {
+        self.tenants.forget_starts(now);
+    }
+
+    /// Forgets the tickets that no longer put a tenant back.
+    pub fn forget_tickets(&mut self) {
+        self.tenants.forget_tickets(self.floor());
+    }
+
     // Queries.
 
     /// Whether an event since `clear_wakeup` calls for waking the waiting readers.
@@ -571,21 +707,46 @@ impl Ledger {
         self.totals.cursor
     }
 
+    /// How many messages have expired, ever.
+    pub fn expired(&self) -> u64 {
+        self.expired
+    }
+
+    pub fn tenants(&self) -> &Tenants {
+        &self.tenants
+    }
+
+    /// The numbers of the changes that are kept.
+    pub fn changes(&self) -> Range<u64> {
+        self.changes.first..self.changes.first + self.changes.latest.len() as u64
+    }
+
+    pub fn change(&self, number: u64) -> Change {
+        self.changes.latest[(number - self.changes.first) as usize]
+    }
+
     pub fn is_untouched(&self, position: u64) -> bool {
-        (self.totals.cursor..MAX_POSITION).contains(&position) && !self.ahead.contains(&position)
+        (self.totals.cursor..MAX_POSITION).contains(&position) && !self.ahead.contains(position)
     }
 
-    /// How many positions in `range` are settled or held ahead of the cursor.
-    pub fn ahead_in(&self, range: Range<u64>) -> u64 {
-        if range.is_empty() { 0 } else { self.ahead.range(range).count() as u64 }
+    /// The first untouched position from `from` on. Nothing need be stored there.
+    pub fn next_untouched(&self, from: u64) -> u64 {
+        self.ahead.next_absent(from.max(self.totals.cursor))
     }
 
-    pub fn ahead_count(&self) -> u64 {
-        self.ahead.len() as u64
+    /// The first untouched position in `range`, or else its end.
+    #[inline]
+    pub fn next_untouched_in(&self, range: Range<u64>) -> u64 {
+        match range.end.saturating_sub(range.start.max(self.totals.cursor)) {
+            0 => range.end,
+            1 => range.end - u64::from(!self.ahead.contains(range.end - 1)),
+            _ => self.next_untouched(range.start).min(range.end),
+        }
     }
 
-    pub fn first_ahead(&self) -> Option<u64> {
-        self.ahead.first().copied()
+    /// The positions beyond the cursor that have been touched. Their messages may be gone.
+    pub fn ahead(&self) -> &PositionSet {
+        &self.ahead
     }
 
     /// The entry at `position`. A message in a run gets one made up for it.
@@ -599,6 +760,18 @@ impl Ledger {
 
     pub fn first_ready(&self) -> Option<u64> {
         self.ready.first().copied()
+    }
+
+    pub fn ready_from(&self, start: u64) -> Option<u64> {
+        self.ready.range(start..).next().copied()
+    }
+
+    pub fn is_ready(&self, position: u64) -> bool {
+        self.ready.contains(&position)
+    }
+
+    pub fn is_queued(&self, position: u64) -> bool {
+        self.open.get(position).is_some_and(|entry| entry.state == EntryState::Queued)
     }
 
     pub fn first_poison(&self) -> Option<u64> {
@@ -650,6 +823,11 @@ impl Ledger {
                 let is_ours = || self.open.get(front).and_then(Entry::token) == Some(token);
                 self.next_in_line(key) == Some(position) && (front == position || is_ours())
             })
+    }
+
+    /// Whether `token` can claim it, and it is not poison.
+    pub fn can_take(&self, position: u64, token: Token) -> bool {
+        self.can_claim(position, token) && !self.open[position].is_poison()
     }
 
     /// The held messages after the held message `position` in its line.
@@ -785,8 +963,10 @@ impl Ledger {
     pub fn weight(&self) -> u64 {
         let entries = self.open.len() + self.delayed.len() + self.dead.len();
         let claims = self.runs.len() + self.holds.len();
-        let references = self.ahead.len() + self.notes.len() + self.replacements.len();
+        let references = self.notes.len() + self.replacements.len();
         (32 * (entries + claims) + 12 * (references + self.forgiven.len())) as u64
+            + self.ahead.weight()
+            + self.tenants.weight()
     }
 
     /// The weight, should every message that is held in a run fail.
@@ -799,7 +979,10 @@ impl Ledger {
     pub fn snapshot(&self, group: &str, mut emit: impl FnMut(Event<'_>)) {
         emit(Event::Start { group, totals: self.totals });
         // Before the entries, some of which are ahead too.
-        self.ahead.iter().for_each(|&position| emit(Event::Cancel { position }));
+        self.ahead.store(|first, bitmap| emit(Event::Ahead { first, bitmap }));
+        if self.expired > 0 {
+            emit(Event::Expired { count: self.expired });
+        }
         self.forgiven.iter().for_each(|&seat| emit(Event::Forgive { seat }));
         self.holds.iter().for_each(|(&token, &(hold, _))| emit(Event::Open { token, hold }));
         for (&first, run) in &self.runs {
@@ -820,6 +1003,7 @@ impl Ledger {
         for (&position, &event) in &self.replacements {
             emit(Event::Replaced { position, event });
         }
+        self.tenants.snapshot(emit);
     }
 }
 

@@ -1,12 +1,13 @@
 //! `Queue`, and all its public calls. Each enters the handle, and hands over to the module for its
 //! job.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::admin::inspect::{self, View};
-use super::admin::reports::{DeadLetter, Holding, Progress, Stage, Stats};
+use super::admin::inspect::{self, TenantCount, View};
+use super::admin::reports::{DeadLetter, Holding, Progress, Stage, Stats, TenantStats};
 use super::admin::{configure, control};
 use super::gc::{self, Effort};
 use super::handle::{Handle, Settings};
@@ -21,7 +22,7 @@ use crate::control::{Seat, Wait, WaitOptions};
 use crate::error::{Error, Result};
 use crate::journal::options::{self, Options};
 use crate::journal::{ITEMS, Journals, marks};
-use crate::ledger::Event;
+use crate::ledger::{Event, TenantLimits};
 use crate::sys::{self, Micros, Sys};
 
 /// An open queue. Clones are the same handle, which closes when told to, or with its last clone,
@@ -131,9 +132,24 @@ impl Queue {
         if self.try_append(item)? { Ok(()) } else { local.producer().publish_unsynced(item, &wait) }
     }
 
-    /// Stores what was appended.
-    pub fn commit(&self, wait_options: WaitOptions<'_>) -> Result<()> {
-        self.store(&mut Write::default(), wait_options).map(drop)
+    /// Stores what was appended. Returns the positions of all that was appended since this handle's
+    /// last write of another kind.
+    pub fn commit(&self, wait_options: WaitOptions<'_>) -> Result<Positions> {
+        self.store(&mut Write::commit(), wait_options)
+    }
+
+    /// Ends the stream, for every process, or lets it go on. Before the end, all that this handle
+    /// has accepted is stored.
+    pub fn set_complete(&self, is_complete: bool, wait_options: WaitOptions<'_>) -> Result<()> {
+        if is_complete {
+            self.flush(wait_options)?;
+        }
+        let change = [(options::COMPLETE.into(), is_complete.then_some(1))].into();
+        self.configure(&change, wait_options)
+    }
+
+    pub fn is_complete(&self, wait_options: WaitOptions<'_>) -> Result<bool> {
+        self.locked(wait_options, |state| Ok(state.journals().limits().is_complete))
     }
 
     /// Puts on disk all that this handle has accepted, whatever its durability.
@@ -244,7 +260,34 @@ impl Queue {
         wait_options: WaitOptions<'_>,
     ) -> Result<bool> {
         self.change_group(group, wait_options, |group, journals, _| {
-            control::cancel(group, journals, position)
+            control::settle_waiting(group, journals, position, Event::Cancel { position })
+        })
+    }
+
+    /// Settles those of `positions` that wait, and counts them as expired. Returns how many.
+    pub fn expire(
+        &self,
+        group: &str,
+        positions: &[u64],
+        wait_options: WaitOptions<'_>,
+    ) -> Result<u64> {
+        self.change_group(group, wait_options, |group, journals, _| {
+            let each = positions.iter().map(|&position| {
+                control::settle_waiting(group, journals, position, Event::Expire { position })
+            });
+            each.map(|was_waiting| was_waiting.map(u64::from)).sum()
+        })
+    }
+
+    /// Sets the limits that apply to each of the group's tenants.
+    pub fn limit_tenants(
+        &self,
+        group: &str,
+        limits: TenantLimits,
+        wait_options: WaitOptions<'_>,
+    ) -> Result<()> {
+        self.change_group(group, wait_options, |group, journals, _| {
+            control::limit_tenants(group, journals, limits)
         })
     }
 
@@ -325,6 +368,42 @@ impl Queue {
 
     pub fn stats(&self, group: &str, wait_options: WaitOptions<'_>) -> Result<Stats> {
         self.view(group, wait_options, |view| view.stats())
+    }
+
+    /// The counts of each tenant that has a message. Those with no tenant are under the empty name.
+    /// It reads the backlog, in steps between which that can change.
+    pub fn tenants(
+        &self,
+        group: &str,
+        wait_options: WaitOptions<'_>,
+    ) -> Result<HashMap<Box<str>, TenantStats>> {
+        let mut count = TenantCount::default();
+        self.view(group, wait_options, |view| view.count_tenants(&mut count))?;
+        Ok(count.tenants)
+    }
+
+    pub fn tenant_limits(
+        &self,
+        group: &str,
+        wait_options: WaitOptions<'_>,
+    ) -> Result<TenantLimits> {
+        self.view(group, wait_options, |view| Ok(Some(view.tenant_limits())))
+    }
+
+    /// In a queue that has kinds: up to `limit` waiting messages whose expiry has passed.
+    pub fn expired(
+        &self,
+        group: &str,
+        limit: usize,
+        wait_options: WaitOptions<'_>,
+    ) -> Result<Vec<Record>> {
+        let (store, wait) = self.enter(wait_options)?;
+        store.in_steps(&wait, |state| {
+            let (id, now) = (state.group_id(group)?, state.now());
+            let (records, is_all) = state
+                .with_group(id, |group, journals| expiry::expired(group, journals, now, limit))?;
+            Ok((is_all || records.len() == limit || !records.is_empty()).then_some(records))
+        })
     }
 
     /// Up to `limit` dead letters, from position `start` on.
@@ -462,9 +541,7 @@ impl Queue {
         let (mut from, mut total) = (0, 0);
         loop {
             let (count, next) = self.change_group(group, wait_options, |group, _, now| {
-                Ok(control::each_dead(group, wanted.as_deref(), from, |position| {
-                    event(position, now)
-                }))
+                Ok(control::each_dead(group, wanted.as_deref(), (from, now), &event))
             })?;
             total += count;
             match next {

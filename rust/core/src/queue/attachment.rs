@@ -115,7 +115,7 @@ impl Attachment {
     }
 }
 
-/// Syncs the items and collects garbage, and closes the queue cleanly if no other process has it
+/// Syncs the items, collects garbage and extends the index, and closes the queue cleanly if no other process has it
 /// open. Returns the open lock.
 fn finish_work<'a>(store: &'a Store, wait_options: WaitOptions<'_>) -> Result<OpenLock<'a>> {
     let (wait, seat) = (store.unless_stalled(wait_options), store.control().seat);
@@ -128,6 +128,7 @@ fn finish_work<'a>(store: &'a Store, wait_options: WaitOptions<'_>) -> Result<Op
     if may_have_garbage {
         outcome = outcome.and_then(|()| gc::collect(store, Effort::Thorough, &wait).map(drop));
     }
+    outcome = outcome.and_then(|()| gc::extend_index(store, &wait));
     if let Err(given_up @ (Error::Stalled(_) | Error::Interrupted)) = outcome {
         return Err(given_up);
     }

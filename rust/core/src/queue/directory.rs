@@ -87,6 +87,12 @@ fn open_cold(dir: &Dir, create: Option<&Options>) -> Result<Journals> {
     };
     let mut journals = Journals::new(Arc::new(control), manifest);
     recovery::recover_all(&mut journals)?;
+    match journals.upgrade_format() {
+        // A full disk must not keep the queue from draining. All that the old format lacks comes
+        // with a later change of the manifest.
+        Ok(()) | Err(Error::DiskFull(_)) => {}
+        Err(error) => return Err(error),
+    }
     journals.control().publish();
     Ok(journals)
 }

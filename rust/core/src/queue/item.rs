@@ -2,10 +2,11 @@
 //!
 //! `Item` is a message's contents, and `Record` a stored message that has been read.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use crate::error::{Error, Result};
-use crate::journal::frame::{HAS_DUE, HAS_ID, put_varint};
+use crate::journal::frame::{HAS_DUE, HAS_EXPIRY, HAS_ID, HAS_LANE, put_varint};
 use crate::journal::options::MAX_ITEM_BYTES;
 use crate::journal::{Page, Stored};
 use crate::sys::Micros;
@@ -13,6 +14,10 @@ use crate::sys::Micros;
 pub const MAX_KEY_BYTES: usize = 4096;
 pub const MAX_HEADER_BYTES: usize = 256 * 1024;
 const MAX_CODEC_NAME_BYTES: usize = 255;
+const MAX_TENANT_BYTES: usize = 1024;
+pub const PRIORITIES: RangeInclusive<i8> = -100..=100;
+/// In a queue that has kinds, this header names a message's.
+const KIND_HEADER: &str = "task";
 
 /// The mask of the codec's two bits. As a value it means that the codec's name follows.
 pub(super) const CODEC: u8 = 3;
@@ -20,6 +25,9 @@ const KEY: u8 = 4;
 const HEADERS: u8 = 8;
 const DUE: u8 = 16;
 const DEDUP_ID: u8 = 32;
+/// A priority and a tenant, which may be empty.
+const LANE: u8 = 64;
+const EXPIRES: u8 = 128;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Codec<'a> {
@@ -51,6 +59,11 @@ fn put_bytes(out: &mut Vec<u8>, bytes: &[u8]) {
     out.extend_from_slice(bytes);
 }
 
+/// Zigzag, as postcard encodes a signed number.
+fn put_time(out: &mut Vec<u8>, time: Micros) {
+    put_varint(out, ((time << 1) ^ (time >> 63)) as u64);
+}
+
 /// Names and values, one after the other, each with its length.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Headers<'a>(pub &'a [u8]);
@@ -80,6 +93,11 @@ pub struct Item<'a> {
     /// On the wall clock.
     pub due: Option<Micros>,
     pub dedup_id: Option<&'a str>,
+    /// Higher goes first.
+    pub priority: i8,
+    pub tenant: Option<&'a str>,
+    /// On the wall clock. Unless it has had an attempt by then, it is never delivered.
+    pub expires: Option<Micros>,
     pub body: &'a [u8],
 }
 
@@ -113,16 +131,26 @@ impl<'a> Item<'a> {
         let headers = Headers(take(&mut rest, flags & HEADERS != 0)?.unwrap_or_default());
         let due = take(&mut rest, flags & DUE != 0)?;
         let dedup_id = take(&mut rest, flags & DEDUP_ID != 0)?;
-        (flags < 2 * DEDUP_ID).then_some(Self { codec, key, headers, due, dedup_id, body: rest })
+        let (priority, tenant): (i8, &str) =
+            take(&mut rest, flags & LANE != 0)?.unwrap_or_default();
+        let tenant = Some(tenant).filter(|tenant| !tenant.is_empty());
+        let expires = take(&mut rest, flags & EXPIRES != 0)?;
+        Some(Self { codec, key, headers, due, dedup_id, priority, tenant, expires, body: rest })
+    }
+
+    /// Its kind, if its queue has kinds.
+    pub(crate) fn kind(&self) -> Option<&'a str> {
+        self.headers.into_iter().find_map(|(name, value)| (name == KIND_HEADER).then_some(value))
     }
 
     /// The frame tags that a stored record calls for.
     pub(crate) fn tags_of(record: &[u8]) -> u8 {
-        let has = |flag| record.first().is_some_and(|flags| flags & flag != 0);
-        (if has(DUE) { HAS_DUE } else { 0 }) | (if has(DEDUP_ID) { HAS_ID } else { 0 })
+        let flags = record.first().copied().unwrap_or(0);
+        let tags = [(DUE, HAS_DUE), (DEDUP_ID, HAS_ID), (LANE, HAS_LANE), (EXPIRES, HAS_EXPIRY)];
+        tags.into_iter().map(|(flag, tag)| if flags & flag != 0 { tag } else { 0 }).sum()
     }
 
-    pub(crate) fn check(&self) -> Result<()> {
+    pub fn check(&self) -> Result<()> {
         let refuse = |name: &str, length: usize, most: usize| match length > most {
             true => Err(Error::Invalid(format!("{name} may take {most} bytes, not {length}"))),
             false => Ok(()),
@@ -133,6 +161,16 @@ impl<'a> Item<'a> {
         refuse("a codec's name", self.codec.name().len(), MAX_CODEC_NAME_BYTES)?;
         if self.dedup_id == Some("") {
             return Err(Error::Invalid("dedup_id must not be empty; None means no id".into()));
+        }
+        refuse("a tenant", self.tenant.map_or(0, str::len), MAX_TENANT_BYTES)?;
+        if self.tenant == Some("") {
+            return Err(Error::Invalid("tenant must not be empty; None means no tenant".into()));
+        }
+        if !PRIORITIES.contains(&self.priority) {
+            let priority = self.priority;
+            return Err(Error::Invalid(format!(
+                "priority must be from -100 to 100, not {priority}"
+            )));
         }
         // No queue can take more, and a frame's length could not say much more.
         check_size(self.body.len() as u64, MAX_ITEM_BYTES)
@@ -151,11 +189,14 @@ impl<'a> Item<'a> {
             | flag(!self.headers.0.is_empty(), HEADERS)
             | flag(self.due.is_some(), DUE)
             | flag(self.dedup_id.is_some(), DEDUP_ID)
+            | flag(self.priority != 0 || self.tenant.is_some(), LANE)
+            | flag(self.expires.is_some(), EXPIRES)
     }
 
     /// All that comes before the body.
     pub(crate) fn put_head(&self, out: &mut Vec<u8>) {
-        out.push(self.flags());
+        let flags = self.flags();
+        out.push(flags);
         if let Codec::Named(name) = self.codec {
             put_bytes(out, name.as_bytes());
         }
@@ -163,9 +204,13 @@ impl<'a> Item<'a> {
         if !self.headers.0.is_empty() {
             put_bytes(out, self.headers.0);
         }
-        // Zigzag, as postcard encodes a signed number.
-        self.due.inspect(|due| put_varint(out, ((due << 1) ^ (due >> 63)) as u64));
+        self.due.inspect(|&due| put_time(out, due));
         self.dedup_id.inspect(|id| put_bytes(out, id.as_bytes()));
+        if flags & LANE != 0 {
+            out.push(self.priority as u8);
+            put_bytes(out, self.tenant.unwrap_or_default().as_bytes());
+        }
+        self.expires.inspect(|&expires| put_time(out, expires));
     }
 }
 

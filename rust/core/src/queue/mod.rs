@@ -15,6 +15,7 @@
 //! | `directory` | finding, creating and recovering a queue |
 //! | `store` | running a step under the main lock, and waiting for a sync |
 //! | `state` | what a process knows under that lock, and the rules that all of the above apply |
+//! | `index` | which messages have which priority, tenant and key, without reading them all |
 //! | `item`, `retry` | a message's encoding, and the retry policy |
 
 mod admin;
@@ -23,6 +24,7 @@ mod attachment;
 mod directory;
 mod gc;
 mod handle;
+mod index;
 mod item;
 mod read;
 mod retry;
@@ -31,12 +33,15 @@ mod store;
 mod watch;
 mod write;
 
-pub use admin::reports::{DeadLetter, Holding, Progress, Stage, Stats};
+pub use admin::reports::{DeadLetter, Holding, Progress, Stage, Stats, TenantStats};
 pub use api::Queue;
 pub(crate) use directory::check_directory;
 pub use handle::Settings;
-pub use item::{Codec, Headers, Item, Record, RecordView};
-pub use read::{BatchLimit, Claim, Delay, Policy, Reader, Reason, Replay, Verdict, Which};
+pub(crate) use index::IndexRecord;
+pub use item::{Codec, Headers, Item, PRIORITIES, Record, RecordView};
+pub use read::{
+    Answer, BatchLimit, Claim, Delay, Kinds, Offer, Policy, Reader, Reason, Replay, Verdict, Which,
+};
 pub use retry::Retry;
 pub use state::DEFAULT_GROUP;
 pub(crate) use state::dedup_index::KeptId;

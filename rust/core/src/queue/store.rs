@@ -23,7 +23,7 @@ const NO_FIXED_CLOCK: Micros = Micros::MIN;
 struct Hints {
     /// One more than the generation of the manifest that they come from, or zero.
     generation: AtomicU64,
-    /// `max_item_bytes`, or zero if every write has to check for room.
+    /// `max_item_bytes`, or zero if every write has to be checked under the lock.
     free_item_bytes: AtomicU64,
     compression: AtomicI32,
 }
@@ -89,7 +89,8 @@ impl Store {
         let generation = journals.generation().map_or(0, |generation| generation + 1);
         if self.hints.generation.load(Relaxed) != generation {
             let limits = journals.limits();
-            let free = if limits.binds_producers() { 0 } else { limits.max_item_bytes };
+            let is_checked = limits.binds_producers() || limits.is_complete;
+            let free = if is_checked { 0 } else { limits.max_item_bytes };
             self.hints.free_item_bytes.store(free, Relaxed);
             self.hints.compression.store(limits.compression.unwrap_or(0), Relaxed);
             self.hints.generation.store(generation, Relaxed);

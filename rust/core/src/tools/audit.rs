@@ -11,7 +11,7 @@ use crate::journal::{
     Found, Journal, Manifest, Role, Section, SectionReader, Stored, recovery, scan,
 };
 use crate::ledger::{Event, Ledger};
-use crate::queue::{Item, KeptId};
+use crate::queue::{IndexRecord, Item, KeptId};
 use crate::sys::{Dir, DirFile};
 
 /// One section as it was found.
@@ -67,6 +67,7 @@ pub fn is_well_formed(role: &Role, record: &[u8]) -> bool {
     match role {
         Role::Items => Item::parse(record).is_some(),
         Role::Ids => postcard::from_bytes::<KeptId<'_>>(record).is_ok(),
+        Role::Index => postcard::from_bytes::<IndexRecord<'_>>(record).is_ok(),
         Role::Standby | Role::Group { .. } => Event::decode(record).is_some(),
     }
 }
@@ -151,7 +152,8 @@ impl Findings {
             reason,
         };
         let mut damage = Vec::new();
-        if file.read(0..SECTION_HEADER_BYTES)? != section::header(&section) {
+        let header = file.read(0..SECTION_HEADER_BYTES)?;
+        if !section::VERSIONS.into_iter().any(|it| header == section::header(&section, it)) {
             damage.push(damage_at(Some(0), 0..0, "its header is cut short or corrupt"));
         }
         let folds = journal.is_ledger() && section.salt == journal.newest().salt;

@@ -184,17 +184,17 @@ fn note_on(journal: &Journal, findings: &Findings) -> Option<String> {
     let is_newest_damaged = findings.parts.last().is_some_and(|part| !part.damage.is_empty());
     let text = match (&journal.role, &findings.ledger) {
         _ if !is_damaged(findings) => return None,
-        (Role::Items | Role::Standby, _) => return None,
+        (Role::Items | Role::Standby | Role::Index, _) => return None,
         (Role::Ids, _) => {
             return Some("Some dedup ids are lost, so a repeat may be stored again.".into());
         }
         (_, None) => {
             "starts again from the earliest stored message, its dead letters included, and is no \
-             longer paused"
+             longer paused. Any limits on its tenants are lifted"
         }
         _ if is_newest_damaged => {
             "goes on from before the damage: it may get settled messages again, and a later seek, \
-             pause or retry of dead letters has to be repeated"
+             pause, limit or retry of dead letters has to be repeated"
         }
         _ => "has lost the texts of some failures, or a replaced value",
     };

@@ -105,8 +105,8 @@ fn a_later_version_is_told_from_damage() {
     let version = |number| (8, number);
     assert!(matches!(open_with((12, 99), true), Some(Error::Corrupt(_))), "99 options are missing");
     assert!(open_with(version(1), true).is_none());
-    assert!(matches!(open_with(version(2), true), Some(Error::Unsupported(_))));
-    assert!(matches!(open_with(version(2), false), Some(Error::Corrupt(_))));
+    assert!(matches!(open_with(version(3), true), Some(Error::Unsupported(_))));
+    assert!(matches!(open_with(version(3), false), Some(Error::Corrupt(_))));
     assert!(matches!(open_with(version(0), true), Some(Error::Corrupt(_))));
 }
 

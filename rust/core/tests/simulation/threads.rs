@@ -25,7 +25,7 @@ fn pick_call(durability: Durability, has_failed: bool) -> (&'static str, Call) {
         ("flush", |queue| queue.flush(BRIEFLY)),
         ("sync", |queue| queue.sync(BRIEFLY)),
         ("close", |queue| queue.close(BRIEFLY)),
-        ("commit", |queue| queue.commit(BRIEFLY)),
+        ("commit", |queue| queue.commit(BRIEFLY).map(drop)),
         ("enqueue", |queue| queue.enqueue(&Item::of(b"later"), BRIEFLY).map(drop)),
     ];
     pick(if durability == Durability::Disk {

@@ -25,7 +25,7 @@ fn a_manifest_is_refused_for_any_one_flaw() {
         Manifest::decode(&manifest.encode()) == Some(manifest)
     };
     assert!(is_taken(|m| (m.largest_item, m.ceiling) = (1 << 30, TOO_HIGH - 1)));
-    assert!(is_taken(|m| (m.journals[1].slot, m.journals[0].sections[0].length) = (4094, 1 << 40)));
+    assert!(is_taken(|m| (m.journals[1].slot, m.journals[0].sections[0].length) = (4095, 1 << 40)));
     let flaws: [fn(&mut Manifest); _] = [
         |m| _ = m.options.insert("overflow".into(), Some(3)),
         |m| m.largest_item = (1 << 30) + 1,
@@ -40,7 +40,7 @@ fn a_manifest_is_refused_for_any_one_flaw() {
             m.journals.push(Journal { id: JournalId(2), ..m.journals[1].clone() });
             m.next_journal = 3;
         },
-        |m| m.journals[1].slot = 4095,
+        |m| m.journals[1].slot = 4096,
         |m| m.journals[1].role = Role::Items,
         |m| m.journals[0].role = Role::Ids,
         |m| m.journals[1].sections.clear(),

@@ -40,7 +40,7 @@ fn draw(rng: &mut Rng, model: &Model, note: u64) -> Event<'static> {
         Outcome::Orphaned { deaths: rng.u8(..4) },
         Outcome::Dead { holds_key: rng.bool() },
     ];
-    match rng.u8(..48) {
+    match rng.u8(..55) {
         0..3 if model.holds.len() < 3 => {
             let quarantined = rng.bool() && model.holds.values().all(|hold| !hold.quarantined);
             Event::Open { token: unopened, hold: Hold { quarantined, ..hold(rng.u64(..3)) } }
@@ -68,6 +68,12 @@ fn draw(rng: &mut Rng, model: &Model, note: u64) -> Event<'static> {
         42 if rng.u8(..4) == 0 => Event::Seek { to: anywhere },
         43 => Event::Replace { position, record: b"" },
         44 => Event::Damaged { position, note, time },
+        45..47 => Event::Pick { token, position: anywhere + 2, since: time },
+        47..50 => {
+            Event::Enter { position: anywhere + 2, key, since: time, delayed: rng.u8(..5) == 0 }
+        }
+        50 => Event::Pass { first: anywhere, count: rng.u32(..3) },
+        51 => Event::Expire { position: anywhere },
         // Where delays have put a line out of order, any place in it will do.
         _ if model.entries.get(&position).is_some_and(|e| !model.line(e.key).is_sorted()) => {
             Event::Cancel { position }
@@ -78,13 +84,15 @@ fn draw(rng: &mut Rng, model: &Model, note: u64) -> Event<'static> {
 
 /// The same state, by way of a snapshot's bytes.
 fn reloaded(ledger: &Ledger) -> Ledger {
-    let (mut copy, mut bytes, mut events) = (Ledger::default(), Vec::new(), 0);
+    let (mut copy, mut bytes, mut length) = (Ledger::default(), Vec::new(), 0);
     ledger.snapshot("group", |event| {
         event.encode(&mut bytes);
         copy.apply(&Event::decode(&bytes).unwrap(), 0).expect("a snapshot's events fit");
-        events += u64::from(!matches!(event, Event::Start { .. }));
+        if !matches!(event, Event::Start { .. } | Event::Expired { .. }) {
+            length += bytes.len() as u64;
+        }
     });
-    assert!((12 * events..=32 * events).contains(&ledger.weight()));
+    assert!((length..=8 * length + 1300).contains(&ledger.weight()));
     copy
 }
 
@@ -160,13 +168,14 @@ fn compare(ledger: &Ledger, model: &Model) {
     assert_eq!(sorted(ledger.touched()), those(&|_, _| true));
     let ahead = || model.passed.range(cursor..).copied();
     assert_eq!(
-        (ledger.first_ahead(), ledger.ahead_count()),
+        (ledger.ahead().first(), ledger.ahead().count_in(0..u64::MAX)),
         (ahead().next(), ahead().count() as u64)
     );
     assert_eq!(
-        ledger.ahead_in(cursor..cursor + 3),
-        ahead().filter(|&at| at < cursor + 3).count() as u64
+        Some(ledger.next_untouched(cursor + 2)),
+        (cursor + 2..).find(|at| !model.passed.contains(at))
     );
+    assert_eq!(ledger.expired(), model.expired);
     let referenced = model.notes.values().flatten().chain(model.replacements.values());
     assert_eq!(ledger.referenced_events(), sorted(referenced.copied()));
 
@@ -241,8 +250,6 @@ fn the_ledger_and_its_snapshots_agree_with_the_model() {
             model = changed;
             if rng.u8(..20) == 0 {
                 ledger = reloaded(&ledger);
-                // A snapshot stores what is ahead as cancelled.
-                model.totals.has_settled |= ledger.ahead_count() > 0;
             }
             compare(&ledger, &model);
         }

@@ -16,6 +16,7 @@ pub struct Model {
     pub replacements: BTreeMap<u64, u64>,
     /// But for the cursor.
     pub totals: Totals,
+    pub expired: u64,
 }
 
 fn fresh(key: Option<KeyHash>, since: i64, state: EntryState) -> Entry {
@@ -225,6 +226,21 @@ impl Model {
                 };
                 self.bury(position, entry, false);
                 self.notes.entry(position).or_default().push(note);
+            }
+            Event::Pick { token, position, since } => {
+                only_if(self.holds.contains_key(&token) && self.passed.insert(position))?;
+                let entry = fresh(None, since, EntryState::Held { token, lease_end: None });
+                self.set(position, Entry { attempts: 1, ..entry });
+            }
+            Event::Enter { position, key, since, delayed } => {
+                only_if(self.passed.insert(position))?;
+                let state = if delayed { EntryState::Delayed } else { EntryState::Queued };
+                self.set(position, fresh(key, since, state));
+            }
+            Event::Pass { first, count } => self.passed.extend(first..first + u64::from(count)),
+            Event::Expire { position } => {
+                self.settle_unheld(position)?;
+                self.expired += 1;
             }
             _ => unreachable!("{event:?} is not drawn"),
         }

@@ -2,13 +2,13 @@
 
 use crate::control::Wait;
 use crate::error::{Error, Result};
-use crate::journal::{BLOCK, ITEMS, Journals, commit};
-use crate::ledger::{Entry, EntryState, Event};
+use crate::journal::{BLOCK, ITEMS, Journals};
+use crate::ledger::{Entry, EntryState, Event, Name, TenantLimits};
 use crate::queue::item::{Codec, Item, check_size};
 use crate::queue::state::expiry;
-use crate::queue::state::group::{Group, STEP};
+use crate::queue::state::group::Group;
 use crate::queue::state::leases::{self, Probe};
-use crate::queue::state::lookup::{self, Lookup, Start};
+use crate::queue::state::lookup::{self, Lookup, STEP, Start};
 use crate::queue::store::Store;
 use crate::sys::Micros;
 
@@ -36,22 +36,19 @@ fn is_dead(entry: Entry) -> bool {
     matches!(entry.state, EntryState::Dead { .. })
 }
 
-/// Settles a message that waits. False if it is held, dead, settled or unknown.
-pub fn cancel(group: &mut Group, journals: &mut Journals, position: u64) -> Result<bool> {
-    // The backlog is the stored messages less those cancelled ahead of the cursor. If a power cut
-    // took the message and kept its cancel, that count would be one short. So the message is
-    // synced.
-    let is_unsynced =
-        (journals.slot(ITEMS).durable()..journals.tail(ITEMS).next).contains(&position);
-    if is_unsynced && group.ledger().is_untouched(position) {
-        commit::sync(journals, ITEMS)?;
-    }
+/// Settles a message that waits, with `event`. False if it is held, dead, settled or unknown.
+pub fn settle_waiting(
+    group: &mut Group,
+    journals: &mut Journals,
+    position: u64,
+    event: Event<'_>,
+) -> Result<bool> {
     let waits = match group.ledger().entry(position) {
         Some(entry) => entry.token().is_none() && !is_dead(entry),
         None => group.ledger().is_untouched(position) && journals.is_stored(ITEMS, position)?,
     };
     if waits {
-        group.record(Event::Cancel { position });
+        group.record(event);
         expiry::skip_gaps(group, journals)?;
     }
     Ok(waits)
@@ -59,12 +56,39 @@ pub fn cancel(group: &mut Group, journals: &mut Journals, position: u64) -> Resu
 
 /// Moves the group's cursor, forwards or back.
 pub fn seek(group: &mut Group, journals: &mut Journals, to: Start) -> Result<()> {
-    // Held messages may end up ahead of the cursor, so they are synced, as for a cancel.
-    if group.ledger().in_flight() > 0 {
-        commit::sync(journals, ITEMS)?;
-    }
     journals.rewind();
     group.record(Event::Seek { to: lookup::locate(journals, to)? });
+    Ok(())
+}
+
+/// Sets the limits of the group's tenants. The messages that are held count from now on.
+pub fn limit_tenants(
+    group: &mut Group,
+    journals: &mut Journals,
+    limits: TenantLimits,
+) -> Result<()> {
+    if limits.rate.is_some_and(|(count, period)| count == 0 || period <= 0) {
+        return Err(Error::Invalid("rate needs a count and a period above zero".into()));
+    }
+    if limits.concurrency == Some(0) {
+        return Err(Error::Invalid("concurrency must be at least 1; None means no limit".into()));
+    }
+    let old = group.ledger().tenants().limits();
+    if old == limits {
+        return Ok(());
+    }
+    journals.upgrade_format()?;
+    group.record(Event::Limit { limits });
+    if old.concurrency.is_none() && limits.concurrency.is_some() {
+        for position in group.ledger().held_where(|_| true).into_iter().flat_map(|held| held.0) {
+            if let Lookup::Found(record) = lookup::item(journals, position)? {
+                group.record(Event::Count {
+                    position,
+                    tenant: Name::of(record.view().item().tenant),
+                });
+            }
+        }
+    }
     Ok(())
 }
 
@@ -73,8 +97,8 @@ pub fn seek(group: &mut Group, journals: &mut Journals, to: Start) -> Result<()>
 pub fn each_dead(
     group: &mut Group,
     wanted: Option<&[u64]>,
-    from: u64,
-    event: impl Fn(u64) -> Event<'static>,
+    (from, now): (u64, Micros),
+    event: impl Fn(u64, Micros) -> Event<'static>,
 ) -> (u64, Option<u64>) {
     let chosen: Vec<u64> = match wanted {
         Some(wanted) => {
@@ -85,8 +109,9 @@ pub fn each_dead(
     };
     let mut count = 0;
     for &position in &chosen {
-        if group.ledger().entry(position).is_some_and(is_dead) {
-            group.record(event(position));
+        if let Some(entry) = group.ledger().entry(position).filter(|&entry| is_dead(entry)) {
+            // A later time is what tells a revived message from a new one, which may expire.
+            group.record(event(position, now.max(entry.since.saturating_add(1))));
             count += 1;
         }
     }
@@ -120,7 +145,8 @@ pub fn replace_dead(
         Lookup::Found(record) => record.view().item(),
         _ => Item::default(),
     };
-    let (item, mut record) = (Item { codec, body, due: None, ..original }, Vec::new());
+    let (item, mut record) =
+        (Item { codec, body, due: None, expires: None, ..original }, Vec::new());
     item.check()?;
     item.put_head(&mut record);
     record.extend_from_slice(body);

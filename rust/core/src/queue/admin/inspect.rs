@@ -3,17 +3,18 @@
 //! None of them claims a message or makes a group. A report combines the ledger, for the messages
 //! that the cursor has passed, with the items and the delay index, for those ahead of it.
 
-use super::reports::{DeadLetter, Holding, Progress, Stage, Stats};
+use std::collections::HashMap;
+
+use super::reports::{DeadLetter, Holding, Progress, Stage, Stats, TenantStats};
 use crate::control::Wait;
 use crate::error::{Damage, Result};
 use crate::journal::{Found, ITEMS, JournalId, Journals, Role, Stored};
-use crate::ledger::{Entry, EntryState, Ledger};
+use crate::ledger::{Entry, EntryState, Ledger, TenantLimits};
 use crate::notices;
 use crate::queue::item::{Item, Record};
 use crate::queue::state::DEFAULT_GROUP;
 use crate::queue::state::delay_index::DelayIndex;
-use crate::queue::state::group::STEP;
-use crate::queue::state::lookup::{self, Failure, Lookup};
+use crate::queue::state::lookup::{self, Failure, Lookup, STEP};
 use crate::queue::store::Store;
 use crate::sys::Micros;
 
@@ -58,6 +59,42 @@ pub fn view<T>(
     })
 }
 
+/// A count of each tenant's messages that is under way.
+#[derive(Default)]
+pub struct TenantCount {
+    from: u64,
+    /// The messages with no tenant are under the empty name.
+    pub tenants: HashMap<Box<str>, TenantStats>,
+}
+
+impl TenantCount {
+    fn add(&mut self, ledger: &Ledger, record: Stored<'_>, now: Micros) {
+        let item = Item::parse(record.bytes).unwrap_or_default();
+        let (stage, since) = match ledger.entry(record.position) {
+            Some(entry) => (stage_of(&entry, now), entry.since),
+            None if !ledger.is_untouched(record.position) => return,
+            None if item.due.is_some_and(|due| due > now) => (Stage::Delayed, now),
+            None => (Stage::Ready, record.time.max(item.due.unwrap_or(Micros::MIN))),
+        };
+        if stage == Stage::Dead {
+            return;
+        }
+        let name = item.tenant.unwrap_or_default();
+        let stats = match self.tenants.get_mut(name) {
+            Some(stats) => stats,
+            None => self.tenants.entry(name.into()).or_default(),
+        };
+        match stage {
+            Stage::Held => stats.in_flight += 1,
+            Stage::Delayed => stats.delayed += 1,
+            _ => {
+                stats.ready += 1;
+                stats.oldest_age = stats.oldest_age.max(Some(now.saturating_sub(since).max(0)));
+            }
+        }
+    }
+}
+
 /// One group, under the main lock.
 pub struct View<'a> {
     ledger: &'a Ledger,
@@ -84,8 +121,8 @@ impl View<'_> {
         let (mut from, committed) = (start.max(self.ledger.cursor()), self.journals.committed());
         let (mut not_due, mut ready) = (self.delays.not_due_from(from).peekable(), Vec::new());
         while ready.len() < limit
-            && let Some(run) =
-                self.journals.run_from(ITEMS, from)?.filter(|run| run.start < committed)
+            && let Some(run) = lookup::untouched_run(self.journals, self.ledger, from)?
+            && run.start < committed
         {
             let due = (run.start..run.end.min(committed)).filter(|&position| {
                 while not_due.next_if(|&other| other < position).is_some() {}
@@ -142,7 +179,56 @@ impl View<'_> {
             acked: totals.acked,
             dead_lettered: totals.dead_lettered,
             torn_tails: self.journals.manifest().torn_tails,
+            expired: ledger.expired(),
+            floor: lookup::first_stored(self.journals, ledger.floor())?,
+            next: self.first_undelivered()?,
+            tip: self.journals.tail(ITEMS).resume,
         }))
+    }
+
+    fn first_undelivered(&mut self) -> Result<u64> {
+        let Self { ledger, journals, .. } = self;
+        let untouched = lookup::untouched_run(journals, ledger, 0)?;
+        let end = untouched.map_or(journals.tail(ITEMS).resume, |run| run.start);
+        let mut entries = ledger.waiting().take_while(|&position| position < end);
+        Ok(entries.find(|&at| ledger.entry(at).is_some_and(|it| it.attempts == 0)).unwrap_or(end))
+    }
+
+    pub fn tenant_limits(&self) -> TenantLimits {
+        self.ledger.tenants().limits()
+    }
+
+    /// Counts on through the backlog. None if it has to be called again.
+    pub fn count_tenants(&mut self, count: &mut TenantCount) -> Result<Option<()>> {
+        let (ledger, now, committed) = (self.ledger, self.now, self.journals.committed());
+        if count.from == 0 && self.journals.lanes_end() <= ledger.floor() {
+            let Some(Stats { ready, delayed, in_flight, oldest_age, .. }) = self.stats()? else {
+                return Ok(None);
+            };
+            let all = TenantStats { ready, delayed, in_flight, oldest_age };
+            count.tenants.extend((all != TenantStats::default()).then(|| ("".into(), all)));
+            return Ok(Some(()));
+        }
+        let mut work = 0;
+        while let from = count.from.max(ledger.floor())
+            && from < committed
+        {
+            if work > 4 * STEP {
+                return Ok(None);
+            }
+            count.from = match self.journals.read(ITEMS, from)? {
+                Found::Page(page) => {
+                    for record in page.iter_from(from).take_while(|it| it.position < committed) {
+                        count.add(ledger, record, now);
+                    }
+                    work += page.len() as u64 + page.byte_length() as u64 / 128;
+                    page.next.position.min(committed)
+                }
+                Found::Damage(damage) => damage.positions.end.max(from + 1),
+                Found::Nothing => committed,
+            };
+        }
+        Ok(Some(()))
     }
 
     /// The lowest unsettled position, or the next to be issued, and how many are unsettled.

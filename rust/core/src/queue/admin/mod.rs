@@ -2,7 +2,7 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `control` | changes to one group: cancel, seek, and the dead letters |
+//! | `control` | changes to one group: cancel, seek, limits on tenants, and the dead letters |
 //! | `configure` | the stored options |
 //! | `inspect` | counts and listings of one group, which claim nothing |
 //! | `reports` | the types of those answers |

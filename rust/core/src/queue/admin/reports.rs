@@ -8,7 +8,7 @@ use crate::queue::item::Record;
 use crate::queue::state::lookup::Failure;
 use crate::sys::Micros;
 
-/// A group's counts. `disk_bytes`, `enqueued` and `torn_tails` are the whole queue's.
+/// A group's counts. `disk_bytes`, `enqueued`, `tip` and `torn_tails` are the whole queue's.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Stats {
     pub ready: u64,
@@ -23,12 +23,27 @@ pub struct Stats {
     pub acked: u64,
     pub dead_lettered: u64,
     pub torn_tails: u64,
+    pub expired: u64,
+    /// The lowest position that is not settled, the lowest that has had no attempt, and the next to
+    /// be issued. The first two are the third if there is none.
+    pub floor: u64,
+    pub next: u64,
+    pub tip: u64,
+}
+
+/// One tenant's part of a group's counts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct TenantStats {
+    pub ready: u64,
+    pub delayed: u64,
+    pub in_flight: u64,
+    pub oldest_age: Option<Micros>,
 }
 
 /// Where a message is in its life, for one group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
-    /// Waiting for a reader, or for its key.
+    /// Waiting for a reader, for its key, or for a limit.
     Ready,
     Delayed,
     Held,

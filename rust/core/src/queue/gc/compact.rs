@@ -39,7 +39,7 @@ pub fn copy_live(
     let (dir, journal) = (&store.control().dir, manifest.journal(compaction.id));
     let (is_items, mut writer) = (compaction.id == ITEMS, None);
     for source in &compaction.sources {
-        let live = within(&compaction.live, source, source);
+        let live = within(&compaction.live, source);
         let file = dir.open(&journal.file_name(source), Access::Read)?;
         let mut file = file.map(|file| SectionReader::new(file, manifest.max_body()));
         if !live.is_empty() {

@@ -1,13 +1,14 @@
 //! One queue's background maintenance, which `scheduler` runs every `TICK`.
 //!
 //! A run syncs the items, releases closed readers, records the marks, collects garbage if that is
-//! due, and closes files that other processes have deleted. A queue that nobody writes to is synced
+//! due, extends the index, and closes files that other processes have deleted. A queue that nobody writes to is synced
 //! and collected thoroughly once, and then left alone for a while. Every wait is strict, so a
 //! stalled queue does not keep its thread.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use super::index::extend_index;
 use super::plan::Effort;
 use super::run::collect;
 use crate::control::{Wait, Word};
@@ -136,6 +137,7 @@ impl Maintenance {
         }
         let is_collected =
             !collects || history.is_at_rest || self.collect_if_due(history, is_idle, &wait())?;
+        extend_index(store, &wait())?;
         if is_idle && is_collected {
             history.rests_until = sys.monotonic() + rest;
         }

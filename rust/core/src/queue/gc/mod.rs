@@ -5,17 +5,20 @@
 //! | `scheduler` | the threads that run every open queue's maintenance |
 //! | `maintenance` | one queue's periodic work: syncs, marks, and a collection when one is due |
 //! | `run` | one collection, in the order that makes it safe against a crash |
+//! | `index` | stores chunks of the index for a backlog, and says which can go |
 //! | `compact` | copies what has to outlive a section |
 //! | `plan` | decides which sections to delete or compact |
 //!
 //! One process at a time collects, under the GC lock, and takes the main lock only for short steps.
 
 mod compact;
+mod index;
 mod maintenance;
 mod plan;
 mod run;
 pub mod scheduler;
 
+pub use index::extend_index;
 pub use maintenance::Maintenance;
 pub use plan::Effort;
 pub use run::collect;

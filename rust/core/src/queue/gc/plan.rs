@@ -1,14 +1,20 @@
 //! Deciding what can go. It is done under the main lock, and `run` carries it out.
 //!
-//! A record is live if any ledger still refers to it. Only a sealed section that every cursor has
-//! passed is considered. With no live record it is deleted. With few it is compacted: they are
+//! A record is live if any ledger has yet to touch it, or still refers to it. Only a sealed section
+//! that every group has reached the end of is considered. With no live record it is deleted. With few it is compacted: they are
 //! copied, together with those of small neighbours.
 
+use std::sync::atomic::Ordering::SeqCst;
+
+use super::index::useful_chunks;
+use crate::control::Word;
 use crate::error::Result;
 use crate::journal::frame::HAS_ID;
 use crate::journal::{BLOCK, ITEMS, JournalId, Journals, Role, Section, roll};
-use crate::queue::state::State;
+use crate::ledger::Ledger;
+use crate::position_set::PositionSet;
 use crate::queue::state::group::{FEW_EVENT_BYTES, Group};
+use crate::queue::state::{State, expiry};
 use crate::sys::{Micros, SECOND};
 
 /// A settled newest section is worth the syncs of a roll at this size, or at this age.
@@ -60,8 +66,8 @@ pub struct Plan {
     pub deletions: Vec<u64>,
     /// New values of `Section::unsettled_since`, by salt.
     pub stamps: Vec<(u64, (u64, Micros))>,
-    /// The journal of ids, once they have all expired.
-    pub spent_journal: Option<JournalId>,
+    /// The journal of ids, or the index, once nothing in it is of use.
+    pub spent_journals: Vec<JournalId>,
     /// Only when there is nothing simpler to do.
     pub compaction: Option<Compaction>,
     /// More can go as time passes, even if nothing else happens.
@@ -70,7 +76,7 @@ pub struct Plan {
 
 impl Plan {
     pub fn changes_the_manifest(&self) -> bool {
-        !self.deletions.is_empty() || !self.stamps.is_empty() || self.spent_journal.is_some()
+        !self.deletions.is_empty() || !self.stamps.is_empty() || !self.spent_journals.is_empty()
     }
 }
 
@@ -84,9 +90,12 @@ struct Candidate {
 }
 
 impl Candidate {
-    fn new(section: Section, live: &[u64]) -> Self {
-        let live = within(live, &section, &section).len() as u64;
-        Self { section, live, is_free: true, is_sparse: 2 * live <= section.count }
+    /// Every cursor is at `passed` or beyond.
+    fn new(section: Section, live: &PositionSet, passed: u64) -> Self {
+        let live = live.count_in(section.first..section.end);
+        // A section that a cursor is still in is being drained, and a copy may soon be waste too.
+        let parts = if section.end <= passed { 2 } else { 4 };
+        Self { section, live, is_free: true, is_sparse: parts * live <= section.count }
     }
 
     fn live_bytes(&self) -> u64 {
@@ -105,10 +114,10 @@ impl Candidate {
     }
 }
 
-/// The part of the sorted `live` that lies in the sections from `first` to `last`.
-pub fn within<'a>(live: &'a [u64], first: &Section, last: &Section) -> &'a [u64] {
+/// The part of the sorted `live` that lies in the section.
+pub fn within<'a>(live: &'a [u64], section: &Section) -> &'a [u64] {
     let below = |end: u64| live.partition_point(|&position| position < end);
-    &live[below(first.first)..below(last.end)]
+    &live[below(section.first)..below(section.end)]
 }
 
 /// Makes the plan for one pass. None if the ledgers have more catching up to do.
@@ -124,7 +133,10 @@ pub fn plan(state: &mut State, effort: Effort) -> Result<Option<Plan>> {
     let mut plan = Plan { waits_for_the_clock, ..Plan::default() };
     plan_ids(state, &mut plan);
     ledgers.iter().try_for_each(|&id| plan_ledger(state, &mut plan, effort, id))?;
-    plan_items(state, &mut plan, effort, &ledgers)?;
+    let passed = ledgers.iter().map(|&id| state.ledger(id).cursor()).min().unwrap_or(0);
+    state.journals().control().word(Word::Passed).store(passed, SeqCst);
+    plan_index(state, &mut plan, passed)?;
+    plan_items(state, &mut plan, effort, &ledgers, passed)?;
     if plan.changes_the_manifest() {
         plan.compaction = None;
     }
@@ -136,7 +148,7 @@ fn plan_ids(state: &State, plan: &mut Plan) {
     let Some(id) = state.journals().manifest().with_role(&Role::Ids) else { return };
     let since = state.now() - state.journals().limits().dedup_window;
     if state.journals().sections_from(id, 0).all(|section| section.newest <= since) {
-        plan.spent_journal = Some(id);
+        plan.spent_journals.push(id);
     } else {
         let sealed = state.journals().manifest().journal(id).sealed().iter();
         plan.deletions.extend(sealed.filter(|s| s.newest <= since).map(|section| section.salt));
@@ -144,10 +156,28 @@ fn plan_ids(state: &State, plan: &mut Plan) {
     }
 }
 
+fn plan_index(state: &mut State, plan: &mut Plan, passed: u64) -> Result<()> {
+    let (journals, catalog) = state.index();
+    let Some(id) = journals.manifest().with_role(&Role::Index) else { return Ok(()) };
+    let useful = useful_chunks(journals, catalog, passed)?;
+    if useful.is_empty() {
+        plan.spent_journals.push(id);
+    } else {
+        let sealed = journals.manifest().journal(id).sealed().iter();
+        plan.deletions.extend(sealed.filter(|it| within(&useful, it).is_empty()).map(|it| it.salt));
+    }
+    Ok(())
+}
+
 /// Takes a snapshot of a ledger if that is worth it, and plans for its sealed sections, in which
 /// only failures' texts and replaced values are live.
 fn plan_ledger(state: &mut State, plan: &mut Plan, effort: Effort, id: JournalId) -> Result<()> {
+    let now = state.now();
     state.with_group(id, |group, journals| {
+        group.forget_starts(now);
+        group.forget_tickets();
+        plan.waits_for_the_clock |=
+            group.ledger().tenants().has_starts() || expiry::may_expire(group, journals);
         group.fit_need(journals);
         let routine = Group::event_allowance(journals) / 4;
         let is_drained = group.ledger().floor() >= journals.tail(ITEMS).next;
@@ -165,9 +195,9 @@ fn plan_ledger(state: &mut State, plan: &mut Plan, effort: Effort, id: JournalId
     })?;
     let sealed = state.journals().manifest().journal(id).sealed();
     if !sealed.is_empty() {
-        let live = state.ledger(id).referenced_events();
+        let live = state.ledger(id).referenced_events().into_iter().collect();
         let candidates: Vec<_> =
-            sealed.iter().map(|&section| Candidate::new(section, &live)).collect();
+            sealed.iter().map(|&section| Candidate::new(section, &live, u64::MAX)).collect();
         plan_journal(state, plan, id, &candidates, &live);
     }
     Ok(())
@@ -179,31 +209,39 @@ fn plan_items(
     plan: &mut Plan,
     effort: Effort,
     ledgers: &[JournalId],
+    passed: u64,
 ) -> Result<()> {
     let ledgers = || ledgers.iter().map(|&id| state.ledger(id));
-    let passed = ledgers().map(|ledger| ledger.cursor()).min().unwrap_or(0);
-    if state.journals().sections_from(ITEMS, 0).next().is_none_or(|oldest| oldest.end > passed) {
+    let reach = |ledger: &Ledger| ledger.ahead().last().map_or(ledger.cursor(), |last| last + 1);
+    let reached = ledgers().map(reach).min().unwrap_or(0);
+    if state.journals().sections_from(ITEMS, 0).next().is_none_or(|oldest| oldest.end > reached) {
         return Ok(());
     }
-    let mut live: Vec<u64> = ledgers().flat_map(|ledger| ledger.touched()).collect();
-    live.sort();
-    live.dedup();
+    let mut live: PositionSet = ledgers().flat_map(|ledger| ledger.touched()).collect();
+    ledgers().for_each(|ledger| live.insert_all(&untouched(state.journals(), ledger, reached)));
     let mut lacking = effort.lacking(state.journals());
     let newest = state.journals().newest(ITEMS);
-    if newest.count > 0 && newest.end <= passed && !state.journals().has_failed_sync(ITEMS) {
+    if newest.count > 0 && newest.end <= reached && !state.journals().has_failed_sync(ITEMS) {
         // The newest section is sealed for room only if the others cannot free enough.
         let sealed = state.journals().manifest().journal(ITEMS).sealed().iter();
-        let sealed = sealed.map(|&section| Candidate::new(section, &live));
+        let sealed = sealed.map(|&section| Candidate::new(section, &live, passed));
         let gain: u64 = sealed.filter(Candidate::is_worth_squeezing).map(|c| c.gain()).sum();
-        roll_if_spent(state, plan, effort, lacking.saturating_sub(gain), &live)?;
+        roll_if_spent(
+            state,
+            plan,
+            effort,
+            lacking.saturating_sub(gain),
+            Candidate::new(newest, &live, passed),
+        )?;
     }
 
     let (head, limits) = (state.journals_mut().head()?, *state.journals().limits());
     // The newest `keep_items` stay however old they are, unless there is a limit on age too.
     let may_age = limits.keep_items == 0 || limits.max_age.is_some();
     let (keep, sealed) = (limits.keep, state.journals().manifest().journal(ITEMS).sealed().iter());
-    let sealed = sealed.take_while(|section| section.end <= passed);
-    let mut candidates: Vec<_> = sealed.map(|&section| Candidate::new(section, &live)).collect();
+    let sealed = sealed.take_while(|section| section.end <= reached);
+    let mut candidates: Vec<_> =
+        sealed.map(|&section| Candidate::new(section, &live, passed)).collect();
     for candidate in &mut candidates {
         let Candidate { section, live, .. } = *candidate;
         // `keep` runs from when the section's count of live messages last changed.
@@ -230,16 +268,26 @@ fn plan_items(
     Ok(())
 }
 
+/// The positions below `end` that the ledger has not touched, within the sections. Gaps are among
+/// them, since damage can look like a gap, and must stay until a reader has reported it.
+fn untouched(journals: &Journals, ledger: &Ledger, end: u64) -> PositionSet {
+    let mut positions = PositionSet::default();
+    for section in journals.sections_from(ITEMS, ledger.cursor()).take_while(|it| it.first < end) {
+        positions.insert_range(section.first.max(ledger.cursor())..section.end.min(end));
+    }
+    positions.remove_all(ledger.ahead());
+    positions
+}
+
 /// Seals the newest section if it has been passed, and its space is worth having back.
 fn roll_if_spent(
     state: &mut State,
     plan: &mut Plan,
     effort: Effort,
     lacking: u64,
-    live: &[u64],
+    newest: Candidate,
 ) -> Result<()> {
-    let (newest, limits) =
-        (Candidate::new(state.journals().newest(ITEMS), live), *state.journals().limits());
+    let limits = *state.journals().limits();
     let age = state.now().saturating_sub(newest.section.created);
     let is_large = effort == Effort::Thorough && newest.section.length >= WORTH_A_ROLL;
     let may_go = newest.is_sparse && (limits.keep_items == 0 || limits.max_age.is_some());
@@ -257,7 +305,7 @@ fn plan_journal(
     plan: &mut Plan,
     id: JournalId,
     candidates: &[Candidate],
-    live: &[u64],
+    live: &PositionSet,
 ) {
     let is_spent =
         |c: &&Candidate| c.is_free && c.live == 0 && !has_recent_ids(state, id, &c.section);
@@ -271,7 +319,7 @@ fn plan_journal(
     plan.waits_for_the_clock |= candidates.iter().any(|c| c.is_sparse && c.section.length > spare);
     if let Some(run) = choose_sources(state, id, candidates, (room, spare)) {
         let sources: Vec<Section> = run.iter().map(|source| source.section).collect();
-        let live = within(live, &sources[0], &sources[sources.len() - 1]).to_vec();
+        let live = live.iter_in(sources[0].first..sources[sources.len() - 1].end).collect();
         // Frames that lose their neighbours or their compression can grow.
         let at_most: u64 = sources.iter().map(|source| source.length.saturating_mul(2)).sum();
         let allowance = match state.journals().space().copy_allowance() {

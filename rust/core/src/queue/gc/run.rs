@@ -186,7 +186,7 @@ fn carry_out(
     let stored =
         |manifest: &Manifest| manifest.journal(ITEMS).sealed().iter().map(|s| s.count).sum::<u64>();
     let stored_before = stored(&manifest);
-    manifest.journals.retain(|journal| Some(journal.id) != plan.spent_journal);
+    manifest.journals.retain(|journal| !plan.spent_journals.contains(&journal.id));
     for journal in &mut manifest.journals {
         journal.sections.retain(|section| !removed.contains(&section.salt));
         for section in &mut journal.sections {

@@ -146,7 +146,7 @@ pub struct Claim {
 }
 
 impl Claim {
-    fn new(holder: Arc<Holder>, seat: Seat, Taken { token, slices }: Taken) -> Self {
+    fn new(holder: Arc<Holder>, seat: Seat, Taken { token, slices, .. }: Taken) -> Self {
         let count = slices.last().map_or(0, |last| last.before + last.len());
         Self { holder, seat, token, slices, states: (0..count).map(|_| HELD.into()).collect() }
     }

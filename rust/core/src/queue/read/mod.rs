@@ -8,7 +8,7 @@
 //! | `settle` | turns an ack, nack, release or reject into events |
 //! | `poll` | one look at a group: a claim, or else when to look again |
 //! | `delivery` | builds one claim, and records its events |
-//! | `select` | which message is next, and nothing else |
+//! | `in_order` | which message is next in a queue that needs no `selection` |
 //! | `terms` | a reader's policy, and the limit of a batch |
 //!
 //! An attempt is counted when a message is claimed, so one that kills its holder still runs out of
@@ -16,16 +16,17 @@
 
 mod claim;
 mod delivery;
+mod in_order;
 mod poll;
 mod reader;
 mod replay;
-mod select;
 mod settle;
 mod terms;
 
 pub use claim::{Claim, Which};
+pub use delivery::Offer;
 pub use poll::POLL_LIMIT;
-pub use reader::Reader;
+pub use reader::{Answer, Reader};
 pub use replay::Replay;
 pub use settle::{Delay, Reason, Verdict};
-pub use terms::{BatchLimit, Policy};
+pub use terms::{BatchLimit, Kinds, Policy};

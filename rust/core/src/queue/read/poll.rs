@@ -4,15 +4,15 @@
 //! applies the quarantine rule. It never waits for a message: `Reader` does that, between polls.
 
 use super::delivery::{Delivery, Stop, Taken};
-use super::select;
-use super::terms::{BatchLimit, Terms};
+use super::in_order;
+use super::terms::{BatchLimit, Kinds, Terms};
 use crate::control::Wait;
 use crate::error::{Damage, Error, Result};
 use crate::journal::{Found, ITEMS, JournalId, Journals, Receipt};
-use crate::ledger::Ledger;
 use crate::queue::item::Item;
-use crate::queue::state::group::{Group, STEP};
+use crate::queue::state::group::Group;
 use crate::queue::state::leases::{self, Probe, has_other_holders};
+use crate::queue::state::lookup::STEP;
 use crate::queue::state::poison::{HeldPoison, Rule};
 use crate::queue::state::{State, expiry, lookup};
 use crate::queue::store::Store;
@@ -33,6 +33,8 @@ const WATCH_DISK: Micros = 500 * MILLISECOND;
 pub struct Request<'a> {
     pub terms: &'a Terms,
     pub limit: BatchLimit,
+    /// For a reader that asks: the messages that it may claim beside the kinds it has allowed.
+    pub permit: Option<Kinds<'a>>,
     /// Whether it may lead a sync that holds messages back.
     pub may_sync: bool,
     /// It is armed if there is nothing to claim.
@@ -46,6 +48,8 @@ enum PollResult {
         poison: Option<HeldPoison>,
     },
     Damaged(Damage),
+    /// The queue is complete, and the group has settled all of it.
+    Ended,
     /// There is more to do: give up the lock, and poll again.
     Again,
     /// With a receipt, there are messages that wait for a sync.
@@ -65,10 +69,10 @@ pub fn poll(
     request: Request<'_>,
     wait: &Wait<'_>,
 ) -> Result<std::result::Result<Taken, Micros>> {
-    let Request { terms, limit, mut may_sync, watch } = request;
+    let Request { mut may_sync, watch, .. } = request;
     loop {
         let result = store.locked(wait, |state| {
-            let result = poll_once(state, terms, limit)?;
+            let result = poll_once(state, &request)?;
             if let (Some(watch), PollResult::Nothing { retry_in, receipt }) = (watch, &result) {
                 watch.arm(if receipt.is_some() { 0 } else { *retry_in });
             }
@@ -77,6 +81,12 @@ pub fn poll(
         match result {
             PollResult::Taken { taken, .. } => return Ok(Ok(taken)),
             PollResult::Damaged(damage) => return Err(damage.into()),
+            PollResult::Ended => {
+                let shown = store.control().dir.shown();
+                return Err(Error::Complete(format!(
+                    "the queue {shown} is complete, and nothing is left"
+                )));
+            }
             PollResult::Again if wait.is_strict() && wait.is_over() => {
                 return Err(Error::Busy(store.control().seat.pid()));
             }
@@ -95,11 +105,20 @@ pub fn poll(
     }
 }
 
-fn poll_once(state: &mut State, terms: &Terms, limit: BatchLimit) -> Result<PollResult> {
+fn poll_once(state: &mut State, request: &Request<'_>) -> Result<PollResult> {
+    let terms = request.terms;
     let (now, quarantines) = (state.now(), terms.policy.quarantines);
     let rule = if quarantines { state.quarantine_rule(terms.id)? } else { Some(Rule::Mix) };
     let result = state.with_group(terms.id, |group, journals| {
-        poll_group(group, journals, (terms, now, limit), rule)
+        match poll_group(group, journals, (request, now), rule)? {
+            PollResult::Nothing { .. }
+                if journals.limits().is_complete
+                    && lookup::backlog(journals, group.ledger())? == 0 =>
+            {
+                Ok(PollResult::Ended)
+            }
+            result => Ok(result),
+        }
     })?;
     if let PollResult::Taken { poison: Some(poison), .. } = result
         && quarantines
@@ -113,14 +132,13 @@ fn poll_once(state: &mut State, terms: &Terms, limit: BatchLimit) -> Result<Poll
 fn poll_group(
     group: &mut Group,
     journals: &mut Journals,
-    request @ (terms, now, limit): (&Terms, Micros, BatchLimit),
+    (request @ &Request { terms, limit, permit, .. }, now): (&Request<'_>, Micros),
     rule: Option<Rule>,
 ) -> Result<PollResult> {
     // `committed` is read first, so that if a sync ends during this poll, the receipt below makes
     // the caller poll again.
     let committed = journals.committed();
-    // The rule changes with time, so a poison message that is passed over is looked at again.
-    let mut retry_in = if rule == Some(Rule::PassOver) { WATCH_HOLDERS } else { Micros::MAX };
+    let mut retry_in = Micros::MAX;
     // A reader that finds nothing probes the other holders before it waits, and then looks once
     // more.
     for probe in [Probe::IfDue, Probe::Now] {
@@ -131,24 +149,29 @@ fn poll_group(
         if rule == Some(Rule::Wait) {
             return Ok(nothing(WATCH_HOLDERS));
         }
-        if !expiry::drop_expired(group, journals, now)? {
+        if !expiry::drop_old(group, journals, now)? {
             return Ok(PollResult::Again);
         }
-        if let Some(result) = claim_poison(group, journals, request, rule)? {
+        if let Some(result) = claim_poison(group, journals, (request, now), rule)? {
             return Ok(result);
         }
-        let mut delivery = Delivery::new(group, journals, terms, now, limit);
+        let mut delivery = Delivery::new(group, journals, terms, now, (limit, permit));
         let stop = delivery.run()?;
-        let has_no_room = matches!(stop, Stop::NoRoom);
+        match stop {
+            Stop::NoRoom => retry_in = retry_in.min(WATCH_DISK),
+            Stop::Limited => retry_in = retry_in.min(WATCH_HOLDERS),
+            _ => {}
+        }
         if let Some(result) = conclude(delivery.finish(), Some(stop), None) {
             return Ok(result);
         }
-        // The delivery has woken a poison message's retry, which needs a rule.
-        if rule.is_none() && group.ledger().first_poison().is_some() {
-            return Ok(PollResult::Again);
-        }
-        if has_no_room {
-            retry_in = retry_in.min(WATCH_DISK);
+        if group.ledger().first_poison().is_some() {
+            // The delivery has woken a poison message's retry, which needs a rule.
+            if rule.is_none() {
+                return Ok(PollResult::Again);
+            }
+            // The rule changes with time, and so does a limit that holds a poison message back.
+            retry_in = retry_in.min(WATCH_HOLDERS);
         }
         if !has_other_holders(group.ledger(), journals.control().seat) {
             break;
@@ -156,7 +179,7 @@ fn poll_group(
     }
     let receipt = journals.held_back(committed);
     Ok(PollResult::Nothing {
-        retry_in: retry_in.min(next_timer(group.ledger(), journals, now)),
+        retry_in: retry_in.min(next_timer(group, journals, terms, now)),
         receipt,
     })
 }
@@ -166,27 +189,31 @@ fn poll_group(
 fn claim_poison(
     group: &mut Group,
     journals: &mut Journals,
-    (terms, now, limit): (&Terms, Micros, BatchLimit),
+    (&Request { terms, limit, permit, .. }, now): (&Request<'_>, Micros),
     rule: Option<Rule>,
 ) -> Result<Option<PollResult>> {
-    let Some((position, is_out_of_attempts)) =
-        select::next_poison(group.ledger(), terms.policy.retry.attempts)
-    else {
+    if group.ledger().first_poison().is_none() {
         return Ok(None);
-    };
+    }
     let quarantined = match rule {
         None => return Ok(Some(PollResult::Again)),
         Some(Rule::PassOver | Rule::Wait) => return Ok(None),
         Some(rule) => rule == Rule::Quarantine,
     };
     let (id, limit) = (group.id(), BatchLimit { items: limit.items.min(1), ..limit });
-    let mut delivery = Delivery::new(group, journals, terms, now, limit);
-    if quarantined {
-        delivery.quarantine();
+    let in_turn = in_order::poison_in_turn(group.ledger(), terms.policy.retry.attempts);
+    for (position, is_out_of_attempts) in in_turn {
+        let mut delivery = Delivery::new(group, journals, terms, now, (limit, permit));
+        if quarantined {
+            delivery.quarantine();
+        }
+        let (stop, taken) = (delivery.claim_entry(position)?, delivery.finish());
+        let poison = HeldPoison { group: id, position, token: taken.token, is_out_of_attempts };
+        if let Some(result) = conclude(taken, stop, Some(poison)) {
+            return Ok(Some(result));
+        }
     }
-    let (stop, taken) = (delivery.claim_entry(position)?, delivery.finish());
-    let poison = HeldPoison { group: id, position, token: taken.token, is_out_of_attempts };
-    Ok(conclude(taken, stop, Some(poison)))
+    Ok(None)
 }
 
 /// The result of a delivery that has ended. None if it found nothing.
@@ -194,26 +221,27 @@ fn conclude(taken: Taken, stop: Option<Stop>, poison: Option<HeldPoison>) -> Opt
     let is_empty = taken.slices.is_empty();
     match stop {
         Some(Stop::Damaged(damage)) => Some(PollResult::Damaged(damage)),
-        Some(Stop::Drained | Stop::NoRoom) if is_empty => None,
+        Some(Stop::Drained | Stop::NoRoom | Stop::Limited) if is_empty => None,
         Some(Stop::Yield) | None if is_empty => Some(PollResult::Again),
         _ => Some(PollResult::Taken { taken, poison: poison.filter(|_| !is_empty) }),
     }
 }
 
 /// How soon something can happen to the group that nobody notifies: a retry or a delay falls due, a
-/// lease ends, or a holder dies.
-fn next_timer(ledger: &Ledger, journals: &Journals, now: Micros) -> Micros {
-    let control = journals.control();
+/// lease or a block ends, or a holder dies.
+fn next_timer(group: &mut Group, journals: &Journals, terms: &Terms, now: Micros) -> Micros {
+    let (control, (lookahead, ledger)) = (journals.control(), group.lookahead());
+    let block = lookahead.lanes.get(&terms.lanes()).and_then(|lanes| lanes.selection.first_timer());
     // A delayed message that is due and still waits is held up by a full disk.
     let first_due = ledger.first_due().filter(|&(due, _)| due > now);
-    let timers = [ledger.first_retry(), first_due].into_iter().flatten();
+    let timers = [ledger.first_retry(), first_due].into_iter().flatten().map(|timer| timer.0);
     let lease = ledger.first_lease().map(|(end, _)| end - control.sys().monotonic());
     let holders = has_other_holders(ledger, control.seat).then_some(WATCH_HOLDERS);
-    let waits = timers.map(|(due, _)| due.saturating_sub(now)).chain(lease).chain(holders);
+    let waits = timers.chain(block).map(|due| due.saturating_sub(now)).chain(lease).chain(holders);
     waits.min().unwrap_or(Micros::MAX).max(0)
 }
 
-/// Whether there seems to be enough to fill `limit`. It is an estimate, which ignores keys, and
+/// Whether there seems to be enough to fill `limit`. It is an estimate, which ignores keys and limits, and
 /// does not look far past delayed messages.
 pub fn has_full_batch(state: &mut State, id: JournalId, limit: BatchLimit) -> Result<bool> {
     let now = state.now();
@@ -229,6 +257,7 @@ pub fn has_full_batch(state: &mut State, id: JournalId, limit: BatchLimit) -> Re
         while from < committed && items < limit.items && bytes < limit.bytes && delayed < STEP {
             let Found::Page(page) = journals.read(ITEMS, from)? else { return Ok(true) };
             let records = page.iter_from(from).take_while(|record| record.position < committed);
+            let records = records.filter(|record| ledger.is_untouched(record.position));
             for item in records.filter_map(|record| Item::parse(record.bytes)) {
                 if item.due.is_none_or(|due| due <= now) {
                     (items, bytes) = (items + 1, bytes + item.body.len() as u64);
@@ -236,7 +265,7 @@ pub fn has_full_batch(state: &mut State, id: JournalId, limit: BatchLimit) -> Re
                     delayed += 1;
                 }
             }
-            from = page.next.position;
+            from = ledger.next_untouched(page.next.position);
         }
         Ok(items >= limit.items || bytes >= limit.bytes)
     })

@@ -8,17 +8,26 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::claim::{Claim, Holder, LocalHolder};
-use super::delivery::{Delivery, Taken};
+use super::delivery::{Delivery, Offer, Taken};
 use super::poll::{POLL_LIMIT, Request, has_full_batch, poll};
-use super::terms::{BatchLimit, Policy, Terms};
+use super::terms::{BatchLimit, Kinds, Policy, Terms};
 use crate::control::{Seat, Wait, WaitOptions};
 use crate::error::{Error, Result};
+use crate::journal::MAX_POSITION;
 use crate::ledger::{Event, Ledger, Token};
 use crate::queue::handle::Handle;
+use crate::queue::state::lanes::Lanes;
 use crate::queue::state::leases;
 use crate::queue::store::Store;
 use crate::queue::watch::Check;
 use crate::sys::{Micros, Pollable};
+
+/// What a reader that asks gets.
+pub enum Answer {
+    Claim(Arc<Claim>),
+    Offer(Box<Offer>),
+    Nothing,
+}
 
 /// Clones are the same reader. It closes when told to, or with its last clone or claim.
 #[derive(Clone)]
@@ -36,7 +45,14 @@ impl Reader {
     ) -> Result<Self> {
         policy.retry.check()?;
         let (local, wait) = handle.enter(wait_options)?;
-        let id = local.store().locked(&wait, |state| state.join_group(group))?;
+        let id = local.store().locked(&wait, |state| {
+            if policy.asks && !state.journals().limits().by_kind {
+                return Err(Error::Invalid(
+                    "a reader can ask only in a queue that has kinds".into(),
+                ));
+            }
+            state.join_group(group)
+        })?;
         let terms = Terms { id, number: local.store().control().sys().serial(), policy };
         Ok(Self { holder: Arc::new(Holder::new(Arc::clone(handle), terms)), group: group.into() })
     }
@@ -62,7 +78,7 @@ impl Reader {
         linger: Micros,
         wait_options: WaitOptions<'_>,
     ) -> Result<Option<Arc<Claim>>> {
-        assert!(limit.items > 0);
+        self.check_receive(limit)?;
         let (handle, local, wait) = self.holder.enter(wait_options)?;
         let store = handle.store();
         let taken = wait.retry_on(store.control().ready(), || {
@@ -83,10 +99,50 @@ impl Reader {
         Ok(taken.map(|taken| self.claim(store, local, taken)))
     }
 
+    /// For a reader that asks: claims the next message if its kind is allowed or it is among
+    /// `permit`, and otherwise offers it. It waits for no message.
+    pub fn take(&self, permit: Option<Kinds<'_>>, wait_options: WaitOptions<'_>) -> Result<Answer> {
+        let (handle, local, wait) = self.holder.enter(wait_options)?;
+        let request = Request { permit, ..self.request(local, BatchLimit::ONE) };
+        Ok(match poll(handle.store(), request, &wait)? {
+            Ok(Taken { offer: Some(offer), .. }) => Answer::Offer(offer),
+            Ok(taken) => Answer::Claim(self.claim(handle.store(), local, taken)),
+            Err(_) => Answer::Nothing,
+        })
+    }
+
+    /// Lets `take` claim messages of `kind` with no permit. The reader may forget that, as it may a
+    /// `pass_over`, and then offers them again.
+    pub fn allow(&self, kind: &str) -> Result<()> {
+        self.with_lanes(|lanes| _ = lanes.allowed.insert(kind.into()))
+    }
+
+    /// Has `take` pass over these messages before the time `until`.
+    pub fn pass_over(&self, kinds: Kinds<'_>, until: Micros) -> Result<()> {
+        self.with_lanes(|lanes| {
+            lanes.allowed.remove(kinds.kind);
+            lanes.selection.block(kinds.scope(), until);
+        })
+    }
+
+    fn with_lanes(&self, change: impl FnOnce(&mut Lanes)) -> Result<()> {
+        let (handle, ..) = self.holder.enter(WaitOptions::NO_WAIT)?;
+        handle.store().private_state().lanes_of(self.terms().id, self.terms().number).map(change);
+        Ok(())
+    }
+
+    fn check_receive(&self, limit: BatchLimit) -> Result<()> {
+        assert!(limit.items > 0);
+        match self.terms().policy.asks {
+            true => Err(Error::Invalid("a reader that asks receives only through take".into())),
+            false => Ok(()),
+        }
+    }
+
     /// For an event loop: claims what it can at once. `Busy` means that there was no time to find
     /// out. After that, or None, `pollable` tells when to poll again.
     pub fn poll(&self, limit: BatchLimit) -> Result<Option<Arc<Claim>>> {
-        assert!(limit.items > 0);
+        self.check_receive(limit)?;
         Ok(self.poll_briefly(limit)?.map(|(store, local, taken)| self.claim(store, local, taken)))
     }
 
@@ -111,8 +167,8 @@ impl Reader {
         let check = || -> Check {
             let terms = Arc::clone(self.holder.terms());
             Box::new(move |store, wait, may_sync| {
-                let request =
-                    Request { terms: &terms, limit: BatchLimit::PEEK, may_sync, watch: None };
+                let (limit, permit, watch) = (BatchLimit::PEEK, None, None);
+                let request = Request { terms: &terms, limit, permit, may_sync, watch };
                 Ok(poll(store, request, wait)?.err())
             })
         };
@@ -132,7 +188,7 @@ impl Reader {
             let now = state.now();
             state.with_group(self.terms().id, |group, journals| {
                 let mut delivery =
-                    Delivery::new(group, journals, self.terms(), now, BatchLimit::ONE);
+                    Delivery::new(group, journals, self.terms(), now, (BatchLimit::ONE, None));
                 delivery.take_over(holder, position)?;
                 Ok(delivery.finish())
             })
@@ -148,7 +204,12 @@ impl Reader {
                 |&token: &Token| ledger.hold(token).is_some_and(|h| self.terms().owns(h, seat));
             match entry.and_then(|entry| entry.token()).filter(is_ours) {
                 Some(token) => Ok(vec![(position..position + 1, token)]),
-                None if entry.is_none() && position < ledger.cursor() => Ok(Vec::new()),
+                None if entry.is_none()
+                    && !ledger.is_untouched(position)
+                    && position < MAX_POSITION =>
+                {
+                    Ok(Vec::new())
+                }
                 None => Err(Error::LeaseLost(position)),
             }
         })
@@ -208,6 +269,7 @@ impl Reader {
         Request {
             terms: self.terms(),
             limit,
+            permit: None,
             may_sync: true,
             watch: local.watch().get().map(Arc::as_ref),
         }

@@ -42,6 +42,11 @@ pub struct Replay {
     own: PerProcess<LocalReplay>,
 }
 
+/// Whether the queue is complete, and all that it will ever have can be read.
+fn has_ended(journals: &Journals) -> bool {
+    journals.limits().is_complete && journals.committed() >= journals.tail(ITEMS).next
+}
+
 impl Replay {
     pub(in crate::queue) fn open(
         handle: &Arc<Handle>,
@@ -138,10 +143,16 @@ impl Replay {
         let own = self.own.get_or_default();
         store.locked(wait, |state| {
             let buffer = &mut *unpoisoned(&own.buffer);
+            // Before the read, since a sync can end at any moment.
+            let has_ended = self.end == u64::MAX && has_ended(state.journals());
             if buffer.pages.is_empty() {
                 self.fill(buffer, state.journals_mut())?;
             }
             let record = self.pop(buffer);
+            if record.is_none() && has_ended {
+                self.closed.store(true, SeqCst);
+                return Err(Error::Closed);
+            }
             if let Some(watch) = own.watch.get().filter(|_| record.is_none()) {
                 // A sync does not take the main lock, so it may end and notify before the watch is
                 // armed.
@@ -179,6 +190,9 @@ impl Replay {
             let next = Arc::clone(&self.next);
             Box::new(move |store, wait, _| {
                 store.locked(wait, |state| {
+                    if has_ended(state.journals()) {
+                        return Ok(None);
+                    }
                     let committed = state.journals().committed();
                     let run = state.journals_mut().run_from(ITEMS, next.load(SeqCst))?;
                     Ok(run.is_none_or(|run| run.start >= committed).then_some(Micros::MAX))

@@ -19,13 +19,16 @@ pub enum Delay {
 }
 
 impl Delay {
-    /// When it ends. None if that is not after `now`.
-    pub fn due(self, now: Micros) -> Option<Micros> {
-        let due = match self {
+    pub fn end(self, now: Micros) -> Micros {
+        match self {
             Self::For(duration) => now.saturating_add(duration),
             Self::Until(time) => time,
-        };
-        (due > now).then_some(due)
+        }
+    }
+
+    /// When it ends. None if that is not after `now`.
+    pub fn due(self, now: Micros) -> Option<Micros> {
+        Some(self.end(now)).filter(|&due| due > now)
     }
 }
 

@@ -2,8 +2,10 @@
 
 use crate::control::Seat;
 use crate::journal::JournalId;
-use crate::ledger::Hold;
+use crate::ledger::{Hold, Name};
+use crate::queue::item::Item;
 use crate::queue::retry::Retry;
+use crate::selection::Scope;
 use crate::sys::Micros;
 
 /// The most to claim at once. The first message is claimed whatever its size.
@@ -30,6 +32,9 @@ pub struct Policy {
     pub by_key: bool,
     /// False takes a poison message like any other, for a reader that no message can kill.
     pub quarantines: bool,
+    /// Whether it asks before it claims a message of a kind that it has not allowed. Such a reader
+    /// receives through `Reader::take`.
+    pub asks: bool,
 }
 
 impl Default for Policy {
@@ -40,7 +45,28 @@ impl Default for Policy {
             holds_key: false,
             by_key: true,
             quarantines: true,
+            asks: false,
         }
+    }
+}
+
+/// The messages of one kind. Those that have none are of the empty kind.
+#[derive(Clone, Copy, Debug)]
+pub struct Kinds<'a> {
+    pub kind: &'a str,
+    /// Only those of this tenant, or with none. By default, all.
+    pub tenant: Option<Option<&'a str>>,
+}
+
+impl Kinds<'_> {
+    pub(super) fn has(&self, item: &Item<'_>) -> bool {
+        item.kind().unwrap_or_default() == self.kind
+            && self.tenant.is_none_or(|it| it == item.tenant)
+    }
+
+    pub(super) fn scope(&self) -> Scope {
+        let kind = Name::of(Some(self.kind));
+        self.tenant.map_or(Scope::Kind(kind), |tenant| Scope::KindOfTenant(kind, Name::of(tenant)))
     }
 }
 
@@ -68,6 +94,11 @@ impl Terms {
             counts_deaths: *by_key || retry.attempts.is_some(),
             quarantined: false,
         }
+    }
+
+    /// The key of its lanes in `Lookahead`.
+    pub fn lanes(&self) -> Option<u64> {
+        self.policy.asks.then_some(self.number)
     }
 
     pub fn owns(&self, hold: &Hold, seat: Seat) -> bool {

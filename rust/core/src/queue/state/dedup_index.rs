@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::group::STEP;
+use super::lookup::STEP;
 use crate::error::Result;
 use crate::journal::frame::HAS_ID;
 use crate::journal::{Found, ITEMS, JournalId, Journals, Role, Stored};

@@ -3,7 +3,7 @@
 //! A ledger learns of a delay only when its cursor passes the message, so reports that count or
 //! list delayed messages scan ahead, and keep what they find here.
 
-use super::group::STEP;
+use super::lookup::STEP;
 use crate::error::Result;
 use crate::journal::frame::HAS_DUE;
 use crate::journal::{Found, ITEMS, Journals};

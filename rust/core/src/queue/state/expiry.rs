@@ -1,13 +1,15 @@
-//! Dropping messages that a limit gives up: `max_age`, `max_dead` and `overflow="drop_oldest"`.
+//! Dropping messages that are given up: for their own `expires`, or for `max_age`, `max_dead` and
+//! `overflow="drop_oldest"`.
 //!
 //! A drop is an event in one group's ledger, and is counted. A held message is never dropped.
 
-use super::group::{Group, STEP};
+use super::group::Group;
+use super::lookup::{self, STEP};
 use crate::error::Result;
-use crate::journal::frame::HAS_DUE;
+use crate::journal::frame::{HAS_DUE, HAS_EXPIRY};
 use crate::journal::{Found, ITEMS, Journals};
 use crate::ledger::{Event, KeyHash};
-use crate::queue::item::Item;
+use crate::queue::item::{Item, Record};
 use crate::sys::Micros;
 
 /// Drops the oldest dead letters, down to `max_dead`.
@@ -19,9 +21,9 @@ pub fn trim_dead(group: &mut Group, journals: &Journals) {
 }
 
 /// Moves the cursor over positions that were never stored, so that it reaches the messages that
-/// were cancelled beyond them.
+/// were touched beyond them.
 pub fn skip_gaps(group: &mut Group, journals: &mut Journals) -> Result<()> {
-    while group.ledger().ahead_count() > 0
+    while !group.ledger().ahead().is_empty()
         && let Some(run) = journals.run_from(ITEMS, group.ledger().cursor())?
         && run.start > group.ledger().cursor()
     {
@@ -32,12 +34,10 @@ pub fn skip_gaps(group: &mut Group, journals: &mut Journals) -> Result<()> {
 
 /// Moves the cursor to `to`, and counts what it passes as dropped.
 fn drop_untouched(group: &mut Group, journals: &mut Journals, to: u64) -> Result<u64> {
-    let range = group.ledger().cursor()..to;
-    if range.is_empty() {
+    if to <= group.ledger().cursor() {
         return Ok(0);
     }
-    let stored = journals.count(ITEMS, range.clone())?;
-    let dropped = stored.saturating_sub(group.ledger().ahead_in(range));
+    let dropped = lookup::untouched(journals, group.ledger(), to)?;
     group.record(Event::Skip { to, dropped });
     Ok(dropped)
 }
@@ -53,32 +53,67 @@ pub fn drop_before(group: &mut Group, journals: &mut Journals, end: u64) -> Resu
 
 /// Drops the `wanted` oldest of the messages that are neither held nor dead. Returns how many.
 pub fn drop_oldest(group: &mut Group, journals: &mut Journals, wanted: u64) -> Result<u64> {
-    let mut count = wanted;
-    let entries: Vec<u64> = group.ledger().waiting().take(count as usize).collect();
-    entries.iter().for_each(|&position| _ = group.record(Event::Drop { position }));
-    count -= entries.len() as u64;
-    while count > 0
-        && let Some(run) = journals.run_from(ITEMS, group.ledger().cursor())?
-    {
-        count -= drop_untouched(group, journals, run.end.min(run.start + count))?;
+    let (mut count, mut from) = (wanted, 0);
+    while count > 0 {
+        let entry = group.ledger().waiting_from(from).next();
+        let run = lookup::untouched_run(journals, group.ledger(), 0)?;
+        match (entry, run) {
+            (Some(position), run) if run.as_ref().is_none_or(|run| position < run.start) => {
+                group.record(Event::Drop { position });
+                (count, from) = (count - 1, position + 1);
+            }
+            (entry, Some(run)) => {
+                let end = run.end.min(run.start + count).min(entry.unwrap_or(u64::MAX));
+                count -= drop_untouched(group, journals, end)?;
+            }
+            _ => break,
+        }
     }
     Ok(wanted - count)
 }
 
+/// Whether a message that the group has yet to settle may have an expiry.
+pub fn may_expire(group: &Group, journals: &Journals) -> bool {
+    journals.next_tagged(ITEMS, group.ledger().floor(), HAS_EXPIRY, Micros::MIN).is_some()
+}
+
+/// Up to `limit` waiting messages whose own expiry has passed, and whether there are no more.
+pub fn expired(
+    group: &mut Group,
+    journals: &mut Journals,
+    now: Micros,
+    limit: usize,
+) -> Result<(Vec<Record>, bool)> {
+    let (lookahead, mut sources) = group.read_ahead(journals);
+    lookahead.expiries.expired(&mut sources, now, limit)
+}
+
+/// Settles those messages, unless a reader has to record their end. False if there is more to do.
+pub fn expire_all(group: &mut Group, journals: &mut Journals, now: Micros) -> Result<bool> {
+    if journals.limits().by_kind {
+        return Ok(true);
+    }
+    let (expired, is_done) = expired(group, journals, now, STEP as usize)?;
+    for record in expired {
+        group.record(Event::Expire { position: record.view().position() });
+    }
+    Ok(is_done)
+}
+
 /// Drops what has waited longer than `max_age`. False if there is more to do.
-pub fn drop_expired(group: &mut Group, journals: &mut Journals, now: Micros) -> Result<bool> {
+pub fn drop_old(group: &mut Group, journals: &mut Journals, now: Micros) -> Result<bool> {
     let Some(max_age) = journals.limits().max_age else { return Ok(true) };
     let cutoff = now - max_age;
     let unheld = group.ledger().unheld_from(0).take(STEP as usize);
-    let expired = unheld.filter(|(_, entry)| entry.since < cutoff);
-    let expired: Vec<u64> = expired.map(|(position, _)| position).collect();
-    let mut work = expired.len() as u64;
-    expired.into_iter().for_each(|position| _ = group.record(Event::Drop { position }));
+    let old = unheld.filter(|(_, entry)| entry.since < cutoff);
+    let old: Vec<u64> = old.map(|(position, _)| position).collect();
+    let mut work = old.len() as u64;
+    old.into_iter().for_each(|position| _ = group.record(Event::Drop { position }));
     while work < STEP {
         work += 1;
         match group.ledger().first_due() {
             Some((due, position)) if due < cutoff => _ = group.record(Event::Drop { position }),
-            _ if drop_expired_at_cursor(group, journals, cutoff, &mut work)? => {}
+            _ if drop_old_at_cursor(group, journals, cutoff, &mut work)? => {}
             _ => return Ok(true),
         }
     }
@@ -87,7 +122,7 @@ pub fn drop_expired(group: &mut Group, journals: &mut Journals, now: Micros) -> 
 
 /// Drops a section or a page of untouched messages that were stored before `cutoff`. False if the
 /// cursor did not move.
-fn drop_expired_at_cursor(
+fn drop_old_at_cursor(
     group: &mut Group,
     journals: &mut Journals,
     cutoff: Micros,

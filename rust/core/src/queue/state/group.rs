@@ -9,6 +9,15 @@
 //! each message that is held, delayed, failed or behind its key, so the reserve grows before the
 //! cursor passes one. If it cannot, the cursor stops, and the messages that it has passed go on.
 
+use std::sync::atomic::Ordering::SeqCst;
+
+use rustc_hash::FxHashMap;
+
+use super::expiry_index::ExpiryIndex;
+use super::key_index::KeyIndex;
+use super::lanes::Lanes;
+use super::lookup::Sources;
+use crate::control::Word;
 use crate::error::{Damage, Error, Result};
 use crate::journal::append::append;
 use crate::journal::{
@@ -16,10 +25,9 @@ use crate::journal::{
 };
 use crate::ledger::{Event, FAILED_ENTRY_WEIGHT, Ledger, Outcome};
 use crate::notices;
+use crate::queue::index::Catalog;
 use crate::sys::{Micros, SECOND};
 
-/// The most messages that one hold of the lock moves without delivering them.
-pub const STEP: u64 = 4096;
 /// The most events, beyond the state's own weight, that a new process may have to apply.
 const MAX_EVENT_BYTES: u64 = 16 << 20;
 /// The same for a queue at rest, or on a full disk, where the ledger spends the reserve.
@@ -36,9 +44,22 @@ struct SharedNote {
     error: String,
 }
 
+/// What this process has learned of the messages ahead of the cursor. It can all be learned again.
+#[derive(Default)]
+pub struct Lookahead {
+    /// A reader that asks about kinds has its own, under its number. All others share one.
+    pub lanes: FxHashMap<Option<u64>, Lanes>,
+    pub keys: KeyIndex,
+    pub expiries: ExpiryIndex,
+}
+
 pub struct Group {
     id: JournalId,
     ledger: Ledger,
+    lookahead: Lookahead,
+    catalog: Catalog,
+    /// `Word::Rewinds` when `lookahead` was begun. It holds only while no message is untouched again.
+    rewinds: u64,
     /// How far the journal has been applied: in which section, up to where, and at which
     /// `Slot::failures`. If the first or the last changes, the section is read from its start.
     salt: u64,
@@ -61,6 +82,9 @@ impl Group {
         Self {
             id,
             ledger: Ledger::default(),
+            lookahead: Lookahead::default(),
+            catalog: Catalog::default(),
+            rewinds: 0,
             salt: 0,
             applied_to: Place::default(),
             failures: 0,
@@ -81,6 +105,32 @@ impl Group {
         &self.ledger
     }
 
+    pub fn lookahead(&mut self) -> (&mut Lookahead, &Ledger) {
+        (&mut self.lookahead, &self.ledger)
+    }
+
+    /// The same, with what it takes to bring it up to date.
+    pub fn read_ahead<'a>(
+        &'a mut self,
+        journals: &'a mut Journals,
+    ) -> (&'a mut Lookahead, Sources<'a>) {
+        let Self { id, ledger, lookahead, catalog, .. } = self;
+        if !lookahead.lanes.is_empty() {
+            ledger.keep_changes();
+        }
+        (lookahead, Sources { id: *id, ledger, journals, catalog })
+    }
+
+    /// Forgets the claims that no longer count towards the tenants' rate.
+    pub fn forget_starts(&mut self, now: Micros) {
+        self.ledger.forget_starts(now);
+    }
+
+    /// Forgets the tickets that no longer put a tenant back. It takes time for each.
+    pub fn forget_tickets(&mut self) {
+        self.ledger.forget_tickets();
+    }
+
     /// When other holders' seats were last probed, on the monotonic clock.
     pub(super) fn probed_at(&self) -> Option<Micros> {
         self.probed_at
@@ -95,6 +145,10 @@ impl Group {
     /// Applies the events that other processes have appended.
     pub(super) fn catch_up(&mut self, journals: &mut Journals) -> Result<()> {
         let (tail, failures) = (journals.tail(self.id), journals.failures(self.id));
+        let rewinds = journals.control().word(Word::Rewinds).load(SeqCst);
+        if (rewinds, failures) != (self.rewinds, self.failures) {
+            (self.lookahead, self.rewinds) = (Lookahead::default(), rewinds);
+        }
         if (tail.salt, failures) != (self.salt, self.failures) {
             self.applied_to = journals.manifest().journal(self.id).newest().start();
             (self.salt, self.failures, self.snapshot_not_before) = (tail.salt, failures, 0);
@@ -162,7 +216,8 @@ impl Group {
         let offset = self.applied_to.offset + self.pending.byte_length();
         self.applied_to = Place { position: events.end, offset };
         self.pending.clear();
-        if self.ledger.wakes_readers() {
+        let may_be_the_end = journals.limits().is_complete && self.ledger.in_flight() == 0;
+        if self.ledger.wakes_readers() || may_be_the_end {
             journals.control().ready().notify();
         }
         journals.control().room().notify();
@@ -198,6 +253,7 @@ impl Group {
     /// Starts a new section with a snapshot of the state, so that the events so far can be deleted.
     pub fn snapshot(&mut self, journals: &mut Journals) -> Result<()> {
         assert!(self.pending.is_empty());
+        self.forget_tickets();
         let journal = journals.manifest().journal(self.id);
         let mut records = snapshot_records(&self.ledger, journal.group_name().unwrap_or_default());
         let mut kept = self.ledger.referenced_events();

@@ -1,13 +1,26 @@
 //! Finding, reading and counting messages by position.
 
+use std::ops::Range;
+
 use crate::error::{Damage, Result};
 use crate::journal::{Found, ITEMS, JournalId, Journals, Stored};
 use crate::ledger::{Event, Ledger};
+use crate::queue::index::Catalog;
 use crate::queue::item::{Item, Record};
 use crate::sys::Micros;
 
+/// The most messages that one hold of the lock moves without delivering them.
+pub const STEP: u64 = 4096;
 /// A record smaller than this is copied out of its page, so that holding it does not keep the page.
 const COPY_BELOW: usize = 16 * 1024;
+
+/// What an index of one group's messages is made from.
+pub struct Sources<'a> {
+    pub id: JournalId,
+    pub ledger: &'a Ledger,
+    pub journals: &'a mut Journals,
+    pub catalog: &'a mut Catalog,
+}
 
 pub enum Lookup {
     Found(Record),
@@ -33,7 +46,7 @@ pub struct Failure {
 }
 
 fn stored(journals: &mut Journals, id: JournalId, position: u64) -> Result<Lookup> {
-    Ok(match journals.read(id, position)? {
+    Ok(match journals.read_one(id, position)? {
         Found::Page(page) => {
             let index = page.index_of(position);
             match page.get(index).position == position {
@@ -152,9 +165,25 @@ pub fn first_stored(journals: &mut Journals, from: u64) -> Result<u64> {
     Ok(found.unwrap_or(journals.tail(ITEMS).resume))
 }
 
+/// The first untouched message from `from` on, and the stored positions that follow it unbroken.
+pub fn untouched_run(
+    journals: &mut Journals,
+    ledger: &Ledger,
+    mut from: u64,
+) -> Result<Option<Range<u64>>> {
+    loop {
+        match journals.run_from(ITEMS, ledger.next_untouched(from))? {
+            Some(run) if !ledger.is_untouched(run.start) => from = run.start + 1,
+            found => return Ok(found),
+        }
+    }
+}
+
 /// How many messages from the ledger's cursor to `end` it has yet to touch.
 pub fn untouched(journals: &mut Journals, ledger: &Ledger, end: u64) -> Result<u64> {
-    Ok(journals.count(ITEMS, ledger.cursor()..end)?.saturating_sub(ledger.ahead_count()))
+    let range = ledger.cursor()..end;
+    let stored = journals.count(ITEMS, range.clone())?;
+    Ok(stored.saturating_sub(journals.count_among(ledger.ahead(), range)?))
 }
 
 /// How many messages the group has yet to settle. Dead letters are not counted.

@@ -8,15 +8,19 @@
 //! |---|---|
 //! | `poison` | when a process may take a message that has killed its holders |
 //! | `leases` | taking messages back from dead holders, and expiring leases |
-//! | `expiry` | dropping messages for `max_age`, `max_dead` and `drop_oldest` |
+//! | `expiry` | dropping messages for `expires`, `max_age`, `max_dead` and `drop_oldest` |
 //! | `group` | one ledger, kept in step with its journal and within the reserve |
-//! | `dedup_index`, `delay_index` | what is learned by scanning the items |
+//! | `lanes` | a `Selection`, kept in step with the items and the ledger |
+//! | `dedup_index`, `delay_index`, `expiry_index`, `key_index` | what is learned by scanning the items |
 //! | `lookup` | reading and counting messages by position |
 
 pub mod dedup_index;
 pub mod delay_index;
 pub mod expiry;
+pub mod expiry_index;
 pub mod group;
+mod key_index;
+pub mod lanes;
 pub mod leases;
 pub mod lookup;
 pub mod poison;
@@ -26,13 +30,16 @@ use rustc_hash::FxHashMap;
 use self::dedup_index::DedupIndex;
 use self::delay_index::DelayIndex;
 use self::group::{Group, snapshot_records};
+use self::lanes::Lanes;
 use self::leases::Probe;
 use self::poison::{HeldPoison, Quarantine, Rule};
 use crate::control::Seat;
 use crate::error::{Error, Result};
+use crate::journal::frame::HAS_EXPIRY;
 use crate::journal::options::Overflow;
 use crate::journal::{ITEMS, JournalId, Journals, Role, commit, roll};
 use crate::ledger::{Event, Ledger};
+use crate::queue::index::Catalog;
 use crate::sys::Micros;
 
 pub const DEFAULT_GROUP: &str = "default";
@@ -60,6 +67,8 @@ pub struct State {
     groups: FxHashMap<JournalId, Group>,
     dedup_index: DedupIndex,
     delay_index: DelayIndex,
+    /// For extending and pruning the index. Each group has its own for reading it.
+    catalog: Catalog,
     /// The wall clock when the lock was taken.
     now: Micros,
     quarantine: Quarantine,
@@ -78,6 +87,7 @@ impl State {
             groups: FxHashMap::default(),
             dedup_index: DedupIndex::default(),
             delay_index: DelayIndex::default(),
+            catalog: Catalog::default(),
             now: 0,
             quarantine: Quarantine::default(),
             may_have_garbage: false,
@@ -94,6 +104,10 @@ impl State {
         &mut self.journals
     }
 
+    pub fn index(&mut self) -> (&mut Journals, &mut Catalog) {
+        (&mut self.journals, &mut self.catalog)
+    }
+
     /// The wall clock when the lock was taken.
     pub fn now(&self) -> Micros {
         self.now
@@ -102,7 +116,7 @@ impl State {
     /// Drops all that can be read again.
     pub fn forget(&mut self) {
         self.journals.forget();
-        (self.groups, self.dedup_index, self.delay_index) = Default::default();
+        (self.groups, self.dedup_index, self.delay_index, self.catalog) = Default::default();
     }
 
     /// Catches up with other processes' changes to the manifest. `Store::locked` calls it first.
@@ -157,8 +171,9 @@ impl State {
         let now = self.now;
         self.with_group(id, |group, journals| {
             leases::reclaim(group, journals, now, Probe::Now)?;
+            let is_done = expiry::expire_all(group, journals, now)?;
             expiry::skip_gaps(group, journals)?;
-            expiry::drop_expired(group, journals, now)
+            Ok(is_done && expiry::drop_old(group, journals, now)?)
         })
     }
 
@@ -173,6 +188,11 @@ impl State {
         id: Option<JournalId>,
     ) -> (Option<&Ledger>, &mut Journals, &mut DelayIndex) {
         (id.map(|id| self.groups[&id].ledger()), &mut self.journals, &mut self.delay_index)
+    }
+
+    /// The lanes of the reader `number`, which asks about kinds. None until it has polled.
+    pub fn lanes_of(&mut self, id: JournalId, number: u64) -> Option<&mut Lanes> {
+        Some(self.groups.get_mut(&id)?.lookahead().0.lanes.entry(Some(number)).or_default())
     }
 
     /// False in a process that has only ever enqueued.
@@ -205,9 +225,12 @@ impl State {
     /// which counts the drops for the first group to come.
     pub fn ledger_ids(&mut self) -> Result<Vec<JournalId>> {
         let (limits, manifest) = (self.journals.limits(), self.journals.manifest());
-        let drops = limits.max_age.is_some()
-            || limits.overflow == Overflow::DropOldest && limits.binds_producers();
-        if drops && manifest.ledgers().next().is_none() && self.journals.tail(ITEMS).next > 0 {
+        let drops = || {
+            limits.max_age.is_some()
+                || limits.overflow == Overflow::DropOldest && limits.binds_producers()
+                || self.journals.next_tagged(ITEMS, 0, HAS_EXPIRY, Micros::MIN).is_some()
+        };
+        if manifest.ledgers().next().is_none() && self.journals.tail(ITEMS).next > 0 && drops() {
             let mut opening = snapshot_records(&Ledger::default(), "");
             self.journals.with_reserve(|journals| {
                 roll::add_journal(
@@ -342,6 +365,7 @@ impl State {
         while let Some(&(id, number)) = self.closed_readers.last() {
             if self.journals.manifest().find(id).is_some() {
                 self.with_group(id, |group, _| {
+                    group.lookahead().0.lanes.remove(&Some(number));
                     let held = group
                         .ledger()
                         .held_where(|hold| (hold.seat, hold.reader) == (seat, number));

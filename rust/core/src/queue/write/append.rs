@@ -23,7 +23,7 @@ pub enum Attempt {
 /// Appends the items that are not repeats. A repeat gets the position of its original.
 pub fn try_append(state: &mut State, write: &mut Write, gated: bool) -> Result<Attempt> {
     check_size(write.largest, state.journals().limits().max_item_bytes)?;
-    if !write.has_ids || state.journals().limits().dedup_window == 0 {
+    if !write.has_ids() || state.journals().limits().dedup_window == 0 {
         return append_if_room(state, write, gated);
     }
     // After a failed sync an original may be lost, so its repeat must not be called stored.

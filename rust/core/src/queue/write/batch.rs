@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use crate::error::Result;
-use crate::journal::frame::HAS_ID;
+use crate::journal::frame::{HAS_ID, HAS_LANE, SMALL_FRAME_BYTES};
 use crate::journal::options::MAX_ITEM_BYTES;
 use crate::journal::{Receipt, Records};
 use crate::queue::item::{CODEC, Item};
@@ -19,7 +19,10 @@ pub struct Write {
     packed: Option<Records>,
     /// The length of the longest body.
     pub(super) largest: u64,
-    pub(super) has_ids: bool,
+    /// The union of the records' tags.
+    tags: u8,
+    /// Whether it is a commit, whose positions are those of what its handle has appended.
+    pub(super) is_commit: bool,
     /// Whether a write that could never fit the limits at once may go in parts.
     pub in_parts: bool,
     /// The positions of the parts that are stored.
@@ -35,6 +38,12 @@ impl Write {
         let mut write = Self::default();
         write.push(item)?;
         Ok(write)
+    }
+
+    /// A write with no items, whose positions are those of what was appended since the handle's
+    /// last confirmed write.
+    pub fn commit() -> Self {
+        Self { is_commit: true, ..Self::default() }
     }
 
     #[inline]
@@ -55,14 +64,16 @@ impl Write {
         item.check()?;
         self.head.clear();
         item.put_head(&mut self.head);
-        self.records.push(&self.head, item.body, Item::tags_of(&self.head));
-        self.has_ids |= item.dedup_id.is_some();
+        push_tagged(&mut self.records, &mut self.tags, &self.head, item.body);
         Ok(())
     }
 
     pub(super) fn push_record(&mut self, record: &[u8]) {
-        self.has_ids |= Item::tags_of(record) & HAS_ID != 0;
-        self.records.push(record, &[], Item::tags_of(record));
+        push_tagged(&mut self.records, &mut self.tags, record, &[]);
+    }
+
+    pub(super) fn has_ids(&self) -> bool {
+        self.tags & HAS_ID != 0
     }
 
     pub fn len(&self) -> u64 {
@@ -78,7 +89,7 @@ impl Write {
         self.records.clear();
         self.stored.clear();
         (self.in_parts, self.unconfirmed) = (false, None);
-        (self.packed, self.largest, self.has_ids) = (None, 0, false);
+        (self.packed, self.largest, self.tags, self.is_commit) = (None, 0, 0, false);
     }
 
     pub(super) fn records_from(&mut self, start: u64) -> impl Iterator<Item = &[u8]> {
@@ -90,13 +101,31 @@ impl Write {
     pub(super) fn pack(&mut self, compression: Option<i32>) {
         self.records.close_frame();
         if let Some(level) = compression.filter(|_| self.packed.is_none() && !self.is_empty()) {
-            self.packed = Some(self.records.compressed(level));
+            self.packed = Some(match self.tags & HAS_LANE {
+                0 => self.records.compressed(level),
+                // Small frames compress badly, so these get large ones after all.
+                _ => {
+                    let mut large = Records::default();
+                    self.records.iter_from(0).for_each(|it| large.push(it, &[], Item::tags_of(it)));
+                    large.compressed(level)
+                }
+            });
         }
     }
 
     pub(super) fn for_disk(&mut self) -> &mut Records {
         self.packed.as_mut().unwrap_or(&mut self.records)
     }
+}
+
+/// Adds a record that is given in two parts, and its tags to `all_tags`.
+fn push_tagged(records: &mut Records, all_tags: &mut u8, head: &[u8], rest: &[u8]) {
+    let tags = Item::tags_of(head);
+    if tags & HAS_LANE != 0 {
+        records.close_frame_at(SMALL_FRAME_BYTES, head.len() + rest.len());
+    }
+    records.push(head, rest, tags);
+    *all_tags |= tags;
 }
 
 /// Where a write's items are, in its order.

@@ -7,6 +7,7 @@
 //! - A confirmation covers all of the handle's earlier writes, in every thread.
 //! - A failure before publishing has stored nothing. After it, the write may still be delivered.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -42,9 +43,18 @@ struct Outbox {
     /// Covers what is published and not confirmed. Once a failed sync has put it in doubt it stays
     /// for good, since the handle cannot tell which of its threads or tasks have yet to be told.
     pending_sync: Option<Receipt>,
+    /// The positions of what was appended and is published, until another kind of write comes.
+    appended: Vec<Range<u64>>,
 }
 
 impl Outbox {
+    fn note_appended(&mut self, positions: Range<u64>) {
+        match self.appended.last_mut() {
+            Some(last) if last.end == positions.start => last.end = positions.end,
+            _ => self.appended.push(positions),
+        }
+    }
+
     /// Extends `pending_sync` to all that is published now.
     fn extend_pending_sync(&mut self, journals: &Journals) {
         let earlier =
@@ -60,6 +70,8 @@ struct Mode {
     syncs: bool,
     /// Whether it may collect garbage, and wait, in order to get room.
     blocks: bool,
+    /// Whether it comes from `append`, so that a commit is to give its position.
+    is_appended: bool,
 }
 
 /// Each write's result, and one receipt for them all.
@@ -80,7 +92,12 @@ impl Producer {
     /// Stores the buffer and then `write`, and waits for the disk if the durability calls for it.
     pub fn store(&self, write: &mut Write, wait: &Wait<'_>) -> Result<Positions> {
         let (positions, receipt) = self.publish_any(write, self.mode(), wait)?;
-        self.confirm(receipt, wait)?;
+        self.confirm(receipt, wait).inspect_err(|_| {
+            if write.is_commit {
+                // The caller may commit again, and then gets them.
+                self.outbox().appended.splice(..0, positions.iter().map(|at| at..at + 1));
+            }
+        })?;
         Ok(positions)
     }
 
@@ -129,7 +146,8 @@ impl Producer {
 
     /// Publishes the buffer and then `item`, and leaves the sync to a later call.
     pub fn publish_unsynced(&self, item: &Item<'_>, wait: &Wait<'_>) -> Result<()> {
-        self.publish(&mut Write::of(item)?, Mode { syncs: false, blocks: true }, wait).map(drop)
+        let mode = Mode { syncs: false, blocks: true, is_appended: true };
+        self.publish(&mut Write::of(item)?, mode, wait).map(drop)
     }
 
     /// Puts on disk all that the handle has accepted, whatever its durability.
@@ -140,7 +158,7 @@ impl Producer {
             return Ok(());
         }
         drop(outbox);
-        let mode = Mode { syncs: true, blocks: true };
+        let mode = Mode { syncs: true, blocks: true, is_appended: false };
         self.confirm(self.publish(&mut Write::default(), mode, wait)?.1, wait)
     }
 
@@ -150,7 +168,7 @@ impl Producer {
     }
 
     fn mode(&self) -> Mode {
-        Mode { syncs: self.durability == Durability::Disk, blocks: true }
+        Mode { syncs: self.durability == Durability::Disk, blocks: true, is_appended: false }
     }
 
     /// Publishes `write` whole, or in parts if it allows that and could never fit at once.
@@ -203,8 +221,9 @@ impl Producer {
     fn publish_merged(&self, writes: &mut [Write], wait: &Wait<'_>) -> Option<Published> {
         let free = self.store.free_item_bytes().filter(|&free| free > 0)?;
         let bytes: u64 = writes.iter().map(|write| write.records.byte_length()).sum();
-        let is_plain =
-            |write: &Write| !write.has_ids && write.largest <= free && write.stored.is_empty();
+        let is_plain = |write: &Write| {
+            !write.has_ids() && !write.is_commit && write.largest <= free && write.stored.is_empty()
+        };
         (writes.len() > 1 && bytes <= MAX_MERGED_BYTES && writes.iter().all(is_plain))
             .then_some(())?;
         let mut merged = Write::default();
@@ -256,7 +275,7 @@ impl Producer {
         let (mut last_shortage, mut may_collect) = (None, mode.blocks);
         let stored = wait.retry_on(store.control().room(), || {
             loop {
-                let attempt = |state: &mut State| self.try_publish(state, write, mode.syncs, wait);
+                let attempt = |state: &mut State| self.try_publish(state, write, mode, wait);
                 match store.locked(wait, attempt) {
                     Ok(Attempt::Stored(positions, receipt)) => return Ok(Ok((positions, receipt))),
                     Ok(Attempt::Again) => store.give_way(wait)?,
@@ -293,7 +312,7 @@ impl Producer {
         &self,
         state: &mut State,
         write: &mut Write,
-        syncs: bool,
+        Mode { syncs, is_appended, .. }: Mode,
         wait: &Wait<'_>,
     ) -> Result<Attempt> {
         let gated = self.durability == Durability::Disk;
@@ -308,8 +327,16 @@ impl Producer {
         {
             return Err(control.sync_failed());
         }
+        if state.journals().limits().is_complete && !(write.is_empty() && outbox.buffer.is_empty())
+        {
+            return Err(Error::Complete(format!(
+                "the queue {} is complete, so nothing was stored. Call reopen to write to it again",
+                control.dir.shown()
+            )));
+        }
         if !outbox.buffer.is_empty() {
-            append(state, &mut outbox.buffer, gated)?;
+            let positions = append(state, &mut outbox.buffer, gated)?;
+            outbox.note_appended(positions);
             outbox.buffer.clear();
             outbox.extend_pending_sync(state.journals());
             control.ready().notify();
@@ -324,6 +351,14 @@ impl Producer {
             receipt = Some(state.journals_mut().receipt(ITEMS, end).and(earlier));
         } else if end.is_some() {
             outbox.extend_pending_sync(state.journals());
+        }
+        if is_appended {
+            positions.iter().for_each(|position| outbox.note_appended(position..position + 1));
+        } else if let appended = std::mem::take(&mut outbox.appended)
+            && write.is_commit
+        {
+            let positions = Positions::Each(appended.into_iter().flatten().collect());
+            return Ok(Attempt::Stored(positions, receipt));
         }
         Ok(Attempt::Stored(positions, receipt))
     }

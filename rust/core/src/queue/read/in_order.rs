@@ -1,4 +1,5 @@
-//! Which message is next. Nothing here records an event or changes a ledger: `Delivery` does that.
+//! Which message is next while none has a priority, a tenant or a block, and so `selection` is not
+//! needed. Nothing here records an event or changes a ledger: `Delivery` does that.
 //!
 //! The order is:
 //!
@@ -7,7 +8,7 @@
 //! 3. Untouched messages go in the order in which they were stored, from the cursor.
 //! 4. A delayed message is woken once it is due, after all that was stored before that time.
 //!
-//! A poison message is outside this order. `state::poison` says when one may go, and `next_poison`
+//! A poison message is outside this order. `state::poison` says when one may go, and `poison_in_turn`
 //! which.
 
 use std::cmp::Reverse;
@@ -17,8 +18,11 @@ use std::sync::Arc;
 use crate::error::{Damage, Result};
 use crate::journal::{Found, ITEMS, Journals, Page, Stored};
 use crate::ledger::{Entry, KeyHash, Ledger, Token};
-use crate::queue::state::group::STEP;
+use crate::queue::state::lookup::STEP;
 use crate::sys::Micros;
+
+/// How many poison messages are tried, if limits hold the first ones back.
+const POISON_TRIED: usize = 32;
 
 pub enum Next {
     /// The retry or the delayed message at this position is due.
@@ -33,15 +37,15 @@ pub enum Next {
     Nothing,
 }
 
-/// The selection for one claim.
+/// The order for one claim.
 #[derive(Default)]
-pub struct Selector {
+pub struct InOrder {
     /// Entries that are next in a key's line whose front this claim holds. The ledger does not list
     /// them as ready, since no other claim may take them.
     followers: BinaryHeap<Reverse<u64>>,
 }
 
-impl Selector {
+impl InOrder {
     /// What comes next, among the messages below `committed`. The caller acts on it before it asks
     /// again.
     #[inline]
@@ -76,17 +80,13 @@ impl Selector {
     /// After the claim `token` has dealt with a message of `key`: lets it take the key's next one
     /// too.
     pub fn follow(&mut self, ledger: &Ledger, key: KeyHash, token: Token) {
-        if let Some(next) = ledger.next_in_line(key)
-            && ledger.can_claim(next, token)
-            && !ledger.entry(next).is_some_and(|next| next.is_poison())
-        {
-            self.followers.push(Reverse(next));
-        }
+        let next = ledger.next_in_line(key).filter(|&next| ledger.can_take(next, token));
+        self.followers.extend(next.map(Reverse));
     }
 }
 
 /// The position of `timer`, a time and a position, if that time has come by `now`.
-fn due(timer: Option<(Micros, u64)>, now: Micros) -> Option<u64> {
+pub fn due(timer: Option<(Micros, u64)>, now: Micros) -> Option<u64> {
     timer.filter(|timer| timer.0 <= now).map(|timer| timer.1)
 }
 
@@ -113,14 +113,16 @@ pub fn due_as_last_resort(ledger: &Ledger, now: Micros) -> Option<u64> {
     ledger.due_by(now).next().filter(|_| is_stuck).map(|(position, _)| position)
 }
 
-/// The poison message to deliver next, and whether it is out of attempts. That is the first, until
+/// The poison messages to try, each with whether it is out of attempts. The lowest is first, until
 /// it has gone past `max_attempts` with no blame. Then each further attempt moves on by one.
-pub fn next_poison(ledger: &Ledger, max_attempts: Option<u32>) -> Option<(u64, bool)> {
+pub fn poison_in_turn(ledger: &Ledger, max_attempts: Option<u32>) -> Vec<(u64, bool)> {
     let excess = |position| {
         let attempts = ledger.entry(position)?.attempts;
         attempts.checked_sub(max_attempts?)
     };
-    let turn = excess(ledger.poison().next()?).unwrap_or(0) as usize;
-    let position = ledger.poison().nth(turn % ledger.poison().len())?;
-    Some((position, excess(position).is_some()))
+    let Some(lowest) = ledger.first_poison() else { return Vec::new() };
+    let count = ledger.poison().len();
+    let turn = excess(lowest).unwrap_or(0) as usize % count;
+    let in_turn = ledger.poison().chain(ledger.poison()).skip(turn).take(count.min(POISON_TRIED));
+    in_turn.map(|position| (position, excess(position).is_some())).collect()
 }
