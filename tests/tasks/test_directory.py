@@ -233,3 +233,12 @@ def test_closing_ends_the_thread_that_woke_waiters(app, monkeypatch):
         app.task(name="task")(lambda: None).enqueue().result(0.2)
     app.close()
     eventually(lambda: set(threading.enumerate()) <= earlier)
+
+
+def test_making_a_directory_logs_where_it_is(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    caplog.set_level(logging.INFO, "stowq")
+    for _ in range(2):
+        with stowq.Tasks("here") as app:
+            app.task(one).enqueue()
+    assert caplog.messages == [f"made a new directory for tasks at {tmp_path / 'here'}"]

@@ -14,7 +14,7 @@ import stowq
 from rig import disks
 from rig.shell import sh
 from rig.waiting import DEADLINE, eventually
-from stowq.tasks import GiveUp, JobCancelled
+from stowq.tasks import GiveUp, JobCancelled, current_job
 
 
 @pytest.fixture(params=["ext4", "btrfs"])
@@ -63,6 +63,22 @@ def drain(app, **options):
 
 def size_of(folder):
     return sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
+
+
+def test_a_fan_out_drains_on_a_full_disk_and_its_join_runs_once_there_is_room(app, disk):
+    jobs = app.task(measure).enqueue_many([(b"xy",)] * 2000)
+    add = app.task(name="add")(lambda: sum(job.result(0) for job in current_job().after))
+    total = add.using(after=jobs).enqueue()
+    stepped = app.task(name="step")(lambda: current_job().step("one", int, "1")).enqueue()
+    ballast = disks.fill_up(disk)
+    with pytest.raises(stowq.DiskFull):
+        while True:
+            add.using(after=jobs[:1]).enqueue()
+    drain(app)
+    assert (stepped.result(0), app.stats().tasks[app.task(measure).name].succeeded) == (1, 2000)
+    ballast.unlink()
+    drain(app)
+    assert total.result(0) == 4000
 
 
 @pytest.mark.parametrize("size", [1000, 10], ids=["large jobs", "jobs smaller than results"])

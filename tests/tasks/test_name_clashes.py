@@ -147,3 +147,18 @@ def test_one_run_of_a_module_cannot_define_a_name_twice(run, jobs):
     child = run(f"from shared import *\n{jobs}", "import jobs")
     assert child.wait() == 1
     assert CLASH in child.stderr
+
+
+def test_running_a_notebooks_cell_again_replaces_its_task_and_its_schedule(app):
+    notebook = {"__name__": "__main__", "app": app}
+
+    def run_cell(number, line):
+        cell = f"@app.cron({line!r})\ndef report():\n    return {number}"
+        exec(compile(cell, f"/tmp/ipykernel_1/{number}.py", "exec"), notebook)
+
+    with app.testing() as test:
+        run_cell(1, "@daily")
+        job = notebook["report"].enqueue()
+        run_cell(2, "@yearly")
+        test.drain()
+        assert (job.result(), [each.cron for each in app.schedules()]) == (2, ["0 0 1 1 *"])

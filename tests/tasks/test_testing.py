@@ -1,8 +1,12 @@
 import asyncio
 import contextlib
+from contextlib import asynccontextmanager
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import pytest
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
 
 import stowq
 from stowq.tasks import current_job
@@ -87,7 +91,30 @@ def test_waiting_for_a_job_that_nothing_will_run_fails_at_once(app):
         with pytest.raises(TimeoutError, match=r"drain\(\)"):
             app.task(name="task")(lambda: 1).enqueue().result()
         with pytest.raises(RuntimeError, match=r"drain\(\)"):
-            app.worker().start()
+            app.worker().run()
+        with pytest.raises(RuntimeError, match=r"drain\(\)"):
+            app.worker(burst=True).start()
+
+
+def test_a_lifespan_that_starts_a_worker_and_closes_the_application_leaves_the_jobs_to_the_test(
+    app, location
+):
+    double = app.task(name="double")(lambda n: 2 * n)
+
+    @asynccontextmanager
+    async def lifespan(_):
+        async with app, app.worker(processes=2):
+            yield
+
+    api = FastAPI(lifespan=lifespan)
+    api.post("/")(lambda: double.enqueue(21).id)
+    with app.testing() as test:
+        for _ in range(2):
+            with TestClient(api) as client:
+                job = app.job(client.post("/").json())
+                assert (job.state, app.workers()) == ("queued", [])
+            assert (test.drain(), job.result()) == (1, 42)
+    assert not Path(location).exists()
 
 
 def test_async_tests_run_async_tasks_on_their_own_loop(app):

@@ -3,6 +3,7 @@
 The copy is not of one moment, so the order keeps it whole. Settings and cron marks go before the
 queues: whatever they speak of was stored earlier. Results go after: a job's result is stored
 before its ack. So in the copy a job may run again, but none is lost and none lacks its result.
+The records of workflows go after the queues too, and are then taken back to the queues' moment.
 
 Streams and relays can be deleted, so their settings are read before and after, and the copy has
 those that were there throughout.
@@ -11,7 +12,8 @@ those that were there throughout.
 import os
 import shutil
 import sqlite3
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -20,12 +22,13 @@ from stowq import _native
 from stowq._admin import databases, directory
 from stowq._admin.directory import Listing, OnProgress
 from stowq._backend.marker import MARKERS, Kind
-from stowq._errors import Error
+from stowq._errors import Error, StorageError
 from stowq._os import files
 from stowq._queue.queue import Queue
 from stowq.streams import _catalog
+from stowq.tasks._store.jobs import JobStore
 
-_RESULTS = "results.sqlite3"
+_RESULTS, _RECORDS = "results.sqlite3", "jobs.sqlite3"
 _UNFINISHED = "unfinished-backup"
 
 
@@ -47,7 +50,8 @@ def backup(location: str, destination: Path, on_progress: OnProgress) -> tuple[i
         with files.disk_errors(destination), files.on_any_file_system():
             files.make_folder_like(destination, root)
             files.make_subfolder(stage, durable=False)
-            _copy(root, kind, stage, on_progress)
+            with _keeping_calls(root, kind):
+                _copy(root, kind, stage, on_progress)
         for path in (paths := list(stage.rglob("*"))):
             files.sync_path(path)
         sizes = [path.stat().st_size for path in paths if path.is_file()]
@@ -77,7 +81,7 @@ def _copy(root: Path, kind: Kind, stage: Path, on_progress: OnProgress) -> None:
     streams = _catalog.read(root) if kind == "streams" else None
     for path in directory.loose_files(root, kind):
         if path.suffix == databases.SUFFIX:
-            if path != root / _RESULTS:
+            if path not in (root / _RESULTS, root / _RECORDS):
                 databases.copy(path, place(path))
         elif not path.name.endswith(databases.SIDE_FILES) and path != second_copy:
             with suppress(FileNotFoundError):  # the draft of a file that has since been replaced
@@ -96,9 +100,27 @@ def _copy(root: Path, kind: Kind, stage: Path, on_progress: OnProgress) -> None:
     if kind == "bus" or kind == "streams":
         marker = directory.marker_of(stage, kind)
         files.copy_file(marker.path, marker.copy)
+    if kind == "tasks" and (root / _RECORDS).exists():
+        databases.copy(root / _RECORDS, place(root / _RECORDS))
+        with JobStore(stage, create=False) as jobs:
+            jobs.mend_copy()
+        shutil.rmtree(stage / "run")
+        for path in directory.queue_directories(stage, "tasks"):
+            (path / files.RESERVE).unlink(missing_ok=True)
     if kind == "tasks" and (root / _RESULTS).exists():
         databases.copy(root / _RESULTS, place(root / _RESULTS))
         _drop_later_results(stage)
+
+
+@contextmanager
+def _keeping_calls(root: Path, kind: Kind) -> Iterator[None]:
+    with ExitStack() as held:
+        if kind == "tasks" and (root / _RECORDS).exists():
+            # A directory that cannot be written has no workers, so nothing in it moves.
+            with suppress(StorageError, OSError):
+                jobs = held.enter_context(JobStore(root, create=False))
+                held.enter_context(jobs.backing_up())
+        yield
 
 
 def _keep_lasting_streams(stage: Path, before: _catalog.Contents, after: _catalog.Contents) -> None:

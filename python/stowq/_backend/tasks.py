@@ -1,4 +1,4 @@
-"""All that ties tasks to one machine: queues, results, marks, limits and custody of held jobs.
+"""All that ties tasks to one machine: queues, results, records, marks, limits and workers.
 
 A job is a message in the group "default" of a named queue, and is known by that queue's name and
 its position. A store is thread-safe, and works after `fork`. Its waits for other processes keep
@@ -7,6 +7,7 @@ its position. A store is thread-safe, and works after `fork`. Its waits for othe
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from stowq._backend.queue import Message, Queue, Reader
@@ -41,6 +42,18 @@ class Results(Protocol):
         """
 
     def get(self, queue: str, position: int) -> Result | None: ...
+
+    def get_many(self, jobs: Sequence[tuple[str, int]]) -> list[Result | None]:
+        """`get` for each queue and position."""
+
+    def since(self, number: int, limit: int) -> list[tuple[int, Result]]:
+        """Some results with a number above `number`, lowest first. Empty only if there is none.
+
+        Numbers start at 1, and rise in the order of storing. A replaced result may keep its own.
+        """
+
+    def forgotten(self, queue: str) -> int:
+        """No result at a higher position was ever deleted. It may err upwards."""
 
     def announce(self, queue: str, positions: Iterable[int]) -> None:
         """Wake the watchers of these jobs in every process. A wake-up may be lost, but seldom."""
@@ -88,9 +101,10 @@ class Records(Protocol):
     def read(self, keys: Sequence[Key], *, head: int | None = None) -> list[Entry | None]:
         """Each key's record. With `head`, a body may be cut short after so many bytes."""
 
-    def write(self, changes: Sequence[Change]) -> list[int | None]:
+    def write(self, changes: Sequence[Change], *, use_reserve: bool = True) -> list[int | None]:
         """Make each change durably, in any order. No key comes twice.
 
+        Without `use_reserve`, it leaves alone the room that was set aside for a full disk.
         Returns each new revision: `ABSENT` after a delete, and None where `over` did not hold.
         """
 
@@ -184,7 +198,15 @@ class Store(Protocol):
         """The most that a queue and its reader keep open."""
 
     @property
+    def index_path(self) -> Path | None:
+        """Where processes share the index of jobs. With None, each keeps its own in memory."""
+
+    @property
     def results(self) -> Results: ...
+    @property
+    def records(self) -> Records: ...
+    @property
+    def presence(self) -> Presence: ...
     @property
     def marks(self) -> Marks: ...
     @property

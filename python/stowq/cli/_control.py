@@ -188,7 +188,7 @@ def show_job(location: str, job_id: str, as_json: bool) -> None:
     with JobStore(location, create=False) as jobs:
         found = find_job(jobs, job_id)
         status = jobs.status(*jobs.parse_id(job_id))
-        info = status.info(found.id)
+        info = found.info()
         facts = {"id": info.id, "queue": found.queue} | dataclasses.asdict(info)
         with suppress(Corrupt):
             if record := status.record():

@@ -53,7 +53,7 @@ class Records:
             entries += [_entry(each, head) if each and _is_live(each) else None for each in found]
         return entries
 
-    def write(self, changes: Sequence[Change]) -> list[int | None]:
+    def write(self, changes: Sequence[Change], *, use_reserve: bool = True) -> list[int | None]:
         bucket, writes = self._bucket(), list(map(_write, changes))
         room = bucket.connection.max_payload - _HEADER_BYTES
         if (size := max((len(each.body) for each in writes), default=0)) > room:

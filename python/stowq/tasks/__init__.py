@@ -15,7 +15,15 @@ from stowq.tasks._errors import (
 )
 from stowq.tasks._job import Job
 from stowq.tasks._running import OutgoingJob, RunningJob, current_job
-from stowq.tasks._store.status import JobInfo
+from stowq.tasks._store.reports import (
+    JobCounts,
+    JobInfo,
+    JobProgress,
+    JobStats,
+    ScheduleInfo,
+    TaskStats,
+    WorkerInfo,
+)
 from stowq.tasks._task import AsyncTask, Enqueuer, Task
 
 if TYPE_CHECKING:
@@ -28,18 +36,24 @@ __all__ = [
     "GiveUp",
     "Job",
     "JobCancelled",
+    "JobCounts",
     "JobFailed",
     "JobInfo",
+    "JobProgress",
+    "JobStats",
     "JobTimeout",
     "OutgoingJob",
     "RetryLater",
     "RunningJob",
+    "ScheduleInfo",
     "Task",
+    "TaskStats",
     "Tasks",
     "Testing",
     "Worker",
     "WorkerDied",
     "WorkerFailed",
+    "WorkerInfo",
     "current_job",
 ]
 

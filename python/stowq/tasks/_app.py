@@ -6,9 +6,10 @@ import inspect
 import math
 import os
 import sys
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from datetime import datetime, tzinfo
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, overload
 
@@ -22,7 +23,10 @@ from stowq.tasks._job import Job, find_job
 from stowq.tasks._outbox import Outbox
 from stowq.tasks._registry import Registry, default_name, script_name
 from stowq.tasks._running import OutgoingJob, RunningJob
-from stowq.tasks._store.jobs import DEFAULT_KEEP_RESULTS, JobStore, off_loop
+from stowq.tasks._schedules import delete_schedule, list_schedules, put_schedule
+from stowq.tasks._store.base import DEFAULT_KEEP_RESULTS, off_loop
+from stowq.tasks._store.jobs import JobStore
+from stowq.tasks._store.reports import JobInfo, JobStats, ScheduleInfo, State, WorkerInfo
 from stowq.tasks._task import AsyncTask, Task
 
 if TYPE_CHECKING:
@@ -104,6 +108,9 @@ class Tasks(Closing):
         timeout: Duration | None = DEFAULT_TIMEOUT,
         rate_limit: str | None = None,
         concurrency: int | None = None,
+        priority: int = 0,
+        tenant_rate_limit: str | None = None,
+        tenant_concurrency: int | None = None,
     ) -> _Decorator: ...
     def task(
         self,
@@ -116,6 +123,9 @@ class Tasks(Closing):
         timeout: Duration | None = DEFAULT_TIMEOUT,
         rate_limit: str | None = None,
         concurrency: int | None = None,
+        priority: int = 0,
+        tenant_rate_limit: str | None = None,
+        tenant_concurrency: int | None = None,
     ) -> Any:
         """A decorator that makes a `def` or `async def` function a task.
 
@@ -126,6 +136,9 @@ class Tasks(Closing):
             timeout: How long one attempt may take. None is no limit.
             rate_limit: Its starts in a period over all workers, such as "100/s" or "5/10s".
             concurrency: How many of its jobs may run at once, over all workers.
+            priority: That of its jobs, from -100 to 100. Higher goes first.
+            tenant_rate_limit: As `rate_limit`, for each tenant.
+            tenant_concurrency: As `concurrency`, for each tenant.
 
         Raises:
             ValueError: An option is out of range, or another function has this name.
@@ -144,6 +157,9 @@ class Tasks(Closing):
                 timeout=timeout,
                 rate_limit=rate_limit,
                 concurrency=concurrency,
+                priority=priority,
+                tenant_rate_limit=tenant_rate_limit,
+                tenant_concurrency=tenant_concurrency,
             )
             self._add(task, script_name(function) if name is None else None)
             return task
@@ -180,17 +196,145 @@ class Tasks(Closing):
 
         return register
 
-    def job(self, id: str) -> Job[Any]:
-        """The job whose `Job.id` this is, from whichever process enqueued it.
+    def schedule(
+        self,
+        name: str,
+        task: Task[..., Any] | str,
+        cron: str | None = None,
+        every: Duration | None = None,
+        tz: str | tzinfo = "UTC",
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Store a schedule, in place of any that has this name. Every worker keeps it.
+
+        Storing the same one again changes nothing, so a program may do that at each start.
+
+        Args:
+            name: Your own name for it.
+            task: One of the application's tasks, or its name.
+            cron: A line, as for `cron`.
+            every: In place of a line: the time from now to its first tick, and between ticks.
+            tz: The time zone in which to read the line.
+            args: The positional arguments of its jobs.
+            kwargs: Their keyword arguments.
 
         Raises:
-            NotFound: The id is unknown, or the job has ended and its result has expired.
+            ValueError: The name, the task, the line or the zone is not valid.
+            TypeError: The arguments do not fit the task.
         """
-        return find_job(self._store, id, self._registry.find)
+        found = self._registry.find(task) if isinstance(task, str) else task
+        if not isinstance(found, Task) or found._registry is not self._registry:
+            raise ValueError(f"{task!r} is not a task of this application")
+        put_schedule(self._store, name, found, cron, every, tz, args, kwargs or {})
 
-    async def job_async(self, id: str) -> Job[Any]:
+    async def schedule_async(
+        self,
+        name: str,
+        task: Task[..., Any] | str,
+        cron: str | None = None,
+        every: Duration | None = None,
+        tz: str | tzinfo = "UTC",
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`schedule` without blocking the loop."""
+        await off_loop(self.schedule, name, task, cron, every, tz, args, kwargs)
+
+    def unschedule(self, name: str) -> bool:
+        """Delete a stored schedule, and say whether there was one. Its jobs so far stay."""
+        return delete_schedule(self._store, name)
+
+    async def unschedule_async(self, name: str) -> bool:
+        """`unschedule` without blocking the loop."""
+        return await off_loop(self.unschedule, name)
+
+    def schedules(self) -> Sequence[ScheduleInfo]:
+        """The stored schedules, and those of `cron` here and in live workers, by name."""
+        return list_schedules(self._store, self._registry.schedules.values())
+
+    async def schedules_async(self) -> Sequence[ScheduleInfo]:
+        """`schedules` without blocking the loop."""
+        return await off_loop(self.schedules)
+
+    def job(self, id: str | None = None, *, name: str | None = None) -> Job[Any]:
+        """Find a job, from whichever process enqueued it.
+
+        Args:
+            id: Its `Job.id`.
+            name: In place of that, its `job_name`.
+
+        Raises:
+            NotFound: It is unknown, or the job has ended and its result has expired.
+        """
+        if name is None and id is not None:
+            return find_job(self._store, id, self._registry.find)
+        if name is None or id is not None:
+            raise TypeError("give either a job's id, or name=")
+        return Job(self._store, *self._store.named(name), self._registry.find)
+
+    async def job_async(self, id: str | None = None, *, name: str | None = None) -> Job[Any]:
         """`job` without blocking the loop."""
-        return await off_loop(self.job, id)
+        return await off_loop(partial(self.job, id, name=name))
+
+    def jobs(
+        self,
+        state: State | None = None,
+        task: Task[..., Any] | str | None = None,
+        queue: str | None = None,
+        tenant: str | None = None,
+        limit: int = 100,
+        before: JobInfo | Job[Any] | str | datetime | None = None,
+    ) -> Sequence[JobInfo]:
+        """A page of the jobs that can be looked up, newest first.
+
+        The first call indexes the jobs, and each later one those that have changed since.
+
+        Args:
+            state: Only those in this state.
+            task: Only those of this task, or of the task with this name.
+            queue: Only those in this queue.
+            tenant: Only those of this tenant.
+            limit: The most to return, up to 100,000.
+            before: Only those enqueued before this job, id or time. For the next page, give the
+                last job of this one.
+        """
+        return self._store.jobs(
+            state=state,
+            task=task.name if isinstance(task, Task) else task,
+            queue=queue and self._stored_name(queue),
+            tenant=tenant,
+            limit=limit,
+            before=before.id if isinstance(before, Job) else before,
+        )
+
+    async def jobs_async(
+        self,
+        state: State | None = None,
+        task: Task[..., Any] | str | None = None,
+        queue: str | None = None,
+        tenant: str | None = None,
+        limit: int = 100,
+        before: JobInfo | Job[Any] | str | datetime | None = None,
+    ) -> Sequence[JobInfo]:
+        """`jobs` without blocking the loop."""
+        return await off_loop(self.jobs, state, task, queue, tenant, limit, before)
+
+    def stats(self) -> JobStats:
+        """Counts by state for each task and queue, and each task's rate, failures and durations."""
+        return self._store.stats()
+
+    async def stats_async(self) -> JobStats:
+        """`stats` without blocking the loop."""
+        return await off_loop(self.stats)
+
+    def workers(self) -> Sequence[WorkerInfo]:
+        """The live processes that run this application's jobs, oldest first."""
+        return self._store.workers()
+
+    async def workers_async(self) -> Sequence[WorkerInfo]:
+        """`workers` without blocking the loop."""
+        return await off_loop(self.workers)
 
     def on_startup(self, hook: LifeHook) -> LifeHook:
         """Call `hook()` in each worker process before its first job. If it raises, none starts."""

@@ -1,4 +1,4 @@
-"""Cron schedules. Each has two marks, on which all workers agree.
+"""Schedules. Each has two marks, on which all workers agree.
 
 One is the moment up to which its ticks have been dealt with. The other lists its jobs that have not
 ended, so that a tick adds none while one of them waits. A job is listed before it is stored, and
@@ -7,7 +7,10 @@ whoever finds it listed but not stored stores it, so no race and no kill loses o
 
 import math
 from bisect import bisect_left
+from collections.abc import Callable
 from datetime import UTC, datetime, tzinfo
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
@@ -18,6 +21,7 @@ from stowq.tasks._running import RunningJob
 from stowq.tasks._store import ids
 from stowq.tasks._store.ids import NAME_HEADER, TASK_HEADER
 from stowq.tasks._store.jobs import JobStore
+from stowq.tasks._store.layout import Call, Declared
 
 # A mark that is further ahead comes from a clock that has since been set right, and starts anew.
 _CLOCK_SKEW = 3600
@@ -48,9 +52,10 @@ class Timetable:
             raise missing_extra("cron", "A cron schedule") from error
         if not isinstance(line, str):
             raise TypeError("cron needs a line of text, as in @app.cron('0 3 * * *')")
-        self._line = " ".join(_NICKNAMES.get(line.strip().lower(), line).split())
-        self._zone = _zone(tz)
-        minute_and_hour = self._line.split()[-5:-3]
+        self.line = " ".join(_NICKNAMES.get(line.strip().lower(), line).split())
+        self._zone = zone_of(tz)
+        self.zone_name = str(self._zone)
+        minute_and_hour = self.line.split()[-5:-3]
         self._follows_real_time = any(field.startswith("*") for field in minute_and_hour)
         try:
             self.after(datetime.now(UTC).timestamp())
@@ -65,7 +70,7 @@ class Timetable:
         start, offset = math.floor(moment) + 1, self._offset(math.floor(moment))
         while True:
             before = datetime.fromtimestamp(start + offset - 1, UTC)
-            tick = int(next(self._cronsim.CronSim(self._line, before)).timestamp()) - offset
+            tick = int(next(self._cronsim.CronSim(self.line, before)).timestamp()) - offset
             if (change := self._first_change(start, tick, offset)) is not None:
                 jump = self._offset(change) - offset
                 if tick < change + jump and not self._follows_real_time:
@@ -81,7 +86,7 @@ class Timetable:
         if " at 0x" in zone:  # an address, on which no two workers would agree
             seasons = (datetime(2000, month, 1, tzinfo=UTC).timestamp() for month in (1, 7))
             zone = f"{type(self._zone).__name__}{[self._offset(int(each)) for each in seasons]}"
-        return f"{self._line} {zone}"
+        return f"{self.line} {zone}"
 
     def _offset(self, moment: int) -> int:
         """The seconds by which the zone's clocks are ahead of UTC."""
@@ -103,7 +108,7 @@ class Timetable:
         return set_back > 0 and self._offset(moment - set_back) == earlier
 
 
-def _zone(tz: str | tzinfo) -> tzinfo:
+def zone_of(tz: str | tzinfo) -> tzinfo:
     if isinstance(tz, tzinfo):
         return tz
     if not isinstance(tz, str):
@@ -127,35 +132,94 @@ class _OpenJob(msgspec.Struct, array_like=True):
     """The last attempt that got past the task's limits."""
 
 
-class Schedule:
-    def __init__(self, task: TaskDefinition, timetable: Timetable) -> None:
-        self.task = task
-        self.name = f"cron {task.name} {timetable}"
-        self._timetable = timetable
-        # A job in a queue that the task has left may never run, and must not hold up the others.
-        self._list_name = f"{self.name} in {task.queue}"
-        self._is_limited = task.concurrency is not None or task.rate_limit is not None
+class Interval(NamedTuple):
+    """A tick `every` so many seconds after `since`."""
 
-    def fire(self, store: JobStore) -> float:
+    since: float
+    every: float
+
+    def after(self, moment: float) -> float:
+        tick = self.since + ((moment - self.since) // self.every + 1) * self.every
+        return tick if tick > moment else tick + self.every
+
+
+class Marks(Protocol):
+    """Where a schedule's two marks are kept."""
+
+    def read(self, name: str) -> str | None: ...
+    def swap(self, name: str, old: str | None, new: str) -> bool: ...
+
+
+class Ticks:
+    """Makes a job of `call()` at each tick."""
+
+    def __init__(
+        self, name: str, queue: str, timetable: Timetable | Interval, call: Callable[[], Call]
+    ) -> None:
+        self.name, self.timetable = name, timetable
+        self._queue, self._call = queue, call
+        # A job in a queue that the task has left may never run, and must not hold up the others.
+        self._list_name = f"{name} in {queue}"
+        self._is_limited = False
+
+    def fire(self, store: JobStore, marks: Marks | None = None) -> float:
         """Deal with the ticks that have come since the mark, and return when the next comes."""
-        marks, now = store.backend.marks, store.now()
+        marks, now = marks or store.backend.marks, store.now()
         while True:
             # In this order, so that the list is never of a later tick than the mark leads to.
             listed, mark = marks.read(self._list_name), marks.read(self.name)
             jobs = _decode(listed)
             if mark is None or float(mark) >= now + _CLOCK_SKEW:
                 # By a clock that was fast, a listed job's retry may be years away.
-                if not jobs or self._replace(store, listed, []):
+                if not jobs or self._replace(marks, listed, []):
                     marks.swap(self.name, mark, repr(now))
             elif jobs and jobs[-1].position is None:
                 jobs[-1].position = self._enqueue(store, jobs[-1].name)
-                self._replace(store, listed, jobs)
-            elif (tick := self._timetable.after(float(mark))) > now:
+                self._replace(marks, listed, jobs)
+            elif (tick := self.timetable.after(float(mark))) > now:
                 return tick
             elif (with_tick := self._with_job_for(tick, jobs, store)) is not None:
-                self._replace(store, listed, with_tick)
+                self._replace(marks, listed, with_tick)
             else:
                 marks.swap(self.name, mark, repr(now))
+
+    def _with_job_for(
+        self, tick: float, jobs: list[_OpenJob], store: JobStore
+    ) -> list[_OpenJob] | None:
+        """The list with a new job and without those that have ended, or None if none is needed."""
+        # Whoever read the same mark makes the same name, and a name runs once.
+        name = ids.name_for(tick, f"{self.name}{tick % 1 or ''}".encode())
+        if any(job.name == name for job in jobs):
+            return None
+        running = []
+        for job in jobs:
+            assert job.position is not None
+            progress = store.queue(self._queue)._inner.progress(job.position)
+            if progress is None or progress.state in ("settled", "dead"):
+                continue
+            if store.ref_at(self._queue, job.position) != job.name:
+                continue  # The queue was restored or made anew, and this is another job.
+            if progress.state != "held" or (self._is_limited and job.started != progress.attempts):
+                return None
+            running.append(job)
+        return [*running, _OpenJob(name)]
+
+    def _enqueue(self, store: JobStore, name: str) -> int:
+        [position] = store.queue(self._queue).enqueue_many([self._call().item(name)])
+        return store.backend.marks.bind(self._queue, {name: position})[name]
+
+    def _replace(self, marks: Marks, listed: str | None, jobs: list[_OpenJob]) -> bool:
+        return marks.swap(self._list_name, listed, msgspec.json.encode(jobs).decode())
+
+
+class Schedule(Ticks):
+    """One that `Tasks.cron` declares."""
+
+    def __init__(self, task: TaskDefinition, timetable: Timetable) -> None:
+        name = f"cron {task.name} {timetable}"
+        super().__init__(name, task.queue, timetable, partial(call_of, task, (), {}))
+        self.task, self._is_limited = task, task.is_limited
+        self.declared = Declared(name, task.name, task.queue, timetable.line, timetable.zone_name)
 
     def note_start(self, job: RunningJob) -> None:
         """A worker also holds a job while it checks its limits, so "held" is not yet "started"."""
@@ -167,40 +231,13 @@ class Schedule:
             if (own := next((each for each in jobs if each.name == name), None)) is None:
                 return
             own.started = job.attempt
-            if self._replace(store, listed, jobs):
+            if self._replace(store.backend.marks, listed, jobs):
                 return
 
-    def _with_job_for(
-        self, tick: float, jobs: list[_OpenJob], store: JobStore
-    ) -> list[_OpenJob] | None:
-        """The list with a new job and without those that have ended, or None if none is needed."""
-        # Whoever read the same mark makes the same name, and a name runs once.
-        name = ids.name_for(tick, self.name.encode())
-        if any(job.name == name for job in jobs):
-            return None
-        running = []
-        for job in jobs:
-            assert job.position is not None
-            progress = store.queue(self.task.queue)._inner.progress(job.position)
-            if progress is None or progress.state in ("settled", "dead"):
-                continue
-            if store.ref_at(self.task.queue, job.position) != job.name:
-                continue  # The queue was restored or made anew, and this is another job.
-            if progress.state != "held" or (self._is_limited and job.started != progress.attempts):
-                return None
-            running.append(job)
-        return [*running, _OpenJob(name)]
 
-    def _enqueue(self, store: JobStore, name: str) -> int:
-        task = self.task
-        body, headers = task.signature.encode_call((), {})
-        position = store.queue(task.queue).enqueue(
-            body, headers=headers | {TASK_HEADER: task.name, NAME_HEADER: name}, dedup_id=name
-        )
-        return store.backend.marks.bind(task.queue, {name: position})[name]
-
-    def _replace(self, store: JobStore, listed: str | None, jobs: list[_OpenJob]) -> bool:
-        return store.backend.marks.swap(self._list_name, listed, msgspec.json.encode(jobs).decode())
+def call_of(task: TaskDefinition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    body, headers = task.signature.encode_call(args, kwargs)
+    return Call(headers | {TASK_HEADER: task.name}, None, None, None, body, task.priority)
 
 
 def _decode(listed: str | None) -> list[_OpenJob]:

@@ -41,8 +41,12 @@ class JobFailed(Error):
 
 
 class JobCancelled(Error):
-    """The job that was waited for was cancelled."""
+    """The job that was waited for was cancelled. The message says why."""
 
 
 class WorkerFailed(Error):
     """The worker could not start, or its supervisor has died."""
+
+
+class UnstorableStep(GiveUp, TypeError):
+    """Another attempt would do the step's work again, and end the same way."""

@@ -15,9 +15,11 @@ from stowq._units import Duration
 from stowq.tasks import _values
 from stowq.tasks._definition import TaskDefinition
 from stowq.tasks._errors import JobCancelled, JobFailed
+from stowq.tasks._store.base import off_loop
 from stowq.tasks._store.ids import JobRef
-from stowq.tasks._store.jobs import JobStore, off_loop
-from stowq.tasks._store.status import ENDED, JobInfo, State, Status
+from stowq.tasks._store.jobs import JobStore
+from stowq.tasks._store.reports import JobInfo, State
+from stowq.tasks._store.status import ENDED, Status
 
 R_co = TypeVar("R_co", covariant=True)
 FindTask: TypeAlias = Callable[[str], TaskDefinition | None]
@@ -49,7 +51,10 @@ class Job(Generic[R_co]):
 
     @property
     def state(self) -> State:
-        """One of "queued", "scheduled", "running", "succeeded", "dead" and "cancelled"."""
+        """Where the job stands.
+
+        One of "blocked", "queued", "scheduled", "running", "succeeded", "dead" and "cancelled".
+        """
         return self._status().state
 
     @property
@@ -63,8 +68,8 @@ class Job(Generic[R_co]):
         return self._status().failures
 
     def info(self) -> JobInfo:
-        """The job's task, state, attempts, failures and times, all read at one moment."""
-        return self._status().info(self.id)
+        """The job's task, state, arguments, options, progress, failures and times."""
+        return self._store.info(self.queue, self._ref)
 
     async def info_async(self) -> JobInfo:
         """`info` without blocking the loop."""
@@ -89,7 +94,9 @@ class Job(Generic[R_co]):
         with stall_timeout(timeout) as deadline:
             while (status := self._status()).state not in ENDED:
                 wait = self._next_wait(status, deadline)
-                with self._store.backend.results.watch(self.queue, status.position, woken.set):
+                with self._store.backend.results.watch(
+                    status.queue_name, status.position, woken.set
+                ):
                     # It may have ended before the watch began.
                     if self._status().is_still(status):
                         woken.wait(wait)
@@ -103,7 +110,7 @@ class Job(Generic[R_co]):
         self._store.waiters.add(woken := Flag())
         while (status := await look()).state not in ENDED:
             wait, watching = self._next_wait(status, deadline), ExitStack()
-            watch = self._store.backend.results.watch(self.queue, status.position, woken.set)
+            watch = self._store.backend.results.watch(status.queue_name, status.position, woken.set)
             # A remote back end goes to its server both to start a watch and to end it.
             entering = loops.run(partial(watching.enter_context, watch))
             try:
@@ -115,13 +122,21 @@ class Job(Generic[R_co]):
             self._rearm(woken)
         return cast(R_co, value_of(self.id, status, self._find_task))
 
-    def cancel(self) -> bool:
-        """Cancel the job if it is queued or scheduled. One that is running is left to end.
+    def cancel(self, *, running: bool = False) -> bool:
+        """Cancel the job if it is blocked, queued or scheduled.
+
+        Args:
+            running: Also stop it if it is running, as a timeout would. It stays "running" until it
+                has stopped, and is not retried.
 
         Returns:
             Whether this call cancelled it.
         """
-        return self._store.cancel(self.queue, self._ref)
+        return self._store.cancel(self.queue, self._ref, running=running)
+
+    async def cancel_async(self, *, running: bool = False) -> bool:
+        """`cancel` without blocking the loop."""
+        return await off_loop(partial(self.cancel, running=running))
 
     def retry(self) -> bool:
         """Run the job again, with fresh attempts and the same id, if it is dead.
@@ -130,6 +145,10 @@ class Job(Generic[R_co]):
             Whether it was dead.
         """
         return self._store.retry(self.queue, self._ref)
+
+    async def retry_async(self) -> bool:
+        """`retry` without blocking the loop."""
+        return await off_loop(self.retry)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Job) and self.id == other.id
@@ -168,7 +187,8 @@ def find_job(store: JobStore, job_id: str, find_task: FindTask = lambda name: No
 def value_of(job_id: str, status: Status, find_task: FindTask) -> Any:
     """What a job that has ended returned, as its task's return type."""
     if status.state == "cancelled":
-        raise JobCancelled(f"job {job_id} was cancelled")
+        reason = status.outcome and status.outcome.reason
+        raise JobCancelled(f"job {job_id} was cancelled" + (f": {reason}" if reason else ""))
     if status.outcome is None:
         last = status.failures[-1] if status.failures else None
         error = JobFailed(f"job {job_id} is dead: {last.error if last else 'no reason'}")

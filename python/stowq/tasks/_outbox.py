@@ -2,14 +2,14 @@
 
 The caller inserts a row into the table `stowq_outbox`. A worker's relay later moves each committed
 row to its queue, binds the row's name to the position, and only then deletes it. A crash in between
-stores the job twice, and only the bound copy runs.
+stores the job twice, and only the bound copy runs. The row of a workflow's job is handed to `flows`
+instead, which takes a repeat as well.
 """
 
 import logging
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from datetime import UTC, datetime
 from functools import cache, partial
 from typing import Any
 
@@ -17,10 +17,13 @@ import msgspec
 
 from stowq._backend.tasks import NOWHERE
 from stowq._errors import TooLarge
-from stowq._native import Item, seconds
+from stowq._native import Item
 from stowq.tasks._drivers import Driver, Statement, database_of, driver_for
 from stowq.tasks._store import ids
-from stowq.tasks._store.jobs import OUTBOX_MARK, JobStore
+from stowq.tasks._store.base import OUTBOX_MARK
+from stowq.tasks._store.flows import submit
+from stowq.tasks._store.jobs import JobStore
+from stowq.tasks._store.layout import Call, decode_call
 
 _log = logging.getLogger("stowq.tasks")
 _POLL = 0.1
@@ -47,25 +50,6 @@ _PAGE = 200
 _SELECT = "SELECT id, queue, name, job FROM stowq_outbox WHERE store = ? AND id > ? ORDER BY id"
 
 
-class Row(msgspec.Struct, array_like=True):
-    """The column `job`."""
-
-    headers: dict[str, str]
-    key: str | None
-    due: float | None
-    dedup_id: str | None
-    arguments: msgspec.Raw
-
-    def item(self, name: str) -> Item[msgspec.Raw]:
-        return Item(
-            self.arguments,
-            key=self.key,
-            headers=self.headers | {ids.NAME_HEADER: name},
-            delay=None if self.due is None else datetime.fromtimestamp(self.due, UTC),
-            dedup_id=self.dedup_id or name,
-        )
-
-
 class Outbox:
     """The table, as producers use it. `connect` opens a connection to the workers' database."""
 
@@ -74,15 +58,16 @@ class Outbox:
         self._workers_database = cache(partial(database_of, connect))
 
     def prepare(
-        self, connection: object, store: JobStore, queue: str, items: Sequence[Item[msgspec.Raw]]
+        self, connection: object, store: JobStore, queue: str, calls: Sequence[Call]
     ) -> tuple[Driver, list[Statement], list[str]]:
         """The connection's driver, the statements that add these jobs, and the jobs' names."""
         driver = driver_for(connection, self._workers_database)
-        now, owner = store.now(), ids.fingerprint(store.backend.secret)
-        rows = {ids.new_name(now): _row(item, now) for item in items}
+        owner = ids.fingerprint(store.backend.secret)
+        rows = {ids.new_name(call.made, "v" if call.flow else "o"): call for call in calls}
         # What the queue would refuse must be refused now, while the caller can still roll back.
-        encoded = (("msgpack", _as_bytes(row.item(name))) for name, row in rows.items())
-        store.queue(queue)._inner.prepare_raw(encoded)
+        submit.check(store, queue, rows.items())
+        if calls and (flow := calls[0].flow):
+            deque(submit.endings(store, flow.after), maxlen=0)
         values = [(owner, queue, name, msgspec.msgpack.encode(row)) for name, row in rows.items()]
         statements = [Statement(_CREATE[driver.dialect])]
         for start in range(0, len(values), _PAGE):
@@ -92,13 +77,13 @@ class Outbox:
             statements.append(Statement(sql, [value for each in page for value in each]))
         return driver, statements, list(rows)
 
-    def find(self, store: JobStore, name: str) -> Row | None:
+    def find(self, store: JobStore, name: str) -> Call | None:
         """The row of a job that no worker has moved yet. The connection is left open."""
         driver = driver_for(self.connect())
         driver.execute(Statement(_CREATE[driver.dialect]))
         query = "SELECT job FROM stowq_outbox WHERE store = ? AND name = ?"
         rows = driver.execute(Statement(query, [ids.fingerprint(store.backend.secret), name]))
-        return msgspec.msgpack.decode(rows[0][0], type=Row) if rows else None
+        return decode_call(rows[0][0]) if rows else None
 
 
 class Relay:
@@ -163,9 +148,17 @@ class Relay:
         backend = self._store.backend
         batches: dict[str, dict[str, Item[msgspec.Raw]]] = defaultdict(dict)
         for _, queue, name, job in rows:
-            if backend.marks.bound(ids.checked_queue(queue), name) is None:
-                batches[queue][name] = msgspec.msgpack.decode(job, type=Row).item(name)
-        for queue, items in batches.items():
+            if ids.has_record(name):
+                self._store_batches(batches)  # Jobs of a key keep the order of their rows.
+                submit.submit_row(self._store, ids.checked_queue(queue), name, decode_call(job))
+            elif backend.marks.bound(ids.checked_queue(queue), name) is None:
+                batches[queue][name] = decode_call(job).item(name)
+        self._store_batches(batches)
+
+    def _store_batches(self, batches: dict[str, dict[str, Item[msgspec.Raw]]]) -> None:
+        backend = self._store.backend
+        while batches:
+            queue, items = batches.popitem()
             positions = self._store.queue_for(queue, len(items)).enqueue_many(
                 items.values(), atomic=False, timeout=_ROOM_TIMEOUT
             )
@@ -175,18 +168,3 @@ class Relay:
 
 def _delete(rows: Sequence[int]) -> Statement:
     return Statement(f"DELETE FROM stowq_outbox WHERE id IN ({','.join('?' * len(rows))})", rows)
-
-
-def _row(item: Item[msgspec.Raw], now: float) -> Row:
-    delay, due = item.delay, None
-    if isinstance(delay, datetime):
-        if delay.utcoffset() is None:
-            raise ValueError("delay must be an aware datetime: give it a tzinfo")
-        due = delay.timestamp()
-    elif delay is not None:
-        due = now + seconds("delay", delay)
-    return Row(dict(item.headers or {}), item.key, due, item.dedup_id, item.value)
-
-
-def _as_bytes(item: Item[msgspec.Raw]) -> Item[bytes]:
-    return Item(bytes(item.value), key=item.key, headers=item.headers, dedup_id=item.dedup_id)

@@ -46,6 +46,9 @@ class Registry:
         earlier, origin = self.tasks.get(task.name), Origin.here(task.function)
         if not origin.repeats(self._origins.get(task.name, origin)):
             raise ValueError(f"two tasks have the name {task.name!r}: give one another with name=")
+        if earlier is not None and earlier.function != task.function:
+            # The new definition declares its own.
+            self.schedules = {n: s for n, s in self.schedules.items() if s.task.name != task.name}
         self._origins[task.name] = origin
         self.tasks[task.name] = task
         self.note_declaration()
@@ -155,15 +158,23 @@ class Origin(NamedTuple):
             return True
         # The function's own module may have been reloaded, apart from the code that registers it.
         new, old = _code(one), _code(other)
-        if not (new and old and _is_rerun(new, old) and new.co_qualname == old.co_qualname):
+        if not (new and old and new is not old and new.co_qualname == old.co_qualname):
             return False
-        return not (run and run.co_filename == new.co_filename)
+        if _namespace(one) is _namespace(other) and _is_typed_in(new, _namespace(one)):
+            return True
+        return _is_rerun(new, old) and not (run and run.co_filename == new.co_filename)
 
 
 def _code(function: Callable[..., Any]) -> CodeType | None:
     *_, inner = layers(function)
     code: CodeType | None = getattr(inner, "__code__", None)
     return None if code is None or "<" in code.co_qualname else code
+
+
+def _is_typed_in(code: CodeType, namespace: dict[str, Any]) -> bool:
+    """Whether it is from a notebook's cell or a prompt, and not from its module's own file."""
+    file = namespace.get("__file__")
+    return not file or os.path.realpath(file) != os.path.realpath(code.co_filename)
 
 
 def _is_rerun(one: CodeType, other: CodeType) -> bool:

@@ -9,6 +9,7 @@ from contextvars import Context, copy_context
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
+from math import inf
 from typing import Any, Self
 
 from stowq._backend.tasks import PRUNE_SECONDS
@@ -23,6 +24,7 @@ from stowq.tasks._job import Job
 from stowq.tasks._outbox import Relay
 from stowq.tasks._registry import Registry
 from stowq.tasks._running import RunningJob
+from stowq.tasks._schedules import StoredSchedules
 from stowq.tasks._store.directory import DirectoryStore
 from stowq.tasks._store.ids import ref_of
 from stowq.tasks._worker.attempts import Attempts, Ending
@@ -58,7 +60,7 @@ class Testing:
         self._registry = registry
         self._start = float(int(time.time())) if now is None else now.timestamp()
         self._ticks = 0
-        self._next_prune = 0.0
+        self._next_prune, self._next_expiry = 0.0, inf
         self._dues: dict[tuple[str, int], float] = {}
         self._cleanup = ExitStack()
         self._caller_loop: asyncio.AbstractEventLoop | None = None
@@ -68,8 +70,8 @@ class Testing:
         with ExitStack() as cleanup:
             path = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="stowq-testing-"))
             backend = self._backend = _StoppedStore(path, self._start)
-            cleanup.callback(backend.close)
             self._store = replace(real, path=path, test_backend=backend, now=lambda: backend.now)
+            cleanup.callback(self._store.end_test)
             registry.store = self._store
             cleanup.callback(setattr, registry, "store", real)
             self._context = clean_context()
@@ -80,6 +82,7 @@ class Testing:
             self._relay = Relay(self._store, registry.outbox) if registry.outbox else None
             if self._relay:
                 cleanup.callback(self._relay.close)
+            self._schedules = StoredSchedules(self._store)
             self._fire_schedules()
             self._cleanup = cleanup.pop_all()
         return self
@@ -166,7 +169,9 @@ class Testing:
                 if queue not in self._intake.numbers:
                     self._intake.serve(queue)
             if (job := self._intake.take()) is None:
-                return
+                self._next_expiry = self._store.sweep()
+                if (job := self._intake.take()) is None:
+                    return
             yield job
         raise RuntimeError(
             f"drain() has made {_MAX_ATTEMPTS_PER_DRAIN:,} attempts and jobs are still due: does "
@@ -190,10 +195,13 @@ class Testing:
             self._relay.run()
 
     def _fire_schedules(self) -> list[float]:
-        return [schedule.fire(self._store) for schedule in self._registry.schedules.values()]
+        ticks = [schedule.fire(self._store) for schedule in self._registry.schedules.values()]
+        return [tick for tick in [*ticks, self._schedules.fire_due()] if tick < inf]
 
     def _due_times(self) -> Iterator[float]:
         yield from self._fire_schedules()
+        if self._next_expiry < inf:
+            yield self._next_expiry
         for name in self._registry.queue_names:
             for record in self._records(name, "delayed"):
                 job = name, record.position
@@ -211,7 +219,7 @@ class Testing:
         for name in self._backend.queue_names():
             self._backend.queue(name)  # It sets the queue's clock.
         if self._backend.now >= self._next_prune:
-            self._backend.prune(self._backend.now)
+            self._store.prune()
             self._next_prune = self._backend.now + PRUNE_SECONDS
 
     def _wait(self, awaitable: Awaitable[Any]) -> Any:

@@ -8,7 +8,7 @@ import pytest
 
 import stowq
 from rig.waiting import DEADLINE, eventually
-from stowq.tasks import GiveUp, JobFailed, RetryLater, current_job
+from stowq.tasks import GiveUp, JobCancelled, JobFailed, RetryLater, current_job
 
 
 def quick(attempts):
@@ -161,7 +161,7 @@ def test_only_the_newest_dead_jobs_are_kept(make_app):
     with app.worker():
         eventually(lambda: jobs[2].state == "dead")
     assert jobs[1].state == "dead"
-    with pytest.raises(stowq.NotFound, match="dropped"):
+    with pytest.raises(JobCancelled, match="max_dead dropped"):
         jobs[0].result(0)
 
 

@@ -143,7 +143,7 @@ class DjangoTasks(Tasks):
 
             @wraps(function)
             async def call(*args: Any, **kwargs: Any) -> Any:
-                is_the_job = (job := current_job()) is not None and job.definition is task
+                is_the_job = (job := current_job()) is not None and job.task == task.name
                 return await (scoped if is_the_job else function)(*args, **kwargs)
 
             task.function = call

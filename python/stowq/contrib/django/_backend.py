@@ -19,7 +19,8 @@ from stowq.contrib.django._results import task_result
 from stowq.tasks._job import value_of
 from stowq.tasks._store.ids import TASK_HEADER, JobRef, Stamped, moment_of
 from stowq.tasks._store.jobs import JobStore
-from stowq.tasks._store.status import JobInfo, Status
+from stowq.tasks._store.reports import JobInfo
+from stowq.tasks._store.status import Status
 
 # More than any worker holds at once.
 _HOLDINGS = 100_000
@@ -92,7 +93,7 @@ class Backend(_api.BaseTaskBackend):  # type: ignore[misc]
         app, store = self.app, self.app.registry.store
         queue, ref = store.parse_id(job_id)
         status = store.status(queue, ref)
-        info, value = status.info(job_id), None
+        info, value = store.info(queue, ref), None
         path, call = info.task, None
         if status.state != "succeeded":
             path, call = self._stored_call(queue, ref, path)

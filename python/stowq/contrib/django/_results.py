@@ -13,7 +13,7 @@ from django.utils import timezone
 from stowq._reports import Failure
 from stowq.contrib.django import _api
 from stowq.tasks import GiveUp, JobInfo, RunningJob
-from stowq.tasks._store.status import State
+from stowq.tasks._store.reports import State
 
 _NOT_JSON = "the task ran, but its result is not JSON data: "
 """Starts the reason for giving up on such a job. The error that says why follows."""

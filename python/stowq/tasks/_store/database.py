@@ -6,7 +6,7 @@ import sqlite3
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from functools import partial
 from math import inf
 from pathlib import Path
@@ -40,12 +40,17 @@ _SETTINGS = """
 _LAYOUT = """
     PRAGMA auto_vacuum = INCREMENTAL;
     PRAGMA journal_mode = WAL;
-    BEGIN IMMEDIATE; {schema}; PRAGMA user_version = 1; COMMIT;
+    BEGIN IMMEDIATE; {schema}; PRAGMA user_version = {version}; COMMIT;
 """
 # A write of more makes the log outgrow the reserve, so it needs room for its copy from the start.
 _LARGE_BYTES = 192 * 1024
 _PAGES_PER_SHRINK = 64
 _PROBE_BYTES = 64 * 1024
+# With less free, a write would take what has been given up from a reserve for another's use.
+_LEAST_FREE = 1024 * 1024
+# Old builds of SQLite take 999 parameters.
+_VALUES_PER_QUERY = 900
+_PAGE_BYTES = 8 * 1024 * 1024
 
 
 def files_of(database: Path) -> list[Path]:
@@ -56,20 +61,55 @@ def files_of(database: Path) -> list[Path]:
 class Database:
     """Reads have a connection of their own, so that they never wait for a write's sync."""
 
-    def __init__(self, path: Path, schema: str, reserves: Reserves, *, synced: bool) -> None:
+    def __init__(
+        self,
+        path: Path,
+        schema: str,
+        reserves: Reserves,
+        *,
+        synced: bool,
+        lazy: bool = False,
+        lock: Path | None = None,
+        version: int = 1,
+    ) -> None:
+        """A power cut may undo the last writes of a `lazy` one, but leaves it whole.
+
+        `schema` is run on a file of an earlier `version`, so it must skip what exists.
+        """
         self.path = path
         self._reserves = reserves
         # Writers wait for a lock of our own, which is handed on sooner than SQLite's.
-        self._lock_path = os.fspath(path.parent / "run" / f"{path.stem}.lock")
-        self._reading = _Connection(path, schema, synced)
-        self._writing = _Connection(path, schema, synced)
+        self._lock_path = os.fspath(lock or path.parent / "run" / f"{path.stem}.lock")
+        syncs = ("NORMAL" if lazy else "FULL") if synced else "OFF"
+        self._reading = Connection(path, schema, syncs, version)
+        self._writing = Connection(path, schema, syncs, version)
 
     def rows(self, query: str, parameters: Sequence[object] = ()) -> list[Any]:
-        read = partial(self._reading.run, lambda db: db.execute(query, parameters).fetchall())
-        # Even a read writes when it is the first: it makes the log's index.
-        return read() if self._reading.is_open else self._reserves.open(read)
+        return self._read(lambda db: db.execute(query, parameters).fetchall())
 
-    def write(self, change: Action[T], *, result_bytes: int = 0) -> T:
+    def rows_for(self, query: str, first: Sequence[object], values: Sequence[object]) -> list[Any]:
+        """The rows of a query whose last parameters are `IN ({})`, however many `values`."""
+        rows: list[Any] = []
+        for start in range(0, len(values), _VALUES_PER_QUERY):
+            part = values[start : start + _VALUES_PER_QUERY]
+            rows += self.rows(query.format(",".join("?" * len(part))), [*first, *part])
+        return rows
+
+    def page(self, query: str, parameters: Sequence[object]) -> list[Any]:
+        """The first rows: as many as have bodies, in their last column, of a bounded size."""
+
+        def read(connection: sqlite3.Connection) -> list[Any]:
+            rows, room = [], _PAGE_BYTES
+            with closing(connection.execute(query, parameters)) as cursor:
+                for row in cursor:
+                    rows.append(row)
+                    if (room := room - len(row[-1])) < 0:
+                        break
+            return rows
+
+        return self._read(read)
+
+    def write(self, change: Action[T], *, result_bytes: int = 0, use_reserve: bool = True) -> T:
         """Run `change` in a transaction, which is on disk at the return. It may be run again.
 
         `result_bytes` is the size of the results that it stores.
@@ -80,7 +120,7 @@ class Database:
                 connection.execute("BEGIN IMMEDIATE")
                 return change(connection)
 
-        return self._run_as_writer(commit, result_bytes)
+        return self._run_as_writer(commit, result_bytes, use_reserve)
 
     def shrink(self) -> None:
         """Give free pages back to the file system."""
@@ -99,7 +139,13 @@ class Database:
         self._reading.close()
         self._writing.close()
 
-    def _run_as_writer(self, act: Action[T], result_bytes: int = 0) -> T:
+    def _read(self, act: Action[T]) -> T:
+        if self._reading.is_open:
+            return self._reading.run(act)
+        # Even a read writes when it is the first: it makes the log's index.
+        return self._reserves.open(partial(self._reading.run, act))
+
+    def _run_as_writer(self, act: Action[T], result_bytes: int = 0, use_reserve: bool = True) -> T:
         is_retry = False
 
         def checked(connection: sqlite3.Connection) -> T:
@@ -118,6 +164,8 @@ class Database:
             finally:
                 is_retry = True  # The reserves run a step again only on a full disk.
 
+        if not use_reserve and disk_usage(self.path.parent).free < _LEAST_FREE:
+            raise DiskFull(f"the disk has no room for {self.path}")
         if not self._writing.is_open:
             self._reserves.open(partial(self._writing.run, lambda _: None))
         return self._reserves.run(step, stores_results=result_bytes > 0)
@@ -128,13 +176,17 @@ def _checkpoint(connection: sqlite3.Connection, mode: str = "PASSIVE") -> None:
     connection.execute(f"PRAGMA wal_checkpoint({mode})").fetchall()
 
 
-class _Connection:
-    """Opened at first use. Nobody waits for another process while holding its mutex."""
+class Connection:
+    """Opened at first use. Nobody waits for another process while holding its mutex.
 
-    def __init__(self, path: Path, schema: str, synced: bool) -> None:
-        self._path = path
-        self._settings = _SETTINGS.format("FULL" if synced else "OFF")
-        self._schema = schema
+    With no `path` the database is in memory, and a fork empties it.
+    """
+
+    def __init__(self, path: Path | None, schema: str, syncs: str, version: int = 1) -> None:
+        self.path = path
+        self._path = path or Path(":memory:")
+        self._settings = _SETTINGS.format(syncs)
+        self._layout, self._version = _LAYOUT.format(schema=schema, version=version), version
         self._mutex = Mutex()
         self._open: sqlite3.Connection | None = None
         self._busy_since = self._last_busy = -inf
@@ -196,7 +248,7 @@ class _Connection:
     def _connect(self) -> sqlite3.Connection:
         # SQLite would give its files to their maker alone. And it maps the log's index, so on btrfs
         # a copy of that on a full disk would be SIGBUS.
-        files = files_of(self._path)
+        files = files_of(self.path) if self.path else []
         for file in files:
             make_if_missing(file, in_place=file != self._path)
         connection = sqlite3.connect(
@@ -204,8 +256,8 @@ class _Connection:
         )
         try:
             connection.executescript(self._settings)
-            if connection.execute("PRAGMA user_version").fetchall() == [(0,)]:
-                connection.executescript(_LAYOUT.format(schema=self._schema))
+            if connection.execute("PRAGMA user_version").fetchall()[0][0] < self._version:
+                connection.executescript(self._layout)
             for file in files:  # a process that closed meanwhile has deleted the last two
                 share(file)
         except BaseException:

@@ -2,6 +2,7 @@
 
 import glob
 import json
+import logging
 import os
 import random
 import struct
@@ -25,6 +26,8 @@ from stowq._queue.options import Durability
 from stowq._queue.queue import Queue
 from stowq._queue.reader import Reader
 from stowq.tasks._store.database import files_of
+from stowq.tasks._store.presence import Presence
+from stowq.tasks._store.records import Records
 from stowq.tasks._store.reserves import Reserves
 from stowq.tasks._store.tables import Marks, Results
 
@@ -66,6 +69,9 @@ class DirectoryStore:
         self.results = Results(self._root, self._reserves, synced=self._is_durable)
         self.marks = Marks(self._root, self._reserves, clock, synced=self._is_durable)
         self.limits = _Limits(self._root / "run" / "limits", self._reserves, clock)
+        self.records = Records(self._root, self._reserves, synced=self._is_durable)
+        self.presence = Presence(self._root / "run" / "workers")
+        self.index_path = self._root / "run" / "index.sqlite3" if self._is_durable else None
         self.custody = _Custody(self.queue)
 
     def queue(self, name: str, *, create: bool = True) -> Queue[Any]:
@@ -110,6 +116,7 @@ class DirectoryStore:
     def prune(self, now: float) -> None:
         self.results.prune(now)
         self.marks.prune(now, self._is_gone)
+        self.presence.prune()
 
     def close(self) -> None:
         queues, self._queues = self._queues, {}
@@ -117,6 +124,7 @@ class DirectoryStore:
             queue.close()
         self.results.close()
         self.marks.close()
+        self.records.close()
         self._reserves.close()
 
     def _is_gone(self, queue: str, position: int) -> bool:
@@ -133,6 +141,8 @@ class DirectoryStore:
         make_folders(self._root)
         content = {"format": FORMAT, "secret": os.urandom(_SECRET_BYTES).hex()}
         make_if_missing(self._marker.path, f"{json.dumps(content)}\n".encode())
+        if self._is_durable:  # A relative path that is run from elsewhere makes a second store.
+            logging.getLogger("stowq").info("made a new directory for tasks at %s", self._root)
 
     def _prepare(self, *, durable: bool) -> None:
         """At every open: a process may have died before its sync, or have been of stowq 0.1."""
@@ -146,8 +156,9 @@ class DirectoryStore:
             share(path)
 
     def _written_files(self) -> list[Path]:
-        results, marks = (files_of(self._root / f"{name}.sqlite3") for name in ("results", "marks"))
-        return [*results, *marks, *self._matching("run/*.lock", "run/limits/[!.]*")]
+        databases = [self._root / f"{name}.sqlite3" for name in ("results", "marks", "jobs")]
+        files = [file for each in databases for file in files_of(each)]
+        return [*files, *self._matching("run/*.lock", "run/limits/[!.]*")]
 
     def _matching(self, *patterns: str) -> Iterator[Path]:
         """Nothing behind a link, which may be planted to make root give its files away."""

@@ -4,6 +4,9 @@ The ref is the job's position and a random nonce, which is also in its headers. 
 directory gives its positions out again, and the nonce tells those jobs from the lost ones. A job
 that is known before it is stored, from an outbox or a cron schedule, has a name there instead,
 which is later bound to a position. The signature makes an id unguessable at no cost in writes.
+
+A name's first letter says where its position is kept: in a binding for "o" (from an outbox) and
+"x" (a tick), and in a `JobRecord` for "w" (of a workflow) and "v" (the same, from an outbox).
 """
 
 import os
@@ -21,7 +24,11 @@ NAME_HEADER: Final = "job"
 """Only on a job that was named before it was stored."""
 NONCE_HEADER: Final = "job-nonce"
 POSITIONAL_HEADER: Final = "job-positional"
-OWN_HEADERS: Final = frozenset({TASK_HEADER, NAME_HEADER, NONCE_HEADER, POSITIONAL_HEADER})
+OPTIONS_HEADER: Final = "job-options"
+"""Only on a job that has a timeout or a retry policy of its own."""
+OWN_HEADERS: Final = frozenset(
+    {TASK_HEADER, NAME_HEADER, NONCE_HEADER, POSITIONAL_HEADER, OPTIONS_HEADER}
+)
 
 
 class Stamped(NamedTuple):
@@ -33,7 +40,7 @@ JobRef: TypeAlias = Stamped | str | int
 """A bare position is that of a job which stowq 0.1, or another program, stored with no nonce."""
 
 QUEUE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
-NAME = re.compile(r"[ox][0-9a-f]{24}")
+NAME = re.compile(r"[ovwx][0-9a-f]{24}")
 _ID = re.compile(
     rf"(?P<queue>{QUEUE_NAME.pattern}|_[0-9a-f]{{8}})\."
     rf"(?:(?P<name>{NAME.pattern})\.|(?P<position>[0-9]{{1,19}})\.(?P<nonce>[0-9a-f]{{12}})?)"
@@ -41,6 +48,7 @@ _ID = re.compile(
 )
 # Django's limit. A queue's name that would pass it gives way to a digest.
 _LONGEST = 63
+_LONGEST_NAME = 1024
 
 
 def checked_queue(name: object) -> str:
@@ -104,6 +112,41 @@ def identity(ref: JobRef) -> str:
     return ref.nonce if isinstance(ref, Stamped) else ref if isinstance(ref, str) else ""
 
 
+def ref_from(position: int, identity: str | None) -> JobRef:
+    """The inverse of `identity`."""
+    if not identity:
+        return position
+    return identity if NAME.fullmatch(identity) else Stamped(position, identity)
+
+
+def has_record(ref: object) -> bool:
+    """Whether a `JobRecord` says where the job is."""
+    return isinstance(ref, str) and ref.startswith(("v", "w"))
+
+
+def key_of(queue: str, ref: JobRef) -> str:
+    """What records call a job: its id without the signature."""
+    return f"{queue}.{ref[0]}.{ref[1]}" if isinstance(ref, Stamped) else f"{queue}.{ref}"
+
+
+def from_key(key: str) -> tuple[str, JobRef]:
+    queue, first, *nonce = key.split(".", 2)
+    if nonce:
+        return queue, Stamped(int(first), nonce[0])
+    return queue, int(first) if first.isdecimal() else first
+
+
+def checked_name(option: str, name: object) -> str:
+    """A name that a user gives to a job, a step or a schedule."""
+    if not isinstance(name, str):
+        raise TypeError(f"{option} must be text, not {type(name).__name__}")
+    if not 0 < len(name) <= _LONGEST_NAME or not name.isprintable():
+        raise ValueError(
+            f"{option} must be 1 to {_LONGEST_NAME:,} printable characters, unlike {name[:60]!r}"
+        )
+    return str.__str__(name)
+
+
 def new_nonce() -> str:
     return os.urandom(6).hex()
 
@@ -118,13 +161,22 @@ def as_new_job(item: Item[bytes]) -> Item[bytes]:
     if TASK_HEADER not in headers:
         return item
     headers[NONCE_HEADER] = new_nonce()
-    dedup_id = None if item.dedup_id == name else item.dedup_id
-    return Item(item.value, key=item.key, headers=headers, delay=item.delay, dedup_id=dedup_id)
+    is_ours = name and (item.dedup_id or "").startswith(name)
+    return Item(
+        item.value,
+        key=item.key,
+        headers=headers,
+        delay=item.delay,
+        dedup_id=None if is_ours else item.dedup_id,
+        priority=item.priority,
+        tenant=item.tenant,
+        expires=item.expires,
+    )
 
 
-def new_name(moment: float) -> str:
+def new_name(moment: float, letter: str = "o") -> str:
     """A name that no other job has."""
-    return f"o{int(moment):08x}{os.urandom(8).hex()}"
+    return f"{letter}{int(moment):08x}{os.urandom(8).hex()}"
 
 
 def name_for(moment: float, source: bytes) -> str:

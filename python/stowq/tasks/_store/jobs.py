@@ -1,317 +1,354 @@
-"""`JobStore`: the jobs at one location, with an application's settings and clock.
+"""`JobStore`: the jobs at one location, and all that can be done to them without their tasks.
 
-A job is a message in a queue. The queue's ledger knows its state until it is settled, and the
-stored results after that. A result is always stored before its job is settled.
+Every way in which a job ends goes through here, so that those who wait for it hear of it.
 """
 
 import os
-import sys
-import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from copy import copy
-from dataclasses import KW_ONLY, dataclass, field
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import datetime
 from functools import partial
-from typing import Any, Final, Self, TypeVar
-from weakref import WeakSet
+from itertools import islice
+from math import inf
+from typing import TYPE_CHECKING, Any
 
-from stowq._backend.location import remote, shown
-from stowq._backend.queue import Queue, Record
-from stowq._backend.tasks import NOWHERE, Result, Store
-from stowq._errors import Corrupt, NotFound, Stalled
+from stowq._backend.queue import Message, Record
+from stowq._backend.tasks import NOWHERE, Change, Result
+from stowq._errors import DiskFull, Error, NotFound
 from stowq._os.fork import load
-from stowq._os.locks import run_unlocked
-from stowq._os.waiting import Deadline, Flag, stall_timeout
-from stowq._queue.closing import Closing
-from stowq._reports import Failure
-from stowq.tasks._store import ids
-from stowq.tasks._store.ids import JobRef
-from stowq.tasks._store.status import (
+from stowq.tasks._store import ids, notes
+from stowq.tasks._store.base import NO_RESULTS_MARK, BaseStore
+from stowq.tasks._store.flows import relay
+from stowq.tasks._store.flows.conditions import SUCCEEDED, Conditions, ending_of
+from stowq.tasks._store.flows.relay import Pending
+from stowq.tasks._store.flows.sweep import Sweep, review
+from stowq.tasks._store.ids import NAME_HEADER, NONCE_HEADER, JobRef
+from stowq.tasks._store.layout import (
+    BACKUP,
+    JOB_NAME,
+    NAME,
+    STOP,
+    JobRecord,
     Outcome,
-    Status,
     decode_outcome,
-    encode_outcome,
-    ended,
+    encode,
+)
+from stowq.tasks._store.reports import JobGraph, JobInfo, JobStats, State, StepInfo, WorkerInfo
+from stowq.tasks._store.status import (
+    ASKED,
+    EXPIRED,
+    WAITING,
+    Status,
+    cancellation,
+    history,
     real_failures,
-    unsettled,
 )
 
-T = TypeVar("T")
+if TYPE_CHECKING:
+    from stowq.tasks._store.listing import Listing
 
-DEFAULT_KEEP_RESULTS: Final = 86_400
-OUTBOX_MARK: Final = "outbox"
-"""Holds a Unix time at which the outbox was empty."""
-
-# A job that is not in the outbox this long after it was made will never be.
-_LONGEST_TRANSACTION = 23 * 3600
-# Room for results is set aside for this many jobs at a time, and checked at least this often.
-_JOBS_AHEAD, _ROOM_SECONDS = 1000, 1.0
-_STALLED_PAUSE = 0.1
+_TOO_MANY_DEAD = "it was dead, and max_dead dropped it"
+_CANCELS_AT_ONCE = 500
+_LONGEST_BACKUP = 86_400
 
 
-@dataclass(slots=True)
-class _Opened:
-    """All that ends at a close. A call that a close interrupts cannot leave any of it behind."""
+class JobStore(BaseStore):
+    # Looking
 
-    backend: Store
-    queues: dict[str, Queue[Any]] = field(default_factory=dict)
-    room: dict[str, tuple[int, float]] = field(default_factory=dict)
-    """For each queue: for how many more jobs room was set aside, and until when that counts."""
+    def info(self, queue: str, ref: JobRef) -> JobInfo:
+        return self._listing().info(queue, ref)
 
+    def jobs(
+        self,
+        *,
+        state: State | None = None,
+        task: str | None = None,
+        queue: str | None = None,
+        tenant: str | None = None,
+        limit: int = 100,
+        before: str | JobInfo | datetime | None = None,
+    ) -> list[JobInfo]:
+        return self._listing().jobs(state, task, queue, tenant, limit, before)
 
-@dataclass(eq=False, repr=False)
-class JobStore(Closing):
-    """Nothing is opened until the first use. With `create=False` a missing store is `NotFound`."""
+    def stats(self) -> JobStats:
+        return self._listing().stats()
 
-    path: str | os.PathLike[str]
-    _: KW_ONLY
-    create: bool = True
-    keep_results: float = DEFAULT_KEEP_RESULTS
-    max_results: int | None = None
-    max_dead: int | None = None
-    now: Callable[[], float] = time.time
-    test_backend: Store | None = None
-    """Set under `testing()`, where no worker runs a job that is waited for."""
+    def workers(self) -> list[WorkerInfo]:
+        return self._listing().workers()
 
-    def __post_init__(self) -> None:
-        self._open_backend = _opener(self.path, self.create)
-        self.shown = shown(self.path)
-        self.location = self.shown if remote(os.fspath(self.path)) else os.path.abspath(self.path)
-        """The same in every process, whatever its working directory."""
-        self._opened: dict[None, _Opened] = {}
-        """It has one entry at most. One atomic call fills or empties it, so it needs no lock."""
-        self.waiters: WeakSet[Flag] = WeakSet()
-        """A close takes each out, and then sets it."""
+    def steps(self, queue: str, ref: JobRef) -> list[StepInfo]:
+        return notes.steps(self, self.status(queue, ref).key)
 
-    # Opening and closing
+    def graph(self, queue: str, ref: JobRef, limit: int = 100) -> JobGraph:
+        """The first `limit` of the jobs that one waits for, and of those that wait for it."""
+        return self._listing().graph(queue, ref, limit)
 
-    @property
-    def backend(self) -> Store:
-        return (self._opened.get(None) or self._open()).backend
+    def named(self, job_name: str) -> tuple[str, JobRef]:
+        """The queue and ref of the job with this `job_name`. Raises `NotFound` if none has it."""
+        entry = self.read((NAME, JOB_NAME + ids.checked_name("name", job_name), ""))
+        if entry is None or not self.find(*(job := ids.from_key(entry.body.decode()))):
+            raise NotFound(f"no job in {self.shown} has the name {job_name!r}, or it has expired")
+        return job
 
-    def queue(self, name: str) -> Queue[Any]:
-        """The queue `name`, made if it is missing."""
-        opened = self._open()
-        if (queue := opened.queues.get(name)) is None:
-            queue = opened.backend.queue(name)
-            if self.max_dead is not None and queue.options["max_dead"] != self.max_dead:
-                queue.configure(max_dead=self.max_dead)
-            opened.queues[name] = queue
-        return queue
+    def _listing(self) -> "Listing":
+        listing: Listing = load("stowq.tasks._store.listing").Listing(self)
+        return listing
 
-    async def queue_async(self, name: str) -> Queue[Any]:
-        opened = self._opened.get(None)
-        queue = opened.queues.get(name) if opened else None
-        return await off_loop(self.queue, name) if queue is None else queue
+    # Cancelling and retrying
 
-    def close(self) -> None:
-        """The next use opens the store again. It is safe in a signal handler."""
-        waiters, self.waiters = self.waiters, WeakSet()
-        with suppress(KeyError):
-            while True:
-                waiters.pop().set()
-        if opened := self._opened.pop(None, None):
-            run_unlocked(opened.backend.close)
-
-    def reopened(self) -> Self:
-        """The same store through handles of its own, which a close of this one leaves open."""
-        other = copy(self)
-        other._opened, other.waiters = {}, WeakSet()
-        return other
-
-    def _open(self) -> _Opened:
-        if (opened := self._opened.get(None)) is None:
-            own = _Opened(self.test_backend or self._open_backend())
-            if (opened := self._opened.setdefault(None, own)) is not own:
-                run_unlocked(own.backend.close)
-        return opened
-
-    # Room for results
-
-    def queue_for(self, name: str, jobs: int) -> Queue[Any]:
-        """The queue in which to store `jobs` jobs, once there is room for their results."""
-        if (queue := self._queue_with_room(name, jobs)) is None:
-            opened, queue = self._open(), self.queue(name)
-            opened.room.pop(name, None)
-            opened.backend.make_room(name, jobs + _JOBS_AHEAD, most=self._most_results)
-            opened.room[name] = _JOBS_AHEAD, time.monotonic() + _ROOM_SECONDS
-        return queue
-
-    async def queue_for_async(self, name: str, jobs: int) -> Queue[Any]:
-        queue = self._queue_with_room(name, jobs)
-        return await off_loop(self.queue_for, name, jobs) if queue is None else queue
-
-    def fit_room(self) -> None:
-        """Set aside what the backlogs of the open queues need, and give back the rest."""
-        most = sys.maxsize if self._most_results is None else self._most_results
-        opened = self._open()
-        queues = opened.queues.copy()
-        opened.backend.fit_room(
-            {name: min(each._inner.backlog()[1], most) for name, each in queues.items()}
-        )
-
-    @property
-    def _most_results(self) -> int | None:
-        return self.max_results if self.keep_results else 0
-
-    def _queue_with_room(self, name: str, jobs: int) -> Queue[Any] | None:
-        """Count `jobs` against the room that this process has set aside, if that is enough."""
-        if (opened := self._opened.get(None)) is None:
-            return None
-        left, until = opened.room.get(name, (0, 0.0))
-        if jobs > left or time.monotonic() > until:
-            return None
-        opened.room[name] = left - jobs, until
-        return opened.queues.get(name)
-
-    # Ids
-
-    def job_id(self, queue: str, ref: JobRef) -> str:
-        return ids.job_id(self.backend.secret, queue, ref)
-
-    def id_of(self, queue: str, record: Record[Any]) -> str:
-        return self.job_id(queue, ids.ref_of(record))
-
-    def parse_id(self, job_id: str) -> tuple[str, JobRef]:
-        """The queue and ref in an id. Raises `NotFound` if this store did not issue it."""
-        if not isinstance(job_id, str):
-            raise TypeError(f"a job id is text, not {type(job_id).__name__}")
-        parsed = ids.parse(self.backend.secret, job_id.strip(), self.backend.queue_names)
-        if parsed is None:
-            raise NotFound(f"unknown job id {job_id[:100]!r}: {self.shown} never issued it")
-        return parsed
-
-    def ref_at(self, queue: str, position: int) -> JobRef | None:
-        """The ref of the job at a position, while its message or its result is stored."""
-        if message := self._message(queue, position):
-            return ids.ref_of(message)
-        if (outcome := self._outcome(queue, position)) is None:
-            return None
-        if not outcome.identity:
-            return position
-        is_name = ids.NAME.fullmatch(outcome.identity)
-        return outcome.identity if is_name else ids.Stamped(position, outcome.identity)
-
-    # Reading a job
-
-    def status(self, queue_name: str, ref: JobRef) -> Status:
-        """Raises `NotFound` once the job has ended and its result has expired."""
-        if isinstance(ref, str):
-            position = self.backend.marks.bound(queue_name, ref)
-        else:
-            position = ref.position if isinstance(ref, ids.Stamped) else ref
-        if position is None:
-            emptied = float(self.backend.marks.read(OUTBOX_MARK) or 0)
-            if emptied > ids.moment_of(str(ref)) + _LONGEST_TRANSACTION:
-                raise NotFound(
-                    f"job {self.job_id(queue_name, ref)} has expired, or its transaction was "
-                    "rolled back"
-                )
-            return Status("queued", NOWHERE)
-        if position == NOWHERE:
-            return Status("cancelled", NOWHERE)
-        queue, identity = self.queue(queue_name), ids.identity(ref)
-        outcome = self._outcome(queue_name, position)
-        if outcome and outcome.state == "succeeded" and outcome.identity == identity:
-            return ended(queue, position, outcome)
-        # The ledger and then the results, because a result is stored before its job is settled.
-        progress = queue._inner.progress(position)
-        if progress and progress.state == "settled":
-            progress = None
-        message = self._message(queue_name, position) if progress else None
-        outcome = self._outcome(queue_name, position)
-        if stale := bool(outcome and message and not outcome.is_of(message)):
-            outcome = None
-        found = ids.identity_of(message.headers) if message else outcome and outcome.identity
-        # Through a dedup id, a name can be bound to a job that has another identity.
-        if isinstance(ref, str) or found in (None, identity):
-            if outcome and (progress is None or outcome.state == "succeeded"):
-                return ended(queue, position, outcome)
-            if progress:
-                return unsettled(queue, position, progress, message, stale)
-        raise NotFound(
-            f"job {self.job_id(queue_name, ref)} has ended and its result has expired, or it "
-            "was dropped from its queue, or lost in a restore"
-        )
-
-    async def status_async(self, queue: str, ref: JobRef, deadline: Deadline) -> Status:
-        """`status` off the loop. Past `deadline`, a stopped holder of a lock raises `Stalled`."""
-        while True:
-            try:
-                # The waiting is done here, so that many waiters cannot fill the pool of threads.
-                with stall_timeout(0):
-                    return await off_loop(self.status, queue, ref)
-            except Stalled:
-                if deadline.left() == 0:
-                    raise
-            await load("asyncio").sleep(deadline.at_most(_STALLED_PAUSE))
-
-    def failures(self, queue: str, position: int) -> list[Failure]:
-        """The failed attempts of a job that is not settled, oldest first."""
-        return real_failures(self.queue(queue)._inner.progress(position))
-
-    def has_succeeded(self, queue: str, message: Record[Any]) -> bool:
-        outcome = self._outcome(queue, message.position)
-        return outcome is not None and outcome.state == "succeeded" and outcome.is_of(message)
-
-    def _outcome(self, queue: str, position: int) -> Outcome | None:
-        result = self.backend.results.get(queue, position)
-        return decode_outcome(result.body) if result and result.expires > self.now() else None
-
-    def _message(self, queue: str, position: int) -> Record[Any] | None:
-        try:
-            return self.queue(queue)._inner.record(position, "default")
-        except Corrupt:
-            return None
-
-    # Changing a job
-
-    def put_results(self, results: Sequence[Result], *, replace: bool) -> None:
-        if self._most_results != 0:
-            self.backend.results.put(results, replace=replace, keep_newest=self.max_results)
-
-    def cancel(self, queue: str, ref: JobRef) -> bool:
-        """Cancel a job that is queued or scheduled, and say whether this call did."""
+    def cancel(self, queue: str, ref: JobRef, *, running: bool = False) -> bool:
+        """Cancel a job that waits or, with `running`, one that runs. Says whether this call did."""
         status = self.status(queue, ref)
-        if status.state not in ("queued", "scheduled"):
-            return False
-        position = status.position
-        if position == NOWHERE:  # still in the outbox
-            name = str(ref)
-            if self.backend.marks.bind(queue, {name: NOWHERE})[name] != NOWHERE:
-                return self.cancel(queue, ref)  # A worker has just moved it to its queue.
-        else:
-            # Stored first, so that a settled job always has its outcome. It counts only once the
-            # job is settled, and a worker that wins the race replaces it.
-            body = encode_outcome(status.cancelled(now := self.now()))
-            result = Result(queue, position, now + self.keep_results, body)
-            self.put_results([result], replace=status.stale_result)
-            if not self.backend.with_room(partial(self.queue(queue).cancel, position)):
-                return False
-        self.backend.results.announce(queue, [position])
-        return True
+        while status.state in WAITING or (running and status.state == "running"):
+            if self._stop(status) if status.state == "running" else self._cancel(status):
+                return True
+            # It has moved on since it was looked at, and may be waiting somewhere else.
+            if (later := self.find(queue, ref)) is None or _place(later) == _place(status):
+                break
+            status = later
+        return False
+
+    def cancel_task(self, task: str, *, running: bool = False) -> int:
+        """`cancel` for each job of a task. Returns how many were."""
+        count = 0
+        # The blocked ones first, or the cancels of the others would set some of them off.
+        states: list[State] = ["blocked", "scheduled", "queued"]
+        for state in [*states, "running"] if running else states:
+            (listing := self._listing()).refresh()
+            statuses = listing.statuses(state, task)
+            while page := list(islice(statuses, _CANCELS_AT_ONCE)):
+                count += self._cancel_many(page, running)
+        return count
 
     def retry(self, queue: str, ref: JobRef) -> bool:
         """Give a dead job fresh attempts, and say whether it was dead."""
-        status = self.status(queue, ref)
-        redrive = partial(self.queue(queue).retry_dead, [status.position])
-        return status.state == "dead" and self.backend.with_room(redrive) == 1
+        if (status := self.status(queue, ref)).state != "dead":
+            return False
+        self._conditions.hear_of({status.key: None})  # Its worker may have died before it told.
+        if notes.must_stop(self, [status.key])[0]:
+            notes.withdraw_stop(self, status.key)
+        redrive = partial(self.queue(status.queue_name).retry_dead, [status.position])
+        return self.backend.with_room(redrive) == 1
+
+    def expire(self, queue: str, records: Sequence[Record[Any]]) -> None:
+        with self.removing(queue, records, EXPIRED):
+            positions = [each.position for each in records]
+            self.backend.with_room(partial(self.queue(queue)._inner.expire, positions))
+
+    @contextmanager
+    def removing(self, queue: str, records: Sequence[Record[Any]], reason: str) -> Iterator[None]:
+        """Goes around whatever takes these jobs out of their queue unrun. They read "cancelled".
+
+        Their outcomes are stored first, so that a settled job always has one. An outcome counts
+        only once its job is settled, and a worker that wins the race replaces it.
+        """
+        jobs = [each for each in records if self._is_sealed(queue, each)]
+        outcomes = [self._cancellation(queue, each, reason) for each in jobs]
+        earlier = self.backend.results.get_many([(queue, each.position) for each in jobs])
+        results: dict[bool, list[Result]] = {False: [], True: []}
+        for job, outcome, old in zip(jobs, outcomes, earlier, strict=True):
+            is_stale = old and (
+                old.expires <= self.now() or not decode_outcome(old.body).is_of(job)
+            )
+            results[bool(is_stale)].append(self._result(queue, job.position, outcome))
+        for replace, listed in results.items():
+            self.put_results(listed, replace=replace)
+        yield
+        keys = [ids.key_of(queue, ids.ref_of(each)) for each in jobs]
+        self._conditions.hear_of(dict(zip(keys, outcomes, strict=True)))
+        self.backend.results.announce(queue, [each.position for each in jobs])
+
+    def _cancel(self, status: Status) -> bool:
+        queue, name = status.queue_name, str(status.ref)
+        if status.position != NOWHERE:
+            cancel = partial(self.queue(queue).cancel, status.position)
+            if (message := status.message) and not self._is_sealed(queue, message):
+                return False
+            with self.removing(queue, [message] if message else [], ASKED):
+                is_cancelled = self.backend.with_room(cancel)
+            return is_cancelled
+        if ids.has_record(name):
+            # With no record it is in the outbox, and the relay will find this one.
+            unmoved = Pending(status.key, JobRecord(made=ids.moment_of(name)))
+            found: Pending | None = relay.read(self, status.key) or unmoved
+            while found and found.job.is_pending:
+                if self._conditions.cancel([(found, ASKED)]):
+                    return True
+                found = relay.read(self, status.key)
+            return False
+        if self.backend.marks.bind(queue, {name: NOWHERE})[name] != NOWHERE:
+            return False  # A worker has just moved it to its queue.
+        self._conditions.hear_of({status.key: None})
+        self.backend.results.announce(queue, [NOWHERE])
+        return True
+
+    def _cancel_many(self, statuses: Sequence[Status], running: bool) -> int:
+        count, by_queue = 0, dict[str, list[Record[Any]]]()
+        for each in statuses:
+            if each.message and each.state in WAITING:
+                by_queue.setdefault(each.queue_name, []).append(each.message)
+            elif self.find(each.queue_name, each.ref):
+                count += self.cancel(each.queue_name, each.ref, running=running)
+        for queue, messages in by_queue.items():
+            with self.removing(queue, messages, ASKED):
+                cancels = [partial(self.queue(queue).cancel, each.position) for each in messages]
+                count += sum(map(self.backend.with_room, cancels))
+        return count
+
+    def _stop(self, status: Status) -> bool:
+        notes.ask_to_stop(self, status.key)
+        # Its worker looks for the request when the attempt ends, which may have been just before.
+        later = self.find(status.queue_name, status.ref)
+        if later and later.state in WAITING:
+            self._cancel(later)
+        elif later and later.state in ("succeeded", "dead"):
+            notes.withdraw_stop(self, status.key)
+            return False
+        return True
+
+    def _is_sealed(self, queue: str, record: Record[Any]) -> bool:
+        """Keep a debounce off the job from now on. False if this is no longer its message."""
+        return self._is_own(queue, record, seal=True)
+
+    def _is_own(self, queue: str, record: Record[Any], *, seal: bool) -> bool:
+        headers = record.headers
+        if not ids.has_record(name := headers.get(NAME_HEADER, "")):
+            return True
+        key, version = ids.key_of(queue, name), headers.get(NONCE_HEADER, "")
+        return relay.bind(self, key, version, record.position, seal=seal)
+
+    def _cancellation(self, queue: str, record: Record[Any], reason: str) -> Outcome:
+        outcome = cancellation(record, reason, self.now())
+        progress = self.queue(queue)._inner.progress(record.position)
+        if progress and (progress.attempts or progress.failures):
+            outcome.attempts = progress.attempts
+            outcome.failures = history(real_failures(progress), self.backend.results.max_bytes)
+        return outcome
+
+    def _result(self, queue: str, position: int, outcome: Outcome) -> Result:
+        return Result(queue, position, outcome.finished + self.keep_results, encode(outcome))
+
+    # For a worker that holds the message
+
+    def is_copy(self, queue: str, message: Record[Any]) -> bool:
+        """Whether a message with a name must not run: it was stored twice, or has been replaced."""
+        if ids.has_record(name := message.headers[NAME_HEADER]):
+            return not self._is_own(queue, message, seal=False)
+        marks = self.backend.marks
+        if (position := marks.bound(queue, name)) is None:
+            position = marks.bind(queue, {name: message.position})[name]
+        return position != message.position
+
+    def begin(self, queue: str, message: Record[Any]) -> bool:
+        """The last check before a message with a name runs. False if it has just been replaced."""
+        return self._is_sealed(queue, message)
+
+    def settle_if_ended(self, queue: str, message: Message[Any]) -> bool:
+        """For a job whose last holder may have died before it could settle it."""
+        key = ids.key_of(queue, ids.ref_of(message))
+        if self.has_succeeded(queue, message):
+            self._conditions.hear_of({key: None})
+            self.backend.with_room(message.ack)
+        elif notes.must_stop(self, [key])[0]:
+            self.settle_stopped(queue, message, message.attempt - 1)
+        else:
+            return False
+        return True
+
+    def settle_stopped(self, queue: str, message: Message[Any], attempts: int) -> None:
+        outcome = self._cancellation(queue, message, ASKED)
+        outcome.attempts = attempts
+        self.put_results([self._result(queue, message.position, outcome)], replace=True)
+        self._conditions.hear({ids.key_of(queue, ids.ref_of(message)): ending_of(outcome)})
+        self.backend.with_room(message.ack)
+        self.backend.results.announce(queue, [message.position])
+
+    def reject(self, queue: str, message: Message[Any], error: BaseException | str) -> None:
+        reject = partial(self.backend.with_room, partial(message.reject, error))
+        if dropped := self._next_to_drop(queue, message):
+            with self.removing(queue, dropped, _TOO_MANY_DEAD):
+                reject()
+        else:
+            reject()
+        self.backend.results.announce(queue, [message.position])
+        with suppress(Error, OSError):  # The job is dead all the same, and the sweep will tell.
+            self._conditions.hear_of({ids.key_of(queue, ids.ref_of(message)): None})
+
+    def tell_waiters(self, successes: Callable[[], dict[str, bytes]]) -> None:
+        """Between storing results and settling their jobs. `successes` gives the bodies by key."""
+        if (conditions := self._conditions).has_edges():
+            conditions.hear({key: SUCCEEDED + body for key, body in successes().items()})
+
+    def _next_to_drop(self, name: str, dying: Record[Any]) -> list[Record[Any]]:
+        """The job that `max_dead` drops at the next death, if it is reached."""
+        queue = self.queue(name)
+        if (most := queue.options["max_dead"]) is None or queue.stats().dead < most:
+            return []
+        # The dead are read once for all that will be dropped in turn.
+        deaths = self.part(_Deaths).setdefault(name, deque())
+        for _ in range(2):
+            with suppress(IndexError):
+                while True:
+                    time, position = deaths.popleft()
+                    progress = queue._inner.progress(position)
+                    if progress and progress.state == "dead" and progress.failures[-1].time == time:
+                        return [found] if (found := self.message(name, position)) else []
+            letters = (each for each in queue.dead_letters() if each.failures)
+            deaths.extend(sorted((each.failures[-1].time, each.position) for each in letters))
+        return [dying]
+
+    # Upkeep
+
+    def sweep(self, seconds: float = inf) -> float:
+        """See `Sweep.run`. It also ends the jobs that were asked to stop as they left a worker.
+
+        Returns the Unix time at which the next blocked job expires, as far as it has seen.
+        """
+        (sweep := self.part(Sweep)).run(seconds)
+        after = 0
+        while page := self.backend.records.scan(STOP, after, _CANCELS_AT_ONCE):
+            for (_, key, _), _, after in page:  # noqa: B007
+                status = self.find(*ids.from_key(key))
+                if status and status.state in WAITING:
+                    self._cancel(status)
+                elif not status or status.state != "running":
+                    notes.withdraw_stop(self, key)
+        return sweep.next_expiry
+
+    def prune(self) -> None:
+        now, marks = self.now(), self.backend.marks
+        if self.most_results == 0 and marks.read(NO_RESULTS_MARK) is None:
+            with suppress(DiskFull):
+                marks.swap(NO_RESULTS_MARK, None, "")
+        self.backend.prune(now)
+        review(self, now)
+
+    @contextmanager
+    def backing_up(self) -> Iterator[None]:
+        """Goes around a copy of the queues and then of the records. See `mend_copy`."""
+        records, key = self.backend.records, (BACKUP, "", os.urandom(8).hex())
+        records.write([Change(key, b"", None, self.now() + _LONGEST_BACKUP)])
+        try:
+            yield
+        finally:
+            records.write([Change(key, None)])
+
+    def mend_copy(self) -> None:
+        """In a backup, take the records back to the moment at which the queues were copied."""
+        load("stowq.tasks._store.flows.backups").mend(self)
+
+    @property
+    def _conditions(self) -> Conditions:
+        return self.part(Conditions)
 
 
-async def off_loop(function: Callable[..., T], *args: object) -> T:
-    """Call `function` on a thread. A program that never awaits this does not import asyncio."""
-    result: T = await load("stowq._os.loops").run(partial(function, *args))
-    return result
+def _place(status: Status) -> object:
+    return status.state, status.key, status.position, status.attempts
 
 
-def _opener(location: str | os.PathLike[str], create: bool) -> Callable[[], Store]:
-    """The function that opens `location`. A relative path is fixed now."""
-    text = os.fspath(location)
-    if not isinstance(text, str):
-        raise TypeError("the location must be text or a Path, not bytes")
-    if back_end := remote(text):
-        return partial(back_end.open_tasks, text, create=create)
-    if not text or "\0" in text:
-        raise ValueError(f"the location must name a directory or a URL, not {text!r}")
-    path = os.path.join(os.getcwd(), text)
-    return lambda: load("stowq.tasks._store.directory").DirectoryStore(path, create=create)
+class _Deaths(dict[str, deque[tuple[datetime, int]]]):
+    """For each queue, when its dead jobs died and where they are, oldest first."""
+
+    def __init__(self, store: BaseStore) -> None:
+        super().__init__()

@@ -1,97 +1,74 @@
-"""What is known about a job: its stored outcome, and its status at one moment."""
+"""A job's status at one moment, and what is kept of a job that ends."""
 
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
-from typing import Any, Final, Literal, Self, TypeAlias
+from datetime import datetime
+from typing import Any, Final, Self
 
 import msgspec
+from msgspec import Raw
 
 from stowq._backend.queue import Queue, Record
+from stowq._errors import Corrupt
 from stowq._reports import Failure, Progress
-from stowq.tasks._store.ids import TASK_HEADER, identity_of
-
-State: TypeAlias = Literal["queued", "scheduled", "running", "succeeded", "dead", "cancelled"]
+from stowq.tasks._store import ids
+from stowq.tasks._store.ids import OWN_HEADERS, TASK_HEADER, JobRef
+from stowq.tasks._store.layout import Call, JobRecord, Labels, Outcome, encode
+from stowq.tasks._store.reports import State
 
 ENDED: Final = ("succeeded", "dead", "cancelled")
+WAITING: Final = ("blocked", "queued", "scheduled")
 NO_ATTEMPTS_LEFT: Final = "no attempts are left: "
 """Starts the failure of a claim that only found the job's last attempt to have died."""
-NONE: Final = msgspec.Raw(msgspec.msgpack.encode(None))
 
+# Why a job was cancelled.
+ASKED: Final = "a cancel was asked for"
+EXPIRED: Final = "it expired before it started"
+DROPPED: Final = "a limit or a command dropped it from its queue"
+
+SHORT_BYTES: Final = 100
+"""Arguments up to this size are kept with a result as they are, which is quicker than a text."""
+_SHORT_TEXT = 160
+_LARGE_VALUE = 4096
 _STATES: dict[str, State] = {
     "ready": "queued",
     "delayed": "scheduled",
     "held": "running",
     "dead": "dead",
 }
+_UNREADABLE = (msgspec.DecodeError, RecursionError, TypeError, ValueError)
+
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = SHORT_BYTES
+_brief.maxlevel = 3
+_decode_text: Callable[[Raw], str | None] = msgspec.msgpack.Decoder(str | None).decode
+_decode_fields = msgspec.msgpack.Decoder(dict[str, Raw]).decode
 
 
-class Outcome(msgspec.Struct, array_like=True, gc=False):
-    """What is stored about a job that has succeeded or was cancelled. A dead job has none."""
-
-    state: Literal["succeeded", "cancelled"]
-    task: str | None
-    attempts: int
-    failures: list[tuple[datetime, str, str | None]]
-    enqueued: datetime | None
-    started: float | None
-    finished: float
-    value: msgspec.Raw = NONE
-    identity: str | None = None
-    """See `ids.identity`. None in a result that stowq 0.1 stored."""
-
-    def is_of(self, record: Record[Any]) -> bool:
-        """Results that were restored apart from their queue can be of jobs that it never had."""
-        if self.identity is None:
-            return self.enqueued in (None, record.timestamp)
-        return self.identity == identity_of(record.headers)
-
-
-encode_outcome = msgspec.msgpack.Encoder().encode
-decode_outcome = msgspec.msgpack.Decoder(Outcome).decode
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class JobInfo:
-    """A job at one moment. What is not known, or has not happened, is None.
-
-    Attributes:
-        id: As `Job.id`.
-        task: The name of its task.
-        state: As `Job.state`.
-        attempts: How many attempts have been started.
-        failures: Each failed attempt, oldest first.
-        enqueued_at: When it was stored in its queue.
-        due_at: When a scheduled job becomes queued.
-        started_at: When the attempt that succeeded started.
-        finished_at: When it succeeded, became dead or was cancelled.
-    """
-
-    id: str
-    task: str | None = None
-    state: State
-    attempts: int = 0
-    failures: list[Failure] = field(default_factory=list)
-    enqueued_at: datetime | None = None
-    due_at: datetime | None = None
-    started_at: datetime | None = None
-    finished_at: datetime | None = None
-
-
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Status:
     """All that the store knows of a job. `JobInfo` is the part of it that users see."""
 
     state: State
+    queue_name: str
+    ref: JobRef
+    """With `queue_name`, the job's own. A row of the outbox can turn out to be an earlier job."""
     position: int
     attempts: int = 0
     failures: list[Failure] = field(default_factory=list)
     due: datetime | None = None
     outcome: Outcome | None = None
+    until: float = 0
+    """When `outcome` expires."""
     queue: Queue[Any] | None = None
     message: Record[Any] | None = None
     """Of a job that is not settled, unless it is damaged."""
-    stale_result: bool = False
-    """Whether another job's result is stored at its position."""
+    job: JobRecord | None = None
+
+    @property
+    def key(self) -> str:
+        return ids.key_of(self.queue_name, self.ref)
 
     def is_still(self, earlier: Self) -> bool:
         """Whether a watch that was set for the `earlier` status has anything left to wait for."""
@@ -104,54 +81,104 @@ class Status:
         record = self.queue._inner.record(self.position, "default")
         return None if record and self.outcome and not self.outcome.is_of(record) else record
 
-    def info(self, job_id: str) -> JobInfo:
-        task, enqueued = self._origin()
-        finished = self.failures[-1].time if self.state == "dead" and self.failures else None
-        return JobInfo(
-            id=job_id,
-            task=task,
-            state=self.state,
-            attempts=self.attempts,
-            failures=self.failures,
-            enqueued_at=enqueued,
-            due_at=self.due,
-            started_at=_moment(self.outcome.started) if self.outcome else None,
-            finished_at=_moment(self.outcome.finished) if self.outcome else finished,
-        )
-
-    def cancelled(self, now: float) -> Outcome:
-        task, enqueued = self._origin()
-        failures = [(each.time, each.error, each.traceback) for each in self.failures]
-        outcome = Outcome("cancelled", task, self.attempts, failures, enqueued, None, now)
-        outcome.identity = None if self.message is None else identity_of(self.message.headers)
-        return outcome
-
-    def _origin(self) -> tuple[str | None, datetime | None]:
-        if self.outcome:
-            return self.outcome.task, self.outcome.enqueued
-        record = self.record()
-        return (record.headers.get(TASK_HEADER), record.timestamp) if record else (None, None)
-
 
 def real_failures(progress: Progress | None) -> list[Failure]:
     failures = progress.failures if progress else []
     return [each for each in failures if not each.error.startswith(NO_ATTEMPTS_LEFT)]
 
 
-def ended(queue: Queue[Any], position: int, outcome: Outcome) -> Status:
+def ended(
+    name: str,
+    ref: JobRef,
+    position: int,
+    outcome: Outcome,
+    until: float,
+    queue: Queue[Any] | None = None,
+) -> Status:
     failures = [Failure(*each) for each in outcome.failures]
-    return Status(outcome.state, position, outcome.attempts, failures, None, outcome, queue)
+    attempts = outcome.attempts
+    return Status(
+        outcome.state, name, ref, position, attempts, failures, None, outcome, until, queue
+    )
 
 
 def unsettled(
-    queue: Queue[Any], position: int, progress: Progress, message: Record[Any] | None, stale: bool
+    name: str,
+    ref: JobRef,
+    position: int,
+    progress: Progress,
+    message: Record[Any] | None,
+    queue: Queue[Any],
 ) -> Status:
     state, attempts, failures = _STATES[progress.state], progress.attempts, real_failures(progress)
     if state == "dead" and progress.failures[-1:] != failures[-1:]:
         attempts -= 1  # The last claim only found the attempt before it to have died.
     due = progress.due if state == "scheduled" else None
-    return Status(state, position, attempts, failures, due, None, queue, message, stale)
+    return Status(state, name, ref, position, attempts, failures, due, None, 0, queue, message)
 
 
-def _moment(unix_time: float | None) -> datetime | None:
-    return None if unix_time is None else datetime.fromtimestamp(unix_time, UTC)
+def history(failures: Sequence[Failure], max_bytes: int) -> list[tuple[datetime, str, str | None]]:
+    """The newest failures. With endless retries, all could outgrow any limit on a result."""
+    room, kept = max_bytes // 4, []
+    for each in reversed(failures):
+        if (room := room - len(each.error) - len(each.traceback or "")) > 0:
+            kept.append((each.time, each.error, each.traceback))
+    return kept[::-1]
+
+
+def cancellation(source: Record[Any] | Call | None, reason: str, now: float) -> Outcome:
+    """The outcome of a job that is cancelled, given its message or its call."""
+    outcome = Outcome("cancelled", None, 0, [], None, None, now, reason=reason)
+    if source is None:
+        return outcome
+    outcome.task, outcome.labels = source.headers.get(TASK_HEADER), labels_of(source)
+    outcome.arguments = Raw(encode(arguments_text(raw_of(source))))
+    if not isinstance(source, Call):
+        outcome.enqueued, outcome.identity = source.timestamp, ids.identity_of(source.headers)
+    return outcome
+
+
+def labels_of(source: Record[Any] | Call) -> Labels:
+    headers = {name: value for name, value in source.headers.items() if name not in OWN_HEADERS}
+    return Labels(headers, source.key, source.tenant, source.priority)
+
+
+def raw_of(source: Record[Any] | Call) -> bytes | Raw:
+    try:
+        return source.arguments if isinstance(source, Call) else source.raw
+    except Corrupt:
+        return b""
+
+
+def arguments_of(raw: bytes | Raw) -> Mapping[str, Any] | str:
+    """A job's arguments as plain data, or as a text if they are no such thing."""
+    try:
+        return msgspec.msgpack.decode(raw, type=dict[str, Any])
+    except _UNREADABLE:
+        return arguments_text(raw)
+
+
+def arguments_text(raw: bytes | Raw) -> str:
+    """Such as "order=17, note='...'". It decodes little, however large the arguments."""
+    try:
+        fields = _decode_fields(raw)
+    except _UNREADABLE:
+        return f"<{len(raw):,} bytes>"
+    text = ", ".join(f"{name}={value_text(value)}" for name, value in fields.items())
+    return text if len(text) <= _SHORT_TEXT else text[: _SHORT_TEXT - 3] + "..."
+
+
+def value_text(raw: bytes | Raw) -> str:
+    if len(raw) <= _LARGE_VALUE:
+        try:
+            return _brief.repr(msgspec.msgpack.decode(raw))[:_SHORT_TEXT]
+        except _UNREADABLE:
+            pass
+    return f"<{len(raw):,} bytes>"
+
+
+def kept_arguments(outcome: Outcome) -> str | None:
+    try:
+        return _decode_text(outcome.arguments)
+    except _UNREADABLE:
+        return arguments_text(outcome.arguments)

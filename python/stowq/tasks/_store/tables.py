@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sqlite3
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -29,7 +30,8 @@ _RESULTS = """
         body BLOB NOT NULL,
         UNIQUE (queue, position)
     );
-    CREATE INDEX IF NOT EXISTS results_by_expiry ON results (expires)
+    CREATE INDEX IF NOT EXISTS results_by_expiry ON results (expires);
+    CREATE TABLE IF NOT EXISTS forgotten (queue TEXT PRIMARY KEY, position INTEGER NOT NULL)
 """
 # Many rows to a statement, since each statement gives up the GIL and must win it back from a
 # running job. Old builds of SQLite take 999 parameters.
@@ -60,7 +62,8 @@ class Results:
     max_bytes = 64 * 1024 * 1024
 
     def __init__(self, root: Path, reserves: Reserves, *, synced: bool) -> None:
-        self._database = Database(root / "results.sqlite3", _RESULTS, reserves, synced=synced)
+        path = root / "results.sqlite3"
+        self._database = Database(path, _RESULTS, reserves, synced=synced, version=2)
         self._reserves = reserves
         # Beside the last reserve, from which a write to its mapping takes space on a full btrfs.
         self._event_path = reserves.folder / "job-ended"
@@ -87,6 +90,27 @@ class Results:
             "SELECT expires, body FROM results WHERE queue = ? AND position = ?", [queue, position]
         )
         return Result(queue, position, *rows[0]) if rows else None
+
+    def get_many(self, jobs: Sequence[tuple[str, int]]) -> list[Result | None]:
+        by_queue: dict[str, list[int]] = defaultdict(list)
+        for queue, position in jobs:
+            by_queue[queue].append(position)
+        query = "SELECT position, expires, body FROM results WHERE queue = ? AND position IN ({})"
+        found = {
+            (queue, row[0]): Result(queue, *row)
+            for queue, positions in by_queue.items()
+            for row in self._database.rows_for(query, [queue], positions)
+        }
+        return [found.get(job) for job in jobs]
+
+    def since(self, number: int, limit: int) -> list[tuple[int, Result]]:
+        query = "SELECT number, queue, position, expires, body FROM results WHERE number > ?"
+        rows = self._database.page(f"{query} ORDER BY number LIMIT ?", [number, limit])
+        return [(row[0], Result(*row[1:])) for row in rows]
+
+    def forgotten(self, queue: str) -> int:
+        rows = self._database.rows("SELECT position FROM forgotten WHERE queue = ?", [queue])
+        return int(rows[0][0]) if rows else NOWHERE
 
     def announce(self, queue: str, positions: Iterable[int]) -> None:
         with suppress(*_NO_WAKE_UPS):
@@ -220,5 +244,11 @@ def _event_keys(queue: str, positions: Iterable[int]) -> list[int]:
 
 def _delete(condition: str, bound: float, count: int, connection: sqlite3.Connection) -> int:
     chosen = f"SELECT number FROM results WHERE {condition} LIMIT ?"
+    connection.execute(
+        f"INSERT INTO forgotten SELECT queue, max(position) FROM results WHERE number IN ({chosen})"
+        " GROUP BY +queue"
+        " ON CONFLICT (queue) DO UPDATE SET position = max(position, excluded.position)",
+        [bound, count],
+    )
     query = f"DELETE FROM results WHERE number IN ({chosen})"
     return connection.execute(query, [bound, count]).rowcount

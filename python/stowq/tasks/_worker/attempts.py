@@ -4,10 +4,11 @@ import asyncio
 import logging
 import os
 from collections import defaultdict, deque
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from inspect import isawaitable
+from itertools import compress
 from types import CoroutineType
 from typing import Any
 
@@ -21,10 +22,13 @@ from stowq._queue.contexts import private_copy
 from stowq._reports import Failure, exc_info
 from stowq.tasks._errors import GiveUp, JobTimeout, RetryLater
 from stowq.tasks._running import Hooks, RunningJob, running, success_result
+from stowq.tasks._store import notes
 from stowq.tasks._store.jobs import JobStore
-from stowq.tasks._worker.log import log, log_failure, log_successes, retry
+from stowq.tasks._worker.log import log, log_cancel, log_failure, log_successes, retry
 
 _NO_HOOKS = nullcontext()
+# A job that is quicker is not checked for a cancel, which can only have come as it ended.
+_STOPPABLE_SECONDS = 0.01
 
 
 class Ending(Struct):
@@ -46,6 +50,7 @@ class Attempts:
         self._wait = wait
         self._pid = os.getpid()
         self._max_bytes = self._store.backend.results.max_bytes
+        self._stoppable = -1 if store.test_backend else _STOPPABLE_SECONDS
         self._flushing = outer_lock()  # Log handlers run under it.
         self._unflushed: deque[tuple[RunningJob, Result, float]] = deque()
         """Jobs that have succeeded, each with its result and how long it ran."""
@@ -88,19 +93,25 @@ class Attempts:
     def needs_waiting(self, job: RunningJob, ending: Ending) -> bool:
         """Whether `conclude` would wait for storage or run hooks."""
         is_plain_success = ending.error is None and job.attempt == 1 and not job.is_last_attempt
-        return bool(self._hooks.success) or not is_plain_success
+        has_notes = job.is_stopping or job.unsaved_progress is not None
+        return bool(self._hooks.success) or has_notes or not is_plain_success
 
     def conclude(self, job: RunningJob, ending: Ending) -> None:
         """Record a failure, or leave a success for the next `flush`."""
         if job.free_slot is not None:
             job.free_slot()
-        error = self._succeed(job, ending.value) if ending.error is None else ending.error
+        if job.unsaved_progress is not None:
+            job.save_progress()
+        error = timeout_of(job) if job.is_stopping else ending.error
+        if error is None:
+            error = self._succeed(job, ending.value)
         if error is not None:
             self.report_failure(job, error, record_failure(job, error))
         # A crash before the ack would leave a last attempt dead, although it has succeeded.
         elif self._hooks.success or job.is_last_attempt:
             self.flush()
-            self.run_hooks(self._hooks.success, job, ending.value)
+            if not job.is_stopping:
+                self.run_hooks(self._hooks.success, job, ending.value)
         # Only now: until a quarantined job's end is recorded, the next one's crash counts for it.
         if job.end_turn is not None:
             job.end_turn()
@@ -111,8 +122,14 @@ class Attempts:
             batch = [self._unflushed.popleft() for _ in range(len(self._unflushed))]
             if not batch:
                 return 0
-            results, backend = [result for _, result, _ in batch], self._store.backend
-            retry("store results", lambda: self._store.put_results(results, replace=True))
+            count, store, backend = len(batch), self._store, self._store.backend
+            slow = [job for job, _, seconds in batch if seconds > self._stoppable]
+            if slow and (ended_early := _end_cancelled(slow)):
+                batch = [each for each in batch if each[0] not in ended_early]
+            results = [result for _, result, _ in batch]
+            retry("store results", lambda: store.put_results(results, replace=True))
+            tell = partial(store.tell_waiters, lambda: {j.store_key: r.body for j, r, _ in batch})
+            retry("tell the jobs that wait", tell)
             positions = defaultdict(list)
             for job, result, _ in batch:
                 positions[job.queue].append(result.position)
@@ -120,13 +137,18 @@ class Attempts:
                     job.message.ack()
                 except Error:
                     retry(f"ack job {job.id}", partial(backend.with_room, job.message.ack))
+            if store.most_results is not None:
+                # A waiter that has come since has found no result, and its job still running.
+                retry("tell the jobs that wait", tell)
             for queue, ended in positions.items():
                 backend.results.announce(queue, ended)
             if log.isEnabledFor(logging.INFO):
                 log_successes(batch, backend.secret)
-        return len(batch)
+        return count
 
     def report_failure(self, job: RunningJob, error: BaseException, dead: bool) -> None:
+        if job.is_stopping:
+            return
         hooks = self._hooks.failure + (self._hooks.dead if dead else [])
         private_copy().run(self.run_hooks, hooks, job, error)
 
@@ -150,7 +172,7 @@ class Attempts:
             retry(f"read the failures of job {job.id}", lambda: failures.extend(read()))
         now = self._store.now()
         try:
-            result = success_result(job, value, failures, now, self._max_bytes)
+            result = success_result(job, value, failures, now, self._max_bytes, self._pid)
         except Exception as error:
             # Another attempt would do the work again, and end the same way.
             return GiveUp(f"the task ran, but its result cannot be stored: {error}")
@@ -169,6 +191,8 @@ async def _within_timeout(job: RunningJob, work: Awaitable[Any]) -> Any:
 
 
 def timeout_of(job: RunningJob) -> JobTimeout:
+    if job.is_stopping:
+        return JobTimeout("the job was stopped, as it was cancelled")
     return JobTimeout(f"the job was stopped at its timeout of {job.definition.timeout:g} s")
 
 
@@ -179,13 +203,27 @@ def give_back(job: RunningJob) -> None:
     retry(f"put job {job.id} back", job.message.release)
 
 
+def _end_cancelled(jobs: Sequence[RunningJob]) -> set[RunningJob]:
+    """Settle those that were asked to stop, mark them `is_stopping`, and return them."""
+    store, keys, asked = jobs[0].store, [job.store_key for job in jobs], list[bool]()
+    retry("look for cancels", lambda: asked.extend(notes.must_stop(store, keys)))
+    for job, is_asked in zip(jobs, asked, strict=False):
+        if is_asked:
+            settle = partial(store.settle_stopped, job.queue, job.message, job.attempt)
+            retry(f"cancel job {job.id}", settle)
+            log_cancel(job)
+        job.is_stopping = is_asked
+    return set(compress(jobs, asked))
+
+
 def record_failure(job: RunningJob, error: BaseException) -> bool:
-    """Spend the attempt, and say whether that has left the job dead."""
+    """Spend the attempt, and say whether that has left the job dead. A cancelled one ends here."""
+    if _end_cancelled([job]):
+        return False
     message, store = job.message, job.store.backend
     wait = None if isinstance(error, GiveUp) else job.definition.retry.wait_after(message.attempt)
     if wait is None:
-        retry(f"mark job {job.id} dead", lambda: store.with_room(partial(message.reject, error)))
-        store.results.announce(job.queue, [message.position])
+        retry(f"mark job {job.id} dead", partial(job.store.reject, job.queue, message, error))
     else:
         wait = error.delay if isinstance(error, RetryLater) else wait
         nack = partial(message.nack, error, delay=wait)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
-from itertools import count
+from itertools import compress, count
 from math import inf
 from threading import get_ident
 from typing import NamedTuple
@@ -29,6 +29,7 @@ from stowq._queue.contexts import clean_context, private_copy
 from stowq.tasks._cron import Schedule
 from stowq.tasks._errors import GiveUp, JobTimeout
 from stowq.tasks._running import RunningJob
+from stowq.tasks._store import notes
 from stowq.tasks._worker.attempts import Attempts, Ending, give_back, timeout_of
 from stowq.tasks._worker.intake import Intake
 from stowq.tasks._worker.log import log
@@ -45,6 +46,9 @@ _FLUSH_BACKSTOP = 0.02
 _INTERRUPT_SECONDS, _CANCEL_SECONDS = 1, 5
 # What a failed attempt's threads have to end by themselves, and a job's last hooks to run.
 _LINGER_SECONDS = 30
+# How often running jobs are checked for a cancel, and what one that asks `cancelled` then has to
+# end by itself.
+_STOP_POLL, _STOP_GRACE = 0.2, 2
 # In a burst, jobs that other processes hold get half a second to come back, in case those are
 # dead. It is counted in polls, so that a pause of this process does not use it up.
 _BURST_POLL, _BURST_POLLS = 0.01, 50
@@ -67,19 +71,25 @@ class Row(NamedTuple):
 class Scoreboard:
     """What a process is running, in memory that its supervisor can read however stuck it is.
 
-    It has a row for each job that may run at once, and a last byte that says to take no more.
+    It has a row for each job that may run at once, and a last byte that says to take no more. Each
+    row has a twin for the deadline of a cancel, since another thread than the job's writes that.
     """
 
     def __init__(self, memory: SharedMemory | bytearray) -> None:
         self._memory = memory
+        self._rows = len(memory) // (2 * _ROW_SIZE)
 
     @staticmethod
     def size(concurrency: int) -> int:
-        return concurrency * _ROW_SIZE + 1
+        return 2 * concurrency * _ROW_SIZE + 1
 
     def write(self, running: Running, has_ended: bool, deadline: float) -> None:
         offset, position = running.row * _ROW_SIZE, running.job.message.position
         _ROW.pack_into(self._memory, offset, running.queue_number, position, has_ended, deadline)
+
+    def shorten(self, running: Running, deadline: float) -> None:
+        offset, position = (self._rows + running.row) * _ROW_SIZE, running.job.message.position
+        _ROW.pack_into(self._memory, offset, running.queue_number, position, False, deadline)
 
     def read(self) -> dict[int, Row]:
         """The rows in use, without any that keeps changing between two readings."""
@@ -87,7 +97,13 @@ class Scoreboard:
             if (first := self._memory[:-1]) == (second := self._memory[:-1]):
                 break
         pairs = enumerate(zip(_ROW.iter_unpack(first), _ROW.iter_unpack(second), strict=True))
-        return {row: Row(*one) for row, (one, other) in pairs if one[-1] and one == other}
+        rows = {row: Row(*one) for row, (one, other) in pairs if one[-1] and one == other}
+        return {
+            number: min(row, twin) if twin and twin[:-1] == row[:-1] else row
+            for number, row in rows.items()
+            if number < self._rows
+            for twin in [rows.get(self._rows + number)]
+        }
 
     def stop(self) -> None:
         """Unlike a word on the channel, this holds before any thread of the process has woken."""
@@ -108,6 +124,8 @@ class Running(Struct):
     started: float
     deadline: float
     timed_out: bool = False
+    stop_at: float = inf
+    """When a cancel takes effect. It is `-inf` once it has."""
     task: asyncio.Task[Ending] | None = None
     error: BaseException | None = None
     """How its own code failed, while its threads and programs are waited for."""
@@ -148,6 +166,7 @@ class Executor:
         self._flushed = self._next_timeout = 0.0
         self._has_unflushed, self._has_earlier_timeout = Flag(), Flag()
         self._is_abandoned = self._has_ended = False
+        self._ended = Flag()
         self._last_error = ""
         self._schedules: dict[str, list[Schedule]] = {}
         for schedule in plan.registry.schedules.values():
@@ -170,6 +189,7 @@ class Executor:
         track_scopes()
         start_thread("stowq-flush", partial(self._guarded, self._flush_leftovers))
         start_thread("stowq-timeouts", partial(self._guarded, self._watch_timeouts))
+        start_thread("stowq-cancels", partial(self._guarded, self._watch_cancels))
         try:
             self._dispatch(refill)
             while not self._is_idle():
@@ -177,6 +197,7 @@ class Executor:
             self._attempts.flush()
         finally:
             self._has_ended = True
+            self._ended.set()
             self._has_unflushed.set()
             self._has_earlier_timeout.set()
             for _ in range(self._threads):
@@ -392,7 +413,40 @@ class Executor:
                 self._has_unflushed.clear()
                 self._attempts.flush()
 
-    # Timeouts
+    # Timeouts and cancels
+
+    def _watch_cancels(self) -> None:
+        """It also stores the progress that jobs have left unsaved."""
+        while not self._ended.wait(_STOP_POLL):
+            now = time.monotonic()
+            slow = [
+                each for each in self.running.copy().values() if each.started < now - _STOP_POLL / 4
+            ]
+            with suppress(Error, OSError):  # It is asked again, and at the latest at the job's end.
+                if slow and notes.has_stops(self._store):
+                    asked = notes.must_stop(self._store, [each.job.store_key for each in slow])
+                    for running in compress(slow, asked):
+                        self._cancel(running)
+            for running in slow:
+                if running.job.unsaved_progress is not None:
+                    running.job.save_progress()
+
+    def _cancel(self, running: Running) -> None:
+        """Bring the job's timeout forward to now."""
+        job, now = running.job, time.monotonic()
+        if self.running.get(running.row) is not running or running.stop_at == -inf:
+            return
+        job.is_stopping, is_async = True, job.definition.is_async
+        running.stop_at = min(running.stop_at, now + (_STOP_GRACE if job.looked_at else 0))
+        if now < running.stop_at:
+            return
+        if running.task:
+            running.task.get_loop().call_soon_threadsafe(running.task.cancel)
+        running.stop_at, running.deadline = -inf, min(running.deadline, now)
+        self._scoreboard.shorten(
+            running, now + (_CANCEL_SECONDS if is_async else _INTERRUPT_SECONDS)
+        )
+        self._has_earlier_timeout.set()
 
     def _watch_timeouts(self) -> None:
         while not self._has_ended:
@@ -415,8 +469,9 @@ class Executor:
         if self._owns_process:
             running.scope.interrupt()
         elif not was_known:
-            event = "job %s has timed out, but with processes=0 its threads cannot be stopped"
-            log.error(event, running.job.id)
+            event = "job %s %s, but with processes=0 its threads cannot be stopped"
+            why = "was cancelled" if running.job.is_stopping else "has timed out"
+            log.error(event, running.job.id, why)
         self._kill_programs(running)
 
     def _kill_programs(self, running: Running) -> bool:
@@ -435,7 +490,7 @@ class Executor:
         job, scope, pauses = running.job, running.scope, Backoff(0.001, 0.1)
         while self._kill_programs(running):
             time.sleep(pauses.next())
-        if isinstance(running.error, JobTimeout) and job.definition.timeout:
+        if job.is_stopping or (isinstance(running.error, JobTimeout) and job.definition.timeout):
             running.deadline = min(running.deadline, time.monotonic())
         elif job.is_last_attempt or isinstance(running.error, GiveUp):
             return

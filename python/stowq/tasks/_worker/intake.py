@@ -87,7 +87,11 @@ class Intake:
             queue, message = received
             try:
                 if job := self._admit(queue, message):
-                    return job
+                    if NAME_HEADER not in job.stored_headers or self._store.begin(queue, message):
+                        return job
+                    for free in filter(None, (job.free_slot, job.end_turn)):
+                        free()
+                    self._drop(queue, message)
             except BaseException:
                 release = partial(message.release, delay=1)
                 retry("put a job back", partial(self._with_room, release))
@@ -117,14 +121,11 @@ class Intake:
             self._with_room(partial(message.reject, reason))
             log.error("message %s in %s is dead: it is not a job", message.position, queue)
             return None
-        if NAME_HEADER in headers and self._is_copy(queue, headers[NAME_HEADER], message):
-            self._with_room(message.ack)
-            event = "message %s is dropped: job %s is cancelled or stored twice"
-            log.info(event, message.position, one_line(self._store.id_of(queue, message)))
+        if NAME_HEADER in headers and self._store.is_copy(queue, message):
+            self._drop(queue, message)
             return None
         # Its last holder may have died between storing the result and acking.
-        if claims > 1 and self._store.has_succeeded(queue, message):
-            self._with_room(message.ack)
+        if claims > 1 and self._store.settle_if_ended(queue, message):
             return None
         name = headers[TASK_HEADER]
         task = self._registry.find(name)
@@ -134,7 +135,8 @@ class Intake:
             line = self._line(queue, name, "task")
             self._put_off(line, queue, message, *self._at_our_pace(*_FOR_A_NEWER_WORKER))
             return None
-        job = RunningJob(self._store, queue, message, task, headers, claims)
+        job = RunningJob(self._store, queue, message, task, headers, claims, self._registry.find)
+        task = job.definition  # The job may have a retry policy of its own.
         if task.attempts is not None and claims > task.attempts:
             self._mark_dead(job)
             return None
@@ -160,20 +162,17 @@ class Intake:
             job.end_turn = held.pop_all().close
         return job
 
-    def _is_copy(self, queue: str, name: str, message: Message[Any]) -> bool:
-        marks = self._store.backend.marks
-        position = marks.bound(queue, name)
-        if position is None:
-            position = marks.bind(queue, {name: message.position})[name]
-        return position != message.position
+    def _drop(self, queue: str, message: Message[Any]) -> None:
+        self._with_room(message.ack)
+        event = "message %s is dropped: job %s is cancelled, replaced or stored twice"
+        log.info(event, message.position, one_line(self._store.id_of(queue, message)))
 
     def _mark_dead(self, job: RunningJob) -> None:
         """Any other last attempt would have made it dead, so this one ended with its process."""
         message = job.message
         failures = self._store.failures(job.queue, message.position)
         error = WorkerDied(failures[-1].error if failures else "the worker's process died")
-        self._with_room(partial(message.reject, f"{NO_ATTEMPTS_LEFT}{error}"))
-        self._store.backend.results.announce(job.queue, [message.position])
+        self._store.reject(job.queue, message, f"{NO_ATTEMPTS_LEFT}{error}")
         log_failure(job, error, None)
         self._attempts.report_failure(job, error, dead=True)
 

@@ -68,6 +68,14 @@ def log_failure(job: RunningJob, error: BaseException, retry_in: float | None) -
         _handle(record, job, args[0])
 
 
+def log_cancel(job: RunningJob) -> None:
+    if log.isEnabledFor(logging.INFO):
+        template = _template(job.task, "was cancelled while it ran")
+        _handle(
+            log.makeRecord(log.name, logging.INFO, "", 0, template, (job.id,), None), job, job.id
+        )
+
+
 @cache
 def _template(task: str, event: str) -> str:
     """Error trackers group by template, so it has the task and the event, and no more."""

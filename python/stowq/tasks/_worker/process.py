@@ -5,12 +5,15 @@ It may say that it is "retiring", or was "refused" by a queue of another release
 "stop" and let its jobs end, to "report" a timeout to the hooks, or to "leave" before it is killed.
 """
 
+import os
+import socket
 import sys
 import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from math import inf
 from typing import Any, cast
 
 from stowq._backend.queue import Message
@@ -26,7 +29,9 @@ from stowq._reports import describe
 from stowq.tasks._errors import JobTimeout, WorkerFailed
 from stowq.tasks._outbox import Relay
 from stowq.tasks._running import RunningJob
+from stowq.tasks._schedules import StoredSchedules
 from stowq.tasks._store.ids import TASK_HEADER
+from stowq.tasks._store.layout import Member, encode
 from stowq.tasks._worker.attempts import Attempts, record_failure, timeout_of
 from stowq.tasks._worker.executor import Executor, Running, Scoreboard
 from stowq.tasks._worker.intake import Intake, open_reader
@@ -35,6 +40,8 @@ from stowq.tasks._worker.plan import Plan
 
 _NEW_QUEUES_SECONDS = 1
 _AFTER_AN_ERROR = 1
+# The sweep of workflows seldom finds anything, so it gets a fiftieth of the time.
+_SWEEP_SECONDS, _SWEEP_SHARE = 1, 0.02
 # Periodic work is due by the wall clock, which may be set while its thread sleeps.
 _LONGEST_SLEEP = 30
 # For the shutdown hooks of a process that must leave, but has no job to cut short.
@@ -95,7 +102,10 @@ class Process:
         self._failed_in_burst: set[str] = set()
         self._periodic: dict[str, Callable[[], float]] = {"the expiry of results": self._prune}
         self._periodic |= {s.name: partial(s.fire, store) for s in registry.schedules.values()}
+        self._periodic["the stored schedules"] = StoredSchedules(store).fire
         self._periodic["the search for new queues"] = self._serve_new_queues
+        self._started, self._listed_queues = time.time(), -1
+        self._unlist: Callable[[], object] = lambda: None
         outbox = registry.outbox if plan.relays_outbox else None
         self._relay = Relay(store, outbox) if outbox else None
 
@@ -109,14 +119,18 @@ class Process:
             self._attempts.run_hook(hook)
         if limit and (used := memory_in_use()) > limit:
             log.warning("this process is over max_memory before any job, at %.0f MB", used / 1e6)
+        self._be_listed()
         if plan.options.burst:
             for name, work in self._periodic.items():
                 self._in_burst(name, work)
+            self._in_burst("the sweep of workflows", partial(self._store.sweep, inf))
             self._refill()
         self._tell("ready", None)
 
     def run(self) -> None:
         threads = [] if self._plan.options.burst else [Periodic(self._periodic)]
+        if threads:
+            threads.append(Periodic({"the sweep of workflows": self._sweep}))
         if self._relay and threads:
             threads.append(Periodic({"the outbox": self._relay.run}, self._relay.close))
         try:
@@ -130,6 +144,8 @@ class Process:
         self.close()
 
     def close(self) -> None:
+        with suppress(Error, OSError):
+            self._unlist()
         if self._relay and self._plan.options.burst:
             self._relay.close()
         self._loop.close()
@@ -150,6 +166,7 @@ class Process:
         if self._relay:
             self._in_burst("the outbox", self._relay.run)
         self._in_burst("the search for new queues", self._serve_new_queues)
+        self._in_burst("the sweep of workflows", self._sweep)
 
     def _in_burst(self, name: str, work: Callable[[], object]) -> None:
         """A lack of space or of descriptors must not keep a burst from the jobs that it can run."""
@@ -177,12 +194,30 @@ class Process:
                 lack_of_space = error
             except Unsupported as error:
                 self._tell("refused", str(error))
+        self._be_listed()
         if lack_of_space:
             raise lack_of_space
         return time.time() + _NEW_QUEUES_SECONDS
 
+    def _be_listed(self) -> None:
+        """In `Tasks.workers`. The search for new queues tries again, as after a full disk."""
+        if len(queues := list(self._intake.numbers)) == self._listed_queues:
+            return
+        backend, plan = self._store.backend, self._plan
+        with suppress(Error, OSError):
+            holders = {queue: backend.custody.holder(queue) for queue in queues}
+            schedules = [each.declared for each in plan.registry.schedules.values()]
+            facts = holders, plan.options.concurrency, self._started, schedules
+            leave = backend.presence.join(encode(Member(os.getpid(), socket.gethostname(), *facts)))
+            earlier, self._unlist, self._listed_queues = self._unlist, leave, len(queues)
+            earlier()
+
+    def _sweep(self) -> float:
+        self._store.sweep(_SWEEP_SECONDS * _SWEEP_SHARE)
+        return time.time() + _SWEEP_SECONDS
+
     def _prune(self) -> float:
-        self._store.backend.prune(time.time())
+        self._store.prune()
         self._store.fit_room()
         return time.time() + PRUNE_SECONDS
 
@@ -209,7 +244,8 @@ class Process:
             record = self._store.queue(queue)._inner.record(position, "default")
         if record and (task := self._plan.registry.find(record.headers[TASK_HEADER])):
             message = cast("Message[Any]", record)  # Hooks only read it.
-            job = RunningJob(self._store, queue, message, task, record.headers, attempt)
+            find = self._plan.registry.find
+            job = RunningJob(self._store, queue, message, task, record.headers, attempt, find)
             self._attempts.report_failure(job, stuck_error(*why), dead)
 
     def _leave(self, stuck_rows: list[int]) -> None:

@@ -257,14 +257,16 @@ class Supervisor:
             return None
         if not (message and task):
             return None
-        return RunningJob(self._store, queue, message, task, message.headers, message.attempt)
+        headers, find = message.headers, self._plan.registry.find
+        return RunningJob(self._store, queue, message, task, headers, message.attempt, find)
 
     def _fail(self, job: RunningJob, why: list[str]) -> None:
         try:
             dead = record_failure(job, stuck_error(*why))
         except (Error, OSError) as error:
             log.error("the timeout of job %s cannot be recorded: %s", job.id, error)
-        else:
+            return
+        if not job.is_stopping:
             self._reports.append([job.queue, job.message.position, job.message.attempt, why, dead])
 
     def _end_all(self) -> None:

@@ -45,7 +45,7 @@ class Worker:
     """Runs an application's jobs. Made by `Tasks.worker`.
 
     As a context manager it starts, and at the end of the block it stops or, for a burst, waits.
-    Its processes end if this one dies.
+    Its processes end if this one dies. Under `Tasks.testing`, starting it does nothing.
     """
 
     def __init__(
@@ -82,8 +82,9 @@ class Worker:
             WorkerFailed: It could not start.
             RuntimeError: It is running already.
         """
-        self._launch(foreign_threads())
-        self._wait_for(self._ready)
+        if not self._is_under_test():
+            self._launch(foreign_threads())
+            self._wait_for(self._ready)
 
     def stop(self) -> None:
         """Take no more jobs, give the running ones the grace period, and wait for the end.
@@ -124,6 +125,8 @@ class Worker:
             self.stop()
 
     async def __aenter__(self) -> Self:
+        if self._is_under_test():
+            return self
         launch = loops.run(partial(self._launch, foreign_threads()))
         try:
             await asyncio.shield(launch)
@@ -140,6 +143,10 @@ class Worker:
 
     async def __aexit__(self, kind: type[BaseException] | None, *details: object) -> None:
         await loops.run(partial(self.__exit__, kind))
+
+    def _is_under_test(self) -> bool:
+        """Then a lifespan may start it, and it stays idle, since the test runs the jobs itself."""
+        return self._plan.registry.store.test_backend is not None and not self._plan.options.burst
 
     def _launch(self, threads: list[Thread]) -> None:
         runner = self._prepare(threads, supervises_here=False)

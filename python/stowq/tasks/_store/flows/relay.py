@@ -1,0 +1,130 @@
+"""Moves a workflow's job from its records to its queue, or cancels it before it gets there.
+
+The message is stored first, and its position then written to the job's record. A crash or a race in
+between can store a second message, and only the one at the recorded position runs.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from stowq._backend.tasks import ABSENT, NOWHERE, Change
+from stowq._errors import DiskFull, Full, TooLarge
+from stowq.tasks._store import ids
+from stowq.tasks._store.base import BaseStore
+from stowq.tasks._store.layout import BACKUP, CALL, JOB, JobRecord, decode_call, encode, moment
+from stowq.tasks._store.status import cancellation
+
+_CALLS_AT_ONCE = 200
+
+
+class Pending(NamedTuple):
+    """A job's record, as it was read."""
+
+    key: str
+    job: JobRecord
+    revision: int = ABSENT
+
+    def change(self, store: BaseStore, **fields: object) -> Change:
+        body = encode(replace(self.job, **fields))
+        return Change((JOB, self.key, ""), body, self.revision, store.next_review())
+
+
+def read(store: BaseStore, key: str) -> Pending | None:
+    found = store.job_record(key)
+    return found and Pending(key, *found)
+
+
+def is_backing_up(store: BaseStore) -> bool:
+    return bool(store.backend.records.scan(BACKUP, 0, 1))
+
+
+def relay(
+    store: BaseStore, jobs: Sequence[Pending], timeout: float | None
+) -> list[tuple[Pending, str]]:
+    """Enqueue these jobs. Those for which there is no room now are left for the sweep.
+
+    Returns those that will never fit, since their queue's limits have changed, each with why.
+    """
+    by_queue, refused = defaultdict(list), []
+    for each in jobs:
+        by_queue[each.key.partition(".")[0]].append(each)
+    for queue, listed in by_queue.items():
+        with suppress(DiskFull, Full):
+            for start in range(0, len(listed), _CALLS_AT_ONCE):
+                part = listed[start : start + _CALLS_AT_ONCE]
+                try:
+                    _enqueue(store, queue, part, timeout)
+                except TooLarge as error:
+                    if len(part) == 1:
+                        refused.append((part[0], f"its queue has refused it: {error}"))
+                    else:
+                        refused += [each for one in part for each in relay(store, [one], timeout)]
+    return refused
+
+
+def _enqueue(store: BaseStore, queue: str, jobs: Sequence[Pending], timeout: float | None) -> None:
+    records = store.backend.records
+    calls = records.read([(CALL, each.key, each.job.version) for each in jobs])
+    # A call is missing if someone else was quicker.
+    found = [(each, call) for each, call in zip(jobs, calls, strict=True) if call]
+    if not found:
+        return
+    items = [
+        decode_call(call.body).item(each.key.partition(".")[2], each.job.version)
+        for each, call in found
+    ]
+    target = store.queue_for(queue, len(items))
+    positions = target.enqueue_many(items, atomic=False, timeout=timeout)
+    placed = [(each, position) for (each, _), position in zip(found, positions, strict=True)]
+    changes = [each.change(store, position=at, is_tentative=False) for each, at in placed]
+    if not is_backing_up(store):
+        changes += [Change(call.key, None) for _, call in found]
+    for (each, position), revision in zip(placed, records.write(changes), strict=False):
+        if revision is None and not bind(store, each.key, each.job.version, position):
+            target.cancel(position)
+    store.backend.results.announce(queue, [NOWHERE])
+
+
+def bind(store: BaseStore, key: str, version: str, position: int, *, seal: bool = False) -> bool:
+    """Whether the message at `position` is the job's. It becomes that if the job has none.
+
+    After `seal`, the job can no longer be replaced.
+    """
+    while True:
+        # The record is missing if it was lost to damage, and then the message is all there is.
+        found = read(store, key) or Pending(key, JobRecord(version=version, made=store.now()))
+        job = found.job
+        if job.version != version or not (job.is_pending or job.position == position):
+            return False
+        is_sealed = job.is_sealed or (seal and job.is_replaceable)
+        if job.position == position and is_sealed == job.is_sealed:
+            return True
+        change = found.change(store, position=position, is_tentative=False, is_sealed=is_sealed)
+        if store.backend.records.write([change])[0] is not None:
+            return True
+
+
+def cancel(
+    store: BaseStore, jobs: Sequence[tuple[Pending, str]], *, skipped: bool = False
+) -> list[Pending]:
+    """Cancel each for its reason, unless its record has changed. Returns those that were."""
+    records, now, done = store.backend.records, store.now(), list[Pending]()
+    for start in range(0, len(jobs), _CALLS_AT_ONCE):
+        part, cancelled = jobs[start : start + _CALLS_AT_ONCE], []
+        calls = records.read([(CALL, each.key, each.job.version) for each, _ in part])
+        for (each, reason), call in zip(part, calls, strict=True):
+            outcome = cancellation(call and decode_call(call.body), reason, now)
+            outcome.task, outcome.enqueued = each.job.task, moment(each.job.made)
+            outcome.identity, outcome.is_skipped = each.key.partition(".")[2], skipped
+            job = replace(each.job, outcome=outcome, until=now + store.keep_results)
+            cancelled.append(each._replace(job=job))
+        # Their calls are left to the sweep: a record that has changed may still need its own.
+        revisions = records.write([each.change(store, is_tentative=False) for each in cancelled])
+        done += [each for each, won in zip(cancelled, revisions, strict=True) if won is not None]
+    for queue in {ids.from_key(each.key)[0] for each in done}:
+        store.backend.results.announce(queue, [NOWHERE])
+    return done
