@@ -33,8 +33,8 @@ use crate::sys::{Access, DirFile, Micros, RESERVE_PIECE};
 
 /// How many sections' files are kept open, however many sections there are.
 const MAX_OPEN_SECTIONS: usize = 16;
-/// A read that is within this many positions of the last one is taken for part of a scan.
-const NEAR: u64 = 256;
+/// A read that is within about this many bytes of the last one is taken for part of a scan.
+const NEAR_BYTES: u64 = 3072;
 
 struct OpenSection {
     file: SectionReader,
@@ -349,7 +349,10 @@ impl Journals {
         let (hint, last_end) = (near.map(|page| page.next), self.cache.last_read_end(section.salt));
         let jumps = may_jump
             && section.tags & HAS_LANE != 0
-            && last_end.is_none_or(|end| !(end..end + NEAR).contains(&position));
+            && last_end.is_none_or(|end| {
+                let near = NEAR_BYTES * section.count / section.length;
+                !(end..end + near).contains(&position)
+            });
         let found = match self.file(id, &section)? {
             Some(file) if jumps => file.read_little(&section, position)?,
             Some(file) => file.read(&section, position, hint)?,
