@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use stowq_core as core;
-use stowq_core::sys::{PerProcess, fork_count};
+use stowq_core::sys::{PerProcess, fork_count, unpoisoned};
 
 use crate::arguments::Object;
 use crate::calls::{is_overdue, is_under_gevent, log_notices, raised};
@@ -61,10 +61,6 @@ fn reentered() -> PyErr {
 /// Through Python, which answers signals, and under gevent runs the other greenlets.
 fn sleep(py: Python<'_>, duration: Duration) -> PyResult<()> {
     py.import("time")?.call_method1("sleep", (duration.as_secs_f64(),)).map(drop)
-}
-
-fn unpoisoned<T>(mutex: &sync::Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[pyfunction]
@@ -163,7 +159,12 @@ impl Mutex {
 
     #[pyo3(signature = (_kind, _error, _traceback, /))]
     fn __exit__(&self, _kind: &Object<'_>, _error: &Object<'_>, _traceback: &Object<'_>) {
-        self.release();
+        // In a child that was forked inside the block, another thread may hold it by now.
+        let is_inherited = HELD.with_borrow(|held| {
+            let mut holders = held.iter().filter(|&&(_, lock)| lock == self.id());
+            holders.next_back().is_some_and(|&(holder, _)| !is_of_this_process(holder))
+        });
+        if is_inherited { forget(self.id()) } else { self.release() }
     }
 }
 
@@ -194,15 +195,6 @@ impl NamedLock {
     }
 }
 
-fn poll(py: Python<'_>, lock: &mut core::NamedLock) -> PyResult<Option<Duration>> {
-    let mut interrupt = None;
-    let pause = lock.poll(|| is_overdue(py).map_err(|error| interrupt = Some(error)) != Ok(false));
-    if !matches!(pause, Ok(None)) {
-        interrupt.map_or_else(|| log_notices(py), Err)?;
-    }
-    pause.map_err(|error| raised(py, &error))
-}
-
 #[pymethods]
 impl NamedLock {
     #[new]
@@ -231,15 +223,20 @@ impl NamedLock {
     }
 
     fn __enter__(&self, py: Python<'_>) -> PyResult<()> {
-        let mut lock =
-            py.detach(|| core::NamedLock::open(&self.path)).map_err(|e| raised(py, &e))?;
+        let lock = py.detach(|| core::NamedLock::open(&self.path)).map_err(|e| raised(py, &e))?;
         let note = (caller(py)?, lock.identity().map_err(|error| raised(py, &error))?);
         if HELD.with_borrow(|held| held.contains(&note)) {
             return Err(reentered());
         }
-        while let Some(pause) = poll(py, &mut lock)? {
-            sleep(py, pause)?;
+        let pause = |duration| {
+            log_notices(py)?;
+            sleep(py, duration)
+        };
+        let taken = lock.acquire(pause, || is_overdue(py));
+        if !matches!(taken, Ok(Ok(()))) {
+            log_notices(py)?;
         }
+        taken?.map_err(|error| raised(py, &error))?;
         HELD.with_borrow_mut(|held| held.push(note));
         *self.state() = LockState { open: Some(lock), noted_as: Some(note.1) };
         Ok(())

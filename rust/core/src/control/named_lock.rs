@@ -2,7 +2,7 @@
 //!
 //! Like a seat it is a kernel lock: its holder's death frees it, and a forked child never has it.
 //! A waiter polls, since a wait in the kernel could keep no timeout. The caller does the sleeping,
-//! so one rule serves a thread, an event loop and a greenlet.
+//! so one rule serves a thread and a greenlet.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -21,15 +21,13 @@ const STALL: Duration = Duration::from_micros(Wait::STALL as u64);
 /// One would-be holder. Dropping it releases the lock.
 pub struct NamedLock {
     file: LockFile,
-    waiting_since: Option<Instant>,
-    has_logged: bool,
 }
 
 impl NamedLock {
     /// Opens the file or directory `path` without locking it. A missing file is made.
     pub fn open(path: &Path) -> Result<Self> {
         let file = LockFile::open(path, true)?.expect("it is made if it is missing");
-        Ok(Self { file, waiting_since: None, has_logged: false })
+        Ok(Self { file })
     }
 
     /// The PID of a live holder of `path`.
@@ -45,32 +43,40 @@ impl NamedLock {
         self.file.try_lock(shared)
     }
 
-    /// One step of a wait: None once the lock is held, or else how long to pause.
+    /// Takes the lock, with a `pause` between tries. The outer error is that of a callback.
     ///
     /// As for a queue's lock, a wait is logged once it has lasted `Wait::STALL`, and from then on
     /// it ends in `Stalled` if the caller `is_overdue`.
-    pub fn poll(&mut self, is_overdue: impl FnOnce() -> bool) -> Result<Option<Duration>> {
-        if self.try_acquire(false)? {
-            return Ok(None);
-        }
-        let waited = self.waiting_since.get_or_insert_with(Instant::now).elapsed();
-        if waited >= STALL {
-            if !std::mem::replace(&mut self.has_logged, true) {
-                notices::post(self.stall()?);
+    pub fn acquire<E>(
+        &self,
+        pause: impl Fn(Duration) -> std::result::Result<(), E>,
+        is_overdue: impl Fn() -> std::result::Result<bool, E>,
+    ) -> std::result::Result<Result<()>, E> {
+        let (started, mut has_logged) = (Instant::now(), false);
+        loop {
+            match self.try_acquire(false) {
+                Ok(false) => {}
+                ended => return Ok(ended.map(drop)),
             }
-            if is_overdue() {
-                return Err(Error::Stalled(format!("timed out: {}", self.stall()?)));
+            let waited = started.elapsed();
+            if waited >= STALL {
+                if !std::mem::replace(&mut has_logged, true) {
+                    notices::post(self.stall());
+                }
+                if is_overdue()? {
+                    return Ok(Err(Error::Stalled(format!("timed out: {}", self.stall()))));
+                }
             }
+            pause((waited / PAUSE_FRACTION).clamp(FIRST_PAUSE, LONGEST_PAUSE))?;
         }
-        Ok(Some((waited / PAUSE_FRACTION).clamp(FIRST_PAUSE, LONGEST_PAUSE)))
     }
 
-    fn stall(&self) -> Result<String> {
-        let holder = self.file.holder()?.map_or("a process".into(), |pid| format!("process {pid}"));
-        Ok(format!(
-            "{holder} holds the lock {} and is not letting go. If it is stopped, continue it or \
-             kill it",
+    fn stall(&self) -> String {
+        let holder = self.file.holder().ok().flatten();
+        format!(
+            "{} holds the lock {} and is not letting go. If it is stopped, continue it or kill it",
+            holder.map_or("a process".into(), |pid| format!("process {pid}")),
             self.file.path().display()
-        ))
+        )
     }
 }

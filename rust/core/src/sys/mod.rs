@@ -178,6 +178,6 @@ pub(crate) fn lock_in_turn<'a, T>(
 }
 
 /// Locks a mutex whose contents no panic can leave half-changed.
-pub(crate) fn unpoisoned<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub fn unpoisoned<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
