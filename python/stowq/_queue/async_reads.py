@@ -9,7 +9,7 @@ from stowq._errors import Closed, Stalled
 from stowq._native import Batch, Reader, Record, Replay, seconds
 from stowq._os.loops import deadline_of
 from stowq._os.readiness import readable
-from stowq._queue.cooperative import LINGER_STEP
+from stowq._queue.polling import LINGER_STEP
 from stowq._units import Duration, Size
 
 T = TypeVar("T")

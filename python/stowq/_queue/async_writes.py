@@ -16,8 +16,8 @@ from typing import Any, TypeAlias
 from stowq._errors import Full, Stalled
 from stowq._native import Internals, Prepared, Queue, timeout_seconds
 from stowq._os.loops import hand_over
-from stowq._queue.cooperative import room_backoff
 from stowq._queue.options import blocks_when_full
+from stowq._queue.polling import room_backoff
 from stowq._units import Duration
 
 Outcome: TypeAlias = Sequence[int] | BaseException
@@ -49,6 +49,8 @@ class Batcher:
         self._loop = asyncio.get_running_loop()
         self._pending: list[_Write] = []
         self._pending_since = 0.0
+        self._first_deadline = inf
+        """No pending write has an earlier one."""
         self.is_busy = False
         self._backoff = room_backoff()
         # Set while only blocked writes would be tried, so that a new one need not wait it out.
@@ -60,7 +62,11 @@ class Batcher:
         if not pending:
             self._pending_since = loop.time()
         future = loop.create_future()
-        pending.append((prepared, future, inf if timeout is None else loop.time() + timeout))
+        if timeout is None:
+            pending.append((prepared, future, inf))
+        else:
+            pending.append((prepared, future, deadline := loop.time() + timeout))
+            self._first_deadline = min(self._first_deadline, deadline)
         if not self.is_busy:
             self.is_busy = True
             self._loop.call_soon(self._commit)
@@ -127,7 +133,7 @@ class Batcher:
                 future.set_exception(outcome)
             ended.append(outcome)
         if len(writes) == self.max_writes and isinstance(last := outcomes[-1], retried):
-            self._fail_overdue(last, now)
+            self._fail_overdue(last, now, blocked)
         if len(blocked) < len(writes):
             self._backoff.reset()
         has_new_writes = self._pending and len(blocked) < self.max_writes
@@ -142,12 +148,15 @@ class Batcher:
         if ended and self._on_commit is not None:
             self._on_commit(time.perf_counter() - started, ended)
 
-    def _fail_overdue(self, error: BaseException, now: float) -> None:
+    def _fail_overdue(self, error: BaseException, now: float, blocked: list[_Write]) -> None:
         """Writes behind a full batch that is blocked must not each wait for a try of their own."""
+        if now < self._first_deadline:
+            return
         for _, future, deadline in self._pending:
             if deadline <= now and not future.done():
                 future.set_exception(error)
         self._pending = [write for write in self._pending if not write[1].done()]
+        self._first_deadline = min((write[2] for write in blocked + self._pending), default=inf)
 
 
 # Each exists only while it has writes, so that it keeps no queue open.

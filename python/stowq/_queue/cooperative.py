@@ -13,19 +13,12 @@ from typing import Any, TypeVar
 from stowq._errors import Closed, Full, Stalled
 from stowq._native import Batch, Internals, Message, Prepared, Queue, Reader, Record, Replay
 from stowq._os.descriptors import wait_readable
-from stowq._os.waiting import Backoff, Deadline
+from stowq._os.waiting import Deadline
 from stowq._queue.options import blocks_when_full
+from stowq._queue.polling import LINGER_STEP, room_backoff
 from stowq._units import Duration, Size
 
 T = TypeVar("T")
-
-# The descriptor stays readable while a batch fills, so a lingering call looks this often.
-LINGER_STEP = 0.005
-
-
-def room_backoff() -> Backoff:
-    """Only a thread can sleep until there is room, so other writers try again, ever less often."""
-    return Backoff(0.001, 0.05)
 
 
 def _wait_for(source: Reader[Any] | Replay[Any], timeout: float | None) -> None:
