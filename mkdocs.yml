@@ -7,6 +7,7 @@ nav:
   - Guide:
       - queue.md
       - delivery.md
+      - priorities.md
       - limits.md
       - asyncio.md
       - bus.md

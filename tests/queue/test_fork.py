@@ -176,3 +176,21 @@ thread.join()
 )
 def test_a_fork_during_another_threads_first_call_leaves_a_usable_child(start, module, call):
     assert start(FORK_DURING_AN_IMPORT.format(module=module, call=call)).finish() == ["done"]
+
+
+def test_a_child_forked_inside_a_mutex_does_not_free_it_under_another_thread(children):
+    code = """
+        import os, threading
+        from stowq._os.locks import Mutex
+
+        mutex = Mutex()
+        with mutex:
+            if os.fork():
+                os.wait()
+                os._exit(0)
+            taker = threading.Thread(target=mutex.acquire)
+            taker.start()
+            taker.join()
+        print(mutex.acquire(timeout=0))
+    """
+    assert children.python(code).finish() == ["False"]

@@ -222,3 +222,11 @@ def test_a_close_frees_what_a_shorter_keep_has_given_up(path):
         assert queue.stats().disk_bytes > 8_000_000
         queue.configure(keep=0)
     assert sum(file.stat().st_size for file in path.iterdir()) < 1_000_000
+
+
+def test_a_relative_path_that_makes_a_directory_is_logged_in_full(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    with caplog.at_level("INFO", "stowq"):
+        stowq.Queue("data/jobs").close()
+        stowq.Queue("data/jobs").close()
+    assert caplog.messages == [f"made a new directory for a queue at {tmp_path}/data/jobs"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import os
+import sys
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -106,9 +107,15 @@ class Queue(NativeQueue["T"], Closing):
         }
         if isinstance(groups, str):
             raise TypeError(f"groups must be a list of names, such as [{groups!r}]")
+        directory = _directory(path)
+        # From another working directory, a relative path makes a second queue. Importing `logging`
+        # to say so would slow a script's start, and without it nobody is listening.
+        tells = (
+            "logging" in sys.modules and not os.path.isabs(path) and not os.path.exists(directory)
+        )
         self = super().__new__(
             cls,
-            _directory(path),
+            directory,
             Values(codec, type),
             durability,
             create,
@@ -118,6 +125,10 @@ class Queue(NativeQueue["T"], Closing):
             list(groups),
             to_stored(given(stored)),
         )
+        if tells:
+            load("logging").getLogger("stowq").info(
+                "made a new directory for a queue at %s", directory
+            )
         self._reopen = partial(
             cls,
             self.path,
