@@ -258,3 +258,12 @@ def test_the_fifos_that_release_0_1_left_are_no_members(filled):
     with stowq.Bus(filled) as bus:
         assert bus.topic("t").consumer("g").assignment == [0, 1]
     assert sorted(os.listdir(folder)) == ["0.owner", "1.owner"]
+
+
+def test_making_a_directory_logs_where_it_is(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    caplog.set_level("INFO", "stowq")
+    for _ in range(2):
+        with stowq.Bus("here") as bus:
+            bus.topic("t").publish(1)
+    assert caplog.messages == [f"made a new directory for a bus at {tmp_path / 'here'}"]

@@ -9,7 +9,7 @@ import stowq
 from rig.jetstream import ACK_WAIT
 from rig.queues import counts, drain, fill, take, values_of
 from rig.waiting import DEADLINE, eventually
-from stowq import Retry
+from stowq import Item, Retry
 
 PAST = datetime.now(UTC) - timedelta(hours=1)
 
@@ -204,7 +204,9 @@ def test_order_and_counts_follow_a_model(url, opened, seed):
         model = {"ready": ready, "in_flight": held, "dead": dead, "delayed": delayed}
         expected = {state: len(each) for state, each in model.items() if each}
         eventually(lambda expected=expected: counts(queue) == expected)
-    assert queue.stats().acked == acked
+    stats = queue.stats()
+    assert stats.acked == acked
+    assert stats.floor <= min([*ready, *held, *delayed], default=stats.tip)
     assert [each.position for each in queue._inner.pending("ready", 0, 1000)] == sorted(ready)
     for state, positions in {"ready": ready, "held": held, "delayed": delayed}.items():
         assert {queue._inner.progress(at).state for at in positions} <= {state}
@@ -222,8 +224,8 @@ def test_expired_messages_give_back_their_room_with_no_reader(url, opened):
     queue = opened(url, max_bytes="20kB", overflow="reject", groups=["default"])
     for priority in [0, 1] * 20:
         queue.enqueue(bytes(1000), priority=priority, expires=PAST)
-    assert counts(queue) == {}
-    assert queue.reader().try_recv() is None
+    assert (counts(queue), queue.stats().expired) == ({}, 40)
+    assert (queue.reader().try_recv(), queue.stats().expired) == (None, 40)
 
 
 def test_a_job_that_expires_is_delivered_for_its_outcome_to_be_stored(url):
@@ -242,12 +244,15 @@ def test_a_job_that_expires_is_delivered_for_its_outcome_to_be_stored(url):
         assert queue._inner.expire([delivered]) == 1
         eventually(lambda: queue._inner.progress(delivered).state == "settled")
         assert (reader.try_recv(), counts(queue)) == (None, {"delayed": 1})
+        assert (queue.stats().expired, queue.stats().acked) == (2, 0)
 
 
 def test_tenants_are_refused_and_store_nothing(queue):
     for call in (
         lambda: queue.enqueue(1, tenant="acme"),
         lambda: queue.append(1, tenant="acme"),
+        lambda: fill(queue, [0, Item(1, tenant="acme")]),
+        lambda: queue._inner.prepare_raw([("bytes", Item(b"", tenant="acme"))]),
         lambda: queue.limit_tenants(concurrency=1),
         queue.tenants,
     ):

@@ -37,7 +37,7 @@ def test_it_has_every_name_and_the_same_parameters(path):
             assert public(theirs) <= public(ours)
             for name in public(theirs) - {"index", "count"}:
                 if inspect.ismethod(method := getattr(ours, name)) and method.__name__ == name:
-                    assert set(parameters(method)) >= set(parameters(getattr(theirs, name))), name
+                    assert parameters(method) == parameters(getattr(theirs, name)), name
 
 
 def test_what_it_leaves_out_is_unsupported(path):

@@ -97,6 +97,11 @@ def split(
         if isinstance(each, Item):
             if each.delay is not None or each.dedup_id is not None:
                 raise ValueError("a topic takes no delay and no dedup_id; a stowq.Queue takes both")
+            if each.priority or each.tenant is not None or each.expires is not None:
+                raise ValueError(
+                    "a topic takes no priority, tenant or expires, since each group gets all of a "
+                    "partition in order: use a stowq.Queue, or the topic's Retention for old events"
+                )
             value, key = each.value, each.key
         if check is not None:
             check(value)

@@ -68,6 +68,7 @@ class Queue(handles.Queue[T]):
         self._inner = Backend(path, settings(locals()), durability == "disk")
 
     enqueue_async = enqueue_many_async = commit_async = sync_async = left_out("asyncio")
+    complete_async = left_out("asyncio")
     __reduce__ = left_out("passing a queue to another process")
 
     def __repr__(self) -> str:
@@ -204,7 +205,8 @@ class Backend:
     retry_dead = drop_dead = replace_dead = left_out("changing dead letters")
     tenants = limit_tenants = left_out("tenants")
     set_completed = is_completed = left_out("complete and reopen")
-    store_async = commit_async = sync_async = close_async = check_asyncio = left_out("asyncio")
+    store_async = commit_async = complete_async = sync_async = left_out("asyncio")
+    close_async = check_asyncio = left_out("asyncio")
 
     def _dead_letter(self, name: str, position: int) -> DeadLetter[Any] | None:
         with self._store.using():

@@ -152,6 +152,13 @@ def test_what_is_no_batch_of_events_is_refused(topic):
     assert kept(topic) == []
 
 
+@pytest.mark.parametrize("option", [{"priority": -1}, {"tenant": "acme"}, {"expires": 60}], ids=str)
+def test_an_event_has_no_priority_tenant_or_expiry(topic, option):
+    with pytest.raises(ValueError, match="no priority, tenant or expires"):
+        topic.publish_many([1, stowq.Item(2, **option)], atomic=False)
+    assert kept(topic) == []
+
+
 def test_publishers_on_many_threads_lose_nothing(bus, threads):
     topic = bus.topic("t", partitions=2)
     batches = [[(n, i) for i in range(50)] for n in range(4)]

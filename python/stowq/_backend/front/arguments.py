@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 from time import time_ns
 from typing import Any, NamedTuple
 
-from stowq._native import seconds
+from stowq._native import Item, seconds
 from stowq._queue.codec import Values
 from stowq._queue.options import given, to_stored
 from stowq._units import Delay, Duration, size_in_bytes
@@ -103,6 +103,21 @@ def attributes(
         raise TypeError("headers must be a mapping of text to text")
     expiry = None if expires is None else _end_of("expires", expires)
     return Attributes(key, headers, due_time(delay), dedup_id, int(priority), tenant, expiry)
+
+
+def options_of(
+    item: Item[Any],
+) -> tuple[str | None, Mapping[str, str] | None, Delay, str | None, int, str | None, Delay]:
+    """The arguments for `attributes`."""
+    return (
+        item.key,
+        item.headers,
+        item.delay,
+        item.dedup_id,
+        item.priority,
+        item.tenant,
+        item.expires,
+    )
 
 
 def _check_text(name: str, text: object, max_bytes: int, *, may_be_empty: bool = False) -> None:

@@ -9,11 +9,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
-from stowq._backend.front.arguments import Attributes, attributes
+from stowq._backend.front.arguments import Attributes, attributes, options_of
 from stowq._backend.front.messages import Claim, DeadLetter, Record
 from stowq._native import Item, Retry
 from stowq._queue.codec import Values
-from stowq._reports import Stats
+from stowq._reports import Stats, TenantStats
 from stowq._units import Delay, Place
 
 
@@ -74,13 +74,16 @@ class QueueBackend(Handle, Protocol):
     ) -> ReaderBackend: ...
     def replay(self, start: Place, follow: bool) -> ReplayBackend: ...
     def stats(self, group: str) -> Stats: ...
-    def tenants(self, group: str) -> Mapping[str | None, Any]: ...
+    def tenants(self, group: str) -> Mapping[str | None, TenantStats]: ...
     def limit_tenants(
         self, group: str, rate: tuple[int, float] | None, concurrency: int | None
     ) -> None:
         """`rate` is a number of starts, and the seconds in which they may fall."""
 
-    def set_completed(self, completed: bool) -> None: ...
+    def set_completed(self, completed: bool) -> None:
+        """Completing commits first."""
+
+    def complete_async(self) -> Awaitable[None]: ...
     def is_completed(self) -> bool: ...
     def all_dead_letters(self, group: str) -> Iterator[DeadLetter[Any]]: ...
     def retry_dead(self, group: str, positions: set[int] | None) -> int: ...
@@ -122,7 +125,7 @@ class Encoder(ABC):
 
     def prepare_item(self, item: object) -> Any:
         if isinstance(item, Item):
-            return self.prepare(item.value, item.key, item.headers, item.delay, item.dedup_id)
+            return self.prepare(item.value, *options_of(item))
         return self.pack(*self.values.encode(item), None)
 
     def prepare_many(self, values: Iterable[object], atomic: bool) -> list[Any]:

@@ -11,7 +11,7 @@ from stowq._native import Item, Retry, seconds, timeout_seconds
 from stowq._os.fork import load
 from stowq._queue.closing import Closing
 from stowq._queue.options import from_stored, to_stored
-from stowq._reports import Stats
+from stowq._reports import Stats, TenantStats
 from stowq._units import Delay, Duration, Place, Size, checked_place, size_in_bytes, whole_number
 from stowq._units import rate as parse_rate
 
@@ -254,7 +254,7 @@ class Queue(_Closing, Generic[T]):
         """Have all that was appended confirmed. `timeout` is as for `enqueue`.
 
         Returns:
-            The positions of what was appended since this handle's last commit or enqueue.
+            The positions of what was appended since this handle's last commit, enqueue or sync.
         """
         return self._inner.commit(timeout_seconds(timeout))
 
@@ -296,12 +296,12 @@ class Queue(_Closing, Generic[T]):
         """Counts by state for `group`, and the queue's size."""
         return self._inner.stats(group)
 
-    def tenants(self, group: str = "default") -> Mapping[str | None, Any]:
+    def tenants(self, group: str = "default") -> Mapping[str | None, TenantStats]:
         """What each tenant has unsettled in `group`: see `stowq.Queue.tenants`."""
         return self._inner.tenants(group)
 
     def limit_tenants(
-        self, *, rate: str | None = None, concurrency: int | None = None, group: str = "default"
+        self, rate: str | None = None, concurrency: int | None = None, group: str = "default"
     ) -> None:
         """Store limits that bind each tenant of `group`: see `stowq.Queue.limit_tenants`."""
         if concurrency is not None and not whole_number("concurrency", concurrency):
@@ -310,8 +310,12 @@ class Queue(_Closing, Generic[T]):
         self._inner.limit_tenants(group_name(group), starts, concurrency)
 
     def complete(self) -> None:
-        """End the stream, for every process: see `stowq.Queue.complete`."""
+        """Commit, and end the stream for every process: see `stowq.Queue.complete`."""
         self._inner.set_completed(True)
+
+    async def complete_async(self) -> None:
+        """`complete` without blocking the loop."""
+        await self._inner.complete_async()
 
     def reopen(self) -> None:
         """Undo `complete`."""

@@ -11,6 +11,7 @@ run/groups/TOPIC/GROUP/  a lock MEMBER.alive for each member, and N.owner for ea
 
 import errno
 import json
+import logging
 import os
 import zlib
 from collections.abc import Callable, Mapping, Set
@@ -83,6 +84,8 @@ class Directory:
             if (self._root / "topics").exists():
                 raise self._marker.damage("is missing")
             self._write({})
+        # A relative path that is run from elsewhere makes a second bus.
+        logging.getLogger("stowq").info("made a new directory for a bus at %s", self._root)
 
     def _prepare(self) -> None:
         """Bring the bus's own files up to date. Merely listing the topics changes nothing."""

@@ -53,6 +53,10 @@ async def stats(session: Session, group: str) -> Stats:
         acked=max(ledger.passed(counts.consumer) - counters.discarded, 0) if ledger else 0,
         dead_lettered=counters.dead_lettered,
         torn_tails=0,
+        expired=counters.expired + (0 if storage.keeps_expired else len(counts.expired)),
+        floor=_floor(counts, untouched),
+        next=min([*untouched, *counts.unstarted], default=counts.span.end),
+        tip=counts.span.end,
     )
 
 

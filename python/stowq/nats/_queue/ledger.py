@@ -411,7 +411,7 @@ class Ledger:
             counters.crowded_out = max(counters.crowded_out, crowded_out)
             return counters
 
-        if dead_lettered or dropped or discarded:
+        if dead_lettered or dropped or expired or discarded:
             await self.storage.bucket.update(self._counters_key, Counters, added)
 
     async def dead(self) -> list[MetadataEntry]:

@@ -21,7 +21,7 @@ from typing import (
 )
 from weakref import WeakSet
 
-from stowq._backend.front.arguments import Settings, attributes, settings
+from stowq._backend.front.arguments import Settings, attributes, options_of, settings
 from stowq._backend.front.messages import DeadLetter, Message, Record
 from stowq._backend.queue import RemoteQueue
 from stowq._native import Item, Retry, timeout_seconds
@@ -184,8 +184,9 @@ class Backend(PerProcess[Session]):
     def prepare_raw(self, items: Iterable[tuple[str, Item[bytes]]]) -> list[Outgoing]:
         prepared = []
         for codec, item in items:
-            checked = attributes(item.key, item.headers, item.delay, item.dedup_id)
-            prepared.append(outgoing(codec, item.value, checked))
+            if item.tenant is not None:
+                raise no_tenants("tenant=")
+            prepared.append(outgoing(codec, item.value, attributes(*options_of(item))))
             self.get().writer.check_size(prepared[-1])
         return prepared
 
@@ -265,10 +266,10 @@ class Backend(PerProcess[Session]):
     def tenants(self, group: str) -> NoReturn:
         raise no_tenants("tenants()")
 
-    def set_completed(self, completed: bool) -> None:
-        if completed:
-            loop.run(self.get().flush(None))
-        self.call(lambda session: session.storage.set_completed(completed))
+    set_completed = _on_loop(Session.set_completed)
+
+    async def complete_async(self) -> None:
+        await loop.run_async(self.get().set_completed(True))
 
     def is_completed(self) -> bool:
         return self.call(lambda session: session.storage.is_completed())

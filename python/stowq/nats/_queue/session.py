@@ -81,6 +81,11 @@ class Session:
         await self.store((), timeout)
         await self.collector.collect()
 
+    async def set_completed(self, completed: bool) -> None:
+        if completed:
+            await self.commit(None)
+        await self.storage.set_completed(completed)
+
     async def group_names(self) -> list[str]:
         await self.collector.remove_orphans()
         return sorted(self.storage.manifest.groups)

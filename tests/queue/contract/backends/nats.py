@@ -10,8 +10,15 @@ from rig import jetstream
 CALLS = ("sync", "asyncio")
 
 _NOT_ATOMIC = "JetStream cannot store a batch all or nothing"
+_NO_KEYS = "later messages overtake one that waits for a retry"
+_NO_TENANTS = "a consumer delivers in the order of storing"
 UNSUPPORTED = {
-    "keys::*": "later messages overtake one that waits for a retry",
+    "keys::*": _NO_KEYS,
+    "priorities::a_keys_order_*": _NO_KEYS,
+    "expiry::the_rest_of_its_key_*": _NO_KEYS,
+    # All but those of bad arguments.
+    **dict.fromkeys(["tenants::[!a]*", "tenants::a_[!b]*", "tenants::a_batch_*"], _NO_TENANTS),
+    "completion::a_dead_letter_*": "a retry is a write, which a complete stream refuses",
     "enqueue::a_batch_is_stored_in_order": _NOT_ATOMIC,
     "enqueue::batches_from_two_threads_do_not_interleave": _NOT_ATOMIC,
     "limits::a_batch_gets_room_for_all_of_it_or_none": _NOT_ATOMIC,
