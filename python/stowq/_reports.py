@@ -35,13 +35,13 @@ class Stats:
     """Times that a message of the group became a dead letter, ever."""
     torn_tails: int
     """Unconfirmed writes that recovery has cut, ever."""
-    expired: int = 0
+    expired: int
     """Messages that expired before the group got them, ever."""
-    floor: int = 0
+    floor: int
     """The group's lowest position that is neither settled nor dead, or else `tip`."""
-    next: int = 0
+    next: int
     """The group's lowest position that waits for its first attempt, or else `tip`."""
-    tip: int = 0
+    tip: int
     """The position that the next message will get."""
 
 

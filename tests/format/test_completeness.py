@@ -63,7 +63,10 @@ def test_every_role_and_option():
     assert {role[2] is None for role in roles if role[0] == _manifest.GROUP} == {True, False}
     given = {name for manifest in MANIFESTS.values() for name, _ in manifest.options}
     # The stored queues are 0.1's, which had no floor. tests/pure exchanges one.
-    assert given | {"_floor"} == MANIFESTS[QUEUES / "whole"].options_in_force().keys()
+    assert (
+        given | {"_floor", "_kinds", "_complete"}
+        == MANIFESTS[QUEUES / "whole"].options_in_force().keys()
+    )
 
 
 def test_every_field_of_a_manifest_and_a_section():

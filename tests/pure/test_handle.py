@@ -185,7 +185,7 @@ def test_a_forked_child_is_refused_and_exit_commits(path, children):
         assert values_of(queue.replay()) == ["once"]
 
 
-@pytest.mark.parametrize("module", ["crc32c", "zstandard"])
+@pytest.mark.parametrize("module", ["crc32c", "pyroaring", "zstandard"])
 def test_a_missing_extra_names_the_install_command(children, module):
     child = children.python(f"import sys; sys.modules[{module!r}] = None; import stowq.pure")
     assert child.wait() != 0

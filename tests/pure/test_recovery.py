@@ -203,7 +203,7 @@ def test_an_older_copy_of_the_manifest_is_refused_and_costs_no_section(writing, 
 
 @pytest.mark.parametrize(
     ("old", "new", "complaint"),
-    [(b"man\1", b"man\2", "version 2.*version 1"), (b"keep", b"kept", "kept")],
+    [(b"man\2", b"man\3", "version 3.*version 2"), (b"keep", b"kept", "kept")],
     ids=["version", "option"],
 )
 def test_the_manifest_of_a_later_release_is_refused_and_left_alone(

@@ -155,7 +155,7 @@ def test_a_newer_format_is_refused_by_naming_both_versions(path):
     later = b"stowqman" + (7).to_bytes(4, "little") + b"whatever that version holds"
     (path / "manifest").write_bytes(later + crc32c(later).to_bytes(4, "little"))
     before = directories.contents(path)
-    with pytest.raises(stowq.Unsupported, match=r"version 7.*version 1"):
+    with pytest.raises(stowq.Unsupported, match=r"version 7.*version 2"):
         stowq.Queue(path)
     assert directories.contents(path) == before
 

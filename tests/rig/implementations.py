@@ -28,14 +28,26 @@ def fields(record):
         "timestamp": record.timestamp,
         "due": record.due,
         "dedup_id": record.dedup_id,
+        "priority": record.priority,
+        "tenant": record.tenant,
+        "expires": record.expires,
     }
 
 
 def totals(queue, group="default"):
-    """The statistics that depend on neither the clock nor prepared space."""
+    """The counts that depend on neither the clock nor prepared space."""
     stats = asdict(queue.stats(group))
-    del stats["oldest_age"], stats["disk_bytes"]
+    del stats["oldest_age"], stats["disk_bytes"], stats["floor"], stats["next"], stats["tip"]
     return stats
+
+
+def places(queue, group="default"):
+    stats = queue.stats(group)
+    return stats.floor, stats.next, stats.tip
+
+
+def tenant_counts(queue, group="default"):
+    return {name: (it.ready, it.delayed, it.in_flight) for name, it in queue.tenants(group).items()}
 
 
 def deliveries(reader, field="value"):

@@ -7,6 +7,7 @@ from stowq._errors import missing_extra
 
 try:
     import crc32c  # noqa: F401
+    import pyroaring  # noqa: F401
     import zstandard  # noqa: F401
 except ImportError as error:
     raise missing_extra("pure", "stowq.pure") from error

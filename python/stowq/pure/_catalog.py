@@ -8,10 +8,10 @@ import zstandard
 from stowq.pure._directory import Directory, log
 from stowq.pure._events import Choice
 from stowq.pure._journal import Journal
-from stowq.pure._manifest import ITEMS, Listing, Manifest, Section
+from stowq.pure._manifest import GROUP, ITEMS, Listing, Manifest, Section
 
 _CEILING_STEP = 1 << 20
-_SLOTS = 4095
+_MOST_GROUPS = 4093  # The items, the ids and the index have the other slots.
 _SECTION_ADVICE = 256 << 10
 
 
@@ -34,7 +34,7 @@ class Catalog:
         if found is None:
             self.items.roll(0)
         else:
-            self._recover(has_new_options)
+            self._recover(must_save=has_new_options or self.directory.is_outdated())
 
     def _journal(self, listing: Listing) -> Journal:
         return Journal(self.directory, self.manifest, listing, self.save)
@@ -84,6 +84,17 @@ class Catalog:
             self.manifest.ceiling = before
             raise
 
+    def set_option(self, name: str, value: int | None) -> None:
+        self.directory.delete_options_copy()
+        before = self.manifest.options
+        self.manifest.options = sorted({**dict(before), name: value}.items())
+        try:
+            self.save()
+        except BaseException:
+            self.manifest.options = before
+            raise
+        self.options[name] = value
+
     def head(self) -> int:
         """The items below this position are gone, though their files may have yet to follow."""
         floor: int | None = self.options["_floor"]
@@ -107,7 +118,7 @@ class Catalog:
     def add(self, role: Choice, opening: list[bytes], in_place_of: list[Journal]) -> None:
         taken = {journal.listing.slot for journal in self.journals}
         slot = next(slot for slot in count() if slot not in taken)
-        if slot >= _SLOTS:
+        if len(self.with_role(GROUP)) >= _MOST_GROUPS:
             raise ValueError(f"the queue {self.directory.path} has no room for another group")
         new = self._journal(Listing(self.manifest.next_journal, slot, role, _SECTION_ADVICE, []))
         self.manifest.next_journal += 1

@@ -14,9 +14,17 @@ from stowq._errors import Corrupt, DiskFull, Error, NotFound, Poisoned, StorageE
 from stowq._os.files import check_file_system, make_folders, open_file
 from stowq._os.fork import after_fork, no_fork
 from stowq.pure._frames import SECTION_HEADER, next_frame
-from stowq.pure._manifest import Listing, Manifest, pack_manifest, unpack_manifest, with_crc
+from stowq.pure._manifest import (
+    VERSION,
+    Listing,
+    Manifest,
+    pack_manifest,
+    unpack_manifest,
+    version_of,
+    with_crc,
+)
 
-_SECTION_NAME = re.compile(r"(items|ids|ledger\d+)-(\d{20})-([0-9a-f]{16})\.sec")
+_SECTION_NAME = re.compile(r"(items|ids|index|ledger\d+)-(\d{20})-([0-9a-f]{16})\.sec")
 _LEFT_BY_A_FIRST_OPEN = {"control", "lock", "tmp-manifest", "lost+found"}
 _MARK = struct.Struct("<QQ")
 _MARK_BYTES = 32
@@ -125,6 +133,10 @@ class Directory:
                 "queue a new or an empty directory"
             )
         return None
+
+    def is_outdated(self) -> bool:
+        """Whether the stored manifest is of an earlier version of the format."""
+        return version_of((self.path / "manifest").read_bytes()) < VERSION
 
     def check_current(self, manifest: Manifest) -> None:
         """Refuse a manifest that was put back from an older copy, which hides later messages."""

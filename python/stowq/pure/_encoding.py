@@ -58,6 +58,10 @@ def _read_zigzag(source: BytesIO) -> int:
 
 
 U8 = Type(lambda number: bytes((number,)), _read_byte)
+I8 = Type(
+    lambda number: number.to_bytes(signed=True),
+    lambda source: int.from_bytes(_read_exactly(source, 1), signed=True),
+)
 BOOL = Type(U8.pack, lambda source: bool(_read_byte(source)))
 U64 = Type(varint, _read_varint)
 I64 = TIME = Type(zigzag, _read_zigzag)

@@ -13,7 +13,8 @@ FATE_RETRY, FATE_ORPHANED, FATE_DEAD = range(3)
 (
     START, OPEN, TAKE, ADMIT, CLAIM, ACK, CANCEL, DROP, SKIP, RELEASE, NOTE, FAIL,
     WAKE, EXTEND, PAUSE, SEEK, REVIVE, REPLACE, FORGIVE, DAMAGED, RUN, RESTORE, NOTED, REPLACED,
-) = range(24)  # fmt: skip
+    PICK, ENTER, PASS, EXPIRE, LIMIT, COUNT, BEGIN, TURN, AHEAD, EXPIRED,
+) = range(34)  # fmt: skip
 
 POISON_DEATHS = 2
 EXTRA_ATTEMPTS = 3
@@ -69,7 +70,7 @@ _HOLD = e.structure(Hold, _N, _N, e.TIME, _MAYBE_N, e.BOOL, e.BOOL, e.BOOL)
 _STANDING = e.choice((), (_N, _MAYBE_TIME), (e.TIME,), (), (_N, e.BOOL))
 _ENTRY = e.structure(Entry, _MAYBE_N, e.TIME, _N, e.U8, _STANDING)
 _FATE = e.choice((e.TIME,), (e.U8,), (e.BOOL,))
-# Each event, in the order of their numbers.
+# Each event, in the order of their numbers, under the name of the `State` method that applies it.
 FIELDS: dict[str, tuple[e.Type, ...]] = {
     "start": (e.TEXT, _TOTALS),
     "open": (_N, _HOLD),
@@ -95,5 +96,15 @@ FIELDS: dict[str, tuple[e.Type, ...]] = {
     "restore": (_N, _ENTRY),
     "noted": (_N, _N),
     "replaced": (_N, _N),
+    "pick": (_N, _N, e.TIME),
+    "enter": (_N, _MAYBE_N, e.TIME, e.BOOL),
+    "pass_over": (_N, _N),
+    "expire": (_N,),
+    "limit": (e.optional(e.row(_N, e.I64)), _MAYBE_N),
+    "count": (_N, _N),
+    "begin": (_N, e.TIME),
+    "turn": (e.I8, _N, e.optional(e.row(_N, _N))),
+    "add_ahead": (_N, e.BYTES),
+    "set_expired": (_N,),
 }
 EVENT = e.choice(*FIELDS.values())

@@ -16,7 +16,8 @@ from stowq.pure._manifest import VERSION, Section, with_crc
 
 SECTION_HEADER = 32
 LAST, COMPRESSED, HAS_DUE, HAS_DEDUP_ID, OUT_OF_ORDER = 1, 2, 4, 8, 16
-TAGS = HAS_DUE | HAS_DEDUP_ID | OUT_OF_ORDER
+HAS_LANE, HAS_EXPIRY = 32, 64
+TAGS = HAS_DUE | HAS_DEDUP_ID | OUT_OF_ORDER | HAS_LANE | HAS_EXPIRY
 
 _HEADER = struct.Struct("<IIIHBBQQq")
 _CHECKED = struct.Struct("<QQIIHBBQQq")  # the salt, the offset, and the header after its CRC
@@ -54,7 +55,7 @@ def pack_batch(
 ) -> tuple[bytes, int]:
     """The frames that append `records` to `section`, and the union of their flags.
 
-    `tagged` says that the records are items, some of which may have a due time or a dedup id.
+    `tagged` says that the records are items, whose flags may call for tags.
     """
     offset, first = section.length, section.end
     end, union, pieces = first + len(records), 0, list[bytes]()
@@ -66,6 +67,7 @@ def pack_batch(
         if tagged:
             for record in part:
                 flags |= record[0] >> 2 & (HAS_DUE | HAS_DEDUP_ID)
+                flags |= record[0] >> 1 & (HAS_LANE | HAS_EXPIRY)
         if count == 1:
             body = varint(len(part[0])) + part[0]
         else:

@@ -1,6 +1,7 @@
 """A message as a record of the items journal: a byte of flags, optional fields, and the body."""
 
 from collections.abc import Iterable, Mapping
+from hashlib import blake2b
 from io import BytesIO
 from typing import Any, NamedTuple, NoReturn
 
@@ -9,10 +10,10 @@ from stowq._backend.front.arguments import Attributes
 from stowq._errors import TooLarge, Unsupported
 from stowq._queue.codec import RAW, Values
 from stowq._units import Delay
-from stowq.pure._encoding import BYTES, TEXT, TIME
+from stowq.pure._encoding import BYTES, I8, TEXT, TIME
 
 # The two lowest bits of the flags are an index into `_CODECS`, or say that a name follows.
-KEY, HEADERS, DUE, DEDUP_ID = 4, 8, 16, 32
+KEY, HEADERS, DUE, DEDUP_ID, LANE, EXPIRES = 4, 8, 16, 32, 64, 128
 _CODECS = (RAW, "msgpack", "json")
 _NAMED_CODEC = 3
 _MAX_HEADER_BYTES = 256 << 10
@@ -30,13 +31,28 @@ def hash_key(key: str) -> int:
     return result or 1
 
 
+def hash_name(name: str | None) -> int:
+    return int.from_bytes(blake2b(name.encode(), digest_size=8).digest(), "little") if name else 0
+
+
 class Fields(NamedTuple):
     codec: str
     key: str | None
     headers: bytes
     due: int | None
     dedup_id: str | None
+    priority: int
+    tenant: str | None
+    expires: int | None
     body: bytes
+
+    @property
+    def key_hash(self) -> int | None:
+        return None if self.key is None else hash_key(self.key)
+
+    def since(self, stored: int) -> int:
+        """When a message that was stored at that time is due."""
+        return stored if self.due is None else max(stored, self.due)
 
 
 def unpack_item(record: bytes) -> Fields:
@@ -48,6 +64,9 @@ def unpack_item(record: bytes) -> Fields:
         BYTES.read(source) if flags & HEADERS else b"",
         TIME.read(source) if flags & DUE else None,
         TEXT.read(source) if flags & DEDUP_ID else None,
+        I8.read(source) if flags & LANE else 0,
+        TEXT.read(source) or None if flags & LANE else None,
+        TIME.read(source) if flags & EXPIRES else None,
         source.read(),
     )
 
@@ -92,8 +111,6 @@ class ItemCodec(backend.Encoder):
         flags = _CODECS.index(codec) if codec in _CODECS else _NAMED_CODEC
         fields = TEXT.pack(codec) if flags == _NAMED_CODEC else b""
         key, headers, due, dedup_id, priority, tenant, expires = attributes or Attributes()
-        if priority or tenant is not None or expires is not None:
-            refuse("priority, tenant and expires")
         if key is not None:
             flags |= KEY
             fields += TEXT.pack(key)
@@ -109,15 +126,23 @@ class ItemCodec(backend.Encoder):
         if dedup_id is not None:
             flags |= DEDUP_ID
             fields += TEXT.pack(dedup_id)
+        if priority or tenant is not None:
+            flags |= LANE
+            fields += I8.pack(priority) + TEXT.pack(tenant or "")
+        if expires is not None:
+            flags |= EXPIRES
+            fields += TIME.pack(expires)
         return bytes((flags,)) + fields + body
 
     def fields(self, stored: tuple[int, bytes]) -> messages.Fields:
-        codec, key, packed, due, dedup_id, body = unpack_item(stored[1])
+        codec, key, packed, due, dedup_id, priority, tenant, expires, body = unpack_item(stored[1])
         source, headers = BytesIO(packed), {}
         while source.tell() < len(packed):
             name = TEXT.read(source)
             headers[name] = TEXT.read(source)
-        return messages.Fields(codec, body, key, headers, stored[0], due, dedup_id)
+        return messages.Fields(
+            codec, body, key, headers, stored[0], due, dedup_id, priority, tenant, expires
+        )
 
     def value(self, stored: tuple[int, bytes]) -> Any:
         record = stored[1]

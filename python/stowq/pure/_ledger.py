@@ -5,8 +5,10 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from heapq import heappush
-from itertools import islice, takewhile
+from itertools import groupby, islice, takewhile
 from typing import Any
+
+from pyroaring import BitMap, BitMap64
 
 from stowq._backend.front.arguments import now
 from stowq.pure import _events as ev
@@ -14,10 +16,12 @@ from stowq.pure._directory import corrupt
 from stowq.pure._encoding import varint, zigzag
 from stowq.pure._events import DEAD, DELAYED, HELD, QUEUED, RETRYING, Choice, Entry, Hold, Totals
 from stowq.pure._journal import Journal
+from stowq.pure._tenants import Rate, Tenants, Ticket
 
 _EVENT_NAMES = list(ev.FIELDS)
 _MAX_NOTES = 100
 _MAX_FORGIVEN = 256
+_BITMAP_SPAN = 1 << 22
 _ROLL_BYTES = 1 << 20
 _MAX_ERROR_BYTES = 4 << 10
 _MAX_TRACEBACK_BYTES = 32 << 10
@@ -34,7 +38,9 @@ class State:
 
     def start(self, group: str, totals: Totals) -> None:
         self.totals = totals
-        self.ahead: set[int] = set()
+        self.expired = 0
+        self.ahead = BitMap64()
+        self.tenants = Tenants()
         self.entries: dict[int, Entry] = {}
         self.claims: dict[int, Hold] = {}
         self.lines: dict[int | None, deque[int]] = {}
@@ -59,6 +65,14 @@ class State:
         """A poison message may be what kills its holders, and so is claimed alone."""
         return self.poison if entry.deaths >= ev.POISON_DEATHS else self.claimable
 
+    def is_untouched(self, position: int) -> bool:
+        return position >= self.totals.cursor and position not in self.ahead
+
+    def floor(self) -> int:
+        """No message below this is held or waiting."""
+        alive = (at for at, entry in self.entries.items() if entry.standing[0] != DEAD)
+        return min(self.totals.cursor, min(alive, default=self.totals.cursor))
+
     def in_order(self) -> Iterator[tuple[int, Entry]]:
         """Every entry, with those of one line in its order."""
         yield from (pair for pair in self.entries.items() if not pair[1].in_line)
@@ -75,12 +89,15 @@ class State:
     def snapshot(self, group: str) -> list[bytes]:
         """The events that make this state, packed."""
         events: list[Choice] = [(ev.START, group, self.totals)]
-        events += ((ev.CANCEL, position) for position in sorted(self.ahead))
+        for first, positions in groupby(self.ahead, lambda at: at - at % _BITMAP_SPAN):
+            events.append((ev.AHEAD, first, BitMap(at - first for at in positions).serialize()))
+        events.append((ev.EXPIRED, self.expired))
         events += ((ev.FORGIVE, seat) for seat in self.forgiven)
         events += ((ev.OPEN, *claim) for claim in self.claims.items())
         events += ((ev.RESTORE, *pair) for pair in self.in_order())
         events += ((ev.NOTED, at, note) for at, notes in self.notes.items() for note in notes)
         events += ((ev.REPLACED, *pair) for pair in self.replacements.items())
+        events += self.tenants.snapshot(self.floor())
         return list(map(ev.EVENT.pack, events))
 
     # The events
@@ -106,9 +123,7 @@ class State:
             self.entries.update(dict.fromkeys(range(first, first + count), entry))
 
     def admit(self, position: int, key: int | None, since: int, delayed: bool) -> None:
-        if position < self.totals.cursor:
-            raise ValueError(f"message {position} is not untouched")
-        self.restore(position, Entry(key, since, 0, 0, (DELAYED if delayed else QUEUED,)))
+        self._add_entry(position, key, since, delayed)
         self._move_cursor(position + 1)
 
     def claim(self, token: int, position: int, lease_end: int | None) -> None:
@@ -119,7 +134,7 @@ class State:
         entries, position, end = self.entries, first, first + count
         while position < end:
             entry, start = self._entry(position, HELD), position
-            if entry.key is not None or self.notes or self.replacements:
+            if entry.key is not None or self.notes or self.replacements or self.tenants.counted:
                 self._forget(position)
                 position += 1
                 continue
@@ -134,11 +149,9 @@ class State:
         if position in self.entries:
             self._entry(position, QUEUED, RETRYING, DELAYED, DEAD)
             self._forget(position)
-        elif position >= self.totals.cursor:
-            self.ahead.add(position)
-            self._move_cursor(self.totals.cursor)
         else:
-            raise ValueError(f"message {position} is settled already")
+            self._check_untouched(position)
+            self.pass_over(position, 1)
         self.totals.has_settled = True
 
     def drop(self, position: int) -> None:
@@ -185,7 +198,7 @@ class State:
             if kind != HELD and (kind != DEAD or position >= to):
                 self._forget(position)
         self.totals.has_settled |= to > self.totals.cursor
-        self.ahead = {position for position in self.entries if position >= to}
+        self.ahead = BitMap64(position for position in self.entries if position >= to)
         self._move_cursor(to)
 
     def revive(self, position: int, time: int) -> None:
@@ -219,6 +232,8 @@ class State:
             self.lines.setdefault(entry.key, deque()).append(position)
         if old:
             self._leave(position, old, entry.in_line)
+        if kind != HELD:
+            self.tenants.uncount(position)
         if kind == RETRYING:
             heappush(self.retries, (entry.standing[1], position))
         elif kind == DELAYED:
@@ -235,7 +250,51 @@ class State:
     def replaced(self, position: int, event: int) -> None:
         self.replacements[position] = event
 
+    def pick(self, token: int, position: int, since: int) -> None:
+        self._check_untouched(position)
+        self.run(token, position, 1, since)
+        self.pass_over(position, 1)
+
+    def enter(self, position: int, key: int | None, since: int, delayed: bool) -> None:
+        self._add_entry(position, key, since, delayed)
+        self.pass_over(position, 1)
+
+    def pass_over(self, first: int, count: int) -> None:
+        self.ahead.add_range(first, first + count)
+        self._move_cursor(self.totals.cursor)
+
+    def expire(self, position: int) -> None:
+        self.cancel(position)
+        self.expired += 1
+
+    def limit(self, rate: Rate | None, concurrency: int | None) -> None:
+        self.tenants.limit(rate, concurrency)
+
+    def count(self, position: int, tenant: int) -> None:
+        self._entry(position, HELD)
+        self.tenants.count(position, tenant)
+
+    def begin(self, tenant: int, time: int) -> None:
+        self.tenants.begin(tenant, time)
+
+    def turn(self, priority: int, tenant: int, ticket: Ticket | None) -> None:
+        self.tenants.turn(priority, tenant, ticket)
+
+    def add_ahead(self, first: int, bitmap: bytes) -> None:
+        self.ahead.update(first + offset for offset in BitMap.deserialize(bitmap))
+
+    def set_expired(self, count: int) -> None:
+        self.expired = count
+
     # What the events share
+
+    def _check_untouched(self, position: int) -> None:
+        if not self.is_untouched(position):
+            raise ValueError(f"message {position} is not untouched")
+
+    def _add_entry(self, position: int, key: int | None, since: int, delayed: bool) -> None:
+        self._check_untouched(position)
+        self.restore(position, Entry(key, since, 0, 0, (DELAYED if delayed else QUEUED,)))
 
     def _entry(self, position: int, *kinds: int) -> Entry:
         entry = self.entries[position]
@@ -261,6 +320,7 @@ class State:
     def _forget(self, position: int) -> None:
         self.notes.pop(position, None)
         self.replacements.pop(position, None)
+        self.tenants.uncount(position)
         self._leave(position, self.entries.pop(position), False)
 
     def _leave(self, position: int, old: Entry, stays_in_line: bool) -> None:
@@ -285,13 +345,9 @@ class State:
 
     def _move_cursor(self, to: int) -> None:
         if ahead := self.ahead:
-            passed = range(self.totals.cursor, to)
-            ahead.difference_update(
-                passed if len(passed) < len(ahead) else [each for each in ahead if each < to]
-            )
             while to in ahead:
-                ahead.remove(to)
                 to += 1
+            ahead.remove_range(0, to)
         self.totals.cursor = to
 
 

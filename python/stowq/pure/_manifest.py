@@ -1,7 +1,6 @@
 """The manifest: the options, the journals and their sections."""
 
-from dataclasses import dataclass, replace
-from io import BytesIO
+from dataclasses import dataclass
 from typing import Any
 
 from crc32c import crc32c
@@ -9,10 +8,9 @@ from crc32c import crc32c
 from stowq._errors import Unsupported
 from stowq.pure import _encoding as e
 
-VERSION = 1
-ITEMS, IDS, STANDBY, GROUP = range(4)
+VERSION = 2
+ITEMS, IDS, STANDBY, GROUP, INDEX = range(5)
 _MAGIC = b"stowqman"
-_FLOOR_TAG = b"floor"
 _DEFAULTS = {
     "overflow": 0,
     "max_item_bytes": 64 << 20,
@@ -21,7 +19,7 @@ _DEFAULTS = {
     "section_bytes": 64 << 20,
 } | dict.fromkeys((
     "max_items", "max_bytes", "max_age", "max_dead", "compression", "items_per_section",
-    "_keep_items", "_floor", "_retry_room",
+    "_keep_items", "_floor", "_retry_room", "_kinds", "_complete",
 ))  # fmt: skip
 OPTION_RANGES = {
     "overflow": range(3),
@@ -29,6 +27,8 @@ OPTION_RANGES = {
     "compression": range(1, 23),
     "section_bytes": range(1 << 10, (4 << 30) + 1),
     "items_per_section": range(1, 1 << 63),
+    "_kinds": range(1, 2),
+    "_complete": range(1, 2),
 }
 
 
@@ -56,7 +56,7 @@ class Listing:
     sections: list[Section]
 
     def file_name(self, section: Section) -> str:
-        prefix = {ITEMS: "items", IDS: "ids"}.get(self.role[0], f"ledger{self.id}")
+        prefix = {ITEMS: "items", IDS: "ids", INDEX: "index"}.get(self.role[0], f"ledger{self.id}")
         return f"{prefix}-{section.first:020}-{section.salt:016x}.sec"
 
 
@@ -79,7 +79,7 @@ _SECTION = e.structure(
     Section, e.U64, e.U64, e.U64, e.U64, e.U64, e.TIME, e.TIME, e.U8,
     e.optional(e.row(e.U64, e.TIME)),
 )  # fmt: skip
-_ROLE = e.choice((), (), (), (e.TEXT, e.optional(e.U64)))
+_ROLE = e.choice((), (), (), (e.TEXT, e.optional(e.U64)), ())
 _LISTING = e.structure(Listing, e.U64, e.U64, _ROLE, e.U64, e.many(_SECTION))
 _OPTIONS = e.many(e.row(e.TEXT, e.optional(e.I64)))
 _MANIFEST = e.structure(
@@ -92,25 +92,22 @@ def with_crc(data: bytes) -> bytes:
 
 
 def pack_manifest(manifest: Manifest) -> bytes:
-    others = [option for option in manifest.options if option[0] != "_floor"]
-    contents = _MANIFEST.pack(replace(manifest, options=others))
-    if (floor := dict(manifest.options).get("_floor")) is not None:
-        contents += _FLOOR_TAG + e.I64.pack(floor)
-    return with_crc(_MAGIC + VERSION.to_bytes(4, "little") + contents)
+    return with_crc(_MAGIC + VERSION.to_bytes(4, "little") + _MANIFEST.pack(manifest))
+
+
+def version_of(manifest: bytes) -> int:
+    return int.from_bytes(manifest[8:12], "little")
 
 
 def unpack_manifest(data: bytes, path: str) -> Manifest:
     if not data.startswith(_MAGIC) or with_crc(data[:-4]) != data:
         raise ValueError("its checksum is wrong")
-    if (version := int.from_bytes(data[8:12], "little")) > VERSION:
+    if (version := version_of(data)) > VERSION:
         raise Unsupported(
-            f"the queue {path} has format version {version}, and this stowq reads version "
-            f"{VERSION}: upgrade stowq"
+            f"the queue {path} has format version {version}, and this stowq reads up to "
+            f"version {VERSION}: upgrade stowq"
         )
-    contents = BytesIO(data[12:-4])
-    manifest: Manifest = _MANIFEST.read(contents)
-    if contents.read(len(_FLOOR_TAG)) == _FLOOR_TAG:
-        manifest.options.insert(0, ("_floor", e.I64.read(contents)))
+    manifest: Manifest = _MANIFEST.unpack(data[12:-4])
     for name, value in manifest.options:
         allowed = OPTION_RANGES.get(name, range(1 << 63))
         if name not in _DEFAULTS or (value is not None and value not in allowed):

@@ -4,7 +4,8 @@ import builtins
 import os
 import re
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -16,13 +17,11 @@ from stowq._errors import Corrupt
 from stowq._native import Retry
 from stowq._queue.codec import Codec
 from stowq._queue.options import Durability, Overflow, default
-from stowq._reports import Failure, Stats
+from stowq._reports import Failure, Stats, TenantStats
 from stowq._units import Duration, Place, Size
-from stowq.pure._events import DEAD, HELD, QUEUED
-from stowq.pure._frames import HAS_DUE
-from stowq.pure._items import DEDUP_ID, DUE, ItemCodec, refuse, unpack_item
-from stowq.pure._journal import Journal
-from stowq.pure._ledger import State
+from stowq.pure import _backlog
+from stowq.pure._events import DEAD
+from stowq.pure._items import DEDUP_ID, ItemCodec, refuse
 from stowq.pure._manifest import OPTION_RANGES
 from stowq.pure._reader import ReaderBackend, ReplayBackend, left_out
 from stowq.pure._store import Store
@@ -31,6 +30,7 @@ T = TypeVar("T")
 
 _GROUP_NAME = re.compile(r"[^/\\\x00-\x1f\x7f-\x9f]+")
 _MAX_GROUP_BYTES = 255
+_MAX_CONCURRENCY = (1 << 32) - 1
 _LIMITS = ("max_items", "max_bytes", "max_age", "overflow", "max_dead")
 
 
@@ -98,6 +98,7 @@ class Backend:
         self.encoder = ItemCodec(settings.values, self._store.options)
         self._write_buffer = settings.write_buffer
         self._buffered_bytes = 0
+        self._appended = array("Q")  # The positions that the next `commit` gives.
 
     @property
     def closed(self) -> bool:
@@ -110,37 +111,63 @@ class Backend:
         if prepared[0]:
             return self.store([prepared], timeout)[0]
         with self._store.lock:
-            return self._store.write([prepared], False)
+            position = self._store.write([prepared], False)
+            if self._appended:
+                del self._appended[:]
+        return position
 
     def store(self, prepared: list[bytes], timeout: float | None) -> Sequence[int]:
-        # The flags come first in a record, and `DEDUP_ID` is the highest of them.
-        highest_flags = max(prepared, default=b"\0")[0]
+        highest_flags = max(prepared, default=b"\0")[0]  # The flags come first in a record.
         with self._store.lock:
-            if highest_flags & DEDUP_ID:
-                return self._store.write_once(prepared)
-            first = self._store.write(prepared, highest_flags > 0)
-        return range(first, first + len(prepared))
+            if highest_flags >= DEDUP_ID and any(record[0] & DEDUP_ID for record in prepared):
+                positions: Sequence[int] = self._store.write_once(prepared)
+            else:
+                first = self._store.write(prepared, highest_flags > 0)
+                positions = range(first, first + len(prepared))
+            del self._appended[:]
+        return positions
 
     def append(self, prepared: bytes, timeout: float | None) -> None:
         store = self._store
         with store.lock:
-            store.check_open()
+            store.check_writable()
             size = len(prepared) + (self._buffered_bytes if store.buffer else 0)
             if prepared[0] & DEDUP_ID:
-                store.write_once([prepared])
+                [position] = store.write_once([prepared])
             elif size > self._write_buffer:
-                store.write([prepared], confirm=False)
+                position = store.write([prepared], confirm=False)
             else:
+                position = store.items.end + len(store.buffer)
                 store.buffer.append(prepared)
                 self._buffered_bytes = size
+            self._appended.append(position)
 
     def commit(self, timeout: float | None) -> Sequence[int]:
-        return self.store([], timeout)
+        with self._store.lock:
+            return self._commit()
+
+    def _commit(self) -> list[int]:
+        self._store.write([])
+        positions = self._appended.tolist()
+        del self._appended[:]
+        return positions
 
     def sync(self, timeout: float | None) -> None:
         with self._store.using():
-            self._store.write([])
+            self._commit()
             self._store.sync(always_prune=True)
+
+    def set_completed(self, completed: bool) -> None:
+        with self._store.using():
+            if completed:
+                self._commit()
+            if completed != bool(self._store.options["_complete"]):
+                self._store.catalog.set_option("_complete", 1 if completed else None)
+                self._store.wake_readers()
+
+    def is_completed(self) -> bool:
+        with self._store.using():
+            return bool(self._store.options["_complete"])
 
     def reader(
         self, group: str, lease: float | None, retry: Retry, holds_key: bool
@@ -176,35 +203,52 @@ class Backend:
     def stats(self, group: str) -> Stats:
         store = self._store
         with store.using(), store.catalog.directory.translating():
-            state, manifest, moment = self._state_of(group), store.catalog.manifest, now()
-            counts, oldest = dict.fromkeys(("ready", "delayed", "in_flight", "dead"), 0), None
-            for name, count, since in _counts_by_state(state, store.items, moment):
-                counts[name] += count
-                if name == "ready" and count and (oldest is None or since < oldest):
-                    oldest = since
+            state, manifest = store.groups.current_state(group), store.catalog.manifest
+            counts = _backlog.count_all(state, store.items, now())
             return Stats(
-                **counts,
+                ready=counts.ready,
+                delayed=counts.delayed,
+                in_flight=counts.in_flight,
+                dead=sum(entry.standing[0] == DEAD for entry in state.entries.values()),
                 dropped=state.totals.dropped,
-                oldest_age=None if oldest is None else max(moment - oldest, 0) / 1e6,
+                oldest_age=counts.oldest_age,
                 disk_bytes=sum(file.stat().st_size for file in store.path.iterdir()),
                 paused=state.totals.paused,
                 enqueued=manifest.pruned + sum(each.count for each in store.items.sections),
                 acked=state.totals.acked,
                 dead_lettered=state.totals.dead_lettered,
                 torn_tails=manifest.torn_tails,
+                expired=state.expired,
+                floor=_backlog.floor_of(state, store.items),
+                next=_backlog.next_of(state, store.items),
+                tip=store.items.end,
             )
+
+    def tenants(self, group: str) -> Mapping[str | None, TenantStats]:
+        store = self._store
+        with store.using():
+            return _backlog.count_tenants(store.groups.current_state(group), store.items, now())
+
+    def limit_tenants(
+        self, group: str, rate: tuple[int, float] | None, concurrency: int | None
+    ) -> None:
+        stored_rate = rate and (rate[0], max(round(rate[1] * 1e6), 1))
+        groups = self._store.groups
+        with self._store.using():
+            found = groups.join(group) if group == "default" else groups[group]
+            found.limit_tenants(stored_rate, concurrency and min(concurrency, _MAX_CONCURRENCY))
+            found.ledger.journal.sync()
+            self._store.wake_readers()
 
     def all_dead_letters(self, group: str) -> Iterator[DeadLetter[Any]]:
         with self._store.using():
-            entries = self._state_of(group).entries.items()
+            entries = self._store.groups.current_state(group).entries.items()
             positions = sorted(at for at, entry in entries if entry.standing[0] == DEAD)
         return filter(None, (self._dead_letter(group, at) for at in positions))
 
     configure = left_out("configure")
     cancel = set_paused = seek = left_out("cancel, pause, resume and seek")
     retry_dead = drop_dead = replace_dead = left_out("changing dead letters")
-    tenants = limit_tenants = left_out("tenants")
-    set_completed = is_completed = left_out("complete and reopen")
     store_async = commit_async = complete_async = sync_async = left_out("asyncio")
     close_async = check_asyncio = left_out("asyncio")
 
@@ -227,13 +271,6 @@ class Backend:
                 damage=damage,
             )
 
-    def _state_of(self, group: str) -> State:
-        """The default group can be looked at even before it is made."""
-        groups = self._store.groups
-        if group == "default" and group not in groups.journals():
-            return groups.standby()
-        return groups[group].ledger.state
-
     def _locate(self, place: Place) -> int | None:
         """None for the earliest."""
         items = self._store.items
@@ -255,26 +292,3 @@ def _checked_name(name: str) -> str:
             f"character and no space at either end, not {name[:300]!r}"
         )
     return name
-
-
-def _counts_by_state(state: State, items: Journal, moment: int) -> Iterator[tuple[str, int, int]]:
-    """A state, a number of messages that are in it, and since when the first has waited."""
-    for entry in state.entries.values():
-        kind = entry.standing[0]
-        waiting = "ready" if kind == QUEUED or entry.ready_at <= moment else "delayed"
-        yield {HELD: "in_flight", DEAD: "dead"}.get(kind, waiting), 1, entry.since
-    for section in items.sections:
-        start = max(state.totals.cursor, section.first)
-        # Where subtraction can count the messages, only the first is read, for its time.
-        countable = section.count == section.end - section.first and not section.tags & HAS_DUE
-        for page in items.pages(start, section.end):
-            if countable or page.damage:
-                span = range(max(start, page.first), section.end if countable else page.end)
-                yield "ready", len(span) - sum(at in span for at in state.ahead), page.time
-                if countable:
-                    break
-            for position, record in enumerate(page.records, page.first):
-                if position >= start and position not in state.ahead:
-                    due = unpack_item(record).due if record[0] & DUE else None
-                    delayed = due is not None and due > max(moment, page.time)
-                    yield "delayed" if delayed else "ready", 1, max(page.time, due or 0)

@@ -12,6 +12,7 @@ from stowq._errors import Closed, LeaseLost, NotFound
 from stowq._native import Retry
 from stowq._os.locks import run_unlocked
 from stowq._os.waiting import Flag
+from stowq.pure._backlog import floor_of
 from stowq.pure._events import FAIL, FATE_DEAD, FATE_RETRY, HELD, RELEASE, Hold
 from stowq.pure._groups import Group, Run, Selection
 from stowq.pure._items import ItemCodec, refuse
@@ -69,6 +70,8 @@ class ReaderBackend:
                     self._group.fill(selection, takes_poison)
                     if selection.runs:
                         return Claim(self, token, selection.runs)
+                if store.options["_complete"] and self._is_drained():
+                    raise Closed(f"the queue {store.path} is complete, and nothing is left")
                 wait = min(_LONGEST_SLEEP, store.groups.quarantine_left())
                 if deadline is not None and (wait := min(wait, deadline - monotonic())) <= 0:
                     return Claim(self, 0, [])
@@ -84,7 +87,7 @@ class ReaderBackend:
             state = self.ledger.state
             if any(self.held([position], token) for token in self._tokens()):
                 self.settle([position], ACK)
-            elif position in state.entries or position >= state.totals.cursor:
+            elif position in state.entries or state.is_untouched(position):
                 raise LeaseLost(f"this reader does not hold message {position}")
 
     def ack_up_to(self, position: int) -> None:
@@ -158,6 +161,10 @@ class ReaderBackend:
                     ledger.record(RELEASE, follower, None)
             ledger.record(FAIL, position, note, fate)
         ledger.limit_dead_letters()
+
+    def _is_drained(self) -> bool:
+        state = self.store.groups.current_state(self.ledger.group)
+        return floor_of(state, self.store.items) == self.store.items.end
 
     def _tokens(self) -> list[int]:
         claims = self.ledger.state.claims

@@ -20,7 +20,7 @@ from stowq.pure._events import PID_BITS
 from stowq.pure._frames import HAS_DEDUP_ID
 from stowq.pure._groups import Groups
 from stowq.pure._items import DEDUP_ID, unpack_item
-from stowq.pure._ledger import Ledger
+from stowq.pure._ledger import Ledger, State
 from stowq.pure._manifest import IDS, Section
 
 _SYNC_SECONDS = 1
@@ -69,6 +69,14 @@ class Store:
         if self.closed:
             raise Closed(f"the queue {self.path} is closed")
 
+    def check_writable(self) -> None:
+        self.check_open()
+        if self.options["_complete"]:
+            raise Closed(
+                f"the queue {self.path} is complete, so nothing was stored. Call reopen to write "
+                "to it again"
+            )
+
     @contextmanager
     def using(self) -> Iterator[None]:
         """The lock of an open queue, for the calls that need not be the quickest."""
@@ -109,6 +117,8 @@ class Store:
             if sync:
                 self.items.sync()
             return first
+        if self.options["_complete"]:
+            self.check_writable()
         if first + len(records) > self.catalog.manifest.ceiling:
             self.catalog.raise_ceiling(first + len(records))
         most = self._most_per_section
@@ -127,7 +137,7 @@ class Store:
 
     def write_once(self, records: list[bytes]) -> list[int]:
         """`write`, leaving out the records whose dedup ids count. Returns every position."""
-        self.check_open()
+        self.check_writable()
         known, first = self._ids, self.items.end + len(self.buffer)
         if known is None:
             known = {name: (at, time) for at, time, name in sorted(_stored_ids(self.catalog))}
@@ -236,7 +246,6 @@ def _prune(catalog: Catalog, ledgers: list[Ledger]) -> None:
 
 def _settled(catalog: Catalog, ledgers: list[Ledger]) -> list[Section]:
     """The sections of items that have nothing live, and nothing that an option keeps."""
-    cursor = min(ledger.state.totals.cursor for ledger in ledgers)
     older, kept = catalog.items.sections[:], 0
     while older and kept < (catalog.options["_keep_items"] or 0):
         kept += older.pop().count
@@ -246,8 +255,14 @@ def _settled(catalog: Catalog, ledgers: list[Ledger]) -> list[Section]:
     return [
         section
         for section in _without(live, older)
-        if section.end <= cursor and not _has_ids_that_count(section, window)
+        if all(_has_touched(ledger.state, section) for ledger in ledgers)
+        and not _has_ids_that_count(section, window)
     ]
+
+
+def _has_touched(state: State, section: Section) -> bool:
+    start = max(state.totals.cursor, section.first)
+    return start >= section.end or state.ahead.contains_range(start, section.end)
 
 
 def _without(positions: Iterable[int], sections: list[Section]) -> list[Section]:
