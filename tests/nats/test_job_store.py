@@ -140,3 +140,13 @@ def test_a_worker_is_listed_until_it_leaves_or_dies(store, url, children):
     eventually(lambda: store.prune(0) or store.presence.live() == [b"\xff"])
     leave()
     assert store.presence.live() == []
+
+
+@pytest.mark.parametrize("option", [{"key": "k"}, {"tenant": "acme"}], ids=str)
+def test_what_the_queue_cannot_keep_is_refused_before_a_job_is_blocked(url, option):
+    with stowq.Tasks(url) as app:
+        task = app.task(name="nothing")(lambda: None)
+        first = task.enqueue()
+        with pytest.raises(stowq.Unsupported, match=next(iter(option))):
+            task.using(after=[first], **option).enqueue()
+        assert [job.id for job in app.jobs()] == [first.id]

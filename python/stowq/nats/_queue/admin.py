@@ -60,7 +60,7 @@ async def _settle_waiting(groups: Groups, ledger: Ledger, position: int, expired
 def _may_settle(ledger: Ledger, expires: int, as_expired: bool) -> bool:
     """An expired message cannot be cancelled, unless it is a job, which waits for its outcome."""
     is_expired = 0 < expires <= now()
-    return is_expired if as_expired else ledger.storage.keeps_expired or not is_expired
+    return is_expired if as_expired else ledger.storage.holds_jobs or not is_expired
 
 
 async def _cancel_undelivered(

@@ -313,7 +313,7 @@ class _Triage:
             # Nobody can have had it before its time.
             delivery.attempt, was_held = 0, False
         if not delivery.attempt and 0 < expires <= moment:
-            if not self._ledger.storage.keeps_expired:
+            if not self._ledger.storage.holds_jobs:
                 return self._put_aside(self._expired, delivery)
         elif due > moment:
             self._early.append((delivery, due))

@@ -447,7 +447,7 @@ class Fetcher:
             self.waker.wake()
 
     def _expired_in_buffer(self, delivery: Delivery) -> bool:
-        return delivery.is_expired and not self._storage.keeps_expired
+        return delivery.is_expired and not self._storage.holds_jobs
 
     def _update_clock(self) -> None:
         """The clock runs while a poison message holds up a caller, or is itself postponed."""

@@ -155,7 +155,7 @@ class GarbageCollector:
 
     async def settle_expired(self, counts: GroupStats) -> bool:
         """Settle the expired messages that come first, as a reader would. False if none do."""
-        if counts.ledger is None or self._storage.keeps_expired or not counts.expired:
+        if counts.ledger is None or self._storage.holds_jobs or not counts.expired:
             return False
         unread = await self._groups.undelivered(counts, len(counts.expired))
         lanes = Counter(p for _, p in takewhile(lambda it: it[0] in counts.expired, unread))

@@ -127,7 +127,7 @@ class _StatsCache:
     ) -> None:
         if 0 < timing.expires <= moment:
             counts.expired.add(position)
-            if not self._storage.keeps_expired:
+            if not self._storage.holds_jobs:
                 return
         if not attempts:
             counts.unstarted.add(position)

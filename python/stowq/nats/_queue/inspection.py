@@ -53,7 +53,7 @@ async def stats(session: Session, group: str) -> Stats:
         acked=max(ledger.passed(counts.consumer) - counters.discarded, 0) if ledger else 0,
         dead_lettered=counters.dead_lettered,
         torn_tails=0,
-        expired=counters.expired + (0 if storage.keeps_expired else len(counts.expired)),
+        expired=counters.expired + (0 if storage.holds_jobs else len(counts.expired)),
         floor=_floor(counts, untouched),
         next=min([*untouched, *counts.unstarted], default=counts.span.end),
         tip=counts.span.end,
@@ -159,7 +159,7 @@ async def holdings(session: Session, limit: int, group: str = "default") -> list
 def _waiting(
     storage: Storage, due: int, expires: int, attempts: int, failed: list[Failure]
 ) -> Progress:
-    if 0 < expires <= now() and not storage.keeps_expired:
+    if 0 < expires <= now() and not storage.holds_jobs:
         return Progress("settled", 0, None, [])
     if due > now():
         return Progress("delayed", attempts, to_datetime(due), failed)

@@ -182,8 +182,11 @@ class Backend(PerProcess[Session]):
     # Writing
 
     def prepare_raw(self, items: Iterable[tuple[str, Item[bytes]]]) -> list[Outgoing]:
-        prepared = []
+        prepared, holds_jobs = [], self.get().storage.holds_jobs
         for codec, item in items:
+            # An imported message keeps its key as a label. A job's would be refused at its relay.
+            if item.key is not None and holds_jobs:
+                raise no_keys("key=")
             if item.tenant is not None:
                 raise no_tenants("tenant=")
             prepared.append(outgoing(codec, item.value, attributes(*options_of(item))))

@@ -197,7 +197,7 @@ class Storage:
         """For what is delayed, expires or is a placeholder, so that counts need read no others."""
         self.all_subjects = self.subjects.replace("*", ">")
         self.is_partition = "/topics/" in self.address.name
-        self.keeps_expired = "/queues/" in self.address.name
+        self.holds_jobs = "/queues/" in self.address.name
         """Expired jobs are delivered, since their outcomes are stored before they are settled."""
         self.lanes = [0]
         """The manifest's priorities and 0, highest first."""
