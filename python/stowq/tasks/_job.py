@@ -101,7 +101,7 @@ class Job(Generic[R_co]):
                     if self._status().is_still(status):
                         woken.wait(wait)
                 self._rearm(woken)
-        return cast(R_co, value_of(self.id, status, self._find_task))
+        return cast(R_co, value_of(self, status, self._find_task))
 
     async def result_async(self, timeout: Duration | None = None) -> R_co:
         """`result` without blocking the loop."""
@@ -120,7 +120,7 @@ class Job(Generic[R_co]):
             finally:
                 entering.add_done_callback(lambda _, end=watching.close: loops.hand_over(end))
             self._rearm(woken)
-        return cast(R_co, value_of(self.id, status, self._find_task))
+        return cast(R_co, value_of(self, status, self._find_task))
 
     def cancel(self, *, running: bool = False) -> bool:
         """Cancel the job if it is blocked, queued or scheduled.
@@ -184,14 +184,14 @@ def find_job(store: JobStore, job_id: str, find_task: FindTask = lambda name: No
     return Job(store, queue, ref, find_task)
 
 
-def value_of(job_id: str, status: Status, find_task: FindTask) -> Any:
-    """What a job that has ended returned, as its task's return type."""
+def value_of(job: Job[Any] | str, status: Status, find_task: FindTask) -> Any:
+    """What a job that has ended returned, as its task's return type. `job` may be an id."""
     if status.state == "cancelled":
         reason = status.outcome and status.outcome.reason
-        raise JobCancelled(f"job {job_id} was cancelled" + (f": {reason}" if reason else ""))
+        raise JobCancelled(f"job {_id_of(job)} was cancelled" + (f": {reason}" if reason else ""))
     if status.outcome is None:
         last = status.failures[-1] if status.failures else None
-        error = JobFailed(f"job {job_id} is dead: {last.error if last else 'no reason'}")
+        error = JobFailed(f"job {_id_of(job)} is dead: {last.error if last else 'no reason'}")
         error.failures = status.failures
         if last and last.traceback:
             error.add_note(f"\nIn the worker:\n{last.traceback.rstrip()}")
@@ -202,6 +202,10 @@ def value_of(job_id: str, status: Status, find_task: FindTask) -> Any:
         return decode(status.outcome.value)
     except msgspec.DecodeError as mismatch:
         raise DecodeError(
-            f"the result of job {job_id} does not fit the return type of "
+            f"the result of job {_id_of(job)} does not fit the return type of "
             f"{status.outcome.task}: {mismatch}; `stowq job show` prints it as it is"
         ) from None
+
+
+def _id_of(job: Job[Any] | str) -> str:
+    return job if isinstance(job, str) else job.id

@@ -19,6 +19,7 @@ from stowq._errors import Error
 from stowq._os.fork import cached_property, load
 from stowq._os.locks import Mutex
 from stowq._reports import Failure
+from stowq.tasks._awaited import awaited
 from stowq.tasks._definition import TaskDefinition
 from stowq.tasks._job import FindTask, Job
 from stowq.tasks._overrides import overridden
@@ -123,8 +124,7 @@ class RunningJob:
         """The jobs that `using(after=...)` made it wait for, in that order."""
         store, key = self.store, self.store_key
         found = ids.has_record(ids.from_key(key)[1]) and store.job_record(key)
-        keys = after_of(store, key, found[0]) if found else ()
-        return [Job(store, *ids.from_key(each), self._find_task) for each in keys]
+        return awaited(store, list(after_of(store, key, found[0])) if found else [], self._find_task)
 
     @property
     def cancelled(self) -> bool:

@@ -87,7 +87,8 @@ class Sweep:
             and not _is_made(self._store, relay.read(self._store, each.key[1]))
         ]
         spent += [each for each in unmade if self._is_old(decode_edge(each.body).made)]
-        unheard = {key for key in keys if marks[key] is None} - {each.key[1] for each in unmade}
+        unheard = {key for key in keys if marks[key] is None and not self._is_waiting(key)}
+        unheard -= {each.key[1] for each in unmade}
         dropped = cancellation(None, DROPPED, self._store.now())
         self._conditions.hear_of(dict.fromkeys(unheard, dropped), live)
         failed = {key: mark for key, mark in marks.items() if mark and mark != SUCCEEDED}
@@ -97,6 +98,14 @@ class Sweep:
             return False
         freed.update(each.key[1] for each in spent)
         return True
+
+    def _is_waiting(self, key: str) -> bool:
+        """The usual case, which a plain job's ledger tells at a tenth of the cost of its status."""
+        queue, ref = ids.from_key(key)
+        if not isinstance(ref, ids.Stamped):
+            return False
+        progress = self._store.queue(queue)._inner.progress(ref.position)
+        return progress is not None and progress.state in ("ready", "delayed")
 
     def _waiter_state(self, item: str, body: bytes) -> str:
         """Whether the waiter can still run, is "over", or may be in the "making"."""
