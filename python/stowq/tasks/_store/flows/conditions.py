@@ -30,7 +30,7 @@ from stowq.tasks._store.layout import (
     decode_job,
     encode,
 )
-from stowq.tasks._store.status import ASKED, Status, cancellation
+from stowq.tasks._store.status import ASKED, EXPIRED, Status, cancellation
 
 # An ending is one of these marks, and then the outcome. A dead job has none, as it may be retried.
 SUCCEEDED: Final = b"s"
@@ -161,9 +161,14 @@ class Conditions:
     def _decide(
         self, waiters: Iterable[tuple[Pending, News]], timeout: float | None = 0
     ) -> dict[str, bytes]:
-        verdicts = [(each, self._verdict(each, news)) for each, news in waiters]
+        verdicts, expired, now = [], [], self._store.now()
+        for each, news in waiters:
+            if each.job.expires is not None and each.job.expires <= now:
+                expired.append((each, EXPIRED))
+            else:
+                verdicts.append((each, self._verdict(each, news)))
         ready = [each for each, why in verdicts if why == _RUN]
-        refused = relay.cancel(self._store, relay.relay(self._store, ready, timeout))
+        refused = relay.cancel(self._store, expired + relay.relay(self._store, ready, timeout))
         hopeless = [(each, why) for each, why in verdicts if why]
         return _endings(refused + relay.cancel(self._store, hopeless, skipped=True))
 

@@ -190,7 +190,7 @@ class Submission:
             if (pin := self._pin(holder.key)) and store.read(pin[0].key) is None:
                 self._records.write(pin)
                 store.part(Conditions).hear_of({holder.key: None})
-            advance(store, holder, self._timeout)  # Its own maker may have died.
+            advance(store, [holder], self._timeout)  # Its own maker may have died.
         if self._is_row:
             alias = Pending(self.key, JobRecord(alias=holder.key), own.revision if own else ABSENT)
             edge = Change((EDGE, holder.key, self.key + ALIAS), encode(Edge("", store.now())))
@@ -240,10 +240,10 @@ class Submission:
         return self._records.write([change])[0]
 
 
-def advance(store: BaseStore, found: Pending, timeout: float | None = 0) -> None:
-    """Take a job that is known to have been made as far as it can go."""
-    if (job := _confirmed(store, found)) is not None:
-        store.part(Conditions).decide([(job, {})], timeout)
+def advance(store: BaseStore, jobs: Iterable[Pending], timeout: float | None = 0) -> None:
+    """Take jobs that are known to have been made as far as they can go."""
+    confirmed = filter(None, (_confirmed(store, each) for each in jobs))
+    store.part(Conditions).decide([(each, {}) for each in confirmed], timeout)
 
 
 def _confirmed(store: BaseStore, found: Pending | None) -> Pending | None:

@@ -27,7 +27,7 @@ from stowq.tasks._store.layout import (
     decode_edge,
     decode_job,
 )
-from stowq.tasks._store.status import DROPPED, EXPIRED, Status, cancellation
+from stowq.tasks._store.status import DROPPED, Status, cancellation
 
 # Records that belong to no job may belong to one that is being made, for so long.
 _MAKING_SECONDS = 3600
@@ -125,7 +125,7 @@ class Sweep:
             self._delete([each for each in kept if each.key[1] not in needed])
 
     def _calls(self, page: list[Entry]) -> bool:
-        spent, expired, now = [], [], self._store.now()
+        spent, pending, now = [], [], self._store.now()
         entries = self._records.read([(JOB, each.key[1], "") for each in page])
         for call, entry in zip(page, entries, strict=True):
             found = entry and Pending(call.key[1], decode_job(entry.body), entry.revision)
@@ -135,12 +135,12 @@ class Sweep:
                     spent += [call, entry] if entry and is_own else [call]
             elif not found.job.is_pending:
                 spent.append(call)
-            elif found.job.expires is not None and found.job.expires <= now:
-                expired.append((found, EXPIRED))
             else:
-                self.next_expiry = min(self.next_expiry, found.job.expires or inf)
-                submit.advance(self._store, found)
-        return bool(self._conditions.cancel(expired)) | self._delete(spent)
+                pending.append(found)
+                if (found.job.expires or 0) > now:
+                    self.next_expiry = min(self.next_expiry, found.job.expires or inf)
+        submit.advance(self._store, pending)
+        return self._delete(spent)
 
     def _is_old(self, made: float) -> bool:
         return abs(self._store.now() - made) > _MAKING_SECONDS
