@@ -101,7 +101,9 @@ class WorkflowsAgainstAModel(RuleBasedStateMachine):
             elif job.when == "ended":
                 holds, is_hopeless = set(states) <= {*OVER, "dead"}, False
             else:
-                holds = any(e.state in ("dead", "cancelled") and not e.is_skipped for e in job.after)
+                holds = any(
+                    e.state in ("dead", "cancelled") and not e.is_skipped for e in job.after
+                )
                 is_hopeless = set(states) <= set(OVER)
             if holds:
                 job.state = "waiting"

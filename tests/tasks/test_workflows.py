@@ -1,11 +1,13 @@
 """Workflows over days of the test clock, with the outbox, in backups, and at size."""
 
+import json
 import os
 import sqlite3
 from contextlib import closing
 from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
@@ -13,7 +15,7 @@ import stowq
 from rig.shell import sh
 from stowq import _native
 from stowq._admin import backups
-from stowq.tasks import JobCancelled, current_job
+from stowq.tasks import GiveUp, JobCancelled, current_job
 from stowq.tasks._store import database
 
 HOUR, DAY = 3600, 86_400
@@ -264,6 +266,72 @@ def test_workflows_that_go_on_during_a_backup_are_whole_in_the_copy(
         with_parent(restored)
         burst(restored)
         assert [restored.job(name=name).result(0) for name in ("before", "during")] == [1, 30]
+
+
+def test_an_export_carries_blocked_jobs_names_steps_and_the_results_that_they_need(
+    app, location, tmp_path
+):
+    def with_order(app):
+        def order():
+            charged = current_job().step("charge", os.getppid)
+            if app is original:
+                raise GiveUp
+            return int(charged == -1)
+
+        return *declare(app), app.task(name="order")(order)
+
+    echo, add, order = with_order(original := app)
+    done, dead = echo.enqueue(10), order.enqueue()
+    with patch.object(os, "getppid", lambda: -1):
+        burst(app)
+    released = add.using(after=[done]).enqueue()
+    middle = add.using(after=[released, dead, echo.enqueue(100)], key="k").enqueue()
+    add.using(after=[middle, done], job_name="total").enqueue()
+    echo.enqueue(0)
+    lines = sh("export", location).lines
+    with stowq.Tasks(tmp_path / "new") as new:
+        with_order(new)[0].using(delay=DAY).enqueue(0)
+        assert (
+            sh("import", tmp_path / "new", "--json", input="\n".join(lines[::-1])).json["imported"]
+            == 6
+        )
+        assert new.job(name="total").state == "blocked"
+        burst(new)
+        assert new.job(name="total").result(0) == 121
+        assert "a job has" in sh("import", tmp_path / "new", input="\n".join(lines)).out
+    assert "only into tasks" in sh("import", tmp_path / "q", input="\n".join(lines), status=1).err
+
+
+def test_an_import_never_runs_a_job_without_those_that_it_waits_for(app, location):
+    echo, add = declare(app)
+    add.using(after=[echo.enqueue(1)]).enqueue()
+    first, waiter = sh("export", location).json_lines
+    app._store.cancel_task("echo")
+    cycle = first | {"workflow": first["workflow"] | {"after": [waiter["workflow"]["job"]]}}
+    broken = waiter | {"workflow": waiter["workflow"] | {"steps": {"a": "AAAA"}}}
+    for lines, why in [([cycle, waiter], "cycle"), ([first, first], "same"), ([broken], "line 1")]:
+        assert why in sh("import", location, input="\n".join(map(json.dumps, lines)), status=1).err
+    assert len(app.jobs()) == 2
+    sh("import", location, input=json.dumps(waiter))
+    del waiter["workflow"]
+    sh("import", location, input=json.dumps(waiter))
+    burst(app)
+    assert [each.state for each in app.jobs(limit=2)] == ["dead", "cancelled"]
+
+
+def test_a_repair_keeps_the_records_that_can_be_read(app, location):
+    echo, add = declare(app)
+    total = add.using(after=echo.enqueue_many([(1,), (2,)])).enqueue()
+    echo.using(after=[total]).enqueue(bytes(200_000))
+    app.close()
+    with Path(location, "jobs.sqlite3").open("r+b") as file:
+        file.seek(25 * 4096)
+        file.write(b"\xff" * 4096)
+    sh("verify", location, status=3)
+    sh("repair", location, "--yes")
+    burst(app)
+    assert total.result(0) == 3
+    assert app.jobs(state="blocked") == app.jobs(state="queued") == []
 
 
 # Size

@@ -170,6 +170,7 @@ class _Fields(msgspec.Struct, forbid_unknown_fields=True):
     due: datetime | None = None
     dedup_id: str | None = None
     queue: str | None = None
+    workflow: dict[str, Any] | None = None
 
 
 # What the commands print beside a message. It describes the original, and is not imported.
@@ -184,6 +185,7 @@ class ImportLine(NamedTuple):
     queue: str | None
     codec: str
     item: Item[bytes]
+    workflow: dict[str, Any] | None = None
 
 
 def parse_import_line(line: Line) -> ImportLine:
@@ -207,7 +209,7 @@ def parse_import_line(line: Line) -> ImportLine:
         )
     except (ValueError, TypeError, msgspec.ValidationError) as error:
         raise BadLine(line.number, error) from None
-    return ImportLine(line.number, fields.queue, codec, item)
+    return ImportLine(line.number, fields.queue, codec, item, fields.workflow)
 
 
 def _body(form: str, fields: _Fields) -> tuple[str, bytes]:

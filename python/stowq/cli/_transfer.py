@@ -3,7 +3,7 @@
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any, BinaryIO, TypeAlias, get_args
@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, TypeAlias, get_args
 import click
 
 from stowq import Error, TooLarge, Unsupported
-from stowq._admin import transfer
+from stowq._admin import transfer, workflows
 from stowq._admin.browse import State
 from stowq._admin.directory import enclosing
 from stowq._admin.forward import OWN_GROUP, Forwarder, Sink
@@ -56,11 +56,16 @@ def export(scope: Scope, states: tuple[State, ...], everything: bool) -> None:
                 end = store.queue(name)._inner.locate("latest")
                 total += store.queue(name)._inner.count(0, end)
         with progress_bar("Exporting", hidden=sys.stdout.isatty()) as on_progress:
-            for name in names:
-                for line in transfer.export_queue(store, name, scope.group_name, wanted, on_damage):
-                    sys.stdout.buffer.write(f"{json_text(line)}\n".encode())
-                    count += 1
-                    on_progress(count, total)
+            lines: Iterable[dict[str, Any]] = (
+                line
+                for name in names
+                for line in transfer.export_queue(store, name, scope.group_name, wanted, on_damage)
+            )
+            if store.kind == "tasks":
+                lines = workflows.exported(store.location, names, lines, with_blocked=not states)
+            for count, line in enumerate(lines, start=1):
+                sys.stdout.buffer.write(f"{json_text(line)}\n".encode())
+                on_progress(count, total)
         sys.stdout.buffer.flush()
     if sys.stderr.isatty():
         note(f"Exported {counted(count, 'message')}.")
@@ -96,18 +101,26 @@ def import_(
         if kind == "tasks" or (kind == "queue" and outer and outer[1] == "tasks"):
             entries = transfer.as_new_jobs(entries)
         with ExitStack() as stack:
-            routes = _routes(stack, location, queue_name, entries)
+            routes, linked = _routes(stack, location, queue_name, entries), []
+            if kind == "tasks":
+                for target, own in routes:
+                    transfer.prepare(target(), [each for each in own if each.workflow])
+                linked = workflows.checked((each for each in entries if each.workflow), queue_name)
+                routes = [(to, [each for each in own if not each.workflow]) for to, own in routes]
+            else:
+                workflows.refuse_blocked(entries)
             writes = [
                 (target, part, transfer.prepare(target(), part))
                 for target, own in routes
                 for part in (transfer.parts(target(), own) if in_parts else [own])
             ]
-            new = _store(writes, timeout)
+            new = _store(writes, timeout) + (workflows.load(location, linked) if linked else 0)
     except BadLine as error:
         raise click.ClickException(f"{error}. Nothing was imported.") from None
     text, repeats = f"Imported {counted(new, 'message')}.", len(entries) - new
     if repeats:
-        text += f" Skipped {counted(repeats, 'line')} whose dedup_id the queue has seen."
+        names = ", or whose name a job has" if linked else ""
+        text += f" Skipped {counted(repeats, 'line')} whose dedup_id the queue has seen{names}."
     report(as_json, text, imported=new, duplicates=repeats)
 
 

@@ -21,6 +21,7 @@ from stowq._os.locks import Mutex
 from stowq._reports import Failure
 from stowq.tasks._awaited import awaited
 from stowq.tasks._definition import TaskDefinition
+from stowq.tasks._errors import GiveUp
 from stowq.tasks._job import FindTask, Job
 from stowq.tasks._overrides import overridden
 from stowq.tasks._steps import Steps
@@ -124,7 +125,10 @@ class RunningJob:
         """The jobs that `using(after=...)` made it wait for, in that order."""
         store, key = self.store, self.store_key
         found = ids.has_record(ids.from_key(key)[1]) and store.job_record(key)
-        return awaited(store, list(after_of(store, key, found[0])) if found else [], self._find_task)
+        keys = list(after_of(store, key, found[0])) if found else []
+        if str(len(keys)) != self.stored_headers.get(ids.AFTER_HEADER, "0"):
+            raise GiveUp("the list of the jobs that it waited for was lost, or was not imported")
+        return awaited(store, keys, self._find_task)
 
     @property
     def cancelled(self) -> bool:
@@ -201,10 +205,7 @@ class RunningJob:
     @property
     def store_key(self) -> str:
         """What the store's records call it."""
-        headers, queue = self.stored_headers, self.queue
-        if ids.NAME_HEADER in headers or ids.NONCE_HEADER not in headers:
-            return f"{queue}.{headers.get(ids.NAME_HEADER, self.message.position)}"
-        return f"{queue}.{self.message.position}.{headers[ids.NONCE_HEADER]}"
+        return ids.key_in(self.queue, self.message.position, self.stored_headers)
 
     @cached_property
     def _steps(self) -> Steps:

@@ -11,7 +11,7 @@ A name's first letter says where its position is kept: in a binding for "o" (fro
 
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from hashlib import blake2b
 from hmac import compare_digest
 from typing import Any, Final, NamedTuple, TypeAlias
@@ -26,8 +26,10 @@ NONCE_HEADER: Final = "job-nonce"
 POSITIONAL_HEADER: Final = "job-positional"
 OPTIONS_HEADER: Final = "job-options"
 """Only on a job that has a timeout or a retry policy of its own."""
+AFTER_HEADER: Final = "job-after"
+"""How many jobs it waited for, so that the loss of their list is not taken for an empty one."""
 OWN_HEADERS: Final = frozenset(
-    {TASK_HEADER, NAME_HEADER, NONCE_HEADER, POSITIONAL_HEADER, OPTIONS_HEADER}
+    {TASK_HEADER, NAME_HEADER, NONCE_HEADER, POSITIONAL_HEADER, OPTIONS_HEADER, AFTER_HEADER}
 )
 
 
@@ -127,6 +129,13 @@ def has_record(ref: object) -> bool:
 def key_of(queue: str, ref: JobRef) -> str:
     """What records call a job: its id without the signature."""
     return f"{queue}.{ref[0]}.{ref[1]}" if isinstance(ref, Stamped) else f"{queue}.{ref}"
+
+
+def key_in(queue: str, position: int, headers: Mapping[str, str]) -> str:
+    """`key_of` a message's ref."""
+    if NAME_HEADER in headers or NONCE_HEADER not in headers:
+        return f"{queue}.{headers.get(NAME_HEADER, position)}"
+    return f"{queue}.{position}.{headers[NONCE_HEADER]}"
 
 
 def from_key(key: str) -> tuple[str, JobRef]:

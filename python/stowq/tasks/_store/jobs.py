@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING, Any
 
 from stowq._backend.queue import Message, Record
 from stowq._backend.tasks import NOWHERE, Change, Result
-from stowq._errors import DiskFull, Error, NotFound
+from stowq._errors import DiskFull, Error, NotFound, StorageError
 from stowq._os.fork import load
 from stowq.tasks._store import ids, notes
 from stowq.tasks._store.base import NO_RESULTS_MARK, BaseStore
-from stowq.tasks._store.flows import relay
+from stowq.tasks._store.flows import relay, submit
 from stowq.tasks._store.flows.conditions import SUCCEEDED, Conditions, ending_of
 from stowq.tasks._store.flows.relay import Pending
 from stowq.tasks._store.flows.sweep import Sweep, review
@@ -55,6 +55,22 @@ _LONGEST_BACKUP = 86_400
 
 class JobStore(BaseStore):
     # Looking
+
+    def status(self, queue: str, ref: JobRef) -> Status:
+        """It also ends a job that has expired, for which no worker may be running."""
+        status = super().status(queue, ref)
+        if status.state not in WAITING or status.attempts:
+            return status
+        with suppress(DiskFull, StorageError, PermissionError):
+            if (job := status.job) and job.is_pending and (job.expires or inf) <= self.now():
+                submit.advance(self, filter(None, [relay.read(self, status.key)]))
+            elif (message := status.message) and (expires := message.expires):
+                if expires.timestamp() > self.now():
+                    return status
+                self.expire(status.queue_name, [message])
+            else:
+                return status
+        return super().status(queue, ref)
 
     def info(self, queue: str, ref: JobRef) -> JobInfo:
         return self._listing().info(queue, ref)

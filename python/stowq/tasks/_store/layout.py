@@ -7,7 +7,7 @@ after     JOB     VERSION.N  the Nth page of the jobs that it waits for
 edge      JOB     WAITER     `Edge`: the waiter needs this job's end, until it has ended itself
 kept      JOB                a mark and an `Outcome`: a copy that lasts while the job has an edge
 name      CLAIM              the job that has a `job_name`, `unique` or `debounce`
-step      JOB     NAME       a step's result
+step      JOB     NAME       when a step succeeded, and its result
 progress  JOB                what it last reported
 stop      JOB                why it should stop running
 schedule  NAME               a schedule that was made at run time, and its marks
@@ -28,7 +28,7 @@ from msgspec import Raw, Struct
 from stowq._backend.queue import Record
 from stowq._native import Item, seconds
 from stowq._units import Delay
-from stowq.tasks._store.ids import NAME_HEADER, NONCE_HEADER, TASK_HEADER, identity_of
+from stowq.tasks._store.ids import AFTER_HEADER, NAME_HEADER, NONCE_HEADER, TASK_HEADER, identity_of
 from stowq.tasks._store.reports import When
 
 JOB: Final = "job"
@@ -119,6 +119,8 @@ class Call(Struct, array_like=True):
         """Durations count from `now`."""
         due, expires = _time("delay", item.delay, now), _time("expires", item.expires, now)
         headers = dict(item.headers or {})
+        if flow and flow.after:
+            headers[AFTER_HEADER] = str(len(flow.after))
         options = item.priority, item.tenant, expires, flow, now
         return cls(headers, item.key, due, item.dedup_id, item.value, *options)
 
@@ -214,6 +216,7 @@ decode_call = msgspec.msgpack.Decoder(Call).decode
 decode_job = msgspec.msgpack.Decoder(JobRecord).decode
 decode_edge = msgspec.msgpack.Decoder(Edge).decode
 decode_member = msgspec.msgpack.Decoder(Member).decode
+decode_step = msgspec.msgpack.Decoder(tuple[float, Raw]).decode
 decode_after = msgspec.msgpack.Decoder(list[str]).decode
 decode_outcome = msgspec.msgpack.Decoder(Outcome).decode
 

@@ -7,17 +7,16 @@ from msgspec import Raw
 
 from stowq._backend.tasks import ABSENT, Change
 from stowq.tasks._store.base import BaseStore
-from stowq.tasks._store.layout import PROGRESS, STEP, STOP, encode, moment
+from stowq.tasks._store.layout import PROGRESS, STEP, STOP, decode_step, encode, moment
 from stowq.tasks._store.reports import JobProgress, StepInfo
 from stowq.tasks._store.status import value_text
 
-_decode_step = msgspec.msgpack.Decoder(tuple[float, Raw]).decode
 _decode_progress = msgspec.msgpack.Decoder(JobProgress).decode
 
 
 def step_results(store: BaseStore, job: str) -> dict[str, Raw]:
     entries = store.backend.records.under(STEP, [job])
-    return {each.key[2]: _decode_step(each.body)[1] for each in entries}
+    return {each.key[2]: decode_step(each.body)[1] for each in entries}
 
 
 def put_step(store: BaseStore, job: str, name: str, result: Raw) -> Raw:
@@ -26,13 +25,13 @@ def put_step(store: BaseStore, job: str, name: str, result: Raw) -> Raw:
     if store.backend.records.write([Change(key, body, ABSENT, store.next_review())]) != [None]:
         return result
     earlier = store.read(key)
-    return _decode_step(earlier.body)[1] if earlier else result
+    return decode_step(earlier.body)[1] if earlier else result
 
 
 def steps(store: BaseStore, job: str) -> list[StepInfo]:
     """In the order in which they succeeded."""
     entries = store.backend.records.under(STEP, [job])
-    found = [(*_decode_step(each.body), each) for each in entries]
+    found = [(*decode_step(each.body), each) for each in entries]
     found.sort(key=lambda each: (each[0], each[2].revision))
     return [StepInfo(each.key[2], moment(time), value_text(raw)) for time, raw, each in found]
 

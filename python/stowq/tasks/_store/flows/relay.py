@@ -19,6 +19,7 @@ from stowq.tasks._store.layout import BACKUP, CALL, JOB, JobRecord, decode_call,
 from stowq.tasks._store.status import cancellation
 
 _CALLS_AT_ONCE = 200
+_LOST = "its arguments were lost to damage"
 
 
 class Pending(NamedTuple):
@@ -47,7 +48,7 @@ def relay(
 ) -> list[tuple[Pending, str]]:
     """Enqueue these jobs. Those for which there is no room now are left for the sweep.
 
-    Returns those that will never fit, since their queue's limits have changed, each with why.
+    Returns those that never can be, each with why.
     """
     by_queue, refused = defaultdict(list), []
     for each in jobs:
@@ -57,7 +58,7 @@ def relay(
             for start in range(0, len(listed), _CALLS_AT_ONCE):
                 part = listed[start : start + _CALLS_AT_ONCE]
                 try:
-                    _enqueue(store, queue, part, timeout)
+                    refused += [(each, _LOST) for each in _enqueue(store, queue, part, timeout)]
                 except TooLarge as error:
                     if len(part) == 1:
                         refused.append((part[0], f"its queue has refused it: {error}"))
@@ -66,13 +67,16 @@ def relay(
     return refused
 
 
-def _enqueue(store: BaseStore, queue: str, jobs: Sequence[Pending], timeout: float | None) -> None:
+def _enqueue(
+    store: BaseStore, queue: str, jobs: Sequence[Pending], timeout: float | None
+) -> list[Pending]:
+    """Returns those with no call. If someone else was quicker, their record has changed too."""
     records = store.backend.records
     calls = records.read([(CALL, each.key, each.job.version) for each in jobs])
-    # A call is missing if someone else was quicker.
+    missing = [each for each, call in zip(jobs, calls, strict=True) if not call]
     found = [(each, call) for each, call in zip(jobs, calls, strict=True) if call]
     if not found:
-        return
+        return missing
     items = [
         decode_call(call.body).item(each.key.partition(".")[2], each.job.version)
         for each, call in found
@@ -81,12 +85,12 @@ def _enqueue(store: BaseStore, queue: str, jobs: Sequence[Pending], timeout: flo
     positions = target.enqueue_many(items, atomic=False, timeout=timeout)
     placed = [(each, position) for (each, _), position in zip(found, positions, strict=True)]
     changes = [each.change(store, position=at, is_tentative=False) for each, at in placed]
-    if not is_backing_up(store):
-        changes += [Change(call.key, None) for _, call in found]
-    for (each, position), revision in zip(placed, records.write(changes), strict=False):
+    for (each, position), revision in zip(placed, records.write(changes), strict=True):
         if revision is None and not bind(store, each.key, each.job.version, position):
             target.cancel(position)
+    # The calls are left to the sweep: one may go only once its record has the position.
     store.backend.results.announce(queue, [NOWHERE])
+    return missing
 
 
 def bind(store: BaseStore, key: str, version: str, position: int, *, seal: bool = False) -> bool:

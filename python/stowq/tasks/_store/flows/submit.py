@@ -77,7 +77,10 @@ def endings(store: BaseStore, keys: Sequence[str]) -> Iterator[dict[str, bytes]]
 
 def submit(store: BaseStore, queue: str, calls: Sequence[Call]) -> list[str]:
     """Make a job of each call, and return their keys. Only a single call may claim a name."""
-    named = [(ids.new_name(call.made, "w"), call) for call in calls]
+    return submit_named(store, queue, [(ids.new_name(call.made, "w"), call) for call in calls])
+
+
+def submit_named(store: BaseStore, queue: str, named: Sequence[tuple[str, Call]]) -> list[str]:
     check(store, queue, named)
     jobs = [Submission(store, queue, name, call) for name, call in named]
     if jobs and jobs[0].flow.claim is not None:
