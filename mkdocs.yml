@@ -12,6 +12,7 @@ nav:
       - asyncio.md
       - bus.md
       - tasks.md
+      - workflows.md
       - outbox.md
       - django.md
       - streams.md

@@ -77,6 +77,18 @@ def test_a_blocked_job_expires_on_time_and_its_waiter_hears(app):
             job.result()
 
 
+def test_a_job_that_has_expired_reads_cancelled_before_any_worker_has_seen_it(app):
+    echo, _ = declare(app)
+    with app.testing() as test:
+        queued = echo.using(expires=HOUR).enqueue(0)
+        blocked = echo.using(expires=HOUR, after=[echo.enqueue(0)]).enqueue(0)
+        test.advance(HOUR - 1)
+        assert (queued.state, blocked.state) == ("queued", "blocked")
+        test.advance(2)
+        assert (queued.state, blocked.state) == ("cancelled", "cancelled")
+        assert test.drain() == 1
+
+
 @pytest.mark.parametrize("limit", [{"max_age": 60}, {"max_items": 1, "overflow": "drop_oldest"}])
 def test_a_job_that_its_queues_limit_drops_is_cancelled_and_an_expired_one_is_not(app, limit):
     echo, _ = declare(app)
@@ -322,8 +334,11 @@ def test_an_import_never_runs_a_job_without_those_that_it_waits_for(app, locatio
 def test_a_repair_keeps_the_records_that_can_be_read(app, location):
     echo, add = declare(app)
     total = add.using(after=echo.enqueue_many([(1,), (2,)])).enqueue()
-    echo.using(after=[total]).enqueue(bytes(200_000))
+    large = echo.using(after=[total], job_name="large").enqueue(bytes(200_000))
+    app.jobs()
     app.close()
+    with closing(sqlite3.connect(Path(location, "jobs.sqlite3"))) as lossy, lossy:
+        lossy.execute("DELETE FROM records WHERE kind IN ('edge', 'name')")
     with Path(location, "jobs.sqlite3").open("r+b") as file:
         file.seek(25 * 4096)
         file.write(b"\xff" * 4096)
@@ -331,7 +346,8 @@ def test_a_repair_keeps_the_records_that_can_be_read(app, location):
     sh("repair", location, "--yes")
     burst(app)
     assert total.result(0) == 3
-    assert app.jobs(state="blocked") == app.jobs(state="queued") == []
+    assert (app.job(name="large"), "damage" in large.info().reason) == (large, True)
+    assert app.jobs(state="blocked") == []
 
 
 # Size

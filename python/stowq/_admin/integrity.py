@@ -16,6 +16,7 @@ from stowq._backend.marker import MARKERS, Kind, Marker
 from stowq._errors import Corrupt, DiskFull, Error
 from stowq._os import files
 from stowq._queue.queue import Queue
+from stowq.tasks._store.jobs import JobStore
 
 _MISSING = "the whole queue is missing"
 
@@ -132,6 +133,9 @@ def repair(location: str, aside: Path | None, done: RepairReport, on_progress: O
                 done.notes.append(
                     f"{damage.queue}: made anew; all its messages and groups are gone."
                 )
+    if kind == "tasks" and done.damage and not done.remaining:
+        with JobStore(root, create=False) as jobs:
+            jobs.mend_losses()
 
 
 def _restore_marker(marker: Marker, aside: Path, done: RepairReport) -> bool:

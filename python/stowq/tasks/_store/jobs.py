@@ -352,7 +352,14 @@ class JobStore(BaseStore):
 
     def mend_copy(self) -> None:
         """In a backup, take the records back to the moment at which the queues were copied."""
-        load("stowq.tasks._store.flows.backups").mend(self)
+        load("stowq.tasks._store.flows.mending").mend_copy(self)
+
+    def mend_losses(self) -> None:
+        """After a repair, with no other process on the store."""
+        if index := self.backend.index_path:
+            for file in index.parent.glob(f"{index.name}*"):
+                file.unlink()
+        load("stowq.tasks._store.flows.mending").mend_losses(self)
 
     @property
     def _conditions(self) -> Conditions:

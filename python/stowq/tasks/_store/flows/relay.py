@@ -19,7 +19,7 @@ from stowq.tasks._store.layout import BACKUP, CALL, JOB, JobRecord, decode_call,
 from stowq.tasks._store.status import cancellation
 
 _CALLS_AT_ONCE = 200
-_LOST = "its arguments were lost to damage"
+LOST = "a part of it was lost to damage"
 
 
 class Pending(NamedTuple):
@@ -58,7 +58,7 @@ def relay(
             for start in range(0, len(listed), _CALLS_AT_ONCE):
                 part = listed[start : start + _CALLS_AT_ONCE]
                 try:
-                    refused += [(each, _LOST) for each in _enqueue(store, queue, part, timeout)]
+                    refused += [(each, LOST) for each in _enqueue(store, queue, part, timeout)]
                 except TooLarge as error:
                     if len(part) == 1:
                         refused.append((part[0], f"its queue has refused it: {error}"))
