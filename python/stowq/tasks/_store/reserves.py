@@ -27,8 +27,8 @@ T = TypeVar("T")
 # Each is enough to copy the whole of SQLite's log to its database.
 _LAST_BYTES = 2 * 1024 * 1024
 _RESULTS_BYTES = 2 * 1024 * 1024
-# A small result, with its two index entries and the slack in their pages.
-_BYTES_PER_JOB = 200
+# A small result and the text of its arguments, with two index entries and the slack in their pages.
+_BYTES_PER_JOB = 320
 # Enough for the jobs in one section of a queue, whose space then comes back.
 _MOST_FOR_A_QUEUE = 128 * 1024 * 1024
 # Space is taken and given up in pieces: other programs can take only what is given up, and btrfs
