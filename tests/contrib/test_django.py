@@ -14,7 +14,7 @@ from rig.postgres import postgres
 from rig.waiting import eventually
 
 PRELUDE = """
-import asyncio, datetime, time
+import asyncio, datetime, io, time
 from django.db import transaction
 from django.utils import timezone
 from shop.api import exceptions, signals, tasks
@@ -54,9 +54,9 @@ class Site:
         script = self.project / "manage.py"
         return self._children.start(sys.executable, script, *args, cwd=self._folder, env=env)
 
-    def shell(self, code):
+    def shell(self, code, *options):
         source = f"exec({PRELUDE + inspect.cleandoc(code)!r}, {{}})"
-        return self.manage("shell", "--verbosity", "0", "--command", source).finish()
+        return self.manage("shell", "--verbosity", "0", "--command", source, *options).finish()
 
     def migrate(self):
         self.manage("migrate", "--run-syncdb").finish()
@@ -124,7 +124,7 @@ def test_failures_retries_timeouts_and_delays(site):
         later.refresh()
         assert later.status == "READY"
         assert raises(TypeError, ship.enqueue, object())
-        assert raises(exceptions.TaskException, ship.using, priority=1)
+        assert raises(exceptions.TaskException, ship.using, priority=101)
     """)
     worker.signal(signal.SIGTERM)
     assert worker.finish().count("signal flaky FAILED") == 1
@@ -291,6 +291,47 @@ def test_a_projects_own_tests_need_no_worker(site, options):
     assert not os.path.exists(site.options["PATH"])
 
 
+@pytest.mark.parametrize("options", [{}, {"OUTBOX": "default"}], ids=["plain", "outbox"])
+def test_priorities_job_options_and_schedules(site, options):
+    site.options |= options
+    run = site.manage("test", "option_tests")
+    run.finish(timeout=150)
+    assert "Ran 0 tests" not in run.stderr
+
+
+def test_a_fresh_worker_keeps_priorities_and_a_stored_schedule(site):
+    site.shell("""
+        surroundings.enqueue(False), wrap_later.using(priority=1).enqueue("tea")
+        tasks.default_task_backend.app.schedule("often", flaky, every=0.05, args=[0])
+    """)
+    worker, finished = site.worker(), []
+    while not {"flaky", "surroundings"} <= set(finished):
+        _, name, status = worker.line().split()
+        finished += [name] * (status == "SUCCESSFUL")
+    assert finished[0] == "wrap"
+
+
+def test_the_admin_pages(site):
+    run = site.manage("test", "admin_tests", "--settings", "admin_settings")
+    run.finish(timeout=150)
+    assert "Ran 0 tests" not in run.stderr
+
+
+def test_the_admin_has_permissions_and_needs_no_table_or_migration(site):
+    code = """
+        from django.contrib.auth.models import Permission
+        from django.core.management import call_command
+        call_command("migrate", verbosity=0)
+        call_command("check", fail_level="WARNING", stdout=io.StringIO())
+        call_command("makemigrations", check=True, verbosity=0)
+        call_command("dumpdata", exclude=["shop"], all=True, stdout=io.StringIO())
+        ours = Permission.objects.filter(content_type__app_label__startswith="stowq")
+        print(*sorted(each.codename for each in ours))
+    """
+    found = site.shell(code, "--settings", "admin_settings")
+    assert found == ["change_job view_job view_schedule view_task view_worker"]
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [
@@ -298,6 +339,7 @@ def test_a_projects_own_tests_need_no_worker(site, options):
         ({"PATH": "t", "RETRIES": 3}, "has no option 'RETRIES'"),
         ({"PATH": "t", "OUTBOX": "replica"}, "must be a key of DATABASES"),
         ({"PATH": "t", "TASKS": {"a.b": {"RATE_LIMIT": "fast"}}}, "such as '100/s'"),
+        ({"PATH": "t", "TASKS": {"a.b": {"TENANT_CONCURRENCY": 0}}}, "must be at least 1"),
     ],
 )
 def test_wrong_settings_are_named_by_the_system_check(site, options, words):

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager, nullcontext
-from datetime import UTC, datetime
+from datetime import UTC, datetime, tzinfo
 from functools import wraps
 from hashlib import blake2b
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
 from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django.conf import settings
@@ -21,8 +21,10 @@ from django.urls import set_script_prefix
 from stowq._native import Retry
 from stowq._os.fork import load
 from stowq._reports import Failure, describe, exc_info
+from stowq._units import Duration
 from stowq.contrib.django import _api
-from stowq.contrib.django._results import Attempt
+from stowq.contrib.django._results import Attempt, arguments_in
+from stowq.contrib.django._task import job_options
 from stowq.tasks import RunningJob, Task, Tasks, current_job
 from stowq.tasks._app import DEFAULT_TIMEOUT, JobHook
 from stowq.tasks._definition import TaskDefinition
@@ -32,10 +34,14 @@ if TYPE_CHECKING:
     from stowq.tasks import Testing
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+# A job that `cron` makes has no arguments.
+_Args: TypeAlias = list[Any] | None
+_Kwargs: TypeAlias = dict[str, Any] | None
 
 _QUEUE_MARK = "django queue "
 _RENAMED = re.compile(r"-[0-9a-f]{8}$")
-_TASK_OPTIONS = {"RETRY", "TIMEOUT", "RATE_LIMIT", "CONCURRENCY"}
+_TASK_LIMITS = ("RATE_LIMIT", "CONCURRENCY", "TENANT_RATE_LIMIT", "TENANT_CONCURRENCY")
+_TASK_OPTIONS = {"RETRY", "TIMEOUT", *_TASK_LIMITS}
 _LIMIT_OPTIONS = {"KEEP_RESULTS", "MAX_RESULTS", "MAX_DEAD"}
 _OPTIONS = _LIMIT_OPTIONS | {"PATH", "OUTBOX", "RETRY", "TIMEOUT", "TASKS"}
 
@@ -83,6 +89,38 @@ class DjangoTasks(Tasks):
         testing: Testing = load("stowq.contrib.django._testing").DjangoTesting(self._registry, now)
         return testing
 
+    def cron(self, line: str, *, tz: str | tzinfo = "UTC", **options: Any) -> Any:
+        """As `Tasks.cron`. It can also be stacked on Django's `@task`."""
+        register = super().cron(line, tz=tz, **options)
+
+        def register_any(function: Any) -> Any:
+            if not isinstance(function, _api.base.Task):
+                return register(function)
+            register(self._for_schedule(function, (), {}))
+            return function
+
+        return register_any
+
+    def schedule(
+        self,
+        name: str,
+        task: Any,
+        cron: str | None = None,
+        every: Duration | None = None,
+        tz: str | tzinfo = "UTC",
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        """As `Tasks.schedule`. `task` can also be a Django task, or its path."""
+        if isinstance(task, str) and self._registry.find(task) and task in self._django_tasks:
+            task = self.definition(task)
+        if isinstance(task, _api.base.Task):
+            if not isinstance(args, tuple | list):
+                raise TypeError(f"args must be a tuple, such as ({args!r},)")
+            call = _api.normalize_json(args), _api.normalize_json(kwargs or {})
+            task, args, kwargs = self._for_schedule(task, *call), call, None
+        super().schedule(name, task, cron, every, tz, args, kwargs)
+
     def queue_for(self, name: str) -> str:
         """The stowq queue for a Django queue that is about to get a job."""
         queue = self._stored_name(name)
@@ -110,13 +148,15 @@ class DjangoTasks(Tasks):
             self._unimportable.add(path)
         return found
 
-    def placed(self, definition: Any, queue: str) -> Any:
+    def placed(self, definition: Any, queue: str, priority: int) -> Any:
         """`definition` as it was enqueued. Its queue may have left the settings since."""
         name = self._django_queues.get(queue)
         if name is None and self._takes_any_queue and _RENAMED.search(queue):
             name = self._store.backend.marks.read(_QUEUE_MARK + queue)
         try:
-            return definition.using(backend=self._alias, queue_name=name or queue)
+            return definition.using(
+                backend=self._alias, queue_name=name or queue, priority=priority
+            )
         except _api.exceptions.TaskException:
             return definition
 
@@ -191,8 +231,8 @@ class DjangoTasks(Tasks):
             return
         stored = job.store.failures(job.queue, job.message.position)
         failures = stored or [Failure(datetime.now(UTC), *describe(error))]
-        task, call = self.placed(definition, job.queue), job.message.value
-        attempt = Attempt(self._backend, task, job, call["args"], call["kwargs"], failures)
+        task = self.placed(definition, job.queue, job.priority)
+        attempt = Attempt(self._backend, task, job, *arguments_in(job.message.value), failures)
         _, shown, traceback = exc_info(error)
         try:
             raise shown  # Django's receiver logs the exception that is being handled
@@ -204,35 +244,51 @@ class DjangoTasks(Tasks):
         definition = self.definition(path)
         return self.task_for(definition) if definition else None
 
-    def _make(self, path: str, function: Callable[..., Any]) -> Task[..., Any]:
+    def _for_schedule(
+        self, definition: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Task[..., Any]:
+        """A stowq task whose jobs get the queue and the priority of the Django task."""
+        path, context = definition.module_path, [None] * definition.takes_context
+        if given := [*job_options(definition), *["run_after"] * bool(definition.run_after)]:
+            raise ValueError(f"a schedule keeps a task's queue and priority, but not {given[0]}")
+        try:
+            inspect.signature(definition.func, follow_wrapped=False).bind(*context, *args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"wrong arguments for the schedule of {path}: {error}") from None
+        function, queue = self.task_for(definition).function, self.queue_for(definition.queue_name)
+        return self._make(path, function, queue, int(definition.priority))
+
+    def _make(
+        self, path: str, function: Callable[..., Any], queue: str = "default", priority: int = 0
+    ) -> Task[..., Any]:
         options = {**self._options, **self._options.get("TASKS", {}).get(path, {})}
         retry = options.get("RETRY", {})
         return Task(
             self._registry,
             function,
             name=path,
-            queue="default",
+            queue=queue,
+            priority=priority,
             retry=Retry(**retry) if isinstance(retry, Mapping) else retry,
             timeout=options.get("TIMEOUT", DEFAULT_TIMEOUT),
-            rate_limit=options.get("RATE_LIMIT"),
-            concurrency=options.get("CONCURRENCY"),
+            **{name.lower(): options.get(name) for name in _TASK_LIMITS},
         )
 
     def _runner(self, definition: Any) -> Callable[..., Any]:
-        def begin(args: list[Any], kwargs: dict[str, Any]) -> tuple[Attempt, Callable[[], Any]]:
+        def begin(args: _Args, kwargs: _Kwargs) -> tuple[Attempt, Callable[[], Any]]:
             job = current_job()
             assert job is not None
-            task = self.placed(definition, job.queue)
-            attempt = Attempt(self._backend, task, job, args, kwargs, [])
+            task = self.placed(definition, job.queue, job.priority)
+            attempt = Attempt(self._backend, task, job, args or [], kwargs or {}, [])
             if job.attempt > 1:
                 attempt.failures = job.store.failures(job.queue, job.message.position)
             return attempt, attempt.start()
 
-        def run(args: list[Any], kwargs: dict[str, Any]) -> Any:
+        def run(args: _Args = None, kwargs: _Kwargs = None) -> Any:
             attempt, call = begin(args, kwargs)
             return attempt.succeed(call())
 
-        async def run_async(args: list[Any], kwargs: dict[str, Any]) -> Any:
+        async def run_async(args: _Args = None, kwargs: _Kwargs = None) -> Any:
             attempt, call = await sync_to_async(begin)(args, kwargs)
             return await sync_to_async(attempt.succeed)(await call())
 

@@ -15,15 +15,15 @@ from django.utils import timezone
 from stowq._errors import Error, NotFound
 from stowq.contrib.django import _api
 from stowq.contrib.django._app import DjangoTasks
-from stowq.contrib.django._results import task_result
+from stowq.contrib.django._results import arguments_in, task_result
+from stowq.contrib.django._task import Task, job_options
 from stowq.tasks._job import value_of
-from stowq.tasks._store.ids import TASK_HEADER, JobRef, Stamped, moment_of
+from stowq.tasks._store.ids import JobRef, Stamped, moment_of
 from stowq.tasks._store.jobs import JobStore
 from stowq.tasks._store.reports import JobInfo
-from stowq.tasks._store.status import Status
 
-# More than any worker holds at once.
-_HOLDINGS = 100_000
+# With these, `enqueue` may return an earlier job.
+_NAMES = ("job_name", "unique", "debounce", "dedup_id")
 
 # Django makes a back end for each thread. They share one application, until the settings change.
 _apps: dict[tuple[str, str], DjangoTasks] = {}
@@ -32,10 +32,11 @@ _apps: dict[tuple[str, str], DjangoTasks] = {}
 class Backend(_api.BaseTaskBackend):  # type: ignore[misc]
     """Keeps Django's tasks in the directory, or at the URL, in the option PATH."""
 
+    task_class = Task
     supports_defer = True
     supports_async_task = True
     supports_get_result = True
-    supports_priority = False
+    supports_priority = True
 
     def __init__(self, alias: str, params: Mapping[str, Any]) -> None:
         super().__init__(alias, params)
@@ -44,7 +45,7 @@ class Backend(_api.BaseTaskBackend):  # type: ignore[misc]
 
     @property
     def app(self) -> DjangoTasks:
-        """The application behind it, for cron schedules, hooks, `job` and `testing`."""
+        """The application behind it, for schedules, hooks, `job`, `jobs` and `testing`."""
         if self._settings not in _apps:
             app = DjangoTasks(type(self), self.alias, self.options, self.queue_order)
             _apps.setdefault(self._settings, app)
@@ -58,7 +59,7 @@ class Backend(_api.BaseTaskBackend):  # type: ignore[misc]
     def enqueue(self, task: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Store a job, in the open transaction if `OUTBOX` is set, and return its `TaskResult`."""
         self.validate_task(task)
-        app, due = self.app, task.run_after
+        app, due, options = self.app, task.run_after, job_options(task)
         # Outside a transaction there is nothing to wait for, and the queue is quicker.
         database = None if app.database is None else connections[app.database]
         in_transaction = database and (database.in_atomic_block or not database.get_autocommit())
@@ -67,11 +68,16 @@ class Backend(_api.BaseTaskBackend):  # type: ignore[misc]
             queue=app.queue_for(task.queue_name),
             delay=timezone.make_aware(due) if due and timezone.is_naive(due) else due,
             outbox=database if in_transaction else None,
+            priority=int(task.priority),
+            **options,
         )
         job, store = enqueuer.enqueue(args, kwargs), app.registry.store
         enqueued = _enqueued_at(store, *store.parse_id(job.id))
         info = JobInfo(id=job.id, state="queued", enqueued_at=enqueued)
         result = task_result(task, info, args, kwargs)
+        if options and not in_transaction and any(map(options.get, _NAMES)):
+            with suppress(Error, OSError):  # The job is stored, whatever a read says.
+                result = self._result_of(job.id)
         _api.signals.task_enqueued.send(type(self), task_result=result)
         return result
 
@@ -92,32 +98,31 @@ class Backend(_api.BaseTaskBackend):  # type: ignore[misc]
     def _result_of(self, job_id: str) -> Any:
         app, store = self.app, self.app.registry.store
         queue, ref = store.parse_id(job_id)
-        status = store.status(queue, ref)
-        info, value = store.info(queue, ref), None
-        path, call = info.task, None
-        if status.state != "succeeded":
-            path, call = self._stored_call(queue, ref, path)
-            # It may have been moved or finished, and its message let go, between the two looks.
-            if call is None and store.status(queue, ref).state != status.state:
-                return self._result_of(job_id)
-        definition = app.definition(path) if path else None
+        (info, call), value = self._info_and_call(queue, ref), None
+        definition = app.definition(info.task) if info.task else None
         if definition is None:
             raise NotFound(f"job {job_id} was rolled back, or is not that of a Django task")
-        if status.state == "succeeded":
-            value, args, kwargs = value_of(job_id, status, app.registry.find)
+        if info.state == "succeeded":
+            value, args, kwargs = value_of(job_id, store.status(queue, ref), app.registry.find)
         else:
-            args, kwargs = (call["args"], call["kwargs"]) if call else ([], {})
-        enqueued = info.enqueued_at or _enqueued_at(store, queue, ref)
-        info = replace(info, enqueued_at=enqueued, started_at=_started_at(status, info))
-        return task_result(app.placed(definition, queue), info, args, kwargs, value)
+            args, kwargs = arguments_in(call or {})
+        info = replace(info, enqueued_at=info.enqueued_at or _enqueued_at(store, queue, ref))
+        task = app.placed(definition, info.queue or queue, info.priority)
+        return task_result(task, info, args, kwargs, value)
 
-    def _stored_call(self, queue: str, ref: JobRef, path: str | None) -> tuple[str | None, Any]:
+    def _info_and_call(self, queue: str, ref: JobRef) -> tuple[JobInfo, Any]:
+        """Also finds the arguments of a job that is in the outbox, or was cancelled lately."""
         store, outbox = self.app.registry.store, self.app.registry.outbox
-        # The outbox first, since a row is deleted only after its job is in the queue.
-        if path is None and outbox and (row := outbox.find(store, str(ref))):
-            return row.headers[TASK_HEADER], msgspec.msgpack.decode(row.arguments)
-        record = store.status(queue, ref).record()
-        return (record.headers.get(TASK_HEADER), record.value) if record else (path, None)
+        if (info := store.info(queue, ref)).task is None:
+            # The outbox first, since a row is deleted only after its job is in the store.
+            if outbox and (row := outbox.find(store, str(ref))):
+                info = replace(info, task=row.task, priority=row.priority)
+                return info, msgspec.msgpack.decode(row.arguments)
+            info = store.info(queue, ref)
+        if isinstance(info.arguments, Mapping):
+            return info, info.arguments
+        record = store.status(queue, ref).record() if info.state == "cancelled" else None
+        return info, record and record.value
 
 
 def _enqueued_at(store: JobStore, queue: str, ref: JobRef) -> datetime:
@@ -130,10 +135,3 @@ def _enqueued_at(store: JobStore, queue: str, ref: JobRef) -> datetime:
         if record := store.queue(queue)._inner.record(position, "default"):
             return record.timestamp
     return datetime.fromtimestamp(store.now(), UTC)
-
-
-def _started_at(status: Status, info: JobInfo) -> datetime | None:
-    if status.state != "running" or status.queue is None:
-        return info.started_at
-    held = status.queue._inner.holdings(_HOLDINGS)
-    return next((h.since for h in held if 0 <= status.position - h.position < h.count), None)

@@ -1,7 +1,7 @@
 """A job as Django sees it: a `TaskResult`, and the signals around each attempt."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
@@ -18,7 +18,9 @@ from stowq.tasks._store.reports import State
 _NOT_JSON = "the task ran, but its result is not JSON data: "
 """Starts the reason for giving up on such a job. The error that says why follows."""
 
+_CANCELLED = "stowq.tasks.JobCancelled"
 _STATUSES = {
+    "blocked": "READY",
     "queued": "READY",
     "scheduled": "READY",
     "running": "RUNNING",
@@ -72,9 +74,18 @@ class Attempt:
         return task_result(self.task, info, self.args, self.kwargs, value)
 
 
+def arguments_in(call: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The `args` and `kwargs` of a stored job. One that `cron` made has neither."""
+    return call.get("args") or [], call.get("kwargs") or {}
+
+
 def task_result(task: Any, info: JobInfo, args: Any, kwargs: Any, value: Any = None) -> Any:
     # Only the start of the attempt that succeeded is stored. The end of a failed one comes closest.
     times = [*(failure.time for failure in info.failures), *filter(None, [info.started_at])]
+    errors = [_task_error(failure) for failure in info.failures]
+    if info.state == "cancelled":  # To Django it has failed, and the last error says why.
+        reason = f"the job was cancelled: {info.reason}"
+        errors.append(_api.base.TaskError(exception_class_path=_CANCELLED, traceback=reason))
     result = _api.base.TaskResult(
         task=task,
         id=info.id,
@@ -86,7 +97,7 @@ def task_result(task: Any, info: JobInfo, args: Any, kwargs: Any, value: Any = N
         args=args,
         kwargs=kwargs,
         backend=task.backend,
-        errors=[_task_error(failure) for failure in info.failures],
+        errors=errors,
         worker_ids=["stowq"] * info.attempts,
     )
     object.__setattr__(result, "_return_value", value)

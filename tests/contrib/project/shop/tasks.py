@@ -7,6 +7,7 @@ from django.utils import timezone, translation
 
 from shop.api import signals, tasks
 from shop.models import Order
+from stowq.tasks import GiveUp, current_job
 
 
 class OutOfStock(Exception):
@@ -96,3 +97,36 @@ def crash():
 @tasks.default_task_backend.app.task
 async def recount():
     return await Order.objects.acount()
+
+
+@tasks.task(priority=7, queue_name="mail")
+def echo(*args, **kwargs):
+    return [args, kwargs]
+
+
+@tasks.task
+def gather():
+    backend = tasks.default_task_backend
+    return [backend.get_result(job.id).return_value for job in current_job().after]
+
+
+@tasks.task
+def report(text, fail=False):
+    me = current_job()
+    me.step(text, str, text)
+    me.progress(1234, 2000, text)
+    if fail:
+        raise GiveUp(text)
+    return text
+
+
+@tasks.task
+def wait_for_cancel():
+    while not current_job().cancelled:
+        time.sleep(0.01)
+
+
+@tasks.default_task_backend.app.cron("0 3 1 1 *")
+@tasks.task(priority=-3, queue_name="mail", takes_context=True)
+def new_year(context, greeting="cheers"):
+    return greeting
