@@ -20,6 +20,8 @@ _PACKAGES = (
     "granian",
     "honker",
     "huey",
+    "celery",
+    "dbos",
     "janus",
     "litequeue",
     "localqueue",
