@@ -28,6 +28,26 @@ groups:
         annotations:
           summary: "A limit of {{ $labels.directory }} is dropping messages"
 
+      - alert: StowqMessagesExpired
+        expr: increase(stowq_expired_total[10m]) > 0
+        labels: {severity: ticket}
+        annotations:
+          summary: "Messages in {{ $labels.directory }} expire before a reader gets to them"
+
+      - alert: StowqNoWorkers
+        expr: stowq_workers == 0
+        for: 5m
+        labels: {severity: page}
+        annotations:
+          summary: "No worker runs the jobs or the schedules of {{ $labels.directory }}"
+
+      - alert: StowqTaskFails
+        expr: rate(stowq_job_failures_total[10m]) > rate(stowq_job_successes_total[10m])
+        for: 15m
+        labels: {severity: ticket}
+        annotations:
+          summary: "Most attempts of {{ $labels.task }} fail: see stowq job list {{ $labels.directory }}"
+
       - alert: StowqLeftPaused
         expr: stowq_paused == 1
         for: 1h

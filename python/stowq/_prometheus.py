@@ -5,39 +5,48 @@ table names. The caller reports a missing `prometheus_client`, since it knows wh
 """
 
 from collections.abc import Iterator, Mapping
+from math import inf
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from prometheus_client.core import (
     CounterMetricFamily,
     GaugeMetricFamily,
+    HistogramMetricFamily,
     Metric,
     SummaryMetricFamily,
 )
 
-Subject: TypeAlias = Literal["directory", "group", "queue", "stream", "relay"]
+Subject: TypeAlias = Literal["directory", "group", "queue", "task", "jobs", "stream", "relay"]
 Readings: TypeAlias = Mapping[tuple[str, ...], Mapping[str, Any]]
 """The figures of each subject, by the values of its labels."""
 
 
 class _Row(NamedTuple):
-    """A counter if its name ends in "_total", a summary if it has `samples`, or else a gauge."""
+    """A counter if its name ends in "_total", and else a gauge, but for the two cases below."""
 
     name: str
     figure: str
     help: str
     samples: str | None = None
-    """The figure that counts what a summary has added up."""
+    """Makes it a summary: the figure that counts what has been added up."""
+    buckets: str | None = None
+    """Makes it a histogram: the figure that has the cumulative count for each upper bound."""
 
 
 _LABELS: dict[Subject, list[str]] = {
     "directory": ["directory"],
     "group": ["directory", "queue", "partition", "group"],
     "queue": ["directory", "queue", "partition"],
+    "task": ["directory", "task"],
+    "jobs": ["directory", "task", "state"],
     "stream": ["stream"],
     "relay": ["stream", "relay"],
 }
 _TABLE: dict[Subject, list[_Row]] = {
-    "directory": [_Row("up", "up", "1 if every queue could be read.")],
+    "directory": [
+        _Row("up", "up", "1 if every queue could be read."),
+        _Row("workers", "workers", "Live worker processes."),
+    ],
     "group": [
         _Row("ready_messages", "ready", "Messages that wait for a reader."),
         _Row("delayed_messages", "delayed", "Messages that are not yet due."),
@@ -53,12 +62,27 @@ _TABLE: dict[Subject, list[_Row]] = {
         _Row("acked_total", "acked", "Messages acked."),
         _Row("dead_lettered_total", "dead_lettered", "Dead letters made."),
         _Row("dropped_total", "dropped", "Messages that a limit has dropped."),
+        _Row("expired_total", "expired", "Messages that expired before they were delivered."),
     ],
     "queue": [
         _Row("enqueued_total", "enqueued", "Messages stored."),
         _Row("disk_bytes", "disk_bytes", "The size of the queue's files."),
         _Row("torn_tails_total", "torn_tails", "Unconfirmed writes cut by recovery."),
         _Row("stalled", "stalled", "1 while a process keeps the queue's lock; otherwise absent."),
+        _Row("queue_workers", "workers", "Live worker processes that serve the queue."),
+    ],
+    "task": [
+        _Row("job_successes_total", "successes", "Jobs that succeeded."),
+        _Row("job_failures_total", "failures", "Attempts that failed."),
+        _Row(
+            "job_duration_seconds",
+            "seconds",
+            "How long successful attempts ran.",
+            buckets="durations",
+        ),
+    ],
+    "jobs": [
+        _Row("jobs", "count", "Jobs in each state. One that has ended counts while it is kept.")
     ],
     "stream": [
         _Row("stream_up", "up", "1 if the stream's queue can be read."),
@@ -97,9 +121,17 @@ def families(subject: Subject, readings: Readings) -> Iterator[Metric]:
         kind: Any = CounterMetricFamily if row.name.endswith("_total") else GaugeMetricFamily
         if row.samples:
             kind = SummaryMetricFamily
+        elif row.buckets:
+            kind = HistogramMetricFamily
         family = kind(f"stowq_{row.name}", row.help, labels=_LABELS[subject])
         for labels, figures in readings.items():
             if row.figure in figures:
                 count = [figures[row.samples]] if row.samples else []
+                if row.buckets:
+                    count = [[(_bound(le), n) for le, n in figures[row.buckets].items()]]
                 family.add_metric(labels, *count, figures[row.figure] or 0)
         yield family
+
+
+def _bound(seconds: float) -> str:
+    return "+Inf" if seconds == inf else str(float(seconds))

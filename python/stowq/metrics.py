@@ -2,33 +2,40 @@
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from stowq._admin.stats import read_stats
+from stowq._admin.stats import read_stats, task_figures, worker_counts
 from stowq._admin.store import Store
 from stowq._backend.location import remote, shown
 from stowq._errors import Error, Stalled, missing_extra
 from stowq._os.waiting import stall_timeout
+from stowq.tasks._store.reports import STATES
 
 try:
     from prometheus_client import Metric, registry
 
-    from stowq._prometheus import families
+    from stowq._prometheus import Subject, families
 except ModuleNotFoundError as error:
     raise missing_extra("metrics", "stowq.metrics") from error
 
 __all__ = ["Collector"]
 
 _log = logging.getLogger("stowq.metrics")
+# Each task has 24 series, and a program may make up the names of its tasks.
+_MOST_TASKS = 200
+
+_Readings = defaultdict[Subject, dict[tuple[str, ...], dict[str, Any]]]
 
 
 class Collector(registry.Collector):
     """A `prometheus_client` collector that reads directories at each scrape.
 
-    One collector reports for all the processes that use them. It creates nothing and keeps nothing
-    open. A directory that cannot be read shows as `stowq_up 0`, and a queue whose lock is held by a
-    stopped process also as `stowq_stalled 1`; one thread then waits for that queue.
+    One collector reports for all the processes that use them. It keeps nothing open, and creates
+    nothing but the index of jobs. A directory that cannot be read shows as `stowq_up 0`, and a
+    queue whose lock is held by a stopped process also as `stowq_stalled 1`; one thread then waits
+    for that queue.
 
     Args:
         *locations: Queue, bus, tasks or streams directories, or their URLs. They need not exist.
@@ -41,43 +48,59 @@ class Collector(registry.Collector):
         if not locations:
             raise TypeError("Collector needs at least one directory")
         places = (os.fspath(each) if remote(each) else os.path.abspath(each) for each in locations)
-        self._locations = list(dict.fromkeys(places))
+        self._locations: dict[str, set[str]] = {place: set() for place in places}
+        """Each with the tasks that have a label of their own."""
 
     def describe(self) -> Iterator[Metric]:
         """List the metrics without samples, so that registering the collector reads nothing."""
-        return _scrape([])
+        return _scrape({})
 
     def collect(self) -> Iterator[Metric]:
         """Read every directory now. What cannot be read is logged, and hides nothing else.
 
         Returns:
-            Each metric, with a sample for each directory, queue or group.
+            Each metric, with a sample for each directory, queue, group or task.
         """
         return _scrape(self._locations)
 
 
-def _scrape(locations: Sequence[str]) -> Iterator[Metric]:
-    directories: dict[tuple[str, ...], dict[str, Any]] = {}
-    groups: dict[tuple[str, ...], dict[str, Any]] = {}
-    queues: dict[tuple[str, ...], dict[str, Any]] = {}
-    for location in locations:
+def _scrape(locations: Mapping[str, set[str]]) -> Iterator[Metric]:
+    readings: _Readings = defaultdict(dict)
+    for location, named in locations.items():
         directory = shown(location)
+        readings["directory"][directory,] = figures = {}
+        errors: dict[str, Exception] = {}
         try:
             with stall_timeout(0), Store(location) as store:
                 counts, errors = read_stats(store)
+                for each in counts:
+                    labels, fields = _labels(directory, each.queue), each.fields()
+                    readings["queue"][labels] = fields
+                    readings["group"][*labels, each.group or ""] = fields
+                if store.kind == "tasks":
+                    workers = worker_counts(store)
+                    figures["workers"] = workers[None]
+                    for each in counts:
+                        labels = _labels(directory, each.queue)
+                        readings["queue"][labels]["workers"] = workers[each.queue]
+                    if not errors:  # The index of jobs reads every queue.
+                        _add_tasks(readings, directory, task_figures(store, named, _MOST_TASKS))
         except (Error, OSError) as failure:
-            counts, errors = [], {"": failure}
-        directories[directory,] = {"up": not errors}
-        for each in counts:
-            labels = _labels(directory, each.queue)
-            queues[labels] = groups[*labels, each.group or ""] = each.fields()
+            errors[""] = failure
+        figures["up"] = not errors
         for name, error in errors.items():
             if isinstance(error, Stalled):
-                queues[_labels(directory, name)] = {"stalled": True}
+                readings["queue"][_labels(directory, name)] = {"stalled": True}
             _log.warning("cannot read all of %s: %s", directory, error)
-    yield from families("directory", directories)
-    yield from families("group", groups)
-    yield from families("queue", queues)
+    for subject in ("directory", "group", "queue", "task", "jobs"):
+        yield from families(subject, readings[subject])
+
+
+def _add_tasks(readings: _Readings, directory: str, tasks: Mapping[str, dict[str, Any]]) -> None:
+    for task, figures in tasks.items():
+        readings["task"][directory, task] = figures
+        for state in STATES:
+            readings["jobs"][directory, task, state] = {"count": figures[state]}
 
 
 def _labels(directory: str, queue_name: str) -> tuple[str, ...]:

@@ -107,5 +107,8 @@ def record_fields(name: str, record: Record[Any]) -> dict[str, Any]:
         "key": record.key,
         "headers": record.headers or None,
         "due": record.due,
+        "priority": record.priority or None,
+        "tenant": record.tenant,
+        "expires": record.expires,
     }
     return {field: value for field, value in fields.items() if value is not None} | body

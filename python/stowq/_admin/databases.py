@@ -65,6 +65,12 @@ def _make_empty(path: Path) -> None:
     os.close(open_file(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL))
 
 
+def delete(path: Path) -> None:
+    """Its log goes first, so that no new file is ever read with the old one's."""
+    for end in (*SIDE_FILES, ""):
+        Path(f"{path}{end}").unlink(missing_ok=True)
+
+
 def salvage(path: Path, aside: Path) -> dict[str, int]:
     """Copy the file into `aside`, and put in its place all that can be read of it.
 

@@ -9,6 +9,7 @@ from datetime import datetime
 from functools import lru_cache
 from typing import Any, TypeAlias
 
+from stowq._admin import removal
 from stowq._admin.browse import record_fields
 from stowq._admin.payloads import CODECS, parse_json, untagged
 from stowq._admin.store import Group, listed
@@ -169,7 +170,7 @@ def retry(selection: Selection) -> int:
 
 def drop(selection: Selection) -> int:
     """Delete them. Returns how many were still dead."""
-    return sum(group.queue.drop_dead(each, group=group.name) for group, each in selection.items())
+    return sum(removal.drop_dead(group, each) for group, each in selection.items())
 
 
 def check_editable(dead: Letter) -> None:

@@ -112,6 +112,11 @@ def loose_files(root: Path, kind: Kind) -> Iterator[Path]:
                     folders.append(path)
 
 
+def disposable_databases(root: Path, kind: Kind) -> list[Path]:
+    """The index of jobs and the counts of limits, which their users make anew if they are gone."""
+    return sorted((root / _TRANSIENT).rglob("*.sqlite3")) if kind == "tasks" else []
+
+
 def marker_of(root: Path, kind: Literal["bus", "tasks", "streams"]) -> Marker:
     return Marker(root, kind, "run `stowq repair`, or restore it from a backup")
 

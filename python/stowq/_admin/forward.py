@@ -2,18 +2,20 @@
 
 A held message cannot be dropped to make room for a new one. So a batch is released as soon as the
 broker keeps it waiting, or at once if its queue drops its oldest, and its copies go on being sent.
-Then it is received again, and settled by what the broker said.
+Then it is received again, and settled by what the broker said. Priorities, tenants and limits may
+bring other messages first: those are the next batch, and the confirmed ones are settled in place.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import suppress
 from datetime import datetime
 from hashlib import sha256
 from typing import Any, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
-from stowq._admin.store import DEFAULT_GROUP, Store, label
-from stowq._backend.queue import Batch, Reader, Record
-from stowq._errors import Corrupt, Error, LeaseLost, NotFound, Stalled, Unsupported
+from stowq._admin.selection import tenant_limits
+from stowq._admin.store import DEFAULT_GROUP, Group, Store, label
+from stowq._backend.queue import Batch, Message, Reader, Record
+from stowq._errors import Closed, Corrupt, Error, LeaseLost, NotFound, Stalled, Unsupported
 from stowq._native import Retry
 from stowq._os.waiting import Backoff, Deadline, stall_timeout
 from stowq._queue.readers import Readers, report_or_raise
@@ -42,6 +44,9 @@ class Copy(NamedTuple):
     key: str | None
     headers: dict[str, str]
     time: datetime
+    priority: int
+    tenant: str | None
+    expires: datetime | None
 
     @classmethod
     def of(cls, source: str, record: Record[Any]) -> Self:
@@ -49,9 +54,13 @@ class Copy(NamedTuple):
         body, key, time = record.raw, record.key, record.timestamp
         digest = sha256(f"{source} {record.position} {time} {key!r} ".encode())
         digest.update(body)
-        return cls(digest.hexdigest()[:32], body, record.codec, key, record.headers, time)
+        selection = record.priority, record.tenant, record.expires
+        return cls(
+            digest.hexdigest()[:32], body, record.codec, key, record.headers, time, *selection
+        )
 
 
+_Held: TypeAlias = list[tuple[Message[Any], Copy]]
 Finish: TypeAlias = Callable[[], dict[int, str]]
 """Returns once all is confirmed, with the reasons for what can never be taken, by index."""
 
@@ -89,6 +98,8 @@ class Forwarder:
         self._readers = Readers[Reader[Any]](self._count_damage)
         self._next_search: Deadline | None = None
         self._until_stopped = Deadline(None)
+        self._refusals: dict[str, str] = {}
+        """Why the broker refused each message that has not been received again since, by id."""
         self.forwarded = self.dead = 0
 
     def stop(self) -> None:
@@ -100,7 +111,7 @@ class Forwarder:
         self._readers.stop()
 
     def run(self, sink: Sink, *, burst: bool) -> None:
-        """Until `stop`, or with `burst` until nothing is ready."""
+        """Until `stop`, or the end of a complete queue, or with `burst` until nothing is ready."""
         readers = self._readers
         with readers, stall_timeout(self._until_stopped):
             try:
@@ -111,7 +122,7 @@ class Forwarder:
                         source, (reader, batch, drops_oldest) = found
                         with self._store.if_available(source):
                             self._forward(sink, source, reader, batch, drops_oldest)
-                    elif burst and not self._may_get_more():
+                    elif self._is_finished(burst):
                         return
                     else:
                         readers.wait()
@@ -146,27 +157,40 @@ class Forwarder:
             queue.add_group(group_name := OWN_GROUP)
         return queue.reader(group_name or DEFAULT_GROUP, retry=_FOR_EVER)
 
+    def _is_finished(self, burst: bool) -> bool:
+        if self._readers.have_ended and self._store.kind == "queue":
+            return True
+        return burst and not self._may_get_more()
+
     def _may_get_more(self) -> bool:
-        """A killed forwarder's messages take a moment to come back."""
-        return bool(self._readers.stalled) or any(
-            self._store.queue(name).stats(reader.group).in_flight
-            for name, reader in self._readers.by_name().items()
-        )
+        """A killed forwarder's messages take a moment to come back, and a rate holds some back."""
+        if self._readers.stalled:
+            return True
+        for name, reader in self._readers.by_name().items():
+            stats = (group := Group(name, reader.group, self._store)).stats()
+            if stats.in_flight or (stats.ready and not stats.paused and tenant_limits(group).rate):
+                return True
+        return False
 
     def _count_damage(self, damage: Corrupt) -> None:
         self._tell(str(damage))
         self.dead += len(damage.positions)
+
+    def _bounds(self, source: str) -> tuple[int, int, bool]:
+        """The most messages and bytes in a batch, and whether the queue drops its oldest."""
+        count, size, options = _BATCH, _BATCH_BYTES, self._store.queue(source).options
+        if drops_oldest := options["overflow"] == "drop_oldest":
+            # Even for a moment, a writer must find something that it may drop.
+            count = min(count, max((options["max_items"] or 2 * count) // 2, 1))
+            size = min(size, (options["max_bytes"] or 4 * size) // 4)
+        return count, size, drops_oldest
 
     def _receive(
         self, source: str, reader: Reader[Any]
     ) -> tuple[Reader[Any], Batch[Any], bool] | None:
         # A stall here leaves nothing half done, so the other queues can go on.
         with self._store.if_available(source), stall_timeout(0):
-            count, size, options = _BATCH, _BATCH_BYTES, self._store.queue(source).options
-            if drops_oldest := options["overflow"] == "drop_oldest":
-                # Even for a moment, a writer must find something that it may drop.
-                count = min(count, max((options["max_items"] or 2 * count) // 2, 1))
-                size = min(size, (options["max_bytes"] or 4 * size) // 4)
+            count, size, drops_oldest = self._bounds(source)
             if batch := reader.recv_many(count, max_bytes=size, timeout=0):
                 return reader, batch, drops_oldest
         return None
@@ -174,54 +198,76 @@ class Forwarder:
     def _forward(
         self, sink: Sink, source: str, reader: Reader[Any], batch: Batch[Any], drops_oldest: bool
     ) -> None:
-        copies = [Copy.of(source, message) for message in batch]
-        finish, refused, outage = sink.send(source, copies), None, None
-        if not drops_oldest:
-            try:
-                refused = finish()
-            except BrokerUnavailable as error:
-                outage = error
-        is_released = refused is None
-        if refused is None:
-            batch.release()
-            refused = self._retry(finish, outage=outage)
-            batch = self._receive_again(reader, len(copies))
-        if refused or is_released:
-            answers = {copy.id: refused.get(index) for index, copy in enumerate(copies)}
-            self._settle(source, reader.group, batch, answers)
-        else:
-            batch.ack()
-        self.forwarded += len(copies) - len(refused)
+        place, held = label(source, reader.group), _with_copies(source, batch)
+        if self._refusals:
+            held = self._settle(place, held, set())
+        while held:
+            copies = [copy for _, copy in held]
+            finish, refused, outage = sink.send(source, copies), None, None
+            if not drops_oldest:
+                try:
+                    refused = finish()
+                except BrokerUnavailable as error:
+                    outage = error
+            if is_released := refused is None:
+                batch.release()
+            if refused is None:
+                refused = self._retry(finish, outage=outage)
+            self.forwarded += len(copies) - len(refused)
+            if not (refused or is_released):
+                batch.ack()
+                return
+            self._refusals |= {copies[index].id: why for index, why in refused.items()}
+            confirmed = {c.id: m.position for m, c in held if c.id not in self._refusals}
+            if is_released:
+                if (again := self._receive_again(source, reader, len(copies))) is not None:
+                    batch = again
+                held = _with_copies(source, again or ())
+            unseen = confirmed.keys() - {copy.id for _, copy in held}
+            held = self._settle(place, held, confirmed.keys())
+            for position in sorted(confirmed[id] for id in unseen):
+                self._store.queue(source).cancel(position, group=reader.group)
+            # The rest is sent at once, since giving it back would cost its tenants their turns.
+            # But a topic's other partitions must get theirs.
+            if held and (self._readers.stopped or self._store.kind != "queue"):
+                batch.release()
+                return
 
-    def _receive_again(self, reader: Reader[Any], count: int) -> Batch[Any]:
-        """A released batch comes first, unless it has been dropped since."""
+    def _receive_again(self, source: str, reader: Reader[Any], count: int) -> Batch[Any] | None:
+        """In a plain queue a released batch comes first, unless it has been dropped since."""
         while True:
             try:
-                return reader.recv_many(count, max_bytes=_BATCH_BYTES, timeout=0)
+                return reader.recv_many(count, max_bytes=self._bounds(source)[1], timeout=0)
             except Corrupt as damage:
                 report_or_raise(damage, self._count_damage)
             except Stalled:
                 if self._readers.stopped:
                     raise
+            except Closed:
+                if reader.closed:
+                    raise
+                return None
 
-    def _settle(
-        self, source: str, group: str, batch: Batch[Any], answers: Mapping[str, str | None]
-    ) -> None:
-        """`answers` has the id of each message that was sent, and why it was refused, if it was."""
-        place, rest = label(source, group), []
-        for message in batch:
-            if (id := Copy.of(source, message).id) in answers and not answers[id]:
+    def _settle(self, place: str, held: _Held, confirmed: Container[str]) -> _Held:
+        """Settle those that the broker has answered. Returns the others that are still held."""
+        rest: _Held = []
+        for message, copy in held:
+            if copy.id in confirmed:
                 message.ack()
             else:
-                rest.append((message, answers.get(id)))
-        for message, why in rest:
+                rest.append((message, copy))
+        if not any(copy.id in self._refusals for _, copy in rest):
+            return rest
+        for message, copy in rest:
             with suppress(LeaseLost):  # It went back with an earlier one of its key.
-                if why:
+                if why := self._refusals.get(copy.id):
                     message.reject(why)
+                    del self._refusals[copy.id]
                     self.dead += 1
                     self._tell(f"Position {message.position} ({place}) is a dead letter: {why}")
                 else:
                     message.release()
+        return []
 
     def _retry(
         self, attempt: Callable[[], T], *, give_up: bool = False, outage: Exception | None = None
@@ -248,3 +294,7 @@ class Forwarder:
                 if told:
                     self._tell("The broker answers again.")
                 return result
+
+
+def _with_copies(source: str, messages: Iterable[Message[Any]]) -> _Held:
+    return [(message, Copy.of(source, message)) for message in messages]

@@ -1,7 +1,7 @@
 """Finding and repairing damage in any kind of directory."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -88,7 +88,8 @@ def verify(location: str, on_progress: OnProgress) -> VerifyReport:
         if path.suffix in (databases.SUFFIX, ".json"):
             report.files += 1
             report.bytes += path.stat().st_size
-    report.damage += _damaged_databases(root, kind)
+    report.damage += _damaged_databases(root, directory.loose_files(root, kind))
+    report.damage += _damaged_databases(root, directory.disposable_databases(root, kind))
     return report
 
 
@@ -116,7 +117,7 @@ def repair(location: str, aside: Path | None, done: RepairReport, on_progress: O
             for file in outcome["kept_aside"]:
                 done.aside = aside
                 done.kept_aside.append((relative / file).as_posix())
-        for damage in _damaged_databases(root, kind):
+        for damage in _damaged_databases(root, directory.loose_files(root, kind)):
             saved = databases.salvage(root / damage.file, (aside / damage.file).parent)
             rows = ", ".join(f"{count:,} rows of {table}" for table, count in saved.items())
             done.damage.append(damage)
@@ -133,9 +134,18 @@ def repair(location: str, aside: Path | None, done: RepairReport, on_progress: O
                 done.notes.append(
                     f"{damage.queue}: made anew; all its messages and groups are gone."
                 )
+        if kind == "tasks":
+            _delete_disposable(root, done)
     if kind == "tasks" and done.damage and not done.remaining:
         with JobStore(root, create=False) as jobs:
             jobs.mend_losses()
+
+
+def _delete_disposable(root: Path, done: RepairReport) -> None:
+    for damage in _damaged_databases(root, directory.disposable_databases(root, "tasks")):
+        databases.delete(root / damage.file)
+        done.damage.append(damage)
+        done.notes.append(f"{damage.file}: deleted; it is made anew, and no job is lost with it.")
 
 
 def _restore_marker(marker: Marker, aside: Path, done: RepairReport) -> bool:
@@ -212,9 +222,9 @@ class _Inventory:
         return self.listing.deleted_since() if self.listing else set()
 
 
-def _damaged_databases(root: Path, kind: Kind) -> list[Damage]:
+def _damaged_databases(root: Path, paths: Iterable[Path]) -> list[Damage]:
     return [
         Damage(path.relative_to(root).as_posix(), reason)
-        for path in directory.loose_files(root, kind)
+        for path in paths
         if path.suffix == databases.SUFFIX and (reason := databases.damage(path))
     ]

@@ -6,6 +6,7 @@ import re
 from collections import deque
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
@@ -162,7 +163,7 @@ class _Sending:
             room -= _size(copy)
             if self._chunk and room < 0:
                 return
-            ours = {"stowq-codec": copy.codec, "stowq-id": copy.id}
+            ours = {"stowq-codec": copy.codec, "stowq-id": copy.id, **_selection(copy)}
             try:
                 sink.producer.produce(
                     self._topic,
@@ -208,9 +209,20 @@ class _Sending:
         self._refused[index] = f"Kafka refused it: {error.str()}"
 
 
+def _selection(copy: Copy) -> dict[str, str]:
+    """Kafka acts on none of these, so they go along as headers."""
+    headers = {
+        "stowq-priority": str(copy.priority) if copy.priority else None,
+        "stowq-tenant": copy.tenant,
+        "stowq-expires": copy.expires and copy.expires.isoformat(),
+    }
+    return {name: text for name, text in headers.items() if text}
+
+
 def _size(copy: Copy) -> int:
     """No less than its bytes in a batch."""
     texts = [copy.key or "", copy.codec, *copy.headers, *copy.headers.values()]
+    texts += chain.from_iterable(_selection(copy).items())
     return len(copy.body) + sum(len(text.encode()) + 5 for text in texts) + _RECORD_BYTES
 
 

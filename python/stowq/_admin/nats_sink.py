@@ -11,7 +11,7 @@ from stowq._backend.front.arguments import Attributes, microseconds
 from stowq._errors import DiskFull, Full, NotFound, TooLarge
 from stowq.bus import Bus
 from stowq.nats._client.address import url_below
-from stowq.nats._queue.wire import TIME, Outgoing, outgoing
+from stowq.nats._queue.wire import TENANT, TIME, Outgoing, outgoing
 from stowq.nats._remote import kind
 
 # How long one try lasts, and so how soon an outage is reported and a signal is heeded.
@@ -84,7 +84,12 @@ def _store(queue: nats.Queue[Any], messages: list[Outgoing], refused: dict[int, 
         if message.position or index in refused:
             continue
         try:
-            session.writer.check_size(message)
+            try:
+                session.writer.check_size(message)
+            except TooLarge:
+                # There a tenant is only a label, which must not cost a message its place.
+                message.headers.pop(TENANT, None)
+                session.writer.check_size(message)
             unsent.append(message)
         except TooLarge as error:
             refused[index] = str(error)
@@ -92,7 +97,10 @@ def _store(queue: nats.Queue[Any], messages: list[Outgoing], refused: dict[int, 
 
 
 def _outgoing(copy: Copy) -> Outgoing:
-    message = outgoing(copy.codec, copy.body, Attributes(copy.key, copy.headers, None, copy.id))
+    expires = microseconds(copy.expires) if copy.expires else None
+    selection = copy.priority, copy.tenant, expires
+    attributes = Attributes(copy.key, copy.headers, None, copy.id, *selection)
+    message = outgoing(copy.codec, copy.body, attributes)
     message.headers[TIME] = str(microseconds(copy.time))
     return message
 

@@ -1,7 +1,7 @@
 """Counts and rates, as `stats`, the dashboard and the metrics report them."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, TypeAlias
@@ -12,7 +12,10 @@ from stowq._reports import Stats
 
 Key: TypeAlias = tuple[str, str | None]
 
-_PER_GROUP = ("ready", "delayed", "in_flight", "dead", "dropped", "acked", "dead_lettered")
+OTHER_TASKS = "(other)"
+
+_STATES = ("ready", "delayed", "in_flight", "dead")
+_PER_GROUP = (*_STATES, "dropped", "expired", "acked", "dead_lettered")
 _PER_QUEUE = ("enqueued", "disk_bytes", "torn_tails")
 _RATE_WINDOW = 10
 
@@ -24,6 +27,7 @@ class GroupStats:
     queue: str
     group: str | None
     stats: Stats
+    completed: bool = False
 
     @property
     def key(self) -> Key:
@@ -35,7 +39,8 @@ class GroupStats:
         return self.stats.ready + self.stats.delayed + self.stats.in_flight
 
     def fields(self) -> dict[str, Any]:
-        return {"queue": self.queue, "group": self.group, **asdict(self.stats), "lag": self.lag}
+        figures = asdict(self.stats) | {"lag": self.lag, "completed": self.completed}
+        return {"queue": self.queue, "group": self.group, **figures}
 
 
 def queue_stats(store: Store, name: str, group_name: str | None = None) -> list[GroupStats]:
@@ -44,9 +49,10 @@ def queue_stats(store: Store, name: str, group_name: str | None = None) -> list[
     with store.if_available(name):
         if isinstance(queue := store.queue(name), Queue):
             queue._inner.await_sync()
+        completed = store.kind == "queue" and queue.completed
         for each in [group_name] if group_name else store.group_names(name):
             with store.if_available(name, each):
-                counts.append(GroupStats(name, each, store.queue(name).stats(each)))
+                counts.append(GroupStats(name, each, store.queue(name).stats(each), completed))
         if not (counts or group_name):
             counts.append(GroupStats(name, None, store.queue(name).stats(DEFAULT_GROUP)))
     return counts
@@ -74,16 +80,52 @@ def read_stats(store: Store) -> tuple[list[GroupStats], dict[str, Exception]]:
 
 
 def totals(counts: Sequence[GroupStats]) -> dict[str, Any]:
-    """Sums over the groups. What belongs to a queue counts once, and the age is the greatest."""
+    """Sums over the groups. What belongs to a queue counts once, and the age is the greatest.
+
+    Positions are the lowest of any group, and are left out for several queues.
+    """
     queues = {each.queue: each.stats for each in counts}.values()
     ages = [each.stats.oldest_age for each in counts if each.stats.oldest_age is not None]
+    positions = {
+        name: min(getattr(each.stats, name) for each in counts)
+        for name in ("floor", "next", "tip")
+        if len(queues) == 1
+    }
     return {
+        **positions,
         **{name: sum(getattr(each.stats, name) for each in counts) for name in _PER_GROUP},
         **{name: sum(getattr(stats, name) for stats in queues) for name in _PER_QUEUE},
         "lag": sum(each.lag for each in counts),
         "oldest_age": max(ages, default=None),
         "paused": any(each.stats.paused for each in counts),
+        "completed": any(each.completed for each in counts),
     }
+
+
+def task_figures(store: Store, named: set[str], most: int) -> dict[str, dict[str, Any]]:
+    """The fields of each task's `TaskStats`. Those past the first `most` are summed as one.
+
+    `named` remembers who came first, so that no count moves from one name to another.
+    """
+    figures: dict[str, dict[str, Any]] = {}
+    for task, stats in store.jobs.stats().tasks.items():
+        if len(named) < most:
+            named.add(task)
+        own = asdict(stats)
+        if (sums := figures.setdefault(task if task in named else OTHER_TASKS, own)) is not own:
+            for bound, count in own.pop("durations").items():
+                sums["durations"][bound] += count
+            for name, figure in own.items():
+                sums[name] += figure
+    return figures
+
+
+def worker_counts(store: Store) -> Counter[str | None]:
+    """How many live worker processes serve each queue of jobs, and under None how many in all."""
+    members = store.jobs.members()
+    counts = Counter[str | None](name for each in members for name in each.holders)
+    counts[None] = len(members)
+    return counts
 
 
 @dataclass(frozen=True)

@@ -6,23 +6,26 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from weakref import WeakValueDictionary
 
 import stowq
-from stowq._admin.directory import Listing, kind_of
+from stowq._admin.directory import Listing, enclosing, kind_of
 from stowq._backend.bus import PRIVATE
 from stowq._backend.location import remote, shown
 from stowq._backend.marker import Kind
 from stowq._backend.queue import Queue, Record
 from stowq._errors import Error, NotFound, Stalled
 from stowq._os import descriptors
-from stowq._os.fork import after_fork
+from stowq._os.fork import after_fork, load
 from stowq._os.locks import Mutex
 from stowq._os.threads import start_thread
 from stowq._os.waiting import stall_timeout
 from stowq._queue.closing import Closing
 from stowq._reports import Stats
+
+if TYPE_CHECKING:
+    from stowq.tasks._store.jobs import JobStore
 
 OnStall: TypeAlias = Callable[[str, Stalled], object]
 
@@ -173,6 +176,12 @@ class Store(Closing):
         self.noun = {"bus": "topic", "streams": "stream"}.get(self.kind, "queue")
         if not self._remote:
             self.location = os.path.realpath(self.location)
+        outer = enclosing(self.location) if self.kind == "queue" else None
+        self._root = outer[0] if outer else self.location
+        self.owner = outer[1] if outer else self.kind
+        """`owner` is `kind`, or for a queue inside another directory the kind of that."""
+        self.has_jobs = self.owner == "tasks"
+        self._jobs: dict[None, JobStore] = {}
         self._handles = _Handles(self.open, bounded=not self._remote)
         self._places: dict[str, str] = {}
         self._listing: Listing | None = None
@@ -302,9 +311,29 @@ class Store(Closing):
 
     def task_name(self, record: Record[Any]) -> str | None:
         """The task that a job is for, or None for any other message."""
-        return record.headers.get("task") if self.kind == "tasks" else None
+        return record.headers.get("task") if self.has_jobs else None
+
+    @property
+    def jobs(self) -> "JobStore":
+        """The job store, if it `has_jobs`. It closes with this."""
+        if None not in self._jobs:  # It opens nothing yet, so a thread that is second loses none.
+            made = load("stowq.tasks._store.jobs").JobStore(self._root, create=False)
+            self._jobs.setdefault(None, made)
+        return self._jobs[None]
+
+    def jobs_queue(self, name: str) -> str:
+        """What `jobs` calls the queue `name`."""
+        return name or os.path.basename(self.location)
+
+    def job_id(self, name: str, record: Record[Any]) -> str | None:
+        """The id of a job of the queue `name`, or None for any other message."""
+        if self.task_name(record) is None:
+            return None
+        return self.jobs.id_of(self.jobs_queue(name), record)
 
     def close(self) -> None:
+        for jobs in self._jobs.values():
+            jobs.close()
         for name in self._handles.names():
             self.forget(name)
 

@@ -97,6 +97,18 @@ def parse_duration(text: str) -> float:
     return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_PART, compact))
 
 
+def parse_deadline(text: str) -> float | datetime:
+    """An ISO 8601 time with its zone, or the seconds of a duration."""
+    try:
+        return parse_duration(text)
+    except ValueError:
+        if not re.match(r"\d{4}-\d\d-", text):
+            raise ValueError(
+                f"{text!r} is not a duration such as 5m, or a time such as 2030-01-31T03:00Z"
+            ) from None
+    return parse_moment(text)
+
+
 def parse_moment(text: str) -> datetime:
     """An ISO 8601 time with its zone, or a duration with its unit, meaning that long ago."""
     try:

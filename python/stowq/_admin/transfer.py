@@ -5,7 +5,7 @@ import io
 import re
 from base64 import b64decode
 from collections.abc import Iterable, Iterator, Sequence
-from datetime import datetime
+from datetime import UTC, datetime
 from heapq import merge
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -14,9 +14,10 @@ import msgspec
 
 from stowq._admin.browse import State, in_states, record_fields, skip_damage, stored
 from stowq._admin.payloads import CODECS, parse_json_line, untagged
+from stowq._admin.selection import check_item
 from stowq._admin.store import Group, Store
 from stowq._backend.queue import Queue, Record
-from stowq._errors import Corrupt, NotFound
+from stowq._errors import Corrupt, NotFound, Unsupported
 from stowq._native import Item
 from stowq._os.fork import load
 from stowq._os.pipes import read_chunks
@@ -145,7 +146,16 @@ def _unsettled(
                 if "damaged" in fields:
                     on_damage(Corrupt(fields["damaged"]))
                 else:
-                    yield fields | {"state": state}
+                    yield fields | {"state": state} | _attempts(groups, record)
+
+
+def _attempts(groups: Sequence[Group], record: Record[Any]) -> dict[str, int]:
+    """For a message with an expiry, which its first attempt lifts."""
+    if record.expires is None:
+        return {}
+    found = (group.queue._inner.progress(record.position, group.name) for group in groups)
+    most = max((each.attempts or len(each.failures) for each in found if each), default=0)
+    return {"attempts": most} if most else {}
 
 
 def _first_unsettled(group: Group) -> int:
@@ -169,6 +179,9 @@ class _Fields(msgspec.Struct, forbid_unknown_fields=True):
     headers: dict[str, str] | None = None
     due: datetime | None = None
     dedup_id: str | None = None
+    priority: int = 0
+    tenant: str | None = None
+    expires: datetime | None = None
     queue: str | None = None
     workflow: dict[str, Any] | None = None
 
@@ -201,11 +214,23 @@ def parse_import_line(line: Line) -> ImportLine:
                 "to store each line itself as a value, use `stowq put --json`"
             )
         fields = msgspec.convert({k: v for k, v in data.items() if k not in _HISTORY}, _Fields)
-        if fields.due is not None and fields.due.tzinfo is None:
-            raise ValueError('"due" has no time zone: end it with Z for UTC')
+        for name, time in {"due": fields.due, "expires": fields.expires}.items():
+            if time is not None and time.tzinfo is None:
+                raise ValueError(f'"{name}" has no time zone: end it with Z for UTC')
+        # The original had started, and so could not expire. Its copy must not be lost on arrival.
+        has_started = data.get("attempts") or data.get("attempt")
+        if has_started and fields.expires and fields.expires <= datetime.now(UTC):
+            fields.expires = None
         codec, body = _body(bodies[0], fields)
         item = Item(
-            body, key=fields.key, headers=fields.headers, delay=fields.due, dedup_id=fields.dedup_id
+            body,
+            key=fields.key,
+            headers=fields.headers,
+            delay=fields.due,
+            dedup_id=fields.dedup_id,
+            priority=fields.priority,
+            tenant=fields.tenant,
+            expires=fields.expires,
         )
     except (ValueError, TypeError, msgspec.ValidationError) as error:
         raise BadLine(line.number, error) from None
@@ -228,8 +253,16 @@ def _body(form: str, fields: _Fields) -> tuple[str, bytes]:
         raise ValueError(f'"base64" is not base64: {error}') from None
 
 
-def as_new_jobs(entries: Sequence[ImportLine]) -> list[ImportLine]:
-    """Each with an id of its own, or a worker would take it for a repeat of the original."""
+def fitted(store: Store, entries: list[ImportLine]) -> list[ImportLine]:
+    """`entries` as `store` may take them. Raises `BadLine` for one that it cannot honour."""
+    for entry in entries:
+        try:
+            check_item(store, entry.item)
+        except ValueError as error:
+            raise BadLine(entry.number, error) from None
+    if not store.has_jobs:
+        return entries
+    # Each gets an id of its own, or a worker would take it for a repeat of the original.
     as_new_job = load("stowq.tasks._store.ids").as_new_job
     return [entry._replace(item=as_new_job(entry.item)) for entry in entries]
 
@@ -251,6 +284,10 @@ def prepare(queue: Queue[Any], entries: Sequence[ImportLine]) -> Any:
         return queue._inner.prepare_raw(items())
     except (ValueError, TypeError) as error:
         raise BadLine(current, error) from None
+    except Unsupported as error:
+        if entry := next((each for each in entries if each.item.tenant is not None), None):
+            raise BadLine(entry.number, error) from None
+        raise
 
 
 def parts(queue: Queue[Any], entries: Sequence[ImportLine]) -> Iterator[Sequence[ImportLine]]:

@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Generic, Protocol, TypeAlias, TypeVar
 
-from stowq._errors import Corrupt, Stalled
+from stowq._errors import Closed, Corrupt, Stalled
 from stowq._os.descriptors import Waker
 from stowq._os.waiting import Deadline
 from stowq._queue.closing import Closing
@@ -22,6 +22,8 @@ from stowq._queue.closing import Closing
 _POLL_SECONDS = 0.05
 # Finding that a queue is stalled takes three seconds, so the other readers then get as long.
 _SKIP_STALLED_SECONDS = 3
+# How often `wait` returns while some queue is complete, since it may be reopened.
+_REOPEN_SECONDS = 1
 
 
 class Source(Protocol):
@@ -54,6 +56,7 @@ class Readers(Closing, Generic[S]):
         self.stopped = False
         self.stalled: dict[str, Deadline] = {}
         """The readers that may have messages behind a stalled lock, each until its next try."""
+        self._ended: set[str] = set()
         self._on_damage = on_damage
         self._by_rank: dict[int, deque[tuple[str, S]]] = {}
         self._waker = Waker()
@@ -71,11 +74,17 @@ class Readers(Closing, Generic[S]):
         ranks = self._by_rank.values()
         return {name: reader for rank in ranks for name, reader in rank.copy() if not reader.closed}
 
+    @property
+    def have_ended(self) -> bool:
+        """Whether the last `take` found every reader's queue complete, with nothing left."""
+        return bool(self._ended) and self.by_name().keys() <= self._ended
+
     def take(self, receive: Callable[[str, S], R | None]) -> tuple[str, R] | None:
         """The first true result of `receive(name, reader)`, which must not wait, with that name.
 
         None if no reader has one. Damage goes to `on_damage`. A reader that raises `Stalled` is
-        passed over for a while, so that the others go on; its queue has logged the stall.
+        passed over for a while, so that the others go on; its queue has logged the stall. One whose
+        complete queue has nothing left only has no result: see `have_ended`.
         """
         for turns in self._by_rank.values():
             for _ in range(len(turns)):
@@ -83,12 +92,15 @@ class Readers(Closing, Generic[S]):
                 if reader.closed:
                     turns.popleft()
                     self.stalled.pop(name, None)
+                    self._ended.discard(name)
                     continue
                 turns.rotate(-1)
                 if name in self.stalled:
                     if self.stalled[name].left():
                         continue
                     del self.stalled[name]
+                if self._ended:
+                    self._ended.discard(name)
                 while True:
                     try:
                         if found := receive(name, reader):
@@ -98,12 +110,19 @@ class Readers(Closing, Generic[S]):
                         continue
                     except Stalled:
                         self.stalled[name] = Deadline(_SKIP_STALLED_SECONDS)
+                    except Closed:
+                        if reader.closed:
+                            raise
+                        self._ended.add(name)
                     break
         return None
 
     def wait(self, timeout: float | None = None) -> None:
         """Sleep until `take` is worth calling, or a `wake`. It may return early, so loop."""
-        own = [each.fileno() for name, each in self.by_name().items() if name not in self.stalled]
+        idle = self.stalled.keys() | self._ended
+        own = [each.fileno() for name, each in self.by_name().items() if name not in idle]
+        if self._ended:
+            timeout = Deadline(timeout).at_most(_REOPEN_SECONDS)
         if None in own:
             timeout = Deadline(timeout).at_most(_POLL_SECONDS)
         self._waker.wait([each for each in own if each is not None], timeout)

@@ -21,7 +21,15 @@ from stowq._queue.readers import OnDamage, Readers
 from stowq._units import Place
 from stowq.cli import _parameters as params
 from stowq.cli._parameters import Scope
-from stowq.cli._terminal import looking, note, passing_damage, print_json, print_rows, say
+from stowq.cli._terminal import (
+    looking,
+    note,
+    passing_damage,
+    print_json,
+    print_rows,
+    say,
+    selection_cells,
+)
 
 _PREVIEW = 200
 _PAGE = 100
@@ -63,6 +71,8 @@ def peek(scope: Scope, count: int, states: tuple[State, ...], start: int, as_jso
 def _fields(each: Located) -> dict[str, Any]:
     fields = record_fields(each.group.queue_name, each.record)
     fields |= {"group": each.group.name, "state": each.state}
+    if job := each.group.store.job_id(each.group.queue_name, each.record):
+        fields["job"] = job
     if holding := each.holding:
         fields |= {"pid": holding.pid, "held_since": holding.since, "attempt": holding.attempt}
     return fields
@@ -79,6 +89,8 @@ def _row(each: Located, *, show_group: bool) -> dict[str, object]:
         "pid": holding and holding.pid,
         "held for": holding and duration_text((now - holding.since).total_seconds()),
         "key": record.key,
+        **selection_cells(record),
+        "job": each.group.store.job_id(each.group.queue_name, record),
         "task": each.group.store.task_name(record),
         "value": preview(record, _PREVIEW),
     }
@@ -88,7 +100,7 @@ def _row(each: Located, *, show_group: bool) -> dict[str, object]:
     "stowq tail data/jobs", "stowq tail data/bus --topic orders --follow --json | jq .value"
 )
 @params.count_option(default=10, help="How many. [default: 10]")
-@click.option("--follow", "-f", is_flag=True, help="Go on to print each new message.")
+@click.option("--follow", "-f", is_flag=True, help="Print each new one, until it is complete.")
 @params.json_option
 @params.queue_option
 def tail(location: str, count: int, follow: bool, as_json: bool, queue_name: str | None) -> None:
@@ -99,7 +111,9 @@ def tail(location: str, count: int, follow: bool, as_json: bool, queue_name: str
             print_json(record_fields(name, record))
         else:
             place = f"{name}:{record.position}" if name else record.position
-            say(f"{cell(record.timestamp)}  {place}  {one_line(record)}")
+            cells = selection_cells(record).items()
+            extras = "".join(f"[{title} {cell(value)}]  " for title, value in cells if value)
+            say(f"{cell(record.timestamp)}  {place}  {extras}{one_line(record)}")
 
     raise_limit()
     with passing_damage() as on_problem, Store(location) as store:
@@ -126,7 +140,8 @@ def tail(location: str, count: int, follow: bool, as_json: bool, queue_name: str
                 while found := readers.take(lambda _, follower: follower.receive()):
                     for record in found[1]:
                         show(found[0], record)
-                readers.wait()
+                if readers.by_name():
+                    readers.wait()
 
 
 @dataclass
@@ -164,10 +179,14 @@ class _Follower:
 
     def _poll(self) -> list[Record[Any]]:
         self._next_poll, queue = Deadline(_POLL_SECONDS), self.store.queue(self.name)
+        # Asked before the end is, so that no message falls between the two.
+        is_complete = self.store.kind == "queue" and queue.completed
         end, records = queue._inner.locate("latest"), []
         if self.start is not None and self.start < end:
             records = list(islice(stored(queue, self.start, end, self.on_damage), _PAGE))
         if len(records) == _PAGE:
             end, self._next_poll = records[-1].position + 1, Deadline(0)
+        elif is_complete and not records:
+            self.closed = True
         self.start = end
         return records

@@ -4,15 +4,18 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
 import click
 
 import stowq
 from stowq import NotFound, Unsupported
+from stowq._admin import removal
 from stowq._admin.browse import waiting_before
 from stowq._admin.store import DEFAULT_GROUP, Group, Store
 from stowq._admin.text import counted, duration_text, parse_duration, size_text
+from stowq._backend.queue import Record
 from stowq._queue.options import Overflow
 from stowq._units import size_in_bytes
 from stowq.cli import _parameters as params
@@ -125,8 +128,13 @@ def configure(
         if store.kind == "bus":
             _change_topics(store, names, changes, add_group, leaving)
         else:
-            for name in names:
-                _change_queue(store, name, changes, add_group)
+            with removal.Removal(removal.OVER_A_LIMIT) as removing:
+                for name in names:
+                    workers = Group(name, DEFAULT_GROUP, store)
+                    removing.mark(workers, _over_the_limits(workers, changes) if losses else ())
+                    _change_queue(store, name, changes, add_group)
+                    if losses and store.has_jobs:
+                        store.queue(name).sync()  # The drops come before dependants are told.
             for group in leaving:
                 _remove_group(group)
         for name in names:
@@ -266,6 +274,24 @@ def _losses(store: Store, name: str, changes: dict[str, Any]) -> Iterator[str]:
         end = min([queue._inner.locate(_ago(keep)), *unsettled])
         if kept := queue._inner.count(0, end):
             yield f"This deletes up to {counted(kept, 'settled message')} kept for replay."
+
+
+def _over_the_limits(group: Group, changes: dict[str, Any]) -> Iterator[Record[Any]]:
+    """The messages that `changes` would drop, but for `max_bytes`, which drops whole files."""
+    queue, stats = group.queue, group.stats()
+    new = queue.options | changes
+    if changes.get("max_dead") is not None and stats.dead > new["max_dead"]:
+        letters = queue.dead_letters(group.name)
+        deaths = sorted(
+            (each.failures[-1].time, each.position) for each in letters if each.failures
+        )
+        dropped = {position for _, position in deaths[: stats.dead - new["max_dead"]]}
+        yield from (each for each in queue.dead_letters(group.name) if each.position in dropped)
+    if changes.get("max_age") is not None:
+        yield from removal.waiting(group, queue._inner.locate(_ago(new["max_age"])))
+    if new["overflow"] == "drop_oldest" and new["max_items"] is not None:
+        over = stats.ready + stats.delayed + stats.in_flight - new["max_items"]
+        yield from islice(removal.waiting(group, stats.tip), max(over, 0))
 
 
 def _ago(seconds: float) -> datetime:

@@ -1,28 +1,20 @@
-"""`stowq cancel`, `pause`, `resume`, `seek` and `job`."""
+"""`stowq cancel`, `pause`, `resume`, `seek`, `complete` and `reopen`."""
 
-import dataclasses
-from contextlib import suppress
 from datetime import datetime
-from typing import Any, cast
+from typing import cast
 
 import click
-import msgspec
 
 from stowq import NotFound
+from stowq._admin import removal
 from stowq._admin.browse import waiting_before
-from stowq._admin.payloads import tagged
-from stowq._admin.store import DEFAULT_GROUP, Group, listed
-from stowq._admin.text import cell, counted, json_text, parse_moment, visible
-from stowq._errors import Corrupt
+from stowq._admin.selection import check_may_complete
+from stowq._admin.store import DEFAULT_GROUP, Group, Store, listed
+from stowq._admin.text import counted, parse_moment
 from stowq._units import Place
 from stowq.cli import _parameters as params
 from stowq.cli._parameters import Scope
-from stowq.cli._terminal import confirm, looking, print_json, report, say
-from stowq.tasks._job import find_job
-from stowq.tasks._store.jobs import JobStore
-
-_id_argument = click.argument("job_id", metavar="ID")
-_BODIES = ("arguments", "result")
+from stowq.cli._terminal import confirm, report
 
 
 @params.dir_command(
@@ -48,7 +40,7 @@ def cancel(
                 _check_waiting(group, position)
             amount = counted(len(chosen), "waiting message")
             confirm(f"This cancels {amount} for good.{_whose(group)}", yes=yes)
-            missed = [each for each in chosen if not group.queue.cancel(each, group=group.name)]
+            missed = [each for each in chosen if not removal.cancel(group, each)]
             done = len(chosen) - len(missed)
     report(as_json, f"Cancelled {counted(done, 'message')}.", cancelled=done, missed=missed)
     if missed:
@@ -66,10 +58,12 @@ def _cancel_all(groups: list[Group], *, yes: bool) -> int:
     consequence = f"This cancels {amount} for good, and any that come before you answer."
     confirm(consequence + _whose(groups[0]), yes=yes)
     done = 0
-    for group in groups:
-        done += waiting(group)
-        # One write however many wait, where `cancel` would sync for each.
-        group.queue.seek("latest", group=group.name)
+    # Dependants hear only at the end, or the callbacks that one queue's jobs set off would be
+    # cancelled with the next queue.
+    with removal.Removal(removal.CANCELLED) as removing:
+        for group in groups:
+            done += waiting(group)
+            removing.seek(group, None)
     return done
 
 
@@ -154,10 +148,14 @@ def seek(scope: Scope, to: Place, yes: bool, as_json: bool) -> None:
         targets = {group: group.queue._inner.locate(to) for group in groups}
         if skipped := sum(waiting_before(group, target) for group, target in targets.items()):
             amount = counted(skipped, "waiting message")
-            confirm(f"This skips up to {amount}.{_whose(groups[0])}", yes=yes)
+            again = sum(_settled_from(group, target) for group, target in targets.items())
+            repeats = f" It delivers again about {again:,} that are settled." if again else ""
+            confirm(f"This skips up to {amount}.{repeats}{_whose(groups[0])}", yes=yes)
         lines, moved = [], []
+        with removal.Removal(removal.SKIPPED) as removing:
+            for group, target in targets.items():
+                removing.seek(group, target)
         for group, target in targets.items():
-            group.queue.seek(target, group=group.name)
             ready = group.stats().ready
             lines.append(
                 f"Moved {group.label} to position {target}: {counted(ready, 'message')} ready."
@@ -166,80 +164,31 @@ def seek(scope: Scope, to: Place, yes: bool, as_json: bool) -> None:
     report(as_json, "\n".join(lines), moved=moved)
 
 
-@click.group(
-    epilog="""\b
-Examples:
-  stowq job show data/tasks default.17.0c5e83a1f2b94d7e6a30
-  stowq job retry data/tasks default.17.0c5e83a1f2b94d7e6a30
+def _settled_from(group: Group, target: int) -> int:
+    """About how many stored messages from `target` on were settled ahead of older ones."""
+    stats = group.stats()
+    unsettled = stats.ready + stats.delayed + stats.in_flight - waiting_before(group, target)
+    return max(group.queue._inner.count(target, stats.tip) - unsettled, 0)
 
-For many jobs at once, see `stowq dead` and `stowq peek`."""
+
+@params.dir_command(
+    "stowq complete data/jobs", "stowq complete data/jobs && stowq get data/jobs -f"
 )
-def job() -> None:
-    """Show, retry or cancel a job by its id."""
-
-
-@job.command("show", epilog="Example: stowq job show data/tasks ID --json")
-@params.location_argument
-@_id_argument
 @params.json_option
-@looking()
-def show_job(location: str, job_id: str, as_json: bool) -> None:
-    """Print a job's state, arguments, result, and every failure with its traceback."""
-    with JobStore(location, create=False) as jobs:
-        found = find_job(jobs, job_id)
-        status = jobs.status(*jobs.parse_id(job_id))
-        info = found.info()
-        facts = {"id": info.id, "queue": found.queue} | dataclasses.asdict(info)
-        with suppress(Corrupt):
-            if record := status.record():
-                facts["arguments"] = _plain(record.raw)
-        if status.outcome and info.state == "succeeded":
-            facts["result"] = _plain(bytes(status.outcome.value))
-    if as_json:
-        print_json(facts)
-        return
-    for name, fact in facts.items():
-        if name != "failures" and (fact is not None or name in _BODIES):
-            text = json_text(fact) if name in _BODIES else cell(fact)
-            say(f"{name.removesuffix('_at'):<10} {text}")
-    for number, failure in enumerate(info.failures, start=1):
-        say(f"\nFailure {number}, {cell(failure.time)}: {visible(failure.error)}")
-        if failure.traceback:
-            say(failure.traceback.rstrip())
+def complete(location: str, as_json: bool) -> None:
+    """End a queue's stream for every process. Writes fail, and readers end once all is settled."""
+    with Store(location) as store:
+        check_may_complete(store)
+        store.queue("").complete()
+    report(as_json, "The queue is complete: `stowq reopen` undoes that.", completed=True)
 
 
-@job.command("retry", epilog="Example: stowq job retry data/tasks ID")
-@params.location_argument
-@_id_argument
+@params.dir_command("stowq reopen data/jobs")
 @params.json_option
-def retry_job(location: str, job_id: str, as_json: bool) -> None:
-    """Run a dead job again, with fresh attempts."""
-    with JobStore(location, create=False) as jobs:
-        found = find_job(jobs, job_id)
-        if not found.retry():
-            raise click.ClickException(
-                f"only a dead job can be retried: its state is {found.state}"
-            )
-        report(as_json, f"Job {found.id} is queued again.", id=found.id, retried=True)
-
-
-@job.command("cancel", epilog="Example: stowq job cancel data/tasks ID")
-@params.location_argument
-@_id_argument
-@params.json_option
-def cancel_job(location: str, job_id: str, as_json: bool) -> None:
-    """Cancel a job that is queued or scheduled."""
-    with JobStore(location, create=False) as jobs:
-        found = find_job(jobs, job_id)
-        if not found.cancel():
-            raise click.ClickException(
-                f"only a queued or scheduled job can be cancelled: its state is {found.state}"
-            )
-        report(as_json, f"Job {found.id} is cancelled.", id=found.id, cancelled=True)
-
-
-def _plain(body: bytes) -> Any:
-    try:
-        return tagged(msgspec.msgpack.decode(body))
-    except (msgspec.DecodeError, RecursionError, TypeError):
-        return tagged(body)
+def reopen(location: str, as_json: bool) -> None:
+    """Undo `complete`, so that writes and receives go on."""
+    with Store(location) as store:
+        for name in store.names():
+            with store.if_available(name):
+                store.queue(name).reopen()
+    report(as_json, "The queue is open.", completed=False)

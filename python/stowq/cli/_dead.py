@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial, wraps
 from itertools import chain, islice
@@ -18,8 +17,16 @@ from stowq._admin.text import cell, counted, parse_moment, shortened, visible
 from stowq._queue.codec import RAW
 from stowq.cli import _parameters as params
 from stowq.cli._parameters import Handler, Scope
-from stowq.cli._terminal import confirm, looking, note, print_json, print_rows, report, say
-from stowq.tasks._store.jobs import JobStore
+from stowq.cli._terminal import (
+    confirm,
+    looking,
+    note,
+    print_json,
+    print_rows,
+    report,
+    say,
+    selection_cells,
+)
 
 _LISTED = 20
 _PREVIEW = 120
@@ -56,16 +63,9 @@ class Choice:
         note("No dead letter matches." if self.narrowed else "There are no dead letters.")
 
 
-def _not_blank(text: str) -> str:
-    # An unset shell variable must not come to mean every dead letter.
-    if not text.strip():
-        raise ValueError("it is empty")
-    return text
-
-
 def choosing(handler: Handler) -> Handler:
     """Give `handler` the arguments that choose dead letters, as one `Choice`."""
-    text_option = partial(click.option, callback=params.parsed_by(_not_blank))
+    text_option = partial(click.option, callback=params.parsed_by(params.not_blank))
     time_option = partial(click.option, metavar="TIME", callback=params.parsed_by(parse_moment))
 
     @params.positions_argument
@@ -130,6 +130,7 @@ def _row(each: Letter, *, show_group: bool) -> dict[str, object]:
         "attempts": each.letter.attempts,
         "died": each.time,
         "key": each.letter.key and shortened(each.letter.key, 30),
+        **selection_cells(each.letter),
         "value": preview(each.letter, _PREVIEW),
     }
 
@@ -145,13 +146,12 @@ def show(choice: Choice, as_json: bool, everything: bool, count: int | None) -> 
     """Show dead letters whole: the value, and each failure with its traceback."""
     choice.require(everything)
     shown, store = 0, choice.scope.store
-    with JobStore(store.location, create=False) if store.kind == "tasks" else nullcontext() as ids:
-        for shown, each in enumerate(islice(choice, count), start=1):
-            job = ids.id_of(each.group.queue_name, each.letter) if ids else None
-            if as_json:
-                print_json(each.fields() | {"job": job})
-            else:
-                say(("\n" if shown > 1 else "") + "\n".join(_description(each, job)))
+    for shown, each in enumerate(islice(choice, count), start=1):
+        job = store.job_id(each.group.queue_name, each.letter)
+        if as_json:
+            print_json(each.fields() | {"job": job})
+        else:
+            say(("\n" if shown > 1 else "") + "\n".join(_description(each, job)))
     if not shown:
         choice.note_none()
 
@@ -159,8 +159,17 @@ def show(choice: Choice, as_json: bool, everything: bool, count: int | None) -> 
 def _description(each: Letter, job: str | None) -> Iterator[str]:
     letter = each.letter
     yield f"Dead letter {letter.position} of {visible(each.group.label)}"
-    facts = {"task": each.task, "job": job, "key": letter.key, "stored": letter.timestamp}
-    for name, fact in (facts | {"attempts": letter.attempts, "codec": letter.codec}).items():
+    facts = {
+        "task": each.task,
+        "job": job,
+        "key": letter.key,
+        **selection_cells(letter),
+        "tenant": letter.tenant,
+        "stored": letter.timestamp,
+        "attempts": letter.attempts,
+        "codec": letter.codec,
+    }
+    for name, fact in facts.items():
         if fact is not None:
             yield f"  {name:9} {cell(fact)}"
     for name, text in letter.headers.items():

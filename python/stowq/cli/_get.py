@@ -53,6 +53,7 @@ def get(scope: Scope, count: int | None, follow: bool, raw: bool, as_json: bool)
     """Print messages, one a line, and ack each once it is written out.
 
     Text with control characters is printed as a JSON string. To look without taking, use tail.
+    Even with --follow, it ends when a complete queue has nothing left.
     Outside a plain queue it needs --group, and on a bus it joins that group as a member.
     """
     if raw and as_json:
@@ -114,6 +115,8 @@ def get(scope: Scope, count: int | None, follow: bool, raw: bool, as_json: bool)
                         output.write(b"".join(rendered(*each) for each in messages))
                         ack()
                         left -= len(messages)
+                    elif readers.have_ended and len(some_names) == len(names):
+                        left = 0
                     elif waits or readers.stalled:
                         readers.wait()
                         output.check_has_reader()

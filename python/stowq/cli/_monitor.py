@@ -16,10 +16,10 @@ from urllib.parse import quote
 
 import click
 
-from stowq._admin.stats import GroupStats, RateMeter, Rates, group_stats, totals
+from stowq._admin.stats import GroupStats, RateMeter, Rates, group_stats, totals, worker_counts
 from stowq._admin.store import Store, label, skipping_stalled
 from stowq._admin.text import Figure, cell, counted, duration_text, size_text, visible
-from stowq._errors import Stalled, missing_extra
+from stowq._errors import Stalled, Unsupported, missing_extra
 from stowq._os.descriptors import raise_limit
 from stowq._os.fork import load
 from stowq.cli import _parameters as params
@@ -36,6 +36,7 @@ class _Thresholds:
     max_dead: int | None
     max_depth: int | None
     max_age: float | None
+    min_workers: int | None
 
     def problems(self, each: GroupStats) -> Iterator[str]:
         stats, where = each.stats, label(*each.key)
@@ -47,11 +48,24 @@ class _Thresholds:
             waited, allowed = duration_text(stats.oldest_age), duration_text(self.max_age)
             yield f"{where}: the oldest message has waited {waited}, more than {allowed}"
 
+    def lack_of_workers(self, scope: Scope) -> list[str]:
+        if self.min_workers is None:
+            return []
+        if scope.store.kind != "tasks":
+            raise Unsupported(
+                f"--min-workers counts the workers of tasks, and {scope.store.shown} has no jobs"
+            )
+        if (live := worker_counts(scope.store)[scope.queue_name]) >= self.min_workers:
+            return []
+        where = f"{scope.queue_name}: " if scope.queue_name else ""
+        return [f"{where}{counted(live, 'live worker')}, fewer than {self.min_workers:,}"]
+
 
 @params.dir_command(
     "stowq stats data/jobs",
     "stowq stats data/jobs --watch",
     "stowq stats data/jobs --check --max-depth 10000 --max-age 15m || page-somebody",
+    "stowq stats data/tasks --check --min-workers 1",
 )
 @params.json_option
 @click.option("--watch", "-w", is_flag=True, help="Repeat, with rates and the time to drain.")
@@ -60,6 +74,7 @@ class _Thresholds:
 @params.number_option("--max-dead", help="Dead letters. [default: 0]")
 @params.number_option("--max-depth", help="Ready messages.")
 @params.duration_option("--max-age", help="The oldest ready message's wait.")
+@params.number_option("--min-workers", help="Live worker processes, or those of --queue.")
 @params.gathered("thresholds", _Thresholds)
 @params.scope_options
 def stats(
@@ -67,9 +82,10 @@ def stats(
 ) -> None:
     """Show each group's counts. Lag is all that it has yet to settle.
 
-    Any threshold implies --check.
+    Floor is its lowest unsettled position, next its lowest never delivered, and tip the next to
+    be issued. Any threshold implies --check.
     """
-    check = check or thresholds != _Thresholds(None, None, None)
+    check = check or thresholds != _Thresholds(None, None, None, None)
     if check and watch:
         raise click.UsageError("--check runs once, so it cannot go with --watch")
     with looking() as on_problem, scope as store:
@@ -77,6 +93,7 @@ def stats(
             _watch(scope, max(interval, _SHORTEST_INTERVAL), as_json)
         counts, stalls = _read(scope)
         problems = stalls + [problem for each in counts for problem in thresholds.problems(each)]
+        problems += thresholds.lack_of_workers(scope)
         if as_json:
             verdict = {"ok": not problems, "problems": problems} if check else {}
             print_json(_report(store, counts, stalls) | verdict)
@@ -124,17 +141,24 @@ def _watch(scope: Scope, interval: float, as_json: bool) -> None:
 
 def _report(store: Store, counts: Sequence[GroupStats], stalls: list[str]) -> dict[str, Any]:
     report = {"location": store.shown, "kind": store.kind, **totals(counts)}
+    if store.kind == "tasks":
+        report["workers"] = worker_counts(store)[None]
     report["groups"] = [each.fields() for each in counts]
     return report | ({"stalled": stalls} if stalls else {})
 
 
 def _table(store: Store, rows: Sequence[dict[str, object]]) -> str:
+    if rows and store.kind == "tasks":
+        workers = worker_counts(store)
+        rows = [row | {"workers": workers[str(row["queue"])]} for row in rows]
     return rows_table(rows) if rows else f"There is no {store.noun} yet."
 
 
 def _row(store: Store, each: GroupStats, rates: dict[str, object]) -> dict[str, object]:
     stats = each.stats
     name, _, partition = each.queue.partition("/")
+    positions = {"floor": stats.floor, "next": stats.next, "tip": stats.tip}
+    states = {"paused": stats.paused, "complete": each.completed}
     return {
         store.noun: name,
         "partition": partition and Figure(partition),
@@ -146,8 +170,9 @@ def _row(store: Store, each: GroupStats, rates: dict[str, object]) -> dict[str, 
         "dropped": stats.dropped,
         "lag": each.lag,
         "oldest": duration_text(stats.oldest_age),
-        **(rates or {"disk": size_text(stats.disk_bytes)}),
-        "state": "paused" if stats.paused else "",
+        "expired": stats.expired,
+        **(rates or {**positions, "disk": size_text(stats.disk_bytes)}),
+        "state": ", ".join(state for state, holds in states.items() if holds),
     }
 
 

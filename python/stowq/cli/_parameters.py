@@ -88,6 +88,13 @@ def parsed_by(
     return callback
 
 
+def not_blank(text: str) -> str:
+    """For a filter, since an unset shell variable must not come to mean everything."""
+    if not text.strip():
+        raise ValueError("it is empty")
+    return text
+
+
 def _text_encoding(name: str) -> str:
     try:
         "a".encode(name)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import datetime
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -16,8 +17,9 @@ import click
 import stowq
 from stowq import Error, Item, TooLarge
 from stowq._admin.payloads import CODECS, parse_json_line
+from stowq._admin.selection import check_item
 from stowq._admin.store import Store, kind_at, listed, open_queue
-from stowq._admin.text import counted
+from stowq._admin.text import counted, parse_deadline
 from stowq._admin.transfer import MAX_LINE, BadLine, Line, read_lines
 from stowq._errors import Unsupported
 from stowq._os.pipes import discard_stdout, is_file
@@ -56,6 +58,7 @@ def _as_headers(ctx: click.Context, param: click.Parameter, pairs: list[str]) ->
 @params.dir_command(
     "stowq put data/jobs 17.png 18.png",
     'stowq put data/jobs --json \'{"resize": "17.png"}\' --key user-4 --delay 5m',
+    "stowq put data/jobs 17.png --priority 10 --tenant acme --expires 1h",
     "find uploads -type f | stowq put data/jobs",
     "stowq put data/jobs --bytes < photo.jpg",
 )
@@ -77,6 +80,21 @@ def _as_headers(ctx: click.Context, param: click.Parameter, pairs: list[str]) ->
     help="Add one.",
 )
 @params.duration_option("--delay", help="Deliver after this long.")
+@click.option(
+    "--priority", type=click.IntRange(-100, 100), default=0, metavar="N", help="Higher goes first."
+)
+@click.option(
+    "--tenant",
+    metavar="NAME",
+    callback=params.parsed_by(lambda text: Item(None, tenant=text).tenant),
+    help="Take turns with other tenants.",
+)
+@click.option(
+    "--expires",
+    metavar="WHEN",
+    callback=params.parsed_by(parse_deadline),
+    help="Never deliver after this long, or after this time.",
+)
 @click.option("--dedup-id", metavar="ID", help="Store the one VALUE only if this id is new.")
 @click.option("--positions", is_flag=True, help="Print each position once it is on disk.")
 @params.queue_option
@@ -91,6 +109,9 @@ def put(
     key: str | None,
     headers: dict[str, str],
     delay: float | None,
+    priority: int,
+    tenant: str | None,
+    expires: float | datetime | None,
     dedup_id: str | None,
     positions: bool,
     queue_name: str | None,
@@ -107,16 +128,29 @@ def put(
     if dedup_id is not None and len(values) != 1 and not as_bytes:
         raise click.UsageError("--dedup-id names one message: give one VALUE, or --bytes")
     # A relay sends the stored bytes as they are.
-    verbatim = kind_at(location) == "streams"
+    verbatim = (kind := kind_at(location)) == "streams"
     if verbatim:
         key = _ordering_key(location, queue_name) or key
     if verbatim and not as_bytes:
         content_type = "application/json" if as_json else "text/plain; charset=utf-8"
         headers = {"content-type": content_type} | {k.lower(): v for k, v in headers.items()}
 
+    item_of = partial(
+        Item,
+        key=key,
+        headers=headers or None,
+        delay=delay,
+        dedup_id=dedup_id,
+        priority=priority,
+        tenant=tenant,
+        expires=expires,
+    )
+    if kind and (priority or tenant or expires is not None):
+        with Store(location) as store:
+            check_item(store, item_of(None))
+
     def made(number: int, value: Any) -> _Input:
-        item = Item(value, key=key, headers=headers or None, delay=delay, dedup_id=dedup_id)
-        return _Input(number, item, len(CODECS["msgpack"].encode(value)[1]))
+        return _Input(number, item_of(value), len(CODECS["msgpack"].encode(value)[1]))
 
     tell_of_spaces = strip is None and not as_json and not values
 

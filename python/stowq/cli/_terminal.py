@@ -6,16 +6,19 @@ import sys
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import click
 
 from stowq._admin.store import skipping_stalled
 from stowq._admin.text import LAYOUT, Figure, cell, json_text, shortened, visible
+from stowq._backend.queue import Record
 from stowq._errors import Stalled
 
 PROBLEM_FOUND = 3
 INTERRUPTED = 130
 _STEPS = 1000
+TENANT_WIDTH = 40
 
 
 def say(text: str = "") -> None:
@@ -77,6 +80,12 @@ def report(as_json: bool, text: str, /, **fields: object) -> None:
         say(text)
 
 
+def selection_cells(record: Record[Any]) -> dict[str, object]:
+    """A message's priority, tenant and expiry, for a row. What it lacks is None."""
+    tenant = record.tenant and shortened(record.tenant, TENANT_WIDTH)
+    return {"priority": record.priority or None, "tenant": tenant, "expires": record.expires}
+
+
 def print_rows(rows: Sequence[dict[str, object]]) -> None:
     """Print `rows_table`."""
     click.echo(rows_table(rows))
@@ -86,7 +95,7 @@ def rows_table(rows: Sequence[dict[str, object]]) -> str:
     """A table of `rows` without the columns that are empty, its last one cut to fit a terminal."""
     titles = [title for title in rows[0] if any(row[title] not in (None, "") for row in rows)]
     text = table(titles, [[row[title] for title in titles] for row in rows])
-    if not sys.stdout.isatty() or titles[-1] not in ("value", "error"):
+    if not sys.stdout.isatty() or titles[-1] not in ("value", "error", "arguments"):
         return text
     head, *lines = text.split("\n")
     width = max(shutil.get_terminal_size().columns, len(click.unstyle(head)) + 20)

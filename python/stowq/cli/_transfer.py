@@ -13,7 +13,6 @@ import click
 from stowq import Error, TooLarge, Unsupported
 from stowq._admin import transfer, workflows
 from stowq._admin.browse import State
-from stowq._admin.directory import enclosing
 from stowq._admin.forward import OWN_GROUP, Forwarder, Sink
 from stowq._admin.store import Store, kind_at, listed, open_queue
 from stowq._admin.text import counted, json_text
@@ -43,7 +42,8 @@ _Target: TypeAlias = Callable[[], Queue[Any]]
 def export(scope: Scope, states: tuple[State, ...], everything: bool) -> None:
     """Write as JSON Lines each message that some group has yet to settle, dead letters included.
 
-    It takes nothing. Keys, headers, delays and binary values come back from `import` intact.
+    It takes nothing. Keys, headers, delays, priorities, tenants, expiries and binary values come
+    back from `import` intact. Schedules and results do not: `backup` keeps those.
     """
     if everything and (states or scope.group_name):
         raise click.UsageError("--all is every stored message, so it takes no --state or --group")
@@ -97,9 +97,9 @@ def import_(
     """
     try:
         entries = _read(file, encoding)
-        kind, outer = kind_at(location), enclosing(location)
-        if kind == "tasks" or (kind == "queue" and outer and outer[1] == "tasks"):
-            entries = transfer.as_new_jobs(entries)
+        if kind := kind_at(location):
+            with Store(location) as store:
+                entries = transfer.fitted(store, entries)
         with ExitStack() as stack:
             routes, linked = _routes(stack, location, queue_name, entries), []
             if kind == "tasks":
@@ -202,6 +202,7 @@ def forward(scope: Scope, url: str, burst: bool, as_json: bool) -> None:
 
     A message is acked here once the broker has confirmed it. An outage is waited out, however
     long. Only what the broker can never take, such as a message too large, becomes a dead letter.
+    It ends when a complete queue has nothing left.
     """
     if remote(scope.location):
         raise ValueError(f"forward reads a directory, and {shown(scope.location)} is a URL")

@@ -1,12 +1,15 @@
 """Makes the records whole again, in a backup and after a repair."""
 
 from collections.abc import Iterator
+from functools import partial
+from itertools import chain
 
 from stowq._backend.tasks import ABSENT, Change, Entry, Key
+from stowq._queue.paging import paged
 from stowq.tasks._store import ids
 from stowq.tasks._store.base import BaseStore
 from stowq.tasks._store.flows.conditions import Conditions, after_of
-from stowq.tasks._store.flows.relay import LOST, Pending
+from stowq.tasks._store.flows.relay import LOST, Pending, bind
 from stowq.tasks._store.layout import (
     BACKUP,
     CALL,
@@ -61,6 +64,8 @@ def mend_copy(store: BaseStore) -> None:
 
 def mend_losses(store: BaseStore) -> None:
     """Write again the edges and names that can be worked out, and cancel the jobs that are lost."""
+    for name in store.backend.queue_names():
+        _bind_unsettled(store, name)
     records, lost = store.backend.records, []
     for (_, key, _), body, revision in _all(store, JOB):
         job, changes = decode_job(body), dict[Key, tuple[bytes, float | None]]()
@@ -75,6 +80,16 @@ def mend_losses(store: BaseStore) -> None:
                 lost.append((Pending(key, job, revision), LOST))
         records.write([Change(at, body, ABSENT, review) for at, (body, review) in changes.items()])
     store.part(Conditions).cancel(lost)
+
+
+def _bind_unsettled(store: BaseStore, name: str) -> None:
+    """A job that has its message but no record would seem gone, and set its dependants off."""
+    queue = store.queue(name)
+    waiting = (paged(partial(queue._inner.pending, state)) for state in ("ready", "delayed"))
+    for message in chain(*waiting, queue.dead_letters()):
+        if ids.has_record(ref := ids.ref_of(message)):
+            version = message.headers.get(ids.NONCE_HEADER, "")
+            bind(store, ids.key_of(name, ref), version, message.position)
 
 
 def _all(store: BaseStore, kind: str) -> Iterator[Entry]:
