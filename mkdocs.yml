@@ -13,6 +13,7 @@ nav:
       - bus.md
       - tasks.md
       - workflows.md
+      - job-limits.md
       - outbox.md
       - django.md
       - streams.md

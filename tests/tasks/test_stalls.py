@@ -62,7 +62,7 @@ def assert_stalls(call, holder):
     assert time.monotonic() - started < SOON
 
 
-@pytest.mark.parametrize("lock", ["run/results.lock", "run/limits/*-per-*", "results.sqlite3"])
+@pytest.mark.parametrize("lock", ["run/results.lock", "results.sqlite3"])
 def test_a_worker_names_the_stopped_holder_and_goes_on_after_it(project, location, stopped, lock):
     jobs = project.write("one = app.task(name='one', rate_limit='1000/s')(lambda: 1)")
     worker = project.worker()
@@ -75,6 +75,23 @@ def test_a_worker_names_the_stopped_holder_and_goes_on_after_it(project, locatio
     assert path.name in worker.stderr
     with pytest.raises(TimeoutError, match="still running"):
         job.result(0)
+    holder.kill()
+    assert job.result(DEADLINE) == 1
+
+
+def test_a_stopped_holder_of_a_limit_holds_up_only_that_task(project, location, stopped):
+    jobs = project.write("""
+        limited = app.task(name='limited', rate_limit='1000/s')(lambda: 1)
+        free = app.task(name='free')(lambda: 2)
+    """)
+    worker = project.worker()
+    jobs.limited.enqueue().result(DEADLINE)
+    [path] = Path(location).glob("run/limits/*.line")
+    holder = stopped(TAKE_LOCK, path)
+    job = jobs.limited.enqueue()
+    assert jobs.free.enqueue().result(DEADLINE) == 2
+    assert f"process {holder.pid} holds" in worker.stderr
+    assert job.state == "queued"
     holder.kill()
     assert job.result(DEADLINE) == 1
 

@@ -10,7 +10,8 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
-from stowq._backend.queue import Message, Queue, Reader
+from stowq._backend.queue import Message, Queue, Reader, Record
+from stowq._queue.readers import Readers
 
 T = TypeVar("T")
 
@@ -150,17 +151,78 @@ class Marks(Protocol):
     def bound(self, queue: str, name: str) -> int | None: ...
 
 
-class Limits(Protocol):
-    """Limits on one task, over all worker processes. Neither call waits for its limit."""
+class TaskLimits(Protocol):
+    """What a task allows, over all queues and workers. A rate is so many starts in so many seconds.
 
-    def take_turn(self, task: str, count: int, period: float) -> float:
-        """Count a start and return 0, or return the seconds until it is worth asking again.
+    No span of a rate's seconds holds more starts than its count.
+    """
 
-        No span of `period` seconds holds more than `count` starts.
-        """
+    name: str
+    rate: tuple[int, float] | None
+    concurrency: int | None
+    tenant_rate: tuple[int, float] | None
+    tenant_concurrency: int | None
+    is_limited: bool
+    limits_tenants: bool
 
-    def take_slot(self, task: str, limit: int) -> Callable[[], object] | None:
-        """One of `limit` slots, as the function that frees it. Its holder's death frees it too."""
+
+class Permit(NamedTuple):
+    """Leave for one job to start. Its holder's death frees its slots."""
+
+    free: Callable[[], object]
+    """Call it when the job has ended."""
+    give_back: Callable[[], object]
+    """Or this, if the job does not start after all."""
+
+
+class Claim(NamedTuple):
+    """A job of a limited task, which may be from another queue than the one that was asked."""
+
+    queue: str
+    message: Message[Any]
+    permit: Permit
+
+
+class Worker(Protocol):
+    """What a gate needs of the worker process that it serves."""
+
+    readers: Readers[Reader[Any]]
+
+    def find(self, name: str) -> TaskLimits | None:
+        """The task that a job names, which may be imported now."""
+
+    def expire(self, queue: str, job: Record[Any]) -> None:
+        """End a job that has turned up past its expiry, and perhaps others with it."""
+
+
+class Gate(Protocol):
+    """Keeps from one worker process the jobs that a limit holds back, or whose task it lacks.
+
+    One thread calls it at a time, and no call waits for a limit.
+    """
+
+    def open(self, queue: str, rank: int) -> Reader[Any]:
+        """A reader for `receive`, which is the caller's to close. The lowest rank goes first."""
+
+    def receive(self, queue: str, reader: Reader[Any]) -> Message[Any] | Claim | None:
+        """The next job. A bare message needs `admit` if its task is limited or unknown."""
+
+    def admit(self, queue: str, message: Message[Any], task: TaskLimits | None) -> Permit | None:
+        """Leave to start, or None once the message is back in its queue at no cost in attempts."""
+
+    def expired(self, queue: str, limit: int) -> Sequence[Record[Any]]:
+        """Jobs past their expiry that `receive` might never come to. Any thread may call this."""
+
+    def review(self) -> None:
+        """Notice tasks that are new or have changed. It is called about once a second."""
+
+    def is_waiting(self) -> bool:
+        """Whether a limit is holding back some job."""
+
+    def next_turn(self) -> float:
+        """The Unix time at which a rate next lets a job that was held back start, or infinity."""
+
+    def close(self) -> None: ...
 
 
 class Custody(Protocol):
@@ -210,8 +272,6 @@ class Store(Protocol):
     @property
     def marks(self) -> Marks: ...
     @property
-    def limits(self) -> Limits: ...
-    @property
     def custody(self) -> Custody: ...
 
     def queue(self, name: str, *, create: bool = True) -> Queue[Any]:
@@ -219,6 +279,8 @@ class Store(Protocol):
 
         It is made with the group "default". With `create=False` a missing one is `NotFound`.
         """
+
+    def gate(self, worker: Worker) -> Gate: ...
 
     def queue_names(self) -> list[str]:
         """The queues that exist, sorted."""

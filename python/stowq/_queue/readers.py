@@ -109,13 +109,17 @@ class Readers(Closing, Generic[S]):
                         report_or_raise(damage, self._on_damage)
                         continue
                     except Stalled:
-                        self.stalled[name] = Deadline(_SKIP_STALLED_SECONDS)
+                        self.skip_stalled(name)
                     except Closed:
                         if reader.closed:
                             raise
                         self._ended.add(name)
                     break
         return None
+
+    def skip_stalled(self, name: str) -> None:
+        """Leave a reader alone for a while, since its queue has raised `Stalled`."""
+        self.stalled[name] = Deadline(_SKIP_STALLED_SECONDS)
 
     def wait(self, timeout: float | None = None) -> None:
         """Sleep until `take` is worth calling, or a `wake`. It may return early, so loop."""

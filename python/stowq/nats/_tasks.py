@@ -13,7 +13,7 @@ import msgspec
 from nats.aio.msg import Msg
 
 from stowq._backend.queue import Message, Reader
-from stowq._backend.tasks import NOWHERE, Result
+from stowq._backend.tasks import NOWHERE, Result, Worker
 from stowq._errors import DiskFull, Error, NotFound
 from stowq._os.loops import on_callers_side
 from stowq.nats._client import loop
@@ -29,6 +29,7 @@ from stowq.nats._client.namespace import (
 )
 from stowq.nats._client.pulls import pages
 from stowq.nats._client.stream import Stored, Stream
+from stowq.nats._gate import Gate
 from stowq.nats._queue.queue import Queue
 from stowq.nats._records import Records, first_after, token
 
@@ -169,6 +170,9 @@ class Store:
             if self._queues.setdefault(name, opened) is not opened:
                 opened.close()
         return self._queues[name]
+
+    def gate(self, worker: Worker) -> Gate:
+        return Gate(worker, self.limits, self.queue)
 
     def queue_names(self) -> list[str]:
         inner = self._namespace.call(Namespace.inner_queues)

@@ -10,6 +10,8 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, Self, TypeVar
 
+from stowq._backend.location import remote
+from stowq._errors import Unsupported
 from stowq._os.fork import imported
 from stowq.tasks._cron import Schedule
 from stowq.tasks._definition import TaskDefinition
@@ -43,6 +45,11 @@ class Registry:
 
     def add(self, task: TaskDefinition, script_name: str | None) -> None:
         """The task also answers to `script_name`, unless that may mean another function."""
+        if task.limits_tenants and remote(os.fspath(self.store.path)):
+            raise Unsupported(
+                f"{task.name} has a limit for each tenant, and {self.store.shown} keeps no "
+                "tenants: use rate_limit and concurrency, or keep the jobs in a directory"
+            )
         earlier, origin = self.tasks.get(task.name), Origin.here(task.function)
         if not origin.repeats(self._origins.get(task.name, origin)):
             raise ValueError(f"two tasks have the name {task.name!r}: give one another with name=")

@@ -14,7 +14,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 from msgspec import Raw
 
 from stowq._backend.queue import Message
-from stowq._backend.tasks import Result
+from stowq._backend.tasks import Permit, Result
 from stowq._errors import Error
 from stowq._os.fork import cached_property, load
 from stowq._os.locks import Mutex
@@ -85,7 +85,7 @@ class RunningJob:
         self.definition = definition
         self.started = store.now()
         self._find_task = find_task
-        self.free_slot: Any = None
+        self.permit: Permit | None = None
         self.end_turn: Any = None
 
     @property

@@ -140,7 +140,7 @@ class Testing:
     def run_for(self, duration: Duration) -> int:
         """Live through `duration` as a worker would, and return the number of attempts made.
 
-        The clock stops at every retry, delay and cron tick on the way.
+        The clock stops at every retry, delay, turn of a rate limit and cron tick on the way.
         """
         end = self._ticks + round(seconds("duration", duration) * _TICKS_PER_SECOND)
         count = self.drain()
@@ -163,11 +163,11 @@ class Testing:
         return [Job(self._store, q, ref, self._registry.find) for q, _, ref in sorted(found)]
 
     def _due_jobs(self) -> Iterator[RunningJob]:
+        self._serve_queues()
+        self._intake.sweep()
         for _ in range(_MAX_ATTEMPTS_PER_DRAIN):
             self._gather()
-            for queue in self._registry.queue_names:
-                if queue not in self._intake.numbers:
-                    self._intake.serve(queue)
+            self._serve_queues()
             if (job := self._intake.take()) is None:
                 self._next_expiry = self._store.sweep()
                 if (job := self._intake.take()) is None:
@@ -177,6 +177,11 @@ class Testing:
             f"drain() has made {_MAX_ATTEMPTS_PER_DRAIN:,} attempts and jobs are still due: does "
             "one enqueue itself, or retry for ever, with no delay?"
         )
+
+    def _serve_queues(self) -> None:
+        for queue in self._registry.queue_names:
+            if queue not in self._intake.numbers:
+                self._intake.serve(queue)
 
     async def _call_async(self, job: RunningJob) -> tuple[Ending, Context]:
         """Also returns the context as the job has left it, for its hooks."""
@@ -202,6 +207,8 @@ class Testing:
         yield from self._fire_schedules()
         if self._next_expiry < inf:
             yield self._next_expiry
+        if (turn := self._intake.next_turn()) < inf:
+            yield turn
         for name in self._registry.queue_names:
             for record in self._records(name, "delayed"):
                 job = name, record.position

@@ -2,10 +2,13 @@ import itertools
 import os
 import signal
 import time
+from datetime import UTC, datetime, timedelta
+
+import pytest
 
 import stowq
-from rig.waiting import DEADLINE
-from stowq.tasks import current_job
+from rig.waiting import DEADLINE, eventually
+from stowq.tasks import JobCancelled, current_job
 from stowq.tasks._worker import executor
 
 
@@ -22,7 +25,7 @@ def test_a_rate_limit_holds_over_all_workers(app, trail):
     assert {job.attempts for job in jobs} == {1}
 
 
-def test_a_rate_limited_backlog_does_not_hold_up_other_tasks(app, trail):
+def test_a_rate_limited_backlog_does_not_hold_up_other_tasks(app, trail, backend):
     limited = app.task(name="limited", rate_limit="2/h")(lambda: trail.note("limited"))
     free = app.task(name="free")(lambda: trail.note("free"))
     jobs = limited.enqueue_many([()] * 50)
@@ -32,7 +35,7 @@ def test_a_rate_limited_backlog_does_not_hold_up_other_tasks(app, trail):
         limited.enqueue()
         free.enqueue().result(DEADLINE)
     assert trail.notes == ["limited", "limited", "free", "free"]
-    assert jobs[-1].state == "scheduled"
+    assert jobs[-1].state == ("scheduled" if backend == "nats" else "queued")
     assert jobs[-1].cancel()
 
 
@@ -67,41 +70,74 @@ def test_a_dead_process_frees_its_slot(app):
         assert dies_once.enqueue().result(DEADLINE) == 2
 
 
-def test_a_burst_waits_for_the_jobs_that_a_limit_put_off(app):
+def test_a_burst_waits_for_the_jobs_that_a_limit_holds_back(app):
     jobs = app.task(name="call", rate_limit="4/0.1s")(lambda: None).enqueue_many([()] * 12)
     with app.worker(burst=True):
         pass
     assert {job.state for job in jobs} == {"succeeded"}
 
 
-def test_a_burst_waits_for_a_job_that_its_last_look_put_off(app, trail, monkeypatch):
-    task = app.task(name="limited", concurrency=1)(lambda: trail.note("ran"))
-    limits = type(app._store.backend.limits)
-    take_slot, is_over = limits.take_slot, executor.Executor._burst_is_over
-    refusals, arrivals = [None], [()]
-    monkeypatch.setattr(
-        limits, "take_slot", lambda *a: refusals.pop() if refusals else take_slot(*a)
-    )
+def test_a_burst_waits_for_a_job_that_is_refused_at_its_last_look(app, trail, monkeypatch):
+    task = app.task(name="limited", rate_limit="1/0.5s")(lambda: trail.note("ran"))
+    task.enqueue()
+    queue, arrivals = type(app._store.queue("default")), [()]
+    stats = queue.stats
 
-    def job_comes():
-        while arrivals:
+    def job_comes(*args, **options):
+        before = stats(*args, **options)
+        while trail.notes and arrivals:
             task.enqueue(*arrivals.pop())
+        return before
 
     monkeypatch.setattr(executor, "_BURST_POLLS", 0)
-    monkeypatch.setattr(
-        executor.Executor, "_burst_is_over", lambda self, _: is_over(self, job_comes)
-    )
-    with app.worker(burst=True):
-        pass
-    assert trail.notes == ["ran"]
+    monkeypatch.setattr(queue, "stats", job_comes)
+    app.worker(processes=0, burst=True).run()
+    assert trail.notes == ["ran", "ran"]
 
 
-def test_jobs_that_are_put_off_do_not_starve_others_where_the_store_is_slow(app, monkeypatch):
+def test_refused_jobs_do_not_starve_others_where_the_store_is_slow(app, monkeypatch):
     def never_free(*args):
         time.sleep(0.01)
 
-    monkeypatch.setattr(type(app._store.backend.limits), "take_slot", never_free)
-    app.task(name="limited", concurrency=1)(lambda: None).enqueue_many([()] * 20)
+    monkeypatch.setattr("stowq.nats._tasks.Limits.take_slot", never_free)
+    monkeypatch.setattr("stowq.tasks._store.limits.slots.Slots.take", never_free)
+    backlog = app.task(name="limited", concurrency=1)(lambda: None).enqueue_many([()] * 20)
     job = app.task(name="free")(lambda: "ran").enqueue()
     with app.worker():
         assert job.result(DEADLINE) == "ran"
+    assert "succeeded" not in {each.state for each in backlog}
+
+
+def test_a_job_expires_behind_a_limit(app):
+    task = app.task(name="rare", rate_limit="1/day")(lambda: None)
+    with app.worker():
+        task.enqueue().result(DEADLINE)
+        with pytest.raises(JobCancelled, match="expired"):
+            task.using(expires=0.3).enqueue().result(DEADLINE)
+    assert app._store.queue("default").stats().expired == 1
+
+
+def test_a_job_that_expired_while_no_worker_ran_never_starts(app, trail):
+    task = app.task(name="note")(lambda text: trail.note(text))
+    expires = datetime.now(UTC) + timedelta(seconds=0.2)
+    late = task.using(expires=expires).enqueue_many([("late",)] * 3)
+    task.using(expires=3600).enqueue("in time")
+    eventually(lambda: datetime.now(UTC) > expires)
+    app.worker(processes=0, burst=True).run()
+    assert ({job.state for job in late}, trail.notes) == ({"cancelled"}, ["in time"])
+
+
+@pytest.mark.parametrize("limit", [{"tenant_rate_limit": "1/h"}, {"tenant_concurrency": 1}])
+def test_tenants_have_limits_of_their_own(app, trail, limit):
+    @app.task(**limit)
+    def work():
+        trail.note("started")
+        trail.wait_at_gate()
+
+    free = app.task(name="free")(lambda: None)
+    jobs = [work.using(tenant=tenant).enqueue() for tenant in ("a", "a", "b")]
+    with app.worker(processes=2, concurrency=2):
+        trail.wait_for(2)
+        free.enqueue().result(DEADLINE)
+        assert [job.state for job in jobs] == ["running", "queued", "running"]
+        trail.open_gate()

@@ -1,31 +1,28 @@
-"""The back end for a directory: its files and queues, limits, and custody of held jobs."""
+"""The back end for a directory: its files and queues, and custody of held jobs."""
 
 import glob
 import json
 import logging
 import os
-import random
-import struct
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
-from hashlib import blake2b
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from stowq._backend import queue as seam
 from stowq._backend.marker import FORMAT, Marker
-from stowq._backend.tasks import NOWHERE
-from stowq._errors import NotFound, StorageError
+from stowq._backend.tasks import NOWHERE, Worker
+from stowq._errors import DiskFull, NotFound, StorageError
 from stowq._os.files import check_file_system, make_folders, make_if_missing, make_subfolder, share
-from stowq._os.locks import NamedLock
 from stowq._queue.options import Durability
 from stowq._queue.queue import Queue
 from stowq._queue.reader import Reader
 from stowq.tasks._store.database import files_of
+from stowq.tasks._store.limits.gate import Gate, tell_tasks_apart
+from stowq.tasks._store.limits.limits import Limits
 from stowq.tasks._store.presence import Presence
 from stowq.tasks._store.records import Records
 from stowq.tasks._store.reserves import Reserves
@@ -37,7 +34,6 @@ _REMEDY = (
     "restore it from a backup, or delete it, which keeps every job but voids the job ids that were "
     "handed out"
 )
-_NUMBER = struct.Struct("<d")
 _SECRET_BYTES = 32
 
 
@@ -68,7 +64,9 @@ class DirectoryStore:
         self._reserves.run(partial(self._prepare, durable=create and self._is_durable))
         self.results = Results(self._root, self._reserves, synced=self._is_durable)
         self.marks = Marks(self._root, self._reserves, clock, synced=self._is_durable)
-        self.limits = _Limits(self._root / "run" / "limits", self._reserves, clock)
+        self._limits = Limits(
+            self._root / "run/limits", self._reserves, clock, synced=self._is_durable
+        )
         self.records = Records(self._root, self._reserves, synced=self._is_durable)
         self.presence = Presence(self._root / "run" / "workers")
         self.index_path = self._root / "run" / "index.sqlite3" if self._is_durable else None
@@ -81,9 +79,15 @@ class DirectoryStore:
                 make_subfolder(folder, durable=self._is_durable)
             groups, durability = ["default"] if create else [], self._durability
             opened: Queue[Any] = Queue(folder, create=create, durability=durability, groups=groups)
+            if create:
+                with suppress(DiskFull):  # A worker tries again, with the reserve.
+                    tell_tasks_apart(opened)
             if (queue := self._queues.setdefault(name, opened)) is not opened:
                 opened.close()
         return queue
+
+    def gate(self, worker: Worker) -> Gate:
+        return Gate(worker, self._limits, self.queue, self.with_room)
 
     def queue_names(self) -> list[str]:
         return sorted(file.parent.name for file in self._root.glob("queues/[!.]*/manifest"))
@@ -115,6 +119,7 @@ class DirectoryStore:
 
     def prune(self, now: float) -> None:
         self.results.prune(now)
+        self._limits.tenant_rates.prune(now)
         self.marks.prune(now, self._is_gone)
         self.presence.prune()
 
@@ -125,6 +130,7 @@ class DirectoryStore:
         self.results.close()
         self.marks.close()
         self.records.close()
+        self._limits.close()
         self._reserves.close()
 
     def _is_gone(self, queue: str, position: int) -> bool:
@@ -178,59 +184,6 @@ def read_secret(root: Path) -> bytes:
         return secret
 
     return Marker(root, "tasks", _REMEDY).read(parse)
-
-
-@dataclass
-class _Limits:
-    """Rate and concurrency limits over all processes, kept in locked files."""
-
-    _folder: Path
-    _reserves: Reserves
-    _clock: Callable[[], float]
-
-    def take_turn(self, task: str, count: int, period: float) -> float:
-        path = f"{self._stem(task)}.{count}-per-{period:g}s"
-        return self._reserves.run(partial(self._take_turn, path, count, period))
-
-    def take_slot(self, task: str, limit: int) -> Callable[[], object] | None:
-        return self._reserves.run(partial(self._take_slot, self._stem(task), limit))
-
-    def _take_turn(self, path: str, count: int, period: float) -> float:
-        # The file holds an index, and then a ring of the last `count` starts. The index names the
-        # oldest, and a start is allowed once that one is a whole period ago.
-        with NamedLock(path), open(path, "r+b", buffering=0) as opened:
-            file, now = opened.fileno(), self._clock()
-            index = int(_read(file, 0)) % count
-            oldest = _read(file, 1 + index)
-            if oldest > now:  # the clock was set back
-                _write(file, 1 + index, oldest := now)
-            if oldest and oldest + period > now:
-                return oldest + period - now
-            # The index first: a failure in between must not make this start the oldest.
-            _write(file, 0, (index + 1) % count)
-            _write(file, 1 + index, now)
-            return 0
-
-    def _take_slot(self, stem: str, limit: int) -> Callable[[], object] | None:
-        # A slot is a named lock, so its holder's death frees it, and a forked child has none.
-        first = random.randrange(limit)
-        for number in range(first, first + limit):
-            if (slot := NamedLock(f"{stem}.slot-{number % limit}")).try_acquire():
-                return slot.release
-        return None
-
-    def _stem(self, task: str) -> str:
-        return f"{self._folder}/{blake2b(task.encode(), digest_size=12).hexdigest()}"
-
-
-def _read(file: int, index: int) -> float:
-    data = os.pread(file, _NUMBER.size, index * _NUMBER.size)
-    number: float = _NUMBER.unpack(data.ljust(_NUMBER.size, b"\0"))[0]
-    return number
-
-
-def _write(file: int, index: int, number: float) -> None:
-    os.pwrite(file, _NUMBER.pack(number), index * _NUMBER.size)
 
 
 class _Custody:

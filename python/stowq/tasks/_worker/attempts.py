@@ -98,8 +98,8 @@ class Attempts:
 
     def conclude(self, job: RunningJob, ending: Ending) -> None:
         """Record a failure, or leave a success for the next `flush`."""
-        if job.free_slot is not None:
-            job.free_slot()
+        if job.permit is not None:
+            job.permit.free()
         if job.unsaved_progress is not None:
             job.save_progress()
         error = timeout_of(job) if job.is_stopping else ending.error
@@ -198,7 +198,7 @@ def timeout_of(job: RunningJob) -> JobTimeout:
 
 def give_back(job: RunningJob) -> None:
     """Return a job to its queue, at no cost in attempts."""
-    for release in filter(None, (job.free_slot, job.end_turn)):
+    for release in filter(None, (job.permit and job.permit.free, job.end_turn)):
         release()
     retry(f"put job {job.id} back", job.message.release)
 

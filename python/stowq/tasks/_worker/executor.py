@@ -52,6 +52,8 @@ _STOP_POLL, _STOP_GRACE = 0.2, 2
 # In a burst, jobs that other processes hold get half a second to come back, in case those are
 # dead. It is counted in polls, so that a pause of this process does not use it up.
 _BURST_POLL, _BURST_POLLS = 0.01, 50
+# How often a burst looks whether the jobs that a limit holds back are still there.
+_LIMITED_POLL = 0.2
 
 # The deadline comes last, so that a row is whole once it has one.
 _ROW = struct.Struct("qq?d")
@@ -163,7 +165,7 @@ class Executor:
         self._job_numbers = count(1)
         self._streaks: dict[str, int] = {}
         """For each task, about how many of its jobs in a row were quick."""
-        self._flushed = self._next_timeout = 0.0
+        self._flushed = self._next_timeout = self._next_look = 0.0
         self._has_unflushed, self._has_earlier_timeout = Flag(), Flag()
         self._is_abandoned = self._has_ended = False
         self._ended = Flag()
@@ -228,28 +230,30 @@ class Executor:
                 self._readers.wait_for_wake()
             elif not self._options.burst or not self._is_idle():
                 self._readers.wait()
+            elif (pause := self._next_look - time.monotonic()) > 0:
+                self._readers.wait(pause)
             elif self._burst_is_over(refill):
                 return
-            else:
-                self._readers.wait(_BURST_POLL)
 
     def _is_idle(self) -> bool:
         return len(self._free_rows) == self._options.concurrency
 
     def _burst_is_over(self, refill: Callable[[], object]) -> bool:
-        if time.time() < (limited_until := self._intake.limited_until) + _BURST_POLL:
-            self._idle_polls = 0
-            return False
-        self._idle_polls += 1
         refill()
+        if self._intake.is_waiting():
+            self._idle_polls, self._next_look = 0, time.monotonic() + _LIMITED_POLL
+            return False
+        self._idle_polls, self._next_look = self._idle_polls + 1, time.monotonic() + _BURST_POLL
         stats = [self._store.queue(name).stats() for name in self._intake.numbers]
+        # A job that no worker here knows stays ready.
         if self._idle_polls < _BURST_POLLS and any(
-            each.in_flight or (each.ready and not each.paused) for each in stats
+            each.in_flight or (each.ready and not each.paused and not self._intake.unknown)
+            for each in stats
         ):
             return False
         if job := self._take():
             self._start(job)
-        return job is None and self._intake.limited_until == limited_until
+        return job is None and not self._intake.is_waiting()
 
     def _take(self) -> RunningJob | None:
         while self.between_jobs:
@@ -273,6 +277,9 @@ class Executor:
         if (most := self._options.max_jobs) and (number := next(self._job_numbers)) >= most:
             self._spend(f"it has reached max_jobs={most}")
             if number > most:  # Another thread took the last one at the same time.
+                if job.permit:
+                    with suppress(Error, OSError):
+                        job.permit.give_back()
                 give_back(job)
                 return None
         if self._streaks.get(job.task, 0) < _QUICK_STREAK:

@@ -150,9 +150,10 @@ class Plan:
 
     def raise_descriptor_limit(self, queues: int, others: int) -> int:
         """Try to allow `queues` beside `others` open files, and return how many that takes."""
-        # A job under `concurrency=` holds a lock.
-        slots = sum(task.concurrency or 0 for task in self.registry.tasks.values())
-        slots = min(slots, self.options.concurrency)
+        # A job holds a lock for each limit on how many run at once.
+        tasks, most = self.registry.tasks.values(), self.options.concurrency
+        slots = min(sum(task.concurrency or 0 for task in tasks), most)
+        slots += most * any(task.tenant_concurrency for task in tasks)
         needed = others + _SPARE_DESCRIPTORS + queues * self.store.backend.descriptors_per_queue
         needed += max(slots, DESCRIPTORS_PER_CHILD * self.options.processes)
         descriptors.allow(needed)

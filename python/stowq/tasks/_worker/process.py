@@ -34,7 +34,7 @@ from stowq.tasks._store.ids import TASK_HEADER
 from stowq.tasks._store.layout import Member, encode
 from stowq.tasks._worker.attempts import Attempts, record_failure, timeout_of
 from stowq.tasks._worker.executor import Executor, Running, Scoreboard
-from stowq.tasks._worker.intake import Intake, open_reader
+from stowq.tasks._worker.intake import Intake
 from stowq.tasks._worker.log import log
 from stowq.tasks._worker.plan import Plan
 
@@ -131,6 +131,7 @@ class Process:
         threads = [] if self._plan.options.burst else [Periodic(self._periodic)]
         if threads:
             threads.append(Periodic({"the sweep of workflows": self._sweep}))
+            threads.append(Periodic({"the expiry of jobs": self._intake.sweep}))
         if self._relay and threads:
             threads.append(Periodic({"the outbox": self._relay.run}, self._relay.close))
         try:
@@ -166,6 +167,7 @@ class Process:
         if self._relay:
             self._in_burst("the outbox", self._relay.run)
         self._in_burst("the search for new queues", self._serve_new_queues)
+        self._in_burst("the expiry of jobs", self._intake.sweep)
         self._in_burst("the sweep of workflows", self._sweep)
 
     def _in_burst(self, name: str, work: Callable[[], object]) -> None:
@@ -178,11 +180,12 @@ class Process:
             self._failed_in_burst.add(name)
 
     def _serve(self, queue: str) -> None:
+        def tell() -> None:
+            """So that the supervisor knows the queue of every job on the scoreboard."""
+            self._tell("queue", [queue, self._store.backend.custody.holder(queue)])
+
         by_priority = self._plan.options.queues
-        reader = open_reader(self._store.queue(queue))
-        # First, so that the supervisor knows the queue of every job on the scoreboard.
-        self._tell("queue", [queue, self._store.backend.custody.holder(queue)])
-        self._intake.serve(queue, reader, by_priority.index(queue) if by_priority else 0)
+        self._intake.serve(queue, by_priority.index(queue) if by_priority else 0, tell)
 
     def _serve_new_queues(self) -> float:
         served, lack_of_space = self._intake.readers.by_name(), None

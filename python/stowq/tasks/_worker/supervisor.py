@@ -9,6 +9,7 @@ from time import monotonic
 from typing import Any
 
 from stowq._errors import Error
+from stowq._native import Retry
 from stowq._os import descriptors
 from stowq._os.processes import Child, Parent, reap_orphans
 from stowq._os.waiting import Backoff, stall_timeout
@@ -17,7 +18,6 @@ from stowq.tasks._running import RunningJob
 from stowq.tasks._store.ids import TASK_HEADER
 from stowq.tasks._worker.attempts import record_failure
 from stowq.tasks._worker.executor import Row, Scoreboard
-from stowq.tasks._worker.intake import open_reader
 from stowq.tasks._worker.log import log
 from stowq.tasks._worker.plan import Plan
 from stowq.tasks._worker.process import run_process, stuck_error
@@ -245,7 +245,9 @@ class Supervisor:
     def _take_over(self, process: _Process, row: Row, readers: ExitStack) -> RunningJob | None:
         queue, custody = process.queue_of(row), self._store.backend.custody
         try:
-            readers.enter_context(reader := open_reader(self._store.queue(queue)))
+            # Each task has its own retry policy, so the queue itself gives up on no job.
+            reader = self._store.queue(queue).reader(retry=Retry(attempts=None))
+            readers.enter_context(reader)
             message = custody.take_over(reader, process.holders[queue], row.position)
             task = message and self._plan.registry.find(message.headers[TASK_HEADER])
             # A process may have imported newer code than we have. It will count the attempts.

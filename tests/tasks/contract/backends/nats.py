@@ -4,7 +4,10 @@ from contextlib import nullcontext
 
 from rig import jetstream
 
-UNSUPPORTED = {"keys::*": "later messages overtake one that waits for a retry"}
+UNSUPPORTED = {
+    "keys::*": "later messages overtake one that waits for a retry",
+    "limits::tenants_*": "a consumer cannot pass over one tenant's messages",
+}
 EXEMPT = {
     "timeouts::a_task_that_holds_the_gil_*": "only its own process can record the timeout",
     **jetstream.slow(

@@ -1,9 +1,12 @@
 """Backlogs behind a limit, mostly over hours and days of the test clock."""
 
+from datetime import UTC, datetime
+
 import pytest
 
 from rig.shell import sh
 from rig.waiting import DEADLINE, eventually
+from stowq.tasks._store.limits.gate import Gate
 
 
 @pytest.fixture
@@ -41,6 +44,45 @@ def test_a_long_backlog_runs_at_its_limit_and_never_above(limited, rate, count, 
     assert min(spans) >= period
 
 
+def test_a_backlog_runs_in_order_and_at_the_very_moment_of_each_turn(app):
+    with app.testing(now=datetime(2030, 1, 1, 0, 0, 0, 123_457, UTC)) as test:
+        starts, begun = [], test.now
+
+        @app.task(rate_limit="3/0.7s")
+        def start(number: int):
+            starts.append((number, round((test.now - begun).total_seconds(), 3)))
+
+        start.enqueue_many((number,) for number in range(300))
+        test.run_for(70)
+    assert starts == [(number, round(number // 3 * 0.7, 3)) for number in range(300)]
+
+
+def test_a_backlog_is_queued_and_fails_the_health_check(app, location):
+    jobs = app.task(name="mail", rate_limit="1/h")(lambda: None).enqueue_many([()] * 500)
+    free = app.task(name="free")(lambda: None)
+    with app.worker():
+        free.enqueue().result(DEADLINE)
+        assert {(job.state, job.attempts) for job in jobs[1:]} == {("queued", 0)}
+        sh("stats", location, "--check", "--max-depth", "500")
+        sh("stats", location, "--check", "--max-depth", "100", status=3)
+        sh("stats", location, "--check", "--max-age", "0.001s", status=3)
+
+
+@pytest.mark.parametrize("limit", ["rate_limit", "tenant_rate_limit", "unknown"])
+def test_a_backlog_costs_no_write_and_no_question_while_it_waits(app, make_app, limit, monkeypatch):
+    owner, options = (make_app(), {}) if limit == "unknown" else (app, {limit: "1/day"})
+    owner.task(name="waits", **options)(lambda: None).enqueue_many([()] * 2000)
+    free = app.task(name="free")(lambda: None)
+    offers, answer = [], Gate._answer
+    monkeypatch.setattr(Gate, "_answer", lambda *args: offers.append(1) or answer(*args))
+    with app.worker(processes=0):
+        for _ in range(20):
+            free.enqueue().result(DEADLINE)
+    stats = app._store.queue("default").stats()
+    assert (stats.ready, stats.delayed) == (2000 - (limit != "unknown"), 0)
+    assert len(offers) <= 3
+
+
 def test_new_jobs_do_not_wait_behind_cancelled_ones(limited):
     task = limited("5/s")
     backlog = task.enqueue_many([()] * 600)
@@ -72,12 +114,11 @@ def test_a_job_in_another_queue_does_not_wait_for_the_backlog(app, limited):
 
 def test_new_jobs_do_not_wait_for_a_slot_behind_cancelled_ones(app, location, trail):
     task = app.task(name="limited", concurrency=1)(lambda: trail.wait_at_gate())
-    backlog = task.enqueue_many([()] * 12_000)
+    backlog = task.enqueue_many([()] * 2000)
     with app.worker(concurrency=2):
-        eventually(lambda: backlog[-1].state == "scheduled")
+        eventually(lambda: backlog[0].state == "running")
         sh("cancel", location, "--all", "--yes")
         jobs = task.enqueue_many([()] * 5)
-        eventually(lambda: jobs[-1].state == "scheduled")
         trail.open_gate()
         for job in jobs:
             job.result(DEADLINE)
