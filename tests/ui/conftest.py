@@ -10,6 +10,12 @@ def queue(tmp_path):
         yield opened
 
 
+@pytest.fixture
+def app(tmp_path):
+    with stowq.Tasks(tmp_path / "tasks") as opened:
+        yield opened
+
+
 @pytest.fixture(scope="module")
 def browser():
     chromium = needs.program("chromium")

@@ -2,15 +2,19 @@ import http.server
 import os
 import re
 import threading
+import time
+from datetime import UTC, datetime
 
 import pytest
 from playwright.sync_api import expect
 
-from rig.mishaps import HTML, bury, work
+import stowq
+from rig.mishaps import ESCAPES, HTML, bury, work
 from rig.processes import free_port
 from rig.queues import counts, take
 from rig.shell import sh
 from rig.waiting import DEADLINE, eventually
+from stowq.tasks import current_job
 
 expect.set_options(timeout=DEADLINE * 1000)
 
@@ -22,7 +26,7 @@ def mounted_dashboard(path, port):
     from stowq.ui import create_app
 
     app = FastAPI()
-    app.mount("/ops/queue", create_app(path, token="a+token/with=signs%"))
+    app.mount("/ops/queue", create_app(path, token="a+token/with=signs%", read_only=True))
     uvicorn.run(app, host="127.0.0.1", port=port)
 
 
@@ -50,7 +54,16 @@ def button(place, name):
 
 
 def visit(page, name):
-    page.get_by_role("navigation", name="Pages").get_by_role("link", name=name).click()
+    tabs = page.get_by_role("navigation", name="Pages")
+    tabs.get_by_role("link", name=re.compile(f"^{name}")).click()
+
+
+def cells(place, text):
+    return place.get_by_role("row").filter(has_text=text).get_by_role("cell")
+
+
+def panel(page, name):
+    return page.get_by_role("region", name=name)
 
 
 def assert_html_is_text(page):
@@ -164,6 +177,142 @@ def test_a_tile_leads_to_the_group_that_has_its_messages(queue, server, page):
     expect(page.get_by_text("Group behind.")).to_be_visible()
 
 
+def test_priorities_tenants_expiry_and_completion_show(queue, server, page):
+    queue.limit_tenants("5/m", concurrency=2)
+    queue.enqueue("late", expires=datetime(2001, 1, 1, tzinfo=UTC))
+    queue.enqueue("urgent", priority=7, tenant=HTML, expires=3 * 86400 + 3000)
+    queue.enqueue_many(stowq.Item("plain", tenant="large") for _ in range(3))
+    queue.complete()
+    counted = []
+    page.on("request", lambda asked: "api/tenants" in asked.url and counted.append(asked))
+
+    page.goto(server.link)
+    expect(page.locator(".tile", has_text="Expired")).to_have_text("Expired1")
+    expect(page.get_by_text("complete", exact=True)).to_be_visible()
+    visit(page, "Messages")
+    expect(cells(page, "urgent")).to_contain_text([HTML, "7", "in 3d", "urgent"])
+    button(page, "Show message 1").click()
+    expect(page.locator("dialog dd")).to_contain_text([HTML, "7", "in 3d"])
+    assert_html_is_text(page)
+    page.keyboard.press("Escape")
+
+    visit(page, "Tenants")
+    expect(page.locator("td.value")).to_have_text(["large", HTML])
+    expect(page.get_by_text("may start 5/m, and have 2 in flight")).to_be_visible()
+    assert_html_is_text(page)
+    queue.reopen()
+    queue.enqueue("new", tenant="newcomer")
+    expect(page.get_by_text("complete", exact=True)).to_be_hidden()
+    button(page, "Count again").click()
+    expect(page.locator("td.value")).to_have_count(3)
+    assert len(counted) == 2
+
+
+def test_a_workflow_is_found_followed_retried_and_stopped(app, tmp_path, children, page):
+    is_mended = threading.Event()
+
+    @app.task(name=f"read {HTML}", retry=stowq.Retry(attempts=1))
+    def read(text: str) -> str:
+        if not is_mended.is_set():
+            raise ValueError(text)
+        return "all read"
+
+    @app.task(name="merge")
+    def merge(text: str) -> None:
+        me = current_job()
+        me.step(HTML, lambda: "stapled")
+        me.progress(3, 4, text + ESCAPES)
+        while not me.cancelled:
+            time.sleep(0.01)
+
+    first = read.using(tenant=HTML, headers={"from": HTML}).enqueue(HTML)
+    second = merge.using(after=[first], job_name=HTML).enqueue(HTML)
+    merge.using(after=[second], when="ended", delay=3600).enqueue("never")
+    page.goto(children.stowq("ui", tmp_path / "tasks", "--port", 0).line())
+    notice, title = page.locator("#notice"), page.locator("h2.title")
+    expect(notice).to_contain_text("No worker is running")
+    expect(page.get_by_role("link", name="Messages")).to_have_count(0)
+
+    with app.worker(processes=0, grace=0):
+        expect(notice).to_be_hidden()
+        visit(page, "Jobs")
+        page.get_by_label("Job id or name").fill("no such name")
+        page.keyboard.press("Enter")
+        expect(page.get_by_role("alert")).to_contain_text("No job has that id or name")
+        page.get_by_label("Job id or name").fill(HTML)
+        page.keyboard.press("Enter")
+        expect(title).to_have_text("merge blocked")
+        nodes = panel(page, "Graph").get_by_role("link")
+        expect(nodes).to_have_count(3)
+        expect(page.locator(".graph .edge")).to_have_count(2)
+        assert_html_is_text(page)
+
+        nodes.filter(has_text="dead").click()
+        expect(title).to_have_text(f"read {HTML} dead")
+        expect(nodes).to_have_count(3)
+        expect(panel(page, "Failures")).to_contain_text(f"ValueError: {HTML}")
+        expect(panel(page, "Arguments").locator("pre")).to_contain_text("<script>")
+        expect(page.locator("dd", has_text=HTML)).to_have_count(3)
+        assert_html_is_text(page)
+        is_mended.set()
+        button(page, "Retry").click()
+        expect(panel(page, "Arguments")).to_contain_text("'all read'")
+
+        visit(page, "Tasks")
+        expect(cells(page, "read").nth(7)).to_have_text("1")
+        expect(page.get_by_role("img", name=re.compile(": 1 job$"))).to_have_count(1)
+        assert_html_is_text(page)
+        visit(page, "Workers")
+        cells(page, f"PID {os.getpid()}").get_by_role("link", name=HTML).click()
+        expect(page.locator(".progress")).to_contain_text(f"3 of 4{HTML}\\x1b]0;owned")
+        expect(cells(panel(page, "Steps"), HTML)).to_contain_text([HTML, "'stapled'"])
+        assert_html_is_text(page)
+        page.set_viewport_size({"width": 360, "height": 700})
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+        button(page, "Stop").click()
+        button(page.get_by_role("dialog"), "Stop job").click()
+        expect(title).to_have_text("merge cancelled")
+    assert (first.state, second.state) == ("succeeded", "cancelled")
+    visit(page, "Workers")
+    expect(page.get_by_role("heading", name="No worker is running")).to_be_visible()
+
+
+def test_jobs_are_filtered_paged_and_cancelled(app, tmp_path, children, page):
+    send, purge = (app.task(name=name)(lambda text: None) for name in ("send", "purge"))
+    odd = f"a&b=c?#\t{HTML}"
+    oldest = send.using(tenant=odd).enqueue("oldest")
+    send.using(tenant="plain").enqueue_many((f"n{n}",) for n in range(50))
+    purge.using(tenant=odd, delay=3600).enqueue("later")
+    app.schedule(HTML, purge, every=2 * 86400 + 3000, args=(HTML,))
+    page.goto(children.stowq("ui", tmp_path / "tasks", "--port", 0).line())
+    arguments = page.locator("td.value")
+
+    page.locator(".tile", has_text="Queued").click()
+    expect(arguments.first).to_have_text("text='n49'")
+    page.get_by_role("link", name="Older").click()
+    expect(arguments).to_have_text(["text='oldest'"])
+    page.get_by_role("link", name=HTML).click()
+    expect(page).to_have_url(re.compile("tenant="))
+    page.get_by_role("navigation", name="States").get_by_role(
+        "link", name="All", exact=True
+    ).click()
+    expect(arguments).to_have_text(["text='later'", "text='oldest'"])
+    assert_html_is_text(page)
+    page.get_by_role("combobox", name="Task").select_option("send")
+    expect(arguments).to_have_text(["text='oldest'"])
+    button(page, f"Cancel job …{oldest.id[-8:]}").click()
+    button(page.get_by_role("dialog"), "Cancel job").click()
+    expect(cells(page, "oldest")).to_contain_text(["cancelled"])
+    assert oldest.state == "cancelled"
+    page.get_by_label("Tenant").fill("plain")
+    page.keyboard.press("Enter")
+    expect(arguments).to_have_count(50)
+
+    visit(page, "Schedules")
+    expect(cells(page, "purge")).to_contain_text([HTML, "purge", "every 2d", "in 2d", "<script>"])
+    assert_html_is_text(page)
+
+
 def test_light_and_dark_follow_the_system_until_one_is_chosen(server, page):
     light, dark = "rgb(245, 246, 248)", "rgb(15, 18, 23)"
     page.goto(server.link)
@@ -186,14 +335,21 @@ def test_a_missing_token_and_a_lost_server_are_explained(server, page):
     expect(page.get_by_role("alert")).to_contain_text("The server does not answer")
 
 
-def test_it_works_mounted_in_another_application(queue, page, children):
+def test_it_works_mounted_in_another_application_and_read_only(queue, page, children):
+    bury(queue, "dead", "why")
     queue.enqueue("hello")
     port = free_port()
     child = children.python(mounted_dashboard, queue.path, port)
     eventually(lambda: "Uvicorn running" in child.stderr)
     page.goto(f"http://127.0.0.1:{port}/ops/queue#token=a+token/with=signs%25")
+    buttons = page.get_by_role("main").get_by_role("button")
+    expect(page.get_by_role("table", name="Groups")).to_be_visible()
+    expect(page.get_by_text("read-only")).to_be_visible()
+    expect(buttons).to_have_count(0)
     visit(page, "Messages")
     expect(page.locator("td.value")).to_have_text("hello")
+    visit(page, "Dead letters")
+    expect(buttons).to_have_text(["Find", "0"])
 
 
 class Blank(http.server.BaseHTTPRequestHandler):

@@ -21,7 +21,7 @@ from stowq.ui import create_app
 
 TOKEN = "a-token-for-everything"
 SCRAPER = "a-token-for-metrics"
-VIEWS = ["overview", "holdings", "messages", "message", "causes", "letters"]
+VIEWS = ["overview", "holdings", "messages", "message", "tenants", "causes", "letters"]
 ACTIONS = [
     *("pause", "resume", "retry-all", "retry-cause", "drop-cause"),
     *("retry-letter", "drop-letter", "edit-letter"),
@@ -56,6 +56,18 @@ def test_nothing_is_read_or_changed_without_the_token_or_from_elsewhere(headers,
     answers += [client.post(f"/api/{name}", json={}, headers=headers) for name in ACTIONS]
     assert {answer.status_code for answer in answers} == {status}
     assert not client.get("/api/overview").json()["totals"]["paused"]
+
+
+def test_a_read_only_dashboard_shows_everything_and_changes_nothing(queue):
+    position = bury(queue, "kept", "why")
+    dashboard = create_app(queue.path, token=TOKEN, read_only=True)
+    with TestClient(dashboard, headers=bearing(TOKEN)) as client:
+        for name in ACTIONS:
+            fields = {"position": position} if name.endswith("letter") else {}
+            answer = client.post(f"/api/{name}", json=fields)
+            assert (answer.status_code, "read-only" in answer.text) == (403, True), name
+        assert client.get("/api/causes").json()["total"] == 1
+    assert (counts(queue), queue.stats().paused) == ({"dead": 1}, False)
 
 
 def test_metrics_need_either_token(client, queue):
@@ -134,6 +146,17 @@ def test_answers_stay_small_however_much_is_stored(client, queue):
     for question in ("overview", "causes", "messages", f"message?position={huge}"):
         assert len(client.get(f"/api/{question}").raise_for_status().content) < 20_000
     assert client.post("/api/retry-all", json={}).json() == {"count": 10_500}
+
+
+def test_only_the_largest_tenants_are_listed(client, queue):
+    queue.enqueue_many(stowq.Item(n, tenant=f"small {n}") for n in range(500))
+    queue.enqueue_many(stowq.Item(n, tenant="z", delay=3600 if n else None) for n in range(3))
+    queue.enqueue_many(range(2))
+    found = client.get("/api/tenants").json()
+    largest, second = found["tenants"][:2]
+    assert (largest["tenant"]["exact"], largest["ready"], largest["delayed"]) == ("z", 1, 2)
+    assert (second["tenant"], second["ready"]) == (None, 2)
+    assert (len(found["tenants"]), found["more"], found["messages"]) == (100, 402, 505)
 
 
 def test_the_charts_points_add_up_to_what_happened(client, queue):

@@ -64,3 +64,24 @@ def test_they_name_the_stalled_queue_and_answer_for_the_rest(client, tmp_path, c
     eventually(lambda: not client.get("/api/overview").json()["errors"])
     assert "stowq_stalled{" not in client.get("/metrics").text
     eventually(lambda: "stowq-stalled" not in {each.name for each in threading.enumerate()})
+
+
+def test_the_jobs_name_a_stalled_queue_and_go_on_after_it(app, tmp_path, children):
+    job = app.task(name="send")(lambda: None).enqueue()
+    dashboard = create_app(tmp_path / "tasks", token=TOKEN)
+    with TestClient(dashboard, headers={"authorization": f"Bearer {TOKEN}"}) as client:
+        holder = stall(children, tmp_path / "tasks/queues/default")
+        try:
+            overview = client.get("/api/overview").json()
+            assert (len(overview["errors"]), overview["workers"]["all"]) == (1, 0)
+            for refused in (
+                client.get("/api/jobs"),
+                client.post("/api/cancel-job", json={"id": job.id}),
+            ):
+                assert refused.status_code == 503
+                assert f"process {holder.pid} holds" in refused.json()["error"]
+        finally:
+            holder.kill()
+        eventually(lambda: client.get("/api/jobs").is_success)
+    assert job.state == "queued"
+    eventually(lambda: "stowq-stalled" not in {each.name for each in threading.enumerate()})

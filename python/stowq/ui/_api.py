@@ -1,4 +1,4 @@
-"""What the page may ask and do. No answer reads more than a bounded part of a queue.
+"""What the page may ask and do. Only `tenants` reads more than a bounded part of a queue.
 
 Each function in `VIEWS` and `ACTIONS` is served under its own name, and the type of its `asked`
 says what the request holds. An action returns how many things it changed.
@@ -14,22 +14,22 @@ from typing import Annotated, Any, Literal, TypeAlias
 from msgspec import Meta, Struct
 from starlette.exceptions import HTTPException
 
-from stowq._admin import dead
+from stowq._admin import dead, selection
 from stowq._admin.browse import ALL_HOLDINGS, in_states, skip_damage
 from stowq._admin.payloads import editable_text, one_line, preview
-from stowq._admin.stats import Key, group_stats, read_stats, totals
+from stowq._admin.stats import Key, group_stats, read_stats, totals, worker_counts
 from stowq._admin.store import Group, Store
-from stowq._admin.text import LAYOUT, shortened, visible
+from stowq._backend.location import remote
 from stowq._backend.queue import Record
 from stowq._errors import Corrupt, NotFound
 from stowq._reports import Holding
 from stowq.ui._history import History
+from stowq.ui._text import MOST_EDITED, block, last_failures, line, pairs, term
 
-MOST_EDITED = 256 * 1024
 _MOST_DEAD_READ = 10_000
 _MOST_CAUSES = 50
 _MOST_HOLDINGS = 200
-_MOST_FAILURES = 20
+_MOST_TENANTS = 100
 _SAMPLES = 5
 _PAGE = 50
 _PREVIEW = 200
@@ -94,9 +94,17 @@ def overview(store: Store, history: History, asked: Since) -> dict[str, Any]:
         "choices": [{"queue": each.queue, "group": each.group} for each in everything],
         "errors": [{"queue": name, "error": str(error)} for name, error in errors.items()],
         "totals": totals(counts),
+        "has_tenants": store.kind in ("queue", "tasks") and not remote(store.location),
+        "workers": _workers(store, asked.queue) if store.kind == "tasks" else None,
         "groups": [each.fields() | {"flow": history.rates(each)} for each in counts],
         "points": history.points(asked.after, wanted),
     }
+
+
+def _workers(store: Store, queue: str | None) -> dict[str, Any]:
+    counts = worker_counts(store)
+    unserved = [name for name in store.names(queue) if not counts[name]]
+    return {"all": counts[None], "serving": counts[queue], "unserved": unserved}
 
 
 def holdings(store: Store, asked: Scope) -> dict[str, Any]:
@@ -109,7 +117,9 @@ def holdings(store: Store, asked: Scope) -> dict[str, Any]:
     for group, run in held[:_MOST_HOLDINGS]:
         with group.if_available():
             if (record := group.queue._inner.record(run.position, group.name)) is not None:
-                rows.append(group.fields() | _summary(store, record) | asdict(run))
+                rows.append(
+                    group.fields() | _summary(store, group.queue_name, record) | asdict(run)
+                )
     return {"holdings": rows, "more": max(len(held) - _MOST_HOLDINGS, 0)}
 
 
@@ -119,10 +129,10 @@ def messages(store: Store, asked: Page) -> dict[str, Any]:
     if asked.state == "stored" or not store.group_names(name):
         with store.queue(name).replay(asked.start) as replay:
             records = skip_damage(replay, damage.append)
-            rows = [_summary(store, record) for record in islice(records, _PAGE + 1)]
+            rows = [_summary(store, name, record) for record in islice(records, _PAGE + 1)]
     else:
         found = in_states(store.one_group(name, asked.group), [asked.state], asked.start)
-        rows = [_summary(store, each.record) for each in islice(found, _PAGE + 1)]
+        rows = [_summary(store, name, each.record) for each in islice(found, _PAGE + 1)]
     return {
         "messages": rows[:_PAGE],
         "damage": list(map(str, damage[:_SAMPLES])),
@@ -143,20 +153,27 @@ def message(store: Store, asked: One) -> dict[str, Any]:
     record = record or store.queue(name)._inner.record(asked.position, group_name)
     if record is None:
         raise NotFound(f"message {asked.position} is no longer stored")
-    failures = list(enumerate(progress.failures if progress else [], start=1))
     return {
-        **_summary(store, record),
+        **_summary(store, name, record),
         **_body(record),
         "queue": name,
         "group": group_name,
-        "headers": [[_line(key), _line(text)] for key, text in record.headers.items()],
+        "headers": pairs(record.headers),
         "state": progress.state if progress else "stored",
         "attempts": progress and progress.attempts,
         "due": progress and progress.due,
-        "failures": [
-            {"number": number, "time": each.time, "text": _text(each.traceback or each.error)}
-            for number, each in reversed(failures[-_MOST_FAILURES:])
-        ],
+        "failures": last_failures(progress.failures if progress else []),
+    }
+
+
+def tenants(store: Store, asked: Scope) -> dict[str, Any]:
+    """The largest. It reads the group's whole backlog, so the page asks only when it is told to."""
+    group = store.one_group(asked.queue, asked.group)
+    found = selection.tenants(group)
+    return asdict(selection.tenant_limits(group)) | {
+        "tenants": [each | {"tenant": term(each["tenant"])} for each in found[:_MOST_TENANTS]],
+        "more": max(len(found) - _MOST_TENANTS, 0),
+        "messages": sum(each["ready"] + each["delayed"] + each["in_flight"] for each in found),
     }
 
 
@@ -183,12 +200,12 @@ def _cause(cause: dead.Cause) -> dict[str, Any]:
     failures = samples[0].letter.failures if samples else []
     return {
         "id": cause.id,
-        "task": cause.task and _line(cause.task),
-        "error": _line(cause.error),
+        "task": line(cause.task),
+        "error": line(cause.error),
         "count": cause.count,
         "first": cause.first,
         "last": cause.last,
-        "traceback": _text(failures[-1].traceback or "") if failures else "",
+        "traceback": block(failures[-1].traceback or "") if failures else "",
         "letters": [_letter(each) for each in samples],
     }
 
@@ -201,16 +218,20 @@ def letters(store: Store, asked: Members) -> dict[str, Any]:
 
 def _letter(each: dead.Letter) -> dict[str, Any]:
     facts = {"attempts": each.letter.attempts, "died": each.time}
-    return each.group.fields() | _summary(each.group.store, each.letter) | facts
+    group = each.group
+    return group.fields() | _summary(group.store, group.queue_name, each.letter) | facts
 
 
-def _summary(store: Store, record: Record[Any]) -> dict[str, Any]:
-    task = store.task_name(record)
+def _summary(store: Store, name: str, record: Record[Any]) -> dict[str, Any]:
     return {
         "position": record.position,
         "timestamp": record.timestamp,
-        "key": record.key and _line(record.key),
-        "task": task and _line(task),
+        "key": line(record.key),
+        "task": line(store.task_name(record)),
+        "job": store.job_id(name, record) if store.kind == "tasks" else None,
+        "priority": record.priority,
+        "tenant": term(record.tenant),
+        "expires": record.expires,
         "preview": preview(record, _PREVIEW),
     }
 
@@ -224,17 +245,9 @@ def _body(record: Record[Any]) -> dict[str, Any]:
         text, body = None, f"({size:,} bytes, too many to show here: use `stowq export`)"
     else:
         text = editable_text(record)
-        body = _text(one_line(record) if text is None else text)
+        body = block(one_line(record) if text is None else text)
     # Only text that shows unchanged survives a text area.
     return {"codec": record.codec, "size": size, "body": body, "editable": body == text}
-
-
-def _line(text: str) -> str:
-    return visible(shortened(text, 1000))
-
-
-def _text(text: str) -> str:
-    return visible(shortened(text, MOST_EDITED), keep=LAYOUT)
 
 
 def pause(store: Store, asked: Scope) -> int:
@@ -261,10 +274,10 @@ def retry_cause(store: Store, asked: OfCause) -> int:
 
 
 def drop_cause(store: Store, asked: OfCause) -> int:
-    selection = _of_cause(store, asked)
-    if (count := sum(map(len, selection.values()))) > asked.count:
+    chosen = _of_cause(store, asked)
+    if (count := sum(map(len, chosen.values()))) > asked.count:
         raise HTTPException(409, f"there are now {count:,} of these, so nothing was dropped")
-    return dead.drop(selection)
+    return dead.drop(chosen)
 
 
 def retry_letter(store: Store, asked: One) -> int:
@@ -289,7 +302,7 @@ def _of_cause(store: Store, asked: OfCause) -> dead.Selection:
     return dead.select(filter(shown.admits, _first_dead(store, asked)))
 
 
-VIEWS = (holdings, messages, message, causes, letters)
+VIEWS = (holdings, messages, message, tenants, causes, letters)
 ACTIONS = (
     pause,
     resume,

@@ -1,9 +1,10 @@
 """The dashboard's routes."""
 
 import os
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager
 from importlib.resources import files
+from importlib.resources.abc import Traversable
 from typing import Any, get_type_hints
 
 import msgspec
@@ -24,11 +25,12 @@ from stowq._admin.text import json_text
 from stowq._errors import Error, NotFound, Stalled, TooLarge, Unsupported
 from stowq._os.locks import run_unlocked
 from stowq.metrics import Collector
-from stowq.ui import _api, _guard
+from stowq.ui import _api, _guard, _jobs
 from stowq.ui._history import History
+from stowq.ui._text import MOST_EDITED
 
 # JSON spells a character in up to six bytes.
-_MOST_BODY = 8 * _api.MOST_EDITED
+_MOST_BODY = 8 * MOST_EDITED
 _MEDIA_TYPES = {
     "css": "text/css",
     "html": "text/html",
@@ -38,7 +40,11 @@ _MEDIA_TYPES = {
 
 
 def create_app(
-    path: str | os.PathLike[str], *, token: str, metrics_token: str | None = None
+    path: str | os.PathLike[str],
+    *,
+    token: str,
+    metrics_token: str | None = None,
+    read_only: bool = False,
 ) -> "Dashboard":
     """Make the dashboard of a directory, to run or to mount. Open it as `PREFIX/#token=TOKEN`.
 
@@ -46,6 +52,7 @@ def create_app(
         path: A queue, bus, tasks or streams directory, or its URL.
         token: Allows everything. It is 16 to 512 ASCII characters, with no spaces.
         metrics_token: A second token, which allows only `/metrics`.
+        read_only: Show everything, and refuse every change.
 
     Returns:
         An ASGI application.
@@ -57,31 +64,35 @@ def create_app(
     _guard.check_token("token", token)
     if metrics_token is not None:
         _guard.check_token("metrics token", metrics_token)
-    return Dashboard(Store(path), token, metrics_token or token)
+    return Dashboard(Store(path), token, metrics_token or token, read_only)
 
 
 class Dashboard:
     """An ASGI application, made by `create_app`. It opens queues at the first request."""
 
-    def __init__(self, store: Store, token: str, metrics_token: str) -> None:
+    def __init__(self, store: Store, token: str, metrics_token: str, read_only: bool) -> None:
         self._store = store
         self._token = token
         self._metrics_token = metrics_token
+        self._read_only = read_only
         self._history = History(store)
         self._registry = CollectorRegistry()
         self._registry.register(Collector(store.location))
-        self._files = {
-            file.name: file.read_bytes() for file in files("stowq.ui").joinpath("static").iterdir()
-        }
+        self._files = dict(_read_all(files("stowq.ui") / "static"))
         failures = (HTTPException, Error, OSError, TypeError, ValueError, msgspec.DecodeError)
+        views: list[Callable[[Store, Any], object]] = [*_api.VIEWS]
+        actions: list[Callable[[Store, Any], int]] = [*_api.ACTIONS]
+        if store.kind == "tasks":
+            views += _jobs.VIEWS
+            actions += _jobs.ACTIONS
         self._app = Starlette(
             routes=[
                 Route("/", self._file),
-                Route("/static/{name}", self._file),
+                Route("/static/{name:path}", self._file),
                 Route("/metrics", self._metrics),
                 self._view("overview", self._overview),
-                *(self._view(view.__name__, view) for view in _api.VIEWS),
-                *(self._action(act.__name__.replace("_", "-"), act) for act in _api.ACTIONS),
+                *(self._view(view.__name__, view) for view in views),
+                *(self._action(act.__name__.replace("_", "-"), act) for act in actions),
             ],
             exception_handlers=dict.fromkeys(failures, _failure),
             lifespan=self._lifespan,
@@ -130,7 +141,7 @@ class Dashboard:
 
     def _overview(self, store: Store, asked: _api.Since) -> dict[str, Any]:
         self._history.start()
-        return _api.overview(store, self._history, asked)
+        return _api.overview(store, self._history, asked) | {"read_only": self._read_only}
 
     def _view(self, name: str, view: Callable[[Store, Any], object]) -> Route:
         kind = get_type_hints(view)["asked"]
@@ -149,11 +160,21 @@ class Dashboard:
 
         async def endpoint(request: Request) -> Response:
             _guard.admit(request, self._token)
+            if self._read_only:
+                raise HTTPException(403, "this dashboard is read-only")
             asked = msgspec.json.decode(await _body(request), type=kind)
             count = await run_in_threadpool(skipping_stalled(_refuse)(act), self._store, asked)
             return _json({"count": count})
 
         return Route(f"/api/{name}", endpoint, methods=["POST"])
+
+
+def _read_all(folder: Traversable, prefix: str = "") -> Iterator[tuple[str, bytes]]:
+    for each in folder.iterdir():
+        if each.is_dir():
+            yield from _read_all(each, f"{prefix}{each.name}/")
+        else:
+            yield prefix + each.name, each.read_bytes()
 
 
 def _refuse(name: str, stall: Stalled) -> None:

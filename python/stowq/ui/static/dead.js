@@ -1,14 +1,16 @@
 // Dead letters, grouped by cause.
 
-import { dropLetter, positionButton, retryLetter, showMessage } from "./detail.js";
+import { dropLetter, dropping, positionButton, retryLetter, showMessage } from "./detail.js";
 import { h, update } from "./dom.js";
 import { counted, number } from "./format.js";
-import { act, ago, confirmed, contentColumns, empty, pill, placeColumns, table } from "./parts.js";
+import {
+  act, ago, confirmed, contentColumns, empty, jobLink, pill, placeColumns, table,
+} from "./parts.js";
 import { go, link, route, scope } from "./route.js";
 import { ask } from "./server.js";
 
-const retried = (count) => `Retried ${counted(count, "dead letter")}.`;
-const dropped = (count) => `Dropped ${counted(count, "dead letter")}.`;
+const nounOf = ({ kind }) => (kind === "tasks" ? "dead job" : "dead letter");
+const done = (verb, overview) => (count) => `${verb} ${counted(count, nounOf(overview))}.`;
 
 function letterTable(overview, letters) {
   const button = (verb, row, onclick, tone = "") =>
@@ -19,13 +21,16 @@ function letterTable(overview, letters) {
     }, verb);
   const columns = [
     ...placeColumns(overview),
-    { title: "Position", cell: positionButton },
+    {
+      title: overview.kind === "tasks" ? "Job" : "Position",
+      cell: (row) => (row.job ? jobLink({ id: row.job }) : positionButton(row)),
+    },
     { title: "Died", cell: (row) => ago(row.died) },
     { title: "Attempts", class: "number", cell: (row) => row.attempts },
     ...contentColumns(letters).slice(1),
     {
       title: "Actions",
-      class: "number",
+      class: "number changes",
       cell: (row) => [
         button("Retry", row, () => retryLetter(row)),
         button("Edit", row, () => showMessage(row, { editing: true })),
@@ -42,11 +47,12 @@ function card(overview, search, cause) {
   // What died after this page was drawn is not touched.
   const shown = { ...search, cause: id, until: cause.last, count };
   async function drop() {
-    const consequence = `This deletes ${counted(count, "message")} for good.`;
-    if (await confirmed(`Drop ${counted(count, "dead letter")}?`, consequence, "Drop")) {
-      await act("drop-cause", shown, dropped);
+    const question = `Drop ${counted(count, nounOf(overview))}?`;
+    if (await confirmed(question, dropping(count, overview.kind === "tasks"), "Drop")) {
+      await act("drop-cause", shown, done("Dropped", overview));
     }
   }
+  const retry = () => act("retry-cause", shown, done("Retried", overview));
   const onward = route().cause
     ? ["Next page", { skip: skip + letters.length }]
     : [`List all ${number(count)}`];
@@ -57,10 +63,9 @@ function card(overview, search, cause) {
         h("h2", null, cause.error),
         h("p", { class: "muted" }, cause.task && [pill(cause.task, "task"), " "],
           "Last ", ago(cause.last), ", first ", ago(cause.first), ", cause ", h("code", null, id))),
-      h("div", { class: "buttons" },
+      h("div", { class: "buttons changes" },
         h("button", { class: "danger", onclick: drop }, `Drop ${number(count)}`),
-        h("button", { class: "primary", onclick: () => act("retry-cause", shown, retried) },
-          `Retry ${number(count)}`))),
+        h("button", { class: "primary", onclick: retry }, `Retry ${number(count)}`))),
     cause.traceback !== "" && h("details", null,
       h("summary", null, "Traceback"), h("pre", { tabindex: 0 }, cause.traceback)),
     letterTable(overview, letters),
@@ -68,14 +73,14 @@ function card(overview, search, cause) {
       h("a", { class: "more", href: link("dead", { ...search, cause: id, ...onward[1] }) }, onward[0]));
 }
 
-function toolbar({ total, read }, { error, cause }) {
+function toolbar(overview, { total, read }, { error, cause }) {
   const find = (event) => {
     event.preventDefault();
     go("dead", { error: event.target.elements.error.value });
   };
   const part = read < total && `, of which the first ${number(read)} are grouped here`;
   return h("div", { class: "toolbar" },
-    h("p", { class: "grow" }, h("b", null, counted(total, "dead letter")), part,
+    h("p", { class: "grow" }, h("b", null, counted(total, nounOf(overview))), part,
       (error || cause) && [". ", h("a", { href: link("dead") }, "Show every cause")]),
     h("form", { onsubmit: find, role: "search" },
       h("input", {
@@ -87,7 +92,8 @@ function toolbar({ total, read }, { error, cause }) {
       }),
       h("button", null, "Find")),
     !error && !cause &&
-      h("button", { onclick: () => act("retry-all", scope(), retried) }, "Retry all"));
+      h("button", { class: "changes", onclick: () => act("retry-all", scope(), done("Retried", overview)) },
+        "Retry all"));
 }
 
 export function deadPage(root) {
@@ -106,13 +112,13 @@ export function deadPage(root) {
       foundFor = news;
     }
     if (!found.total) {
-      const advice = "A message comes here when it is rejected, or has failed all of its attempts.";
-      return update(root, empty("No dead letters", advice));
+      const advice = "One comes here when it is rejected, or has failed all of its attempts.";
+      return update(root, empty(`No ${nounOf(overview)}s`, advice));
     }
     update(root,
-      toolbar(found, { error, cause }),
+      toolbar(overview, found, { error, cause }),
       found.causes.map((each) => card(overview, search, each)),
-      !found.causes.length && empty("None matches", "Other dead letters remain."),
+      !found.causes.length && empty("None matches", `Other ${nounOf(overview)}s remain.`),
       found.more > 0 && !cause &&
         h("p", { class: "muted" }, `And ${counted(found.more, "rarer cause")}: use Find.`));
   };

@@ -1,8 +1,8 @@
 // One message, whole, with what can be done to a dead letter.
 
 import { h } from "./dom.js";
-import { capital, size } from "./format.js";
-import { act, ago, confirmed, modal, pill, toast } from "./parts.js";
+import { capital, counted, size } from "./format.js";
+import { act, ago, confirmed, definitions, failure, jobTitle, modal, pill, toast } from "./parts.js";
 import { refresh } from "./route.js";
 import { ask, tell } from "./server.js";
 
@@ -15,36 +15,38 @@ export const positionButton = (row) =>
     onclick: () => showMessage(row),
   }, row.position);
 
-export const retryLetter = (row) =>
-  act("retry-letter", placeOf(row), () => `Retried dead letter ${row.position}.`);
+const nameOf = ({ job, position }) => (job ? `dead job ${jobTitle({ id: job })}` : `dead letter ${position}`);
+
+export const retryLetter = (row) => act("retry-letter", placeOf(row), () => `Retried ${nameOf(row)}.`);
+
+export const dropping = (count, areJobs) =>
+  areJobs
+    ? `This cancels ${counted(count, "job")} for good.`
+    : `This deletes ${counted(count, "message")} for good.`;
 
 export async function dropLetter(row) {
-  const question = `Drop dead letter ${row.position}?`;
-  if (!(await confirmed(question, "This deletes 1 message for good.", "Drop"))) return false;
-  await act("drop-letter", placeOf(row), () => `Dropped dead letter ${row.position}.`);
+  const question = `Drop ${nameOf(row)}?`;
+  if (!(await confirmed(question, dropping(1, row.job), "Drop"))) return false;
+  await act("drop-letter", placeOf(row), () => `Dropped ${nameOf(row)}.`);
   return true;
 }
 
 function facts(message) {
   const pairs = [
-    ["Queue", message.queue],
+    ["Queue", message.queue || null],
     ["Group", message.group],
     ["Task", message.task],
     ["Key", message.key],
+    ["Tenant", message.tenant?.shown],
+    ["Priority", message.priority],
     ["Stored", ago(message.timestamp)],
+    ["Expires", message.expires && ago(message.expires)],
     ["Due", message.due && ago(message.due)],
     ["Attempts", message.attempts],
     ["Body", message.codec && `${size(message.size)}, ${message.codec}`],
   ];
-  return definitions(pairs.filter(([, fact]) => fact));
+  return definitions(pairs);
 }
-
-const definitions = (pairs) =>
-  h("dl", null, pairs.map(([name, fact]) => [h("dt", null, name), h("dd", null, fact)]));
-
-const failure = ({ number, time, text }, index) =>
-  h("details", { open: index === 0 },
-    h("summary", null, `Failure ${number}, `, ago(time)), h("pre", { tabindex: 0 }, text));
 
 function editor(message, close) {
   const text = h("textarea", { rows: 12, spellcheck: "false", "aria-label": "New value" });
@@ -59,7 +61,7 @@ function editor(message, close) {
       return;
     }
     close();
-    toast(`Changed dead letter ${message.position}, and retried it.`);
+    toast(`Changed ${nameOf(message)}, and retried it.`);
     refresh();
   }
   return h("form", { onsubmit: save }, text, problem,
@@ -83,14 +85,14 @@ export async function showMessage(row, { editing = false } = {}) {
   const isDead = message.state === "dead";
   const value = h("div", null,
     h("pre", { tabindex: 0 }, message.body),
-    isDead && !message.editable && h("p", { class: "muted" },
+    isDead && !message.editable && h("p", { class: "muted changes" },
       "This value cannot be edited here: use ", h("code", null, "stowq dead edit --file"), "."),
-    isDead && h("div", { class: "buttons" },
+    isDead && h("div", { class: "buttons changes" },
       h("button", { class: "danger", onclick: async () => (await dropLetter(message)) && close() },
         "Drop"),
       message.editable && h("button", { onclick: edit }, "Edit"),
       h("button", { class: "primary", onclick: () => retryLetter(message).then(close) }, "Retry")));
-  const title = `Message ${message.position}`;
+  const title = message.job ? `Job ${jobTitle({ id: message.job })}` : `Message ${message.position}`;
   const state = pill(message.state === "held" ? "in flight" : message.state, message.state);
   const dialog = modal(title, "detail",
     h("div", { class: "heading" },

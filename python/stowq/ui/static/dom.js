@@ -41,7 +41,7 @@ function patch(old, fresh) {
     if (name !== "open" && !fresh.hasAttribute(name)) old.removeAttribute(name);
   }
   for (const { name, value } of fresh.attributes) {
-    if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+    if (name !== "open" && old.getAttribute(name) !== value) old.setAttribute(name, value);
   }
   for (const name of ["onclick", "onsubmit", "onchange"]) old[name] = fresh[name];
   update(old, [...fresh.childNodes]);

@@ -7,10 +7,31 @@ import { heldPage } from "./held.js";
 import { messagesPage } from "./messages.js";
 import { overviewPage } from "./overview.js";
 import { setServerTime } from "./parts.js";
-import { go, link, refresh, route, scope } from "./route.js";
+import { filters, go, link, refresh, route, scope } from "./route.js";
 import { Refusal, ask, hasToken, keepToken, takeTokenFromLink } from "./server.js";
+import { jobPage } from "./tasks/job.js";
+import { jobsPage } from "./tasks/jobs.js";
+import { schedulesPage } from "./tasks/schedules.js";
+import { tasksPage } from "./tasks/tasks.js";
+import { workersPage } from "./tasks/workers.js";
+import { tenantsPage } from "./tenants.js";
 
-const PAGES = { overview: overviewPage, held: heldPage, messages: messagesPage, dead: deadPage };
+const ofTasks = ({ kind }) => kind === "tasks";
+const ofMessages = ({ kind }) => kind !== "tasks";
+// `make` fills an element, and returns what draws it from each overview. A page with a `title` has
+// a tab where `when` holds. One that is `unscoped` shows the same whichever queue is chosen.
+const PAGES = {
+  overview: { make: overviewPage, title: "Overview" },
+  held: { make: heldPage, title: "In flight", when: ofMessages },
+  messages: { make: messagesPage, title: "Messages", when: ofMessages },
+  jobs: { make: jobsPage, title: "Jobs", when: ofTasks },
+  job: { make: jobPage, under: "jobs", unscoped: true },
+  tasks: { make: tasksPage, title: "Tasks", when: ofTasks, unscoped: true },
+  workers: { make: workersPage, title: "Workers", when: ofTasks },
+  schedules: { make: schedulesPage, title: "Schedules", when: ofTasks },
+  tenants: { make: tenantsPage, title: "Tenants", when: (overview) => overview.has_tenants },
+  dead: { make: deadPage, title: "Dead letters" },
+};
 const THEMES = ["system", "light", "dark"];
 const POLL_MILLISECONDS = 1000;
 const MOST_POINTS = 900;
@@ -29,11 +50,8 @@ function open() {
   const hadFocus = byId("page").contains(document.activeElement);
   byId("page").replaceChildren(root);
   if (hadFocus) byId("page").focus();
-  view = { scopeText, draw: PAGES[page](root), points: view?.scopeText === scopeText ? view.points : [] };
-  for (const name of Object.keys(PAGES)) {
-    byId(`to-${name}`).href = link(name);
-    byId(`to-${name}`).ariaCurrent = name === page ? "page" : null;
-  }
+  const points = view?.scopeText === scopeText ? view.points : [];
+  view = { scopeText, draw: PAGES[page].make(root), points };
   poll();
 }
 
@@ -73,15 +91,40 @@ function showStatus(live, troubles) {
   document.body.classList.toggle("stale", !live);
 }
 
-function drawFrame({ location, kind, noun, now, totals, choices }) {
+function drawTabs(overview) {
+  const { dead } = overview.totals;
+  const current = PAGES[pageName()].under ?? pageName();
+  const tab = ([name, { title }]) =>
+    h("a", { href: link(name), "aria-current": name === current && "page" },
+      name === "dead" && ofTasks(overview) ? "Dead jobs" : title,
+      name === "dead" && dead > 0 && [" ", h("span", { class: "badge" }, number(dead))]);
+  const pages = Object.entries(PAGES).filter(([, { title, when }]) => title && (when?.(overview) ?? true));
+  update(byId("tabs"), pages.map(tab));
+}
+
+// Why jobs do not start, if it is for lack of a worker.
+function notice({ workers, groups }) {
+  if (!workers) return null;
+  if (!workers.all) return [h("b", null, "No worker is running."), " No job starts, and no schedule ticks."];
+  const idle = groups.filter(({ queue, lag }) => lag > 0 && workers.unserved.includes(queue));
+  const names = idle.map(({ queue }) => queue).join(", ");
+  return names ? [h("b", null, `No worker serves the queue${idle.length > 1 ? "s" : ""} ${names}.`), " Jobs wait there."] : null;
+}
+
+function drawFrame(overview) {
+  const { location, kind, noun, now, totals, choices } = overview;
   setServerTime(now);
   document.title = `${totals.dead ? `(${number(totals.dead)}) ` : ""}${location.split("/").at(-1)} · stowq`;
   byId("controls").hidden = byId("kind").hidden = false;
   update(byId("location"), location);
   update(byId("kind"), kind);
   update(byId("queue-noun"), capital(noun));
-  update(byId("dead-count"), number(totals.dead));
-  byId("dead-count").hidden = !totals.dead;
+  byId("completed").hidden = !totals.completed;
+  byId("read-only").hidden = !overview.read_only;
+  document.body.classList.toggle("read-only", overview.read_only);
+  drawTabs(overview);
+  update(byId("notice"), notice(overview));
+  byId("notice").hidden = !byId("notice").hasChildNodes();
   // A topic stands before its partitions, and means them all.
   const namesOf = ({ queue }) => [queue.split("/")[0], queue];
   const within = choices.filter((each) => !scope().queue || namesOf(each).includes(scope().queue));
@@ -92,7 +135,7 @@ function drawFrame({ location, kind, noun, now, totals, choices }) {
 function drawChoice(field, names) {
   const [select, chosen] = [byId(field), scope()[field] ?? ""];
   const distinct = [...new Set([...names, chosen].filter(Boolean))];
-  select.parentElement.hidden = distinct.length < 2 && !chosen;
+  select.parentElement.hidden = PAGES[pageName()].unscoped || (distinct.length < 2 && !chosen);
   update(select, ["", ...distinct].map((name) => h("option", { value: name }, name || "All")));
   if (select.value !== chosen) select.value = chosen;
 }
@@ -104,7 +147,7 @@ function askForToken() {
     open();
   };
   view = { busy: true };
-  byId("controls").hidden = byId("trouble").hidden = true;
+  byId("controls").hidden = byId("trouble").hidden = byId("notice").hidden = true;
   byId("status").textContent = "";
   document.body.classList.remove("stale");
   byId("page").replaceChildren(
@@ -125,9 +168,8 @@ function setTheme(theme) {
 }
 
 setTheme(localStorage.getItem("stowq-theme") ?? "system");
-byId("queue").onchange = ({ target }) =>
-  go(pageName(), { queue: target.value, group: null, state: route().state });
-byId("group").onchange = ({ target }) => go(pageName(), { group: target.value, state: route().state });
+byId("queue").onchange = ({ target }) => go(pageName(), { ...filters(), queue: target.value, group: null });
+byId("group").onchange = ({ target }) => go(pageName(), { ...filters(), group: target.value });
 addEventListener("hashchange", open);
 addEventListener("stowq-refresh", poll);
 document.addEventListener("visibilitychange", refresh);

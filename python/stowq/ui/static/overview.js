@@ -3,20 +3,38 @@
 import { Chart, roundTop } from "./chart.js";
 import { h, update } from "./dom.js";
 import { capital, counted, duration, number, rate, short, size } from "./format.js";
-import { act, empty, pill, table } from "./parts.js";
+import { act, empty, figure, pill, table } from "./parts.js";
 import { link } from "./route.js";
 
 const ROUND_SECONDS = [10, 30, 60, 120, 240, 600, 1200, 3600, 7200, 14400, 43200, 86400];
 
-const charts = () => [
+const MESSAGES = {
+  one: "message",
+  ready: ["Ready", "messages"],
+  delayed: ["Delayed", "messages", { state: "delayed" }],
+  in_flight: ["In flight", "held"],
+  dead: ["Dead letters", "dead"],
+};
+const JOBS = {
+  one: "job",
+  ready: ["Queued", "jobs", { state: "queued" }],
+  delayed: ["Scheduled", "jobs", { state: "scheduled" }],
+  in_flight: ["Running", "jobs", { state: "running" }],
+  dead: ["Dead jobs", "dead"],
+};
+
+// What a location calls its contents, and for each count its title and the page that lists it.
+const wordsOf = ({ kind }) => (kind === "tasks" ? JOBS : MESSAGES);
+
+const charts = (words) => [
   new Chart({
     title: "Depth",
-    about: "messages",
+    about: `${words.one}s`,
     tick: short,
     exact: number,
     series: [
-      { name: "Ready", tone: "ready", read: (point) => point.ready },
-      { name: "Delayed", tone: "delayed", read: (point) => point.delayed },
+      { name: words.ready[0], tone: "ready", read: (point) => point.ready },
+      { name: words.delayed[0], tone: "delayed", read: (point) => point.delayed },
       { name: "Dead", tone: "dead", read: (point) => point.dead },
     ],
   }),
@@ -36,19 +54,28 @@ const charts = () => [
     tick: duration,
     exact: duration,
     top: (most) => ROUND_SECONDS.find((top) => top >= most) ?? roundTop(most / 86400) * 86400,
-    series: [{ name: "Oldest ready message", tone: "lag", read: (point) => point.oldest_age }],
+    series: [
+      {
+        name: `Oldest ${words.ready[0].toLowerCase()} ${words.one}`,
+        tone: "lag",
+        read: (point) => point.oldest_age,
+      },
+    ],
   }),
 ];
 
-function tiles(totals) {
+function tiles({ totals, workers }, words) {
   const tile = (title, value, href, tone) =>
     h(href ? "a" : "div", { class: `card tile ${tone ?? ""}`, href },
       h("span", { class: "muted" }, title), h("strong", null, value));
+  const count = (field) => {
+    const [title, ...place] = words[field];
+    return tile(title, number(totals[field]), link(...place), field === "dead" && totals.dead ? "alarm" : "");
+  };
   return [
-    tile("Ready", number(totals.ready), link("messages")),
-    tile("Delayed", number(totals.delayed), link("messages", { state: "delayed" })),
-    tile("In flight", number(totals.in_flight), link("held")),
-    tile("Dead letters", number(totals.dead), link("dead"), totals.dead ? "alarm" : ""),
+    ["ready", "delayed", "in_flight", "dead"].map(count),
+    workers && tile("Workers", number(workers.serving), link("workers")),
+    tile("Expired", number(totals.expired)),
     tile("Dropped", number(totals.dropped)),
     tile("On disk", size(totals.disk_bytes)),
   ];
@@ -70,37 +97,44 @@ function drain({ flow, ready }) {
   return flow.time_to_drain == null ? "not draining" : duration(flow.time_to_drain);
 }
 
-function groupTable({ groups, noun, kind }) {
+function groupTable({ groups, noun, kind }, words) {
   if (!groups.length) return empty("Nothing to show yet", `Each ${noun} appears here once it is made.`);
-  const figure = (title, cell) => ({ title, class: "number", cell });
+  const paused = (row) => row.paused && [" ", pill("paused")];
   const dead = ({ queue, group, dead }) =>
     dead ? h("a", { class: "alarm", href: link("dead", { queue, group }) }, number(dead)) : "0";
   const columns = [
-    { title: capital(noun), cell: (row) => row.queue, when: kind !== "queue" },
+    { title: capital(noun), cell: (row) => [row.queue, kind === "tasks" && paused(row)], when: kind !== "queue" },
     {
       title: "Group",
-      cell: (row) => [row.group ?? h("i", null, "none yet"), " ", row.paused && pill("paused")],
+      cell: (row) => [row.group ?? h("i", null, "none yet"), paused(row)],
+      when: kind !== "tasks",
     },
-    figure("Ready", (row) => number(row.ready)),
-    figure("Delayed", (row) => number(row.delayed)),
-    figure("In flight", (row) => number(row.in_flight)),
+    figure(words.ready[0], (row) => number(row.ready)),
+    figure(words.delayed[0], (row) => number(row.delayed)),
+    figure(words.in_flight[0], (row) => number(row.in_flight)),
     figure("Dead", dead),
+    { ...figure("Expired", (row) => number(row.expired)), when: groups.some((row) => row.expired) },
     figure("Lag", (row) => number(row.lag)),
     figure("Oldest", (row) => duration(row.oldest_age)),
     figure("In/s", (row) => (row.flow ? rate(row.flow.enqueue_rate) : "–")),
     figure("Out/s", (row) => (row.flow ? rate(row.flow.ack_rate) : "–")),
     figure("Drains in", drain),
-    figure("Delivery", switchOf),
+    { title: "Delivery", class: "number changes", cell: switchOf },
   ];
   return h("div", { class: "card" }, table("Groups", columns, groups, (r) => [r.queue, r.group]));
 }
 
 export function overviewPage(root) {
-  const [top, bottom, drawn] = [h("div", { class: "tiles" }), h("div"), charts()];
-  root.append(top, h("div", { class: "charts" }, drawn.map((chart) => chart.element)), bottom);
+  const [top, bottom] = [h("div", { class: "tiles" }), h("div")];
+  let drawn;
   return (overview) => {
-    update(top, tiles(overview.totals));
+    const words = wordsOf(overview);
+    if (!drawn) {
+      drawn = charts(words);
+      root.append(top, h("div", { class: "charts" }, drawn.map((chart) => chart.element)), bottom);
+    }
+    update(top, tiles(overview, words));
     for (const chart of drawn) chart.draw(overview.points);
-    update(bottom, groupTable(overview));
+    update(bottom, groupTable(overview, words));
   };
 }

@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { capital, duration } from "./format.js";
-import { refresh } from "./route.js";
+import { link, refresh } from "./route.js";
 import { tell } from "./server.js";
 
 const TOAST_MILLISECONDS = 6000;
@@ -49,9 +49,41 @@ export function placeColumns({ noun, choices }) {
   ];
 }
 
+export const figure = (title, cell) => ({ title, class: "number", cell });
+
+// A column that is there only if one of `rows` has its field.
+export const optional = (rows, field, title, kind, show = (value) => value) => ({
+  title,
+  class: kind,
+  cell: (row) => (row[field] ? show(row[field]) : null),
+  when: rows.some((row) => row[field]),
+});
+
+// Of the pairs whose fact is known.
+export const definitions = (pairs) =>
+  h("dl", null,
+    pairs.filter(([, fact]) => fact || fact === "").map(([name, fact]) => [h("dt", null, name), h("dd", null, fact)]));
+
+export const failure = ({ number, time, text }, index) =>
+  h("details", { open: index === 0, "data-key": `failure ${number}` },
+    h("summary", null, `Failure ${number}, `, ago(time)), h("pre", { tabindex: 0 }, text));
+
+// The end of an id is its signature, which tells it from any other.
+export const jobTitle = ({ id, name }) => name ?? `…${id.slice(-8)}`;
+
+export const jobLink = (job) =>
+  h("a", { href: link("job", { id: job.id }), title: job.id, class: !job.name && "id" }, jobTitle(job));
+
+// A task or a tenant, as a link to its jobs.
+export const termLink = (field, term, fields) =>
+  term && h("a", { class: "plain", href: link("jobs", { ...fields, [field]: term.exact }) }, term.shown);
+
 export const contentColumns = (rows) => [
-  { title: "Task", class: "clip", cell: (row) => row.task, when: rows.some((row) => row.task) },
-  { title: "Key", class: "clip", cell: (row) => row.key, when: rows.some((row) => row.key) },
+  optional(rows, "task", "Task", "clip"),
+  optional(rows, "key", "Key", "clip"),
+  optional(rows, "tenant", "Tenant", "clip", (tenant) => tenant.shown),
+  optional(rows, "priority", "Priority", "number"),
+  optional(rows, "expires", "Expires", null, ago),
   { title: "Value", class: "value", cell: (row) => h("code", null, row.preview) },
 ];
 

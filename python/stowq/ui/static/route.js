@@ -12,6 +12,11 @@ export function scope() {
   return { queue, group };
 }
 
+export function filters() {
+  const { state, task, tenant } = route();
+  return { state, task, tenant };
+}
+
 // A link to `page` of the present queue and group, unless `fields` names others.
 export function link(page, fields) {
   const query = String(new URLSearchParams(given({ ...scope(), ...fields })));

@@ -2,6 +2,7 @@
 
 const TOKEN = `stowq-token:${location.pathname}`;
 const PATIENCE = 30_000;
+const LONGEST_PAUSE = 10_000;
 
 export class Refusal extends Error {
   constructor(message, status) {
@@ -36,6 +37,19 @@ export const given = (fields) =>
   Object.fromEntries(Object.entries(fields).filter(([, value]) => value != null && value !== ""));
 
 export const ask = (name, fields) => request(`api/${name}?${new URLSearchParams(given(fields))}`);
+
+// `ask` for what can be dear. It repeats its last answer until ten times as long as that took has
+// passed, so that an open page does not keep the server busy.
+export function sparingly(name, fields) {
+  let [answer, due] = [null, 0];
+  return async () => {
+    const start = performance.now();
+    if (start < due) return answer;
+    answer = await ask(name, fields);
+    due = start + Math.min(10 * (performance.now() - start), LONGEST_PAUSE);
+    return answer;
+  };
+}
 
 export const tell = (name, fields) =>
   request(`api/${name}`, { method: "POST", body: JSON.stringify(fields) });
