@@ -203,6 +203,13 @@ def test_the_command_listens_on_loopback_with_a_new_token_each_time(queue, child
     assert [answer.status_code for answer in answers] == [200, 401]
 
 
+def test_the_command_can_be_read_only(queue, children):
+    link = children.stowq("ui", queue.path, "--port", 0, "--read-only").line()
+    base, _, token = link.partition("#token=")
+    answer = httpx.post(f"{base}api/pause", json={}, headers=bearing(token), trust_env=False)
+    assert (answer.status_code, queue.stats().paused) == (403, False)
+
+
 def test_a_port_that_is_taken_is_named(queue):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

@@ -197,7 +197,8 @@ def _rate_cells(rates: Rates | None) -> dict[str, object]:
     metavar="N",
     help=f"[default: {_DEFAULT_PORT}, or a free one if that is taken]",
 )
-def ui(location: str, host: str, port: int | None) -> None:
+@click.option("--read-only", is_flag=True, help="Show everything, and refuse every change.")
+def ui(location: str, host: str, port: int | None, read_only: bool) -> None:
     """Serve the dashboard and /metrics, and print a link that carries the token.
 
     The token is STOWQ_UI_TOKEN, or a new one at each start. STOWQ_METRICS_TOKEN, if set, is good
@@ -215,7 +216,7 @@ def ui(location: str, host: str, port: int | None) -> None:
     token = os.environ.get("STOWQ_UI_TOKEN") or secrets.token_urlsafe(24)
     metrics_token = os.environ.get("STOWQ_METRICS_TOKEN") or None
     raise_limit()
-    app = create_app(location, token=token, metrics_token=metrics_token)
+    app = create_app(location, token=token, metrics_token=metrics_token, read_only=read_only)
     with _listener(host, port) as listener:
         address, port = listener.getsockname()[:2]
         if not ipaddress.ip_address(address).is_loopback:
