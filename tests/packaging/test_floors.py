@@ -33,7 +33,10 @@ TRIALS = {
     "metrics": ("", "tests/monitoring/test_metrics.py"),
     "nats": ("", "tests/nats/test_tls_floor.py tests/nats/test_connecting.py"),
     "otel": ("opentelemetry-sdk", "tests/monitoring/test_tracing.py"),
-    "pure": ("", "tests/format/test_version_1.py tests/pure/test_exchange.py"),
+    "pure": (
+        "",
+        "tests/format/test_version_1.py tests/format/test_version_2.py tests/pure/test_exchange.py",
+    ),
     "reload": ("", "tests/tasks/test_reload.py"),
     "server": (
         "standardwebhooks",

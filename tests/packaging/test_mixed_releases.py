@@ -13,6 +13,7 @@ from streams.receivers import Receiver
 
 RELEASE = "63d3c2f"
 UPGRADE_STEP = "stop all its processes, and start them on one version"
+NEWER_FORMAT = "has format version 2, and this stowq reads version 1: upgrade stowq"
 
 # Each takes what only one process may have, says so, and keeps it until its input ends.
 PROGRAMS = {
@@ -65,23 +66,51 @@ def releases(request, old_release):
     return (old_release, {}) if request.param == "0.1 first" else ({}, old_release)
 
 
-@pytest.mark.parametrize("kind", PROGRAMS)
-def test_the_second_to_arrive_refuses_and_works_once_the_first_has_ended(
-    children, tmp_path, releases, kind
-):
-    def start(env):
-        code = f"import os, sys, time, stowq\n{PROGRAMS[kind]}"
-        return children.python(code, cwd=tmp_path, env=env)
+@pytest.fixture(params=PROGRAMS)
+def start(request, children, tmp_path):
+    code = f"import os, sys, time, stowq\n{PROGRAMS[request.param]}"
+    return lambda env: children.python(code, cwd=tmp_path, env=env)
 
+
+def end(child):
+    child.close()
+    child.rest()  # It ends with the last of the process's children.
+
+
+def reason_of(second):
+    """0.1 gets no further than the manifest, which this release has upgraded."""
+    return NEWER_FORMAT if second else UPGRADE_STEP
+
+
+def refuses(child, reason):
+    eventually(lambda: reason in child.stderr, what="the refusal")
+    assert child.wait() != 0
+    assert child.rest() == []
+
+
+def test_the_second_to_arrive_refuses_and_this_release_works_once_the_first_has_ended(
+    start, releases
+):
     first = start(releases[0])
     first.expect("has it")
-    second = start(releases[1])
-    eventually(lambda: UPGRADE_STEP in second.stderr, what="the refusal")
-    assert second.wait() != 0
-    assert second.rest() == []
-    first.close()
-    first.rest()  # It ends with the last of the process's children.
-    start(releases[1]).expect("has it")
+    refuses(start(releases[1]), reason_of(releases[1]))
+    end(first)
+    start({}).expect("has it")
+
+
+def test_0_1_refuses_what_this_release_has_opened_and_takes_nothing(start, old_release, tmp_path):
+    def stored():
+        files = [*tmp_path.rglob("manifest"), *tmp_path.rglob("*.sec")]
+        return {file: file.read_bytes() for file in files}
+
+    for release in (old_release, {}):
+        child = start(release)
+        child.expect("has it")
+        end(child)
+    before = stored()
+    refuses(start(old_release), NEWER_FORMAT)
+    assert before and stored() == before
+    start({}).expect("has it")
 
 
 def test_a_relay_never_has_a_second_owner(children, tmp_path, releases):
@@ -100,7 +129,7 @@ def test_a_relay_never_has_a_second_owner(children, tmp_path, releases):
         client.post("/admin/streams/s/relays", json=relay).raise_for_status()
         client.post("/streams/s/ingest", content=b"first").raise_for_status()
         second = serve(releases[1])
-        eventually(lambda: UPGRADE_STEP in second.stderr, what="the refusal")
+        eventually(lambda: reason_of(releases[1]) in second.stderr, what="the refusal")
         for number in range(20):
             client.post("/streams/s/ingest", content=b"%d" % number).raise_for_status()
         eventually(lambda: len(receiver.deliveries) >= 21, what="the deliveries")

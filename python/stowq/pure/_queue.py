@@ -235,7 +235,8 @@ class Backend:
         stored_rate = rate and (rate[0], max(round(rate[1] * 1e6), 1))
         groups = self._store.groups
         with self._store.using():
-            found = groups.join(group) if group == "default" else groups[group]
+            is_first = group == "default" and not groups.journals()
+            found = groups.join(group) if is_first else groups[group]
             found.limit_tenants(stored_rate, concurrency and min(concurrency, _MAX_CONCURRENCY))
             found.ledger.journal.sync()
             self._store.wake_readers()
