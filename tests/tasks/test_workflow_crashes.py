@@ -61,7 +61,7 @@ class Program:
         self.folder = folder
         folder.mkdir(exist_ok=True)
         self.app = app = stowq.Tasks(folder / "tasks", outbox=self.connect)
-        self.echo = app.task(name="echo")(lambda value: value)
+        self.echo = app.task(name="echo")(self._echo)
         self.parent = app.task(name="parent")(self._parent)
         self.join = app.task(name="join")(self._join)
         self.fail = app.task(name="fail")(self._fail)
@@ -77,6 +77,10 @@ class Program:
 
     def ends(self):
         return Counter((each.task, each.state) for each in self.app.jobs())
+
+    def _echo(self, value):
+        (self.folder / f"ran {value}").touch()
+        return value
 
     def _parent(self) -> None:
         pages = current_job().step("split", lambda: [os.urandom(4).hex() for _ in range(2)])
@@ -124,7 +128,7 @@ class Failures(Program):
 
 class Debounce(Program):
     def prepare(self):
-        old = self.echo.using(debounce="doc", delay=3600).enqueue("old")
+        old = self.echo.using(debounce="doc").enqueue("old")
         self.join.using(after=[old], job_name="follower").enqueue()
 
     def run(self):
@@ -134,6 +138,7 @@ class Debounce(Program):
 
     def check(self):
         assert self.app.job(self.app.jobs(task="echo")[0].id).result(0) == "new"
+        assert not (self.folder / "ran old").exists()
         assert self.ends() == {("echo", "succeeded"): 1, ("join", "succeeded"): 1}
 
 

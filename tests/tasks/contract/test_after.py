@@ -117,7 +117,7 @@ def test_a_job_that_was_dead_and_is_retried_has_not_ended(app, make_app, trail):
     assert job.result(0) == ["cancelled", "dead"]
 
 
-def test_a_cancel_runs_down_a_long_chain(app, trail, backend):
+def test_a_cancel_runs_down_a_chain(app, trail):
     work, _ = declare(app, trail)
     chain = [work.enqueue(0)]
     for number in range(50):
