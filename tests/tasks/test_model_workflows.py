@@ -196,7 +196,7 @@ class WorkflowsAgainstAModel(RuleBasedStateMachine):
         after=st.none() | st.lists(choices, max_size=3),
         when=st.sampled_from(["succeeded", "ended", "failed"]),
         delay=st.sampled_from([0, 0, 30, 2 * DAY]),
-        expires=st.sampled_from([None]),
+        expires=st.sampled_from([None, None, 45, 3 * HOUR]),
         plan=st.sampled_from(["succeed", "succeed", "fail once", "give up once", "be cancelled"]),
         is_single=st.booleans(),
         tenant=st.sampled_from([None, "t", "u"]),

@@ -77,6 +77,18 @@ def test_a_blocked_job_expires_on_time_and_its_waiter_hears(app):
             job.result()
 
 
+def test_a_job_that_has_expired_reads_cancelled_before_any_worker_has_seen_it(app):
+    echo, _ = declare(app)
+    with app.testing() as test:
+        queued = echo.using(expires=HOUR).enqueue(0)
+        blocked = echo.using(expires=HOUR, after=[echo.enqueue(0)]).enqueue(0)
+        test.advance(HOUR - 1)
+        assert (queued.state, blocked.state) == ("queued", "blocked")
+        test.advance(2)
+        assert (queued.state, blocked.state) == ("cancelled", "cancelled")
+        assert test.drain() == 1
+
+
 @pytest.mark.parametrize("limit", [{"max_age": 60}, {"max_items": 1, "overflow": "drop_oldest"}])
 def test_a_job_that_its_queues_limit_drops_is_cancelled_and_an_expired_one_is_not(app, limit):
     echo, _ = declare(app)

@@ -53,6 +53,10 @@ class _Awaited(Job[Any]):
         super().__init__(store, *ids.from_key(key), find_task)
         self._copies, self._number = copies, number
 
+    @property
+    def after(self) -> Sequence[Job[Any]]:
+        return Job[Any](self._store, self.queue, self._ref, self._find_task).after
+
     def result(self, timeout: Duration | None = None) -> Any:
         if (status := self._copied()) is None:
             return super().result(timeout)

@@ -1,6 +1,6 @@
 """`Job`: a handle on one call of a task, good in any process."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, Generic, TypeAlias, TypeVar, cast
@@ -15,7 +15,9 @@ from stowq._units import Duration
 from stowq.tasks import _values
 from stowq.tasks._definition import TaskDefinition
 from stowq.tasks._errors import JobCancelled, JobFailed
+from stowq.tasks._store import ids
 from stowq.tasks._store.base import off_loop
+from stowq.tasks._store.flows.conditions import after_of
 from stowq.tasks._store.ids import JobRef
 from stowq.tasks._store.jobs import JobStore
 from stowq.tasks._store.reports import JobInfo, State
@@ -66,6 +68,13 @@ class Job(Generic[R_co]):
     def failures(self) -> list[Failure]:
         """Each failed attempt, oldest first."""
         return self._status().failures
+
+    @property
+    def after(self) -> Sequence["Job[Any]"]:
+        """The jobs that `using(after=...)` made it wait for, in that order."""
+        store, status = self._store, self._status()
+        keys = after_of(store, status.key, status.job) if status.job else ()
+        return [Job(store, *ids.from_key(key), self._find_task) for key in keys]
 
     def info(self) -> JobInfo:
         """The job's task, state, arguments, options, progress, failures and times."""

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
+from types import FunctionType
 from typing import Any
 
 import msgspec
@@ -16,6 +17,9 @@ from stowq.tasks._store.jobs import JobStore
 
 # Beside a result, its record has the time.
 _OVERHEAD_BYTES = 64
+_REMEMBERED_TYPES = 1000
+
+_by_annotation: dict[object, Signature] = {}
 
 
 class Steps:
@@ -58,9 +62,25 @@ class Steps:
 
 def _signature(name: str, function: Callable[..., Any]) -> Signature | None:
     """None for a function that cannot tell, as many that are written in C."""
+    plain = getattr(function, "__func__", function)
+    with suppress(NameError, TypeError):  # An annotation may be undefined, or have no hash.
+        if type(plain) is FunctionType and not hasattr(plain, "__wrapped__"):
+            return _returning(plain.__annotations__.get("return", Any), plain.__globals__)
     with suppress(TypeError, ValueError):
         return signature_of(name, function)
     return None
+
+
+def _returning(annotation: Any, namespace: dict[str, Any]) -> Signature:
+    """Reading a signature costs as much as a step's sync, so it is done once for each type."""
+    if (found := _by_annotation.get(key := (annotation, id(namespace)))) is None:
+        if len(_by_annotation) >= _REMEMBERED_TYPES:
+            _by_annotation.clear()
+        # A stand-in, which keeps `namespace` and so its id alive, but no step's closure.
+        function = FunctionType((lambda: None).__code__, namespace)
+        function.__annotations__ = {"return": annotation}
+        found = _by_annotation[key] = Signature("step", function)
+    return found
 
 
 def _decode(signature: Signature | None, body: msgspec.Raw) -> Any:

@@ -18,6 +18,7 @@ from stowq.tasks._drivers import Driver, Statement
 from stowq.tasks._job import Job
 from stowq.tasks._overrides import AS_THE_TASK, Default, header_of
 from stowq.tasks._registry import Registry
+from stowq.tasks._running import RunningJob
 from stowq.tasks._store import ids
 from stowq.tasks._store.base import off_loop
 from stowq.tasks._store.flows.submit import submit
@@ -200,7 +201,7 @@ class Task(TaskDefinition, Enqueuer[P, R]):
         job_name: str | None = None,
         unique: str | None = None,
         debounce: str | None = None,
-        after: Iterable[Job[Any] | str] | None = None,
+        after: Iterable[Job[Any] | RunningJob | str] | None = None,
         when: When = "succeeded",
     ) -> Enqueuer[P, R]:
         """Options for the jobs that are enqueued through what this returns.

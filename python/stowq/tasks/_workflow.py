@@ -8,7 +8,7 @@ from typing import Any, Self, get_args
 from msgspec.structs import replace
 
 from stowq.tasks._job import Job
-from stowq.tasks._running import current_job
+from stowq.tasks._running import RunningJob, current_job
 from stowq.tasks._store import ids
 from stowq.tasks._store.jobs import JobStore
 from stowq.tasks._store.layout import JOB_NAME, Flow
@@ -31,7 +31,7 @@ class Workflow:
         store: JobStore,
         task: str,
         names: Mapping[str, str | None],
-        after: Iterable[Job[Any] | str] | None,
+        after: Iterable[Job[Any] | RunningJob | str] | None,
         when: When,
     ) -> Self | None:
         given = [option for option, name in names.items() if name is not None]
@@ -68,7 +68,7 @@ class Workflow:
         return self._flow
 
 
-def _jobs(store: JobStore, after: Iterable[Job[Any] | str]) -> list[Job[Any]]:
+def _jobs(store: JobStore, after: Iterable[Job[Any] | RunningJob | str]) -> list[Job[Any]]:
     if isinstance(after, str | Job) or not isinstance(after, Iterable):
         raise TypeError("after must be a list of jobs, such as [job]")
     jobs = []
@@ -77,6 +77,8 @@ def _jobs(store: JobStore, after: Iterable[Job[Any] | str]) -> list[Job[Any]]:
             jobs.append(each)
         elif isinstance(each, str):
             jobs.append(Job(store, *store.parse_id(each), lambda name: None))
+        elif isinstance(each, RunningJob):
+            jobs.append(Job(each.store, *ids.from_key(each.store_key), lambda name: None))
         else:
             raise TypeError(f"after takes jobs or their ids, not {type(each).__name__}")
     if len(jobs) > MOST_AFTER:

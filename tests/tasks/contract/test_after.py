@@ -1,12 +1,13 @@
 """Jobs that wait for other jobs."""
 
 import asyncio
+import time
 
 import pytest
 
 import stowq
 from rig.waiting import DEADLINE
-from stowq.tasks import GiveUp, JobCancelled, current_job
+from stowq.tasks import GiveUp, JobCancelled, RetryLater, current_job
 
 
 def burst(app):
@@ -168,6 +169,46 @@ def test_a_waiter_hears_of_a_job_that_was_taken_from_its_queue_by_hand(app, trai
         queue = app._store.queue("default")
         queue.cancel(next(iter(queue.replay())).position)
         assert waiter.result(DEADLINE) == ["cancelled"]
+
+
+def test_a_job_that_expires_is_cancelled_and_its_waiters_hear(app, trail):
+    work, join = declare(app, trail)
+    queued = work.using(expires=0.001, delay=0.01).enqueue(0)
+    blocked = work.using(expires=0.001, after=[work.using(delay=3600).enqueue(0)]).enqueue(0)
+    waiter = join.using(after=[queued, blocked], when="ended").enqueue()
+    with app.worker(processes=0):
+        assert waiter.result(DEADLINE) == ["cancelled", "cancelled"]
+    assert all("expired" in job.info().reason for job in (queued, blocked))
+
+
+def test_a_job_can_wait_for_the_one_that_makes_it_and_goes_when_that_is_cancelled(app, trail):
+    work, _ = declare(app, trail)
+
+    @app.task
+    def parent() -> None:
+        work.using(after=[current_job()], job_name="child").enqueue(1)
+        raise RetryLater(delay=3600)
+
+    job = parent.enqueue()
+    burst(app)
+    child = app.job(name="child")
+    assert (child.state, child.after, job.after) == ("blocked", [job], [])
+    assert job.cancel()
+    assert child.state == "cancelled"
+
+
+def test_a_long_list_is_checked_as_a_short_one_is(make_app, trail):
+    app = make_app()
+    work, join = declare(app, trail)
+    gone = work.enqueue(0)
+    burst(app)
+    app._store.backend.prune(time.time() + 2 * 86_400)
+    waiting = work.using(delay=3600).enqueue_many([(0,)] * 30)
+    with pytest.raises(stowq.NotFound, match=gone.id):
+        join.using(after=[*waiting, gone]).enqueue()
+    dead = work.enqueue(-1)
+    burst(app)
+    assert join.using(after=[*waiting, dead], when="failed").enqueue().state == "queued"
 
 
 def test_a_blocked_job_keeps_its_options(app, trail):

@@ -6,6 +6,8 @@ is deleted by the sweep, and what it leaves undone after it is finished by the s
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, partial
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -34,7 +36,7 @@ from stowq.tasks._store.layout import (
 from stowq.tasks._store.status import ENDED
 
 _CYCLE = "it would wait for itself, through the jobs in its `after`"
-_RESULTS_AT_ONCE = 200
+_RESULTS_AT_ONCE, _PAGE_BYTES, _FEW = 200, 1024 * 1024, 20
 
 
 def check(store: BaseStore, queue: str, calls: Iterable[tuple[str, Call]]) -> None:
@@ -48,14 +50,19 @@ def check(store: BaseStore, queue: str, calls: Iterable[tuple[str, Call]]) -> No
 
 def endings(store: BaseStore, keys: Sequence[str]) -> Iterator[dict[str, bytes]]:
     """Those of the jobs that have ended, in pages. Raises `NotFound` if one has expired."""
+    # Asking about a whole queue costs as much as asking about some of its jobs.
+    unended = cache(partial(_unended, store) if len(keys) > _FEW else lambda queue: range(0))
+    found, size = dict[str, bytes](), 0
     for start in range(0, len(keys), _RESULTS_AT_ONCE):
         jobs = {key: ids.from_key(key) for key in keys[start : start + _RESULTS_AT_ONCE]}
         # In bulk, for the usual jobs: those that wait or have succeeded, and have no name.
         plain = {k: (q, ref.position) for k, (q, ref) in jobs.items() if isinstance(ref, tuple)}
         results, now = store.backend.results.get_many(list(plain.values())), store.now()
-        found = {}
+        earlier = len(found)
         for (key, (queue, position)), result in zip(plain.items(), results, strict=True):
-            if result is None:
+            if result is None and position in unended(queue):
+                del jobs[key]
+            elif result is None:
                 progress = store.queue(queue)._inner.progress(position)
                 if progress and progress.state not in ("settled", "dead"):
                     del jobs[key]
@@ -72,7 +79,18 @@ def endings(store: BaseStore, keys: Sequence[str]) -> Iterator[dict[str, bytes]]
                 )
             if ending := conditions.ending_in(status):
                 found[key] = ending
-        yield found
+        if (size := size + sum(map(len, islice(found.values(), earlier, None)))) > _PAGE_BYTES:
+            yield found
+            found, size = {}, 0
+    yield found
+
+
+def _unended(store: BaseStore, queue: str) -> range:
+    """The positions at which a job with no result is still to end, unless a limit dropped it."""
+    stats = store.queue(queue).stats()
+    if stats.dead or store.most_results is not None:
+        return range(0)
+    return range(max(stats.floor, store.backend.results.forgotten(queue) + 1), stats.tip)
 
 
 def submit(store: BaseStore, queue: str, calls: Sequence[Call]) -> list[str]:
