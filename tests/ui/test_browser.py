@@ -277,6 +277,25 @@ def test_a_workflow_is_found_followed_retried_and_stopped(app, tmp_path, childre
     expect(page.get_by_role("heading", name="No worker is running")).to_be_visible()
 
 
+def test_a_dead_job_is_mended_from_its_page(app, tmp_path, children, page):
+    divide = app.task(name="divide", retry=stowq.Retry(attempts=1))(lambda by: 1 / by)
+    job = divide.using(job_name="halve").enqueue(0)
+    app.task(name="lonely", queue="mail")(lambda: None).enqueue()
+    app.cron("0 0 1 1 *", name="yearly")(lambda: None)
+    with app.worker(processes=0, queues=["default"]):
+        page.goto(children.stowq("ui", tmp_path / "tasks", "--port", 0).line())
+        expect(page.locator("#notice")).to_contain_text("No worker serves the queue mail.")
+        visit(page, "Schedules")
+        expect(cells(page, "yearly")).to_contain_text(["@app.cron", "0 0 1 1 * UTC"])
+        visit(page, "Dead jobs")
+        page.get_by_role("link", name=job.id[-8:]).click()
+        button(page, "Edit arguments").click()
+        page.get_by_label("New value").fill('{"by": 2}')
+        button(page, "Save and retry").click()
+        expect(page.locator("h2.title")).to_have_text("divide succeeded")
+    assert job.result() == 0.5
+
+
 def test_jobs_are_filtered_paged_and_cancelled(app, tmp_path, children, page):
     send, purge = (app.task(name=name)(lambda text: None) for name in ("send", "purge"))
     odd = f"a&b=c?#\t{HTML}"
