@@ -21,6 +21,10 @@ FLOOR = 0.95
 _TURN = "import sys, benches.against; benches.against.print_turn(*sys.argv[1:])"
 
 
+class _FailedOnWheel(click.ClickException):
+    pass
+
+
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
 @click.argument("wheel", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.argument("names", nargs=-1)
@@ -35,7 +39,8 @@ _TURN = "import sys, benches.against; benches.against.print_turn(*sys.argv[1:])"
 def main(wheel: Path, names: tuple[str, ...], rounds: int, directory: Path) -> None:
     """Run stowq's part of the rows NAMES, or of every numbered row, here and on WHEEL in turn.
 
-    The exit status is 1 if either fails. A row that has become slower is only reported.
+    The exit status is 1 if a row fails here, or one of NAMES fails on WHEEL, which may be too old
+    for the others. A row that has become slower is only reported.
     """
     loaded = rows.load()
     chosen = rows.select(names or ("main",))
@@ -48,11 +53,16 @@ def main(wheel: Path, names: tuple[str, ...], rounds: int, directory: Path) -> N
             ours: list[float] = []
             theirs: list[float] = []
             sides = [(ours, ""), (theirs, unpacked)]
-            for _ in range(rounds):
-                sides.reverse()  # Neither always runs first.
-                for figures, packages in sides:
-                    figures.append(_turn(row, directory, packages))
-            lines.append(summary(row, ours, theirs))
+            try:
+                for _ in range(rounds):
+                    sides.reverse()  # Neither always runs first.
+                    for figures, packages in sides:
+                        figures.append(_turn(row, directory, packages))
+                lines.append(summary(row, ours, theirs))
+            except _FailedOnWheel:
+                if names:
+                    raise
+                lines.append([row.id, row.unit, *[""] * 4, "fails on the wheel"])
             click.echo("  ".join(lines[-1]), err=True)
     header = ["Row", "Unit", "Here", "The wheel", "Times as fast", "Lowest to highest", "Verdict"]
     click.echo(tables.table(header, lines, right=(2, 3, 4, 5)))
@@ -77,8 +87,9 @@ def _turn(row: Row, directory: Path, packages: str) -> float:
     environment = os.environ | {"PYTHONPATH": packages}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if done.returncode:
-        side = "on the wheel" if packages else "here"
-        raise click.ClickException(f"row {row.id} failed {side}:\n{done.stderr}")
+        if packages:
+            raise _FailedOnWheel(f"row {row.id} failed on the wheel:\n{done.stderr}")
+        raise click.ClickException(f"row {row.id} failed here:\n{done.stderr}")
     return float(done.stdout.splitlines()[-1])
 
 

@@ -6,6 +6,7 @@ import sys
 import zipfile
 
 import pytest
+from click.testing import CliRunner
 
 from benches import against
 from benches.harness import BEST_ACKING_PEER, BEST_PEER, Ratio, Row, publishing, row, tables
@@ -89,3 +90,13 @@ def test_the_other_commit_runs_from_its_own_wheel(tmp_path):
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert done.returncode == 1
     assert "failed on the wheel:\nthe other stowq" in done.stderr
+
+
+def test_a_row_that_the_other_commit_cannot_run_does_not_end_the_comparison(tmp_path, monkeypatch):
+    with zipfile.ZipFile(wheel := tmp_path / "other.whl", "w") as archive:
+        archive.writestr("stowq/__init__.py", "raise SystemExit('too old')")
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setattr(against.rows, "load", lambda: True)
+    monkeypatch.setattr(against.rows, "select", lambda names: [Row("23", "a"), Row("24", "b")])
+    done = CliRunner().invoke(against.main, [str(wheel), "--directory", str(tmp_path)])
+    assert (done.exit_code, done.stdout.count("fails on the wheel")) == (0, 2)

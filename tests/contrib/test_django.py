@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from rig.postgres import postgres
+from rig.processes import free_port
 from rig.waiting import eventually
 
 PRELUDE = """
@@ -293,7 +294,7 @@ def test_a_projects_own_tests_need_no_worker(site, options):
 
 @pytest.mark.parametrize("options", [{}, {"OUTBOX": "default"}], ids=["plain", "outbox"])
 def test_priorities_job_options_and_schedules(site, options):
-    site.options |= options
+    site.options |= options | {"TASKS": {"shop.tasks.report": {"TENANT_RATE_LIMIT": "1/h"}}}
     run = site.manage("test", "option_tests")
     run.finish(timeout=150)
     assert "Ran 0 tests" not in run.stderr
@@ -340,6 +341,14 @@ def test_the_admin_has_permissions_and_needs_no_table_or_migration(site):
         ({"PATH": "t", "OUTBOX": "replica"}, "must be a key of DATABASES"),
         ({"PATH": "t", "TASKS": {"a.b": {"RATE_LIMIT": "fast"}}}, "such as '100/s'"),
         ({"PATH": "t", "TASKS": {"a.b": {"TENANT_CONCURRENCY": 0}}}, "must be at least 1"),
+        # The check opens nothing, so no server is needed.
+        (
+            {
+                "PATH": f"nats://127.0.0.1:{free_port()}/t",
+                "TASKS": {"a.b": {"TENANT_CONCURRENCY": 1}},
+            },
+            "no tenants",
+        ),
     ],
 )
 def test_wrong_settings_are_named_by_the_system_check(site, options, words):

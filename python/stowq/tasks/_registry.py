@@ -45,11 +45,7 @@ class Registry:
 
     def add(self, task: TaskDefinition, script_name: str | None) -> None:
         """The task also answers to `script_name`, unless that may mean another function."""
-        if task.limits_tenants and remote(os.fspath(self.store.path)):
-            raise Unsupported(
-                f"{task.name} has a limit for each tenant, and {self.store.shown} keeps no "
-                "tenants: use rate_limit and concurrency, or keep the jobs in a directory"
-            )
+        self.check_limits(task)
         earlier, origin = self.tasks.get(task.name), Origin.here(task.function)
         if not origin.repeats(self._origins.get(task.name, origin)):
             raise ValueError(f"two tasks have the name {task.name!r}: give one another with name=")
@@ -63,6 +59,13 @@ class Registry:
         if script_name and script_name != task.name and not _is_taken(script_name, task.function):
             ambiguous = self._script_names.get(script_name, earlier) is not earlier
             self._script_names[script_name] = None if ambiguous else task
+
+    def check_limits(self, task: TaskDefinition) -> None:
+        if task.limits_tenants and remote(os.fspath(self.store.path)):
+            raise Unsupported(
+                f"{task.name} has a limit for each tenant, and {self.store.shown} keeps no "
+                "tenants: use rate_limit and concurrency, or keep the jobs in a directory"
+            )
 
     def find(self, name: str) -> TaskDefinition | None:
         return self.tasks.get(name) or self._script_names.get(name) or self.load_task(name)

@@ -50,6 +50,21 @@ class Options(Base):
             echo.using(tenant=tenant).enqueue(tenant)
         self.assertEqual(self.order(), list("abaa"))
 
+    def test_each_tenant_has_the_limit_of_the_settings(self):
+        for tenant in "aab":
+            report.using(tenant=tenant).enqueue(tenant)
+        self.assertEqual(self.order(), list("ab"))
+        self.test.run_for(3601)
+        self.assertEqual(self.order(), list("aba"))
+
+    def test_an_expired_task_has_failed(self):
+        result = echo.using(expires=10).enqueue()
+        self.test.advance(11)
+        self.assertEqual(self.order(), [])
+        result.refresh()
+        self.assertEqual(result.status, "FAILED")
+        self.assertIn("expired", result.errors[-1].traceback)
+
     def test_unique_and_job_name_return_the_earlier_task_as_it_stands(self):
         for option in ("unique", "job_name", "dedup_id"):
             first = echo.using(**{option: "doc"}).enqueue(option)

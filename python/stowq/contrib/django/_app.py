@@ -18,6 +18,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import connections, reset_queries
 from django.urls import set_script_prefix
 
+from stowq._errors import Unsupported
 from stowq._native import Retry
 from stowq._os.fork import load
 from stowq._reports import Failure, describe, exc_info
@@ -77,8 +78,8 @@ class DjangoTasks(Tasks):
             super().__init__(options["PATH"], outbox=outbox, queues=stored, **limits)
             for path, own in {"any task": {}, **options.get("TASKS", {})}.items():
                 _refuse_unknown(f"{where}['TASKS'][{path!r}]", own, _TASK_OPTIONS)
-                self._make(path, lambda: None)
-        except (TypeError, ValueError) as error:
+                self._registry.check_limits(self._make(path, lambda: None))
+        except (TypeError, ValueError, Unsupported) as error:
             raise ImproperlyConfigured(f"{where}: {error}") from None
         self.registry = self._registry
         self.registry.load_task = self._load_task
