@@ -175,7 +175,13 @@ def test_a_cancel_during_the_split_leaves_no_page_to_run(children, tmp_path):
 def gated_worker():
     """Reads a page for each line of its input."""
     pipeline, tickets = load_pipeline(), []
-    pipeline.recognize = lambda page: eventually(lambda: tickets and tickets.pop()) and page.upper()
+
+    def recognize(page):
+        while not (stowq.tasks.current_job().cancelled or (tickets and tickets.pop())):
+            time.sleep(0.01)
+        return page.upper()
+
+    pipeline.recognize = recognize
     with pipeline.app.worker(processes=0, concurrency=1):
         for line in sys.stdin:
             tickets.append(line)
