@@ -142,11 +142,12 @@ def test_a_snapshot_keeps_what_is_ahead_and_the_tenants(writing, reading, path):
             take(reader).reject("x" * 4000)
         queue.sync()
         killed = copy(path, path.with_name("killed"))
+    with reading(copy(killed, path.with_name("unlimited"))) as queue:
+        queue.limit_tenants()
+        assert drain(queue.reader()) == ["b1", "a2", "b2"]
     with reading(killed) as queue:
         assert (queue.stats().ready, queue.stats().expired) == (3, 1)
         assert drain(queue.reader()) == ["b1"]
-        queue.limit_tenants()
-        assert drain(queue.reader()) == ["a2", "b2"]
     assert damage(killed) == []
 
 
