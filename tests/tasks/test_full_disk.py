@@ -105,6 +105,15 @@ def test_a_disk_that_another_program_has_filled_drains(app, disk):
     assert {job.result(0) for job in jobs} == {100}
 
 
+def test_jobs_with_limits_for_each_tenant_drain_on_a_full_disk(app, disk):
+    task = app.task(tenant_rate_limit="2/h", tenant_concurrency=1)(measure)
+    jobs = [task.using(tenant=f"host-{n // 2}").enqueue(bytes(100)) for n in range(40)]
+    app.close()
+    disks.fill_up(disk)
+    drain(app, processes=2)
+    assert {job.result(0) for job in jobs} == {100}
+
+
 def test_a_running_worker_goes_on_and_its_results_are_waited_for(app, disk, trail):
     @app.task
     def work(number: int) -> int:

@@ -83,6 +83,17 @@ def test_a_backlog_costs_no_write_and_no_question_while_it_waits(app, make_app, 
     assert len(offers) <= 3
 
 
+def test_jobs_expire_behind_a_limit_with_nobody_asking_for_them(app):
+    with app.testing() as test:
+        task = app.task(name="rare", rate_limit="1/day")(lambda: None)
+        task.using(expires=60).enqueue_many([()] * 2500)
+        last = task.enqueue()
+        assert test.run_for(61) == 1
+        assert app._store.backend.results.get("default", 2499)
+        assert app._store.queue("default").stats().expired == 2499
+        assert (test.run_for(86_400), last.state) == (1, "succeeded")
+
+
 def test_new_jobs_do_not_wait_behind_cancelled_ones(limited):
     task = limited("5/s")
     backlog = task.enqueue_many([()] * 600)

@@ -47,7 +47,9 @@ def test_a_worker_tries_to_load_a_task_and_keeps_its_limit(app, make_app):
 def test_they_expire_all_the_same(app, make_app):
     job = make_app().task(answer, name="new").using(expires=0.5).enqueue()
     with app.worker(processes=0):
-        eventually(lambda: job.state == "cancelled")
+        # Asking for the job's state would end it too.
+        eventually(lambda: app._store.backend.results.get("default", 0))
+    assert job.state == "cancelled"
 
 
 @pytest.mark.parametrize("limit", ["rate_limit", "tenant_rate_limit"])

@@ -1,6 +1,5 @@
 """Which job of a limited task gets the next turn or slot."""
 
-import json
 from pathlib import Path
 
 import pytest
@@ -61,15 +60,15 @@ def test_it_gets_the_next_slot_from_a_worker_of_another_queue(app, location, tra
         trail.note(text)
         trail.wait_at_gate()
 
-    def waiting():
-        [line] = Path(location).glob("run/limits/*.line")
-        return {place[0] for place in json.loads(line.read_text())}
+    def both_wait():
+        [line] = [path.read_text() for path in Path(location).glob("run/limits/*.line")]
+        return "default" in line and "other" in line
 
     bulk = work.enqueue_many([("bulk",)] * 3)
     with app.worker(queues=["default"], concurrency=2), app.worker(queues=["other"]):
         trail.wait_for(1)
         work.using(queue="other", priority=5).enqueue_many([("urgent",)] * 3)
-        eventually(lambda: waiting() == {"default", "other"})
+        eventually(both_wait)
         trail.open_gate()
         bulk[-1].result(DEADLINE)
     assert trail.notes == ["bulk", "urgent", "urgent", "urgent", "bulk", "bulk"]
