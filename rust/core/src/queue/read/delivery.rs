@@ -269,7 +269,8 @@ impl<'a> Delivery<'a> {
         }
         if let Some(position) = in_order::due(ledger.first_due(), now) {
             let Entry { key, since, .. } = ledger.entry(position).expect("it is delayed");
-            if self.line_up(key, committed, since)? {
+            // The clock may have been set back, so times do not tell which were stored before it.
+            if self.line_up(key, position, Micros::MAX)? && self.line_up(key, committed, since)? {
                 self.record(Event::Wake { position });
             }
             return Ok(None);
