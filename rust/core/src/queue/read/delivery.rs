@@ -244,7 +244,10 @@ impl<'a> Delivery<'a> {
     fn has_choices(&mut self) -> bool {
         let (now, lanes_end) = (self.now(), self.journals.lanes_end());
         let (lookahead, ledger) = self.group.lookahead();
-        let mut has_choices = self.is_limited || lanes_end > 0 && lanes_end > ledger.floor();
+        let mut has_choices = self.is_limited
+            || lanes_end > 0 && lanes_end > ledger.floor()
+            // Going in order, an entry ahead of the cursor would overtake older messages.
+            || !ledger.ahead().is_empty() && ledger.unheld_from(ledger.cursor()).next().is_some();
         if let Some(lanes) = lookahead.lanes.get_mut(&self.asker) {
             lanes.selection.advance_to(now);
             has_choices |= lanes.selection.has_blocks();
