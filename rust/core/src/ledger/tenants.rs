@@ -17,7 +17,8 @@ pub struct Tenants {
     limits: TenantLimits,
     /// By priority and tenant.
     tickets: FxHashMap<(i8, Name), Ticket>,
-    last_order: u64,
+    /// No ticket has had a higher `end`, or a higher `order`.
+    last: Ticket,
     /// The held messages that count towards `concurrency`, and how many each tenant has.
     counted: BTreeMap<u64, Name>,
     running: FxHashMap<Name, u32>,
@@ -57,9 +58,10 @@ impl Tenants {
         self.tickets.keys().copied()
     }
 
-    /// A ticket for the back of the line, when the messages below `end` are stored.
+    /// A ticket for the back of the line, when the messages below `end` are stored. That falls
+    /// when a power cut takes the last messages, and the tickets from before it must not stay behind.
     pub fn last_ticket(&self, end: u64) -> Ticket {
-        Ticket { end, order: self.last_order.saturating_add(1) }
+        Ticket { end: end.max(self.last.end), order: self.last.order.saturating_add(1) }
     }
 
     // Changes, which `Ledger::apply` makes.
@@ -80,7 +82,8 @@ impl Tenants {
     pub(super) fn set_ticket(&mut self, priority: i8, tenant: Name, ticket: Option<Ticket>) {
         match ticket {
             Some(ticket) => {
-                self.last_order = self.last_order.max(ticket.order);
+                self.last.end = self.last.end.max(ticket.end);
+                self.last.order = self.last.order.max(ticket.order);
                 self.tickets.insert((priority, tenant), ticket);
             }
             None => {
