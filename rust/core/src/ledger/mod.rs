@@ -969,6 +969,12 @@ impl Ledger {
             + self.tenants.weight()
     }
 
+    /// The part of the weight that goes only as the cursor passes: the positions that were touched
+    /// ahead of it, and the tenants' tickets.
+    pub fn weight_of_choices(&self) -> u64 {
+        self.ahead.weight() + self.tenants.weight_of_tickets()
+    }
+
     /// The weight, should every message that is held in a run fail.
     pub fn weight_if_all_fail(&self) -> u64 {
         self.weight() + FAILED_ENTRY_WEIGHT * self.in_runs

@@ -12,6 +12,9 @@ use super::event::{Event, Name, TenantLimits, Ticket};
 use crate::shrink::Shrink;
 use crate::sys::Micros;
 
+/// What one event takes in a snapshot.
+const EVENT_WEIGHT: u64 = 26;
+
 #[derive(Debug, Default)]
 pub struct Tenants {
     limits: TenantLimits,
@@ -164,7 +167,11 @@ impl Tenants {
 
     pub(super) fn weight(&self) -> u64 {
         let events = self.tickets.len() + self.counted.len() + self.starts.len();
-        26 * (events as u64 + u64::from(self.are_limited()))
+        EVENT_WEIGHT * (events as u64 + u64::from(self.are_limited()))
+    }
+
+    pub(super) fn weight_of_tickets(&self) -> u64 {
+        EVENT_WEIGHT * self.tickets.len() as u64
     }
 
     pub(super) fn snapshot(&self, mut emit: impl FnMut(Event<'_>)) {

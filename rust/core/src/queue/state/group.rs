@@ -316,7 +316,9 @@ impl Group {
         if !journals.space().is_reserve_short() {
             return wanted;
         }
-        let is_trivial = self.ledger.weight_if_all_fail() < TRIVIAL_WEIGHT;
+        // What only the cursor's moving can free must not keep it from moving.
+        let is_trivial =
+            self.ledger.weight_if_all_fail() - self.ledger.weight_of_choices() < TRIVIAL_WEIGHT;
         let room = self.spare(journals).unwrap_or(0) / RESERVE_PER_ENTRY;
         room.max(is_trivial.into()).min(wanted)
     }
