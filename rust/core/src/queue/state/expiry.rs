@@ -24,10 +24,17 @@ pub fn trim_dead(group: &mut Group, journals: &Journals) {
 /// were touched beyond them.
 pub fn skip_gaps(group: &mut Group, journals: &mut Journals) -> Result<()> {
     while !group.ledger().ahead().is_empty()
-        && let Some(run) = journals.run_from(ITEMS, group.ledger().cursor())?
-        && run.start > group.ledger().cursor()
+        && let cursor = group.ledger().cursor()
+        && let Some(run) = journals.run_from(ITEMS, cursor)?
+        && run.start > cursor
     {
-        group.record(Event::Skip { to: run.start, dropped: 0 });
+        // Damage can look like a gap, and has to wait for a reader to report it.
+        let to = match journals.read(ITEMS, cursor)? {
+            Found::Damage(damage) if damage.positions.start <= cursor => break,
+            Found::Damage(damage) => damage.positions.start.min(run.start),
+            _ => run.start,
+        };
+        group.record(Event::Skip { to, dropped: 0 });
     }
     Ok(())
 }
