@@ -7,7 +7,8 @@ use crate::journal::frame::{self, HEADER_BYTES, Header};
 use crate::journal::section::{self, SECTION_HEADER_BYTES};
 use crate::journal::{Found, Limits, MAX_POSITION, Manifest, Section, SectionReader, scan};
 use crate::ledger::{Event, Ledger, Totals};
-use crate::queue::KeptId;
+use crate::queue::{IndexRecord, KeptId};
+use crate::selection::Runs;
 use crate::sys::{Access, Dir, DirFile, Real};
 use crate::{Item, Options};
 
@@ -27,6 +28,10 @@ pub fn manifest(contents: &[u8]) {
 
 pub fn record(bytes: &[u8]) {
     let _ = postcard::from_bytes::<KeptId<'_>>(bytes);
+    let _ = postcard::from_bytes::<IndexRecord<'_>>(bytes);
+    // An index's lists of positions.
+    let runs = Runs::from_bytes(bytes, &(0..MAX_POSITION));
+    assert!(Runs::from_bytes(&runs.clone().into_bytes(), &(0..MAX_POSITION)).eq(runs));
     let _ = str::from_utf8(bytes).map(section::parse_name);
     if let Some(item) = Item::parse(bytes) {
         assert!(item.headers.count() <= bytes.len());
@@ -60,6 +65,13 @@ pub fn ledger(mut bytes: &[u8]) {
         ledger.held_followers(position);
     }
     assert_eq!((copy.floor(), copy.first_ready()), (ledger.floor(), ledger.first_ready()));
+    let ahead = |it: &Ledger| (it.ahead().first(), it.ahead().last(), it.expired());
+    assert_eq!(ahead(&copy), ahead(&ledger));
+    let (tenants, copied) = (ledger.tenants(), copy.tenants());
+    assert_eq!(copied.limits(), tenants.limits());
+    for (priority, tenant) in tenants.with_tickets() {
+        assert_eq!(copied.ticket(priority, tenant), tenants.ticket(priority, tenant));
+    }
 }
 
 fn scratch_file() -> DirFile {
