@@ -10,10 +10,20 @@ use crate::worker::{Worker, outcome};
 use crate::world::{below, count, one_in};
 
 impl Worker {
-    pub fn administer(&mut self) {
-        if std::mem::replace(&mut self.model().is_administering, true) {
-            return;
+    /// Makes a change, unless another is under way.
+    pub fn as_admin(&self, change: impl FnOnce(&Self)) {
+        if !std::mem::replace(&mut self.model().is_administering, true) {
+            change(self);
+            let mut model = self.model();
+            (model.is_administering, model.administered_at) = (false, model.tick());
         }
+    }
+
+    pub fn administer(&self) {
+        self.as_admin(Self::change_a_group);
+    }
+
+    fn change_a_group(&self) {
         let group = self.pick_group();
         let position = {
             let stored = &self.model().stored;
@@ -30,8 +40,6 @@ impl Worker {
             (_, Some(position)) => self.cancel(group, position),
             _ => {}
         }
-        let mut model = self.model();
-        (model.is_administering, model.administered_at) = (false, model.tick());
     }
 
     fn add_group(&self) {
@@ -111,9 +119,19 @@ impl Worker {
         change(&|status| {
             status.is_over = if status.is_rejected { Sure::No } else { status.is_over }
         });
+        let note_revival = || {
+            change(&|Status { standing, claim, .. }| {
+                standing.may_have_been_revived |= *claim != 0;
+                standing.was_passed_over = false;
+            });
+            let line = &mut self.model().lines[group];
+            line.was_revived_unseen |= !line.unseen.is_empty();
+        };
+        note_revival();
         if outcome(("revive", group, &positions), revive()).is_ok() {
             change(&|status| status.may_be_dead &= status.changed_at > began);
         }
+        note_revival();
         self.model().groups[group].is_rewinding = false;
     }
 
@@ -133,9 +151,12 @@ impl Worker {
         let Some(at) = dead else { return };
         let number = self.model().stored[&at].number;
         let message = self.model().sent[number].message.clone();
-        // A replacement has no due time, and `max_bytes` does not refuse it.
+        // A replacement has no due time or expiry, and `max_bytes` does not refuse it.
         let fits = message.body.len() < 2000 || self.setup.option("max_bytes").is_none();
-        if fits && message.due.is_none() && self.model().stored[&at].is_kept == Sure::ForGood {
+        if fits
+            && message.due.or(message.expires).is_none()
+            && self.model().stored[&at].is_kept == Sure::ForGood
+        {
             count("replacements");
             let body = (Codec::Bytes, &message.body[..]);
             self.revive(group, at..at + 1, || {
@@ -152,6 +173,7 @@ impl Worker {
                 status.is_over = Sure::No;
                 status.may_be_settled |= position < to;
             }
+            model.rewind(group);
             let group = &mut model.groups[group];
             (group.is_rewinding, group.was_sought) = (true, true);
             group.sought_past = group.sought_past.max(to);
@@ -160,6 +182,7 @@ impl Worker {
         let sought =
             outcome(("seek", group, start), self.queue.seek(GROUPS[group], start, BRIEFLY));
         self.model().groups[group].is_rewinding = false;
+        self.model().rewind(group);
         if sought.is_ok() {
             count("seeks");
             self.pass_over(group, to, began);

@@ -9,12 +9,13 @@ use crate::model::{Sent, Sure, is_cache_lost};
 use crate::require;
 use crate::setup::{BRIEFLY, GROUPS, LONG};
 use crate::worker::{SharedModel, Worker};
-use crate::world::{Scheduler, below, count, die, fail, one_in, world};
+use crate::world::{Scheduler, below, count, die, fail, one_in, trace, world};
 
 /// Runs `job`, for which nothing may go wrong, and then closes or dies.
 pub fn run_solo(shared: &SharedModel, job: fn(&mut Worker) -> Result<()>) {
     let shared = shared.clone();
     Scheduler::run(move || {
+        shared.borrow_mut().free_all();
         if is_cache_lost() {
             shared.borrow_mut().lose_the_unsynced();
         }
@@ -54,6 +55,9 @@ impl Worker {
             require!(group.exists != Some(!exists), "promise 4: group {name} exists: {exists}");
             group.exists = Some(exists);
         }
+        let is_complete = self.queue.is_complete(BRIEFLY)?;
+        let was_complete = self.model().is_complete.replace(is_complete);
+        require!(was_complete != Some(!is_complete), "the queue is complete: {is_complete}");
         self.check_searches(&found)?;
         for group in self.live_groups() {
             self.audit_group(group, &found)?;
@@ -65,9 +69,13 @@ impl Worker {
     fn audit_group(&self, group: usize, found: &StoredTimes) -> Result<()> {
         let name = GROUPS[group];
         let positions: Vec<u64> = self.model().stored.keys().copied().collect();
+        let (mut unsettled, mut is_behind_one_that_waits) = (Vec::new(), false);
         for at in positions {
-            let stage = self.queue.progress(name, at, BRIEFLY)?.map_or(Stage::Settled, |p| p.stage);
+            let progress = self.queue.progress(name, at, BRIEFLY)?;
+            let stage = progress.as_ref().map_or(Stage::Settled, |progress| progress.stage);
             let mut model = self.model();
+            let may_expire = model.may_expire(group, at);
+            let is_plain = model.message_at(at).key.is_none() && model.message_at(at).due.is_none();
             let is_kept = model.stored[&at].is_kept.holds();
             let may_die_unasked =
                 self.setup.policy.retry.attempts.is_some() || model.may_be_damaged;
@@ -85,17 +93,28 @@ impl Worker {
             require!(stage != Stage::Held, "promise 3: the dead still hold {at} in {name}");
             if stage != Stage::Settled && found.contains_key(&at) {
                 status.may_be_settled = false;
+                let was_passed_over = status.standing.was_passed_over && stage != Stage::Dead;
+                require!(!was_passed_over, "promise 9: {at} could go when it was passed over");
+                is_behind_one_that_waits |= is_plain && status.claim == 0;
+                unsettled.extend(progress.map(|progress| (at, progress)));
             } else if is_kept && !status.may_be_settled {
-                let is_dropped = self.setup.drops && stage == Stage::Settled;
-                require!(is_dropped, "promises 1 and 2: {at} is lost, and {stage:?} in {name}");
+                let is_given_up = (self.setup.drops || may_expire) && stage == Stage::Settled;
+                require!(is_given_up, "promises 1 and 2: {at} is lost, and {stage:?} in {name}");
                 (status.is_dropped, status.may_be_settled) = (true, true);
+                status.is_expired |= !self.setup.drops;
+                count(if may_expire { "expiries" } else { "drops" });
+            } else if is_kept && is_behind_one_that_waits && !found.contains_key(&at) {
+                count("pruned ahead of a cursor");
             }
         }
+        self.audit_choices(group, &unsettled)?;
         let (stats, mut model) = (self.queue.stats(name, BRIEFLY)?, self.model());
         let dropped = model.statuses(group).filter(|(_, status)| status.is_dropped).count() as u64;
+        let expired = model.statuses(group).filter(|(_, status)| status.is_expired).count() as u64;
+        let may_expire = if self.setup.choices.expiries > 0 { stats.expired } else { 0 };
         require!(
-            dropped <= stats.dropped,
-            "promise 2: {name} dropped {dropped}, and has {stats:?}"
+            dropped <= stats.dropped + may_expire && expired <= stats.expired,
+            "promise 2: {name} gave up {dropped}, of which {expired} expired, and has {stats:?}"
         );
         let is_paused = model.groups[group].is_paused.replace(stats.paused);
         require!(is_paused != Some(!stats.paused), "promise 4: {name} is paused: {}", stats.paused);
@@ -107,7 +126,11 @@ impl Worker {
     /// Makes every unsettled message ready.
     pub fn stir_up(&mut self) -> Result<()> {
         self.audit()?;
+        if self.model().is_complete == Some(true) {
+            self.set_complete(false);
+        }
         self.probe_max_items()?;
+        self.probe_drop_oldest()?;
         world(|world| world.step_clock(LONG / 100));
         for group in self.live_groups() {
             self.set_paused(group, false);
@@ -118,16 +141,27 @@ impl Worker {
 
     /// Acks all that the group has. Returns the positions that were reported as damaged.
     fn drain_group(&mut self, group: usize) -> Result<Vec<Range<u64>>> {
-        let mut damaged = Vec::new();
+        let (mut damaged, mut has_waited) = (Vec::new(), false);
         loop {
             match self.receive(
                 group,
                 BatchLimit { items: 1 + below(20) as u64, bytes: u64::MAX },
                 0,
             ) {
-                Ok(Some(hand)) => self.settle(&hand, Which::Rest, Verdict::Ack),
-                Ok(None) => return Ok(damaged),
-                Err(Error::Corrupt(damage)) => damaged.push(damage.positions),
+                Ok(Some(hand)) => {
+                    self.settle(&hand, Which::Rest, Verdict::Ack);
+                    has_waited = false;
+                }
+                Ok(None) => match self.model().lines[group].limits.rate {
+                    Some((_, period)) if !std::mem::replace(&mut has_waited, true) => {
+                        world(|world| world.step_clock(period));
+                    }
+                    _ => return Ok(damaged),
+                },
+                Err(Error::Corrupt(damage)) => {
+                    trace(format_args!("== {damage}"));
+                    damaged.push(damage.positions);
+                }
                 Err(error) => return Err(error),
             }
         }
@@ -190,7 +224,11 @@ impl Worker {
     fn check_appends(&self) {
         let model = self.model();
         if !self.setup.drops && !model.groups[0].was_sought {
-            let is_lost = |sent: &Sent| sent.is_committed.holds() && sent.positions.is_empty();
+            let is_lost = |sent: &Sent| {
+                sent.is_committed.holds()
+                    && sent.positions.is_empty()
+                    && sent.message.expires.is_none()
+            };
             let lost = model.sent.iter().position(is_lost);
             require!(lost.is_none(), "promise 1: the appended message {lost:?} is lost");
         }
@@ -204,8 +242,10 @@ impl Worker {
             if !damaged.is_empty() {
                 count("damage reported");
             }
-            for (at, stored) in &self.model().stored {
-                let is_owed = stored.is_kept.holds() && !stored.statuses[group].may_be_settled;
+            let model = self.model();
+            for (at, stored) in &model.stored {
+                let is_owed = stored.is_kept.holds()
+                    && !(stored.statuses[group].may_be_settled || model.may_expire(group, *at));
                 let is_reported = damaged.iter().any(|positions| positions.contains(at));
                 require!(!is_owed || is_reported, "promise 5: {at} is lost in silence");
             }
@@ -214,12 +254,12 @@ impl Worker {
     }
 }
 
-/// Flips a bit of a section of items, or cuts it short, or deletes it.
-pub fn damage() {
+/// Flips a bit of a section of the journal, or cuts it short, or deletes it. False if it has none.
+pub fn damage(journal: &str) -> bool {
     world(|world| {
-        let sections = world.disk.names.iter().filter(|(name, _)| name.starts_with("items"));
+        let sections = world.disk.names.iter().filter(|(name, _)| name.starts_with(journal));
         let sections: Vec<_> = sections.map(|(name, &inode)| (name.clone(), inode)).collect();
-        let (name, inode) = &sections[world.rng.usize(..sections.len())];
+        let Some((name, inode)) = world.rng.choice(&sections) else { return false };
         let file = &mut world.disk.inodes[*inode];
         let (kind, at) = (world.rng.u8(..4), world.rng.usize(..file.cache.len().max(1)));
         match (kind, file.cache.get(at).copied()) {
@@ -228,5 +268,6 @@ pub fn damage() {
             (_, Some(byte)) => file.write(&[byte ^ 1 << world.rng.u8(..8)], at),
         }
         world.trace(format_args!("** damage of kind {kind} to {name} at {at}"));
-    });
+        true
+    })
 }

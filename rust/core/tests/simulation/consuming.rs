@@ -8,14 +8,15 @@ use std::time::Duration;
 
 use stowq_core::sys::{MILLISECOND, Micros};
 use stowq_core::{
-    BatchLimit, Claim, Delay, Error, Reader, Reason, Result, Verdict, WaitOptions, Which,
+    BatchLimit, Claim, Delay, Error, Policy, Reader, Reason, Result, Verdict, WaitOptions, Which,
 };
 
+use crate::choosing::line::Call;
 use crate::model::{Sure, is_cache_lost};
 use crate::require;
 use crate::setup::{BRIEFLY, GROUPS};
 use crate::worker::{Worker, outcome};
-use crate::world::{below, count, now, one_in, pick, trace, world};
+use crate::world::{below, count, is_alive, now, one_in, pick, trace, world};
 
 /// A claim, and the model's number for it.
 pub struct Hand {
@@ -26,7 +27,13 @@ pub struct Hand {
     reader: Reader,
 }
 
-fn returning_at_once<T>(call: impl FnOnce() -> T) -> T {
+impl Hand {
+    pub fn first_position(&self) -> u64 {
+        self.claim.position(0)
+    }
+}
+
+pub fn returning_at_once<T>(call: impl FnOnce() -> T) -> T {
     world(|world| world.thread().returns_at_once = true);
     let result = call();
     world(|world| world.thread().returns_at_once = false);
@@ -64,7 +71,10 @@ impl Worker {
                 items: pick(&[1, 1, 3, 10]),
                 bytes: pick(&[1000, u64::MAX, u64::MAX]),
             };
-            let received = self.receive(group, limit, pick(&[0, 0, 1, 20]));
+            let received = match self.setup.choices.has_kinds && !one_in(4) {
+                true => self.ask(group),
+                false => self.receive(group, limit, pick(&[0, 0, 1, 20])),
+            };
             if let Ok(Some(hand)) = outcome(("receive", group), received) {
                 self.hands.push(hand);
             }
@@ -77,20 +87,35 @@ impl Worker {
         }
     }
 
-    /// The one that the process's threads share. None if it might make a missing group.
-    fn reader(&self, group: usize) -> Result<Option<Reader>> {
-        let known = self.common.borrow().readers[group].clone();
-        if known.is_some() || self.model().groups[group].exists != Some(true) {
-            return Ok(known);
+    /// None if it might make a missing group.
+    pub fn open_reader(&self, group: usize, policy: Policy) -> Result<Option<Reader>> {
+        if self.model().groups[group].exists != Some(true) {
+            return Ok(None);
         }
         self.model().groups[group].joiners += 1;
-        let reader = self.queue.reader(GROUPS[group], self.setup.policy.clone(), BRIEFLY);
+        let reader = self.queue.reader(GROUPS[group], policy, BRIEFLY);
         self.model().groups[group].joiners -= 1;
+        reader.map(Some)
+    }
+
+    /// The one that the process's threads share.
+    fn reader(&self, group: usize) -> Result<Option<Reader>> {
+        let known = self.common.borrow().readers[group].clone();
+        if known.is_some() {
+            return Ok(known);
+        }
+        let Some(reader) = self.open_reader(group, self.setup.policy.clone())? else {
+            return Ok(None);
+        };
         // Another thread may have been quicker.
-        let reader = reader?;
         Ok(Some(
             self.common.borrow_mut().readers[group].get_or_insert_with(|| reader.clone()).clone(),
         ))
+    }
+
+    /// The earliest that a lease can end which begins from now on.
+    pub fn lease_end(&self) -> Micros {
+        self.setup.policy.lease.map_or(Micros::MAX, |lease| now() + lease)
     }
 
     pub fn receive(
@@ -100,24 +125,45 @@ impl Worker {
         millis: u64,
     ) -> Result<Option<Hand>> {
         let Some(reader) = self.reader(group)? else { return Ok(None) };
-        let until = self.setup.policy.lease.map_or(Micros::MAX, |lease| now() + lease);
+        let (call, until) = (self.model().begin_call(), self.lease_end());
         let wait_options = WaitOptions::up_to(Duration::from_millis(millis));
         let claim = returning_at_once(|| match below(10) {
             0 if millis > 0 => reader.poll(limit),
             1 => reader.receive(limit, MILLISECOND, wait_options),
             _ => reader.receive(limit, 0, wait_options),
         });
-        let claim = match claim {
-            Err(Error::Closed) if reader.is_closed() => None,
-            claim => claim?,
-        };
-        // What a closed reader has taken is as good as released.
-        let until = if reader.is_closed() { 0 } else { until };
-        Ok(claim.filter(|_| crate::world::is_alive()).map(|claim| {
-            let positions: Vec<u64> = claim.views().map(|view| view.position()).collect();
-            trace(format_args!("== group {group} delivers {positions:?}"));
-            Hand { group, number: self.model().deliver(group, &claim, until), claim, reader }
-        }))
+        self.received((group, &reader), (&call.ended(), limit.items), until, claim)
+    }
+
+    /// Tells the model what came of a `call` for up to `items`, whose lease lasts at least `until`.
+    pub fn received(
+        &self,
+        (group, reader): (usize, &Reader),
+        (call, items): (&Call, u64),
+        until: Micros,
+        claim: Result<Option<Arc<Claim>>>,
+    ) -> Result<Option<Hand>> {
+        match claim {
+            _ if !is_alive() => self.model().lose_call(group, items),
+            Ok(Some(claim)) => {
+                let positions: Vec<u64> = claim.views().map(|view| view.position()).collect();
+                trace(format_args!("== group {group} delivers {positions:?}"));
+                // What a closed reader has taken is as good as released.
+                let until = if reader.is_closed() { 0 } else { until };
+                let number = self.model().deliver(group, &claim, until);
+                self.model().check_claim(group, call, &claim);
+                return Ok(Some(Hand { group, number, claim, reader: reader.clone() }));
+            }
+            Ok(None) => self.model().check_nothing(group, call),
+            Err(Error::Complete(_)) => self.model().check_end(group, call),
+            Err(Error::Closed) if reader.is_closed() => {}
+            Err(error @ (Error::Busy(_) | Error::Corrupt(_))) => return Err(error),
+            Err(error) => {
+                self.model().lose_call(group, items);
+                return Err(error);
+            }
+        }
+        Ok(None)
     }
 
     /// Forgets the claims, of every thread, that closing the group's reader is about to release.
@@ -176,9 +222,19 @@ impl Worker {
             status.may_be_settled |= matches!(verdict, Verdict::Ack);
             status.may_be_dead |= matches!(verdict, Verdict::Reject(_));
             status.may_have_been_dead |= status.may_be_dead;
+            let wait = match verdict {
+                // With some jitter.
+                Verdict::Nack(..) => Some(600 << claim.attempt(index).min(11)),
+                Verdict::Release(Delay::For(delay)) => Some(delay).filter(|&delay| delay > 0),
+                _ => None,
+            };
+            let retry_at = wait.map_or(0, |wait| world(|world| world.latest_wall) + wait);
+            status.standing.retry_at = status.standing.retry_at.max(retry_at);
             if result.is_err() {
                 continue;
             }
+            status.standing.has_failed |=
+                matches!(verdict, Verdict::Nack(..) | Verdict::Reject(_)) && !is_rewinding;
             require!(
                 status.claim == number || is_cache_lost(),
                 "promise 3: a stale claim settled {at}"
@@ -197,6 +253,9 @@ impl Worker {
         for index in all().filter(|&index| !claim.is_held(index)) {
             let status = model.status(group, claim.position(index));
             status.holder.take_if(|_| status.claim == number);
+            if status.claim == number && std::mem::take(&mut status.standing.may_be_held) {
+                status.standing.freed_at = tick;
+            }
         }
     }
 }

@@ -56,8 +56,9 @@ impl Worker {
         }
         // A ledger counts a message that a power cut took, until a reader finds it gone.
         let may_be_fewer = self.model().has_lost_writes || self.setup.option("max_age").is_some();
+        let expired_since = self.queue.stats(name, BRIEFLY)?.expired - stats.expired;
         require!(
-            counted == waiting || counted > waiting && may_be_fewer,
+            counted >= waiting && (counted - waiting <= expired_since || may_be_fewer),
             "{waiting} messages wait in {name}, which has {stats:?}"
         );
         let model = self.model();

@@ -10,12 +10,12 @@ use std::sync::Arc;
 use stowq_core::sys::{MILLISECOND, Micros, SECOND};
 use stowq_core::{
     BatchLimit, Claim, Delay, Durability, Error, Options, Policy, Queue, Reader, Reason, Result,
-    Retry, Settings, Start, Verdict, WaitOptions, Which, Write,
+    Retry, Settings, Start, TenantLimits, Verdict, WaitOptions, Which, Write,
 };
 
 use crate::message::Message;
 use crate::require;
-use crate::setup::{BRIEFLY, GROUPS};
+use crate::setup::{BRIEFLY, Choices, GROUPS};
 use crate::system::System;
 use crate::world::{
     Odds, Scheduler, World, below, count, cut_power, die, fail, has_happened, is_alive, one_in,
@@ -51,6 +51,7 @@ struct Scenario {
     /// One message in so many has a delay, or a dedup id. Zero is none.
     delays: u32,
     ids: u32,
+    choices: Choices,
     remedy: Remedy,
     /// By group, the confirmed messages that no call can have settled.
     unsettled: [RefCell<BTreeSet<u64>>; 2],
@@ -113,6 +114,7 @@ impl Scenario {
             keys: pick(&[0, 0, 1, 20, 100_000]),
             delays: pick(&[0, 0, 1, 2, 10]),
             ids: pick(&[0, 0, 0, 1]),
+            choices: Choices::default(),
             remedy: pick(&[Remedy::Ack, Remedy::Ack, Remedy::Cancel, Remedy::Seek]),
             unsettled: Default::default(),
             settled: Default::default(),
@@ -132,6 +134,7 @@ impl Scenario {
     /// False if the disk is too full.
     fn store(&self, queue: &Queue, count: usize) -> bool {
         let mut write = Write::default();
+        let mut may_expire = Vec::new();
         for _ in 0..count {
             let number = below(usize::MAX);
             let message = Message {
@@ -140,14 +143,15 @@ impl Scenario {
                 dedup_id: one_in(self.ids).then(|| format!("{number:x}")),
                 ..Message::new(number, self.padding)
             };
+            let message = self.choices.label(message);
+            may_expire.push(message.expires.is_some());
             write.push(&message.item()).expect("it is a sound item");
         }
         let Some(positions) = attempt(queue.store(&mut write, BRIEFLY)) else { return false };
         if attempt(queue.flush(BRIEFLY)).is_some() {
             for (unsettled, settled) in self.unsettled.iter().zip(&self.settled).take(self.groups) {
-                unsettled
-                    .borrow_mut()
-                    .extend(positions.iter().filter(|at| !settled.borrow().contains(at)));
+                let lasting = positions.iter().zip(&may_expire).filter(|it| !it.1).map(|it| it.0);
+                unsettled.borrow_mut().extend(lasting.filter(|at| !settled.borrow().contains(at)));
             }
         }
         true
@@ -155,6 +159,13 @@ impl Scenario {
 
     fn fill(&self) -> Result<()> {
         let queue = self.open()?;
+        if self.choices.limits {
+            let limits = TenantLimits {
+                rate: one_in(2).then(|| (pick(&[300, 100_000]), pick(&[MILLISECOND, SECOND / 4]))),
+                concurrency: one_in(2).then(|| pick(&[1, 50])),
+            };
+            queue.limit_tenants(GROUPS[0], limits, BRIEFLY)?;
+        }
         let batch = 16 * KIB / (40 + self.padding);
         if self.is_filled_by_another {
             while world(|world| world.disk.taken()) < self.capacity && self.store(&queue, batch) {}
@@ -408,7 +419,18 @@ pub fn failures_before_the_disk_fills() {
 }
 
 pub fn simulate() {
-    let scenario = begin(Scenario::choose());
+    fill_and_drain(Scenario::choose());
+}
+
+/// The same with priorities, tenants, limits and expiries, which take room in the ledger too.
+pub fn with_choices() {
+    let (mut scenario, choices) = (Scenario::choose(), Choices::choose());
+    scenario.options.extend(choices.has_kinds.then(|| ("_kinds".into(), Some(1))));
+    fill_and_drain(Scenario { choices, ..scenario });
+}
+
+fn fill_and_drain(scenario: Scenario) {
+    let scenario = begin(scenario);
     phase(&scenario, 1, CALM, Scenario::fill);
     for _ in 0..below(4) {
         let odds = Odds { kill: pick(&[0, 3000]), power_cut: pick(&[0, 0, 10_000]), ..CALM };

@@ -1,6 +1,6 @@
 //! Whether the queue keeps to `max_items` and `max_bytes`, and refuses nothing that fits.
 
-use stowq_core::Result;
+use stowq_core::{Result, Stage};
 
 use crate::model::is_cache_lost;
 use crate::require;
@@ -39,6 +39,37 @@ impl Worker {
         self.store(batch.clone());
         let is_refused = self.model().sent[batch.start].is_refused;
         require!(is_refused == (longest >= most), "{longest} of {most}, refused: {is_refused}");
+        Ok(())
+    }
+
+    /// What a write drops for room is older than all that still waits. Nobody else may be running.
+    pub fn probe_drop_oldest(&mut self) -> Result<()> {
+        let drops = self.setup.option("overflow") == Some(2);
+        if !drops
+            || self.setup.option("max_items").is_none()
+            || self.setup.option("max_age").is_some()
+        {
+            return Ok(());
+        }
+        let waiting = |worker: &Self, mut positions: Vec<u64>| {
+            for at in std::mem::take(&mut positions) {
+                let stage = worker.queue.progress(GROUPS[0], at, BRIEFLY)?.map(|it| it.stage);
+                positions
+                    .extend(matches!(stage, Some(Stage::Ready | Stage::Delayed)).then_some(at));
+            }
+            Result::Ok(positions)
+        };
+        let model = self.model();
+        let lasting = model.stored.keys().filter(|&&at| model.message_at(at).expires.is_none());
+        let lasting = lasting.copied().collect();
+        drop(model);
+        let before = waiting(self, lasting)?;
+        self.store(self.compose(5, false));
+        let after = waiting(self, before.clone())?;
+        require!(before.ends_with(&after), "drop_oldest leaves {after:?} of {before:?}");
+        if !after.is_empty() && after.len() < before.len() {
+            count("drops of the oldest");
+        }
         Ok(())
     }
 

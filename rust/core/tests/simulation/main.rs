@@ -8,6 +8,7 @@
 
 mod admin;
 mod audit;
+mod choosing;
 mod consuming;
 mod costs;
 mod counts;
@@ -18,6 +19,7 @@ mod handover;
 mod leftovers;
 mod limits;
 mod message;
+mod migration;
 mod model;
 mod producing;
 mod races;
@@ -101,6 +103,18 @@ fn the_promises_hold_through_every_fault() {
         "writes up to max_items",
         "waits for a mutex",
         "closes of a closed handle",
+        "choices between priorities",
+        "choices between tenants",
+        "checks of an empty answer",
+        "deliveries up to a concurrency",
+        "deliveries up to a rate",
+        "expiries",
+        "claims by readers that ask",
+        "expired by a reader that asks",
+        "reads of the index",
+        "index sections deleted",
+        "damage to the index",
+        "pruned ahead of a cursor",
     ];
     for what in faults.into_iter().chain(work) {
         assert!(tally.get(what) > Some(&100), "the seeds have too few {what} to prove much");
@@ -120,6 +134,31 @@ fn a_full_disk_drains_whatever_its_queue_has_been_through() {
     run(2621..2622, full_disk::simulate);
     let tally = run_usual(0..300, full_disk::simulate);
     assert_reached(&tally, &["kills", "Ack", "Cancel", "Seek", "dead letters on a full disk"]);
+}
+
+#[test]
+fn a_full_disk_drains_with_priorities_tenants_and_limits() {
+    let tally = run_usual(0..100, full_disk::with_choices);
+    assert_reached(&tally, &["kills", "Ack", "Cancel", "Seek"]);
+}
+
+#[test]
+fn space_comes_back_behind_a_starved_message() {
+    let tally = run_usual(0..50, choosing::scripts::a_starved_message);
+    assert_reached(&tally, &["kills", "power cuts", "compactions", "index sections deleted"]);
+}
+
+#[test]
+fn a_waiting_reader_gets_a_message_as_soon_as_its_limit_allows() {
+    let tally = run_usual(0..200, choosing::scripts::a_reader_that_waits_for_a_limit);
+    assert_reached(&tally, &["acked", "died", "lifted", "the period passed"]);
+}
+
+#[test]
+fn a_queue_of_version_1_opens_whole_after_a_death_at_any_step() {
+    let tally = run_usual(0..4, migration::simulate);
+    let endings = ["with room", "on a full disk", "deaths before the upgrade", "deaths after it"];
+    assert_reached(&tally, &endings);
 }
 
 #[test]

@@ -1,12 +1,23 @@
 //! The messages that the workers send. Each can be told from every other by its body.
 
-use stowq_core::Item;
 use stowq_core::sys::Micros;
+use stowq_core::{Headers, Item};
 
+pub type Tenant = Option<&'static str>;
+
+pub const TENANTS: [Tenant; 4] = [None, Some("x"), Some("y"), Some("z")];
+/// A message with no header is of the empty kind.
+pub const KINDS: [&str; 3] = ["", "m", "n"];
+
+#[derive(Default)]
 pub struct Message {
     pub key: Option<String>,
     pub due: Option<Micros>,
     pub dedup_id: Option<String>,
+    pub priority: i8,
+    pub tenant: Tenant,
+    pub expires: Option<Micros>,
+    pub kind: &'static str,
     pub body: Vec<u8>,
 }
 
@@ -18,7 +29,7 @@ impl Message {
         if number.is_multiple_of(2) {
             fastrand::Rng::with_seed(number as u64).fill(&mut body[size_of::<usize>()..]);
         }
-        Self { key: None, due: None, dedup_id: None, body }
+        Self { body, ..Self::default() }
     }
 
     pub fn number_of(item: &Item<'_>) -> Option<usize> {
@@ -27,6 +38,12 @@ impl Message {
 
     pub fn item(&self) -> Item<'_> {
         let (key, dedup_id) = (self.key.as_deref(), self.dedup_id.as_deref());
-        Item { key, due: self.due, dedup_id, ..Item::of(&self.body) }
+        let headers = Headers(match self.kind {
+            "m" => b"\x04task\x01m",
+            "n" => b"\x04task\x01n",
+            _ => b"",
+        });
+        let Self { due, priority, tenant, expires, .. } = *self;
+        Item { key, headers, due, dedup_id, priority, tenant, expires, ..Item::of(&self.body) }
     }
 }

@@ -10,10 +10,11 @@ use std::rc::Rc;
 use stowq_core::sys::Micros;
 use stowq_core::{Claim, Item};
 
+use crate::choosing::line::{Line, Standing};
 use crate::message::Message;
 use crate::require;
 use crate::setup::{GROUPS, Setup};
-use crate::world::{count, fail, now, world};
+use crate::world::{count, fail, now, trace, world};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Sure {
@@ -64,10 +65,12 @@ pub struct Status {
     /// Then it has lost its place among its key's messages.
     pub may_have_been_dead: bool,
     pub is_dropped: bool,
+    pub is_expired: bool,
     /// The last claim that had it, and who has that.
     pub claim: u64,
     pub holder: Option<Holder>,
     pub changed_at: u64,
+    pub standing: Standing,
 }
 
 impl Status {
@@ -106,6 +109,12 @@ pub struct Model {
     pub sent: Vec<Sent>,
     pub stored: BTreeMap<u64, Stored>,
     pub groups: [Group; GROUPS.len()],
+    pub lines: [Line; GROUPS.len()],
+    /// No message from here on has been delivered.
+    pub delivered_to: u64,
+    /// None while it is in doubt.
+    pub is_complete: Option<bool>,
+    pub completion_changed_at: u64,
     /// One process makes admin changes at a time, so that the order of their changes is known.
     pub is_administering: bool,
     pub administered_at: u64,
@@ -137,6 +146,10 @@ impl Model {
             sent,
             stored,
             groups,
+            lines: Default::default(),
+            delivered_to: 0,
+            is_complete: Some(false),
+            completion_changed_at: 0,
             is_administering: false,
             administered_at: 0,
             has_lost_writes: false,
@@ -169,6 +182,7 @@ impl Model {
         let (tick, sent) = (self.tick(), &mut self.sent[number]);
         require!(!sent.is_refused, "promise 2: message {number} was refused, and is at {position}");
         let stored = self.stored.entry(position).or_insert_with(|| {
+            trace(format_args!("== message {number} is at {position}"));
             sent.positions.push(position);
             let statuses = self.groups.map(|group| Status {
                 may_be_settled: number < group.first_number || position < group.sought_past,
@@ -255,7 +269,8 @@ impl Model {
                 require!(!status.is_held(), "{at} and {other} have one key, and two holders");
                 let is_waiting =
                     stored.is_kept.holds() && !status.may_be_settled && !status.may_have_been_dead;
-                let comes_first = other < at && message.due.is_none();
+                let comes_first =
+                    other < at && message.due.is_none() && !self.may_expire(group, other);
                 require!(!(is_order_known && is_waiting && comes_first), "{at} overtakes {other}");
             }
         }
@@ -278,6 +293,10 @@ impl Model {
     /// Gives up all that was promised only until a power cut. No process is running.
     pub fn lose_the_unsynced(&mut self) {
         self.has_lost_writes = true;
+        for group in 0..GROUPS.len() {
+            self.rewind(group);
+            self.lines[group].doubt_starts();
+        }
         self.may_be_damaged |= world(|world| std::mem::take(&mut world.disk.has_forgotten));
         for sent in self.sent.iter_mut().filter(|sent| sent.is_committed < Sure::ForGood) {
             sent.is_committed = Sure::No;

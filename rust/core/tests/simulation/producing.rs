@@ -4,14 +4,14 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use stowq_core::sys::MILLISECOND;
-use stowq_core::{Durability, Error, Positions, Result, Write};
+use stowq_core::{Durability, Error, Item, Positions, Result, Write};
 
 use crate::message::Message;
 use crate::model::{Sent, Sure};
 use crate::require;
 use crate::setup::BRIEFLY;
 use crate::worker::{Worker, outcome};
-use crate::world::{World, below, count, one_in, pick, world};
+use crate::world::{World, below, count, one_in, pick, trace, world};
 
 /// A message that a handle has taken, and has yet to put on disk.
 pub struct Unflushed {
@@ -42,6 +42,8 @@ impl Worker {
                 dedup_id: has_id.then(|| format!("id {number}")),
                 ..Message::new(number, below(self.setup.largest_body))
             };
+            let message = self.setup.choices.label(message);
+            trace(format_args!("== message {number}: {:?}", Item { body: &[], ..message.item() }));
             sent.push(Sent {
                 message: Rc::new(message),
                 batch: batch.clone(),
@@ -130,7 +132,12 @@ impl Worker {
         let positions = match result {
             Ok(positions) => positions,
             Err(error) => {
-                if matches!(error, Error::Full(_) | Error::DiskFull(_) | Error::TooLarge(_)) {
+                let is_complete = matches!(error, Error::Complete(_));
+                let may_be_complete = self.model().may_have_been_complete(began);
+                require!(may_be_complete || !is_complete, "an open queue refuses {batch:?}");
+                if is_complete
+                    || matches!(error, Error::Full(_) | Error::DiskFull(_) | Error::TooLarge(_))
+                {
                     count("refused writes");
                     for sent in self.model().sent[batch].iter_mut().filter(|_| !may_be_a_repeat) {
                         require!(sent.positions.is_empty(), "promise 2: a refused write was seen");
@@ -141,6 +148,7 @@ impl Worker {
             }
         };
         let is_on_disk = self.durability == Durability::Disk;
+        require!(!self.model().was_complete(began), "a complete queue takes {batch:?}");
         require!(positions.iter().count() == batch.len(), "{batch:?} got {positions:?}");
         for (number, position) in batch.zip(positions.iter()) {
             count("writes");

@@ -6,14 +6,61 @@ use std::time::Duration;
 use stowq_core::sys::{MILLISECOND, Micros, SECOND};
 use stowq_core::{Durability, Options, Policy, Queue, Result, Retry, Settings, WaitOptions};
 
+use crate::message::{KINDS, Message, TENANTS};
 use crate::system::System;
-use crate::world::{Odds, below, one_in, pick};
+use crate::world::{Odds, World, below, one_in, pick, world};
 
 /// The first one or two are made with the queue. The rest may come and go.
 pub const GROUPS: [&str; 4] = ["a", "b", "c", "d"];
 /// Longer than any seed runs, clock steps included.
 pub const LONG: Micros = 100_000 * SECOND;
 pub const BRIEFLY: WaitOptions<'static> = WaitOptions::up_to(Duration::from_millis(30));
+
+/// What makes another message than the oldest the next. By default nothing does.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Choices {
+    /// One message in so many has a priority and a tenant, or an expiry. Zero is none.
+    pub lanes: u32,
+    pub expiries: u32,
+    pub priorities: &'static [i8],
+    pub tenants: usize,
+    pub has_kinds: bool,
+    pub limits: bool,
+    pub completes: bool,
+}
+
+impl Choices {
+    pub fn choose() -> Self {
+        Self {
+            lanes: pick(&[0, 1, 1, 1, 1, 8]),
+            expiries: pick(&[0, 0, 2, 8]),
+            priorities: pick(&[&[0][..], &[0, 0, 1], &[-100, 0, 7, 100]]),
+            tenants: pick(&[1, 2, 4, 4]),
+            has_kinds: one_in(3),
+            limits: one_in(2),
+            completes: one_in(6),
+        }
+    }
+
+    pub fn are_any(&self) -> bool {
+        self.tenants > 0
+    }
+
+    pub fn label(&self, mut message: Message) -> Message {
+        if one_in(self.lanes) {
+            message.priority = pick(self.priorities);
+            message.tenant = pick(&TENANTS[..self.tenants]);
+        }
+        if one_in(self.expiries) {
+            let lifetime = if one_in(4) { LONG / 10 } else { 250 << below(16) };
+            message.expires = Some(world(World::wall) + lifetime);
+        }
+        if self.has_kinds {
+            message.kind = pick(&KINDS);
+        }
+        message
+    }
+}
 
 #[derive(Clone, Debug)]
 pub struct Setup {
@@ -27,6 +74,7 @@ pub struct Setup {
     pub dedups_for_long: bool,
     pub keys: usize,
     pub largest_body: usize,
+    pub choices: Choices,
 }
 
 impl Setup {
@@ -60,7 +108,14 @@ impl Setup {
             dedups_for_long: window == Some(LONG),
             keys: pick(&[0, 0, 2, 6]),
             largest_body: if one_in(20) { 30_000 } else { pick(&[40, 400, 1500]) },
+            choices: Choices::default(),
         }
+    }
+
+    pub fn with_choices(mut self) -> Self {
+        self.choices = Choices::choose();
+        self.options.extend(self.choices.has_kinds.then(|| ("_kinds".into(), Some(1))));
+        self
     }
 
     pub fn option(&self, name: &str) -> Option<u64> {

@@ -158,6 +158,8 @@ impl Sys for System {
                 world.count("item sections deleted");
             } else if name.starts_with("ledger") {
                 world.count("ledger sections deleted");
+            } else if name.starts_with("index") {
+                world.count("index sections deleted");
             }
             Ok(())
         })
@@ -245,7 +247,12 @@ impl Sys for System {
 
     fn wall(&self) -> Micros {
         light_step();
-        world(World::wall)
+        world(|world| {
+            let wall = world.wall();
+            let (earliest, latest) = world.thread().walls.unwrap_or((wall, wall));
+            world.thread().walls = Some((earliest.min(wall), latest.max(wall)));
+            wall
+        })
     }
 
     fn monotonic(&self) -> Micros {
@@ -327,6 +334,9 @@ impl File for Descriptor {
             let count = world.may_fall_short(wanted)?;
             let count = world.disk.inodes[self.inode].read(&mut buffer[..count], offset as usize);
             world.add("bytes read", count);
+            if self.name.starts_with("index") {
+                world.add("reads of the index", 1);
+            }
             Ok(count)
         })
     }
@@ -343,6 +353,7 @@ impl File for Descriptor {
                     return world.refuse(ENOSPC);
                 }
                 let count = world.may_fall_short(room)?;
+                world.thread().has_written_a_ledger |= self.name.starts_with("ledger");
                 let inode = &mut world.disk.inodes[self.inode];
                 let grows = offset as usize + count > inode.cache.len();
                 inode.write(&bytes[..count], offset as usize);
@@ -382,6 +393,9 @@ impl File for Descriptor {
         let end = range.end as usize;
         call(format_args!("allocate {} {range:?}", self.name), 1, |world| {
             world.may_fail(&[EIO, ENOSPC])?;
+            if self.name == "reserve" && world.is_reserve_small() {
+                world.reserve_was_small_at = world.steps;
+            }
             let (room, inode) =
                 (world.disk.room_for(self.inode), &mut world.disk.inodes[self.inode]);
             inode.allocate(end.min(room));

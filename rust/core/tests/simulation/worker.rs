@@ -7,6 +7,7 @@ use std::rc::Rc;
 use stowq_core::sys::MILLISECOND;
 use stowq_core::{Durability, Error, Queue, Reader, Result, Start};
 
+use crate::choosing::asking::Asker;
 use crate::consuming::Hand;
 use crate::model::{Model, Sure, is_cache_lost};
 use crate::producing::Unflushed;
@@ -23,12 +24,15 @@ pub struct Worker {
     pub durability: Durability,
     pub common: Rc<RefCell<Common>>,
     pub hands: Vec<Hand>,
+    pub askers: Vec<Asker>,
 }
 
 /// What the threads of a process share, beside their handle.
 #[derive(Default)]
 pub struct Common {
     pub readers: [Option<Reader>; GROUPS.len()],
+    /// Each is one thread's, and is kept open when that ends.
+    pub askers: Vec<Reader>,
     pub unflushed: Vec<Unflushed>,
 }
 
@@ -42,6 +46,7 @@ pub fn outcome<T>(what: impl Debug, result: Result<T>) -> Result<T> {
         let has_a_cause = match error {
             Error::Full(_) | Error::TooLarge(_) => world(|world| world.has_limit),
             Error::LeaseLost(_) | Error::Busy(_) => true,
+            Error::Complete(_) => world(|world| world.may_complete),
             Error::NotFound(text) => text.contains("group"),
             Error::Stalled(_) => world(|world| world.odds.stop > 0),
             Error::DiskFull(_) | Error::Storage { .. } => world(|world| world.has_failed_a_call),
@@ -63,7 +68,8 @@ impl Worker {
     pub fn open(shared: &SharedModel, durability: Durability) -> Option<Self> {
         let (shared, setup) = (shared.clone(), shared.borrow().setup.clone());
         let queue = outcome(("open", durability), setup.open(durability)).ok()?;
-        Some(Self { shared, setup, queue, durability, common: Rc::default(), hands: Vec::new() })
+        let (common, hands, askers) = Default::default();
+        Some(Self { shared, setup, queue, durability, common, hands, askers })
     }
 
     /// The same handle and readers, for another thread.
@@ -75,6 +81,7 @@ impl Worker {
             durability: self.durability,
             common: self.common.clone(),
             hands: Vec::new(),
+            askers: Vec::new(),
         }
     }
 
@@ -100,11 +107,13 @@ impl Worker {
         let produces = pick(&[0, 20, 35, 70]);
         let appends = if threads > 1 { pick(&[0, 2, 4]) } else { 0 };
         let administers = if self.setup.administers { pick(&[0, 0, 4]) } else { 0 };
+        let steers = if self.setup.choices.are_any() { pick(&[12, 50]) } else { 0 };
         for _ in 0..below(100 / (1 + threads as usize)) {
             match below(100) {
                 _ if !is_alive() => return,
                 _ if self.queue.is_closed() => break,
                 _ if one_in(administers) => self.administer(),
+                _ if one_in(steers) => self.steer(),
                 _ if one_in(appends) => self.append_or_commit(),
                 roll if roll < produces => self.produce(),
                 ..80 => self.consume(),

@@ -25,6 +25,8 @@ const SNAPSHOT_BYTES: u64 = 16 * 1024;
 const SMALL_COPIES: u64 = 16 * 1024;
 /// When a thread wakes that waits for a mutex.
 const BLOCKED: Micros = Micros::MAX;
+/// With a reserve of this size, and half as much for each ledger, any choice can be recorded.
+const AMPLE_RESERVE: usize = 48 * 1024;
 const WALL_AT_BOOT: Micros = 1_800_000_000 * SECOND;
 
 /// The odds of each mishap, as one in so many steps. Zero is never.
@@ -82,6 +84,9 @@ pub struct Thread {
     pub sleeps_on: Option<usize>,
     /// Keeps its turn from its last use of the disk until its call returns.
     pub returns_at_once: bool,
+    /// The earliest and the latest that it has read on the wall clock, since this was cleared.
+    pub walls: Option<(Micros, Micros)>,
+    pub has_written_a_ledger: bool,
     yielder: *const Yielder<(), NewThread>,
 }
 
@@ -101,6 +106,9 @@ pub struct World {
     wall_offset: Micros,
     /// The latest that the wall clock has ever shown.
     pub latest_wall: Micros,
+    pub clock_steps: u64,
+    /// The last step at which a small reserve was made larger.
+    pub reserve_was_small_at: u64,
     /// The next write fails with this error, whatever the odds.
     pub next_write_fails: Option<i32>,
     pub network_file_system: Option<&'static str>,
@@ -110,6 +118,7 @@ pub struct World {
     /// Whether the queue may refuse a write, and the most that its directory may take.
     pub has_limit: bool,
     pub max_bytes: Option<u64>,
+    pub may_complete: bool,
     /// Files that the disk has refused to delete, or that a power cut has brought back. The queue
     /// no longer counts them.
     pub undeleted: BTreeSet<String>,
@@ -228,6 +237,13 @@ impl World {
 
     pub fn step_clock(&mut self, by: Micros) {
         self.wall_offset += by;
+        self.clock_steps += 1;
+    }
+
+    pub fn is_reserve_small(&self) -> bool {
+        let ledgers = self.disk.names.keys().filter_map(|name| name.strip_prefix("ledger"));
+        let ledgers: BTreeSet<_> = ledgers.map(|name| name.split('-').next()).collect();
+        self.disk.used_by("reserve") < AMPLE_RESERVE + ledgers.len() * AMPLE_RESERVE / 2
     }
 
     pub fn unlock_all(&mut self, process: usize) {
@@ -279,7 +295,8 @@ impl World {
         }
         if self.one_in(odds.clock_step) {
             self.count("clock steps");
-            self.wall_offset += self.rng.i64(-5 * SECOND..5 * SECOND);
+            let by = self.rng.i64(-5 * SECOND..5 * SECOND);
+            self.step_clock(by);
         }
         if self.one_in(odds.full_disk) {
             let nearly_full = self.disk.taken() + 4096 * self.rng.usize(..3);
@@ -398,6 +415,8 @@ impl Scheduler {
                 wakes_at: 0,
                 sleeps_on: None,
                 returns_at_once: false,
+                walls: None,
+                has_written_a_ledger: false,
                 yielder: std::ptr::null(),
             });
             world.threads.len() - 1
