@@ -271,6 +271,8 @@ class WorkflowsAgainstAModel(RuleBasedStateMachine):
     @rule(duration=st.sampled_from([0, 0, 31, 601, 2 * HOUR, DAY + 11]))
     def work(self, duration):
         self.test.advance(duration)
+        for job in filter(self.is_needed, self.jobs):
+            job.needed_at = self.now
         unstarted = [j for j in self.jobs if j.state in ("blocked", "waiting") and not j.runs]
         for job in [each for each in unstarted if each.expires <= self.now]:
             job.state, job.ended = "cancelled", self.now
@@ -346,5 +348,6 @@ TestWorkflows.settings = settings(
     max_examples=int(os.environ.get("STOWQ_MODEL_EXAMPLES", "30")),
     stateful_step_count=40,
     phases=[Phase.generate],
+    derandomize="STOWQ_MODEL_EXAMPLES" not in os.environ,
     suppress_health_check=list(HealthCheck),
 )

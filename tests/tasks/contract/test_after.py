@@ -181,6 +181,15 @@ def test_a_job_that_expires_is_cancelled_and_its_waiters_hear(app, trail):
     assert all("expired" in job.info().reason for job in (queued, blocked))
 
 
+def test_a_dead_job_that_is_retried_past_its_expiry_runs(app, trail, monkeypatch):
+    work, _ = declare(app, trail)
+    job = work.using(expires=3600).enqueue(-1)
+    burst(app)
+    assert job.retry()
+    monkeypatch.setattr(app._store, "now", lambda: time.time() + 7200)
+    assert job.state == "queued"
+
+
 def test_a_job_can_wait_for_the_one_that_makes_it_and_goes_when_that_is_cancelled(app, trail):
     work, _ = declare(app, trail)
 

@@ -50,6 +50,7 @@ if TYPE_CHECKING:
 
 _TOO_MANY_DEAD = "it was dead, and max_dead dropped it"
 _CANCELS_AT_ONCE = 500
+_EXPIRED_AT_A_LOOK = 200
 _LONGEST_BACKUP = 86_400
 
 
@@ -57,7 +58,7 @@ class JobStore(BaseStore):
     # Looking
 
     def status(self, queue: str, ref: JobRef) -> Status:
-        """It also ends a job that has expired, for which no worker may be running."""
+        """A look at a job that has expired ends some such jobs, as no worker may be running."""
         status = super().status(queue, ref)
         if status.state not in WAITING or status.attempts:
             return status
@@ -67,7 +68,9 @@ class JobStore(BaseStore):
             elif (message := status.message) and (expires := message.expires):
                 if expires.timestamp() > self.now():
                     return status
-                self.expire(status.queue_name, [message])
+                # Only the queue can tell it from a dead job that was retried, which never expires.
+                if expired := self.queue(status.queue_name)._inner.expired(_EXPIRED_AT_A_LOOK):
+                    self.expire(status.queue_name, expired)
             else:
                 return status
         return super().status(queue, ref)
