@@ -136,6 +136,32 @@ def test_a_message_that_has_had_an_attempt_does_not_expire(queue, reader):
     assert (drain(reader), queue.stats().expired) == (["failed", "dead"], 2)
 
 
+def test_a_message_that_is_released_after_its_expiry_is_counted_with_no_reader(queue, reader):
+    queue._inner.set_clock(now := time.time())
+    queue.enqueue("late", expires=10)
+    held = take(reader)
+    queue._inner.set_clock(now + 20)
+    assert counts(queue) == {"in_flight": 1}
+    held.release()
+    queue._inner.set_clock(now + 21)
+    assert (counts(queue), queue.stats().expired) == ({}, 1)
+
+
+def test_a_tenant_that_waits_for_its_key_keeps_its_place_beside_a_new_process(
+    path, queue, reader, children
+):
+    fill(queue, [Item(f"a{n}", tenant="a", key="k") for n in range(3)])
+    fill(queue, [Item(f"{name}{n}", tenant=name) for n in range(4) for name in "bc"])
+    first, *_ = take_several(reader, 4)
+    first.ack()
+    second = take(reader)
+    queue.enqueue("urgent", priority=1)
+    code = "import stowq, sys; stowq.Queue(sys.argv[1]).reader().recv_many(2).ack()"
+    children.python(code, path).finish()
+    second.ack()
+    assert (second.value, values_of(take_several(reader, 2))) == ("a1", ["b2", "a2"])
+
+
 def test_what_another_handle_has_buffered_is_refused_and_kept(queue, open_queue):
     other = open_queue()
     other.append("late")

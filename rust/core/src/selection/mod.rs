@@ -29,6 +29,8 @@ use crate::sys::Micros;
 
 /// The most lanes that one call moves or sets aside.
 const STEP: usize = 4096;
+/// This many stale tickets are left alone, since their tenants may only be waiting for a key.
+const SPARE_TICKETS: usize = 64;
 /// The stamp of a lane that is in no heap.
 const SET_ASIDE: u64 = 0;
 
@@ -114,7 +116,7 @@ pub struct Selection {
     last_stamp: u64,
     /// How many more runs and entries may be added before `prune` is due.
     until_prune: u64,
-    /// The number of tickets at which `stale_tickets` next looks.
+    /// `stale_tickets` next looks at this many tickets, beside the spare ones.
     tickets_at: usize,
 }
 
@@ -352,15 +354,15 @@ impl Selection {
     pub fn stale_tickets(&mut self, ledger: &Ledger, above: Option<i8>) -> Vec<Event<'static>> {
         let (tickets, mut stale) = (ledger.tenants().with_tickets(), Vec::new());
         let mut left = tickets.len();
-        if left > self.tickets_at {
+        if left > self.tickets_at + SPARE_TICKETS {
             for (priority, tenant) in tickets.filter(|&(priority, _)| Some(priority) > above) {
                 if !self.bundles_at(priority).any(|bundle| bundle.lanes.contains_key(&tenant)) {
                     stale.push(Event::Turn { priority, tenant, ticket: None });
                 }
             }
-            (left, self.tickets_at) = (left - stale.len(), usize::MAX);
+            (left, self.tickets_at) = (left - stale.len(), usize::MAX / 2);
         }
-        self.tickets_at = self.tickets_at.min(2 * left + 64);
+        self.tickets_at = self.tickets_at.min(2 * left);
         stale
     }
 }

@@ -107,11 +107,14 @@ impl ExpiryIndex {
                     let mut first = None;
                     for record in page.iter_from(start).take_while(|it| it.position < end) {
                         let Some(item) = Item::parse(record.bytes) else { continue };
-                        let time = match ledger.entry(record.position).map(|entry| entry.state) {
+                        let entry = ledger.entry(record.position);
+                        let time = match entry.map(|entry| (entry.state, entry.attempts)) {
                             None if !ledger.is_untouched(record.position) => None,
-                            Some(EntryState::Dead { .. }) => None,
-                            // It may yet be released.
-                            Some(EntryState::Held { .. }) => item.expires.filter(|&it| it > now),
+                            // It may yet be released, so the next look comes back to it.
+                            Some((EntryState::Held { .. }, 1)) => {
+                                item.expires.map(|expires| expires.max(now.saturating_add(1)))
+                            }
+                            Some((EntryState::Held { .. } | EntryState::Dead { .. }, _)) => None,
                             _ => expiry_of(ledger, record, &item),
                         };
                         first = first.into_iter().chain(time).min();
