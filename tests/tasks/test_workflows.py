@@ -51,6 +51,18 @@ def test_a_job_that_is_blocked_for_a_week_still_gets_its_results_and_then_all_go
         assert (records(app), app.jobs()) == (0, [])
 
 
+def test_a_result_that_only_a_waiter_keeps_is_neither_listed_nor_counted_again(app):
+    echo, add = declare(app)
+    with app.testing() as test:
+        early = echo.using(job_name="early").enqueue(1)
+        add.using(after=[early, add.using(delay=7 * DAY).enqueue()]).enqueue()
+        test.drain()
+        assert len(app.jobs(task=echo)) == 1
+        for _ in range(3):
+            test.run_for(DAY)
+            assert (app.jobs(task=echo), app.stats().tasks["echo"].successes) == ([], 1)
+
+
 def test_a_chain_that_never_ends_keeps_a_bounded_number_of_records(app):
     @app.task
     def link() -> None:

@@ -129,11 +129,11 @@ def test_a_cancel_runs_down_a_chain(app, trail):
     assert [job.state for job in chain] == ["succeeded"] * 10 + ["cancelled"] * 41
 
 
-def test_many_jobs_can_wait_for_one(app, trail):
-    work, _ = declare(app, trail)
+def test_many_jobs_can_wait_for_one_and_start_in_the_order_of_their_enqueueing(app, trail):
+    work = app.task(name="work")(lambda n: (trail.note(n), n)[1])
     jobs = work.using(after=[work.enqueue(0)]).enqueue_many((n,) for n in range(30))
     burst(app)
-    assert [job.result(0) for job in jobs] == list(range(30))
+    assert [job.result(0) for job in jobs] == trail.notes[1:] == list(range(30))
 
 
 @pytest.mark.parametrize("limit", [{"max_results": 1}, {"keep_results": 0}])

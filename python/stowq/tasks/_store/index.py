@@ -361,7 +361,8 @@ class Index(Closing):
         rows, gone = [], []
         for key, row in jobs.items():
             status = self._store.find(*ids.from_key(key))
-            if status is None or status.key != key:
+            # A result that has expired is not listed, even while another job keeps it.
+            if status is None or status.key != key or (status.outcome and not status.until):
                 gone.append((key,))
             elif status.job and status.job.is_pending and status.state != "blocked":
                 pass  # It is on its way to its queue, and its record will tell.

@@ -46,12 +46,12 @@ def is_backing_up(store: BaseStore) -> bool:
 def relay(
     store: BaseStore, jobs: Sequence[Pending], timeout: float | None
 ) -> list[tuple[Pending, str]]:
-    """Enqueue these jobs. Those for which there is no room now are left for the sweep.
+    """Enqueue these jobs, oldest first. Those with no room now are left for the sweep.
 
     Returns those that never can be, each with why.
     """
     by_queue, refused = defaultdict(list), []
-    for each in jobs:
+    for each in sorted(jobs, key=lambda each: (each.job.made, each.revision)):
         by_queue[each.key.partition(".")[0]].append(each)
     for queue, listed in by_queue.items():
         with suppress(DiskFull, Full):
