@@ -16,7 +16,9 @@ from prometheus_client.core import (
     SummaryMetricFamily,
 )
 
-Subject: TypeAlias = Literal["directory", "group", "queue", "task", "jobs", "stream", "relay"]
+Subject: TypeAlias = Literal[
+    "directory", "group", "queue", "application", "task", "jobs", "stream", "relay"
+]
 Readings: TypeAlias = Mapping[tuple[str, ...], Mapping[str, Any]]
 """The figures of each subject, by the values of its labels."""
 
@@ -37,16 +39,14 @@ _LABELS: dict[Subject, list[str]] = {
     "directory": ["directory"],
     "group": ["directory", "queue", "partition", "group"],
     "queue": ["directory", "queue", "partition"],
+    "application": ["directory"],
     "task": ["directory", "task"],
     "jobs": ["directory", "task", "state"],
     "stream": ["stream"],
     "relay": ["stream", "relay"],
 }
 _TABLE: dict[Subject, list[_Row]] = {
-    "directory": [
-        _Row("up", "up", "1 if every queue could be read."),
-        _Row("workers", "workers", "Live worker processes."),
-    ],
+    "directory": [_Row("up", "up", "1 if every queue could be read.")],
     "group": [
         _Row("ready_messages", "ready", "Messages that wait for a reader."),
         _Row("delayed_messages", "delayed", "Messages that are not yet due."),
@@ -71,6 +71,7 @@ _TABLE: dict[Subject, list[_Row]] = {
         _Row("stalled", "stalled", "1 while a process keeps the queue's lock; otherwise absent."),
         _Row("queue_workers", "workers", "Live worker processes that serve the queue."),
     ],
+    "application": [_Row("workers", "workers", "Live worker processes.")],
     "task": [
         _Row("job_successes_total", "successes", "Jobs that succeeded."),
         _Row("job_failures_total", "failures", "Attempts that failed."),

@@ -68,7 +68,6 @@ def _scrape(locations: Mapping[str, set[str]]) -> Iterator[Metric]:
     readings: _Readings = defaultdict(dict)
     for location, named in locations.items():
         directory = shown(location)
-        readings["directory"][directory,] = figures = {}
         errors: dict[str, Exception] = {}
         try:
             with stall_timeout(0), Store(location) as store:
@@ -79,7 +78,7 @@ def _scrape(locations: Mapping[str, set[str]]) -> Iterator[Metric]:
                     readings["group"][*labels, each.group or ""] = fields
                 if store.kind == "tasks":
                     workers = worker_counts(store)
-                    figures["workers"] = workers[None]
+                    readings["application"][directory,] = {"workers": workers[None]}
                     for each in counts:
                         labels = _labels(directory, each.queue)
                         readings["queue"][labels]["workers"] = workers[each.queue]
@@ -87,12 +86,12 @@ def _scrape(locations: Mapping[str, set[str]]) -> Iterator[Metric]:
                         _add_tasks(readings, directory, task_figures(store, named, _MOST_TASKS))
         except (Error, OSError) as failure:
             errors[""] = failure
-        figures["up"] = not errors
+        readings["directory"][directory,] = {"up": not errors}
         for name, error in errors.items():
             if isinstance(error, Stalled):
                 readings["queue"][_labels(directory, name)] = {"stalled": True}
             _log.warning("cannot read all of %s: %s", directory, error)
-    for subject in ("directory", "group", "queue", "task", "jobs"):
+    for subject in ("directory", "group", "queue", "application", "task", "jobs"):
         yield from families(subject, readings[subject])
 
 

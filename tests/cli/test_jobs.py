@@ -12,7 +12,7 @@ import stowq
 from rig import directories
 from rig.mishaps import ESCAPES
 from rig.shell import on_terminal, sh
-from rig.waiting import eventually
+from rig.waiting import DEADLINE, eventually
 from stowq.tasks import current_job
 
 DAY = 86_400
@@ -154,6 +154,15 @@ def test_schedules_are_listed_with_their_next_ticks(app, tasks, path):
     assert (daily["every"], daily["arguments"]) == (DAY, {"value": {"$bytes": "/w=="}})
     assert datetime.fromisoformat(yearly["next_at"]) > datetime.now(UTC)
     assert "0 0 1 1 * (UTC)" in sh("schedules", path).lines[2]
+
+
+def test_jobs_that_wait_for_a_limit_fail_a_check(app, path):
+    slow = app.task(name="slow", rate_limit="1/h")(lambda: None)
+    first, *_ = slow.enqueue_many([()] * 4)
+    with app.worker(processes=0):
+        first.result(DEADLINE)
+        depth, age = sh("stats", path, "--max-depth", 2, "--max-age", "1ms", status=3).lines
+    assert "3 messages ready" in depth and "has waited" in age
 
 
 # Commands that remove jobs
