@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import count
+from itertools import count, islice
 from math import inf
 from typing import Any, Protocol, TypeAlias, TypeVar, cast
 
@@ -15,10 +15,12 @@ from stowq._backend import queue as seam
 from stowq._backend.tasks import Claim, Permit, TaskLimits, Worker
 from stowq._errors import Closed, DiskFull, Error, Stalled
 from stowq._native import Message, Offer, Record, Retry
+from stowq._queue.paging import paged
 from stowq._queue.queue import Queue
 from stowq._queue.reader import Reader
 from stowq.tasks._store.ids import TASK_HEADER
 from stowq.tasks._store.limits.limits import ROUNDING, Limits, Refusal, Request, Start
+from stowq.tasks._store.limits.round import MOST_TENANTS, Round
 
 T = TypeVar("T")
 _Scope: TypeAlias = tuple[str] | tuple[str, str | None]
@@ -36,6 +38,14 @@ class _WithRoom(Protocol):
 
 
 @dataclass
+class _Skipped:
+    """The tenants that have no turn in one round of a task, as far as a search has met them."""
+
+    round: tuple[str, int]
+    tenants: set[str | None] = field(default_factory=set)
+
+
+@dataclass
 class _Served:
     name: str
     queue: Queue[Any]
@@ -45,6 +55,10 @@ class _Served:
     """Finds one task's first job, wherever that is in the queue."""
     prober: Reader[Any] | None = None
     """Finds any job of a known task, whatever its limits."""
+    rotator: Reader[Any] | None = None
+    """Finds a task's first job among the tenants that still have a turn in its round."""
+    skipped: dict[str, _Skipped] = field(default_factory=dict)
+    """For each task, what the rotator passes over."""
     last_starts: dict[str, int] = field(default_factory=dict)
     """For each limited task, the number of the last start that this queue had."""
 
@@ -140,6 +154,8 @@ class Gate:
 
     def is_waiting(self) -> bool:
         """It looks, since the jobs that were passed over may have been cancelled or taken."""
+        if any(map(self._is_held_by_queue, self._open_queues())):
+            return True
         if not any(self._tasks.values()):
             return False
         for served in self._open_queues():
@@ -156,8 +172,22 @@ class Gate:
         for stop, _ in self._watches.values():
             stop()
         for served in self._served.values():
-            for reader in filter(None, (served.searcher, served.prober)):
+            for reader in filter(None, (served.searcher, served.prober, served.rotator)):
                 reader.close()
+
+    def _is_held_by_queue(self, served: _Served) -> bool:
+        """Whether a job may wait for the queue's own limits on tenants, which no reader sees."""
+        inner = served.queue._inner
+        if not any(inner.tenant_limits()) or served.queue.stats().paused:
+            return False
+        keys_of_unknown = set()
+        for job in paged(partial(inner.pending, "ready")):
+            if (name := _name_of(job)) and self._worker.find(name):
+                if job.key not in keys_of_unknown:
+                    return True
+            elif job.key is not None:
+                keys_of_unknown.add(job.key)
+        return False
 
     def _answer(self, served: _Served, offer: Offer[Any]) -> Message[Any] | Claim | None:
         """None means that the reader should be asked again."""
@@ -191,16 +221,52 @@ class Gate:
     def _first_job(self, served: _Served, name: str) -> Offer[Any] | None:
         try:
             reader = served.searcher = served.searcher or _asking_reader(served.queue)
-            reader._pass_over((name,), 0)
-            while offer := self._next_offer(reader):
-                if offer.is_expired:
-                    self._worker.expire(served.name, offer)
-                elif (other := _name_of(offer)) == name:
-                    return offer
-                else:
-                    reader._pass_over((other,), None)
+            return next(self._offers_of(served, reader, name), None)
         except Stalled:
             self._readers.skip_stalled(served.name)
+        return None
+
+    def _offers_of(self, served: _Served, reader: Reader[Any], name: str) -> Iterator[Offer[Any]]:
+        """The same one comes again until the caller passes over it."""
+        reader._pass_over((name,), 0)
+        while offer := self._next_offer(reader):
+            if offer.is_expired:
+                self._worker.expire(served.name, offer)
+            elif (other := _name_of(offer)) == name:
+                yield offer
+            else:
+                reader._pass_over((other,), None)
+
+    def _in_turn(
+        self, round_: Round, served: _Served, reader: Reader[Any], offer: Offer[Any]
+    ) -> tuple[Reader[Any], Offer[Any], Callable[[str | None], None] | None]:
+        """The job whose turn it is, among those as urgent as `offer`, and what counts its start."""
+        if round_.is_open:
+            if round_.has_turn(offer.tenant, offer.position):
+                return reader, offer, round_.add
+            if other := self._left_out(round_, served, offer):
+                return cast("Reader[Any]", served.rotator), other, round_.add
+            skipped = served.skipped[_name_of(offer)].tenants
+            if round_.has_only(offer.tenant) and skipped <= {offer.tenant}:
+                return reader, offer, None  # A tenant that is alone needs no new round.
+        return reader, offer, partial(round_.begin_next, served.queue.stats().tip)
+
+    def _left_out(self, round_: Round, served: _Served, offer: Offer[Any]) -> Offer[Any] | None:
+        """A job like `offer`, of a tenant that still has a turn."""
+        name, this_round = _name_of(offer), (round_.path, round_.number)
+        reader = served.rotator = served.rotator or _asking_reader(served.queue)
+        skipped = served.skipped.setdefault(name, _Skipped(this_round))
+        if skipped.round != this_round:
+            for tenant in skipped.tenants:
+                reader._pass_over((name, tenant), 0)
+            skipped = served.skipped[name] = _Skipped(this_round)
+        for other in islice(self._offers_of(served, reader, name), 2 * MOST_TENANTS):
+            if other.priority < offer.priority:
+                break
+            if other.priority == offer.priority and round_.has_turn(other.tenant, other.position):
+                return other
+            skipped.tenants.add(other.tenant)
+            reader._pass_over((name, other.tenant), None)
         return None
 
     def _next_offer(self, reader: Reader[Any]) -> Offer[Any] | None:
@@ -212,6 +278,10 @@ class Gate:
     def _claim(
         self, task: TaskLimits, name: str, served: _Served, reader: Reader[Any], offer: Offer[Any]
     ) -> Message[Any] | Claim | None:
+        count_turn = None
+        if task.rate or task.concurrency:
+            round_ = self._limits.round(task, served.name, offer.priority)
+            reader, offer, count_turn = self._in_turn(round_, served, reader, offer)
         request = Request(task, served.name, offer.priority, offer.tenant)
         scope = (name, offer.tenant) if task.limits_tenants else (name,)
         # The claim is made under the lock, so that no other worker is refused for a start that
@@ -230,6 +300,8 @@ class Gate:
             if not is_used:
                 return found if isinstance(found, Message) else None
             served.last_starts[name] = next(self._start_numbers)
+            if count_turn:
+                count_turn(cast("Message[Any]", found).tenant)
         if start.has_rivals:
             self._keep_place(request, served, name)
         return Claim(served.name, cast("Message[Any]", found), self._permit(name, request, start))
@@ -300,7 +372,7 @@ class Gate:
 
     def _lift(self, scope: _Scope) -> None:
         for served in self._served.values():
-            for reader in (served.reader, served.searcher, served.prober):
+            for reader in (served.reader, served.searcher, served.prober, served.rotator):
                 if reader and not reader.closed:
                     reader._pass_over(scope, 0)
 
@@ -321,7 +393,7 @@ def _asking_reader(queue: Queue[Any]) -> Reader[Any]:
     return queue._inner.reader("default", retry=Retry(attempts=None), asks=True)
 
 
-def _name_of(job: Offer[Any] | Message[Any]) -> str:
+def _name_of(job: Record[Any] | Message[Any]) -> str:
     return job.headers.get(TASK_HEADER, "")
 
 

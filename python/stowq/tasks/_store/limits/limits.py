@@ -13,6 +13,7 @@ from stowq._os.waiting import stall_timeout
 from stowq.tasks._store.limits.files import digest
 from stowq.tasks._store.limits.line import Line
 from stowq.tasks._store.limits.rate import Rate
+from stowq.tasks._store.limits.round import Round
 from stowq.tasks._store.limits.slots import Slot, Slots
 from stowq.tasks._store.limits.tenant_rates import TenantRates
 from stowq.tasks._store.reserves import Reserves
@@ -107,6 +108,9 @@ class Limits:
     def join_line(self, request: Request) -> None:
         path = f"{self._stem(digest(request.task.name))}.line"
         self._with_room(lambda: Line(path).join(request.queue, request.priority))
+
+    def round(self, task: TaskLimits, queue: str, priority: int) -> Round:
+        return Round(f"{self._stem(digest(task.name))}.round-{digest(queue).hex()}-{priority}")
 
     def close(self) -> None:
         self.slots.close()
