@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from types import UnionType
 from typing import Any, Union, get_args, get_origin
 
+from stowq._native import Item
 from stowq._os.fork import load
 from stowq._units import whole_number
 
@@ -127,3 +128,20 @@ def _mismatch(value: object, shape: Any) -> str | None:
     except msgspec.ValidationError as error:
         return str(error)
     return None
+
+
+def check_item(item: Item[Any]) -> None:
+    if item.delay is not None or item.dedup_id is not None:
+        raise ValueError("a topic takes no delay and no dedup_id; a stowq.Queue takes both")
+    if item.priority or item.tenant is not None or item.expires is not None:
+        raise ValueError(
+            "a topic takes no priority, tenant or expires, since each group gets all of a "
+            "partition in order: use a stowq.Queue, or the topic's Retention for old events"
+        )
+
+
+def check_queue_options(options: Mapping[str, Any]) -> None:
+    """For the keywords that `publish` does not have. Those of `enqueue` are told why."""
+    if unknown := options.keys() - {"delay", "dedup_id", "priority", "tenant", "expires"}:
+        raise TypeError(f"publish() got an unexpected keyword argument {min(unknown)!r}")
+    check_item(Item(None, **options))

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any, NamedTuple, TypeAlias
 
 from stowq._native import Item
-from stowq.bus._arguments import TypeCheck, checked_key
+from stowq.bus._arguments import TypeCheck, check_item, checked_key
 
 Partitioner: TypeAlias = Callable[[str, int], int]
 
@@ -95,13 +95,7 @@ def split(
     for index, each in enumerate(batch):
         value, key = each, None
         if isinstance(each, Item):
-            if each.delay is not None or each.dedup_id is not None:
-                raise ValueError("a topic takes no delay and no dedup_id; a stowq.Queue takes both")
-            if each.priority or each.tenant is not None or each.expires is not None:
-                raise ValueError(
-                    "a topic takes no priority, tenant or expires, since each group gets all of a "
-                    "partition in order: use a stowq.Queue, or the topic's Retention for old events"
-                )
+            check_item(each)
             value, key = each.value, each.key
         if check is not None:
             check(value)

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import chain, cycle, islice
 from operator import attrgetter
-from typing import Any, Generic, NamedTuple, TypeVar, get_args, overload
+from typing import Any, Generic, NamedTuple, Never, TypeVar, get_args, overload
 
 from stowq._backend.bus import PRIVATE, Catalog, Settings
 from stowq._errors import Closed, NotFound, TooLarge
@@ -21,6 +21,7 @@ from stowq._units import Duration, Place, checked_place
 from stowq.bus._arguments import (
     TypeCheck,
     check_handler,
+    check_queue_options,
     checked_key,
     checked_name,
     checked_partition,
@@ -117,6 +118,7 @@ class Topic(Generic[T]):
         partition: int | None = None,
         headers: Mapping[str, str] | None = None,
         timeout: Duration | None = None,
+        **refused: Never,
     ) -> Receipt:
         """Store one event: in `partition`, or in that of its `key`, or else in each in turn.
 
@@ -125,9 +127,12 @@ class Topic(Generic[T]):
 
         Raises:
             TypeError: `value` is not of the topic's type.
+            ValueError: It was given an option that only a queue has, such as `priority`.
             Full: The partition has no room, and `timeout` passed or the topic rejects.
             Stalled: `timeout` passed while another process was stopped with the partition's lock.
         """
+        if refused:
+            check_queue_options(refused)
         if self._check is not None:
             self._check(value)
         if key is None and partition is None and headers is None and timeout is None:
@@ -148,8 +153,11 @@ class Topic(Generic[T]):
         partition: int | None = None,
         headers: Mapping[str, str] | None = None,
         timeout: Duration | None = None,
+        **refused: Never,
     ) -> Receipt:
         """`publish` without blocking the loop."""
+        if refused:
+            check_queue_options(refused)
         if self._check is not None:
             self._check(value)
         index, copied, wait = self._address(key, partition, headers, timeout)

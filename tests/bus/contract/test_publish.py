@@ -1,3 +1,4 @@
+import asyncio
 from collections import Counter
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -156,6 +157,12 @@ def test_what_is_no_batch_of_events_is_refused(topic):
 def test_an_event_has_no_priority_tenant_or_expiry(topic, option):
     with pytest.raises(ValueError, match="no priority, tenant or expires"):
         topic.publish_many([1, stowq.Item(2, **option)], atomic=False)
+    with pytest.raises(ValueError, match="no priority, tenant or expires"):
+        topic.publish(1, **option)
+    with pytest.raises(ValueError, match="no priority, tenant or expires"):
+        asyncio.run(topic.publish_async(1, key="k", **option))
+    with pytest.raises(TypeError, match="unexpected keyword argument 'kye'"):
+        topic.publish(1, kye="k")
     assert kept(topic) == []
 
 
