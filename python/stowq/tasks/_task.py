@@ -250,6 +250,8 @@ class Task(TaskDefinition, Enqueuer[P, R]):
                 raise ValueError("dedup_id must not be empty")
             # Two tasks that both use an order's number must not swallow each other's jobs.
             dedup_id = f"{blake2b(self.name.encode(), digest_size=6).hexdigest()}:{dedup_id}"
+        if tenant is not None or expires is not None:
+            Item(None, tenant=tenant, expires=expires)  # It checks them.
         if own := header_of(timeout, retry):
             headers = {**(headers or {}), ids.OPTIONS_HEADER: own}
         names = {"job_name": job_name, "unique": unique, "debounce": debounce}

@@ -149,3 +149,10 @@ def test_damaged_counts_of_tenants_hold_up_only_their_task(app, location, caplog
         assert limited.state == "queued"
         counts.unlink()
         limited.result(DEADLINE)
+
+
+@pytest.mark.parametrize("option", [{"tenant": ""}, {"tenant": "x" * 1025}, {"expires": -1}])
+def test_using_refuses_a_bad_tenant_or_expiry_at_once(app, option):
+    task = app.task(name="task")(lambda: None)
+    with pytest.raises(ValueError, match=next(iter(option))):
+        task.using(**option)
