@@ -195,3 +195,16 @@ def test_a_bad_schedule_is_refused_and_stores_nothing(app, make_app, act):
         with pytest.raises((TypeError, ValueError), match=why):
             app.schedule(name, task, **{"args": ("ok",)} | options)
     assert app.schedules() == []
+
+
+@pytest.mark.parametrize("look", ["jobs", "stats"])
+def test_expired_jobs_are_cancelled_in_lists_and_counts_with_no_worker(app, look, monkeypatch):
+    monkeypatch.setattr("stowq.tasks._store.jobs._EXPIRED_AT_A_LOOK", 2)
+    task = app.task(name="task")(lambda: None)
+    task.using(expires=datetime(2020, 1, 1, tzinfo=UTC)).enqueue_many([()] * 5)
+    task.using(expires=3600).enqueue()
+    if look == "jobs":
+        assert [each.state for each in app.jobs()] == ["queued"] + ["cancelled"] * 5
+    else:
+        counts = app.stats().queues["default"]
+        assert (counts.queued, counts.cancelled) == (1, 5)

@@ -69,8 +69,7 @@ class JobStore(BaseStore):
                 if expires.timestamp() > self.now():
                     return status
                 # Only the queue can tell it from a dead job that was retried, which never expires.
-                if expired := self.queue(status.queue_name)._inner.expired(_EXPIRED_AT_A_LOOK):
-                    self.expire(status.queue_name, expired)
+                self._end_some_expired(status.queue_name)
             else:
                 return status
         return super().status(queue, ref)
@@ -88,9 +87,11 @@ class JobStore(BaseStore):
         limit: int = 100,
         before: str | JobInfo | datetime | None = None,
     ) -> list[JobInfo]:
+        self._end_expired()
         return self._listing().jobs(state, task, queue, tenant, limit, before)
 
     def stats(self) -> JobStats:
+        self._end_expired()
         return self._listing().stats()
 
     def workers(self) -> list[WorkerInfo]:
@@ -109,6 +110,17 @@ class JobStore(BaseStore):
         if entry is None or not self.find(*(job := ids.from_key(entry.body.decode()))):
             raise NotFound(f"no job in {self.shown} has the name {job_name!r}, or it has expired")
         return job
+
+    def _end_expired(self) -> None:
+        """So that lists and counts agree with `status` while no worker runs."""
+        for name in self.backend.queue_names():
+            with suppress(DiskFull, StorageError, PermissionError):
+                while self._end_some_expired(name) == _EXPIRED_AT_A_LOOK:
+                    pass
+
+    def _end_some_expired(self, queue: str) -> int:
+        expired = self.queue(queue)._inner.expired(_EXPIRED_AT_A_LOOK)
+        return self.expire(queue, expired) if expired else 0
 
     def _listing(self) -> "Listing":
         listing: Listing = load("stowq.tasks._store.listing").Listing(self)
@@ -150,10 +162,11 @@ class JobStore(BaseStore):
         redrive = partial(self.queue(status.queue_name).retry_dead, [status.position])
         return self.backend.with_room(redrive) == 1
 
-    def expire(self, queue: str, records: Sequence[Record[Any]]) -> None:
+    def expire(self, queue: str, records: Sequence[Record[Any]]) -> int:
+        """Returns how many of them were still waiting."""
         with self.removing(queue, records, EXPIRED):
             positions = [each.position for each in records]
-            self.backend.with_room(partial(self.queue(queue)._inner.expire, positions))
+            return self.backend.with_room(partial(self.queue(queue)._inner.expire, positions))
 
     @contextmanager
     def removing(self, queue: str, records: Sequence[Record[Any]], reason: str) -> Iterator[None]:
