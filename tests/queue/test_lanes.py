@@ -162,6 +162,12 @@ def test_a_tenant_that_waits_for_its_key_keeps_its_place_beside_a_new_process(
     assert (second.value, values_of(take_several(reader, 2))) == ("a1", ["b2", "a2"])
 
 
+def test_a_batch_does_not_linger_on_a_complete_queue(queue, reader, in_thread):
+    queue.enqueue("last")
+    queue.complete()
+    assert in_thread(reader.recv_many, 10, linger=3600).result().values == ["last"]
+
+
 def test_what_another_handle_has_buffered_is_refused_and_kept(queue, open_queue):
     other = open_queue()
     other.append("late")

@@ -244,6 +244,10 @@ fn next_timer(group: &mut Group, journals: &Journals, terms: &Terms, now: Micros
 /// Whether there seems to be enough to fill `limit`. It is an estimate, which ignores keys and limits, and
 /// does not look far past delayed messages.
 pub fn has_full_batch(state: &mut State, id: JournalId, limit: BatchLimit) -> Result<bool> {
+    // No more is coming, so it is as full as it will get.
+    if state.journals().limits().is_complete {
+        return Ok(true);
+    }
     let now = state.now();
     state.with_group(id, |group, journals| {
         let (ledger, committed) = (group.ledger(), journals.committed());

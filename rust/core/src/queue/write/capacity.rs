@@ -35,7 +35,9 @@ pub fn make_room(state: &mut State, count: u64, bytes: u64) -> Result<Option<Sho
     if let Some(cap) = state.journals().limits().max_bytes
         && state.journals().space().lacking_bytes(bytes) > 0
     {
-        let reason = format!("unsettled messages and dead letters fill max_bytes, which is {cap}");
+        let reason = format!(
+            "unsettled messages, dead letters and their records fill max_bytes, which is {cap}"
+        );
         return Ok(shortage(state, Some(bytes), &reason));
     }
     match state.journals().limits().max_items {
