@@ -170,6 +170,10 @@ impl Tenants {
         EVENT_WEIGHT * (events as u64 + u64::from(self.are_limited()))
     }
 
+    pub fn weight_of_starts(&self) -> u64 {
+        EVENT_WEIGHT * self.starts.len() as u64
+    }
+
     pub(super) fn weight_of_tickets(&self) -> u64 {
         EVENT_WEIGHT * self.tickets.len() as u64
     }

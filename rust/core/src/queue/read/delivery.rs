@@ -539,15 +539,18 @@ impl<'a> Delivery<'a> {
     /// `selection` has passed over what is limited, but a poison message and the oldest on a full
     /// disk do not come from there.
     fn find_obstacle(&mut self, record: Stored<'_>, item: &Item<'_>) -> Option<Obstacle> {
-        let (now, (lookahead, ledger)) = (self.hold.since, self.group.lookahead());
+        let (now, ledger) = (self.hold.since, self.group.ledger());
         if expiry_of(ledger, record, item).is_some_and(|expiry| expiry <= now) {
             return Some(Obstacle::Expired);
         }
         if self.is_limited && ledger.tenants().blocked_until(Name::of(item.tenant), now).is_some() {
             return Some(Obstacle::Limited);
         }
+        if ledger.tenants().has_starts() && !self.group.has_room_for_a_start(self.journals) {
+            return Some(Obstacle::Limited);
+        }
         self.asker?;
-        let lanes = lookahead.lanes.entry(self.asker).or_default();
+        let lanes = self.group.lookahead().0.lanes.entry(self.asker).or_default();
         lanes.selection.advance_to(now);
         if lanes.allowed.contains(item.kind().unwrap_or_default())
             || self.permit.is_some_and(|permit| permit.has(item))

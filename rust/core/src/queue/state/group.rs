@@ -323,6 +323,12 @@ impl Group {
         room.max(is_trivial.into()).min(wanted)
     }
 
+    /// Whether one more claim can be counted towards a rate. Each adds to the state until its period
+    /// has passed, also when the same messages fail again and again.
+    pub fn has_room_for_a_start(&mut self, journals: &Journals) -> bool {
+        self.ledger.tenants().weight_of_starts() < TRIVIAL_WEIGHT || self.room_for(journals, 1) > 0
+    }
+
     /// For a reader that is stuck: tries to restore the reserve, and says whether the cursor can
     /// move.
     pub fn find_room(&mut self, journals: &Journals) -> bool {
