@@ -387,6 +387,10 @@ fn phase(scenario: &Rc<Scenario>, processes: usize, odds: Odds, job: fn(&Scenari
     while scheduler.turn() {}
     if world(|world| world.is_power_cut) {
         cut_power();
+        // It may have undone cuts whose blocks were used again, which no file system does.
+        world(|world| {
+            world.disk.capacity = world.disk.capacity.map(|it| it.max(world.disk.taken()))
+        });
     }
 }
 

@@ -31,15 +31,20 @@ impl Worker {
         if self.setup.drops || self.setup.option("max_bytes").is_some() {
             return Ok(());
         }
-        let mut longest = 0;
-        for group in self.live_groups() {
-            longest = longest.max(self.queue.backlog(GROUPS[group], BRIEFLY)?.1);
-        }
-        let batch = self.compose(1, false);
+        let (longest, batch) = (self.longest_backlog()?, self.compose(1, false));
         self.store(batch.clone());
         let is_refused = self.model().sent[batch.start].is_refused;
-        require!(is_refused == (longest >= most), "{longest} of {most}, refused: {is_refused}");
+        // Messages may expire while the write waits.
+        let is_right = is_refused == (longest >= most)
+            || !is_refused && self.setup.choices.expiries > 0 && self.longest_backlog()? <= most;
+        require!(is_right, "{longest} of {most}, refused: {is_refused}");
         Ok(())
+    }
+
+    fn longest_backlog(&self) -> Result<u64> {
+        let mut groups = self.live_groups().into_iter();
+        groups
+            .try_fold(0, |most, group| Ok(self.queue.backlog(GROUPS[group], BRIEFLY)?.1.max(most)))
     }
 
     /// What a write drops for room is older than all that still waits. Nobody else may be running.

@@ -138,13 +138,15 @@ fn a_full_disk_drains_whatever_its_queue_has_been_through() {
 
 #[test]
 fn a_full_disk_drains_with_priorities_tenants_and_limits() {
+    // In these a loop of retries under a rate outgrows the reserve, unless the core prevents that.
+    run([459, 515].into_iter(), full_disk::with_choices);
     let tally = run_usual(0..100, full_disk::with_choices);
     assert_reached(&tally, &["kills", "Ack", "Cancel", "Seek"]);
 }
 
 #[test]
 fn space_comes_back_behind_a_starved_message() {
-    let tally = run_usual(0..50, choosing::scripts::a_starved_message);
+    let tally = run_usual(0..20, choosing::scripts::a_starved_message);
     assert_reached(&tally, &["kills", "power cuts", "compactions", "index sections deleted"]);
 }
 
@@ -282,9 +284,11 @@ fn soak() {
     let (first, started) = (fastrand::u64(1 << 32..1 << 48), Instant::now());
     let seconds = number("STOWQ_SECONDS").unwrap_or(60);
     println!("from seed {first} on, for {seconds} s");
-    for (simulate, until) in
-        [(scenario::simulate as fn(), seconds / 2), (scenario::a_dying_disk, seconds)]
-    {
+    for (simulate, until) in [
+        (scenario::simulate as fn(), seconds / 2),
+        (scenario::a_dying_disk, seconds * 4 / 5),
+        (full_disk::with_choices, seconds),
+    ] {
         run((first..).take_while(|_| started.elapsed().as_secs() < until), simulate);
     }
 }

@@ -50,6 +50,7 @@ fn starve(queue: &Queue, starved: &RefCell<BTreeSet<u64>>) -> Result<()> {
 /// Messages of a low priority wait through many sections of others, and through kills and power
 /// cuts. The others' space comes back, and the starved ones stay.
 pub fn a_starved_message() {
+    world(|world| world.disk.page_bytes = 4096);
     let starved = Rc::new(RefCell::new(BTreeSet::new()));
     run_as(Durability::Disk, |queue| {
         queue.configure(&[("section_bytes".into(), Some(SECTION_BYTES as i64))].into(), BRIEFLY)
