@@ -7,17 +7,20 @@ import pytest
 import stowq
 
 
-def test_a_tenant_with_other_jobs_gets_its_turn(app):
+@pytest.mark.parametrize("minutes_alone", [0, 5])
+def test_a_tenant_with_other_jobs_gets_its_turn(app, minutes_alone):
     ran = []
     with app.testing() as test:
         mail = app.task(name="mail", rate_limit="1/m")(lambda text: ran.append(text))
         free = app.task(name="free")(lambda: None)
         mail.using(tenant="large").enqueue_many([("large",)] * 20)
+        test.run_for(60 * minutes_alone)
+        ran.clear()
         mail.using(tenant="small").enqueue_many([("small",)] * 3)
         for _ in range(14):
             free.using(tenant="small").enqueue()
             test.run_for(30)
-    assert ran == ["large", "small"] * 3 + ["large"] * 2
+    assert ran == ["large", "small"] * 3 + ["large"]
 
 
 @pytest.mark.parametrize("tenants", [("a", "b"), (None, "a"), ("a", None, "b", "c")])

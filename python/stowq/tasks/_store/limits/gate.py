@@ -237,18 +237,22 @@ class Gate:
             else:
                 reader._pass_over((other,), None)
 
+    def _is_alone(self, served: _Served, name: str, tenant: str | None) -> bool:
+        """Whether no other tenant waits for the task, so that no round need be kept."""
+        skipped, reader = served.skipped.get(name), served.rotator
+        if not (skipped and reader and skipped.tenants == {tenant}):
+            return False
+        return next(self._offers_of(served, reader, name), None) is None
+
     def _in_turn(
         self, round_: Round, served: _Served, reader: Reader[Any], offer: Offer[Any]
-    ) -> tuple[Reader[Any], Offer[Any], Callable[[str | None], None] | None]:
+    ) -> tuple[Reader[Any], Offer[Any], Callable[[str | None], None]]:
         """The job whose turn it is, among those as urgent as `offer`, and what counts its start."""
         if round_.is_open:
             if round_.has_turn(offer.tenant, offer.position):
                 return reader, offer, round_.add
             if other := self._left_out(round_, served, offer):
                 return cast("Reader[Any]", served.rotator), other, round_.add
-            skipped = served.skipped[_name_of(offer)].tenants
-            if round_.has_only(offer.tenant) and skipped <= {offer.tenant}:
-                return reader, offer, None  # A tenant that is alone needs no new round.
         return reader, offer, partial(round_.begin_next, served.queue.stats().tip)
 
     def _left_out(self, round_: Round, served: _Served, offer: Offer[Any]) -> Offer[Any] | None:
@@ -279,7 +283,7 @@ class Gate:
         self, task: TaskLimits, name: str, served: _Served, reader: Reader[Any], offer: Offer[Any]
     ) -> Message[Any] | Claim | None:
         count_turn = None
-        if task.rate or task.concurrency:
+        if (task.rate or task.concurrency) and not self._is_alone(served, name, offer.tenant):
             round_ = self._limits.round(task, served.name, offer.priority)
             reader, offer, count_turn = self._in_turn(round_, served, reader, offer)
         request = Request(task, served.name, offer.priority, offer.tenant)

@@ -36,9 +36,6 @@ class Round:
     def has_turn(self, tenant: str | None, position: int) -> bool:
         return position < self._end and digest("", tenant) not in self._served
 
-    def has_only(self, tenant: str | None) -> bool:
-        return self._served == digest("", tenant)
-
     def add(self, tenant: str | None) -> None:
         """The caller holds the task's lock."""
         with suppress(OSError), opened(self.path) as file:
