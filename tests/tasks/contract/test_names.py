@@ -166,14 +166,16 @@ def test_a_named_job_has_the_same_id_inside(app):
 
 
 @pytest.mark.parametrize("option", ["job_name", "unique", "debounce"])
-@pytest.mark.parametrize("name", ["", "x" * 1025, "a\nb", "\0", "\udc80", 17, b"n"])
+@pytest.mark.parametrize("name", ["", "x" * 1025, "a\nb", "\0", "\x9b", "\udc80", 17, b"n"])
 def test_a_bad_name_is_refused(echo, option, name):
     with pytest.raises(ValueError if isinstance(name, str) else TypeError, match=option):
         echo.using(**{option: name})
 
 
-def test_any_printable_text_is_a_name(app, echo):
+def test_any_text_with_no_control_character_is_a_name(app, echo):
     names = ["a.b *>", "'; DROP TABLE records; --", "../é", "🙂" * 1024, "a", "A", " a"]
+    # As in the names of files: other spaces, joiners, and what a later Unicode may assign.
+    names += ["9.41\u202fAM.png", "a\xa0b", "a\u3000b", "a\u200cb", "\U0001faff"]
     jobs = [echo.using(job_name=name).enqueue(0) for name in names]
     assert [app.job(name=name) for name in names] == jobs
     assert len(set(jobs)) == len(names)

@@ -51,6 +51,8 @@ _ID = re.compile(
 # Django's limit. A queue's name that would pass it gives way to a digest.
 _LONGEST = 63
 _LONGEST_NAME = 1024
+# Not `str.isprintable`, which refuses most kinds of space, and differs between versions of Python.
+_NOT_IN_A_NAME = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def checked_queue(name: object) -> str:
@@ -149,9 +151,10 @@ def checked_name(option: str, name: object) -> str:
     """A name that a user gives to a job, a step or a schedule."""
     if not isinstance(name, str):
         raise TypeError(f"{option} must be text, not {type(name).__name__}")
-    if not 0 < len(name) <= _LONGEST_NAME or not name.isprintable():
+    if not 0 < len(name) <= _LONGEST_NAME or _NOT_IN_A_NAME.search(name):
         raise ValueError(
-            f"{option} must be 1 to {_LONGEST_NAME:,} printable characters, unlike {name[:60]!r}"
+            f"{option} must be 1 to {_LONGEST_NAME:,} characters, with no control character or "
+            f"surrogate, unlike {name[:60]!r}"
         )
     return str.__str__(name)
 
