@@ -26,8 +26,17 @@ from stowq.tasks._running import OutgoingJob, RunningJob
 from stowq.tasks._schedules import delete_schedule, list_schedules, put_schedule
 from stowq.tasks._store.base import DEFAULT_KEEP_RESULTS, off_loop
 from stowq.tasks._store.jobs import JobStore
-from stowq.tasks._store.reports import JobInfo, JobStats, ScheduleInfo, State, WorkerInfo
-from stowq.tasks._task import AsyncTask, Task
+from stowq.tasks._store.reports import (
+    DURATION_BOUNDS,
+    JobCounts,
+    JobInfo,
+    JobStats,
+    ScheduleInfo,
+    State,
+    TaskStats,
+    WorkerInfo,
+)
+from stowq.tasks._task import AsyncTask, Enqueuer, Task
 
 if TYPE_CHECKING:
     from stowq.tasks._testing import Testing
@@ -224,6 +233,8 @@ class Tasks(Closing):
             TypeError: The arguments do not fit the task.
         """
         found = self._registry.find(task) if isinstance(task, str) else task
+        if isinstance(found, Enqueuer) and not isinstance(found, Task):
+            raise TypeError("a schedule takes the task itself, and no options from using()")
         if not isinstance(found, Task) or found._registry is not self._registry:
             raise ValueError(f"{task!r} is not a task of this application")
         put_schedule(self._store, name, found, cron, every, tz, args, kwargs or {})
@@ -321,8 +332,16 @@ class Tasks(Closing):
         return await off_loop(self.jobs, state, task, queue, tenant, limit, before)
 
     def stats(self) -> JobStats:
-        """Counts by state for each task and queue, and each task's rate, failures and durations."""
-        return self._store.stats()
+        """Counts by state for each task and queue, and each task's rate, failures and durations.
+
+        This application's tasks and queues are there also before their first job.
+        """
+        found, registry = self._store.stats(), self._registry
+        idle = TaskStats(durations=dict.fromkeys(DURATION_BOUNDS, 0))
+        return JobStats(
+            tasks={**dict.fromkeys(registry.tasks, idle), **found.tasks},
+            queues={**dict.fromkeys(registry.queue_names, JobCounts()), **found.queues},
+        )
 
     async def stats_async(self) -> JobStats:
         """`stats` without blocking the loop."""

@@ -73,6 +73,8 @@ def put_schedule(
         raise ValueError(f"every must be at least {_SHORTEST_INTERVAL} s, not {period:g}")
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple, such as ({args!r},)")
+    if not isinstance(kwargs, Mapping):
+        raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}")
     zone = str(zone_of(tz))
     zone_of(zone)  # Only a zone's name is stored, and not every tzinfo has one.
     new = Stored(task.queue, call_of(task, tuple(args), dict(kwargs)), cron, period, zone)

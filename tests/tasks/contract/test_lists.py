@@ -208,3 +208,23 @@ def test_expired_jobs_are_cancelled_in_lists_and_counts_with_no_worker(app, look
     else:
         counts = app.stats().queues["default"]
         assert (counts.queued, counts.cancelled) == (1, 5)
+
+
+def test_tasks_and_queues_with_no_job_yet_count_zero(app, act):
+    app.task(name="idle", queue="unused")(lambda: None)
+    act.enqueue("ok")
+    stats = app.stats()
+    assert {name: nonzero(each) for name, each in stats.tasks.items()} == {
+        "act": {"queued": 1},
+        "idle": {},
+    }
+    assert stats.tasks["idle"].durations == stats.tasks["act"].durations
+    assert nonzero(stats.queues["unused"]) == {}
+
+
+def test_a_schedule_says_what_is_wrong_with_its_task_or_its_kwargs(app, act):
+    with pytest.raises(TypeError, match="takes the task itself"):
+        app.schedule("s", act.using(priority=1), every=60, args=("ok",))
+    with pytest.raises(TypeError, match="kwargs must be a dict"):
+        app.schedule("s", act, every=60, kwargs=["ok"])
+    assert app.schedules() == []
