@@ -173,3 +173,22 @@ def traced(location):
 
 def test_a_job_runs_in_the_trace_that_enqueued_it(children, location):
     children.python(traced, location).finish()
+
+
+@pytest.mark.parametrize("looks_early", [True, False])
+def test_jobs_are_listed_newest_first_although_the_clock_stands_still(app, looks_early):
+    here = app.task(name="here")(lambda: None)
+    there = app.task(name="there", queue="other")(lambda: None)
+    with app.testing() as test:
+        jobs = [*here.enqueue_many([(), (), ()]), there.enqueue(), here.enqueue()]
+        for task in (there, here):
+            for when in ("ended", "failed", "succeeded"):
+                jobs.append(task.using(after=[jobs[0]], when=when).enqueue())
+        jobs += [asyncio.run(there.enqueue_async()), here.using(job_name="n").enqueue()]
+        jobs.append(there.enqueue())
+        newest_first = [job.id for job in reversed(jobs)]
+        if looks_early:
+            assert [each.id for each in app.jobs()] == newest_first
+        test.drain()
+        assert [each.id for each in app.jobs()] == newest_first
+        assert [each.id for each in app.jobs(before=jobs[6])] == newest_first[-6:]

@@ -3,15 +3,17 @@
 import asyncio
 import tempfile
 import time
+from bisect import bisect_right
 from collections.abc import Awaitable, Iterator
 from contextlib import ExitStack, closing
 from contextvars import Context, copy_context
-from dataclasses import replace
+from dataclasses import fields
 from datetime import UTC, datetime
 from functools import partial
 from math import inf
 from typing import Any, Self
 
+from stowq._backend import queue as seam
 from stowq._backend.tasks import PRUNE_SECONDS
 from stowq._native import seconds
 from stowq._os.loops import LoopThread, wait_on
@@ -27,6 +29,7 @@ from stowq.tasks._running import RunningJob
 from stowq.tasks._schedules import StoredSchedules
 from stowq.tasks._store.directory import DirectoryStore
 from stowq.tasks._store.ids import ref_of
+from stowq.tasks._store.jobs import JobStore
 from stowq.tasks._worker.attempts import Attempts, Ending
 from stowq.tasks._worker.intake import Intake
 
@@ -47,6 +50,37 @@ class _StoppedStore(DirectoryStore):
         queue = super().queue(name, create=create)
         queue._inner.set_clock(self.now)
         return queue
+
+
+class _RankingStore(JobStore):
+    """With the clock standing still, a job's rank is the number of jobs before it in all queues."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._records_made = 0
+        self._shifts: dict[str, list[tuple[int, int]]] = {}
+        """For each queue: from which position on how much is added to a position."""
+
+    def queue_for(self, name: str, jobs: int) -> seam.Queue[Any]:
+        tip, shifts = super().next_rank(name), self._shifts.setdefault(name, [(0, 0)])
+        if (shift := self._count() - tip) > shifts[-1][1]:
+            shifts.append((tip, shift))
+        return super().queue_for(name, jobs)
+
+    async def queue_for_async(self, name: str, jobs: int) -> seam.Queue[Any]:
+        return self.queue_for(name, jobs)
+
+    def rank(self, queue: str, position: int) -> int:
+        shifts = self._shifts.get(queue, [(0, 0)])
+        return position + shifts[bisect_right(shifts, (position, inf)) - 1][1]
+
+    def next_rank(self, queue: str) -> int:
+        self._records_made += 1
+        return self._count()
+
+    def _count(self) -> int:
+        queues = self._open().queues.copy().values()
+        return self._records_made + sum(each._inner.locate("latest") for each in queues)
 
 
 class Testing:
@@ -70,7 +104,9 @@ class Testing:
         with ExitStack() as cleanup:
             path = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="stowq-testing-"))
             backend = self._backend = _StoppedStore(path, self._start)
-            self._store = replace(real, path=path, test_backend=backend, now=lambda: backend.now)
+            options = {each.name: getattr(real, each.name) for each in fields(real)}
+            options |= {"path": path, "test_backend": backend, "now": lambda: backend.now}
+            self._store = _RankingStore(**options)
             cleanup.callback(self._store.end_test)
             registry.store = self._store
             cleanup.callback(setattr, registry, "store", real)

@@ -210,6 +210,13 @@ def test_expired_jobs_are_cancelled_in_lists_and_counts_with_no_worker(app, look
         assert (counts.queued, counts.cancelled) == (1, 5)
 
 
+def test_a_debounced_job_is_listed_by_its_latest_enqueue(app, act):
+    first, second = act.using(debounce="doc").enqueue("ok"), act.enqueue("ok")
+    assert [each.id for each in app.jobs()] == [second.id, first.id]
+    act.using(debounce="doc").enqueue("ok")
+    assert [each.id for each in app.jobs()] == [first.id, second.id]
+
+
 def test_tasks_and_queues_with_no_job_yet_count_zero(app, act):
     app.task(name="idle", queue="unused")(lambda: None)
     act.enqueue("ok")

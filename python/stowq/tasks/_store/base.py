@@ -219,6 +219,14 @@ class BaseStore(Closing):
         outcome, _ = self._outcome(queue, position)
         return None if outcome is None else ids.ref_from(position, outcome.identity)
 
+    def rank(self, queue: str, position: int) -> int:
+        """Orders the jobs that were enqueued in one microsecond."""
+        return position
+
+    def next_rank(self, queue: str) -> int:
+        """`rank` for a job that is made now, and reaches its queue later."""
+        return self.queue(queue)._inner.locate("latest")
+
     # Records
 
     def read(self, key: Key) -> Entry | None:

@@ -91,12 +91,17 @@ _SCHEMA = f"""
         WHEN new.state = 'succeeded' AND old.state != 'succeeded' BEGIN {_SUCCESS} END
 """
 _ADD = f"INSERT INTO jobs VALUES (NULL{',?' * 13}) ON CONFLICT (key) DO "
-# A job that has ended stays so, whatever a slower process has seen of it.
-_UPDATE = f"""
-    UPDATE SET tenant = excluded.tenant, state = excluded.state, position = excluded.position,
+_CHANGES = """
+    tenant = excluded.tenant, state = excluded.state, position = excluded.position,
     until = excluded.until, failures = excluded.failures, number = excluded.number,
     finished = excluded.finished, seconds = excluded.seconds, bucket = excluded.bucket
-    WHERE state IN {_OPEN}
+"""
+# A job that has ended stays so, whatever a slower process has seen of it.
+_UPDATE = f"UPDATE SET {_CHANGES} WHERE state IN {_OPEN}"
+# A debounce moves its job. A record is also written for other reasons, when the index knows better.
+_UPDATE_FROM_RECORD = f"""
+    UPDATE SET made = excluded.made, tie = excluded.tie, {_CHANGES}
+    WHERE state IN {_OPEN} AND (position IS NOT excluded.position OR state = 'blocked')
 """
 _COUNTS = "SELECT kind, queue, task, state, jobs FROM counts JOIN kinds USING (kind) WHERE jobs > 0"
 
@@ -238,10 +243,7 @@ class Index(Closing):
                 rows.append(
                     Row(entry.key[1], job.task, job.tenant, *place, state, job.position, until)
                 )
-            # A record is also written for other reasons, when the index may know better.
-            self._add(
-                rows, f"{_UPDATE} AND (position IS NOT excluded.position OR state = 'blocked')"
-            )
+            self._add(rows, _UPDATE_FROM_RECORD)
             self._change("", [], ("job", after, ""))
         return after
 
@@ -253,7 +255,9 @@ class Index(Closing):
         # What is settled has its result. A cursor past the end is of a queue that was replaced.
         start = max(start if start < tip else 0, queue._inner.backlog()[0])
         records = _replay(queue, start, tip)
-        while page := list(islice(map(partial(_row_of_message, name), records), _PAGE)):
+        while page := list(
+            islice(map(partial(_row_of_message, self._store, name), records), _PAGE)
+        ):
             self._add([row for row in page if not _has_record(row.key)], "NOTHING")
             self._change("", [], (cursor, (page[-1].position or 0) + 1, ""))
         self._change("", [], (cursor, tip, ""))
@@ -267,7 +271,7 @@ class Index(Closing):
         ]:
             self._change("", [], ("results", after := 0, ""))
         while page := results.since(after, _PAGE):
-            rows = [_row_of_result(number, each) for number, each in page if each.expires > now]
+            rows = [_row_of_result(self._store, n, each) for n, each in page if each.expires > now]
             self._add([row for row in rows if row.state == "succeeded"], _UPDATE)
             # The outcome of a cancel is stored first, and counts only if the cancel wins.
             self.check({row.key: row for row in rows if row.state == "cancelled"})
@@ -316,7 +320,7 @@ class Index(Closing):
         kinds = [each.kind for each in self.counts() if (each.queue, each.state) == (name, "dead")]
         query = "SELECT key FROM jobs WHERE kind = ? AND state = 'dead'"
         known = {key for kind in kinds for (key,) in self.rows(query, [kind])}
-        letters = map(partial(_row_of_message, name), queue.dead_letters())
+        letters = map(partial(_row_of_message, self._store, name), queue.dead_letters())
         while page := list(islice(letters, _PAGE)):
             self.check({row.key: row for row in page if row.key not in known})
             known -= {row.key for row in page}
@@ -351,7 +355,7 @@ class Index(Closing):
     def _find_delayed(self, name: str, queue: Queue[Any], count: int) -> None:
         query = "SELECT 1 FROM jobs WHERE key = ? AND state = 'scheduled'"
         delayed = paged(partial(queue._inner.pending, "delayed"))
-        rows = map(partial(_row_of_message, name), delayed)
+        rows = map(partial(_row_of_message, self._store, name), delayed)
         news = islice((row for row in rows if not self.rows(query, [row.key])), count)
         while page := list(islice(news, _PAGE)):
             self.check({row.key: row for row in page})
@@ -421,6 +425,11 @@ def microseconds(time: datetime) -> int:
     return round(time.timestamp() * 1e6)
 
 
+def tie_of(store: BaseStore, queue: str, position: int) -> int:
+    """Odd, so that a job which was made just before this message, and has none, stands lower."""
+    return 2 * store.rank(queue, position) + 1
+
+
 def _has_record(key: str) -> bool:
     return ids.has_record(key.partition(".")[2])
 
@@ -444,20 +453,23 @@ def _replay(queue: Queue[Any], start: int, end: int) -> Iterator[Record[Any]]:
             start = max([start, *damage.positions[-1:]]) + 1
 
 
-def _row_of_message(queue: str, record: Record[Any]) -> Row:
+def _row_of_message(store: BaseStore, queue: str, record: Record[Any]) -> Row:
     position, due = record.position, record.due
     key, task = ids.key_of(queue, ids.ref_of(record)), record.headers.get(ids.TASK_HEADER)
     state, until = ("scheduled", due.timestamp()) if due else ("queued", None)
     made = microseconds(record.timestamp)
-    return Row(key, task, record.tenant, made, 2 * position + 1, state, position, until)
+    return Row(
+        key, task, record.tenant, made, tie_of(store, queue, position), state, position, until
+    )
 
 
-def _row_of_result(number: int, result: Result) -> Row:
+def _row_of_result(store: BaseStore, number: int, result: Result) -> Row:
     outcome, position = decode_outcome(result.body), result.position
     key = ids.key_of(result.queue, ids.ref_from(position, outcome.identity))
     made = microseconds(outcome.enqueued) if outcome.enqueued else round(outcome.finished * 1e6)
     tenant = outcome.labels.tenant if outcome.labels else None
-    known = key, outcome.task, tenant, made, 2 * position + 1, outcome.state, position
+    tie = tie_of(store, result.queue, position)
+    known = key, outcome.task, tenant, made, tie, outcome.state, position
     return Row(*known, result.expires, len(outcome.failures), number, *_timing(outcome))
 
 

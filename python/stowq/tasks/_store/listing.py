@@ -16,7 +16,7 @@ from stowq._units import whole_number
 from stowq.tasks._store import ids, notes
 from stowq.tasks._store.base import BaseStore
 from stowq.tasks._store.flows.conditions import after_of
-from stowq.tasks._store.index import RATE_SECONDS, Index, Place, microseconds
+from stowq.tasks._store.index import RATE_SECONDS, Index, Place, microseconds, tie_of
 from stowq.tasks._store.layout import CALL, JOB_NAME, Call, Labels, decode_call, moment
 from stowq.tasks._store.reports import (
     DURATION_BOUNDS,
@@ -217,7 +217,7 @@ class Listing:
             return place
         # It has expired since the page that it ended.
         info = self.info(queue, ref) if isinstance(before, str) else before
-        tie = 2 * ref.position + 1 if isinstance(ref, ids.Stamped) else -1
+        tie = tie_of(self._store, queue, ref.position) if isinstance(ref, ids.Stamped) else -1
         return (microseconds(info.enqueued_at), tie, 0) if info.enqueued_at else _END
 
     def _holdings(self, queue: str) -> dict[int, Holding]:

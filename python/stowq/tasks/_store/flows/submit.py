@@ -136,7 +136,7 @@ class Submission:
         self.key = ids.key_of(queue, name)
         self.flow = call.flow or Flow()
         self._version = name[9:]
-        self._tip = store.queue(queue)._inner.locate("latest")
+        self._tip = store.next_rank(queue)
         self._news: News = {}
         # A row's own producer waits for nothing, and its relay has other rows to move.
         self._timeout = 0 if self._is_row else None
