@@ -194,12 +194,11 @@ class JobStore(BaseStore):
     def _cancel(self, status: Status) -> bool:
         queue, name = status.queue_name, str(status.ref)
         if status.position != NOWHERE:
-            cancel = partial(self.queue(queue).cancel, status.position)
             if (message := status.message) and not self._is_sealed(queue, message):
                 return False
             with self.removing(queue, [message] if message else [], ASKED):
-                is_cancelled = self.backend.with_room(cancel)
-            return is_cancelled
+                # Only now, since `removing` may wait, and the store be closed meanwhile.
+                return self.backend.with_room(partial(self.queue(queue).cancel, status.position))
         if ids.has_record(name):
             # With no record it is in the outbox, and the relay will find this one.
             unmoved = Pending(status.key, JobRecord(made=ids.moment_of(name)))
