@@ -159,3 +159,19 @@ def test_many_waiters_on_a_stalled_queue_keep_their_timeouts_and_leave_the_loop_
         assert {type(error) for error in errors} == {JobCancelled}
 
     asyncio.run(main())
+
+
+def test_a_stopped_holder_of_the_tenants_counts_holds_up_only_their_tasks(
+    app, location, stopped, caplog
+):
+    limited = app.task(one, name="limited", tenant_rate_limit="5/s").enqueue()
+    free = app.task(one, name="free")
+    holder = stopped(TAKE_LOCK, Path(location, "run/limits/starts.lock"))
+    with app.worker(processes=0):
+        try:
+            assert free.enqueue().result(DEADLINE) == 1
+            assert f"cannot be kept: timed out: process {holder.pid} holds" in caplog.text
+            assert limited.state == "queued"
+        finally:
+            holder.kill()
+        assert limited.result(DEADLINE) == 1

@@ -3,7 +3,7 @@
 import os
 import struct
 
-from stowq.tasks._store.limits.files import opened
+from stowq.tasks._store.limits.files import opened, read_all
 
 _NUMBER = struct.Struct("<d")
 
@@ -23,9 +23,8 @@ class Rate:
     def next_turn(self, now: float) -> float:
         """The Unix time from which one more start is allowed."""
         with opened(self._path) as file:
-            place = 1 + self._index(file)
-            if (oldest := _read(file, place)) > now:  # The clock was set back.
-                _write(file, place, oldest := now)
+            if (oldest := _read(file, 1 + self._index(file))) > now:  # The clock was set back.
+                _cap_starts(file, oldest := now)
             return oldest and oldest + self._period
 
     def add(self, start: float) -> None:
@@ -33,6 +32,10 @@ class Rate:
             index = self._index(file)
             _write(file, 0, (index + 1) % self._count)
             _write(file, 1 + index, start)
+
+    def postpone_last(self, start: float) -> None:
+        with opened(self._path) as file:
+            _write(file, 1 + (self._index(file) - 1) % self._count, start)
 
     def remove(self, start: float) -> None:
         """Forget a start that did not happen. Those after it move up."""
@@ -53,6 +56,16 @@ class Rate:
 
     def _index(self, file: int) -> int:
         return int(_read(file, 0)) % self._count
+
+
+def _cap_starts(file: int, latest: float) -> None:
+    """All at once, or each in turn would hold up the task for a whole period."""
+    stored = read_all(file)
+    starts = _NUMBER.iter_unpack(stored[_NUMBER.size : len(stored) // _NUMBER.size * _NUMBER.size])
+    capped = bytearray()
+    for (start,) in starts:
+        capped += _NUMBER.pack(min(start, latest))
+    os.pwrite(file, capped, _NUMBER.size)
 
 
 def _read(file: int, place: int) -> float:

@@ -29,6 +29,7 @@ class TenantRates:
 
     def __init__(self, folder: Path, reserves: Reserves, *, synced: bool) -> None:
         path, lock = folder / "starts.sqlite3", folder / "starts.lock"
+        self.lock_path = str(lock)
         self._database = Database(path, _SCHEMA, reserves, synced=synced, lazy=True, lock=lock)
 
     def next_turn(self, tenant: bytes, count: int, period: float, now: float) -> float:
@@ -45,6 +46,11 @@ class TenantRates:
     def add(self, tenant: bytes, period: float, start: float) -> None:
         insert = f"INSERT INTO starts VALUES (?1, {_NEWEST} + 1, ?2, ?3)"
         self._database.write(lambda db: db.execute(insert, [tenant, start, start + period]))
+
+    def postpone_last(self, tenant: bytes, period: float, start: float) -> None:
+        newest = f"tenant = ?1 AND number = {_NEWEST}"
+        update = f"UPDATE starts SET start = ?2, expires = ?3 WHERE {newest}"
+        self._database.write(lambda db: db.execute(update, [tenant, start, start + period]))
 
     def remove(self, tenant: bytes, start: float) -> None:
         """Forget a start that did not happen. Those after it move up."""
