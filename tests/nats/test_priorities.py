@@ -280,3 +280,25 @@ def test_a_complete_queue_refuses_any_client_and_gets_its_size_limit_back(queue,
     assert (limit(), queue.completed) == (1, True)
     queue.reopen()
     assert (limit(), queue.completed, queue.enqueue(1)) == (5000, False, 3)
+
+
+@pytest.mark.parametrize("name", ["queues/mail", "topics/news/0"])
+def test_a_queue_that_is_only_named_like_part_of_tasks_or_a_bus_is_plain(url, opened, name):
+    queue = opened(f"{url}/{name}")
+    fill(queue, [Item("late", expires=PAST), "plain", Item("urgent", priority=1)])
+    assert drain(queue.reader()) == ["urgent", "plain"]
+
+
+def test_a_reader_of_a_complete_queue_does_not_keep_counting_its_delayed_messages(
+    queue, server, stream, monkeypatch
+):
+    position, reader = queue.enqueue("later", delay=3600), queue.reader()
+    eventually(lambda: reader.try_recv() or server.consumers(stream)[0]["num_ack_pending"])
+    queue.complete()
+    counted, stats = [], (groups := queue._inner.get().groups).stats
+    monkeypatch.setattr(groups, "stats", lambda ledger: counted.append(1) or stats(ledger))
+    assert [reader.try_recv() for _ in range(20)] == [None] * 20
+    assert len(counted) < 10  # The collector counts too, now and then.
+    assert queue.cancel(position)
+    with pytest.raises(stowq.Closed):
+        reader.recv(DEADLINE)

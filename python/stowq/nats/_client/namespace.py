@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -24,6 +25,7 @@ STREAM_PREFIX = "stowq_"
 DEFAULT_ACK_WAIT = 15.0
 RENEWALS = 5
 """How often a hold is renewed within `ack_wait`, so that by default it outlasts an election."""
+_INNER_QUEUE = re.compile(r"(.+)/(?:queues/[^/]+|topics/[^/]+/\d+)")
 
 
 class Marker(msgspec.Struct):
@@ -52,7 +54,7 @@ class Namespace:
             bucket = Bucket(connection, f"{STREAM_PREFIX}{address.root}")
             marker = None
             if await bucket.open(create=create, replicas=address.replicas):
-                key = f"at.{address.name.replace('.', '=')}.marker"
+                key = _marker_key(address.name)
                 if create and kind:
                     fresh = Marker(kind, address.ack_wait or DEFAULT_ACK_WAIT, os.urandom(32))
                     marker = await bucket.update(key, Marker, lambda stored: stored or fresh)
@@ -81,6 +83,12 @@ class Namespace:
         """The address of a queue inside this bus or these tasks."""
         return replace(self.address.below(relative), ack_wait=self.marker.ack_wait)
 
+    async def kind_of_owner(self) -> Kind | None:
+        """What is stored under the name of which this one's would be a queue or a partition."""
+        inner = _INNER_QUEUE.fullmatch(self.address.name)
+        marker = await self.bucket.load(_marker_key(inner[1]), Marker) if inner else None
+        return marker.kind if marker else None
+
     async def inner_queues(self) -> list[str]:
         """The names of the queues below this one, relative to it."""
         prefix = f"{STREAM_PREFIX}{self.address.token}~"
@@ -105,6 +113,10 @@ def open_namespace(address: Address, kind: Kind | None, *, create: bool) -> PerP
     namespace = PerProcess(str(address), partial(Namespace.open, address, kind, create=create))
     namespace.get()
     return namespace
+
+
+def _marker_key(name: str) -> str:
+    return f"at.{name.replace('.', '=')}.marker"
 
 
 def _check(address: Address, kind: Kind | None, bucket: Bucket, marker: Marker) -> None:

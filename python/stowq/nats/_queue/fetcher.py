@@ -312,6 +312,10 @@ class Fetcher:
         storage = self._storage
         if not (self._waiters or self._armed) or not await storage.has_ended():
             return
+        # Counting reads every delayed message, so it waits until it can tell something new.
+        is_lingering = any(each.got for each in self._waiters)
+        if self._may_pull and not is_lingering and (await self._ledger.consumer_state()).pending:
+            return
         counts = await self._groups.stats(self._ledger)
         # Only this reader's own lingering batch may be left, and it need wait for no more.
         if not counts.ready and not counts.delayed:

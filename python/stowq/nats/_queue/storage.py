@@ -20,7 +20,7 @@ from stowq._units import Place
 from stowq.nats._client.address import Address
 from stowq.nats._client.connection import ServerError
 from stowq.nats._client.loop import Notifier, log
-from stowq.nats._client.namespace import STREAM_PREFIX, Namespace
+from stowq.nats._client.namespace import STREAM_PREFIX, Kind, Namespace
 from stowq.nats._client.pulls import pages
 from stowq.nats._client.stream import NO_STREAM, Span, Stream, code
 from stowq.nats._queue import wire
@@ -181,7 +181,9 @@ def adopt(manifest: Manifest, given: Options, holds_messages: bool) -> None:
 class Storage:
     """The stream never has gaps: it is only appended to, and purged from its start."""
 
-    def __init__(self, namespace: Namespace, stream: Stream, subjects: str, id: str) -> None:
+    def __init__(
+        self, namespace: Namespace, stream: Stream, subjects: str, id: str, owner: Kind | None
+    ) -> None:
         self.namespace = namespace
         self.address = namespace.address
         self.connection = namespace.connection
@@ -196,8 +198,8 @@ class Storage:
         self.later_subject = self.subjects.replace("*", "later")
         """For what is delayed, expires or is a placeholder, so that counts need read no others."""
         self.all_subjects = self.subjects.replace("*", ">")
-        self.is_partition = "/topics/" in self.address.name
-        self.holds_jobs = "/queues/" in self.address.name
+        self.is_partition = owner == "bus"
+        self.holds_jobs = owner == "tasks"
         """Expired jobs are delivered, since their outcomes are stored before they are settled."""
         self.lanes = [0]
         """The manifest's priorities and 0, highest first."""
@@ -233,7 +235,8 @@ class Storage:
                 raise NotFound(f"there is no queue at {address}")
             if not (description := config.get("description", "")).startswith(_DESCRIPTION):
                 raise ValueError(f"the stream {stream.name} at {address.servers} is not stowq's")
-            storage = cls(namespace, stream, subjects, description.removeprefix(_DESCRIPTION))
+            id, owner = description.removeprefix(_DESCRIPTION), await namespace.kind_of_owner()
+            storage = cls(namespace, stream, subjects, id, owner)
             await storage._adopt(options, config["duplicate_window"])
             await storage.connection.subscribe(storage._changed_subject, storage._on_changed)
             return storage
