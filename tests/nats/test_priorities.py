@@ -302,3 +302,10 @@ def test_a_reader_of_a_complete_queue_does_not_keep_counting_its_delayed_message
     assert queue.cancel(position)
     with pytest.raises(stowq.Closed):
         reader.recv(DEADLINE)
+
+
+def test_a_partition_of_a_topic_refuses_a_priority(url, opened):
+    with stowq.Bus(url) as bus:
+        bus.topic("news.eu", partitions=1).publish(1)
+    with pytest.raises(ValueError, match="part of a topic"):
+        opened(f"{url}/topics/news.eu/0").enqueue(2, priority=1)
