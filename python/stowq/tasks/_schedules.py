@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import tzinfo
 from functools import partial
+from itertools import chain
 from math import inf
 from typing import Any
 
@@ -203,9 +204,7 @@ class _Marks:
 
 
 def _since(store: JobStore, revision: int) -> Iterator[Entry]:
-    while page := store.backend.records.scan(SCHEDULE, revision, _PAGE):
-        yield from page
-        revision = page[-1].revision
+    return chain.from_iterable(store.pages(SCHEDULE, _PAGE, revision))
 
 
 def _next(now: float, timetable: Callable[[], Timetable | Interval]) -> float | None:

@@ -5,10 +5,11 @@ stored results after that. A result is always stored before its job is settled. 
 also has a record, which knows its state until it is in its queue.
 """
 
+import logging
 import os
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import KW_ONLY, dataclass, field, replace
@@ -60,6 +61,7 @@ _LONGEST_TRANSACTION = 23 * 3600
 _JOBS_AHEAD, _ROOM_SECONDS = 1000, 1.0
 _STALLED_PAUSE = 0.1
 _REVIEW_SECONDS = 86_400
+_REPORT_SECONDS = 600
 
 
 @dataclass(slots=True)
@@ -71,6 +73,8 @@ class _Opened:
     room: dict[str, tuple[int, float]] = field(default_factory=dict)
     """For each queue: for how many more jobs room was set aside, and until when that counts."""
     parts: dict[object, Any] = field(default_factory=dict)
+    reported: dict[str, float] = field(default_factory=dict)
+    """For each kind of work that has failed, until when it is not logged again."""
 
     def close(self) -> None:
         while self.parts:
@@ -149,6 +153,13 @@ class BaseStore(Closing):
         other = copy(self)
         other._opened, other.waiters = {}, WeakSet()
         return other
+
+    def report(self, work: str, error: Exception) -> None:
+        """Log the failure of work that the sweep will try again, but not at every try."""
+        reported, now = self._open().reported, time.monotonic()
+        if now >= reported.get(work, now):
+            reported[work] = now + _REPORT_SECONDS
+            logging.getLogger("stowq.tasks").error("cannot %s for now: %s", work, error)
 
     def _open(self) -> _Opened:
         if (opened := self._opened.get(None)) is None:
@@ -232,6 +243,12 @@ class BaseStore(Closing):
     def read(self, key: Key) -> Entry | None:
         return self.backend.records.read([key])[0]
 
+    def pages(self, kind: str, size: int, after: int = 0) -> Iterator[list[Entry]]:
+        """The records of a kind whose revision is above `after`, oldest first."""
+        while page := self.backend.records.scan(kind, after, size):
+            yield page
+            after = page[-1].revision
+
     def job_record(self, key: str) -> tuple[JobRecord, int] | None:
         """The record of a workflow's job, and its revision."""
         entry = self.read((JOB, key, ""))
@@ -271,7 +288,7 @@ class BaseStore(Closing):
         if ids.has_record(ref):
             return self._by_record(queue, ref)
         if (bound := self.backend.marks.bound(queue, ref)) is None:
-            if self.may_be_in_outbox(ref):
+            if self._may_be_unbound(ref):
                 return Status("queued", queue, ref, NOWHERE)
             return self._kept(queue, ref, NOWHERE)
         if bound == NOWHERE:
@@ -311,6 +328,12 @@ class BaseStore(Closing):
     def put_results(self, results: Sequence[Result], *, replace: bool) -> None:
         if results and self.most_results != 0:
             self.backend.results.put(results, replace=replace, keep_newest=self.max_results)
+
+    def _may_be_unbound(self, name: str) -> bool:
+        """Whether a name with no binding may be yet to get one, and has not outlived it."""
+        if name.startswith("x"):  # A tick's binding lasts for at least a day.
+            return self.now() < ids.moment_of(name) + _LONGEST_TRANSACTION
+        return self.may_be_in_outbox(name)
 
     def _by_record(self, queue: str, name: str) -> Status | None:
         key = ids.key_of(queue, name)

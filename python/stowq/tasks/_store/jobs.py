@@ -291,8 +291,14 @@ class JobStore(BaseStore):
         outcome = self._cancellation(queue, message, ASKED)
         outcome.attempts = attempts
         self.put_results([self._result(queue, message.position, outcome)], replace=True)
-        self._conditions.hear({ids.key_of(queue, ids.ref_of(message)): ending_of(outcome)})
         self.backend.with_room(message.ack)
+        with suppress(
+            Error, OSError
+        ):  # The job is cancelled all the same, and the sweep will tell.
+            self.queue(
+                queue
+            ).sync()  # Or a power cut could bring it back after its waiters have run.
+            self._conditions.hear({ids.key_of(queue, ids.ref_of(message)): ending_of(outcome)})
         self.backend.results.announce(queue, [message.position])
 
     def reject(self, queue: str, message: Message[Any], error: BaseException | str) -> None:
@@ -337,9 +343,8 @@ class JobStore(BaseStore):
         Returns the Unix time at which the next blocked job expires, as far as it has seen.
         """
         (sweep := self.part(Sweep)).run(seconds)
-        after = 0
-        while page := self.backend.records.scan(STOP, after, _CANCELS_AT_ONCE):
-            for (_, key, _), _, after in page:  # noqa: B007
+        for page in self.pages(STOP, _CANCELS_AT_ONCE):
+            for (_, key, _), _, _ in page:
                 status = self.find(*ids.from_key(key))
                 if status and status.state in WAITING:
                     self._cancel(status)

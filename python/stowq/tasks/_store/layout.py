@@ -44,6 +44,8 @@ SCHEDULE: Final = "schedule"
 BACKUP: Final = "backup"
 
 AFTER_PAGE: Final = 500
+MAKING_SECONDS: Final = 3600
+"""Records that belong to no job are left for so long, since it may be one that is being made."""
 ALIAS: Final = " ="
 JOB_NAME: Final = "job_name "
 """Starts the claim of a `job_name`. Any other claim ends when its job starts."""
@@ -171,6 +173,8 @@ class JobRecord(Struct, array_like=True):
     """When `outcome` expires."""
     alias: str | None = None
     """The job that a row of the outbox turned out to be."""
+    replaced: int | None = None
+    """The position of the message that a debounce has replaced. A crash can leave it waiting."""
 
     @property
     def is_pending(self) -> bool:

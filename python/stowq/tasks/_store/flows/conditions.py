@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Final, TypeAlias
 
 from stowq._backend.tasks import Change, Entry
-from stowq._errors import DiskFull
+from stowq._errors import DiskFull, Error
 from stowq.tasks._store import ids
 from stowq.tasks._store.base import BaseStore
 from stowq.tasks._store.flows import relay
@@ -102,19 +102,22 @@ class Conditions:
             edges = [edge for edge in edges if edge.key[1] in endings]
             awaited = {edge.key[1]: endings[edge.key[1]] for edge in edges}
             # A copy can wait for room while the result itself is kept.
-            may_lose, is_copied = self._store.most_results is not None, False
+            may_lose = self._store.most_results is not None
             try:
                 self._records.write(copies(self._store, awaited), use_reserve=may_lose)
-                is_copied = True
-                aliases = {
-                    item.removesuffix(ALIAS): awaited[key]
-                    for (_, key, item), _, _ in edges
-                    if item.endswith(ALIAS)
-                }
-                endings, edges = self._decide(self.waiters(edges, awaited)) | aliases, None
             except DiskFull:
-                if may_lose and not is_copied:
+                if may_lose:
                     raise
+                return
+            aliases = {
+                item.removesuffix(ALIAS): awaited[key]
+                for (_, key, item), _, _ in edges
+                if item.endswith(ALIAS)
+            }
+            try:
+                endings, edges = self._decide(self.waiters(edges, awaited)) | aliases, None
+            except (Error, OSError) as error:
+                self._store.report("release blocked jobs", error)
                 return  # The sweep goes on from here, so the backlog can drain meanwhile.
 
     def hear_of(
@@ -124,6 +127,9 @@ class Conditions:
         edges, endings = self._records.under(EDGE, list(jobs)) if edges is None else edges, {}
         for key in {edge.key[1] for edge in edges} & jobs.keys():
             status, outcome = self._store.find(*ids.from_key(key)), jobs[key]
+            # The record of a job that was cancelled while blocked outlasts its result.
+            if status is None and (found := relay.read(self._store, key)):
+                outcome = found.job.outcome or outcome
             if ending := ending_in(status) if status else outcome and ending_of(outcome):
                 endings[key] = ending
         self.hear(endings, edges)
@@ -161,28 +167,36 @@ class Conditions:
     def _decide(
         self, waiters: Iterable[tuple[Pending, News]], timeout: float | None = 0
     ) -> dict[str, bytes]:
-        verdicts, expired, now = [], [], self._store.now()
+        verdicts, expired, dead, now = [], [], set[str](), self._store.now()
         for each, news in waiters:
             if each.job.expires is not None and each.job.expires <= now:
                 expired.append((each, EXPIRED))
             else:
-                verdicts.append((each, self._verdict(each, news)))
+                verdicts.append((each, self._verdict(each, news, dead)))
+        # A power cut can undo a death, and must not once a job has started because of it.
+        for queue in {ids.from_key(key)[0] for key in dead}:
+            self._store.queue(queue).sync()
         ready = [each for each, why in verdicts if why == _RUN]
         refused = relay.cancel(self._store, expired + relay.relay(self._store, ready, timeout))
         hopeless = [(each, why) for each, why in verdicts if why]
         return _endings(refused + relay.cancel(self._store, hopeless, skipped=True))
 
-    def _verdict(self, waiter: Pending, news: News) -> str | None:
+    def _verdict(self, waiter: Pending, news: News, dead: set[str]) -> str | None:
+        """It adds to `dead` the jobs on whose death the verdict rests."""
         job, name = waiter.job, (waiter.key, waiter.job.version)
         if job.when is None:
             return _RUN
         for mark, key in news.items():
             if (verdict := self._decided_by(job, mark, key)) is not None:
+                if mark == DEAD:
+                    dead.add(key)
                 return verdict
         # Taken out, so that no two threads move one search.
         search = self._searches.pop(name, None) or _Search(job.needs)
         verdict = self._search(waiter, search)
-        if verdict is None and search.left < job.needs:
+        if verdict is not None:
+            dead.update(search.dead)
+        elif search.left < job.needs:
             if len(self._searches) >= _REMEMBERED_WAITERS:
                 self._searches.clear()
             self._searches[name] = search

@@ -1,9 +1,11 @@
 """Makes the records whole again, in a backup and after a repair."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain
+from typing import Any
 
+from stowq._backend.queue import Record
 from stowq._backend.tasks import ABSENT, Change, Entry, Key
 from stowq._queue.paging import paged
 from stowq.tasks._store import ids
@@ -60,12 +62,15 @@ def mend_copy(store: BaseStore) -> None:
         changes |= {each.key: Change(each.key, None) for each in edges}
         lost = [each.key[2].partition(" ")[0] for each in edges if not each.key[2].endswith(" ")]
     records.write(list(changes.values()))
+    for name in tips:
+        _bind_messages(store, name, _waiting(store, name, "delayed"))
 
 
 def mend_losses(store: BaseStore) -> None:
     """Write again the edges and names that can be worked out, and cancel the jobs that are lost."""
     for name in store.backend.queue_names():
-        _bind_unsettled(store, name)
+        waiting = (_waiting(store, name, state) for state in ("ready", "delayed"))
+        _bind_messages(store, name, chain(*waiting, store.queue(name).dead_letters()))
     records, lost = store.backend.records, []
     for (_, key, _), body, revision in _all(store, JOB):
         job, changes = decode_job(body), dict[Key, tuple[bytes, float | None]]()
@@ -82,18 +87,22 @@ def mend_losses(store: BaseStore) -> None:
     store.part(Conditions).cancel(lost)
 
 
-def _bind_unsettled(store: BaseStore, name: str) -> None:
-    """A job that has its message but no record would seem gone, and set its dependants off."""
-    queue = store.queue(name)
-    waiting = (paged(partial(queue._inner.pending, state)) for state in ("ready", "delayed"))
-    for message in chain(*waiting, queue.dead_letters()):
+def _waiting(store: BaseStore, name: str, state: Any) -> Iterator[Record[Any]]:
+    return paged(partial(store.queue(name)._inner.pending, state))
+
+
+def _bind_messages(store: BaseStore, name: str, messages: Iterable[Record[Any]]) -> None:
+    """Give a record to each job that lacks one, and cancel the messages that are no job's own.
+
+    A job with no record would seem gone, and set its dependants off. A replaced message that
+    outlived its job's record would run.
+    """
+    for message in messages:
         if ids.has_record(ref := ids.ref_of(message)):
             version = message.headers.get(ids.NONCE_HEADER, "")
-            bind(store, ids.key_of(name, ref), version, message.position)
+            if not bind(store, ids.key_of(name, ref), version, message.position):
+                store.queue(name).cancel(message.position)
 
 
 def _all(store: BaseStore, kind: str) -> Iterator[Entry]:
-    after = 0
-    while page := store.backend.records.scan(kind, after, _PAGE):
-        yield from page
-        after = page[-1].revision
+    return chain.from_iterable(store.pages(kind, _PAGE))

@@ -6,13 +6,13 @@ between can store a second message, and only the one at the recorded position ru
 
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from stowq._backend.tasks import ABSENT, NOWHERE, Change
-from stowq._errors import DiskFull, Full, TooLarge
+from stowq._errors import DiskFull, Error, Full, TooLarge, Unsupported
 from stowq.tasks._store import ids
 from stowq.tasks._store.base import BaseStore
 from stowq.tasks._store.layout import BACKUP, CALL, JOB, JobRecord, decode_call, encode, moment
@@ -46,7 +46,7 @@ def is_backing_up(store: BaseStore) -> bool:
 def relay(
     store: BaseStore, jobs: Sequence[Pending], timeout: float | None
 ) -> list[tuple[Pending, str]]:
-    """Enqueue these jobs, oldest first. Those with no room now are left for the sweep.
+    """Enqueue these jobs, oldest first. What a queue does not take now is left for the sweep.
 
     Returns those that never can be, each with why.
     """
@@ -54,16 +54,22 @@ def relay(
     for each in sorted(jobs, key=lambda each: (each.job.made, each.revision)):
         by_queue[each.key.partition(".")[0]].append(each)
     for queue, listed in by_queue.items():
-        with suppress(DiskFull, Full):
+        try:
             for start in range(0, len(listed), _CALLS_AT_ONCE):
                 part = listed[start : start + _CALLS_AT_ONCE]
                 try:
                     refused += [(each, LOST) for each in _enqueue(store, queue, part, timeout)]
-                except TooLarge as error:
-                    if len(part) == 1:
+                except (TooLarge, Unsupported) as error:
+                    if len(part) > 1:  # One of them may be the cause.
+                        refused += [each for one in part for each in relay(store, [one], timeout)]
+                    elif isinstance(error, TooLarge):
                         refused.append((part[0], f"its queue has refused it: {error}"))
                     else:
-                        refused += [each for one in part for each in relay(store, [one], timeout)]
+                        raise
+        except (DiskFull, Full):
+            pass
+        except (Error, OSError) as error:
+            store.report(f"move jobs to the queue {queue}", error)
     return refused
 
 
@@ -110,6 +116,23 @@ def bind(store: BaseStore, key: str, version: str, position: int, *, seal: bool 
         change = found.change(store, position=position, is_tentative=False, is_sealed=is_sealed)
         if store.backend.records.write([change])[0] is not None:
             return True
+
+
+def drop_replaced(store: BaseStore, key: str, job: JobRecord) -> None:
+    """Take the message that a debounce has replaced from its queue. A worker that has it drops it.
+
+    It must go before the job's record does, or `bind` would take it for the job's own.
+    """
+    if job.replaced is None:
+        return
+    name, ref = ids.from_key(key)
+    progress = store.queue(name)._inner.progress(job.replaced)
+    if progress is None or progress.state == "settled":
+        return
+    # After a restore the position may be another message's.
+    message = store.message(name, job.replaced)
+    if message and ids.ref_of(message) == ref and message.headers[ids.NONCE_HEADER] != job.version:
+        store.backend.with_room(partial(store.queue(name).cancel, job.replaced))
 
 
 def cancel(

@@ -25,6 +25,7 @@ from stowq.tasks._store.layout import (
     CALL,
     EDGE,
     JOB_NAME,
+    MAKING_SECONDS,
     NAME,
     Call,
     Edge,
@@ -108,6 +109,7 @@ def submit_named(store: BaseStore, queue: str, named: Sequence[tuple[str, Call]]
         news = _link(store, jobs)
         changes = [each.pending().change(store) for each in jobs]
         revisions = store.backend.records.write(changes)
+        store.backend.records.write([change for each in jobs for change in each.swept(each.key)])
         made = [each.pending(revision) for each, revision in zip(jobs, revisions, strict=True)]
         _begin(store, made, jobs[0].flow, news, None)
     return [each.key for each in jobs]
@@ -138,6 +140,7 @@ class Submission:
         self._version = name[9:]
         self._tip = store.next_rank(queue)
         self._news: News = {}
+        self._begun = store.now()
         # A row's own producer waits for nothing, and its relay has other rows to move.
         self._timeout = 0 if self._is_row else None
 
@@ -159,6 +162,16 @@ class Submission:
         item = f"{key} {version}"
         changes += [Change((EDGE, each, item), edge) for each in dict.fromkeys(flow.after)]
         return changes + self._pin(key)
+
+    def swept(self, key: str) -> list[Change]:
+        """What to write again once the job `key` is made: usually nothing.
+
+        If this process was stopped for long, the sweep has taken its records for a crash's.
+        """
+        if abs(self._store.now() - self._begun) < MAKING_SECONDS / 2:
+            return []
+        own = [self.pending().change(self._store)] if key == self.key else []
+        return self.links(key) + own
 
     def claim(self) -> str:
         """Make the job unless another has its name, and return the key of the one that stands."""
@@ -182,6 +195,7 @@ class Submission:
                     continue
                 own = self.pending(revision)
             if claim is None or self._write(self._name_change(claim, named)) is not None:
+                self._records.write(self.swept(self.key))
                 self._finish(own)
                 return self.key
 
@@ -230,18 +244,21 @@ class Submission:
         queue = ids.from_key(holder.key)[0]
         store.queue_for(queue, 1)
         news = _link(store, [self], holder.key)
-        new = holder._replace(job=replace(self.pending().job, is_tentative=False))
+        relay.drop_replaced(store, holder.key, old)  # The last debounce may have died.
+        job = replace(self.pending().job, is_tentative=False, replaced=old.position)
+        new = holder._replace(job=job)
         if (revision := self._write(new.change(store))) is None:
             if not self._is_row:  # Another relay may have won with this very row.
                 self._records.write(_undone(self.links(holder.key)))
             return False
         new = new._replace(revision=revision)
+        self._records.write(self.swept(holder.key))
+        relay.drop_replaced(store, holder.key, job)  # First, as the new message may need its room.
         if _reaches(store, self.flow.after, holder.key):  # Two debounces have closed it together.
             store.part(Conditions).cancel([(new, _CYCLE)])
         else:
             _begin(store, [new], self.flow, news, self._timeout)
         if old.position is not None:
-            store.queue(queue).cancel(old.position)  # If a worker has it, that drops it.
             store.backend.results.announce(queue, [old.position])
         elif not relay.is_backing_up(store):
             self._write(Change((CALL, holder.key, old.version), None))

@@ -5,11 +5,12 @@ It is also how a waiter hears of a job that a queue's own limit has dropped.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from math import inf
 from time import monotonic
 
 from stowq._backend.tasks import Change, Entry
-from stowq._errors import DiskFull
+from stowq._errors import DiskFull, Error, Stalled
 from stowq.tasks._store import ids
 from stowq.tasks._store.base import BaseStore
 from stowq.tasks._store.flows import relay, submit
@@ -22,6 +23,7 @@ from stowq.tasks._store.layout import (
     EDGE,
     JOB,
     KEPT,
+    MAKING_SECONDS,
     NAME,
     decode_call,
     decode_edge,
@@ -29,8 +31,6 @@ from stowq.tasks._store.layout import (
 )
 from stowq.tasks._store.status import DROPPED, Status, cancellation
 
-# Records that belong to no job may belong to one that is being made, for so long.
-_MAKING_SECONDS = 3600
 _EDGES_AT_ONCE, _CALLS_AT_ONCE = 200, 50
 _LONGEST_REVIEW = 86_400
 
@@ -57,20 +57,26 @@ class Sweep:
 
     def _pages(self) -> Iterator[bool]:
         freed, self.next_expiry = set[str](), inf
-        yield from self._each(EDGE, _EDGES_AT_ONCE, lambda page: self._edges(page, freed))
+        for page in self._store.pages(EDGE, _EDGES_AT_ONCE):
+            yield self._try(partial(self._edges, freed=freed), page)
         # Only now, so that a job with many waiters is not looked at for each page of them.
         keys = list(freed)
         for start in range(0, len(keys), _EDGES_AT_ONCE):
             self._drop_copies(keys[start : start + _EDGES_AT_ONCE])
-        yield from self._each(CALL, _CALLS_AT_ONCE, self._calls)
+        for page in self._store.pages(CALL, _CALLS_AT_ONCE):
+            yield self._try(self._calls, page)
 
-    def _each(self, kind: str, size: int, step: Callable[[list[Entry]], bool]) -> Iterator[bool]:
-        after = 0
-        while page := self._records.scan(kind, after, size):
-            has_worked, after = False, page[-1].revision
-            with suppress(DiskFull):  # The later pages may give room back.
-                has_worked = step(page)
-            yield has_worked
+    def _try(self, step: Callable[[list[Entry]], bool], page: list[Entry]) -> bool:
+        """A record that always fails, as its queue is damaged, must not hold up the others."""
+        try:
+            return step(page)
+        except DiskFull:  # The later pages may give room back.
+            return False
+        except (Error, OSError) as error:
+            self._store.report("release blocked jobs", error)
+            if len(page) == 1 or isinstance(error, Stalled):
+                return False
+        return sum(self._try(step, [each]) for each in page) > 0
 
     def _edges(self, page: list[Entry], freed: set[str]) -> bool:
         states = {each: self._waiter_state(*each) for each in {(e.key[2], e.body) for e in page}}
@@ -143,7 +149,7 @@ class Sweep:
         return self._delete(spent)
 
     def _is_old(self, made: float) -> bool:
-        return abs(self._store.now() - made) > _MAKING_SECONDS
+        return abs(self._store.now() - made) > MAKING_SECONDS
 
     def _delete(self, entries: Sequence[Entry]) -> bool:
         if not entries or relay.is_backing_up(self._store):
@@ -163,22 +169,36 @@ def review(store: BaseStore, now: float) -> None:
     """Delete the records whose job is gone, and look at the others again later."""
     records = store.backend.records
     for page in records.due(now):
-        owners = [each.body.decode() if each.key[0] == NAME else each.key[1] for each in page]
-        jobs = {key: store.find(*ids.from_key(key)) for key in set(owners) if key}
         kept = [each.key[1] for each in page if each.key[0] == KEPT]
-        needed = {each.key[1] for each in records.under(EDGE, kept)}
-        changes = []
-        for each, owner in zip(page, owners, strict=True):
-            kind, status = each.key[0], jobs.get(owner)
-            if kind == KEPT:
-                stays = owner in needed
-            else:
-                stays = kind != BACKUP and _is_needed(store, each, owner, status, now)
+        awaited = {each.key[1] for each in records.under(EDGE, kept)}
+        changes, is_backing_up = [], relay.is_backing_up(store)
+        for each in page:
+            stays, status = each.key[0] != BACKUP, None
+            try:
+                # A backup's queues may be from before the job's end, so it needs all the records.
+                if stays and not is_backing_up:
+                    stays, status = _look_at(store, each, awaited, now)
+            except Stalled:
+                raise
+            except (Error, OSError) as error:  # A damaged queue must not hold up the others.
+                store.report("delete the records of old jobs", error)
             body, later = each.body if stays else None, _next_review(store, status, now)
             changes.append(Change(each.key, body, each.revision, later))
         # Deletes first, since on a full disk they make the room.
         records.write([each for each in changes if each.body is None])
         records.write([each for each in changes if each.body is not None])
+
+
+def _look_at(
+    store: BaseStore, entry: Entry, awaited: set[str], now: float
+) -> tuple[bool, Status | None]:
+    """Whether a record is still needed, and the status of its job."""
+    kind = entry.key[0]
+    key = entry.body.decode() if kind == NAME else entry.key[1]
+    if kind == JOB:
+        relay.drop_replaced(store, key, decode_job(entry.body))
+    status = store.find(*ids.from_key(key))
+    return key in awaited if kind == KEPT else _is_needed(store, entry, key, status, now), status
 
 
 def _is_needed(store: BaseStore, entry: Entry, key: str, status: Status | None, now: float) -> bool:
@@ -189,12 +209,12 @@ def _is_needed(store: BaseStore, entry: Entry, key: str, status: Status | None, 
         return False
     if kind == JOB:  # Without its record, a job from the outbox would seem to be in there still.
         return name.startswith("v") and store.may_be_in_outbox(name)
-    return kind == AFTER and now < ids.moment_of(name) + _MAKING_SECONDS
+    return kind == AFTER and now < ids.moment_of(name) + MAKING_SECONDS
 
 
 def _next_review(store: BaseStore, status: Status | None, now: float) -> float | None:
     if status is None or status.until <= now:
-        return now + max(min(store.keep_results, _LONGEST_REVIEW), _MAKING_SECONDS)
+        return now + max(min(store.keep_results, _LONGEST_REVIEW), MAKING_SECONDS)
     if status.until == inf and store.max_results is None:
         return None
     return status.until if store.max_results is None else min(status.until, now + _LONGEST_REVIEW)

@@ -53,9 +53,8 @@ class Imported(NamedTuple):
 
 def unmoved(store: BaseStore) -> Iterator[tuple[str, Call]]:
     """The jobs that are in no queue yet, by key."""
-    after = 0
-    while page := store.backend.records.scan(CALL, after, _PAGE):
-        for (_, key, version), body, after in page:  # noqa: B007
+    for page in store.pages(CALL, _PAGE):
+        for (_, key, version), body, _ in page:
             job = found.job if (found := relay.read(store, key)) else None
             if job and job.version == version and job.is_pending and not job.is_tentative:
                 yield key, decode_call(body)
