@@ -13,6 +13,7 @@ import pytest
 
 import stowq
 from rig.shell import sh
+from rig.waiting import DEADLINE
 from stowq import _native
 from stowq._admin import backups
 from stowq.tasks import GiveUp, JobCancelled, current_job
@@ -138,6 +139,21 @@ def test_a_stored_schedule_obeys_the_rules_of_cron(app):
         assert records(app) == 0
 
 
+def test_a_schedules_jobs_go_with_their_results_and_so_do_their_steps(app):
+    ids = []
+    tick = app.task(name="tick")(
+        lambda: ids.append(current_job().step("id", str, current_job().id))
+    )
+    with app.testing() as test:
+        app.schedule("s", tick, every=6 * HOUR)
+        test.run_for(3 * DAY)
+        early = records(app)
+        test.run_for(3 * DAY)
+        assert 0 < records(app) <= early
+        with pytest.raises(stowq.NotFound):
+            app.job(ids[0])
+
+
 def test_a_tasks_rate_and_durations_are_counted_once(app):
     @app.task(name="slow")
     def slow(seconds: float) -> None:
@@ -249,6 +265,13 @@ def test_a_rows_priority_tenant_expiry_and_retries_reach_its_job(with_outbox):
 # Backups
 
 
+def back_up_around(happening, location, copy, monkeypatch):
+    """`happening` comes after the copy of the queue, and before that of the records."""
+    copy_queue = _native.backup
+    monkeypatch.setattr(_native, "backup", lambda *args: (copy_queue(*args), happening()))
+    backups.backup(location, copy, lambda *progress: None)
+
+
 def test_a_backup_has_the_blocked_jobs_the_names_and_the_schedules(app, location, tmp_path):
     echo, add = declare(app)
     total = add.using(after=echo.enqueue_many([(1,), (2,)]), job_name="total").enqueue()
@@ -280,16 +303,70 @@ def test_workflows_that_go_on_during_a_backup_are_whole_in_the_copy(
     first = add.using(after=[echo.enqueue(1)]).enqueue()
     add.using(after=[first], job_name="before").enqueue()
     parent.enqueue()
-    copy_queue = _native.backup
-    monkeypatch.setattr(
-        _native, "backup", lambda *args: (copy_queue(*args), burst(app), burst(app))
-    )
-    backups.backup(location, tmp_path / "copy", lambda *progress: None)
+    back_up_around(lambda: (burst(app), burst(app)), location, tmp_path / "copy", monkeypatch)
     assert app.job(name="during").result(0) == 30
     with stowq.Tasks(tmp_path / "copy") as restored:
         with_parent(restored)
         burst(restored)
         assert [restored.job(name=name).result(0) for name in ("before", "during")] == [1, 30]
+
+
+def test_a_parent_that_was_running_at_a_backup_makes_its_children_in_the_copy(
+    app, location, tmp_path, monkeypatch, trail
+):
+    def with_parent(app):
+        echo, add = declare(app)
+
+        @app.task(name="parent", retry=stowq.Retry(delays=[0]))
+        def parent() -> None:
+            trail.note("started")
+            trail.wait_at_gate()
+            add.using(after=[echo.enqueue(7)], job_name="total").enqueue()
+
+        return parent
+
+    def finish():
+        trail.open_gate()
+        job.result(DEADLINE)
+
+    job = with_parent(app).using(job_name="parent").enqueue()
+    with app.worker(processes=0):
+        trail.wait_for(1)
+        back_up_around(finish, location, tmp_path / "copy", monkeypatch)
+    with stowq.Tasks(tmp_path / "copy") as restored:
+        with_parent(restored)
+        burst(restored)
+        assert restored.job(name="total").result(0) == 7
+
+
+def test_a_blocked_job_that_runs_and_is_forgotten_during_a_backup_is_in_the_copy(
+    app, location, tmp_path, monkeypatch
+):
+    def run_and_forget():
+        burst(app)
+        later = app._store.now() + 2 * HOUR
+        monkeypatch.setattr(app._store, "now", lambda: later)
+        app._store.prune()
+
+    monkeypatch.setattr(app._store, "keep_results", HOUR)
+    echo, add = declare(app)
+    total = add.using(after=[echo.enqueue(1)]).enqueue().id
+    back_up_around(run_and_forget, location, tmp_path / "copy", monkeypatch)
+    with stowq.Tasks(tmp_path / "copy") as restored:
+        declare(restored)
+        burst(restored)
+        assert restored.job(total).result(0) == 1
+
+
+def test_a_call_that_is_replaced_during_a_backup_does_not_wait_in_the_copy(
+    app, location, tmp_path, monkeypatch
+):
+    later = declare(app)[0].using(debounce="doc", delay=7 * DAY)
+    later.enqueue("old")
+    back_up_around(lambda: later.enqueue("new"), location, tmp_path / "copy", monkeypatch)
+    with stowq.Tasks(tmp_path / "copy") as restored:
+        restored._store.sweep()
+        assert restored._store.queue("default").stats().delayed == 1
 
 
 def test_an_export_carries_blocked_jobs_names_steps_and_the_results_that_they_need(

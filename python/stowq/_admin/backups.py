@@ -100,16 +100,17 @@ def _copy(root: Path, kind: Kind, stage: Path, on_progress: OnProgress) -> None:
     if kind == "bus" or kind == "streams":
         marker = directory.marker_of(stage, kind)
         files.copy_file(marker.path, marker.copy)
+    unfinished: list[tuple[str, int]] = []
     if kind == "tasks" and (root / _RECORDS).exists():
         databases.copy(root / _RECORDS, place(root / _RECORDS))
         with JobStore(stage, create=False) as jobs:
-            jobs.mend_copy()
+            unfinished = jobs.mend_copy()
         shutil.rmtree(stage / "run")
         for path in directory.queue_directories(stage, "tasks"):
             (path / files.RESERVE).unlink(missing_ok=True)
     if kind == "tasks" and (root / _RESULTS).exists():
         databases.copy(root / _RESULTS, place(root / _RESULTS))
-        _drop_later_results(stage)
+        _drop_later_results(stage, unfinished)
 
 
 @contextmanager
@@ -137,11 +138,15 @@ def _keep_lasting_streams(stage: Path, before: _catalog.Contents, after: _catalo
     files.replace_durably(stage / MARKERS["streams"], settings, draft=stage / "draft")
 
 
-def _drop_later_results(stage: Path) -> None:
-    """The copy will give later positions to jobs of its own, which must not find these results."""
+def _drop_later_results(stage: Path, unfinished: list[tuple[str, int]]) -> None:
+    """The copy will give later positions to jobs of its own, which must not find these results.
+
+    Those of the `unfinished` jobs go too, so that they run again.
+    """
     with closing(sqlite3.connect(stage / _RESULTS)) as results, results:
         if not results.execute("SELECT 1 FROM sqlite_schema WHERE name = 'results'").fetchone():
             return
+        results.executemany("DELETE FROM results WHERE queue = ? AND position = ?", unfinished)
         ends = {}
         for path in directory.queue_directories(stage, "tasks"):
             with Queue(path, create=False) as queue:

@@ -370,9 +370,12 @@ class JobStore(BaseStore):
         finally:
             records.write([Change(key, None)])
 
-    def mend_copy(self) -> None:
-        """In a backup, take the records back to the moment at which the queues were copied."""
-        load("stowq.tasks._store.flows.mending").mend_copy(self)
+    def mend_copy(self) -> list[tuple[str, int]]:
+        """In a backup, take the records back to the moment at which the queues were copied.
+
+        Returns the queue and position of each job that must run again, whatever its result says.
+        """
+        return list(load("stowq.tasks._store.flows.mending").mend_copy(self))
 
     def mend_losses(self) -> None:
         """After a repair, with no other process on the store."""

@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any
 
 from stowq._backend.queue import Record
-from stowq._backend.tasks import ABSENT, Change, Entry, Key
+from stowq._backend.tasks import ABSENT, NOWHERE, Change, Entry, Key
 from stowq._queue.paging import paged
 from stowq.tasks._store import ids
 from stowq.tasks._store.base import BaseStore
@@ -28,12 +28,12 @@ from stowq.tasks._store.layout import (
 _PAGE = 500
 
 
-def mend_copy(store: BaseStore) -> None:
+def mend_copy(store: BaseStore) -> set[tuple[str, int]]:
     """Make a backup's records agree with its queues, which were copied a little earlier.
 
     A job that reached its queue in between goes back to its call, which the backup has kept from
     being deleted. A job that waits for one that the copy lacks was made in between too, and is left
-    out: whatever made it has not ended in the copy, and will make it again.
+    out. Returns the queue and position of the parents that have to make those again.
     """
     records = store.backend.records
     tips = {name: store.queue(name)._inner.locate("latest") for name in store.backend.queue_names()}
@@ -54,16 +54,34 @@ def mend_copy(store: BaseStore) -> None:
             has_call = store.read((CALL, key, found.job.version)) is not None
             if not has_call or any(map(is_later, after_of(store, key, found.job))):
                 lost.append(key)
-    left_out = set[str]()
+    left_out, parents = set[str](), set[str]()
     while lost := [key for key in set(lost) if key not in left_out]:
         left_out.update(lost)
         edges = records.under(EDGE, lost)
         changes |= {(k, key, ""): Change((k, key, ""), None) for key in lost for k in (JOB, KEPT)}
         changes |= {each.key: Change(each.key, None) for each in edges}
         lost = [each.key[2].partition(" ")[0] for each in edges if not each.key[2].endswith(" ")]
+        parents |= {each.key[2].rstrip() for each in edges if each.key[2].endswith(" ")}
     records.write(list(changes.values()))
     for name in tips:
         _bind_messages(store, name, _waiting(store, name, "delayed"))
+    return {place for key in parents if (place := _unsettled_place(store, key))}
+
+
+def _unsettled_place(store: BaseStore, key: str) -> tuple[str, int] | None:
+    """From the ledger alone, since a backup has no results yet."""
+    queue, ref = ids.from_key(key)
+    position: int | None
+    if not isinstance(ref, str):
+        position = ref.position if isinstance(ref, ids.Stamped) else ref
+    elif ids.has_record(ref):
+        position = found[0].position if (found := store.job_record(key)) else None
+    else:
+        position = store.backend.marks.bound(queue, ref)
+    if position is None or position == NOWHERE or queue not in store.backend.queue_names():
+        return None
+    progress = store.queue(queue)._inner.progress(position)
+    return (queue, position) if progress and progress.state != "settled" else None
 
 
 def mend_losses(store: BaseStore) -> None:
