@@ -2,6 +2,7 @@
 
 import random
 import time
+import tracemalloc
 from collections import defaultdict
 from itertools import chain
 
@@ -109,6 +110,20 @@ def test_a_rate_holds_over_days_and_a_clock_that_is_set_back(queue, reader):
     assert [delivered_at(start - 30 * day), delivered_at(start - 29 * day)] == [0, 6]
 
 
+def test_priority_holds_when_thousands_of_tenants_come_free_at_once(queue, reader):
+    queue._inner.set_clock(now := time.time())
+    queue.limit_tenants(rate="1/h", concurrency=1)
+    for n in range(10):
+        queue._inner.set_clock(now + n)
+        fill(queue, [Item(n, tenant=f"{n}-{each}") for each in range(1000)] * 2)
+        assert len(drain(reader)) == 1000
+    queue.enqueue("urgent", tenant="9-999", priority=1)
+    assert reader.try_recv() is None
+    queue._inner.set_clock(now + 3700)
+    values = drain(reader)
+    assert (values[0], len(values), counts(queue)) == ("urgent", 10_000, {"ready": 1})
+
+
 def test_a_dead_holders_place_is_freed_and_its_start_still_counts(path, queue, reader, children):
     queue.limit_tenants(rate="2/h", concurrency=1)
     fill(queue, [Item(n, tenant="a") for n in range(3)])
@@ -145,6 +160,25 @@ def test_a_message_that_is_released_after_its_expiry_is_counted_with_no_reader(q
     held.release()
     queue._inner.set_clock(now + 21)
     assert (counts(queue), queue.stats().expired) == ({}, 1)
+
+
+def test_a_large_batch_that_is_held_past_its_expiry_holds_up_no_report(queue, reader, children):
+    queue._inner.set_clock(time.time() - 3600)
+    queue.enqueue_many([Item(bytes(10_000), expires=60)] * 1000)
+    held = reader.recv_many(1000)
+    code = "import stowq, sys; print(stowq.Queue(sys.argv[1]).stats().in_flight)"
+    assert children.python(code, queue.path).finish() == [str(len(held))]
+
+
+def test_the_positions_of_a_bulk_load_take_no_memory(queue):
+    for _ in range(200_000):
+        queue.append(b"")
+    tracemalloc.start()
+    positions, (_, peak) = queue.commit(), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 1_000_000
+    assert (len(positions), positions[-1], positions[5:7]) == (200_000, 199_999, [5, 6])
+    assert positions == range(200_000) and positions != [0]
 
 
 def test_a_tenant_that_waits_for_its_key_keeps_its_place_beside_a_new_process(

@@ -94,11 +94,11 @@ impl Internals {
         Ok(Prepared::new(write))
     }
 
-    fn store(
+    fn store<'py>(
         &self,
-        prepared: &Bound<'_, Prepared>,
+        prepared: &Bound<'py, Prepared>,
         timeout: Option<&Object<'_>>,
-    ) -> PyResult<Vec<u64>> {
+    ) -> PyResult<Object<'py>> {
         Queue::store_prepared(self.0.bind(prepared.py()), prepared, time::timeout(timeout)?)
     }
 
@@ -112,7 +112,7 @@ impl Internals {
         let results = call(py, |_| self.queue().core.store_each(&mut taken));
         writes.iter().zip(taken).for_each(|(prepared, write)| prepared.get().put_back(write));
         let each = results?.into_iter().map(|result| match result {
-            Ok(positions) => listed(&positions).into_bound_py_any(py),
+            Ok(positions) => listed(py, &positions),
             Err(error) => raised(py, &error).into_bound_py_any(py),
         });
         each.collect()

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyList, PyString};
 use stowq_core::{self as core, Durability, Positions, Settings, Start, TenantLimits, Write};
@@ -13,7 +14,7 @@ use stowq_core::{self as core, Durability, Positions, Settings, Start, TenantLim
 use crate::arguments::{
     self, Object, Optional, at_least_one, text, whole_number, wrong_type, wrong_value,
 };
-use crate::calls::{attempt, call, call_within, cooperative, is_under_gevent, raised};
+use crate::calls::{attempt, call, call_within, cooperative, is_under_gevent, load, raised};
 use crate::detached::Detached;
 use crate::item::{Given, Item, Options, Prepared};
 use crate::values::Values;
@@ -30,8 +31,15 @@ thread_local! {
     static SPARE: Cell<Option<Box<Write>>> = const { Cell::new(None) };
 }
 
-pub fn listed(positions: &Positions) -> Vec<u64> {
-    positions.iter().collect()
+/// A sequence of integers.
+pub fn listed<'py>(py: Python<'py>, positions: &Positions) -> PyResult<Object<'py>> {
+    match positions {
+        Positions::Runs(runs) => {
+            let runs: Vec<_> = runs.iter().map(|run| (run.start, run.end)).collect();
+            load(py, "stowq._queue.positions")?.call_method1("Positions", (runs,))
+        }
+        _ => positions.iter().collect::<Vec<_>>().into_bound_py_any(py),
+    }
 }
 
 impl Queue {
@@ -67,19 +75,19 @@ impl Queue {
         Ok(write)
     }
 
-    pub fn store_prepared(
-        this: &Bound<'_, Self>,
-        prepared: &Bound<'_, Prepared>,
+    pub fn store_prepared<'py>(
+        this: &Bound<'py, Self>,
+        prepared: &Bound<'py, Prepared>,
         timeout: Option<Duration>,
-    ) -> PyResult<Vec<u64>> {
+    ) -> PyResult<Object<'py>> {
         if let Some(waits) = cooperative(this.py(), timeout)? {
             let seconds = timeout.map(|timeout| timeout.as_secs_f64());
-            return waits.call_method1("store", (this, prepared, seconds))?.extract();
+            return waits.call_method1("store", (this, prepared, seconds));
         }
         let (queue, mut write) = (this.get(), prepared.get().take()?);
         let stored = call_within(this.py(), timeout, |it| queue.core.store(&mut write, it));
         prepared.get().put_back(write);
-        Ok(listed(&stored?))
+        listed(this.py(), &stored?)
     }
 
     /// Stores `write`, and gives `result` of its positions.
@@ -92,7 +100,8 @@ impl Queue {
         let (py, queue) = (this.py(), this.get());
         if is_under_gevent(py)? {
             let prepared = Bound::new(py, Prepared::new(*write))?;
-            return Ok(result(&mut Self::store_prepared(this, &prepared, timeout)?.into_iter()));
+            let positions: Vec<u64> = Self::store_prepared(this, &prepared, timeout)?.extract()?;
+            return Ok(result(&mut positions.into_iter()));
         }
         let stored = call_within(py, timeout, |wait| queue.core.store(&mut write, wait));
         write.clear();
@@ -213,9 +222,9 @@ impl Queue {
     }
 
     #[pyo3(signature = (*, timeout = None))]
-    fn commit(this: &Bound<'_, Self>, timeout: Option<&Object<'_>>) -> PyResult<Vec<u64>> {
-        let (write, timeout) = (Box::new(Write::commit()), time::timeout(timeout)?);
-        Self::store_once(this, write, timeout, |positions| positions.collect())
+    fn commit<'py>(this: &Bound<'py, Self>, timeout: Option<&Object<'_>>) -> PyResult<Object<'py>> {
+        let prepared = Bound::new(this.py(), Prepared::new(Write::commit()))?;
+        Self::store_prepared(this, &prepared, time::timeout(timeout)?)
     }
 
     fn complete(&self, py: Python<'_>) -> PyResult<()> {

@@ -73,6 +73,8 @@ pub enum Change {
     Ready(u64),
     /// The tenant fell below its concurrency.
     Freed(Name),
+    /// The tenants' limits were set.
+    Limits,
 }
 
 /// The latest changes, which are numbered. None is kept until somebody asks for that.
@@ -120,6 +122,8 @@ pub struct Ledger {
     leases: BTreeSet<(Micros, u64)>,
     deaths: BTreeSet<(u64, u64)>,
     lines: FxHashMap<KeyHash, KeyLine>,
+    /// How many entries, but for the delayed, wait for their first attempt.
+    untried: u64,
 
     /// Each claim, and how many messages it still has.
     holds: FxHashMap<Token, (Hold, u64)>,
@@ -270,7 +274,8 @@ impl Ledger {
             }
             Event::Limit { limits } => {
                 self.tenants.set_limits(limits)?;
-                (self.changes, self.wakes_readers) = (self.changes.broken(), true);
+                self.wakes_readers = true;
+                self.note_change(Change::Limits);
             }
             Event::Count { position, tenant } => {
                 self.held_entry(position)?;
@@ -522,6 +527,7 @@ impl Ledger {
         let entry = (self.open.remove(position))
             .or_else(|| self.delayed.remove(position))
             .or_else(|| self.dead.remove(position))?;
+        self.untried -= u64::from(is_untried(&entry));
         match entry.state {
             EntryState::Queued => self.unmark_ready(position),
             EntryState::Held { token, lease_end } => {
@@ -541,6 +547,7 @@ impl Ledger {
 
     /// Puts the entry into its map and the indexes.
     fn link(&mut self, position: u64, entry: Entry) {
+        self.untried += u64::from(is_untried(&entry));
         let mut map = &mut self.open;
         match entry.state {
             EntryState::Queued => {}
@@ -894,6 +901,13 @@ impl Ledger {
         self.open.iter_from(start).filter(|(_, entry)| entry.token().is_none())
     }
 
+    /// The lowest entry that waits for its first attempt.
+    pub fn first_untried(&self) -> Option<u64> {
+        // Without the count, it would step over every retry to find none.
+        let open = (self.untried > 0).then(|| self.open.iter_from(0).find(|it| is_untried(it.1)));
+        open.flatten().map(|it| it.0).into_iter().chain(self.delayed.positions_from(0).next()).min()
+    }
+
     pub fn dead_from(&self, start: u64) -> impl Iterator<Item = (u64, &Entry)> {
         self.dead.iter_from(start)
     }
@@ -1011,6 +1025,10 @@ impl Ledger {
         }
         self.tenants.snapshot(emit);
     }
+}
+
+fn is_untried(entry: &Entry) -> bool {
+    entry.attempts == 0 && matches!(entry.state, EntryState::Queued | EntryState::Retrying { .. })
 }
 
 fn ensure(condition: bool) -> Option<()> {

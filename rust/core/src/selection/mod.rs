@@ -113,6 +113,8 @@ pub struct Selection {
     /// When each block ends.
     timers: BTreeSet<(Micros, Scope)>,
     last_now: Micros,
+    /// Set while there are blocks left that end by this time.
+    due_by: Option<Micros>,
     last_stamp: u64,
     /// How many more runs and entries may be added before `prune` is due.
     until_prune: u64,
@@ -211,19 +213,34 @@ impl Selection {
         lanes.into_iter().for_each(|lane| self.bring_forward(lane, 0));
     }
 
-    /// Ends the blocks that came from the ledger's limits, so that those are asked again.
-    pub fn unblock_tenants(&mut self) {
-        let tenants = self.blocks.keys().filter(|scope| matches!(scope, Scope::Tenant(_)));
-        tenants.copied().collect::<Vec<_>>().into_iter().for_each(|scope| self.unblock(scope));
+    /// Ends the blocks that came from the ledger's limits, so that those are asked again. With
+    /// `only_untimed`, those that wait for a rate stay.
+    pub fn unblock_tenants(&mut self, only_untimed: bool) {
+        let from = if only_untimed { Micros::MAX } else { Micros::MIN };
+        let scopes = self.timers.range((from, Scope::Tenant(Name::NONE))..).map(|timer| timer.1);
+        let tenants: Vec<_> = scopes.filter(|scope| matches!(scope, Scope::Tenant(_))).collect();
+        tenants.into_iter().for_each(|scope| self.unblock(scope));
     }
 
     /// Ends the blocks whose time has come. If the clock was set back, that is all that have one.
     pub fn advance_to(&mut self, now: Micros) {
-        let end =
-            if now < std::mem::replace(&mut self.last_now, now) { Micros::MAX - 1 } else { now };
-        while let Some(&(_, scope)) = self.timers.first().filter(|timer| timer.0 <= end) {
-            self.unblock(scope);
+        let is_set_back = now < std::mem::replace(&mut self.last_now, now);
+        self.due_by = self.due_by.max(Some(if is_set_back { Micros::MAX - 1 } else { now }));
+        self.end_due_blocks();
+    }
+
+    /// False if there are more than one call ends.
+    fn end_due_blocks(&mut self) -> bool {
+        for _ in 0..STEP {
+            match self.timers.first().filter(|timer| Some(timer.0) <= self.due_by) {
+                Some(&(_, scope)) => self.unblock(scope),
+                None => {
+                    self.due_by = None;
+                    return true;
+                }
+            }
         }
+        false
     }
 
     pub fn has_blocks(&self) -> bool {
@@ -246,6 +263,9 @@ impl Selection {
     /// What the claim `token` should take next, among the priorities over `above`. The answer stays
     /// the same until the ledger shows that the message was dealt with.
     pub fn next(&mut self, ledger: &Ledger, token: Token, now: Micros, above: Option<i8>) -> Next {
+        if !self.end_due_blocks() {
+            return Next::Again;
+        }
         for _ in 0..STEP {
             let Some((lane, place)) = self.top(above) else { return Next::Nothing };
             if self.confirm(lane, place, ledger, token) && !self.set_aside(lane, ledger, now) {

@@ -82,7 +82,7 @@ impl World {
         let (ledger, kept) = (&self.ledger, self.ledger.changes());
         let changes: Vec<Change> = match *next_change < kept.start {
             true => {
-                selection.unblock_tenants();
+                selection.unblock_tenants(false);
                 (0..self.messages.len() as u64).map(Change::Ready).collect()
             }
             false => (*next_change..kept.end).map(|number| ledger.change(number)).collect(),
@@ -93,6 +93,7 @@ impl World {
                     selection.add_entry(self.messages[at as usize], at, ledger);
                 }
                 Change::Ready(_) => {}
+                Change::Limits => selection.unblock_tenants(false),
                 Change::Freed(tenant) => selection.unblock(Scope::Tenant(tenant)),
             }
         }

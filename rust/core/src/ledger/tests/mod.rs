@@ -152,6 +152,8 @@ fn compare(ledger: &Ledger, model: &Model) {
     assert!(
         ledger.held_where(|_| true).into_iter().flat_map(|held| held.0).eq(held.iter().copied())
     );
+    let untried = waiting.iter().copied().find(|at| model.entries[at].attempts == 0);
+    assert_eq!(ledger.first_untried(), untried);
     assert!(ledger.waiting().eq(waiting.iter().copied()));
     assert!(ledger.dead_from(0).map(|dead| dead.0).eq(dead.iter().copied()));
     assert_eq!(

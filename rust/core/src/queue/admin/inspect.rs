@@ -190,8 +190,7 @@ impl View<'_> {
         let Self { ledger, journals, .. } = self;
         let untouched = lookup::untouched_run(journals, ledger, 0)?;
         let end = untouched.map_or(journals.tail(ITEMS).resume, |run| run.start);
-        let mut entries = ledger.waiting().take_while(|&position| position < end);
-        Ok(entries.find(|&at| ledger.entry(at).is_some_and(|it| it.attempts == 0)).unwrap_or(end))
+        Ok(ledger.first_untried().map_or(end, |entry| entry.min(end)))
     }
 
     pub fn tenant_limits(&self) -> TenantLimits {

@@ -101,8 +101,8 @@ pub fn expire_all(group: &mut Group, journals: &mut Journals, now: Micros) -> Re
         return Ok(true);
     }
     let (expired, is_done) = expired(group, journals, now, STEP as usize)?;
-    for record in expired {
-        group.record(Event::Expire { position: record.view().position() });
+    for position in expired.iter().map(|record| record.view().position()) {
+        group.record(Event::Expire { position });
     }
     Ok(is_done)
 }

@@ -14,7 +14,10 @@ use crate::ledger::{EntryState, Ledger};
 use crate::queue::index::Covered;
 use crate::queue::item::{Item, Record};
 use crate::shrink::Shrink;
-use crate::sys::Micros;
+use crate::sys::{Micros, SECOND};
+
+/// A search that has not been gone on with for this long is begun again.
+const STALE_SEARCH: Micros = SECOND;
 
 /// When the waiting message `record` expires. None if it has had an attempt, as a dead letter that
 /// was queued again has.
@@ -30,6 +33,11 @@ pub fn expiry_of(ledger: &Ledger, record: Stored<'_>, item: &Item<'_>) -> Option
 pub struct ExpiryIndex {
     /// A time, and the start and end of positions of which none expires before it.
     spans: BinaryHeap<Reverse<(Micros, u64, u64)>>,
+    /// Messages that were held at their expiry. They expire if they are released.
+    held: Vec<u64>,
+    /// For a search that takes several calls: when it began, and when the last call was. It looks
+    /// no further than its beginning, or it might never catch up with the clock.
+    search: Option<(Micros, Micros)>,
     known_to: u64,
     /// The number of spans at which the settled ones are next removed.
     prune_at: usize,
@@ -46,11 +54,32 @@ impl ExpiryIndex {
     ) -> Result<(Vec<Record>, bool)> {
         self.learn(sources)?;
         let (mut expired, mut looked_at) = (Vec::new(), Vec::new());
-        let is_done = self.look(sources, now, limit, &mut expired, &mut looked_at);
+        let search = self.search.filter(|&(_, last)| (0..STALE_SEARCH).contains(&(now - last)));
+        let cutoff = search.map_or(now, |(began, _)| began);
+        if search.is_none() {
+            self.find_released(sources.ledger);
+        }
+        let is_done = self.look(sources, cutoff, limit, &mut expired, &mut looked_at);
         self.spans.extend(looked_at.into_iter().map(Reverse));
+        // A released message may be in a span of its own as well as in its page's.
+        expired.sort_by_key(|record| record.view().position());
+        expired.dedup_by_key(|record| record.view().position());
         let is_done = is_done? && expired.len() <= limit;
+        self.search = (!is_done).then_some((cutoff, now));
         expired.truncate(limit);
         Ok((expired, is_done))
+    }
+
+    fn find_released(&mut self, ledger: &Ledger) {
+        self.held.sort_unstable();
+        self.held.dedup();
+        self.held.retain(|&position| {
+            let Some(entry) = ledger.entry(position) else { return false };
+            if entry.attempts == 0 {
+                self.spans.push(Reverse((Micros::MIN, position, position + 1)));
+            }
+            entry.attempts == 1 && entry.token().is_some()
+        });
     }
 
     /// Adds spans for the messages that were committed since the last call.
@@ -110,10 +139,13 @@ impl ExpiryIndex {
                         let entry = ledger.entry(record.position);
                         let time = match entry.map(|entry| (entry.state, entry.attempts)) {
                             None if !ledger.is_untouched(record.position) => None,
-                            // It may yet be released, so the next look comes back to it.
-                            Some((EntryState::Held { .. }, 1)) => {
-                                item.expires.map(|expires| expires.max(now.saturating_add(1)))
-                            }
+                            Some((EntryState::Held { .. }, 1)) => match item.expires {
+                                Some(expires) if expires <= now => {
+                                    self.held.push(record.position);
+                                    None
+                                }
+                                later => later,
+                            },
                             Some((EntryState::Held { .. } | EntryState::Dead { .. }, _)) => None,
                             _ => expiry_of(ledger, record, &item),
                         };

@@ -13,7 +13,7 @@ use super::lookup::{self, Lookup, STEP, Sources};
 use crate::error::Result;
 use crate::journal::ITEMS;
 use crate::journal::frame::HAS_LANE;
-use crate::ledger::{Change, Event, Ledger, Token};
+use crate::ledger::{Change, Event, Ledger, TenantLimits, Token};
 use crate::queue::index::{Chunk, Covered, Wanted, lane_of};
 use crate::selection::{Lane, Next, Runs, Scope, Selection};
 use crate::sys::Micros;
@@ -39,6 +39,8 @@ pub struct Lanes {
     unloaded: BTreeMap<i8, VecDeque<Part>>,
     /// The next of the ledger's changes to look at.
     next_change: Option<u64>,
+    /// The tenants' limits when it last looked.
+    limits: TenantLimits,
     /// After changes were missed: from where the ready entries have yet to be added again.
     entries_from: Option<u64>,
 }
@@ -101,7 +103,7 @@ impl Lanes {
         let ledger = sources.ledger;
         let kept = ledger.changes();
         let mut next = self.next_change.filter(|&next| next >= kept.start).unwrap_or_else(|| {
-            self.selection.unblock_tenants();
+            self.selection.unblock_tenants(self.limits == ledger.tenants().limits());
             self.entries_from = Some(0);
             kept.end
         });
@@ -111,6 +113,7 @@ impl Lanes {
                 match ledger.change(next) {
                     Change::Ready(at) if ledger.is_ready(at) => self.add_entry(sources, at)?,
                     Change::Ready(_) => {}
+                    Change::Limits => self.selection.unblock_tenants(false),
                     Change::Freed(tenant) => self.selection.unblock(Scope::Tenant(tenant)),
                 }
                 next += 1;
@@ -118,7 +121,7 @@ impl Lanes {
                 self.add_entry(sources, at)?;
                 self.entries_from = Some(at + 1);
             } else {
-                self.entries_from = None;
+                (self.entries_from, self.limits) = (None, ledger.tenants().limits());
                 return Ok(true);
             }
         }

@@ -133,21 +133,25 @@ fn push_tagged(records: &mut Records, all_tags: &mut u8, head: &[u8], rest: &[u8
 pub enum Positions {
     Run(Range<u64>),
     Each(Vec<u64>),
+    /// Those of a commit, which may be of any number of earlier writes.
+    Runs(Vec<Range<u64>>),
 }
 
 impl Positions {
     pub fn iter(&self) -> impl Iterator<Item = u64> {
-        let (run, each) = match self {
-            Self::Run(run) => (run.clone(), &[][..]),
-            Self::Each(each) => (0..0, &each[..]),
+        let (run, each, runs) = match self {
+            Self::Run(run) => (run.clone(), &[][..], &[][..]),
+            Self::Each(each) => (0..0, &each[..], &[][..]),
+            Self::Runs(runs) => (0..0, &[][..], &runs[..]),
         };
-        run.chain(each.iter().copied())
+        run.chain(each.iter().copied()).chain(runs.iter().cloned().flatten())
     }
 
     pub(super) fn end(&self) -> Option<u64> {
         match self {
             Self::Run(run) => (!run.is_empty()).then_some(run.end),
             Self::Each(each) => each.iter().max().map(|last| last + 1),
+            Self::Runs(runs) => runs.iter().map(|run| run.end).max(),
         }
     }
 }

@@ -93,9 +93,9 @@ impl Producer {
     pub fn store(&self, write: &mut Write, wait: &Wait<'_>) -> Result<Positions> {
         let (positions, receipt) = self.publish_any(write, self.mode(), wait)?;
         self.confirm(receipt, wait).inspect_err(|_| {
-            if write.is_commit {
+            if let Positions::Runs(runs) = &positions {
                 // The caller may commit again, and then gets them.
-                self.outbox().appended.splice(..0, positions.iter().map(|at| at..at + 1));
+                self.outbox().appended.splice(..0, runs.iter().cloned());
             }
         })?;
         Ok(positions)
@@ -357,8 +357,7 @@ impl Producer {
         } else if let appended = std::mem::take(&mut outbox.appended)
             && write.is_commit
         {
-            let positions = Positions::Each(appended.into_iter().flatten().collect());
-            return Ok(Attempt::Stored(positions, receipt));
+            return Ok(Attempt::Stored(Positions::Runs(appended), receipt));
         }
         Ok(Attempt::Stored(positions, receipt))
     }
