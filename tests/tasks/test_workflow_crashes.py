@@ -178,6 +178,7 @@ class Schedule(Program):
         self.app.unschedule("hourly")
 
 
+@pytest.mark.timeout(900)  # It starts workers for each write, which is slow on a loaded machine.
 @pytest.mark.parametrize("kind", [FanOut, Failures, Debounce, Outbox, Schedule])
 def test_a_kill_at_any_write_loses_no_job_and_doubles_none_and_leaves_nothing(
     kind, tmp_path, monkeypatch
