@@ -620,8 +620,10 @@ impl Journals {
         let dir = &self.control.dir;
         let names = dir.list()?;
         let listed: HashSet<String> = self.manifest.file_names().collect();
-        // With a listed file missing, an unlisted one may be what a repair needs.
-        let is_whole = names.iter().filter(|name| listed.contains(*name)).count() == listed.len();
+        // With a listed file missing, an unlisted one may be what a repair needs. It needs no index.
+        let is_needed = |name: &&String| !matches!(section::parse_name(name), Some(("index", ..)));
+        let found = names.iter().filter(is_needed).filter(|name| listed.contains(*name));
+        let is_whole = found.count() == listed.iter().filter(is_needed).count();
         for name in &names {
             let is_abandoned = match name.strip_prefix("tmp-").and_then(|rest| rest.split_once('-'))
             {
