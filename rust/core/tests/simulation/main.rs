@@ -131,7 +131,7 @@ fn a_full_disk_drains_whatever_its_queue_has_been_through() {
     // In this one a ledger outgrows what the cursor planned for, as in about one seed of 2,000. If
     // the planted bug `late-snapshot` is missed, the seeds have shifted: find another that fails
     // with it.
-    run(2621..2622, full_disk::simulate);
+    run(4636..4637, full_disk::simulate);
     let tally = run_usual(0..300, full_disk::simulate);
     assert_reached(&tally, &["kills", "Ack", "Cancel", "Seek", "dead letters on a full disk"]);
 }
@@ -148,6 +148,11 @@ fn a_full_disk_drains_with_priorities_tenants_and_limits() {
 fn space_comes_back_behind_a_starved_message() {
     let tally = run_usual(0..20, choosing::scripts::a_starved_message);
     assert_reached(&tally, &["kills", "power cuts", "compactions", "index sections deleted"]);
+}
+
+#[test]
+fn damage_is_not_taken_for_a_gap() {
+    assert_reached(&run_usual(0..3, choosing::scripts::damage_behind_a_gap), &["compactions"]);
 }
 
 #[test]

@@ -95,9 +95,7 @@ impl Worker {
             if has_kinds { self.queue.expired(name, 10_000, BRIEFLY)? } else { Vec::new() };
         for (at, progress) in found {
             let mut model = self.model();
-            let may_have_started = model.lines[group].was_revived_unseen
-                || model.may_be_damaged
-                || model.status(group, *at).standing.may_have_been_revived;
+            let may_have_started = model.may_have_been_revived(group, *at);
             model.status(group, *at).standing.attempts = progress.attempts;
             let is_late = model.message_at(*at).expires.is_some_and(|expires| expires <= wall);
             let is_listed = listed.iter().any(|record| record.view().position() == *at);

@@ -151,6 +151,13 @@ impl Model {
             || statuses.any(|it| !it.is_over.holds() && self.is_past_choosing(it.standing.attempts))
     }
 
+    /// A dead letter that is queued again starts its attempts anew, and does not expire.
+    pub fn may_have_been_revived(&self, group: usize, position: u64) -> bool {
+        self.stored[&position].statuses[group].standing.may_have_been_revived
+            || self.lines[group].was_revived_unseen
+            || self.may_be_damaged
+    }
+
     pub fn may_expire(&self, group: usize, position: u64) -> bool {
         let expires = self.message_at(position).expires;
         expires.is_some_and(|expires| expires <= world(|world| world.latest_wall))

@@ -6,7 +6,7 @@
 //! | `order` | holds each answer of a receive to that |
 //! | `asking` | a worker's readers that ask about kinds |
 //! | `changing` | a worker's changes to limits, its expiring, and completing the queue |
-//! | `scripts` | a starved message, and a reader that waits for a limit |
+//! | `scripts` | a starved message, damage behind a gap, and a reader that waits for a limit |
 
 pub mod asking;
 mod changing;

@@ -185,9 +185,8 @@ impl Model {
 
     fn check_expiry(&mut self, group: usize, call: &Call, at: u64, attempt: u32) {
         let is_late = self.message_at(at).expires.is_some_and(|expires| expires <= call.earliest);
-        let may_be_new = !(self.lines[group].was_revived_unseen || self.may_be_damaged)
-            && !self.status(group, at).standing.may_have_been_revived;
-        require!(!(is_late && attempt == 1 && may_be_new), "{at} is delivered after its expiry");
+        let may_have_started = attempt > 1 || self.may_have_been_revived(group, at);
+        require!(!is_late || may_have_started, "{at} is delivered after its expiry");
         if is_late {
             count("retries after an expiry");
         }

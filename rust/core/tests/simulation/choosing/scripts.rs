@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use stowq_core::sys::{MILLISECOND, Micros, SECOND};
 use stowq_core::{
-    BatchLimit, Durability, Item, Policy, Queue, Result, Retry, Start, TenantLimits, Verdict,
-    WaitOptions, Which,
+    BatchLimit, Durability, Error, Item, Policy, Queue, Result, Retry, Start, TenantLimits,
+    Verdict, WaitOptions, Which,
 };
 
 use crate::handover::{run_as, spawn_as};
@@ -79,6 +79,38 @@ pub fn a_starved_message() {
             claim.settle(Which::Rest, Verdict::Ack, BRIEFLY)?;
         }
         require!(starved.is_empty(), "promise 2: the starved messages {starved:?} are lost");
+        Ok(())
+    });
+}
+
+/// A message that was touched ahead draws the cursor over a compacted section's gaps. A frame that is
+/// cut off looks like one more gap, and has to be reported.
+pub fn damage_behind_a_gap() {
+    const BODY: [u8; 100] = [1; 100];
+    run_as(Durability::Disk, |queue| {
+        queue.configure(&[("items_per_section".into(), Some(8))].into(), BRIEFLY)?;
+        (0..10).try_for_each(|_| queue.enqueue(&Item::of(&BODY), BRIEFLY).map(drop))?;
+        let limit = BatchLimit { items: 8, ..BatchLimit::ONE };
+        let claim = reader(&queue)?.receive(limit, 0, BRIEFLY)?.expect("10 wait");
+        for index in [0, 2, 3, 4, 5, 7] {
+            claim.settle(Which::One(index), Verdict::Ack, BRIEFLY)?;
+        }
+        queue.sync(BRIEFLY)?;
+        queue.close(BRIEFLY)
+    });
+    world(|world| {
+        let mut sections = world.disk.names.iter().filter(|(name, _)| name.starts_with("items"));
+        let compacted = &mut world.disk.inodes[*sections.next().expect("1 and 6 are kept").1];
+        compacted.resize(compacted.cache.len() - BODY.len() - 10);
+    });
+    run_as(Durability::Disk, |queue| {
+        queue.seek(GROUPS[0], Start::Earliest, BRIEFLY)?;
+        for position in [9, 1] {
+            queue.cancel(GROUPS[0], position, BRIEFLY)?;
+        }
+        let received = reader(&queue)?.receive(BatchLimit::ONE, 0, BRIEFLY);
+        let is_reported = matches!(received, Err(Error::Corrupt(it)) if it.positions.contains(&6));
+        require!(is_reported, "promise 5: 6 is lost in silence");
         Ok(())
     });
 }
