@@ -52,5 +52,5 @@ def test_the_log_level_silences_successes(project):
 def test_the_job_command_makes_no_directory(project, tmp_path):
     command = project.stowq("job", "show", tmp_path / "typo", "default.1.0")
     assert command.wait() == 1
-    assert "is not a tasks directory" in command.stderr
+    assert "there is no directory" in command.stderr
     assert not (tmp_path / "typo").exists()

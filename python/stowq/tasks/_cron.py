@@ -19,6 +19,7 @@ from stowq._os.fork import load
 from stowq.tasks._definition import TaskDefinition
 from stowq.tasks._running import RunningJob
 from stowq.tasks._store import ids
+from stowq.tasks._store.base import TICKS_MARK
 from stowq.tasks._store.ids import NAME_HEADER, TASK_HEADER
 from stowq.tasks._store.jobs import JobStore
 from stowq.tasks._store.layout import Call, Declared
@@ -205,8 +206,11 @@ class Ticks:
         return [*running, _OpenJob(name)]
 
     def _enqueue(self, store: JobStore, name: str) -> int:
+        marks = store.backend.marks
+        if marks.read(TICKS_MARK) is None:
+            marks.swap(TICKS_MARK, None, str(ids.moment_of(name)))
         [position] = store.queue(self._queue).enqueue_many([self._call().item(name)])
-        return store.backend.marks.bind(self._queue, {name: position})[name]
+        return marks.bind(self._queue, {name: position})[name]
 
     def _replace(self, marks: Marks, listed: str | None, jobs: list[_OpenJob]) -> bool:
         return marks.swap(self._list_name, listed, msgspec.json.encode(jobs).decode())

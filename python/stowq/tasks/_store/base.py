@@ -52,6 +52,8 @@ T = TypeVar("T")
 DEFAULT_KEEP_RESULTS: Final = 86_400
 OUTBOX_MARK: Final = "outbox"
 """Holds a Unix time at which the outbox was empty."""
+TICKS_MARK: Final = "first tick"
+"""Holds the time of a schedule's first job. An older name like a tick's may be of 0.1's outbox."""
 NO_RESULTS_MARK: Final = "no results"
 """Is set once a worker has run with `keep_results=0`."""
 
@@ -331,8 +333,9 @@ class BaseStore(Closing):
 
     def _may_be_unbound(self, name: str) -> bool:
         """Whether a name with no binding may be yet to get one, and has not outlived it."""
-        if name.startswith("x"):  # A tick's binding lasts for at least a day.
-            return self.now() < ids.moment_of(name) + _LONGEST_TRANSACTION
+        made = ids.moment_of(name)
+        if name.startswith("x") and made >= float(self.backend.marks.read(TICKS_MARK) or "inf"):
+            return self.now() < made + _LONGEST_TRANSACTION  # Its binding lasts for a day.
         return self.may_be_in_outbox(name)
 
     def _by_record(self, queue: str, name: str) -> Status | None:
