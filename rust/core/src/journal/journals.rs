@@ -364,6 +364,30 @@ impl Journals {
         Ok(found)
     }
 
+    /// Reads few records from `position` on, for a caller that goes through a journal and steps over
+    /// large ones. `frame` is kept from call to call: a section's salt, and a frame's start in it.
+    pub fn read_over(
+        &mut self,
+        id: JournalId,
+        position: u64,
+        frame: &mut Option<(u64, Place)>,
+    ) -> Result<Found> {
+        let Some(section) = self.sections_from(id, position).next() else {
+            return Ok(Found::Nothing);
+        };
+        let position = position.max(section.first);
+        let known = frame.filter(|&(salt, at)| salt == section.salt && at.position <= position);
+        let at = known.map_or(section.start(), |(_, at)| at);
+        let found = match self.file(id, &section)? {
+            Some(file) => file.read_over(&section, position, at)?,
+            None => Found::Damage(self.missing(id, &section)),
+        };
+        if let Found::Page(page) = &found {
+            *frame = Some((section.salt, page.next));
+        }
+        Ok(found)
+    }
+
     /// Reads without the page cache, for what is read only once. `hint` is the start of a frame at
     /// or before `position`.
     pub fn read_past_cache(

@@ -138,6 +138,12 @@ impl SectionReader {
         Ok(found)
     }
 
+    /// As `read_little`, for a caller that steps over large records. It goes from the frame `at` by
+    /// the headers, and so reads none of the bodies between.
+    pub fn read_over(&self, section: &Section, position: u64, at: Place) -> Result<Found> {
+        self.page(section, at, position, SMALL_PAGE_BYTES, |_| {})
+    }
+
     /// Walks from the frame `at` to the one that has `wanted`, and makes a page of that frame and
     /// of the following ones that the same read of `bytes` has fetched. Damage after the first frame
     /// only ends the page, and the next call reports it. `passed` gets the end of each frame before.

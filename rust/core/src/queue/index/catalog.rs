@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::chunk::{IndexRecord, Summary};
 use crate::error::Result;
-use crate::journal::{Found, JournalId, Journals, Role};
+use crate::journal::{Found, JournalId, Journals, Place, Role};
 use crate::ledger::KeyHash;
 use crate::selection::{Lane, Runs};
 
@@ -22,6 +22,7 @@ pub struct Catalog {
     journal: Option<JournalId>,
     generation: Option<u64>,
     read_to: u64,
+    frame: Option<(u64, Place)>,
     /// By the ends of their ranges, each with the position of its summary.
     chunks: BTreeMap<u64, (u64, Summary)>,
     is_damaged: bool,
@@ -43,15 +44,18 @@ impl Catalog {
         }
         let Some(id) = self.journal else { return Ok(()) };
         while self.read_to < journals.tail(id).next {
-            self.read_to = match journals.read(id, self.read_to)? {
+            self.read_to = match journals.read_over(id, self.read_to, &mut self.frame)? {
                 Found::Page(page) => {
-                    let record = page.get(page.index_of(self.read_to));
-                    let mut parts = 0;
-                    if let Ok(IndexRecord::Summary(summary)) = postcard::from_bytes(record.bytes) {
-                        parts = summary.priorities.len() as u64 + 1;
-                        self.chunks.insert(summary.positions.end, (record.position, summary));
+                    let mut next = page.next.position;
+                    for record in page.iter_from(self.read_to) {
+                        if let Ok(IndexRecord::Summary(summary)) =
+                            postcard::from_bytes(record.bytes)
+                        {
+                            next = next.max(record.position + 2 + summary.priorities.len() as u64);
+                            self.chunks.insert(summary.positions.end, (record.position, summary));
+                        }
                     }
-                    record.position + 1 + parts
+                    next
                 }
                 Found::Damage(damage) => {
                     self.is_damaged = true;
