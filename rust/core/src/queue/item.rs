@@ -115,18 +115,24 @@ impl<'a> Item<'a> {
         Self { body, ..Self::default() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn parse(record: &'a [u8]) -> Option<Self> {
-        let (&flags, mut rest) = record.split_first()?;
+        let (&flags, rest) = record.split_first()?;
+        match flags {
+            0 => Some(Self::of(rest)),
+            1 => Some(Self { codec: Codec::Msgpack, ..Self::of(rest) }),
+            _ => Self::parse_fields(flags, rest),
+        }
+    }
+
+    /// Apart from `parse`, which then is small enough to be inlined in the loops over a batch.
+    fn parse_fields(flags: u8, mut rest: &'a [u8]) -> Option<Self> {
         let codec = match flags & CODEC {
             0 => Codec::Bytes,
             1 => Codec::Msgpack,
             2 => Codec::Json,
             _ => Codec::Named(take(&mut rest, true)??),
         };
-        if flags <= CODEC {
-            return Some(Self { codec, ..Self::of(rest) });
-        }
         let key = take(&mut rest, flags & KEY != 0)?;
         let headers = Headers(take(&mut rest, flags & HEADERS != 0)?.unwrap_or_default());
         let due = take(&mut rest, flags & DUE != 0)?;
