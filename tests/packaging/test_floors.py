@@ -28,7 +28,7 @@ TRIALS = {
         " tests/cli/test_get.py tests/cli/test_dead.py tests/cli/test_transfer.py -k 'not nats'",
     ),
     "cron": ("", "tests/tasks/test_cron.py"),
-    "django": ("cronsim watchfiles", "tests/contrib/test_django.py -k 'not postgresql'"),
+    "django": ("cronsim nats-py watchfiles", "tests/contrib/test_django.py -k 'not postgresql'"),
     "kafka": ("aiohttp nats-py", "tests/nats -k kafka"),
     "metrics": ("", "tests/monitoring/test_metrics.py"),
     "nats": ("", "tests/nats/test_tls_floor.py tests/nats/test_connecting.py"),
