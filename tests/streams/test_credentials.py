@@ -76,6 +76,64 @@ def test_an_ingest_key_is_good_for_its_own_stream_until_it_is_changed(server, ne
     assert (own.received, other.received) == (2, 0)
 
 
+def basic(login):
+    return {"Authorization": "Basic " + b64encode(login.encode()).decode()}
+
+
+FORMS = {
+    "bearer": lambda key: {"Authorization": f"Bearer {key}"},
+    "bearer in lower case": lambda key: {"Authorization": f"bearer  {key}"},
+    "password": lambda key: basic(f"anyone:{key}"),
+    "user": lambda key: basic(f"{key}:"),
+    "beside a proxy's login": lambda key: basic("proxy:login") | {"X-API-Key": key},
+}
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_a_key_may_come_as_bearer_or_basic(server, new_stream, form):
+    stream, client = new_stream(ingestKey="for-ingest"), server.stranger
+    answer(client.get("/admin/streams", headers=form(KEY)))
+    answer(client.post(stream.ingest, headers=form(KEY)), 202)
+    answer(client.post(stream.ingest, headers=form("for-ingest")), 202)
+    refusal(client.get("/admin/streams", headers=form("for-ingest")), 401)
+    refusal(client.post(stream.ingest, headers=form("for-ingest-")), 401)
+
+
+def test_an_ingest_key_may_be_a_whole_login(server, new_stream):
+    stream = new_stream(ingestKey="shop:secret")
+    answer(server.stranger.post(stream.ingest, auth=("shop", "secret")), 202)
+    refusal(server.stranger.post(stream.ingest, auth=("other", "secret")), 401)
+
+
+@pytest.mark.parametrize("value", [b"Basic", b"Basic \xff", b"Basic a", b"Basic Og==", b"Bearer"])
+def test_a_malformed_authorization_is_a_401(server, value):
+    refusal(server.stranger.get("/admin/streams", headers={"Authorization": value}), 401)
+
+
+@pytest.mark.parametrize(
+    "browser",
+    [
+        {"Sec-Fetch-Site": "cross-site"},
+        {"Sec-Fetch-Site": "same-site"},
+        {"Origin": "http://other.example"},
+        {"Origin": "null"},
+        {"Referer": "http://other.example/page"},
+    ],
+    ids=str,
+)
+def test_a_login_that_a_browser_remembers_is_no_use_to_another_site(server, stream, browser):
+    def clean_up(headers):
+        return server.stranger.post(f"/admin/streams/{stream.id}/cleanup", headers=headers)
+
+    login = basic(f"admin:{KEY}")
+    assert "another site" in refusal(refused := clean_up(login | browser), 401)
+    assert "Basic" not in refused.headers["www-authenticate"]
+    refusal(server.stranger.post(stream.ingest, headers=login | browser), 401)
+    answer(clean_up(login | {"Origin": server.url}))
+    answer(clean_up(login | {"Sec-Fetch-Site": "none"}))
+    answer(clean_up(FORMS["bearer"](KEY) | browser))
+
+
 @pytest.mark.parametrize("scheme", SENDERS)
 def test_a_senders_signature_admits_that_body_alone(server, new_stream, scheme):
     stream = new_stream(hmac={"secret": SECRET, "scheme": scheme})

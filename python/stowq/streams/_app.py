@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from contextvars import Context
-from hmac import compare_digest
 
 from starlette.types import Message, Receive, Scope, Send
 
@@ -15,6 +14,7 @@ from stowq._native import seconds
 from stowq._units import Duration, Size, size_in_bytes
 from stowq.streams._admin import admin_api
 from stowq.streams._catalog import Catalog
+from stowq.streams._credentials import has_key
 from stowq.streams._ingest import JSON, Ingest, ingest_route
 from stowq.streams._ingest.bodies import BodyReader, Headers
 from stowq.streams._refusals import Refusal, refusal_for, unauthorized
@@ -115,7 +115,7 @@ class App:
         headers = dict(scope["headers"])
         if len(headers) < len(scope["headers"]):
             headers = _joined(scope["headers"])
-        is_admin = compare_digest(headers.get(b"x-api-key", b""), self._key)
+        is_admin = has_key(headers, self._key)
         try:
             if running.registry.is_stale() and path != "/health":
                 await running.registry.refresh()

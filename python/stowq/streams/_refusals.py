@@ -25,8 +25,12 @@ class Refusal(Exception):
 
 
 def unauthorized() -> Refusal:
-    reason = "send the API key in the X-API-Key header, or for ingest the stream's own credential"
-    return Refusal(401, reason, {"www-authenticate": 'ApiKey header="X-API-Key"'})
+    reason = (
+        "send a key that is good for this route, in the X-API-Key header or in Authorization as "
+        "Bearer or Basic; Basic does not count in a request from another site's page"
+    )
+    # Not Basic: a browser would ask for the API key, and remember it.
+    return Refusal(401, reason, {"www-authenticate": 'Bearer, ApiKey header="X-API-Key"'})
 
 
 def refusal_for(error: Exception, *, to_admin: bool) -> Refusal:

@@ -36,13 +36,17 @@ def completed(document: Json) -> Json:
         count={"type": "integer"},
     )
     document["components"]["securitySchemes"] = {
-        "apiKey": {"type": "apiKey", "in": "header", "name": "X-API-Key"}
+        "apiKey": {"type": "apiKey", "in": "header", "name": "X-API-Key"},
+        "bearer": {"type": "http", "scheme": "bearer"},
+        "basic": {"type": "http", "scheme": "basic", "description": "The key is the password."},
     }
     document["paths"] = _ingest_paths() | document["paths"]
     for path, operations in document["paths"].items():
         for operation in operations.values():
             is_open = path.startswith("/health")
-            operation["security"] = [] if is_open else [{"apiKey": []}]
+            operation["security"] = (
+                [] if is_open else [{"apiKey": []}, {"bearer": []}, {"basic": []}]
+            )
             operation["responses"].pop("422", None)
             statuses = (*_OF_ANY_ROUTE, *_ALSO.get(operation["operationId"], ()))
             for status in ("503",) if is_open else statuses:

@@ -1,12 +1,12 @@
 """The ingest routes, in bare ASGI: a framework would cost more than the commit does."""
 
 import time
-from hmac import compare_digest
 from urllib.parse import parse_qsl
 
 from starlette.types import Receive, Scope, Send
 
 from stowq.streams._catalog import no_such_stream
+from stowq.streams._credentials import has_key
 from stowq.streams._ingest.bodies import BodyReader, Headers, split_lines
 from stowq.streams._refusals import Refusal, unauthorized
 from stowq.streams._registry import Registry
@@ -81,7 +81,7 @@ def _named_stream(scope: Scope, headers: Headers) -> str:
 
 def _has_ingest_key(settings: StreamSettings, headers: Headers) -> bool:
     key = settings.ingest_key
-    return key is not None and compare_digest(headers.get(b"x-api-key", b""), key.encode())
+    return key is not None and has_key(headers, key.encode())
 
 
 def _messages(
