@@ -34,22 +34,14 @@ class Hmac(Struct, frozen=True, rename="camel"):
     scheme: Scheme
 
 
-class RelaySettings(Struct, frozen=True, rename="camel"):
-    config_id: int
-    endpoint_url: str
-    http_method: str
-    headers: dict[str, str]
-    timeout_ms: int
+class DeliverySettings(Struct, frozen=True, rename="camel"):
+    """What a relay and a pull group have in common."""
+
     retry_attempts: int | None
     retry_backoff_ms: int | None
     backoff: Backoff
     start: Start
     on_dead: OnDead
-    signing_secret: str
-
-    @property
-    def group(self) -> str:
-        return f"relay-{self.config_id}"
 
     @property
     def own_schedule(self) -> tuple[int, int] | None:
@@ -67,6 +59,36 @@ class RelaySettings(Struct, frozen=True, rename="camel"):
         if self.backoff == "exponential" or attempts == 1:
             return Retry(attempts=attempts, delay=wait, jitter=0)
         return Retry(delays=[wait * attempt for attempt in range(1, attempts)])
+
+
+class RelaySettings(DeliverySettings, frozen=True, rename="camel"):
+    config_id: int
+    endpoint_url: str
+    http_method: str
+    headers: dict[str, str]
+    timeout_ms: int
+    signing_secret: str
+
+    @property
+    def group(self) -> str:
+        return f"relay-{self.config_id}"
+
+    @property
+    def label(self) -> str:
+        return f"relay {self.config_id}"
+
+
+class GroupSettings(DeliverySettings, frozen=True, rename="camel"):
+    """A pull group: one that workers receive from over HTTP."""
+
+    group: str
+    consume_key: str | None
+    receipt_secret: str
+    """Signs its receipts, and tells it from an earlier group of the same name."""
+
+    @property
+    def label(self) -> str:
+        return f"the group {self.group!r}"
 
 
 class StreamSettings(Struct, frozen=True, rename="camel"):
@@ -91,6 +113,9 @@ class StreamSettings(Struct, frozen=True, rename="camel"):
     # What deleted relays had counted, since their groups' counts go with them.
     past_relayed: int = 0
     past_failed: int = 0
+    groups: dict[str, GroupSettings] = {}
+    unwanted_groups: tuple[str, ...] = ()
+    """Pull groups that are half made or half deleted. Nothing else tells them from a program's."""
 
     @property
     def retention(self) -> timedelta:
@@ -100,6 +125,11 @@ class StreamSettings(Struct, frozen=True, rename="camel"):
         if config_id not in self.relays:
             raise NotFound(f"the stream {self.stream_id!r} has no relay {config_id}")
         return self.relays[config_id]
+
+    def pull_group(self, name: str) -> GroupSettings:
+        if name not in self.groups:
+            raise NotFound(f"the stream {self.stream_id!r} has no pull group {name!r}")
+        return self.groups[name]
 
 
 def relay_number(group: str) -> int | None:

@@ -159,14 +159,17 @@ class NewStream(StreamChange):
     stream_id: str = Field(pattern=STREAM_ID)
 
 
-class _RelayOptions(_RequestBody):
-    http_method: _Method = "POST"
-    headers: _Headers = Field(default_factory=dict)
-    timeout_ms: int = Field(5000, ge=1, le=3_600_000)
+class _RetryOptions(_RequestBody):
     retry_attempts: Annotated[int, Field(ge=1, le=10_000)] | None = None
     retry_backoff_ms: Annotated[int, Field(ge=0, le=3_600_000)] | None = None
     backoff: Backoff = "linear"
     on_dead: OnDead = "continue"
+
+
+class _RelayOptions(_RetryOptions):
+    http_method: _Method = "POST"
+    headers: _Headers = Field(default_factory=dict)
+    timeout_ms: int = Field(5000, ge=1, le=3_600_000)
 
 
 class NewRelay(_RelayOptions):
@@ -185,7 +188,7 @@ class RelayChange(_RelayOptions):
 
 
 class DeadLetterChoice(_RequestBody):
-    """Without `positions`, all of the relay's dead letters."""
+    """Without `positions`, all of the dead letters."""
 
     positions: list[Annotated[int, Field(ge=0, le=MAX_POSITION)]] | None = None
 

@@ -2,24 +2,20 @@
 
 import asyncio
 from collections.abc import Iterator
-from functools import partial
-from itertools import islice
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Path, Query, Request
 from yarl import URL
 
-from stowq._errors import Corrupt, NotFound
+from stowq._errors import Corrupt
 from stowq._native import Record
 from stowq._os.waiting import Backoff, Deadline
-from stowq._queue.paging import paged
 from stowq._queue.queue import Queue
 from stowq.streams import _changes
 from stowq.streams._admin import requests, responses
 from stowq.streams._admin.requests import HIDDEN, MAX_POSITION
 from stowq.streams._admin.responses import (
     Count,
-    DeadMessage,
     RelayDetails,
     RelayId,
     StoredMessage,
@@ -39,9 +35,7 @@ messages = APIRouter(prefix="/admin/streams/{streamId}", tags=["messages"])
 # How long a delete waits for every server to close the stream, before leaving the files for later.
 _CLOSE_SECONDS = 5
 # A page of messages ends early once their bodies add up to this.
-_PAGE_BYTES = 2**20
-# Dead letters come with their bodies, which may be large, so a list reads few at a time.
-_LETTERS_AT_ONCE = 10
+PAGE_BYTES = 2**20
 
 
 async def _registry(request: Request) -> Registry:
@@ -63,16 +57,15 @@ async def _stream(
 TheStream = Annotated[Stream, Depends(_stream)]
 
 
-async def _relay(
+async def relay_of(
     stream: TheStream, config_id: Annotated[int, Path(alias="configId")]
 ) -> RelaySettings:
     return stream.settings.relay(config_id)
 
 
-_TheRelay = Annotated[RelaySettings, Depends(_relay)]
-_From = Annotated[int, Query(alias="from", ge=0, le=MAX_POSITION, description="A position.")]
-_Limit = Annotated[int, Query(ge=1, le=1000)]
-_Position = Annotated[int, Path(ge=0, le=MAX_POSITION)]
+_TheRelay = Annotated[RelaySettings, Depends(relay_of)]
+From = Annotated[int, Query(alias="from", ge=0, le=MAX_POSITION, description="A position.")]
+Limit = Annotated[int, Query(ge=1, le=1000)]
 
 
 @streams.post("", status_code=201)
@@ -215,7 +208,7 @@ def _unmasked_headers(given: dict[str, str], stored: dict[str, str]) -> dict[str
 
 @messages.get("/messages")
 async def list_messages(
-    stream: TheStream, start: _From = 0, limit: _Limit = 100
+    stream: TheStream, start: From = 0, limit: Limit = 100
 ) -> list[StoredMessage]:
     """Stored messages, oldest first. The next page is `from` the last position plus one."""
 
@@ -225,7 +218,7 @@ async def list_messages(
             for message in _shown(records):
                 page.append(message)
                 size += message.size or 0
-                if len(page) == limit or size >= _PAGE_BYTES:
+                if len(page) == limit or size >= PAGE_BYTES:
                     break
         return page
 
@@ -242,48 +235,6 @@ def _shown(records: Iterator[Record[Any]]) -> Iterator[StoredMessage]:
             if not error.positions:
                 raise
             yield from (StoredMessage(position=each) for each in error.positions)
-
-
-@messages.get("/relays/{configId}/dead")
-async def list_dead_letters(
-    stream: TheStream, relay: _TheRelay, start: _From = 0, limit: _Limit = 100
-) -> list[DeadMessage]:
-    """The relay's dead letters by position, without their bodies."""
-
-    def read(queue: Queue[Any]) -> list[DeadMessage]:
-        letters = paged(partial(queue._inner.dead_letters, relay.group), start, _LETTERS_AT_ONCE)
-        return [DeadMessage.of_letter(each, with_body=False) for each in islice(letters, limit)]
-
-    return await stream.call(read)
-
-
-@messages.post("/relays/{configId}/dead/retry")
-async def retry_dead_letters(
-    stream: TheStream, relay: _TheRelay, choice: requests.DeadLetterChoice | None = None
-) -> Count:
-    """Deliver dead letters again with fresh attempts, through this relay only."""
-    positions = choice.positions if choice else None
-    count = await stream.call(lambda queue: queue.retry_dead(positions, group=relay.group))
-    return Count(count=count)
-
-
-@messages.get("/relays/{configId}/dead/{position}")
-async def show_dead_letter(stream: TheStream, relay: _TheRelay, position: _Position) -> DeadMessage:
-    letters = await stream.call(lambda queue: queue._inner.dead_letters(relay.group, position, 1))
-    if not letters or letters[0].position != position:
-        raise _no_dead_letter(relay.config_id, position)
-    return DeadMessage.of_letter(letters[0], with_body=True)
-
-
-@messages.delete("/relays/{configId}/dead/{position}")
-async def drop_dead_letter(stream: TheStream, relay: _TheRelay, position: _Position) -> Count:
-    if not await stream.call(lambda queue: queue.drop_dead([position], group=relay.group)):
-        raise _no_dead_letter(relay.config_id, position)
-    return Count(count=1)
-
-
-def _no_dead_letter(config_id: int, position: int) -> NotFound:
-    return NotFound(f"relay {config_id} has no dead letter at position {position}")
 
 
 @messages.post("/relays/{configId}/replay")
