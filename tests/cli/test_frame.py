@@ -48,7 +48,7 @@ def test_a_mistyped_path_is_an_error_and_creates_nothing(command, path):
 
 def test_somebody_elses_directory_is_left_alone(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
-    assert "is not a queue, bus, tasks or streams" in sh("stats", tmp_path, status=1).err
+    assert "is not a queue, bus, tasks, streams" in sh("stats", tmp_path, status=1).err
     assert "is a file" in sh("stats", tmp_path / "notes.txt", status=1).err
     assert str(tmp_path) in sh("put", tmp_path, "x", status=1).err
     assert [each.name for each in tmp_path.iterdir()] == ["notes.txt"]

@@ -28,7 +28,7 @@ from stowq._queue.queue import Queue
 from stowq.streams import _catalog
 from stowq.tasks._store.jobs import JobStore
 
-_RESULTS, _RECORDS = "results.sqlite3", "jobs.sqlite3"
+_RESULTS, _RECORDS, _VALUES = "results.sqlite3", "jobs.sqlite3", "values.sqlite3"
 _UNFINISHED = "unfinished-backup"
 
 
@@ -81,7 +81,7 @@ def _copy(root: Path, kind: Kind, stage: Path, on_progress: OnProgress) -> None:
     streams = _catalog.read(root) if kind == "streams" else None
     for path in directory.loose_files(root, kind):
         if path.suffix == databases.SUFFIX:
-            if path not in (root / _RESULTS, root / _RECORDS):
+            if path not in (root / _RESULTS, root / _RECORDS, root / _VALUES):
                 databases.copy(path, place(path))
         elif not path.name.endswith(databases.SIDE_FILES) and path != second_copy:
             with suppress(FileNotFoundError):  # the draft of a file that has since been replaced
@@ -97,7 +97,7 @@ def _copy(root: Path, kind: Kind, stage: Path, on_progress: OnProgress) -> None:
             shutil.rmtree(copy)
     if streams is not None:
         _keep_lasting_streams(stage, streams, _catalog.read(root))
-    if kind == "bus" or kind == "streams":
+    if kind == "bus" or kind == "streams" or kind == "broker":
         marker = directory.marker_of(stage, kind)
         files.copy_file(marker.path, marker.copy)
     unfinished: list[tuple[str, int]] = []
@@ -111,6 +111,8 @@ def _copy(root: Path, kind: Kind, stage: Path, on_progress: OnProgress) -> None:
     if kind == "tasks" and (root / _RESULTS).exists():
         databases.copy(root / _RESULTS, place(root / _RESULTS))
         _drop_later_results(stage, unfinished)
+    if (root / _VALUES).exists():
+        databases.copy(root / _VALUES, place(root / _VALUES))
 
 
 @contextmanager

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
-from typing import Literal, Self, TypeAlias
+from typing import Self, TypeAlias
 
 from stowq._backend.location import remote, shown
-from stowq._backend.marker import MARKERS, Kind, Marker
+from stowq._backend.marker import MARKERS, Kind, Marked, Marker
 from stowq._errors import NotFound, Unsupported
 from stowq._os.files import RESERVE
 from stowq._os.fork import no_fork
@@ -21,6 +21,7 @@ _HOMES: dict[Kind, tuple[str, int]] = {
     "bus": ("topics", 2),
     "tasks": ("queues", 1),
     "streams": ("streams", 1),
+    "broker": ("queues", 1),
 }
 _TRANSIENT = "run"
 _SECTIONS = "items-*.sec"
@@ -42,14 +43,16 @@ def kind_of(path: str | os.PathLike[str]) -> Kind:
         if marker in entries:
             return kind
     # A directory that has lost its marker is told by its queues, so that it can be repaired.
+    if marker_of(Path(name), "broker").copy.name in entries:
+        return "broker"
     for kind in MARKERS:
         if any(map(_is_queue, queue_directories(name, kind))):
             return kind
-    raise NotFound(f"{name!r} is not a queue, bus, tasks or streams directory")
+    raise NotFound(f"{name!r} is not a queue, bus, tasks, streams or broker directory")
 
 
 def enclosing(location: str) -> tuple[Path, Kind] | None:
-    """The bus, tasks or streams directory of which the queue at `location` is a part."""
+    """The directory of another kind of which the queue at `location` is a part."""
     parents = () if remote(location) else Path(location).resolve().parents
     for kind, (home, depth) in _HOMES.items():
         root = parents[depth] if len(parents) > depth else None
@@ -117,7 +120,7 @@ def disposable_databases(root: Path, kind: Kind) -> list[Path]:
     return sorted((root / _TRANSIENT).rglob("*.sqlite3")) if kind == "tasks" else []
 
 
-def marker_of(root: Path, kind: Literal["bus", "tasks", "streams"]) -> Marker:
+def marker_of(root: Path, kind: Marked) -> Marker:
     return Marker(root, kind, "run `stowq repair`, or restore it from a backup")
 
 
@@ -149,6 +152,9 @@ def _read(root: Path, kind: Kind) -> tuple[dict[Path, str], set[Path]]:
         return {root: ""}, set()
     if not (marker := marker_of(root, kind)).path.exists():
         raise marker.damage("is missing")
+    if kind == "broker":
+        marker.read(lambda stored: stored["framework"])
+        return {}, set()
     if kind == "bus":
         with no_fork():
             from stowq.bus._options import MADE

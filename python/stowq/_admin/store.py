@@ -163,7 +163,7 @@ def label(name: str, group_name: str | None) -> str:
 
 
 class Store(Closing):
-    """A queue, bus, tasks or streams location. It opens queues when asked, and creates nothing."""
+    """A location of any kind. It opens queues when asked, and creates nothing."""
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.location = os.fspath(location)
@@ -310,8 +310,8 @@ class Store(Closing):
         return self.groups_of_one_name(self.one_name(wanted), group_name)[0]
 
     def task_name(self, record: Record[Any]) -> str | None:
-        """The task that a job is for, or None for any other message."""
-        return record.headers.get("task") if self.has_jobs else None
+        """The task that a job or a broker's message is for, or None for any other message."""
+        return record.headers.get("task") if self.owner in ("tasks", "broker") else None
 
     @property
     def jobs(self) -> "JobStore":
@@ -327,7 +327,7 @@ class Store(Closing):
 
     def job_id(self, name: str, record: Record[Any]) -> str | None:
         """The id of a job of the queue `name`, or None for any other message."""
-        if self.task_name(record) is None:
+        if not self.has_jobs or self.task_name(record) is None:
             return None
         return self.jobs.id_of(self.jobs_queue(name), record)
 

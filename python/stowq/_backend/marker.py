@@ -11,23 +11,25 @@ from stowq._os.files import replace_durably, sync_path
 
 T = TypeVar("T")
 
-Kind: TypeAlias = Literal["queue", "bus", "tasks", "streams"]
+Marked: TypeAlias = Literal["bus", "tasks", "streams", "broker"]
+Kind: TypeAlias = Literal["queue", Marked]
 
 FORMAT = 1
 MARKERS: dict[Kind, str] = {
     "bus": "bus.json",
     "tasks": "tasks.json",
     "streams": "streams.json",
+    "broker": "broker.json",
     "queue": "manifest",
 }
 """The file by which each kind of directory is told."""
-_NOUNS = {"queue": "a queue", "bus": "a bus"}
+_NOUNS = {"queue": "a queue", "bus": "a bus", "broker": "a broker"}
 
 
 class Marker:
     """`remedy` tells the user what to do about a damaged one."""
 
-    def __init__(self, root: Path, kind: Literal["bus", "tasks", "streams"], remedy: str) -> None:
+    def __init__(self, root: Path, kind: Marked, remedy: str) -> None:
         self.path = root / MARKERS[kind]
         self.copy = root / f"{MARKERS[kind]}.copy"
         """For `stowq repair`. It may be missing, but is never out of date."""

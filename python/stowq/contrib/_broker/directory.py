@@ -1,0 +1,123 @@
+"""A broker's directory.
+
+broker.json       the format, and the framework whose messages these are, with a second copy
+queues/NAME       a queue, read by the group "default". The header "task" names a message's task
+values.sqlite3    results, counters and whatever else the framework keeps by key
+run/              what matters only to live processes, and is in no backup
+"""
+
+import json
+import logging
+import os
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+from urllib.parse import quote
+
+from stowq._backend.marker import FORMAT, Marker
+from stowq._errors import DiskFull, Error, StorageError
+from stowq._os.files import check_file_system, make_folders, make_if_missing, make_subfolder, share
+from stowq._os.fork import cached_property, load
+from stowq._queue.options import Durability
+from stowq._queue.queue import Queue
+
+if TYPE_CHECKING:
+    from stowq.contrib._broker.values import Values
+
+# File systems take 255 bytes.
+_LONGEST_FOLDER = 200
+
+
+class BrokerDirectory:
+    """Makes the directory if it is missing. It holds nothing open until it is used."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        framework: Literal["celery", "dramatiq"],
+        *,
+        durability: Durability = "disk",
+    ) -> None:
+        if not isinstance(text := os.fspath(path), str):
+            raise TypeError("path must be text or a Path, not bytes")
+        if not text or "\0" in text or "://" in text:
+            raise ValueError(f"path must name a directory, such as 'data/{framework}'")
+        if durability not in ("disk", "process"):
+            raise ValueError(f"durability must be 'disk' or 'process', not {durability!r}")
+        self.root = Path(text).absolute()
+        self._durability = durability
+        self._queues: dict[str, Queue[Any]] = {}
+        try:
+            self._prepare(framework)
+        except Error:
+            raise
+        except OSError as error:
+            raise self._unusable(error.strerror) from error
+
+    def folder(self, name: str) -> Path:
+        """Where the queue `name` is, or would be. Any text is a name, and no two share a folder."""
+        if not name:
+            raise ValueError("a queue's name must not be empty")
+        text = quote(name, safe="@:+=,", errors="surrogatepass")
+        if text.startswith("."):
+            text = f"%2E{text[1:]}"
+        if len(text) > _LONGEST_FOLDER:
+            text = f"{text[:_LONGEST_FOLDER]}~{sha256(text.encode()).hexdigest()[:32]}"
+        return self.root / "queues" / text
+
+    def queue(self, name: str, *, create: bool = True) -> Queue[Any]:
+        """The shared handle on a queue. Without `create`, a missing one raises `NotFound`."""
+        queue = self._queues.get(name)
+        if queue is None or queue.closed:
+            self._queues.pop(name, None)
+            folder = self.folder(name)
+            if create:
+                make_subfolder(folder)
+            opened: Queue[Any] = Queue(
+                folder, create=create, durability=self._durability, groups=["default"]
+            )
+            if (queue := self._queues.setdefault(name, opened)) is not opened:
+                opened.close()
+        return queue
+
+    @cached_property
+    def values(self) -> "Values":
+        """Loaded at first use, so that a process that only sends needs no SQLite."""
+        module = load("stowq.contrib._broker.values")
+        values: Values = module.Values(self.root, lazy=self._durability == "process")
+        return values
+
+    def close(self) -> None:
+        """Close what is open. A later call opens it again."""
+        queues, self._queues = self._queues, {}
+        for queue in list(queues.values()):
+            queue.close()
+        if "values" in vars(self):
+            self.values.close()
+
+    def _prepare(self, framework: str) -> None:
+        marker = Marker(self.root, "broker", "run `stowq repair`, or restore it from a backup")
+        check_file_system(self.root)
+        if not marker.path.exists():
+            marker.refuse_other_kinds()
+            make_folders(self.root)
+            content = json.dumps({"format": FORMAT, "framework": framework})
+            make_if_missing(marker.path, f"{content}\n".encode())
+            # A relative path that is run from elsewhere makes a second broker.
+            logging.getLogger("stowq").info("made a new directory for a broker at %s", self.root)
+        if not os.access(self.root, os.R_OK | os.W_OK | os.X_OK, effective_ids=True):
+            raise self._unusable("Permission denied")
+        if (owner := marker.read(lambda stored: stored["framework"])) != framework:
+            raise ValueError(f"{self.root} is {owner}'s: give {framework} a directory of its own")
+        share(marker.path)
+        with suppress(DiskFull):
+            make_if_missing(marker.copy, marker.path.read_bytes())
+        make_subfolder(self.root / "queues")  # It also syncs the marker's name.
+        make_subfolder(self.root / "run", durable=False)
+
+    def _unusable(self, reason: str | None) -> StorageError:
+        return StorageError(
+            f"user {os.geteuid()} cannot keep a broker in {self.root} ({reason}): "
+            "name a directory that this user may write"
+        )
