@@ -7,6 +7,7 @@ import resource
 import shutil
 import sys
 import threading
+from contextlib import suppress
 
 import pytest
 
@@ -140,6 +141,8 @@ def watch(path):
 
 @pytest.mark.parametrize("ending", ["finish", "kill"])
 def test_a_consumer_with_no_group_leaves_nothing_behind(filled, children, ending):
+    with stowq.Bus(filled) as bus:
+        bus.topic("t").consumer().close()  # The first member of any group makes the bus's event.
     before = files_under(filled)
     watcher = children.python(watch, filled)
     watcher.expect("watching")
@@ -153,7 +156,11 @@ def test_a_consumer_with_no_group_leaves_nothing_behind(filled, children, ending
 def wake_ups():
     total = 0
     for thread in os.scandir("/proc/self/task"):
-        with open(f"{thread.path}/status") as status:
+        # A thread that has ended meanwhile changes the total, as a wake-up does.
+        with (
+            suppress(FileNotFoundError, ProcessLookupError),
+            open(f"{thread.path}/status") as status,
+        ):
             total += sum(int(line.split()[1]) for line in status if line.startswith("voluntary"))
     return total
 

@@ -16,6 +16,8 @@ from stowq._native import Retry
 T = TypeVar("T")
 
 PRIVATE = "_"
+BACKSTOP = 5.0
+"""Seconds between a watcher's own looks, for a change whose maker died before it told anyone."""
 
 Settings: TypeAlias = dict[str, Any]
 """What is stored about one topic: plain JSON data, which the storage does not look into."""
@@ -48,6 +50,16 @@ class Catalog(Protocol):
         """Replace the settings, None for a new topic, by `change` of them: atomic and durable.
 
         `change` may be called more than once. If it raises, nothing is stored.
+        """
+
+    def watch(self, changed: Callable[[], None]) -> Callable[[], None]:
+        """Call `changed` soon after any process makes, changes or deletes a topic.
+
+        It is called on any thread, returns at once, and extra calls do no harm. Watch first and
+        read `topics` second. A forked child hears nothing until it watches by itself.
+
+        Returns:
+            The function that ends this. A call that is under way may still follow it.
         """
 
     def join(self, topic: str, group: str, member: str, changed: Callable[[], None]) -> Membership:

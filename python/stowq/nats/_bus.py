@@ -1,5 +1,6 @@
 """A bus on JetStream: a queue for each partition, and settings and groups in the bucket."""
 
+import asyncio
 import json
 from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
@@ -7,7 +8,7 @@ from typing import Any, Self
 
 from nats.aio.msg import Msg
 
-from stowq._backend.bus import Settings
+from stowq._backend.bus import BACKSTOP, Settings
 from stowq._backend.front.handles import Reader
 from stowq._errors import Error
 from stowq._native import Retry
@@ -112,6 +113,45 @@ class Membership:
         self._changed()
 
 
+class Watch:
+    """Hears of changed settings. An announcement can be lost, so it also looks now and then."""
+
+    def __init__(self, namespace: Namespace, changed: Callable[[], object]) -> None:
+        self._process = loop.this_process()
+        self._namespace = namespace
+        self._changed = changed
+        self._backstop: asyncio.Task[None] | None = None
+
+    async def start(self) -> Self:
+        await self._namespace.connection.subscribe(_subject(self._namespace), self._on_changed)
+        self._backstop = loop.spawn(self._keep_looking())
+        return self
+
+    def stop(self) -> None:
+        if self._process is loop.this_process():
+            loop.finish(self._stop())
+
+    async def _stop(self) -> None:
+        backstop, self._backstop = self._backstop, None
+        if backstop is not None:
+            backstop.cancel()
+            subject = _subject(self._namespace)
+            await self._namespace.connection.unsubscribe(subject, self._on_changed)
+
+    async def _keep_looking(self) -> None:
+        seen = None
+        await asyncio.sleep(BACKSTOP)
+        while not self._namespace.closed:
+            with suppress(Error):
+                if (entry := await self._namespace.read("topics")) and entry.seq != seen:
+                    seen = entry.seq
+                    self._changed()
+            await asyncio.sleep(BACKSTOP)
+
+    async def _on_changed(self, _: Msg) -> None:
+        self._changed()
+
+
 class BusStorage:
     orders_keys = False
 
@@ -132,8 +172,11 @@ class BusStorage:
             if (settings := change(topics.get(topic))) == topics.get(topic):
                 return settings
             body = json.dumps(topics | {topic: settings}).encode()
-            if loop.run(namespace.write(body, entry, "topics")):
+            if loop.run(_store(namespace, body, entry)):
                 return settings
+
+    def watch(self, changed: Callable[[], None]) -> Callable[[], None]:
+        return loop.run(Watch(self._namespace.get(), on_callers_side(changed)).start()).stop
 
     def join(self, topic: str, group: str, member: str, changed: Callable[[], None]) -> Membership:
         namespace = self._namespace.get()
@@ -164,6 +207,18 @@ class BusStorage:
 
     def _reset_quarantine(self) -> None:
         self._quarantine = BusQuarantine(f"the bus {self.path}")
+
+
+def _subject(namespace: Namespace) -> str:
+    return f"stowq-changed.{namespace.key('topics')}"
+
+
+async def _store(namespace: Namespace, body: bytes, over: Stored | None) -> bool:
+    if is_stored := await namespace.write(body, over, "topics"):
+        await namespace.connection.send(_subject(namespace))
+        with suppress(Unreachable):
+            await namespace.connection.flush()
+    return is_stored
 
 
 def _topics(entry: Stored | None) -> dict[str, Settings]:

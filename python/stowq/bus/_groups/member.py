@@ -17,7 +17,7 @@ from functools import partial
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 from stowq._backend.bus import PRIVATE, Catalog, Membership
-from stowq._errors import Closed, LeaseLost, NotFound, Stalled
+from stowq._errors import Closed, Error, LeaseLost, NotFound, Stalled
 from stowq._os.fork import after_fork
 from stowq._os.locks import Mutex, run_unlocked
 from stowq._os.threads import Scheduler
@@ -34,6 +34,7 @@ Assignor: TypeAlias = Literal["range", "round_robin"]
 # A dying owner's locks and events come free a moment apart, and nothing announces the last.
 _FIRST_RETRY = 0.005
 _LONGEST_RETRY = 0.25
+_REFRESH_AGAIN = 1.0
 
 
 def member_name(assignor: Assignor) -> str:
@@ -112,8 +113,9 @@ class Member(Generic[C]):
         """A consumer's next events from one partition, until another is woken or one moves."""
         self.is_joined = False
         self._membership: Membership | None = None
+        self._stop_watching: Callable[[], None] | None = None
         self._name = ""
-        self._is_planned = self._is_retry_planned = False
+        self._is_planned = self._is_retry_planned = self._is_refresh_planned = False
 
     def _reset_in_child(self) -> None:
         # What the parent owns stays the parent's. A child joins anew when it first reads.
@@ -152,6 +154,8 @@ class Member(Generic[C]):
         if not self._name:
             self._name = member_name(self._assignor)
             self.group = PRIVATE + os.urandom(8).hex() if self.private else self.group
+        if self._stop_watching is None:
+            self._stop_watching = topic.catalog.watch(self._plan_refresh)
         # Every queue is used before the join, so that one which is open in a process of another
         # release refuses before a partition can be taken.
         for index, partition in enumerate(topic.partitions):
@@ -161,8 +165,29 @@ class Member(Generic[C]):
         catalog = MemoryCatalog() if self.private else topic.catalog  # Nobody shares a private one.
         self._membership = catalog.join(topic.name, self.group, self._name, self.plan_rebalance)
         self.is_joined = True
+        self._plan_refresh()  # For a change from just before the watch began.
 
     # Rebalancing
+
+    def _plan_refresh(self, delay: float = 0) -> None:
+        if not self._is_refresh_planned:
+            self._is_refresh_planned = True
+            self.rebalancer.later(delay, self._refresh)
+
+    def _refresh(self) -> None:
+        """Take up the topic's settings, which some process may have changed."""
+        self._is_refresh_planned = False
+        if self.closed:
+            return
+        try:
+            with stall_timeout(0):
+                self.topic.refresh()
+        except Closed:
+            return
+        except (Error, OSError):  # A call of the user's meets it too, and raises it.
+            self._plan_refresh(_REFRESH_AGAIN)
+            return
+        self.plan_rebalance()
 
     def plan_rebalance(self) -> None:
         """Rebalance soon, in the background."""
@@ -292,11 +317,14 @@ class Member(Generic[C]):
     def _leave(self) -> None:
         with self._changing, stall_timeout(0):
             membership, self._membership = self._membership, None
+            stop_watching, self._stop_watching = self._stop_watching, None
             try:
                 self._drop(self.owned)
             finally:
                 self.waiters.wake(EVERYONE)
                 self.topic.members.discard(self)
+                if stop_watching is not None:
+                    stop_watching()
                 if membership is not None:
                     membership.leave()
             if membership is not None and self.private:

@@ -5,7 +5,7 @@ bus.json.copy            for repair. It may be missing, but is never out of date
 reserve                  space for the bus's own files on a full disk
 topics/TOPIC/N/          a queue for each partition
 run/settings.lock        held while bus.json is replaced
-run/control              a shared event, with a key for each group, and beside it a small reserve
+run/control              a shared event, with keys for the settings and each group, and a reserve
 run/groups/TOPIC/GROUP/  a lock MEMBER.alive for each member, and N.owner for each partition
 """
 
@@ -20,7 +20,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from stowq._backend.bus import Membership, Settings
+from stowq._backend.bus import BACKSTOP, Membership, Settings
 from stowq._backend.marker import FORMAT, Marker
 from stowq._errors import DiskFull, Error, NotFound
 from stowq._native import Retry
@@ -44,6 +44,7 @@ _RESERVE_BYTES = 512 * 1024
 _EVENT_RESERVE_BYTES = 128 * 1024
 # A death notifies nobody. This leaves over half of the quarter second that a rebalance may take.
 _PROBE_EVERY = 0.1
+_SETTINGS_KEY = 1
 _REMEDY = (
     "it holds the topics' settings, so run `stowq repair`, or restore it from a backup. The events "
     "are kept apart from it, under topics/"
@@ -61,11 +62,14 @@ class Directory:
         self._durability = durability
         self._marker = Marker(root, "bus", _REMEDY)
         self._draft = root / "bus.json.new"
+        self._last_seen = b""
         self._checked: dict[str, Settings] = {}
         self._reserve, self._reserve_lock = files.Reserve(root), Mutex()
         self._event: SharedEvent | None = None
         self._prober = Scheduler("stowq-members")
         self._is_prepared = False
+        self._forget_watchers()
+        after_fork(self._forget_watchers)
         files.check_file_system(root)
         if not self._marker.path.exists():
             self._create(create)
@@ -117,6 +121,7 @@ class Directory:
     def _write(self, topics: dict[str, Settings]) -> None:
         text = json.dumps({"format": FORMAT, "topics": topics}, indent=2, sort_keys=True)
         self._marker.replace(f"{text}\n".encode(), draft=self._draft)
+        self._notify()
         self._marker.write_copy(draft=self._draft)
 
     def topics(self) -> dict[str, Settings]:
@@ -149,6 +154,42 @@ class Directory:
         with Queue[Any](folder / "0", create=False) as first:
             return {"partitions": max(numbers) + 1, **settings_of_queue(first._inner.options())}
 
+    def watch(self, changed: Callable[[], None]) -> Callable[[], None]:
+        event = self._event or self._with_reserve(self._prepare_event)
+        stop_listening = event.listen(_SETTINGS_KEY, changed)
+        watchers, token = self._watchers, object()
+        watchers[token] = changed
+        self._plan_backstop()
+
+        def stop() -> None:
+            stop_listening()
+            watchers.pop(token, None)
+
+        return stop
+
+    def _forget_watchers(self) -> None:
+        self._watchers: dict[object, Callable[[], None]] = {}
+        self._backstop: dict[None, object] = {}
+
+    def _plan_backstop(self) -> None:
+        if self._watchers and self._backstop.setdefault(None, token := object()) is token:
+            self._prober.later(BACKSTOP, partial(self._look_for_change, self._backstop))
+
+    def _look_for_change(self, backstop: dict[None, object]) -> None:
+        backstop.clear()
+        self._plan_backstop()
+        with suppress(OSError):
+            if (text := self._marker.path.read_bytes()) != self._last_seen:
+                self._last_seen = text
+                for changed in self._watchers.copy().values():
+                    changed()
+
+    def _notify(self) -> None:
+        """Until somebody has watched or joined there is no event, and nobody to tell."""
+        with suppress(OSError, Error):  # The change is stored, and the backstop will find it.
+            if self._event or (self._root / "run" / "control").exists():
+                self._shared_event().notify([_SETTINGS_KEY])
+
     def join(self, topic: str, group: str, member: str, changed: Callable[[], None]) -> Membership:
         folder = self._root / "run" / "groups" / topic / group
         files.share(folder.parent)
@@ -157,8 +198,16 @@ class Directory:
 
     def _prepare_group(self, folder: Path) -> SharedEvent:
         files.make_subfolder(folder, durable=False)
-        self._event = event = self._event or SharedEvent(self._root / "run" / "control")
+        return self._prepare_event()
+
+    def _prepare_event(self) -> SharedEvent:
+        files.make_subfolder(self._root / "run", durable=False)
+        event = self._shared_event()
         files.Reserve(self._root / "run").fill(_EVENT_RESERVE_BYTES)
+        return event
+
+    def _shared_event(self) -> SharedEvent:
+        self._event = event = self._event or SharedEvent(self._root / "run" / "control")
         return event
 
     def close(self) -> None:

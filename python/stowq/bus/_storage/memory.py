@@ -12,6 +12,7 @@ class MemoryCatalog:
         self._topics: dict[str, Settings] = {}
         self._lock = Mutex()
         self._groups: dict[tuple[str, str], _Group] = {}
+        self._watchers: dict[object, Callable[[], None]] = {}
         after_fork(self.close)  # A child's members join anew.
 
     def topics(self) -> dict[str, Settings]:
@@ -20,13 +21,27 @@ class MemoryCatalog:
     def update_topic(self, topic: str, change: Callable[[Settings | None], Settings]) -> Settings:
         with self._lock:
             self._topics[topic] = settings = change(self._topics.get(topic))
-            return settings
+        self._notify()
+        return settings
+
+    def watch(self, changed: Callable[[], None]) -> Callable[[], None]:
+        watchers, token = self._watchers, object()
+        watchers[token] = changed
+
+        def stop() -> None:
+            watchers.pop(token, None)
+
+        return stop
+
+    def _notify(self) -> None:
+        for changed in self._watchers.copy().values():
+            changed()
 
     def join(self, topic: str, group: str, member: str, changed: Callable[[], None]) -> Membership:
         return _Membership(self._groups.setdefault((topic, group), _Group()), member, changed)
 
     def close(self) -> None:
-        self._groups = {}
+        self._groups, self._watchers = {}, {}
 
 
 class _Group:
