@@ -104,7 +104,7 @@ wheel: has-rust $(BIN)/uv ## Build a release wheel into dist/
 
 # Which honker installs depends on the system's C library, so it is left unpinned.
 lock: $(BIN)/uv ## Update requirements.lock after a change to pyproject.toml. ARGS=--upgrade
-	$(UV) pip compile pyproject.toml --all-extras --group dev --group docs --group bench \
+	$(UV) pip compile pyproject.toml --all-extras --group dev --group docs --group bench --group outside \
 		--universal --python-version 3.11 --no-annotate --custom-compile-command "make lock" \
 		--no-emit-package honker --output-file requirements.lock $(ARGS)
 
@@ -163,6 +163,15 @@ nats-full: dev ## Every test on NATS, the slow ones too, with more kills
 .PHONY: streams-full
 streams-full: dev ## The server under kills, power cuts and schemathesis, at full size; needs root
 	STOWQ_FULL=1 $(BIN)/pytest -s tests/streams/test_faults.py tests/streams/test_openapi.py $(ARGS)
+
+# Other frameworks' own tests, which are downloaded. They need redis-server and unshare.
+
+.PHONY: outside test-dramatiq
+outside: dev
+	$(INSTALL) --python $(BIN)/python --group outside
+
+test-dramatiq: outside ## Run Dramatiq's own tests on Redis and on stowq, and compare
+	$(BIN)/python tests/outside/run.py dramatiq $(ARGS)
 
 # The core's proofs. docs/testing.md says what each of them shows.
 

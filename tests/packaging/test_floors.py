@@ -29,6 +29,7 @@ TRIALS = {
     ),
     "cron": ("", "tests/tasks/test_cron.py"),
     "django": ("cronsim nats-py watchfiles", "tests/contrib/test_django.py -k 'not postgresql'"),
+    "dramatiq": ("", "tests/contrib/test_dramatiq.py"),
     "kafka": ("aiohttp nats-py", "tests/nats -k kafka"),
     "metrics": ("", "tests/monitoring/test_metrics.py"),
     "nats": ("", "tests/nats/test_tls_floor.py tests/nats/test_connecting.py"),

@@ -29,6 +29,7 @@ stowq.cli.main()
 USES = {
     "cron": "import stowq; stowq.Tasks('tasks').cron('0 3 * * *', name='nightly')(lambda: None)",
     "django": "import stowq.contrib.django._api",
+    "dramatiq": "import stowq.contrib.dramatiq as it; it.Broker('dramatiq')",
     "kafka": "import stowq._admin.kafka_sink",
     "metrics": "import stowq.metrics",
     "nats": "import stowq.nats",

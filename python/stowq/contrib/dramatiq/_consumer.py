@@ -1,0 +1,119 @@
+"""Takes one queue's messages for a worker, and settles them."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any, cast
+
+import dramatiq
+
+from stowq._errors import Closed, Corrupt, Error, TooLarge
+from stowq._native import Message
+from stowq._os.waiting import Deadline, WaitList
+from stowq._queue.queue import Queue
+
+_log = logging.getLogger("stowq.dramatiq")
+
+
+class HeldMessage(dramatiq.MessageProxy):
+    """Dramatiq's message, with the claim by which a consumer holds it."""
+
+    def __init__(
+        self, message: dramatiq.Message[Any], claim: Message[bytes], consumer: "Consumer"
+    ) -> None:
+        super().__init__(message)
+        self._claim, self._consumer = claim, consumer
+        self.failed_writes: list[str] = []
+
+
+class Consumer(dramatiq.Consumer):
+    """One thread iterates, and any may settle.
+
+    A worker that is paused closes its consumer, and settles what that took through the next one.
+    """
+
+    def __init__(self, queue: Queue[bytes], name: str, prefetch: int, timeout: float) -> None:
+        self._reader = queue.reader()
+        self._name, self._prefetch, self._timeout = name, prefetch, timeout
+        self._fetched: deque[Message[bytes]] = deque()
+        self._held: set[Message[bytes]] = set()
+        self._settled = WaitList()
+        self._is_closing = False
+
+    def __next__(self) -> HeldMessage | None:
+        if not self._fetched:
+            self._fetch()
+        while self._fetched:
+            claim = self._fetched.popleft()
+            try:
+                message = dramatiq.Message.decode(claim.raw)
+            except dramatiq.DecodeError as error:
+                reason = f"Dramatiq cannot decode it: {error.error!r:.200}"
+                _log.error("message %d of %s is dead: %s", claim.position, self._name, reason)
+                self._settle(claim, claim.reject, reason)
+                continue
+            # The worker finds the consumer by this name, and an import may have moved the message.
+            if message.queue_name != self._name:
+                message = message.copy(queue_name=self._name)
+            return HeldMessage(message, claim, self)
+        return None
+
+    def ack(self, message: dramatiq.MessageProxy) -> None:
+        held = cast(HeldMessage, message)
+        claim, settle = held._claim, held._consumer._settle
+        if not held.failed_writes:
+            settle(claim, claim.ack)
+        elif (reason := held.failed_writes[0]).startswith(TooLarge.__name__):
+            settle(claim, claim.reject, reason)
+        else:
+            settle(claim, claim.nack, reason)
+
+    def nack(self, message: dramatiq.MessageProxy) -> None:
+        held = cast(HeldMessage, message)
+        error = held._exception or "a middleware failed the message"
+        held._consumer._settle(held._claim, held._claim.reject, error)
+
+    def requeue(self, messages: Iterable[dramatiq.MessageProxy]) -> None:
+        for held in cast(Iterable[HeldMessage], messages):
+            held._consumer._settle(held._claim, held._claim.release)
+
+    def close(self) -> None:
+        """What has been handed out may still be running, so it stays held until it is settled."""
+        self._is_closing = True
+        while self._fetched:
+            claim = self._fetched.popleft()
+            self._settle(claim, claim.release)
+        if not self._held:
+            self._reader.close()
+
+    def _fetch(self) -> None:
+        deadline = Deadline(self._timeout)
+        room = self._room() or self._settled.wait(self._room, self._timeout)
+        if not room:
+            return
+        try:
+            batch = self._reader.recv_many(room, timeout=deadline.left())
+        except Closed:
+            raise
+        except Error as error:
+            # The worker would start another consumer, whose prefetch comes on top of this one's.
+            _log.error("cannot receive from %s: %s", self._name, error)
+            if not (isinstance(error, Corrupt) and error.positions):
+                time.sleep(deadline.at_most(self._timeout))
+            return
+        self._fetched.extend(batch)
+        self._held.update(self._fetched)
+
+    def _room(self) -> int | None:
+        return max(self._prefetch - len(self._held), 0) or None
+
+    def _settle(self, claim: Message[bytes], how: Callable[..., None], *reason: object) -> None:
+        try:
+            how(*reason)
+        finally:
+            self._held.discard(claim)
+            if self._settled.sleepers:
+                self._settled.wake()
+            if self._is_closing and not self._held:
+                self._reader.close()

@@ -1,0 +1,142 @@
+"""Dramatiq's tests, each with the broker and the back ends under test in place of its own.
+
+The source package has the tests but not their fixtures, so those are here.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+from tempfile import mkdtemp
+
+import dramatiq
+import pytest
+from dramatiq.brokers import redis as redis_module
+from dramatiq.brokers.redis import RedisBroker
+from dramatiq.rate_limits.backends import RedisBackend as RedisCounters
+from dramatiq.results.backends import RedisBackend as RedisResults
+
+from stowq.contrib.dramatiq import Broker, RateLimiterBackend, ResultBackend
+
+PACKAGE = "dramatiq"
+# The other files test RabbitMQ, the stub, or parts that use no broker.
+FILES = [
+    f"tests/test_{name}.py"
+    for name in (
+        *("actors", "barrier", "broker", "bucket_rate_limiter", "callbacks", "cli", "composition"),
+        *("concurrent_rate_limiter", "encoders", "generic_actors", "messages", "redis", "results"),
+        *("window_rate_limiter", "worker"),
+    )
+]
+LEFT_OUT = {
+    "it makes a client for RabbitMQ or Redis at the usual port": [
+        "test_broker_uses_rabbitmq_if_not_set",
+        "test_can_instantiate_brokers_without_middleware",
+        "test_redis_broker_can_connect_via_*",
+    ],
+}
+EXCEPTIONS = {}
+
+
+def prepare(source):
+    # The package is imported by the workers that the tests start, too.
+    (source / "tests/__init__.py").write_text(f"import {__name__}\n{__name__}.stand_in()\n")
+    (source / "tests/common.py").write_text(f"from {__name__} import *\n")
+
+
+def stand_in():
+    redis_module.RedisBroker = lambda **options: _broker(os.environ["STOWQ_OUTSIDE_AT"], **options)
+
+
+def _broker(place, **options):
+    if os.environ["STOWQ_OUTSIDE_ON"] == "redis":
+        return RedisBroker(url=place, **options)
+    return Broker(place, **options)
+
+
+# What the tests import from `common`.
+
+RABBITMQ_CREDENTIALS = None
+skip_on_pypy = skip_on_windows = pytest.mark.skipif(False, reason="this is CPython on Linux")
+skip_in_ci = pytest.mark.skipif(os.environ.get("CI") == "true", reason="it needs a quiet machine")
+
+
+@contextmanager
+def worker(broker, **options):
+    started = dramatiq.Worker(broker, **options)
+    started.start()
+    try:
+        yield started
+    finally:
+        started.stop()
+
+
+@pytest.fixture
+def _place():
+    """An empty Redis or directory."""
+    place = os.environ["STOWQ_OUTSIDE_AT"]
+    if os.environ["STOWQ_OUTSIDE_ON"] == "stowq":
+        return mkdtemp(dir=place)
+    RedisBroker(url=place).client.flushall()
+    return place
+
+
+@pytest.fixture(autouse=True)
+def stub_broker(_place):
+    """Every test has it, so that none falls back on Dramatiq's default broker."""
+    broker = _broker(_place)
+    join = broker.join
+    # Only the stub can raise an actor's error from `join`.
+    broker.join = lambda queue_name, *, fail_fast=None, **options: join(queue_name, **options)
+    broker.emit_after("process_boot")
+    dramatiq.set_broker(broker)
+    yield broker
+    broker.close()
+
+
+@pytest.fixture
+def stub_worker(stub_broker):
+    with worker(stub_broker, worker_timeout=100, worker_threads=32) as started:
+        yield started
+
+
+@pytest.fixture
+def redis_broker(stub_broker):
+    return stub_broker
+
+
+@pytest.fixture
+def redis_worker(stub_worker):
+    return stub_worker
+
+
+@pytest.fixture
+def result_backend(_place):
+    return RedisResults(url=_place) if "://" in _place else ResultBackend(_place)
+
+
+@pytest.fixture
+def redis_result_backend(result_backend):
+    return result_backend
+
+
+@pytest.fixture
+def rate_limiter_backend(_place):
+    return RedisCounters(url=_place) if "://" in _place else RateLimiterBackend(_place)
+
+
+@pytest.fixture
+def start_cli():
+    started = []
+
+    def start(broker, *, extra_args=(), **options):
+        command = [sys.executable, "-m", "dramatiq", broker, *extra_args]
+        started.append(subprocess.Popen(command, start_new_session=True, **options))
+        return started[-1]
+
+    yield start
+    for each in started:
+        with suppress(ProcessLookupError):
+            os.killpg(each.pid, signal.SIGKILL)
+        each.wait()
