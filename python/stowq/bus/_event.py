@@ -1,18 +1,19 @@
 """What publishers and consumers are handed."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from itertools import chain
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Protocol, TypeVar, overload
 
 from stowq._backend.queue import Record
-from stowq._errors import DecodeError
+from stowq._errors import DecodeError, LeaseLost
 from stowq._os.fork import cached_property
 from stowq._queue.codec import Codec, Values
 from stowq._reports import Failure
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
+Reason = BaseException | str | None
 
 
 class Receipt(NamedTuple):
@@ -22,13 +23,43 @@ class Receipt(NamedTuple):
     offset: int
 
 
+class Rejecter(Protocol):
+    """A `Consumer`, as its events see it."""
+
+    def _reject(self, event: "Event[Any]", error: Reason) -> None: ...
+    async def _reject_async(self, event: "Event[Any]", error: Reason) -> None: ...
+
+
+class Origin:
+    """What the events of one cursor have in common, so that it costs each of them one slot."""
+
+    __slots__ = ("codec", "consumer", "group")
+
+    def __init__(
+        self, group: str | None = None, codec: Literal["msgpack", "json"] | Codec = "msgpack"
+    ) -> None:
+        self.group = group
+        """The one that got them, if any did."""
+        self.codec = codec
+        """For `raw`, in memory."""
+        self.consumer: Callable[[], Rejecter | None] | None = None
+        """A weak reference, if the cursor is a consumer's."""
+
+    def __reduce__(self) -> tuple[type["Origin"], tuple[object, ...]]:
+        """A copy of an event, as one that is sent to another process, is in no group."""
+        return Origin, (None, self.codec)
+
+
+NO_ORIGIN = Origin()
+
+
 class Event(Generic[T_co]):
     """A published value, with its `topic`, `partition`, `offset` and `key`.
 
     Make one yourself to test a handler.
     """
 
-    __slots__ = ("_codec", "_headers", "_time", "_value", "key", "offset", "partition", "topic")
+    __slots__ = ("_headers", "_origin", "_time", "_value", "key", "offset", "partition", "topic")
 
     def __init__(
         self,
@@ -39,7 +70,7 @@ class Event(Generic[T_co]):
         key: str | None = None,
         headers: Mapping[str, str] | None = None,
         _time: float = 0.0,
-        _codec: Literal["msgpack", "json"] | Codec = "msgpack",
+        _origin: Origin = NO_ORIGIN,
     ) -> None:
         self._value = value
         self.topic = topic
@@ -48,7 +79,7 @@ class Event(Generic[T_co]):
         self.key = key
         self._headers = headers
         self._time = _time
-        self._codec = _codec
+        self._origin = _origin
 
     if TYPE_CHECKING:
 
@@ -62,7 +93,7 @@ class Event(Generic[T_co]):
 
         In memory nothing is stored, so the value is encoded here with the topic's codec.
         """
-        return Values(self._codec).encode(self._value)[1]
+        return Values(self._origin.codec).encode(self._value)[1]
 
     @property
     def headers(self) -> dict[str, str]:
@@ -95,6 +126,30 @@ class Event(Generic[T_co]):
         """`commit`, for an `async def` handler."""
         self.commit()
 
+    def reject(self, error: BaseException | str | None = None) -> None:
+        """Make this event, and no other, a dead letter of the group that got it, with no retry.
+
+        Args:
+            error: What is wrong with it. It is kept as the dead letter's last failure.
+
+        Raises:
+            LeaseLost: A rebalance, a seek or a close gave it back, so it is delivered again.
+            ValueError: It is already committed or rejected.
+            TypeError: It came from no consumer or subscriber.
+        """
+        self._consumer()._reject(self, error)
+
+    async def reject_async(self, error: BaseException | str | None = None) -> None:
+        """`reject` without blocking the loop."""
+        await self._consumer()._reject_async(self, error)
+
+    def _consumer(self) -> Rejecter:
+        if (reference := self._origin.consumer) is None:
+            raise TypeError(f"{self!r} cannot be rejected: it came from no consumer or subscriber")
+        if (consumer := reference()) is None:
+            raise LeaseLost(f"{self!r} was given back when its consumer ended")
+        return consumer
+
     def __repr__(self) -> str:
         key = "" if self.key is None else f", key {self.key!r}"
         place = f"partition {self.partition}, offset {self.offset}"
@@ -111,9 +166,15 @@ class EventOf(Event[T_co]):
     __slots__ = ("_contents",)
 
     def __init__(
-        self, contents: Record[T_co] | Event[T_co], topic: str, partition: int, offset: int
+        self,
+        contents: Record[T_co] | Event[T_co],
+        topic: str,
+        partition: int,
+        offset: int,
+        origin: Origin = NO_ORIGIN,
     ) -> None:
         self._contents = contents
+        self._origin = origin
         self.topic = topic
         self.partition = partition
         self.offset = offset
@@ -141,6 +202,11 @@ class EventOf(Event[T_co]):
     @property
     def timestamp(self) -> datetime:
         return self._contents.timestamp
+
+
+def seen_from(origin: Origin, event: Event[T]) -> Event[T]:
+    """`event` for a cursor other than the one that it was made for."""
+    return EventOf(event, event.topic, event.partition, event.offset, origin)
 
 
 class DeadEvent(EventOf[T_co]):
@@ -182,6 +248,24 @@ class EventList(list[Event[T]]):
     @property
     def values(self) -> list[T]:
         return [event.value for event in self]
+
+
+class RunSeenFrom(Generic[T]):
+    """A `Run` of events that were made for another cursor."""
+
+    def __init__(self, origin: Origin, events: EventList[T]) -> None:
+        self._origin = origin
+        self._events = events
+
+    def __len__(self) -> int:
+        return len(self._events)
+
+    def __iter__(self) -> Iterator[Event[T]]:
+        return (seen_from(self._origin, event) for event in self._events)
+
+    @property
+    def values(self) -> list[T]:
+        return self._events.values
 
 
 class _LazyList(Sequence[T]):

@@ -20,7 +20,7 @@ from stowq.bus._event import Event, Events, Run
 from stowq.bus._groups import callers
 from stowq.bus._groups.callers import Caller, Request, current_caller, requested
 from stowq.bus._groups.in_hand import InHand
-from stowq.bus._groups.member import Assignor, Member, TopicContext
+from stowq.bus._groups.member import Assignor, Inbox, Member, TopicContext
 from stowq.bus._partitions import NO_EVENTS, TURN, Partition, ReadCursor, Wake
 
 T = TypeVar("T")
@@ -54,7 +54,7 @@ class Consumer(Closing, Generic[T]):
         self._auto_commit = auto_commit
         self._postponed: Exception | None = None
         self._thread, self._running_loop = callers.thread_state(), callers.loop_probe()
-        self._member = member = Member[ReadCursor[T]](topic, group, start, assignor, _read)
+        self._member = member = Member[ReadCursor[T]](topic, group, start, assignor, _read, Inbox())
         self._forget_holders()
         after_fork(self._forget_holders)
         member.join()
@@ -109,7 +109,7 @@ class Consumer(Closing, Generic[T]):
         if timeout is not None:
             timeout = timeout_seconds(timeout)
         # Read before the prefetcher, or they could be a later prefetch of another thread.
-        prefetched, running_loop = self._member.prefetched, self._running_loop
+        prefetched, running_loop = self._member.inbox.prefetched, self._running_loop
         # `current_caller` for a plain thread, written out: a call is a tenth of the cost.
         if not (caller := self._thread.caller) or running_loop():
             caller = current_caller()
@@ -130,7 +130,7 @@ class Consumer(Closing, Generic[T]):
         """`recv` without blocking the loop. If it is cancelled it has taken nothing."""
         if timeout is not None:
             timeout = timeout_seconds(timeout)
-        prefetched, caller = self._member.prefetched, current_caller()
+        prefetched, caller = self._member.inbox.prefetched, current_caller()
         if caller is self._in_hand.prefetcher and (event := next(prefetched, None)):
             return event
         return await self._receive_async(partial(self._take_one, caller, _request), timeout)
@@ -334,10 +334,10 @@ class Consumer(Closing, Generic[T]):
                     if not is_first_try:
                         member.waiters.wake()  # There may be more, for another waiting call.
                     elif (prefetched := owned.cursor.prefetched) is not NO_EVENTS:
-                        in_hand.prefetcher, member.prefetched = caller, prefetched
+                        in_hand.prefetcher, member.inbox.prefetched = caller, prefetched
                         # Meanwhile a signal handler may have closed it, or a partition woken.
                         if member.closed or (prefetch == _PREFETCH and len(ready) > 1):
-                            member.prefetched = NO_EVENTS
+                            member.inbox.prefetched = NO_EVENTS
                     return event
                 ready.popleft()
         return None

@@ -114,7 +114,7 @@ class InHand(Generic[T]):
 
     def end_prefetch(self) -> None:
         if self.prefetcher is not None:
-            self.prefetcher, self._member.prefetched = None, NO_EVENTS
+            self.prefetcher, self._member.inbox.prefetched = None, NO_EVENTS
             [holding] = self.holdings
             if (event := holding.cursor.end_prefetch()) is not None:
                 self.holdings = [Holding(holding.owned, [event], holding.holder, None)]
@@ -129,7 +129,7 @@ class InHand(Generic[T]):
         done = self.holdings
         if len(done) == 1 and done[0].holder is caller and not self.orphans:
             # A lone caller. Its prefetch need not be ended, since the commit accounts for it.
-            self.prefetcher, self._member.prefetched = None, NO_EVENTS
+            self.prefetcher, self._member.inbox.prefetched = None, NO_EVENTS
             owned = done[0].owned
             if done[0].cursor is owned.cursor:
                 if self._auto_commit:

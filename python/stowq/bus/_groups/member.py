@@ -71,12 +71,37 @@ class TopicContext:
 
 @dataclass(slots=True, eq=False)
 class OwnedPartition(Generic[C]):
+    member: Member[C]
     index: int
     cursor: C = field(init=False)
     open: bool = True
     """False once it is on its way to another member."""
     in_hand: int = 0
     may_be_retrying: bool = True
+    is_revoked: bool = False
+    """The program has been told that it goes, so it does, even if it is wanted again."""
+
+
+class Inbox(Generic[C]):
+    """Where a member says which partitions to look at. Those of one consumer share theirs."""
+
+    def __init__(self) -> None:
+        self.lock = Mutex()
+        self._reset()
+        after_fork(self._reset)
+
+    def _reset(self) -> None:
+        self.waiters = WaitList()
+        self.ready: deque[OwnedPartition[C]] = deque()
+        """Those that may have an event. Any thread appends; only the holder of `lock` removes."""
+        self.prefetched: Iterator[Event[Any]] = NO_EVENTS
+        """A consumer's next events from one partition, until another is woken or one moves."""
+
+    def partitions_changed(self) -> None:
+        """Called under `lock` when a partition has come or gone, or is to go."""
+
+    def member_closed(self) -> None:
+        """Called when a member closes, which may be in a signal handler."""
 
 
 class Member(Generic[C]):
@@ -87,12 +112,16 @@ class Member(Generic[C]):
         start: Place,
         assignor: Assignor,
         open_cursor: Callable[[Partition[Any], str, Wake], C],
+        inbox: Inbox[C],
     ) -> None:
         self.topic = topic
         self.private = group is None
         self.group = group or ""
         self.closed = False
-        self.lock = Mutex()
+        self.inbox = inbox
+        self.lock = inbox.lock
+        self.given_back: dict[int, int] = {}
+        """By partition, the highest offset that a cursor had reached when it was closed."""
         self.rebalancer = Scheduler("stowq-rebalance")
         """Its own, so that a stalled partition holds up no other member."""
         # Held around joining, rebalancing, seeking and leaving. It is taken before `lock`.
@@ -105,12 +134,8 @@ class Member(Generic[C]):
         after_fork(self._reset_in_child)
 
     def _reset(self) -> None:
-        self.waiters = WaitList()
+        self.waiters, self.ready = self.inbox.waiters, self.inbox.ready
         self.owned: dict[int, OwnedPartition[C]] = {}
-        self.ready: deque[OwnedPartition[C]] = deque()
-        """Those that may have an event. Any thread appends; only the holder of `lock` removes."""
-        self.prefetched: Iterator[Event[Any]] = NO_EVENTS
-        """A consumer's next events from one partition, until another is woken or one moves."""
         self.is_joined = False
         self._membership: Membership | None = None
         self._stop_watching: Callable[[], None] | None = None
@@ -218,9 +243,11 @@ class Member(Generic[C]):
     def _follow_assignment(self, membership: Membership) -> bool:
         wanted = _assigned(self._name, membership.members(), len(self.topic.partitions))
         with self.lock:
-            self.prefetched = NO_EVENTS
+            self.inbox.prefetched = NO_EVENTS
             for owned in self.owned.values():
-                was_open, owned.open = owned.open, owned.index in wanted
+                was_open, owned.open = owned.open, owned.index in wanted and not owned.is_revoked
+                if owned.open != was_open:
+                    self.inbox.partitions_changed()
                 if owned.open and not was_open:
                     self._wake(owned)
             free = [i for i, owned in self.owned.items() if not (owned.open or owned.in_hand)]
@@ -230,10 +257,11 @@ class Member(Generic[C]):
         for index in sorted((wanted & claimed) - self.owned.keys()):
             with suppress(Stalled):  # The queue has logged it, and the others can still be opened.
                 if not self.topic.partitions[index].is_held(self.group):
-                    owned = OwnedPartition(index)
+                    owned = OwnedPartition(self, index)
                     self._open(owned)
                     with self.lock:
                         self.owned[index] = owned
+                        self.inbox.partitions_changed()
                     self._wake(owned)
         return wanted <= self.owned.keys()
 
@@ -246,8 +274,15 @@ class Member(Generic[C]):
             dropped = [self.owned.pop(index) for index in list(indexes)]
             for owned in dropped:
                 owned.open = False
+                self.inbox.partitions_changed()
         for owned in dropped:
-            owned.cursor.close()
+            self._close_cursor(owned)
+
+    def _close_cursor(self, owned: OwnedPartition[C]) -> None:
+        self.given_back[owned.index] = max(
+            owned.cursor.reached, self.given_back.get(owned.index, -1)
+        )
+        owned.cursor.close()
 
     def _rebalance_peers(self) -> None:
         # They would be notified anyway. This way the caller sees the new assignment at once.
@@ -259,7 +294,7 @@ class Member(Generic[C]):
 
     def _wake(self, owned: OwnedPartition[C]) -> None:
         self.ready.append(owned)
-        self.prefetched = NO_EVENTS
+        self.inbox.prefetched = NO_EVENTS
         if self.waiters.sleepers:
             self.waiters.wake()
 
@@ -298,7 +333,7 @@ class Member(Generic[C]):
             self.check_open()
             for owned in list(self.owned.values()) if index is None else [self.require(index)]:
                 before(owned)
-                owned.cursor.close()
+                self._close_cursor(owned)
                 try:
                     self.topic.partitions[owned.index].seek(self.group, to)
                 finally:
@@ -311,7 +346,8 @@ class Member(Generic[C]):
     def close(self) -> None:
         """Calls raise `Closed` at once. In a signal handler, the leaving may follow its return."""
         self.closed = True
-        self.prefetched = NO_EVENTS
+        self.inbox.member_closed()
+        self.inbox.prefetched = NO_EVENTS
         run_unlocked(self._leave)
 
     def _leave(self) -> None:

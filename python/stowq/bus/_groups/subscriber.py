@@ -9,11 +9,9 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
-from itertools import islice
-from operator import attrgetter
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from stowq._errors import Closed, Corrupt, DiskFull, LeaseLost, StorageError
+from stowq._errors import Closed, Corrupt, DecodeError, DiskFull, LeaseLost, StorageError
 from stowq._native import Retry
 from stowq._os.fork import load
 from stowq._os.locks import refuse_nested_call
@@ -23,8 +21,9 @@ from stowq._queue.contexts import await_in, private_copy
 from stowq._queue.poison import Permit, Quarantine
 from stowq._reports import exc_info
 from stowq._units import Place
-from stowq.bus._event import Event, EventOf
-from stowq.bus._groups.member import Assignor, Member, OwnedPartition, TopicContext
+from stowq.bus._event import Event, EventOf, Reason
+from stowq.bus._groups.dead_letters import limit_dead
+from stowq.bus._groups.member import Assignor, Inbox, Member, OwnedPartition, TopicContext
 from stowq.bus._listeners import handler_context, in_handler, name_of
 from stowq.bus._options import Ordering
 from stowq.bus._partitions import Claim, Partition, Wake, WorkCursor
@@ -57,15 +56,29 @@ class Subscription(NamedTuple):
 class Delivery(EventOf[T]):
     """An event as a handler gets it."""
 
-    __slots__ = ("_claim", "_committed", "_owned", "_permit", "_subscriber")
+    __slots__ = ("_claim", "_decode_error", "_is_settled", "_owned", "_permit", "_subscriber")
 
     def __init__(self, event: Event[T], claim: Claim, owned: Owned, owner: Subscriber) -> None:
-        super().__init__(event, event.topic, event.partition, event.offset)
+        super().__init__(event, event.topic, event.partition, event.offset, owned.cursor.origin)
         self._claim = claim
         self._owned = owned
         self._subscriber = owner
-        self._committed = False
+        self._is_settled = False
+        self._decode_error: DecodeError | None = None
         self._permit: Permit | None = None
+
+    @property
+    def value(self) -> T:
+        try:
+            return self._contents.value
+        except DecodeError as error:
+            self._decode_error = error
+            raise
+
+    def _could_not_decode(self, error: BaseException) -> bool:
+        """Whether a handler's `error` is this event's own `DecodeError`, or was raised from it."""
+        own = self._decode_error
+        return own is not None and (error is own or error.__cause__ is own)
 
     @property
     def attempt(self) -> int:
@@ -74,19 +87,38 @@ class Delivery(EventOf[T]):
     def commit(self) -> None:
         refuse_nested_call()
         self._ack()
+        self._go_on()
+
+    def reject(self, error: Reason = None) -> None:
+        refuse_nested_call()
+        if self._is_settled:
+            raise ValueError(f"{self!r} is already committed or rejected")
+        self._claim.reject(error)
+        self._is_settled = True
+        self._go_on()
+        limit_dead(self._subscriber.member)
+
+    def _go_on(self) -> None:
         self._subscriber.wake_partition(self._owned)
         self._subscriber.topic.pressure.check(self.partition)
 
     async def commit_async(self) -> None:
+        await self._wait_for_lock()
+        self.commit()
+
+    async def reject_async(self, error: Reason = None) -> None:
+        await self._wait_for_lock()
+        self.reject(error)
+
+    async def _wait_for_lock(self) -> None:
         if (cursor := self._owned.cursor).is_locked():
             with suppress(Closed):
                 await load("stowq._os.loops").run_unstalled(cursor.wait_for_lock, None)
-        self.commit()
 
     def _ack(self) -> None:
-        if not self._committed:
+        if not self._is_settled:
             self._claim.ack()
-            self._committed = True
+            self._is_settled = True
 
 
 class Subscriber:
@@ -106,9 +138,8 @@ class Subscriber:
         self._keys_in_hand: dict[tuple[int, str], Delivery[Any] | None] = {}
         self._freed: deque[Delivery[Any]] = deque()
         self._timers: set[Owned] = set()
-        self.member: Member[WorkCursor[Any]] = Member(
-            topic, subscription.group, subscription.start, subscription.assignor, self._open_cursor
-        )
+        joining = subscription.group, subscription.start, subscription.assignor
+        self.member: Member[WorkCursor[Any]] = Member(topic, *joining, self._open_cursor, Inbox())
 
     def _open_cursor(self, partition: Partition[Any], group: str, wake: Wake) -> WorkCursor[Any]:
         return partition.work(group, wake, self.subscription.retry, self._by_key)
@@ -271,7 +302,7 @@ class Subscriber:
                     delivery._ack()
             elif not interrupted:
                 self._fail(delivery, error)
-            elif not delivery._committed:
+            elif not delivery._is_settled:
                 delivery._claim.release()
         except (Closed, LeaseLost):
             log.warning("%s lost %r before it was settled, so it comes again", self, delivery)
@@ -317,32 +348,20 @@ class Subscriber:
                 member.plan_rebalance()
 
     def _fail(self, delivery: Delivery[Any], error: BaseException) -> None:
-        if delivery._committed:
-            self._log(logging.ERROR, error, "failed after committing %r", delivery)
+        if delivery._is_settled:
+            self._log(logging.ERROR, error, "failed after committing or rejecting %r", delivery)
             return
         attempt, is_dead = delivery.attempt, False
+        is_hopeless = delivery._could_not_decode(error)
         try:
-            delivery._claim.nack(error)
-            is_dead = self._is_last(attempt)
+            (delivery._claim.reject if is_hopeless else delivery._claim.nack)(error)
+            is_dead = is_hopeless or self._is_last(attempt)
         finally:
             if is_dead:
                 self._log(logging.ERROR, error, "gave up on %r, now a dead letter", delivery)
-                self._limit_dead()
+                limit_dead(self.member)
             else:
                 self._log(logging.WARNING, error, "failed attempt %d at %r", attempt, delivery)
-
-    def _limit_dead(self) -> None:
-        """Each partition keeps to `max_dead` by itself. This keeps their sum to it."""
-        partitions, group = self.topic.partitions, self.member.group
-        limit = partitions[0].limits.max_dead
-        if limit is None or len(partitions) == 1:
-            return
-        while sum(partition.progress(group).dead for partition in partitions) > limit:
-            firsts = [dead for each in partitions for dead in islice(each.dead_letters(group), 1)]
-            if oldest := min(firsts, key=attrgetter("timestamp"), default=None):
-                template = "%r is dropped: group %r has over %d dead letters"
-                log.warning(template, oldest, group, limit)
-                partitions[oldest.partition].drop_dead(group, [oldest.offset])
 
     def _log(self, level: int, error: BaseException, template: str, *args: object) -> None:
         # Error trackers group records by their template, so that names the subscriber.

@@ -8,7 +8,7 @@ from stowq._errors import Stalled
 from stowq._native import Item, Retry
 from stowq._os.fork import after_fork
 from stowq._units import Place
-from stowq.bus._event import DeadEvent, Event, Run
+from stowq.bus._event import DeadEvent, Event, Origin, Reason, Run
 from stowq.bus._listeners import in_handler
 from stowq.bus._options import Limits
 
@@ -30,6 +30,15 @@ Going from one to the next after every event would find each one's state gone fr
 def runs_from(first: int, runs: Iterable[range]) -> list[range]:
     """`runs` of offsets, without those below `first`."""
     return [range(max(run.start, first), run.stop) for run in runs if run.stop > first]
+
+
+def runs_without(offset: int, runs: Sequence[range]) -> list[range] | None:
+    """`runs` of offsets without that one, or None if it is not among them."""
+    for at, run in enumerate(runs):
+        if offset in run:
+            parts = range(run.start, offset), range(offset + 1, run.stop)
+            return [*runs[:at], *filter(None, parts), *runs[at + 1 :]]
+    return None
 
 
 class Publisher(NamedTuple):
@@ -69,6 +78,8 @@ class Cursor(Protocol):
     Any thread may call `is_locked` and `wait_for_lock`. By default no other process has a lock.
     """
 
+    origin: Origin
+    """That of the events that it hands out."""
     lock_error: Stalled | None = None
     """Set if the last call found nothing only because another had the partition's lock."""
 
@@ -112,6 +123,9 @@ class ReadCursor(Cursor, Protocol[T]):
     def commit_all(self) -> None:
         """Commit all that was handed out, unless the partition has been lost."""
 
+    def reject(self, event: Event[T], error: Reason) -> bool:
+        """Make one that was handed out a dead letter. False if it is settled already."""
+
     def end_prefetch(self) -> Event[T] | None:
         """Returns the last event that was taken from `prefetched`."""
         return None
@@ -124,6 +138,7 @@ class Claim(Protocol):
     def attempt(self) -> int: ...
     def ack(self) -> None: ...
     def nack(self, error: BaseException, /) -> None: ...
+    def reject(self, error: Reason, /) -> None: ...
     def release(self) -> None: ...
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import Context
 from datetime import UTC, datetime, timedelta
-from itertools import chain
-from typing import Any, Generic, TypeVar
+from itertools import chain, repeat
+from typing import Any, Generic, TypeVar, cast
 
 from stowq._backend.bus import PRIVATE, BusStorage
 from stowq._backend.queue import Batch, Message, Queue, Reader, Record
@@ -20,7 +20,7 @@ from stowq._os.watcher import Watcher
 from stowq._queue.options import from_stored, to_stored
 from stowq._queue.poison import POISON_DEATHS, deaths
 from stowq._units import Place
-from stowq.bus._event import DeadEvent, Event, EventOf
+from stowq.bus._event import NO_ORIGIN, DeadEvent, Event, EventOf, Origin, Reason
 from stowq.bus._options import KEEP_FOR_EVER, Limits
 from stowq.bus._partitions import (
     TURN,
@@ -33,6 +33,7 @@ from stowq.bus._partitions import (
     Wake,
     WorkCursor,
     runs_from,
+    runs_without,
 )
 
 T = TypeVar("T")
@@ -88,8 +89,8 @@ class QueuePartition(Generic[T]):
     def close(self) -> None:
         self.queue.close()
 
-    def event(self, record: Record[T]) -> Event[T]:
-        return EventOf(record, self._topic, self._index, record.position)
+    def event(self, record: Record[T], origin: Origin = NO_ORIGIN) -> Event[T]:
+        return EventOf(record, self._topic, self._index, record.position, origin)
 
     def _adding(self, events: int) -> AbstractContextManager[None]:
         if self.limits.capacity is None or self.limits.drops_oldest:
@@ -214,6 +215,7 @@ class _QueueCursor(Cursor, Generic[T]):
     def __init__(self, partition: QueuePartition[T], reader: Reader[T], wake: Wake) -> None:
         self._partition = partition
         self._reader = reader
+        self.origin = Origin(reader.group)
         self._wake = wake
         self._descriptor: int | None = None
         self._local = reader if isinstance(reader, LocalReader) else None
@@ -252,15 +254,16 @@ class _QueueCursor(Cursor, Generic[T]):
 
 
 class _Run(Generic[T]):
-    def __init__(self, partition: QueuePartition[T], batch: Batch[T]) -> None:
+    def __init__(self, partition: QueuePartition[T], batch: Batch[T], origin: Origin) -> None:
         self._partition = partition
+        self._origin = origin
         self._batch = batch
 
     def __len__(self) -> int:
         return len(self._batch)
 
     def __iter__(self) -> Iterator[Event[T]]:
-        return map(self._partition.event, self._batch)
+        return map(self._partition.event, self._batch, repeat(self._origin))
 
     @property
     def values(self) -> Sequence[T]:
@@ -293,7 +296,7 @@ class _QueueReader(_QueueCursor[T], ReadCursor[T]):
         self.keeps_turn &= self._left_of_turn > 0
         if (batch := self._poll(1)) is None:
             return None
-        event = self._partition.event(batch[0])
+        event = self._partition.event(batch[0], self.origin)
         self._hold(event.offset, event.offset)
         return event
 
@@ -306,7 +309,7 @@ class _QueueReader(_QueueCursor[T], ReadCursor[T]):
         else:
             for offset in offsets:
                 self._hold(offset, offset)
-        return _Run(self._partition, batch)
+        return _Run(self._partition, batch, self.origin)
 
     def _hold(self, first: int, last: int) -> None:
         held = self._held
@@ -330,6 +333,14 @@ class _QueueReader(_QueueCursor[T], ReadCursor[T]):
             for each in held:
                 if each >= end or each in spared:
                     self._hold(each, each)
+
+    def reject(self, event: Event[T], error: Reason) -> bool:
+        if (held := runs_without(event.offset, self._held)) is None:
+            return False
+        message = cast("Message[T]", cast("EventOf[T]", event)._contents)
+        self._impatient.run(message.reject, error)
+        self._held = held
+        return True
 
     def commit_all(self) -> None:
         if not self._reader.closed:
@@ -386,7 +397,7 @@ class _QueueWorker(_QueueCursor[T], WorkCursor[T]):
             self._wake_when_ready()
             return None
         self._awaits_retry = False
-        return self._partition.event(message), message
+        return self._partition.event(message, self.origin), message
 
     def _has_overtaken(self, message: Message[T]) -> bool:
         """A server's timer may bring a retry back a moment after our clock says that it is due."""

@@ -3,6 +3,9 @@
 Offset n lives in slot n % size, and stays for replay until that slot is needed. Where old events
 may be dropped, publishers just overwrite them, and a ledger learns what it has missed when it is
 next used.
+
+An event must know which group got it. The stored ones are made for the first consumer's cursor,
+which so gets them as they are. Any other reader gets each in a wrapper.
 """
 
 from __future__ import annotations
@@ -27,7 +30,18 @@ from stowq._os.waiting import EVERYONE, Deadline, WaitList
 from stowq._reports import Failure, describe
 from stowq._units import Place
 from stowq.bus._arguments import copied_headers
-from stowq.bus._event import DeadEvent, Event, EventList
+from stowq.bus._event import (
+    NO_ORIGIN,
+    DeadEvent,
+    Event,
+    EventList,
+    EventOf,
+    Origin,
+    Reason,
+    Run,
+    RunSeenFrom,
+    seen_from,
+)
 from stowq.bus._options import Limits
 from stowq.bus._partitions import (
     NO_EVENTS,
@@ -40,6 +54,7 @@ from stowq.bus._partitions import (
     Wake,
     WorkCursor,
     runs_from,
+    runs_without,
 )
 from stowq.bus._partitions.ledger import Ledger, Pending
 
@@ -75,7 +90,8 @@ class RingPartition(Generic[T]):
         """Grows up to `size` as events come."""
         self.size = self._room = 1
         self.tail = 0
-        self._codec = codec
+        self.origin = Origin(None, codec)
+        """That of new events. It has a group while a cursor has taken it as its own."""
         # Events below this offset have expired, or were cut off by a smaller size.
         self._first = 0
         # Up to this offset an append needs no further check. Whatever takes room lowers it.
@@ -93,6 +109,7 @@ class RingPartition(Generic[T]):
         self.readers: dict[Wake, None] = {}
         self.senders = WaitList()
         self.batch_senders = WaitList()
+        self.origin = Origin(None, self.origin.codec)
         for group, ledger in list(self._ledgers.items()):
             ledger.give_back()
             if group.startswith(PRIVATE):
@@ -163,7 +180,7 @@ class RingPartition(Generic[T]):
         event.key = key
         event._headers = headers
         event._time = time()
-        event._codec = self._codec
+        event._origin = self.origin
         # Python changes threads only at calls and loops. With none under the lock, a consumer
         # never has to queue for it, which would make the two threads swap at every event.
         with self.lock:
@@ -231,7 +248,7 @@ class RingPartition(Generic[T]):
             if (allocated := len(self.slots)) < self.size and end >= allocated:
                 self.slots += [None] * (min(self.size, 2 * end) - allocated)
             for offset, (value, key, headers) in enumerate(rows, start):
-                event = Event(value, self.topic, self.index, offset, key, headers, now, self._codec)
+                event = Event(value, self.topic, self.index, offset, key, headers, now, self.origin)
                 self.slots[offset % self.size] = event
             self.tail = end
             self._room_until = start + free
@@ -357,7 +374,8 @@ class RingPartition(Generic[T]):
     def replay(self, start: Place) -> Iterator[Event[T]]:
         self._expire()
         with self.lock:
-            return iter(self.between(self._locate(start), self.tail))
+            events = self.between(self._locate(start), self.tail)
+        return map(partial(seen_from, NO_ORIGIN), events)
 
     # Groups
 
@@ -405,11 +423,14 @@ class RingPartition(Generic[T]):
 
     def read(self, group: str, wake: Wake) -> _RingReader[T]:
         with self.lock:
-            return _RingReader(self, self._ledger(group), wake)
+            ledger = self._ledger(group)
+            origin = self.origin if self.origin.group is None else Origin()
+            origin.group = group
+            return _RingReader(self, ledger, origin, wake)
 
     def work(self, group: str, wake: Wake, retry: Retry, keyed: bool) -> _RingWorker[T]:
         with self.lock:
-            return _RingWorker(self, self._ledger(group), wake, retry, keyed)
+            return _RingWorker(self, self._ledger(group), Origin(group), wake, retry, keyed)
 
     def lag(self, group: str) -> int:
         with self.lock:
@@ -448,8 +469,14 @@ class _RingCursor(Cursor, Generic[T]):
     """It is made under the ring's lock."""
 
     def __init__(
-        self, ring: RingPartition[T], ledger: Ledger[T], wake: Wake, keyed: bool = False
+        self,
+        ring: RingPartition[T],
+        ledger: Ledger[T],
+        origin: Origin,
+        wake: Wake,
+        keyed: bool = False,
     ) -> None:
+        self.origin = origin
         self._ring = ring
         self._ledger = ledger
         self._wake = wake
@@ -470,6 +497,8 @@ class _RingCursor(Cursor, Generic[T]):
                 self._ring.readers.pop(self._wake, None)
                 self._ring.catch_up(self._ledger)
                 self._ledger.give_back()
+                if self._ring.origin is self.origin:
+                    self._ring.origin = Origin(None, self.origin.codec)
 
     def _await_more(self) -> None:
         self._ring.readers[self._wake] = None
@@ -490,8 +519,11 @@ class _RingCursor(Cursor, Generic[T]):
 class _RingReader(_RingCursor[T], ReadCursor[T]):
     """It takes several events in a row by a prefetch, and not by keeping its turn."""
 
-    def __init__(self, ring: RingPartition[T], ledger: Ledger[T], wake: Wake) -> None:
-        super().__init__(ring, ledger, wake)
+    def __init__(
+        self, ring: RingPartition[T], ledger: Ledger[T], origin: Origin, wake: Wake
+    ) -> None:
+        super().__init__(ring, ledger, origin, wake)
+        self._as_own = partial(seen_from, origin)
         self._held_aside: list[Pending[T]] = []
 
     def next(self, prefetch: int) -> Event[T] | None:
@@ -514,16 +546,22 @@ class _RingReader(_RingCursor[T], ReadCursor[T]):
                         end = slot + 1 + (prefetch if prefetch < left else left)
                         if events := ring.slots[slot + 1 : end]:
                             self.prefetched = ledger.prefetch(events)
-                    return event
+                    # If an event was made for this cursor, so were all that follow it.
+                    if event._origin is self.origin:
+                        return event
+                    if self.prefetched is not NO_EVENTS:
+                        self.prefetched = map(self._as_own, self.prefetched)
+                    return self._as_own(event)
         run = self.take(1)
-        return run[0] if run else None
+        return next(iter(run)) if run else None
 
     def end_prefetch(self) -> Event[T] | None:
         with self._ring.lock:
             self._ledger.end_prefetch()
-            return self._ledger.last_prefetched
+            event = self._ledger.last_prefetched
+        return event if event is None or event._origin is self.origin else self._as_own(event)
 
-    def take(self, max_items: int) -> EventList[T] | None:
+    def take(self, max_items: int) -> Run[T] | None:
         ring, ledger = self._ring, self._ledger
         run: EventList[T] = EventList()
         with ring.lock:
@@ -535,7 +573,7 @@ class _RingReader(_RingCursor[T], ReadCursor[T]):
             ledger.cursor = min(ring.tail, start + max_items - len(run))
             run += ring.between(start, ledger.cursor)
             if run:
-                return run
+                return run if run[0]._origin is self.origin else RunSeenFrom(self.origin, run)
             self._await_more()
             return None
 
@@ -557,6 +595,34 @@ class _RingReader(_RingCursor[T], ReadCursor[T]):
             self._held_aside = [entry for entry in self._held_aside if entry.holder is self]
             ring.wake_senders()
 
+    def reject(self, event: Event[T], error: Reason) -> bool:
+        ring, ledger, failure = self._ring, self._ledger, _failure(error)
+        with ring.lock:
+            ring.catch_up(ledger)
+            if (entry := self._take_out(event)) is None:
+                return False
+            ledger.nack(entry, failure, None)
+            ledger.trim_dead(ring.max_dead)
+        ring.wake_senders()
+        return True
+
+    def _take_out(self, event: Event[T]) -> Pending[T] | None:
+        """Separate `event` from the others that are held, unless it is not one of them."""
+        ring, ledger, offset = self._ring, self._ledger, event.offset
+        if (entry := ledger.aside.get(offset)) and entry.holder is self:
+            self._held_aside.remove(entry)
+            return entry
+        if ledger.committed <= offset < ledger.cursor:
+            earlier = ring.between(ledger.committed, offset)
+            self._held_aside += [ledger.keep_held(each, self) for each in earlier]
+            ledger.committed = offset + 1
+        elif (others := runs_without(offset, ledger.overtaken)) is not None:
+            ledger.overtaken = others
+        else:
+            return None
+        stored: Any = event._contents if isinstance(event, EventOf) else event
+        return ledger.keep_held(stored, self)
+
     def commit_all(self) -> None:
         ring, ledger = self._ring, self._ledger
         if self._closed:
@@ -575,9 +641,15 @@ class _RingWorker(_RingCursor[T], WorkCursor[T]):
     """It meets no poison: a handler that kills its process ends this bus too."""
 
     def __init__(
-        self, ring: RingPartition[T], ledger: Ledger[T], wake: Wake, retry: Retry, keyed: bool
+        self,
+        ring: RingPartition[T],
+        ledger: Ledger[T],
+        origin: Origin,
+        wake: Wake,
+        retry: Retry,
+        keyed: bool,
     ) -> None:
-        super().__init__(ring, ledger, wake, keyed)
+        super().__init__(ring, ledger, origin, wake, keyed)
         self._retry = retry
 
     def claim(self) -> tuple[Event[T], _Claim[T]] | None:
@@ -623,13 +695,23 @@ class _Claim(Generic[T]):
         ring.wake_senders()
 
     def nack(self, error: BaseException, /) -> None:
-        ring, failure = self._worker._ring, Failure(datetime.now(UTC), *describe(error))
+        self._fail(error, self._worker._retry.wait_after(self.attempt))
+
+    def reject(self, error: Reason, /) -> None:
+        self._fail(error, None)
+
+    def _fail(self, error: Reason, wait: float | None) -> None:
+        ring, failure = self._worker._ring, _failure(error)
         with ring.lock:
             ledger = self._ledger()
-            ledger.nack(self.entry, failure, self._worker._retry.wait_after(self.attempt))
+            ledger.nack(self.entry, failure, wait)
             ledger.trim_dead(ring.max_dead)
         ring.wake_senders()
 
     def release(self) -> None:
         with self._worker._ring.lock:
             self._ledger().release(self.entry)
+
+
+def _failure(error: Reason) -> Failure:
+    return Failure(datetime.now(UTC), *describe(error))
