@@ -274,3 +274,13 @@ def test_making_a_directory_logs_where_it_is(tmp_path, monkeypatch, caplog):
         with stowq.Bus("here") as bus:
             bus.topic("t").publish(1)
     assert caplog.messages == [f"made a new directory for a bus at {tmp_path / 'here'}"]
+
+
+def test_a_change_that_nobody_announced_is_found(path, monkeypatch):
+    monkeypatch.setattr("stowq.bus._storage.directory.BACKSTOP", 0.01)
+    with stowq.Bus(path) as bus, stowq.Bus(path) as dying:
+        monkeypatch.setattr(dying._catalog, "_notify", lambda: None)
+        stop = bus._catalog.watch((heard := threading.Event()).set)
+        dying.topic("t")
+        assert heard.wait(DEADLINE)
+        stop()

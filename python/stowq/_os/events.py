@@ -1,6 +1,7 @@
 """An event between processes: one notifies a key, and those who listen for it are called back."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from time import monotonic
@@ -14,6 +15,13 @@ from stowq._os.threads import attempt, start_thread
 
 # The thread outlasts its last listener by this long, since another often follows at once.
 _LINGER = 1
+
+
+@dataclass(slots=True)
+class _Backstop:
+    key: int
+    every: float
+    due: float
 
 
 class SharedEvent:
@@ -33,6 +41,7 @@ class SharedEvent:
 
     def _forget_listeners(self) -> None:
         self._listeners: dict[int, dict[object, Callable[[], object]]] = {}
+        self._backstops: dict[object, _Backstop] = {}
         self._has_thread = False
         self._needed_until = 0.0
 
@@ -44,9 +53,12 @@ class SharedEvent:
         """A number that changes whenever `key` is notified. Reading it is one load."""
         return self._event.count(key)
 
-    def listen(self, key: int, callback: Callable[[], object]) -> Callable[[], None]:
+    def listen(
+        self, key: int, callback: Callable[[], object], *, backstop: float | None = None
+    ) -> Callable[[], None]:
         """From now on call `callback`, which must not block, on a thread at each notification.
 
+        It is also called about every `backstop` seconds, since a notifier may die too soon.
         Returns the function that ends this. A forked child hears nothing until it listens itself.
         """
         key, token = key % Counters.KEYS, object()
@@ -56,6 +68,8 @@ class SharedEvent:
                 start_thread("stowq-events", self._run)
                 self._has_thread = True
             self._listeners.setdefault(key, {})[token] = callback
+            if backstop is not None:
+                self._backstops[token] = _Backstop(key, backstop, monotonic() + backstop)
         return partial(self._stop_listening, key, token)
 
     def retire(self) -> None:
@@ -67,6 +81,7 @@ class SharedEvent:
     def _stop_listening(self, key: int, token: object) -> None:
         with self._mutex:
             self._needed_until = monotonic() + _LINGER
+            self._backstops.pop(token, None)
             listeners = self._listeners.get(key, {})
             if listeners.pop(token, None) and not listeners:
                 del self._listeners[key]
@@ -87,6 +102,10 @@ class SharedEvent:
                 if not self._listeners and monotonic() > self._needed_until:
                     self._has_thread = False
                     return
+                for backstop in self._backstops.values():
+                    if monotonic() >= backstop.due:
+                        backstop.due = monotonic() + backstop.every
+                        keys.append(backstop.key)
                 due = [self._listeners[key].copy() for key in self._listeners.keys() & keys]
             for listeners in due:
                 for callback in listeners.values():

@@ -62,14 +62,11 @@ class Directory:
         self._durability = durability
         self._marker = Marker(root, "bus", _REMEDY)
         self._draft = root / "bus.json.new"
-        self._last_seen = b""
         self._checked: dict[str, Settings] = {}
         self._reserve, self._reserve_lock = files.Reserve(root), Mutex()
         self._event: SharedEvent | None = None
         self._prober = Scheduler("stowq-members")
         self._is_prepared = False
-        self._forget_watchers()
-        after_fork(self._forget_watchers)
         files.check_file_system(root)
         if not self._marker.path.exists():
             self._create(create)
@@ -156,33 +153,20 @@ class Directory:
 
     def watch(self, changed: Callable[[], None]) -> Callable[[], None]:
         event = self._event or self._with_reserve(self._prepare_event)
-        stop_listening = event.listen(_SETTINGS_KEY, changed)
-        watchers, token = self._watchers, object()
-        watchers[token] = changed
-        self._plan_backstop()
+        seen = self._fingerprint()
 
-        def stop() -> None:
-            stop_listening()
-            watchers.pop(token, None)
+        def compare() -> None:
+            nonlocal seen
+            if seen != (seen := self._fingerprint()):
+                changed()
 
-        return stop
+        return event.listen(_SETTINGS_KEY, compare, backstop=BACKSTOP)
 
-    def _forget_watchers(self) -> None:
-        self._watchers: dict[object, Callable[[], None]] = {}
-        self._backstop: dict[None, object] = {}
-
-    def _plan_backstop(self) -> None:
-        if self._watchers and self._backstop.setdefault(None, token := object()) is token:
-            self._prober.later(BACKSTOP, partial(self._look_for_change, self._backstop))
-
-    def _look_for_change(self, backstop: dict[None, object]) -> None:
-        backstop.clear()
-        self._plan_backstop()
+    def _fingerprint(self) -> object:
+        """It differs from any other if the settings cannot be read, so that nothing is missed."""
         with suppress(OSError):
-            if (text := self._marker.path.read_bytes()) != self._last_seen:
-                self._last_seen = text
-                for changed in self._watchers.copy().values():
-                    changed()
+            return hash(self._marker.path.read_bytes())
+        return object()
 
     def _notify(self) -> None:
         """Until somebody has watched or joined there is no event, and nobody to tell."""
