@@ -31,6 +31,10 @@ class LeaseLost(Error):
     """The caller no longer holds the message. Nothing was changed."""
 
 
+class Repartitioned(Error):
+    """Inside the bus: a topic has more partitions than a writer or a reader knew of."""
+
+
 class NotFound(Error):
     """There is no such queue, group or message."""
 

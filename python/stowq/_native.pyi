@@ -297,6 +297,9 @@ class Message(Record[_T]):
         """1 at the first delivery."""
     @property
     def _settled(self) -> bool: ...
+    @property
+    def _loan(self) -> tuple[int, int, int]:
+        """For a reader that lends: what `Internals.settle_loans` takes. The first is the position."""
     def _try_ack(self) -> bool:
         """`ack` for an event loop. False, with nothing changed, if the lock is not free at once."""
     def ack(self) -> None:
@@ -354,6 +357,14 @@ class Batch(Sequence[Message[_T]]):
 @final
 class Prepared:
     """Encoded items, ready for another thread to store."""
+
+    def route(self, partitions: int) -> None:
+        """Have it refused, with `Repartitioned`, if the queue's topic has more than these."""
+    def set_causes(self, source: int, name: str, offset: int, numbers: Sequence[int]) -> None:
+        """Make each item an effect of the event at `offset`, stored once for its number."""
+    @property
+    def stored(self) -> list[int]:
+        """The positions of the first items, if a write in parts has ended early."""
 
 @disjoint_base
 class Queue(Generic[_T]):
@@ -558,6 +569,15 @@ class Internals(Generic[_T]):
         tenant: str | None = None,
         expires: Delay = None,
     ) -> Prepared: ...
+    def publish(
+        self,
+        value: _T,
+        key: str | None,
+        headers: Mapping[str, str] | None,
+        timeout: Duration | None,
+        partitions: int,
+    ) -> int:
+        """`enqueue` for a topic's partition. It is refused as `Prepared.route` says."""
     def prepare_commit(self) -> Prepared:
         """A write whose positions are those that `commit` returns."""
     def prepare_many(self, values: Iterable[_T | Item[_T]], atomic: bool) -> Prepared:
@@ -594,6 +614,40 @@ class Internals(Generic[_T]):
         """How many messages are stored from `start` to just before `end`."""
     def drop_before(self, position: int, group: str = "default") -> int:
         """Drop, and count as dropped, the waiting messages below `position`. Returns how many."""
+    def settle_loans(
+        self,
+        group: str,
+        loans: Sequence[tuple[int, int, int]],
+        verdict: Literal["ack", "nack", "reject", "release", "extend"],
+        retry: Retry,
+        on_dead: Literal["continue", "hold_key"],
+        error: str = "",
+        seconds: float | None = None,
+    ) -> list[int]:
+        """Settle each `Message._loan` that is still good. Returns the indexes of the others.
+
+        `seconds` is the delay of a nack or a release, or the new lease.
+        """
+    def epoch(self, group: str, known: int) -> int:
+        """A random number that names the group's pass over the queue, until its next seek.
+
+        It is on disk, which costs a sync unless it is the one that is `known`.
+        """
+    def settled(self, group: str, epoch: int, positions: Sequence[int]) -> list[int]:
+        """Those that the group can never get again in `epoch`, even after a power cut."""
+    def effects(self, source: int, offset: int) -> tuple[list[tuple[int, int]], int | None]:
+        """The number and position of each effect, and the source's highest offset that has one."""
+    def sources(self) -> list[tuple[int, str | None, list[int]]]:
+        """Each source whose causes are remembered, with its name and their offsets."""
+    def forget_causes(self, causes: Sequence[tuple[int, int]]) -> None:
+        """Forget these sources and offsets, but for effects that are not yet on disk."""
+    def fence(self, partitions: int) -> int | None:
+        """Refuse the writers and readers that know of fewer than `partitions`.
+
+        Returns the position from which that holds, or None if the topic has grown again since.
+        """
+    def discard(self, positions: Sequence[int]) -> None:
+        """In a compacted queue, delete these messages as if later ones had replaced them."""
     def set_clock(self, now: float) -> None:
         """Stop the wall clock at this Unix time, for this process's handles on the queue."""
     @property
@@ -618,6 +672,7 @@ class Reader(Generic[_T]):
         by_key: bool,
         quarantines: bool = True,
         asks: bool = False,
+        lends: bool = False,
     ) -> Self: ...
     def __class_getitem__(cls, key: Any) -> GenericAlias: ...
     def recv(self, timeout: Duration | None = None) -> Message[_T] | None:
@@ -683,6 +738,8 @@ class Reader(Generic[_T]):
         """
     def _peek(self, max_items: int, max_bytes: Size | None = None) -> bool | None:
         """Like `_poll`, but claims nothing. None: nothing is ready. True: a full batch is."""
+    def _bound(self, partitions: int, end: int | None) -> None:
+        """Claim nothing from `end` on, and raise `Repartitioned` once the topic has grown."""
     def _take(self, permit: _Kinds | None = None) -> Message[_T] | Offer[_T] | None:
         """For a reader that asks: the next message, with no wait.
 

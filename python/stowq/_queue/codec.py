@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from typing_extensions import Buffer
 
 RAW = "bytes"
+TOMBSTONE = "stowq.tombstone"
+"""The tag of a message which says that its key was deleted. Its value is None."""
 _BUILT_IN = ("msgpack", "json")
 _MAX_NAME_BYTES = 255
 _LOSSLESS = "stowq._queue.lossless"
@@ -109,6 +111,8 @@ class Values:
         """The value in a record tagged `name`, for back ends written in Python."""
         if name == RAW:
             return body
+        if name == TOMBSTONE:
+            return None
         try:
             return self.decoder(name)(body)
         except Exception as error:

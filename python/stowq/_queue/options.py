@@ -62,6 +62,7 @@ _CONVERTERS: dict[str, Callable[[str, object], int]] = {
     "_floor": whole_number,
     "_retry_room": whole_number,
     "_kinds": whole_number,
+    "_compact": whole_number,
 }
 
 

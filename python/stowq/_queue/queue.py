@@ -268,12 +268,16 @@ class Internals(NativeInternals["T"]):
         orders_keys: bool = True,
         quarantines: bool = True,
         asks: bool = False,
+        lease: Duration | None = None,
+        lends: bool = False,
     ) -> Reader[T]:
         """`Queue.reader`, which may ignore keys, or hand out a poison message beside others.
 
-        One that `asks` receives through `_take`, in a queue that has the option `_kinds`.
+        One that `asks` receives through `_take`, in a queue that has the option `_kinds`. What
+        one that `lends` receives is held by no process, until `settle_loans` or the lease's end.
         """
-        return Reader(self.handle, group, None, retry, on_dead, orders_keys, quarantines, asks)
+        options = orders_keys, quarantines and not lends, asks, lends
+        return Reader(self.handle, group, lease, retry, on_dead, *options)
 
     def store_async(self, prepared: Prepared, timeout: Duration | None) -> Awaitable[Sequence[int]]:
         """`store` without blocking the loop. Concurrent calls share their syncs."""

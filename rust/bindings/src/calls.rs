@@ -28,6 +28,7 @@ fn exception<'py>(py: Python<'py>, error: &Error) -> PyResult<Bound<'py, PyAny>>
         Error::TooLarge(_) => "TooLarge",
         Error::Closed | Error::Complete(_) => "Closed",
         Error::LeaseLost(_) => "LeaseLost",
+        Error::Repartitioned => "Repartitioned",
         Error::NotFound(_) => "NotFound",
         Error::Corrupt(_) => "Corrupt",
         Error::Poisoned(_) => "Poisoned",

@@ -6,17 +6,22 @@ use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyString};
 use stowq_core::sys::{Micros, SECOND};
-use stowq_core::{self as core, Codec, Seat, Stage, Write};
+use stowq_core::{self as core, Codec, Delay, Effects, Loan, Reason, Seat, Stage, Verdict, Write};
 
-use crate::arguments::{self, Object, Optional, whole_number};
+use crate::arguments::{self, Object, Optional, whole_number, wrong_value};
 use crate::calls::{call, call_within, raised};
 use crate::item::{Item, Prepared};
 use crate::queue::{Queue, listed};
+use crate::reader::failure_policy;
 use crate::record::{DeadLetter, Record};
 use crate::{reports, time};
 
 /// So many in so many seconds.
 type Rate = (u32, f64);
+/// A source, its name, and its offsets that have effects.
+type Source = (u64, Option<String>, Vec<u64>);
+/// Each effect's number and position, and the source's highest offset that has one.
+type Found = (Vec<(u64, u64)>, Option<u64>);
 
 #[pyclass(module = "stowq._native", frozen, generic, subclass)]
 pub struct Internals(Py<Queue>);
@@ -70,6 +75,20 @@ impl Internals {
         self.queue()
             .write_one(value, [key, headers, delay, dedup_id, priority.0.as_ref(), tenant, expires])
             .map(|write| Prepared::new(*write))
+    }
+
+    fn publish<'py>(
+        &self,
+        value: &Object<'py>,
+        key: Option<&Object<'py>>,
+        headers: Option<&Object<'py>>,
+        timeout: Option<&Object<'py>>,
+        partitions: u64,
+    ) -> PyResult<Option<u64>> {
+        let mut write =
+            self.queue().write_one(value, [key, headers, None, None, None, None, None])?;
+        write.partitions = Some(partitions);
+        Queue::store_once(self.0.bind(value.py()), write, time::timeout(timeout)?, |it| it.next())
     }
 
     fn prepare_many(&self, values: &Object<'_>, atomic: bool) -> PyResult<Prepared> {
@@ -213,6 +232,79 @@ impl Internals {
     #[pyo3(signature = (position, group = "default"))]
     fn drop_before(&self, py: Python<'_>, position: u64, group: &str) -> PyResult<u64> {
         call(py, |wait| self.queue().core.drop_before(group, position, wait))
+    }
+
+    #[pyo3(signature = (group, loans, verdict, retry, on_dead, error = "", seconds = None))]
+    #[allow(clippy::too_many_arguments)] // They are Python's keywords.
+    fn settle_loans(
+        &self,
+        group: &str,
+        loans: Vec<(u64, u64, u64)>,
+        verdict: &Object<'_>,
+        retry: &Object<'_>,
+        on_dead: &Object<'_>,
+        error: &str,
+        seconds: Option<&Object<'_>>,
+    ) -> PyResult<Vec<usize>> {
+        let (py, policy) = (verdict.py(), failure_policy(retry, on_dead)?);
+        let delay = || seconds.map(|seconds| time::delay("seconds", seconds)).transpose();
+        let reason = Reason { error, traceback: None };
+        let verdict = match (arguments::text("verdict", verdict)?, seconds) {
+            ("ack", _) => Verdict::Ack,
+            ("nack", _) => Verdict::Nack(reason, delay()?),
+            ("reject", _) => Verdict::Reject(reason),
+            ("release", _) => Verdict::Release(delay()?.unwrap_or(Delay::For(0))),
+            ("extend", Some(lease)) => Verdict::Extend(time::lease(lease)?),
+            _ => {
+                return Err(wrong_value(
+                    "verdict",
+                    "one that settles, or 'extend' with seconds",
+                    verdict,
+                ));
+            }
+        };
+        let loans: Vec<_> = loans
+            .into_iter()
+            .map(|(position, token, stamp)| Loan { position, token, stamp })
+            .collect();
+        call(py, |wait| self.queue().core.settle_loans(group, (&loans, &policy), verdict, wait))
+    }
+
+    fn epoch(&self, py: Python<'_>, group: &str, known: u64) -> PyResult<u64> {
+        call(py, |wait| self.queue().core.epoch(group, known, wait))
+    }
+
+    fn settled(
+        &self,
+        py: Python<'_>,
+        group: &str,
+        epoch: u64,
+        positions: Vec<u64>,
+    ) -> PyResult<Vec<u64>> {
+        call(py, |wait| self.queue().core.settled((group, epoch), &positions, wait))
+    }
+
+    fn effects(&self, py: Python<'_>, source: u64, offset: u64) -> PyResult<Found> {
+        let Effects { stored, last_offset } =
+            call(py, |wait| self.queue().core.effects(source, offset, wait))?;
+        Ok((stored, last_offset))
+    }
+
+    fn sources(&self, py: Python<'_>) -> PyResult<Vec<Source>> {
+        let sources = call(py, |wait| self.queue().core.sources(wait))?;
+        Ok(sources.into_iter().map(|it| (it.source, it.name, it.offsets)).collect())
+    }
+
+    fn forget_causes(&self, py: Python<'_>, causes: Vec<(u64, u64)>) -> PyResult<()> {
+        call(py, |wait| self.queue().core.forget_causes(&causes, wait))
+    }
+
+    fn fence(&self, py: Python<'_>, partitions: u64) -> PyResult<Option<u64>> {
+        call(py, |wait| self.queue().core.fence(partitions, wait))
+    }
+
+    fn discard(&self, py: Python<'_>, positions: Vec<u64>) -> PyResult<()> {
+        call(py, |wait| self.queue().core.discard(&positions, wait))
     }
 
     fn add_private_group(&self, name: &str, start: &Object<'_>) -> PyResult<()> {

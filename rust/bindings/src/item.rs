@@ -78,6 +78,7 @@ impl Options {
             headers: Headers(&self.headers),
             due: self.delay.and_then(|delay| delay.due(now())),
             dedup_id: self.dedup_id.as_deref(),
+            cause: None,
             priority: self.priority,
             tenant: self.tenant.as_deref(),
             expires: self.expires.map(|expires| expires.end(now())),
@@ -164,9 +165,40 @@ impl Prepared {
         write.ok_or_else(|| PyValueError::new_err("the write is being stored by another thread"))
     }
 
+    fn with<T>(&self, step: impl FnOnce(&mut Write) -> T) -> PyResult<T> {
+        let mut write = self.take()?;
+        let result = step(&mut write);
+        self.put_back(write);
+        Ok(result)
+    }
+
     pub fn put_back(&self, write: Write) {
         if let Ok(mut slot) = self.0.lock() {
             *slot = Some(write);
         }
+    }
+}
+
+#[pymethods]
+impl Prepared {
+    fn route(&self, partitions: u64) -> PyResult<()> {
+        self.with(|write| write.partitions = Some(partitions))
+    }
+
+    fn set_causes(
+        &self,
+        py: Python<'_>,
+        source: u64,
+        name: &str,
+        offset: u64,
+        numbers: Vec<u64>,
+    ) -> PyResult<()> {
+        let set = self.with(|write| write.set_causes((source, name), offset, &numbers))?;
+        set.map_err(|error| raised(py, &error))
+    }
+
+    #[getter]
+    fn stored(&self) -> PyResult<Vec<u64>> {
+        self.with(|write| write.stored().to_vec())
     }
 }

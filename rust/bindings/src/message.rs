@@ -6,7 +6,7 @@ use pyo3::exceptions::PyOSError;
 use pyo3::exceptions::{PyException, PyIndexError, PyStopIteration};
 use pyo3::prelude::*;
 use pyo3::types::{PyIterator, PyList, PySlice, PyString, PyTuple};
-use stowq_core::{Claim, Delay, Error, Reason, Verdict, Which};
+use stowq_core::{Claim, Delay, Error, Loan, Reason, Verdict, Which};
 
 use crate::arguments::{Object, Optional};
 use crate::calls::load;
@@ -131,6 +131,12 @@ impl Message {
     #[getter]
     fn attempt(&self) -> u32 {
         self.claim.attempt(self.index)
+    }
+
+    #[getter]
+    fn _loan(&self) -> (u64, u64, u64) {
+        let Loan { position, token, stamp } = self.claim.loan(self.index);
+        (position, token, stamp)
     }
 
     #[getter]

@@ -91,7 +91,7 @@ impl Queue {
     }
 
     /// Stores `write`, and gives `result` of its positions.
-    fn store_once<T>(
+    pub fn store_once<T>(
         this: &Bound<'_, Self>,
         mut write: Box<Write>,
         timeout: Option<Duration>,

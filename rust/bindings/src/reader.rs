@@ -32,6 +32,17 @@ fn batch_limit(max_items: &Object<'_>, max_bytes: Option<&Object<'_>>) -> PyResu
     })
 }
 
+/// A policy with what decides the fate of a message that fails.
+pub fn failure_policy(retry: &Object<'_>, on_dead: &Object<'_>) -> PyResult<Policy> {
+    let holds_key = match text("on_dead", on_dead)? {
+        "continue" => false,
+        "hold_key" => true,
+        _ => return Err(wrong_value("on_dead", "'continue' or 'hold_key'", on_dead)),
+    };
+    let retry = retry.cast::<Retry>().map_err(|_| wrong_type("retry", "a stowq.Retry", retry))?;
+    Ok(Policy { retry: retry.get().0.clone(), holds_key, ..Policy::default() })
+}
+
 /// From a tuple of a kind, and perhaps a tenant or None.
 struct GivenKinds(String, Option<Option<String>>);
 
@@ -82,7 +93,7 @@ impl Reader {
 #[pymethods]
 impl Reader {
     #[new]
-    #[pyo3(signature = (queue, group, lease, retry, on_dead, by_key, quarantines = true, asks = false))]
+    #[pyo3(signature = (queue, group, lease, retry, on_dead, by_key, quarantines = true, asks = false, lends = false))]
     #[allow(clippy::too_many_arguments)] // Only `Queue.reader` and its inner form call it.
     fn new(
         queue: &Bound<'_, Queue>,
@@ -93,17 +104,12 @@ impl Reader {
         by_key: bool,
         quarantines: bool,
         asks: bool,
+        lends: bool,
     ) -> PyResult<Self> {
-        let holds_key = match text("on_dead", on_dead)? {
-            "continue" => false,
-            "hold_key" => true,
-            _ => return Err(wrong_value("on_dead", "'continue' or 'hold_key'", on_dead)),
-        };
-        let retry =
-            retry.cast::<Retry>().map_err(|_| wrong_type("retry", "a stowq.Retry", retry))?;
-        let (lease, retry) = (lease.map(time::lease).transpose()?, retry.get().0.clone());
-        let (policy, group) =
-            (Policy { lease, retry, holds_key, by_key, quarantines, asks }, text("group", group)?);
+        let (failing, lease) =
+            (failure_policy(retry, on_dead)?, lease.map(time::lease).transpose()?);
+        let policy = Policy { lease, by_key, quarantines, asks, lends, ..failing };
+        let group = text("group", group)?;
         let Queue { core, values } = queue.get();
         let core = call(queue.py(), |wait| core.reader(group, policy, wait))?;
         Ok(Self { core: core.into(), values: Arc::clone(values) })
@@ -213,6 +219,10 @@ impl Reader {
     ) -> PyResult<Option<bool>> {
         let batch = batch_limit(max_items, max_bytes)?;
         call(max_items.py(), |_| self.core.peek(batch))
+    }
+
+    fn _bound(&self, py: Python<'_>, partitions: u64, end: Option<u64>) -> PyResult<()> {
+        call(py, |_| self.core.bound(partitions, end))
     }
 
     #[pyo3(signature = (permit = None))]

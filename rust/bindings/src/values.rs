@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use pyo3::exceptions::{PyException, PyOverflowError, PyRecursionError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
-use stowq_core::{Codec, RecordView};
+use stowq_core::{Codec, RecordView, TOMBSTONE};
 
 use crate::arguments::{Object, wrong_type};
 use crate::calls::own_error;
@@ -90,6 +90,7 @@ impl Values {
                 cached(py, &self.msgpack, decoder).and_then(|decode| decode.call1((body,)))
             }
             Codec::Json => cached(py, &self.json, decoder).and_then(|decode| decode.call1((body,))),
+            TOMBSTONE => return Ok(py.None().into_bound(py)),
             Codec::Named(_) => decoder().and_then(|decode| decode.call1((body,))),
         };
         decoded.or_else(|cause| {

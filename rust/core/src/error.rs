@@ -27,6 +27,9 @@ pub enum Error {
          given back. Nothing was changed"
     )]
     LeaseLost(u64),
+    /// The caller named a count of partitions that is out of date. Nothing was stored or claimed.
+    #[error("the topic has been given more partitions")]
+    Repartitioned,
     #[error("{0}")]
     NotFound(String),
     #[error("{0}")]

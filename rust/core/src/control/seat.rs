@@ -13,6 +13,9 @@ use crate::sys::{CONTROL, Dir, PID_BITS, SEATS};
 pub struct Seat(pub u64);
 
 impl Seat {
+    /// That of a loan, which no process holds.
+    pub const NOBODY: Self = Self(0);
+
     /// Where the numbering starts at a cold open. It is random, because a ledger may still name
     /// seats from before.
     pub(super) fn first_number(random: u64) -> u64 {

@@ -25,13 +25,15 @@ pub const ZSTD: u8 = 2;
 /// The rest are tags. A section inherits its frames' tags, so that a search for delayed messages,
 /// say, can skip a section that has none.
 pub const HAS_DUE: u8 = 4;
+/// A message has a dedup id or a cause.
 pub const HAS_ID: u8 = 8;
 /// The frame's time is before an earlier frame's: the clock was stepped.
 pub const OUT_OF_TIME: u8 = 16;
 /// A message has a priority or a tenant.
 pub const HAS_LANE: u8 = 32;
 pub const HAS_EXPIRY: u8 = 64;
-pub const TAGS: u8 = HAS_DUE | HAS_ID | OUT_OF_TIME | HAS_LANE | HAS_EXPIRY;
+pub const HAS_TOMBSTONE: u8 = 128;
+pub const TAGS: u8 = HAS_DUE | HAS_ID | OUT_OF_TIME | HAS_LANE | HAS_EXPIRY | HAS_TOMBSTONE;
 
 pub fn crc(bytes: &[u8]) -> u32 {
     crc_fast::crc32_iscsi(bytes)

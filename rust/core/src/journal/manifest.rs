@@ -41,6 +41,8 @@ pub enum Role {
     },
     /// Where the messages of each priority, tenant and key are. It is only a cache.
     Index,
+    /// The causes that are remembered, of messages that may have been deleted.
+    Causes,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,6 +63,7 @@ impl Journal {
             Role::Items => "items".into(),
             Role::Ids => "ids".into(),
             Role::Index => "index".into(),
+            Role::Causes => "causes".into(),
             Role::Standby | Role::Group { .. } => format!("ledger{}", self.id.0),
         }
     }

@@ -21,6 +21,10 @@ const ANY: i64 = i64::MAX / 4;
 pub const KEEP_UNTIL_SET: i64 = ANY;
 pub const FLOOR: &str = "_floor";
 pub const COMPLETE: &str = "_complete";
+pub const PARTITIONS: &str = "_partitions";
+pub const FENCE: &str = "_fence";
+/// The newest section of a compacted queue has every update, so sections stay this small.
+const COMPACTED_SECTION_BYTES: u64 = 8 << 20;
 
 struct Rule {
     name: &'static str,
@@ -38,7 +42,7 @@ const fn rule(
     Rule { name, default, range, range_text }
 }
 
-const RULES: [Rule; 16] = [
+const RULES: [Rule; 19] = [
     rule("max_items", None, 1..=i64::MAX, "at least 1"),
     rule("max_bytes", None, 64_000..=i64::MAX, "at least 64KB, to hold the queue's own files"),
     rule("max_age", None, 1..=ANY, "above zero"),
@@ -55,6 +59,9 @@ const RULES: [Rule; 16] = [
     rule("_retry_room", None, 0..=i64::MAX, "zero or more"),
     rule("_kinds", None, 1..=1, "1"),
     rule(COMPLETE, None, 1..=1, "1"),
+    rule("_compact", None, 1..=1, "1"),
+    rule(PARTITIONS, None, 1..=ANY, "at least 1"),
+    rule(FENCE, None, 0..=ANY, "a position"),
 ];
 
 pub fn check(options: &Options) -> Result<()> {
@@ -127,6 +134,11 @@ pub struct Limits {
     pub by_kind: bool,
     /// Whether writes are refused, and readers end once all is settled.
     pub is_complete: bool,
+    /// Whether each key's newest message stays for ever, and a settled earlier one goes at once.
+    pub is_compacted: bool,
+    /// How many partitions the queue's topic has grown to, or zero. A writer or a reader that knows
+    /// of fewer is refused.
+    pub partitions: u64,
 }
 
 impl Limits {
@@ -144,6 +156,7 @@ impl Limits {
         // The format has no options for the last two behaviours. The bus wants them for a topic's
         // partitions, and only it sets `_retry_room`, so that option turns them on.
         let has_retry_room = retry_room > 0;
+        let is_compacted = options["_compact"].is_some();
         Self {
             max_items: amount("max_items"),
             max_bytes,
@@ -157,6 +170,7 @@ impl Limits {
             // Space comes back a section at a time, so a cap needs many of them.
             section_bytes: amount("section_bytes")
                 .unwrap_or_default()
+                .min(if is_compacted { COMPACTED_SECTION_BYTES } else { u64::MAX })
                 .min(max_bytes.unwrap_or(u64::MAX) / 16),
             items_per_section: amount("items_per_section").unwrap_or(u64::MAX).min(MAX_RECORDS / 2),
             keep_items: amount(FLOOR).and(amount("_keep_items")).unwrap_or_default(),
@@ -166,6 +180,23 @@ impl Limits {
             keeps_last_cursor: has_retry_room,
             by_kind: options["_kinds"].is_some(),
             is_complete: options[COMPLETE].is_some(),
+            is_compacted,
+            partitions: amount(PARTITIONS).unwrap_or_default(),
+        }
+    }
+
+    /// How long a tombstone stays. Once the topic has grown, an earlier value of its key may be in
+    /// another partition, so it stays until it is discarded.
+    pub fn keeps_tombstones(&self) -> Option<Micros> {
+        (self.partitions == 0).then_some(self.keep)
+    }
+
+    /// Refuses a writer or a reader that knows of `known` partitions, if there are more.
+    #[inline]
+    pub fn check_partitions(&self, known: Option<u64>) -> Result<()> {
+        match known.is_some_and(|known| known < self.partitions) {
+            true => Err(Error::Repartitioned),
+            false => Ok(()),
         }
     }
 

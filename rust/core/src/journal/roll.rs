@@ -16,8 +16,8 @@ use crate::control::MAX_SLOTS;
 use crate::error::{Error, Result};
 use crate::sys::Access;
 
-/// The items, the dedup ids and the index take a slot each.
-const MAX_GROUPS: usize = MAX_SLOTS as usize - 3;
+/// The items, the dedup ids, the causes and the index take a slot each.
+const MAX_GROUPS: usize = MAX_SLOTS as usize - 4;
 
 /// Seals the newest section, and starts one that is empty or has the batch `opening`.
 pub fn roll(journals: &mut Journals, id: JournalId, opening: Option<&mut Records>) -> Result<()> {
@@ -90,8 +90,8 @@ pub fn add_journal(
     opening: Option<&mut Records>,
 ) -> Result<JournalId> {
     let taken: HashSet<u32> = journals.manifest().journals.iter().map(|j| j.slot).collect();
-    let is_allowed =
-        matches!(role, Role::Ids | Role::Index) || manifest.ledgers().count() < MAX_GROUPS;
+    let is_allowed = matches!(role, Role::Ids | Role::Causes | Role::Index)
+        || manifest.ledgers().count() < MAX_GROUPS;
     let Some(slot) = (0..MAX_SLOTS).find(|slot| is_allowed && !taken.contains(slot)) else {
         let shown = journals.control().dir.shown();
         return Err(Error::Invalid(format!(

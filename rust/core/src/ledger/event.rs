@@ -334,13 +334,17 @@ pub enum Event<'a> {
         tenant: Name,
         ticket: Option<Ticket>,
     },
-    // The last two occur in snapshots only.
+    // These two occur in snapshots only.
     Ahead {
         first: u64,
         bitmap: &'a [u8],
     },
     Expired {
         count: u64,
+    },
+    /// Names the group's pass over the queue, until the next `Seek`.
+    Epoch {
+        epoch: u64,
     },
 }
 

@@ -97,6 +97,8 @@ impl Changes {
 pub struct Ledger {
     totals: Totals,
     expired: u64,
+    /// Zero until somebody asks for one, and again after a seek.
+    epoch: u64,
     /// The positions beyond the cursor that have been touched.
     ahead: PositionSet,
     tenants: Tenants,
@@ -291,6 +293,7 @@ impl Ledger {
                 ensure(self.ahead.first() > Some(self.totals.cursor))?;
             }
             Event::Expired { count } => self.expired = count,
+            Event::Epoch { epoch } => self.epoch = epoch,
         }
         self.close_emptied_claims();
         Some(())
@@ -457,7 +460,7 @@ impl Ledger {
         let held = self.held_where(|_| true).into_iter();
         self.ahead = held.flat_map(|(range, _)| range.start.max(to)..range.end).collect();
         self.totals.has_settled |= to > self.totals.cursor;
-        self.wakes_readers = true;
+        (self.wakes_readers, self.epoch) = (true, 0);
         self.advance(to);
         Some(())
     }
@@ -712,6 +715,10 @@ impl Ledger {
 
     pub fn cursor(&self) -> u64 {
         self.totals.cursor
+    }
+
+    pub fn epoch(&self) -> u64 {
+        self.epoch
     }
 
     /// How many messages have expired, ever.
@@ -1000,6 +1007,9 @@ impl Ledger {
         emit(Event::Start { group, totals: self.totals });
         // Before the entries, some of which are ahead too.
         self.ahead.store(|first, bitmap| emit(Event::Ahead { first, bitmap }));
+        if self.epoch != 0 {
+            emit(Event::Epoch { epoch: self.epoch });
+        }
         if self.expired > 0 {
             emit(Event::Expired { count: self.expired });
         }

@@ -6,13 +6,15 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
+use super::admin::causes::{self, Effects};
 use super::admin::inspect::{self, TenantCount, View};
 use super::admin::reports::{DeadLetter, Holding, Progress, Stage, Stats, TenantStats};
 use super::admin::{configure, control};
 use super::gc::{self, Effort};
 use super::handle::{Handle, Settings};
 use super::item::{Codec, Item, Record};
-use super::read::{POLL_LIMIT, Policy, Reader, Replay};
+use super::read::{Loan, POLL_LIMIT, Policy, Reader, Replay, Verdict, settle_loans};
+use super::state::causes::Source;
 use super::state::group::Group;
 use super::state::lookup::{self, Start};
 use super::state::{State, expiry};
@@ -201,6 +203,85 @@ impl Queue {
         wait_options: WaitOptions<'_>,
     ) -> Result<Replay> {
         Replay::open(&self.0, start, follow, wait_options)
+    }
+
+    /// Applies `verdict` to each of `loans` that is still good, whichever process made it. Returns
+    /// the indexes of the others.
+    pub fn settle_loans(
+        &self,
+        group: &str,
+        loans: (&[Loan], &Policy),
+        verdict: Verdict<'_>,
+        wait_options: WaitOptions<'_>,
+    ) -> Result<Vec<usize>> {
+        self.locked(wait_options, |state| {
+            settle_loans(state, state.group_id(group)?, loans, verdict)
+        })
+    }
+
+    // Causes.
+
+    /// A random number, not zero, that names the group's pass over the queue until its next seek.
+    /// It is on disk, which costs a sync unless it is the one that is `known`.
+    pub fn epoch(&self, group: &str, known: u64, wait_options: WaitOptions<'_>) -> Result<u64> {
+        let (store, wait) = self.enter(wait_options)?;
+        causes::epoch(store, group, known, &wait)
+    }
+
+    /// Those of `positions` that the group can never get again in `epoch`, even after a power cut.
+    pub fn settled(
+        &self,
+        (group, epoch): (&str, u64),
+        positions: &[u64],
+        wait_options: WaitOptions<'_>,
+    ) -> Result<Vec<u64>> {
+        let (store, wait) = self.enter(wait_options)?;
+        causes::settled(store, (group, epoch), positions, &wait)
+    }
+
+    /// What was stored for the event at `offset` of `source`. All of it is on disk.
+    pub fn effects(
+        &self,
+        source: u64,
+        offset: u64,
+        wait_options: WaitOptions<'_>,
+    ) -> Result<Effects> {
+        let (store, wait) = self.enter(wait_options)?;
+        causes::effects(store, (source, offset), &wait)
+    }
+
+    /// The sources that have causes which are remembered.
+    pub fn sources(&self, wait_options: WaitOptions<'_>) -> Result<Vec<Source>> {
+        let (store, wait) = self.enter(wait_options)?;
+        causes::caught_up(store, &wait, |_, causes, _| Ok(causes.sources()))
+    }
+
+    /// Forgets the causes with these sources and offsets, but for effects that are not yet on disk.
+    pub fn forget_causes(
+        &self,
+        causes: &[(u64, u64)],
+        wait_options: WaitOptions<'_>,
+    ) -> Result<()> {
+        let ((store, wait), forgotten) =
+            (self.enter(wait_options)?, causes.iter().copied().collect());
+        causes::caught_up(store, &wait, |journals, causes, now| {
+            causes.cover(journals, &forgotten, now)
+        })
+    }
+
+    // A topic's partitions.
+
+    /// Refuses from now on the writers and readers that know of fewer than `partitions`. Returns
+    /// the position from which that holds, or None if the topic has grown again since.
+    pub fn fence(&self, partitions: u64, wait_options: WaitOptions<'_>) -> Result<Option<u64>> {
+        self.locked(wait_options, |state| configure::fence(state, partitions))
+    }
+
+    /// In a compacted queue: deletes the messages at `positions`, which another partition has
+    /// replaced. One that a group needs stays, and so may any other if the disk is full.
+    pub fn discard(&self, positions: &[u64], wait_options: WaitOptions<'_>) -> Result<()> {
+        let (store, wait) = self.enter(wait_options)?;
+        gc::discard(store, positions, &wait)
     }
 
     // Groups and options.

@@ -5,8 +5,10 @@
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::error::{Error, Result};
-use crate::journal::frame::{HAS_DUE, HAS_EXPIRY, HAS_ID, HAS_LANE, put_varint};
+use crate::journal::frame::{HAS_DUE, HAS_EXPIRY, HAS_ID, HAS_LANE, HAS_TOMBSTONE, put_varint};
 use crate::journal::options::MAX_ITEM_BYTES;
 use crate::journal::{Page, Stored};
 use crate::sys::Micros;
@@ -24,6 +26,7 @@ pub(super) const CODEC: u8 = 3;
 const KEY: u8 = 4;
 const HEADERS: u8 = 8;
 const DUE: u8 = 16;
+/// No id is empty, so an empty one says that a cause follows, and then the real id or an empty one.
 const DEDUP_ID: u8 = 32;
 /// A priority and a tenant, which may be empty.
 const LANE: u8 = 64;
@@ -36,6 +39,20 @@ pub enum Codec<'a> {
     Msgpack,
     Json,
     Named(&'a str),
+}
+
+/// The codec of a message which says that its key was deleted.
+pub const TOMBSTONE: Codec<'static> = Codec::Named("stowq.tombstone");
+
+/// Why a message was published. The queue stores one message for each cause that it remembers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Cause {
+    /// The epoch of the group that handled an event, in that event's queue.
+    pub source: u64,
+    /// The event's position there.
+    pub offset: u64,
+    /// How many publishes of that handling came before this one.
+    pub number: u64,
 }
 
 impl<'a> Codec<'a> {
@@ -93,6 +110,7 @@ pub struct Item<'a> {
     /// On the wall clock.
     pub due: Option<Micros>,
     pub dedup_id: Option<&'a str>,
+    pub cause: Option<Cause>,
     /// Higher goes first.
     pub priority: i8,
     pub tenant: Option<&'a str>,
@@ -136,12 +154,17 @@ impl<'a> Item<'a> {
         let key = take(&mut rest, flags & KEY != 0)?;
         let headers = Headers(take(&mut rest, flags & HEADERS != 0)?.unwrap_or_default());
         let due = take(&mut rest, flags & DUE != 0)?;
-        let dedup_id = take(&mut rest, flags & DEDUP_ID != 0)?;
+        let (mut dedup_id, mut cause) = (take(&mut rest, flags & DEDUP_ID != 0)?, None);
+        if dedup_id == Some("") {
+            cause = take(&mut rest, true)?;
+            dedup_id = take(&mut rest, true)?.filter(|id: &&str| !id.is_empty());
+        }
         let (priority, tenant): (i8, &str) =
             take(&mut rest, flags & LANE != 0)?.unwrap_or_default();
         let tenant = Some(tenant).filter(|tenant| !tenant.is_empty());
         let expires = take(&mut rest, flags & EXPIRES != 0)?;
-        Some(Self { codec, key, headers, due, dedup_id, priority, tenant, expires, body: rest })
+        let body = rest;
+        Some(Self { codec, key, headers, due, dedup_id, cause, priority, tenant, expires, body })
     }
 
     /// Its kind, if its queue has kinds.
@@ -153,7 +176,10 @@ impl<'a> Item<'a> {
     pub(crate) fn tags_of(record: &[u8]) -> u8 {
         let flags = record.first().copied().unwrap_or(0);
         let tags = [(DUE, HAS_DUE), (DEDUP_ID, HAS_ID), (LANE, HAS_LANE), (EXPIRES, HAS_EXPIRY)];
-        tags.into_iter().map(|(flag, tag)| if flags & flag != 0 { tag } else { 0 }).sum()
+        let is_tombstone = flags & CODEC == CODEC
+            && take(&mut &record[1..], true).flatten().map(Codec::Named) == Some(TOMBSTONE);
+        let tags = tags.into_iter().map(|(flag, tag)| if flags & flag != 0 { tag } else { 0 });
+        tags.sum::<u8>() | if is_tombstone { HAS_TOMBSTONE } else { 0 }
     }
 
     pub fn check(&self) -> Result<()> {
@@ -194,7 +220,7 @@ impl<'a> Item<'a> {
             | flag(self.key.is_some(), KEY)
             | flag(!self.headers.0.is_empty(), HEADERS)
             | flag(self.due.is_some(), DUE)
-            | flag(self.dedup_id.is_some(), DEDUP_ID)
+            | flag(self.dedup_id.is_some() || self.cause.is_some(), DEDUP_ID)
             | flag(self.priority != 0 || self.tenant.is_some(), LANE)
             | flag(self.expires.is_some(), EXPIRES)
     }
@@ -211,7 +237,13 @@ impl<'a> Item<'a> {
             put_bytes(out, self.headers.0);
         }
         self.due.inspect(|&due| put_time(out, due));
-        self.dedup_id.inspect(|id| put_bytes(out, id.as_bytes()));
+        if let Some(Cause { source, offset, number }) = self.cause {
+            put_bytes(out, b"");
+            [source, offset, number].into_iter().for_each(|field| put_varint(out, field));
+        }
+        if flags & DEDUP_ID != 0 {
+            put_bytes(out, self.dedup_id.unwrap_or_default().as_bytes());
+        }
         if flags & LANE != 0 {
             out.push(self.priority as u8);
             put_bytes(out, self.tenant.unwrap_or_default().as_bytes());

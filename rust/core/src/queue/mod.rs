@@ -33,17 +33,21 @@ mod store;
 mod watch;
 mod write;
 
+pub use admin::causes::Effects;
 pub use admin::reports::{DeadLetter, Holding, Progress, Stage, Stats, TenantStats};
 pub use api::Queue;
 pub(crate) use directory::check_directory;
 pub use handle::Settings;
 pub(crate) use index::IndexRecord;
-pub use item::{Codec, Headers, Item, PRIORITIES, Record, RecordView};
+pub use item::{Cause, Codec, Headers, Item, PRIORITIES, Record, RecordView, TOMBSTONE};
 pub use read::{
-    Answer, BatchLimit, Claim, Delay, Kinds, Offer, Policy, Reader, Reason, Replay, Verdict, Which,
+    Answer, BatchLimit, Claim, Delay, Kinds, Loan, Offer, Policy, Reader, Reason, Replay, Verdict,
+    Which,
 };
 pub use retry::Retry;
 pub use state::DEFAULT_GROUP;
+pub(crate) use state::causes::CauseRecord;
+pub use state::causes::Source;
 pub(crate) use state::dedup_index::KeptId;
 pub(crate) use state::group::snapshot_records;
 pub use state::lookup::{Failure, Start};

@@ -11,7 +11,7 @@ use crate::journal::{
     Found, Journal, Manifest, Role, Section, SectionReader, Stored, recovery, scan,
 };
 use crate::ledger::{Event, Ledger};
-use crate::queue::{IndexRecord, Item, KeptId};
+use crate::queue::{CauseRecord, IndexRecord, Item, KeptId};
 use crate::sys::{Dir, DirFile};
 
 /// One section as it was found.
@@ -67,6 +67,7 @@ pub fn is_well_formed(role: &Role, record: &[u8]) -> bool {
     match role {
         Role::Items => Item::parse(record).is_some(),
         Role::Ids => postcard::from_bytes::<KeptId<'_>>(record).is_ok(),
+        Role::Causes => postcard::from_bytes::<CauseRecord<'_>>(record).is_ok(),
         Role::Index => postcard::from_bytes::<IndexRecord<'_>>(record).is_ok(),
         Role::Standby | Role::Group { .. } => Event::decode(record).is_some(),
     }

@@ -80,6 +80,7 @@ pub fn manifest_from_files(dir: &Dir, stale: Option<Manifest>) -> Result<Manifes
         let (id, role) = match (prefix.as_str(), ledger_id(&prefix)) {
             ("items", _) => (ITEMS, Role::Items),
             ("ids", _) => (JournalId(unused_id), Role::Ids),
+            ("causes", _) => (JournalId(unused_id + 1), Role::Causes),
             (_, None) => continue,
             (_, Some(id)) => (
                 JournalId(id.into()),
@@ -106,6 +107,6 @@ pub fn manifest_from_files(dir: &Dir, stale: Option<Manifest>) -> Result<Manifes
     }
     manifest.journals.sort_by_key(|journal| journal.id);
     (0..).zip(&mut manifest.journals).for_each(|(slot, journal)| journal.slot = slot);
-    manifest.next_journal = manifest.next_journal.max(unused_id + 1);
+    manifest.next_journal = manifest.next_journal.max(unused_id + 2);
     Ok(manifest)
 }

@@ -188,6 +188,11 @@ fn note_on(journal: &Journal, findings: &Findings) -> Option<String> {
         (Role::Ids, _) => {
             return Some("Some dedup ids are lost, so a repeat may be stored again.".into());
         }
+        (Role::Causes, _) => {
+            return Some(
+                "Some causes are lost, so an event that comes again may publish again.".into(),
+            );
+        }
         (_, None) => {
             "starts again from the earliest stored message, its dead letters included, and is no \
              longer paused. Any limits on its tenants are lifted"

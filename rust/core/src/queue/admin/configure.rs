@@ -4,7 +4,7 @@
 //! other change has to be asked for, with `configure`.
 
 use crate::error::{Error, Result};
-use crate::journal::options::{self, FLOOR, KEEP_UNTIL_SET, Options, Overflow};
+use crate::journal::options::{self, FENCE, FLOOR, KEEP_UNTIL_SET, Options, Overflow, PARTITIONS};
 use crate::journal::{ITEMS, Journals, Limits, options_copy};
 use crate::queue::state::{State, lookup};
 
@@ -15,6 +15,18 @@ pub fn configure(state: &mut State, changes: &Options) -> Result<()> {
     // A tighter limit gives up messages, whose space a close should free.
     state.expect_garbage();
     store_options(state.journals_mut(), options)
+}
+
+/// Refuses from now on the writers and readers that know of fewer than `partitions`. Returns the
+/// position from which that holds, or None if the topic has grown again since.
+pub fn fence(state: &mut State, partitions: u64) -> Result<Option<u64>> {
+    if state.journals().limits().partitions < partitions {
+        let (count, end) = (partitions as i64, state.journals().tail(ITEMS).resume as i64);
+        configure(state, &[(PARTITIONS.into(), Some(count)), (FENCE.into(), Some(end))].into())?;
+    }
+    let fence = state.journals().manifest().options.get(FENCE).copied().flatten();
+    let is_current = state.journals().limits().partitions == partitions;
+    Ok(fence.filter(|_| is_current).map(|position| position as u64))
 }
 
 /// Stores the options that a handle was opened with, or refuses them if they conflict.
@@ -99,7 +111,13 @@ fn replace_options(journals: &mut Journals, options: Options) -> Result<()> {
     // A longer `keep` or `dedup_window` needs records that a collection under way would delete.
     journals.rewind();
     let mut manifest = journals.manifest().clone();
-    manifest.largest_item = manifest.largest_item.max(Limits::new(&options).max_item_bytes);
+    let (old, new) = (journals.limits(), Limits::new(&options));
+    manifest.largest_item = manifest.largest_item.max(new.max_item_bytes);
+    // A compacted queue's stamps have another meaning, which depends on `keep`.
+    if old.is_compacted != new.is_compacted || new.is_compacted && old.keep != new.keep {
+        let sections = manifest.journal_mut(ITEMS).sections.iter_mut();
+        sections.for_each(|section| section.unsettled_since = None);
+    }
     manifest.options = options;
     journals.replace_manifest(&manifest)?;
     journals.space().refit_reserve();

@@ -113,7 +113,8 @@ impl Maintenance {
             }
             history.slots =
                 journals.manifest().journals.iter().map(|journal| journal.slot).collect();
-            let collects = has_read_a_ledger || journals.limits().max_age.is_some();
+            let limits = journals.limits();
+            let collects = has_read_a_ledger || limits.max_age.is_some() || limits.is_compacted;
             let items = journals.receipt(ITEMS, u64::MAX);
             Ok((items, self.activity(&history.slots), collects, longest_rest(journals)))
         })?;

@@ -7,10 +7,12 @@
 //! | `run` | one collection, in the order that makes it safe against a crash |
 //! | `index` | stores chunks of the index for a backlog, and says which can go |
 //! | `compact` | copies what has to outlive a section |
+//! | `by_key` | in a compacted queue, finds the records that later ones have replaced |
 //! | `plan` | decides which sections to delete or compact |
 //!
 //! One process at a time collects, under the GC lock, and takes the main lock only for short steps.
 
+mod by_key;
 mod compact;
 mod index;
 mod maintenance;
@@ -21,4 +23,4 @@ pub mod scheduler;
 pub use index::extend_index;
 pub use maintenance::Maintenance;
 pub use plan::Effort;
-pub use run::collect;
+pub use run::{collect, discard};

@@ -6,9 +6,10 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
+use super::by_key::plan_by_key;
 use super::index::useful_chunks;
 use crate::control::Word;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::journal::frame::HAS_ID;
 use crate::journal::{BLOCK, ITEMS, JournalId, Journals, Role, Section, roll};
 use crate::ledger::Ledger;
@@ -18,7 +19,7 @@ use crate::queue::state::{State, expiry};
 use crate::sys::{Micros, SECOND};
 
 /// A settled newest section is worth the syncs of a roll at this size, or at this age.
-const WORTH_A_ROLL: u64 = 32 * 1024;
+pub const WORTH_A_ROLL: u64 = 32 * 1024;
 const ROLL_AFTER: Micros = 60 * SECOND;
 /// Sections up to this size are merged, once this many are neighbours.
 const SMALL: u64 = 1 << 20;
@@ -70,6 +71,8 @@ pub struct Plan {
     pub spent_journals: Vec<JournalId>,
     /// Only when there is nothing simpler to do.
     pub compaction: Option<Compaction>,
+    /// Whether a survey has more to read. That comes after all the rest.
+    pub surveys: bool,
     /// More can go as time passes, even if nothing else happens.
     pub waits_for_the_clock: bool,
 }
@@ -80,18 +83,18 @@ impl Plan {
     }
 }
 
-struct Candidate {
-    section: Section,
-    live: u64,
+pub struct Candidate {
+    pub section: Section,
+    pub live: u64,
     /// Whether `keep` and `keep_items` let its settled records go.
     is_free: bool,
     /// Whether so few are live that it is worth compacting by itself.
-    is_sparse: bool,
+    pub is_sparse: bool,
 }
 
 impl Candidate {
     /// Every cursor is at `passed` or beyond.
-    fn new(section: Section, live: &PositionSet, passed: u64) -> Self {
+    pub fn new(section: Section, live: &PositionSet, passed: u64) -> Self {
         let live = live.count_in(section.first..section.end);
         // A section that a cursor is still in is being drained, and a copy may soon be waste too.
         let parts = if section.end <= passed { 2 } else { 4 };
@@ -109,7 +112,7 @@ impl Candidate {
     }
 
     /// Whether to compact it when a writer waits for room, though it may not be sparse.
-    fn is_worth_squeezing(&self) -> bool {
+    pub fn is_worth_squeezing(&self) -> bool {
         self.live == 0 || self.gain() > self.section.length / 16
     }
 }
@@ -120,8 +123,8 @@ pub fn within<'a>(live: &'a [u64], section: &Section) -> &'a [u64] {
     &live[below(section.first)..below(section.end)]
 }
 
-/// Makes the plan for one pass. None if the ledgers have more catching up to do.
-pub fn plan(state: &mut State, effort: Effort) -> Result<Option<Plan>> {
+/// Makes the plan for one pass. None if there is more catching up to do.
+pub fn plan(state: &mut State, effort: Effort, may_survey: bool) -> Result<Option<Plan>> {
     state.remove_ownerless_groups(None)?;
     let ledgers = state.ledger_ids()?;
     for &id in &ledgers {
@@ -132,11 +135,23 @@ pub fn plan(state: &mut State, effort: Effort) -> Result<Option<Plan>> {
     let waits_for_the_clock = state.journals().limits().max_age.is_some();
     let mut plan = Plan { waits_for_the_clock, ..Plan::default() };
     plan_ids(state, &mut plan);
+    if !plan_causes(state, &mut plan)? {
+        return Ok(None);
+    }
     ledgers.iter().try_for_each(|&id| plan_ledger(state, &mut plan, effort, id))?;
     let passed = ledgers.iter().map(|&id| state.ledger(id).cursor()).min().unwrap_or(0);
     state.journals().control().word(Word::Passed).store(passed, SeqCst);
     plan_index(state, &mut plan, passed)?;
-    plan_items(state, &mut plan, effort, &ledgers, passed)?;
+    if state.journals().limits().is_compacted {
+        plan_by_key(state, &mut plan, (effort, may_survey), &ledgers)?;
+    } else {
+        *state.survey() = None;
+        plan_items(state, &mut plan, effort, &ledgers, passed)?;
+    }
+    // A section may have been sealed just now, and has yet to be covered.
+    if !plan_causes(state, &mut Plan::default())? {
+        return Ok(None);
+    }
     if plan.changes_the_manifest() {
         plan.compaction = None;
     }
@@ -153,6 +168,37 @@ fn plan_ids(state: &State, plan: &mut Plan) {
         let sealed = state.journals().manifest().journal(id).sealed().iter();
         plan.deletions.extend(sealed.filter(|s| s.newest <= since).map(|section| section.salt));
         plan.waits_for_the_clock = true;
+    }
+}
+
+/// Has the journal of causes cover the sealed items, and plans for its void sections. False if it
+/// has just done the first, or has more to read.
+fn plan_causes(state: &mut State, plan: &mut Plan) -> Result<bool> {
+    let (now, (journals, causes)) = (state.now(), state.causes());
+    if !causes.read_journal(journals)? {
+        return Ok(false);
+    }
+    let (Some(id), start) = (causes.journal(), causes.start()) else { return Ok(true) };
+    let sealed = journals.manifest().journal(id).sealed().iter();
+    plan.deletions.extend(sealed.filter(|it| it.end <= start).map(|it| it.salt));
+    if state.prunable_end()
+        >= state.journals().manifest().journal(ITEMS).sealed().last().map_or(0, |it| it.end)
+    {
+        return Ok(true);
+    }
+    let (journals, causes) = state.causes();
+    if !causes.catch_up(journals)? {
+        return Ok(false);
+    }
+    match causes.cover(journals, &Default::default(), now) {
+        // What is covered can still go, and may make the room.
+        Err(Error::DiskFull(_) | Error::Poisoned(_) | Error::Corrupt(_))
+            if journals.is_consistent() =>
+        {
+            plan.waits_for_the_clock = true;
+            Ok(true)
+        }
+        covered => covered.map(|()| false),
     }
 }
 
@@ -211,14 +257,10 @@ fn plan_items(
     ledgers: &[JournalId],
     passed: u64,
 ) -> Result<()> {
-    let ledgers = || ledgers.iter().map(|&id| state.ledger(id));
-    let reach = |ledger: &Ledger| ledger.ahead().last().map_or(ledger.cursor(), |last| last + 1);
-    let reached = ledgers().map(reach).min().unwrap_or(0);
+    let (live, reached) = needed(state, ledgers, 0);
     if state.journals().sections_from(ITEMS, 0).next().is_none_or(|oldest| oldest.end > reached) {
         return Ok(());
     }
-    let mut live: PositionSet = ledgers().flat_map(|ledger| ledger.touched()).collect();
-    ledgers().for_each(|ledger| live.insert_all(&untouched(state.journals(), ledger, reached)));
     let mut lacking = effort.lacking(state.journals());
     let newest = state.journals().newest(ITEMS);
     if newest.count > 0 && newest.end <= reached && !state.journals().has_failed_sync(ITEMS) {
@@ -239,7 +281,8 @@ fn plan_items(
     // The newest `keep_items` stay however old they are, unless there is a limit on age too.
     let may_age = limits.keep_items == 0 || limits.max_age.is_some();
     let (keep, sealed) = (limits.keep, state.journals().manifest().journal(ITEMS).sealed().iter());
-    let sealed = sealed.take_while(|section| section.end <= reached);
+    let end = reached.min(state.prunable_end());
+    let sealed = sealed.take_while(|section| section.end <= end);
     let mut candidates: Vec<_> =
         sealed.map(|&section| Candidate::new(section, &live, passed)).collect();
     for candidate in &mut candidates {
@@ -266,6 +309,20 @@ fn plan_items(
     }
     plan_journal(state, plan, ITEMS, &candidates, &live);
     Ok(())
+}
+
+/// The positions that the ledgers still need, and how far all of them have got, which with no ledger
+/// is `otherwise`. The first is left empty if that is not past a whole section.
+pub fn needed(state: &State, ledgers: &[JournalId], otherwise: u64) -> (PositionSet, u64) {
+    let ledgers = || ledgers.iter().map(|&id| state.ledger(id));
+    let reach = |ledger: &Ledger| ledger.ahead().last().map_or(ledger.cursor(), |last| last + 1);
+    let reached = ledgers().map(reach).min().unwrap_or(otherwise);
+    if state.journals().sections_from(ITEMS, 0).next().is_none_or(|oldest| oldest.end > reached) {
+        return (PositionSet::default(), reached);
+    }
+    let mut live: PositionSet = ledgers().flat_map(|ledger| ledger.touched()).collect();
+    ledgers().for_each(|ledger| live.insert_all(&untouched(state.journals(), ledger, reached)));
+    (live, reached)
 }
 
 /// The positions below `end` that the ledger has not touched, within the sections. Gaps are among
@@ -300,7 +357,7 @@ fn roll_if_spent(
 }
 
 /// Adds one journal's deletions to the plan, and a compaction if it has none yet.
-fn plan_journal(
+pub fn plan_journal(
     state: &State,
     plan: &mut Plan,
     id: JournalId,

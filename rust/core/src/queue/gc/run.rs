@@ -9,11 +9,12 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::atomic::Ordering::SeqCst;
 
+use super::by_key::{advance_survey, begin, seal};
 use super::compact::{copy_live, nested};
 use super::plan::{Effort, Plan, plan};
 use crate::control::{Wait, Word};
 use crate::error::{Error, Result};
-use crate::journal::{ITEMS, Journals, Manifest, Receipt, SectionWriter};
+use crate::journal::{ITEMS, Journals, Manifest, Receipt, Role, SectionWriter};
 use crate::queue::state::State;
 use crate::queue::store::Store;
 use crate::sys::{Access, DirFile, Micros, RESERVE_PIECE};
@@ -31,12 +32,15 @@ pub struct Collected {
     pub waits_for_the_clock: bool,
     /// The longest that a plan held the main lock.
     pub planning: Micros,
+    /// A collection makes one survey at most, or a busy writer could keep it going for ever.
+    has_surveyed: bool,
 }
 
 /// A plan, and what it was decided on.
 struct Decision {
     plan: Plan,
     manifest: Manifest,
+    /// For the ledgers, and the journal of causes.
     ledgers: Vec<Receipt>,
     /// `Word::Rewinds` when the plan was made.
     rewinds: u64,
@@ -45,8 +49,9 @@ struct Decision {
 
 enum Next {
     Act(Box<Decision>),
-    /// The ledgers have more catching up to do.
+    /// There is more catching up to do.
     CatchUp,
+    Survey(Box<Manifest>),
     Done,
 }
 
@@ -72,6 +77,19 @@ pub fn collect(store: &Store, effort: Effort, wait: &Wait<'_>) -> Result<Collect
     Ok(collected)
 }
 
+/// In a compacted queue: collects garbage, and takes the messages at `positions` for replaced.
+pub fn discard(store: &Store, positions: &[u64], wait: &Wait<'_>) -> Result<()> {
+    store.locked(wait, |state| {
+        let newest = state.journals().newest(ITEMS);
+        if positions.iter().any(|&position| position >= newest.first) {
+            seal(state)?;
+        }
+        *state.survey() = Some(begin(state, positions.iter().copied().collect())?);
+        Ok(())
+    })?;
+    collect(store, Effort::Routine, wait).map(drop)
+}
+
 /// One pass. False if there was nothing to do.
 fn pass(store: &Store, effort: Effort, collected: &mut Collected, wait: &Wait<'_>) -> Result<bool> {
     let held = store.control().gc_lock().acquire(wait)?;
@@ -81,6 +99,7 @@ fn pass(store: &Store, effort: Effort, collected: &mut Collected, wait: &Wait<'_
     let decision = match store.locked(&nested(wait), |state| decide(state, effort, collected))? {
         Next::Act(decision) => decision,
         Next::Done => return Ok(false),
+        Next::Survey(manifest) => return advance_survey(store, &manifest).map(|()| true),
         Next::CatchUp => return store.give_way(&nested(wait)).map(|()| true),
     };
     let mut outcome = act_on(store, &decision, wait);
@@ -105,7 +124,9 @@ fn decide(state: &mut State, effort: Effort, collected: &mut Collected) -> Resul
         return Ok(Next::Done);
     }
     let generation = state.journals().generation();
-    let Some(plan) = plan(state, effort)? else { return Ok(Next::CatchUp) };
+    let Some(plan) = plan(state, effort, !collected.has_surveyed)? else {
+        return Ok(Next::CatchUp);
+    };
     let (journals, control) = (state.journals(), state.journals().control());
     // A plan that changed the manifest spent its time on syncs, which says nothing of the next one.
     if generation == journals.generation() {
@@ -114,6 +135,10 @@ fn decide(state: &mut State, effort: Effort, collected: &mut Collected) -> Resul
     collected.has_room = effort.lacking(journals) == 0;
     collected.waits_for_the_clock = plan.waits_for_the_clock;
     if plan.compaction.is_none() && !plan.changes_the_manifest() {
+        if plan.surveys {
+            collected.has_surveyed = true;
+            return Ok(Next::Survey(Box::new(journals.manifest().clone())));
+        }
         if effort == Effort::Thorough {
             journals.space().refit_reserve();
         }
@@ -126,10 +151,9 @@ fn decide(state: &mut State, effort: Effort, collected: &mut Collected) -> Resul
     Ok(Next::Act(Box::new(Decision {
         plan,
         manifest: journals.manifest().clone(),
-        ledgers: journals
-            .manifest()
-            .ledgers()
-            .map(|ledger| journals.sync_target(ledger.id))
+        ledgers: (journals.manifest().journals.iter())
+            .filter(|journal| journal.is_ledger() || journal.role == Role::Causes)
+            .map(|journal| journals.sync_target(journal.id))
             .collect(),
         rewinds: control.word(Word::Rewinds).load(SeqCst),
         ids_since: state.now() - journals.limits().dedup_window,

@@ -13,6 +13,7 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::delivery::{Slice, Slices, Taken};
+use super::loans::Loan;
 use super::poll::POLL_LIMIT;
 use super::settle::{Verdict, record_verdict};
 use super::terms::Terms;
@@ -141,14 +142,22 @@ pub struct Claim {
     /// The seat that made the claim. A forked child has another, and cannot settle it.
     seat: Seat,
     token: Token,
+    stamp: u64,
     slices: Slices,
     states: SmallVec<[AtomicU8; 8]>,
 }
 
 impl Claim {
-    fn new(holder: Arc<Holder>, seat: Seat, Taken { token, slices, .. }: Taken) -> Self {
+    fn new(holder: Arc<Holder>, seat: Seat, Taken { token, stamp, slices, .. }: Taken) -> Self {
         let count = slices.last().map_or(0, |last| last.before + last.len());
-        Self { holder, seat, token, slices, states: (0..count).map(|_| HELD.into()).collect() }
+        Self {
+            holder,
+            seat,
+            token,
+            stamp,
+            slices,
+            states: (0..count).map(|_| HELD.into()).collect(),
+        }
     }
 
     #[allow(clippy::len_without_is_empty)] // It never is.
@@ -180,6 +189,11 @@ impl Claim {
     pub fn position(&self, index: usize) -> u64 {
         let (slice, within) = self.slice(index);
         slice.positions.start + within as u64
+    }
+
+    /// What settles the message, if its reader lends.
+    pub fn loan(&self, index: usize) -> Loan {
+        Loan { position: self.position(index), token: self.token.0, stamp: self.stamp }
     }
 
     /// Which attempt this delivery is. The first is 1.

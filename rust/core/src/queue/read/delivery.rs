@@ -54,6 +54,8 @@ impl Slice {
 /// The messages that a delivery has claimed. A peek's has none.
 pub struct Taken {
     pub token: Token,
+    /// The `reader` of its `Hold`.
+    pub stamp: u64,
     pub slices: Slices,
     /// In place of any message.
     pub offer: Option<Box<Offer>>,
@@ -95,6 +97,8 @@ pub struct Delivery<'a> {
     lease_end: Option<Micros>,
     by_key: bool,
     limit: BatchLimit,
+    /// Nothing from this position on is claimed.
+    end: u64,
     /// The key of the reader's lanes, which is set if it asks about kinds.
     asker: Option<u64>,
     permit: Option<Kinds<'a>>,
@@ -127,8 +131,13 @@ impl<'a> Delivery<'a> {
         if is_limited {
             group.forget_starts(now);
         }
+        let mut hold = terms.hold(control.seat, now);
+        if terms.policy.lends {
+            (hold.seat, hold.reader) = (Seat::NOBODY, control.sys().monotonic() as u64);
+        }
         Self {
-            hold: terms.hold(control.seat, now),
+            hold,
+            end: terms.end(),
             lease_end: terms.policy.lease.map(|lease| control.sys().monotonic() + lease),
             by_key: terms.policy.by_key,
             limit,
@@ -155,7 +164,7 @@ impl<'a> Delivery<'a> {
     }
 
     pub fn finish(self) -> Taken {
-        Taken { token: self.token, slices: self.slices, offer: self.offer }
+        Taken { token: self.token, stamp: self.hold.reader, slices: self.slices, offer: self.offer }
     }
 
     /// Claims messages until the batch is full or there are no more.
@@ -166,8 +175,8 @@ impl<'a> Delivery<'a> {
     /// There may be millions of those, so after `STEP` such events it stops, for the caller to give
     /// up the lock.
     pub fn run(&mut self) -> Result<Stop> {
-        let committed = self.journals.committed();
-        self.is_choosing = self.has_choices();
+        let committed = self.journals.committed().min(self.end);
+        self.is_choosing = self.end == u64::MAX && self.has_choices();
         loop {
             if self.is_full() {
                 return Ok(Stop::Enough);
@@ -391,8 +400,12 @@ impl<'a> Delivery<'a> {
     /// One turn of `run`.
     #[inline]
     fn go_in_order(&mut self, committed: u64) -> Result<Option<Stop>> {
-        let next =
-            self.in_order.next(self.group.ledger(), self.journals, self.hold.since, committed)?;
+        let next = self.in_order.next(
+            self.group.ledger(),
+            self.journals,
+            self.hold.since,
+            (committed, self.end),
+        )?;
         Ok(match next {
             Next::Wake(position) => {
                 self.record(Event::Wake { position });

@@ -46,21 +46,22 @@ pub struct InOrder {
 }
 
 impl InOrder {
-    /// What comes next, among the messages below `committed`. The caller acts on it before it asks
-    /// again.
+    /// What comes next, among the untouched messages below `committed` and the entries below `end`.
+    /// The caller acts on it before it asks again.
     #[inline]
     pub fn next(
         &mut self,
         ledger: &Ledger,
         journals: &mut Journals,
         now: Micros,
-        committed: u64,
+        (committed, end): (u64, u64),
     ) -> Result<Next> {
         if let Some(position) = due(ledger.first_retry(), now) {
             return Ok(Next::Wake(position));
         }
         let follower = self.followers.peek().map(|follower| follower.0);
-        if let Some(position) = ledger.first_ready().into_iter().chain(follower).min() {
+        let first = ledger.first_ready().into_iter().chain(follower).min();
+        if let Some(position) = first.filter(|&first| first < end) {
             while self.followers.peek() == Some(&Reverse(position)) {
                 self.followers.pop();
             }

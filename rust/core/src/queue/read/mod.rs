@@ -5,6 +5,7 @@
 //! | `replay` | `Replay`: reads in order, and claims nothing |
 //! | `reader` | `Reader`: waits for messages, or polls for an event loop |
 //! | `claim` | `Claim`: the messages of one receive, and what has become of each |
+//! | `loans` | settles messages that were claimed for a worker elsewhere |
 //! | `settle` | turns an ack, nack, release or reject into events |
 //! | `poll` | one look at a group: a claim, or else when to look again |
 //! | `delivery` | builds one claim, and records its events |
@@ -17,6 +18,7 @@
 mod claim;
 mod delivery;
 mod in_order;
+mod loans;
 mod poll;
 mod reader;
 mod replay;
@@ -25,6 +27,7 @@ mod terms;
 
 pub use claim::{Claim, Which};
 pub use delivery::Offer;
+pub use loans::{Loan, settle_loans};
 pub use poll::POLL_LIMIT;
 pub use reader::{Answer, Reader};
 pub use replay::Replay;

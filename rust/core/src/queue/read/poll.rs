@@ -3,6 +3,8 @@
 //! Before it delivers, a poll takes messages back from dead holders, drops expired ones, and
 //! applies the quarantine rule. It never waits for a message: `Reader` does that, between polls.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::delivery::{Delivery, Stop, Taken};
 use super::in_order;
 use super::terms::{BatchLimit, Kinds, Terms};
@@ -107,6 +109,7 @@ pub fn poll(
 
 fn poll_once(state: &mut State, request: &Request<'_>) -> Result<PollResult> {
     let terms = request.terms;
+    state.journals().limits().check_partitions(Some(terms.partitions.load(Relaxed)))?;
     let (now, quarantines) = (state.now(), terms.policy.quarantines);
     let rule = if quarantines { state.quarantine_rule(terms.id)? } else { Some(Rule::Mix) };
     let result = state.with_group(terms.id, |group, journals| {
@@ -202,7 +205,7 @@ fn claim_poison(
     };
     let (id, limit) = (group.id(), BatchLimit { items: limit.items.min(1), ..limit });
     let in_turn = in_order::poison_in_turn(group.ledger(), terms.policy.retry.attempts);
-    for (position, is_out_of_attempts) in in_turn {
+    for (position, is_out_of_attempts) in in_turn.into_iter().filter(|it| it.0 < terms.end()) {
         let mut delivery = Delivery::new(group, journals, terms, now, (limit, permit));
         if quarantined {
             delivery.quarantine();

@@ -6,6 +6,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::claim::{Claim, Holder, LocalHolder};
 use super::delivery::{Delivery, Offer, Taken};
@@ -44,6 +45,9 @@ impl Reader {
         wait_options: WaitOptions<'_>,
     ) -> Result<Self> {
         policy.retry.check()?;
+        if policy.lends && policy.lease.is_none() {
+            return Err(Error::Invalid("a reader that lends needs a lease".into()));
+        }
         let (local, wait) = handle.enter(wait_options)?;
         let id = local.store().locked(&wait, |state| {
             if policy.asks && !state.journals().limits().by_kind {
@@ -53,7 +57,8 @@ impl Reader {
             }
             state.join_group(group)
         })?;
-        let terms = Terms { id, number: local.store().control().sys().serial(), policy };
+        let number = local.store().control().sys().serial();
+        let terms = Terms { id, number, policy, partitions: u64::MAX.into(), end: u64::MAX.into() };
         Ok(Self { holder: Arc::new(Holder::new(Arc::clone(handle), terms)), group: group.into() })
     }
 
@@ -123,6 +128,16 @@ impl Reader {
             lanes.allowed.remove(kinds.kind);
             lanes.selection.block(kinds.scope(), until);
         })
+    }
+
+    /// For a topic's partition: has it claim nothing from `end` on, and fail with `Repartitioned`
+    /// once the topic has more than `partitions`. A wait that is under way does not notice.
+    pub fn bound(&self, partitions: u64, end: Option<u64>) -> Result<()> {
+        let (handle, ..) = self.holder.enter(WaitOptions::NO_WAIT)?;
+        let _no_poll = handle.store().private_state();
+        self.terms().partitions.store(partitions, Relaxed);
+        self.terms().end.store(end.unwrap_or(u64::MAX), Relaxed);
+        Ok(())
     }
 
     fn with_lanes(&self, change: impl FnOnce(&mut Lanes)) -> Result<()> {

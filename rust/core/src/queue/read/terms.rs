@@ -1,5 +1,7 @@
 //! What a reader asks for: its policy, and how much to claim at once.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
 use crate::control::Seat;
 use crate::journal::JournalId;
 use crate::ledger::{Hold, Name};
@@ -35,6 +37,8 @@ pub struct Policy {
     /// Whether it asks before it claims a message of a kind that it has not allowed. Such a reader
     /// receives through `Reader::take`.
     pub asks: bool,
+    /// Whether its claims are loans, which need a lease.
+    pub lends: bool,
 }
 
 impl Default for Policy {
@@ -46,6 +50,7 @@ impl Default for Policy {
             by_key: true,
             quarantines: true,
             asks: false,
+            lends: false,
         }
     }
 }
@@ -77,9 +82,18 @@ pub struct Terms {
     /// Tells it from the other readers of its process.
     pub number: u64,
     pub policy: Policy,
+    /// The arguments of `Reader::bound`, or `u64::MAX`. They change only while the process's state
+    /// is locked, so `Relaxed` is enough.
+    pub partitions: AtomicU64,
+    pub end: AtomicU64,
 }
 
 impl Terms {
+    /// It claims nothing from this position on.
+    pub fn end(&self) -> u64 {
+        self.end.load(Relaxed)
+    }
+
     /// The terms to store with a claim that is made at `since`.
     pub fn hold(&self, seat: Seat, since: Micros) -> Hold {
         let Policy { retry, holds_key, by_key, .. } = &self.policy;

@@ -8,7 +8,7 @@ use super::group::Group;
 use crate::control::Seat;
 use crate::error::Result;
 use crate::journal::Journals;
-use crate::ledger::{Event, Ledger, Outcome, POISON_DEATHS};
+use crate::ledger::{Event, Hold, Ledger, Outcome, POISON_DEATHS};
 use crate::sys::{MILLISECOND, Micros};
 
 /// A probe is a system call for each holder, so a busy reader probes only this often.
@@ -31,9 +31,12 @@ pub fn reclaim(group: &mut Group, journals: &Journals, now: Micros, probe: Probe
     if has_other_holders(group.ledger(), control.seat) {
         let monotonic = control.sys().monotonic();
         if probe == Probe::Now || group.probed_at().is_none_or(|at| monotonic - at >= PROBE_EVERY) {
+            if group.probed_at().is_none() {
+                end_loans_of_an_earlier_boot(group, monotonic);
+            }
             group.set_probed_at(monotonic);
             for load in group.ledger().seats().to_vec() {
-                if !control.is_alive(load.seat)? {
+                if load.seat != Seat::NOBODY && !control.is_alive(load.seat)? {
                     reclaim_from_dead(group, load.seat, now, journals.space().is_crowded());
                 }
             }
@@ -42,6 +45,17 @@ pub fn reclaim(group: &mut Group, journals: &Journals, now: Micros, probe: Probe
     expire(group, journals, now);
     trim_dead(group, journals);
     Ok(())
+}
+
+/// A loan outlives every process, but the monotonic clock starts again with the machine. Once that
+/// has passed a loan's stamp, what is left of its lease is no longer than the lease was.
+fn end_loans_of_an_earlier_boot(group: &mut Group, monotonic: Micros) {
+    let is_stale = |hold: &Hold| hold.seat == Seat::NOBODY && hold.reader > monotonic as u64;
+    for (run, token) in group.ledger().held_where(is_stale) {
+        for position in run {
+            group.record(Event::Extend { position, token, lease_end: Some(0) });
+        }
+    }
 }
 
 pub fn has_other_holders(ledger: &Ledger, seat: Seat) -> bool {

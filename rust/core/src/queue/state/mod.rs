@@ -12,8 +12,11 @@
 //! | `group` | one ledger, kept in step with its journal and within the reserve |
 //! | `lanes` | a `Selection`, kept in step with the items and the ledger |
 //! | `dedup_index`, `delay_index`, `expiry_index`, `key_index` | what is learned by scanning the items |
+//! | `causes` | the causes whose effects are remembered |
+//! | `survey` | which records of a compacted queue are still their keys' newest |
 //! | `lookup` | reading and counting messages by position |
 
+pub mod causes;
 pub mod dedup_index;
 pub mod delay_index;
 pub mod expiry;
@@ -24,18 +27,21 @@ pub mod lanes;
 pub mod leases;
 pub mod lookup;
 pub mod poison;
+pub mod survey;
 
 use rustc_hash::FxHashMap;
 
+use self::causes::Causes;
 use self::dedup_index::DedupIndex;
 use self::delay_index::DelayIndex;
 use self::group::{Group, snapshot_records};
 use self::lanes::Lanes;
 use self::leases::Probe;
 use self::poison::{HeldPoison, Quarantine, Rule};
+use self::survey::Survey;
 use crate::control::Seat;
 use crate::error::{Error, Result};
-use crate::journal::frame::HAS_EXPIRY;
+use crate::journal::frame::{HAS_EXPIRY, HAS_ID};
 use crate::journal::options::Overflow;
 use crate::journal::{ITEMS, JournalId, Journals, Role, commit, roll};
 use crate::ledger::{Event, Ledger};
@@ -66,6 +72,7 @@ pub struct State {
     /// The groups whose ledgers this process has needed.
     groups: FxHashMap<JournalId, Group>,
     dedup_index: DedupIndex,
+    causes: Causes,
     delay_index: DelayIndex,
     /// For extending and pruning the index. Each group has its own for reading it.
     catalog: Catalog,
@@ -78,6 +85,8 @@ pub struct State {
     closed_readers: Vec<(JournalId, u64)>,
     /// Sections, by salt, that compaction found damaged or too large to copy, and the room it had.
     uncopyable: FxHashMap<u64, u64>,
+    /// One that is under way, or whose findings garbage collection is acting on.
+    survey: Option<Survey>,
 }
 
 impl State {
@@ -86,6 +95,7 @@ impl State {
             journals,
             groups: FxHashMap::default(),
             dedup_index: DedupIndex::default(),
+            causes: Causes::default(),
             delay_index: DelayIndex::default(),
             catalog: Catalog::default(),
             now: 0,
@@ -93,6 +103,7 @@ impl State {
             may_have_garbage: false,
             closed_readers: Vec::new(),
             uncopyable: FxHashMap::default(),
+            survey: None,
         }
     }
 
@@ -117,6 +128,7 @@ impl State {
     pub fn forget(&mut self) {
         self.journals.forget();
         (self.groups, self.dedup_index, self.delay_index, self.catalog) = Default::default();
+        (self.causes, self.survey) = Default::default();
     }
 
     /// Catches up with other processes' changes to the manifest. `Store::locked` calls it first.
@@ -418,7 +430,24 @@ impl State {
         self.dedup_index.original(dedup_id, self.now)
     }
 
+    pub fn causes(&mut self) -> (&mut Journals, &mut Causes) {
+        (&mut self.journals, &mut self.causes)
+    }
+
+    /// Once the journal of causes has been read: where the items begin that may have a cause which
+    /// it does not cover. None from there on may be deleted.
+    pub fn prunable_end(&self) -> u64 {
+        let uncovered = self.causes.journal().and_then(|_| {
+            self.journals.next_tagged(ITEMS, self.causes.covered(), HAS_ID, Micros::MIN)
+        });
+        uncovered.unwrap_or(u64::MAX)
+    }
+
     // What garbage collection remembers.
+
+    pub fn survey(&mut self) -> &mut Option<Survey> {
+        &mut self.survey
+    }
 
     pub fn may_have_garbage(&self) -> bool {
         self.may_have_garbage

@@ -1,6 +1,6 @@
 //! One attempt to append a write, under the main lock: its size, its repeats, and the room for it.
 //!
-//! A write is appended whole, but for the items whose dedup ids are known, or not at all.
+//! A write is appended whole, but for the items whose dedup ids or causes are known, or not at all.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -15,7 +15,7 @@ use crate::queue::state::State;
 pub enum Attempt {
     /// It is published. With a receipt, the caller has to wait for the disk.
     Stored(Positions, Option<Receipt>),
-    /// The dedup index is still catching up: give up the lock, and try again.
+    /// An index is still catching up: give up the lock, and try again.
     Again,
     Short(Shortage),
 }
@@ -23,22 +23,34 @@ pub enum Attempt {
 /// Appends the items that are not repeats. A repeat gets the position of its original.
 pub fn try_append(state: &mut State, write: &mut Write, gated: bool) -> Result<Attempt> {
     check_size(write.largest, state.journals().limits().max_item_bytes)?;
-    if !write.has_ids() || state.journals().limits().dedup_window == 0 {
+    let has_window = state.journals().limits().dedup_window > 0;
+    if !write.has_ids() || !has_window && write.source.is_none() {
         return append_if_room(state, write, gated);
     }
     // After a failed sync an original may be lost, so its repeat must not be called stored.
     if state.journals().has_failed_sync(ITEMS) {
         return Err(state.journals().control().sync_failed());
     }
-    if !state.catch_up_on_ids()? {
+    if let Some((source, name)) = &write.source {
+        let (now, (journals, causes)) = (state.now(), state.causes());
+        if !causes.catch_up(journals)? || !causes.expect(journals, (*source, name), now)? {
+            return Ok(Attempt::Again);
+        }
+    }
+    // The tag does not tell ids from causes, and the index of ids is costly to build in vain.
+    let has_id = |record: &[u8]| Item::parse(record).is_some_and(|item| item.dedup_id.is_some());
+    let uses_ids = has_window && (write.source.is_none() || write.records_from(0).any(has_id));
+    if uses_ids && !state.catch_up_on_ids()? {
         return Ok(Attempt::Again);
     }
     // An item's place is `Ok` with its original's position, or `Err` with an index into `new`. Two
     // items of this write with the same id get the same index.
     let (mut places, mut new_ids, mut new) = (Vec::new(), HashMap::new(), Write::default());
     for record in write.records_from(0) {
-        let (id, index) = (Item::parse(record).and_then(|item| item.dedup_id), new.len());
-        let place = match id.and_then(|id| state.original_of(id)) {
+        let Item { dedup_id, cause, .. } = Item::parse(record).unwrap_or_default();
+        let (id, index) = (dedup_id.filter(|_| uses_ids), new.len());
+        let effect = cause.and_then(|cause| state.causes().1.effect(cause));
+        let place = match effect.or_else(|| state.original_of(id?)) {
             Some(position) => Ok(position),
             None => Err(id.map_or(index, |id| *new_ids.entry(id).or_insert(index))),
         };
@@ -84,6 +96,9 @@ pub fn append(state: &mut State, write: &mut Write, gated: bool) -> Result<Range
         // Readers are woken early: waking takes longer than the write, and they need the lock to
         // look.
         state.journals().control().ready().notify();
+    }
+    if state.journals().limits().is_compacted {
+        state.expect_garbage();
     }
     let now = state.now();
     journal::append::append(state.journals_mut(), ITEMS, write.for_disk(), gated, now)

@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::journal::frame::{HAS_ID, HAS_LANE, SMALL_FRAME_BYTES};
 use crate::journal::options::MAX_ITEM_BYTES;
 use crate::journal::{Receipt, Records};
-use crate::queue::item::{CODEC, Item};
+use crate::queue::item::{CODEC, Cause, Item};
 
 /// Items to be stored together, and how far that has got.
 #[derive(Clone, Default)]
@@ -25,6 +25,10 @@ pub struct Write {
     pub(super) is_commit: bool,
     /// Whether a write that could never fit the limits at once may go in parts.
     pub in_parts: bool,
+    /// The count of partitions by which its items were routed. It is refused if there are more.
+    pub partitions: Option<u64>,
+    /// The source of its items' causes, and that source's name.
+    pub(super) source: Option<(u64, Box<str>)>,
     /// The positions of the parts that are stored.
     pub(super) stored: Vec<u64>,
     /// Set if all of it is stored, and the wait for its sync was given up.
@@ -68,6 +72,30 @@ impl Write {
         Ok(())
     }
 
+    /// Makes its items the effects of the event at `offset` of `source`, with these `numbers`.
+    pub fn set_causes(
+        &mut self,
+        (source, name): (u64, &str),
+        offset: u64,
+        numbers: &[u64],
+    ) -> Result<()> {
+        assert_eq!(numbers.len() as u64, self.len());
+        let Self { in_parts, partitions, .. } = *self;
+        let source_and_name = Some((source, name.into()));
+        let mut caused = Self { in_parts, partitions, source: source_and_name, ..Self::default() };
+        for (record, &number) in self.records_from(0).zip(numbers) {
+            let item = Item::parse(record).expect("it was encoded here");
+            caused.push(&Item { cause: Some(Cause { source, offset, number }), ..item })?;
+        }
+        *self = caused;
+        Ok(())
+    }
+
+    /// The positions of the first items, if a write in parts has ended early.
+    pub fn stored(&self) -> &[u64] {
+        &self.stored
+    }
+
     pub(super) fn push_record(&mut self, record: &[u8]) {
         push_tagged(&mut self.records, &mut self.tags, record, &[]);
     }
@@ -88,7 +116,7 @@ impl Write {
     pub fn clear(&mut self) {
         self.records.clear();
         self.stored.clear();
-        (self.in_parts, self.unconfirmed) = (false, None);
+        (self.in_parts, self.unconfirmed, self.partitions, self.source) = (false, None, None, None);
         (self.packed, self.largest, self.tags, self.is_commit) = (None, 0, 0, false);
     }
 

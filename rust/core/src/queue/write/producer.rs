@@ -203,6 +203,7 @@ impl Producer {
         let (most_items, most_bytes) = (limits.max_items.unwrap_or(u64::MAX) / 2, limits.share(4));
         while (write.stored.len() as u64) < write.len() {
             let mut part = Write::default();
+            (part.partitions, part.source) = (write.partitions, write.source.clone());
             for record in write.records_from(write.stored.len() as u64) {
                 let bytes = part.records.byte_length() + record.len() as u64;
                 if !part.is_empty() && (part.len() >= most_items || bytes > most_bytes) {
@@ -221,12 +222,18 @@ impl Producer {
     fn publish_merged(&self, writes: &mut [Write], wait: &Wait<'_>) -> Option<Published> {
         let free = self.store.free_item_bytes().filter(|&free| free > 0)?;
         let bytes: u64 = writes.iter().map(|write| write.records.byte_length()).sum();
+        let partitions = writes.first()?.partitions;
         let is_plain = |write: &Write| {
-            !write.has_ids() && !write.is_commit && write.largest <= free && write.stored.is_empty()
+            !write.has_ids()
+                && !write.is_commit
+                && write.largest <= free
+                && write.stored.is_empty()
+                && write.partitions == partitions
         };
         (writes.len() > 1 && bytes <= MAX_MERGED_BYTES && writes.iter().all(is_plain))
             .then_some(())?;
         let mut merged = Write::default();
+        merged.partitions = partitions;
         merged.records.reserve(bytes as usize);
         for write in writes.iter_mut() {
             write.records_from(0).for_each(|record| merged.push_record(record));
@@ -334,6 +341,7 @@ impl Producer {
                 control.dir.shown()
             )));
         }
+        state.journals().limits().check_partitions(write.partitions)?;
         if !outbox.buffer.is_empty() {
             let positions = append(state, &mut outbox.buffer, gated)?;
             outbox.note_appended(positions);
