@@ -22,6 +22,7 @@ _PACKAGES = (
     "huey",
     "celery",
     "dbos",
+    "dramatiq",
     "janus",
     "litequeue",
     "localqueue",

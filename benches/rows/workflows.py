@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from benches.harness import Ratio, Row, Trial
+from benches.rows.frameworks import celery_app, run_celery_worker, start_redis
 
 _PROCESSES = 2
 _FAN_OUT = 1000
@@ -84,16 +85,10 @@ def stowq_fan(trial: Trial) -> None:
 
 
 def celery_fan(trial: Trial, **settings: Any) -> None:
-    from celery import Celery, chord
+    from celery import chord
 
-    for name in [name for name in os.environ if name.startswith("CELERY_")]:
-        del os.environ[name]  # They could name another broker.
-    port = trial.free_port()
-    trial.start("redis-server", "--bind", "127.0.0.1", "--port", port, "--dir", trial.path)
-    server_log = trial.path.parent / "log"
-    trial.wait_until(lambda: "ready to accept connections" in server_log.read_text().lower())
-    url = f"redis://127.0.0.1:{port}"
-    app = Celery("bench", broker=f"{url}/0", backend=f"{url}/1")
+    url = start_redis(trial)
+    app = celery_app(f"{url}/0", f"{url}/1")
     app.conf.update(settings)
     echo = app.task(name="echo")(_echo)
 
@@ -101,14 +96,7 @@ def celery_fan(trial: Trial, **settings: Any) -> None:
     def join(results: list[int]) -> list[int]:
         return results
 
-    def work() -> None:
-        output = os.open(server_log, os.O_WRONLY | os.O_APPEND)
-        for descriptor in (1, 2):
-            os.dup2(output, descriptor)
-        logfile = str(trial.path / "log")
-        app.worker_main(["worker", "--concurrency", str(_PROCESSES), "--logfile", logfile])
-
-    trial.fork(work)
+    trial.fork(run_celery_worker, trial, app)
     _time_fans(trial, lambda numbers: chord(map(echo.s, numbers))(join.s()).get(60), times=1)
 
 

@@ -83,7 +83,8 @@ _TABLE: dict[Subject, list[_Row]] = {
         ),
     ],
     "jobs": [
-        _Row("jobs", "count", "Jobs in each state. One that has ended counts while it is kept.")
+        _Row("jobs", "count", "Jobs in each state. One that has ended counts while it is kept."),
+        _Row("task_messages", "messages", "Celery's or Dramatiq's messages in each state."),
     ],
     "stream": [
         _Row("stream_up", "up", "1 if the stream's queue can be read."),

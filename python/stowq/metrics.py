@@ -1,4 +1,4 @@
-"""Prometheus metrics for a queue, bus, tasks or streams directory."""
+"""Prometheus metrics for any kind of stowq directory."""
 
 import logging
 import os
@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from stowq._admin.stats import read_stats, task_figures, worker_counts
+from stowq._admin.stats import MOST_TASKS, counts_by_task, read_stats, task_figures, worker_counts
 from stowq._admin.store import Store
 from stowq._backend.location import remote, shown
 from stowq._errors import Error, Stalled, missing_extra
@@ -23,8 +23,6 @@ except ModuleNotFoundError as error:
 __all__ = ["Collector"]
 
 _log = logging.getLogger("stowq.metrics")
-# Each task has 24 series, and a program may make up the names of its tasks.
-_MOST_TASKS = 200
 
 _Readings = defaultdict[Subject, dict[tuple[str, ...], dict[str, Any]]]
 
@@ -38,7 +36,7 @@ class Collector(registry.Collector):
     for that queue.
 
     Args:
-        *locations: Queue, bus, tasks or streams directories, or their URLs. They need not exist.
+        *locations: Directories of any kind, or their URLs. They need not exist.
 
     Raises:
         TypeError: No location was given.
@@ -83,7 +81,11 @@ def _scrape(locations: Mapping[str, set[str]]) -> Iterator[Metric]:
                         labels = _labels(directory, each.queue)
                         readings["queue"][labels]["workers"] = workers[each.queue]
                     if not errors:  # The index of jobs reads every queue.
-                        _add_tasks(readings, directory, task_figures(store, named, _MOST_TASKS))
+                        _add_tasks(readings, directory, task_figures(store, named, MOST_TASKS))
+                if store.kind == "broker":
+                    for task, states in counts_by_task(store, counts).items():
+                        for state, count in states.items():
+                            readings["jobs"][directory, task, state] = {"messages": count}
         except (Error, OSError) as failure:
             errors[""] = failure
         readings["directory"][directory,] = {"up": not errors}

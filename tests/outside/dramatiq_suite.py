@@ -82,13 +82,31 @@ def _place():
     return place
 
 
+def _show_dead_letters(broker):
+    """As the stub does: it lists them, and its `join` raises the error of the first."""
+    broker.dead_letters, broker.fail_fast_default, errors = [], True, []
+    plain_join = broker.join
+
+    class Listener(dramatiq.Middleware):
+        def before_nack(self, _, message):
+            broker.dead_letters.append(message)
+            # Not the error itself, since one test looks for references to that.
+            errors.append(type(message._exception or Exception()))
+
+    def join(queue_name, *, fail_fast=None, **options):
+        plain_join(queue_name, **options)
+        if errors and (broker.fail_fast_default if fail_fast is None else fail_fast):
+            raise errors[0].__new__(errors[0])
+
+    broker.add_middleware(Listener())
+    broker.join = join
+
+
 @pytest.fixture(autouse=True)
 def stub_broker(_place):
     """Every test has it, so that none falls back on Dramatiq's default broker."""
     broker = _broker(_place)
-    join = broker.join
-    # Only the stub can raise an actor's error from `join`.
-    broker.join = lambda queue_name, *, fail_fast=None, **options: join(queue_name, **options)
+    _show_dead_letters(broker)
     broker.emit_after("process_boot")
     dramatiq.set_broker(broker)
     yield broker
@@ -103,6 +121,7 @@ def stub_worker(stub_broker):
 
 @pytest.fixture
 def redis_broker(stub_broker):
+    stub_broker.fail_fast_default = False
     return stub_broker
 
 

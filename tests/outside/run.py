@@ -117,7 +117,17 @@ def run_on(side, name, source, arguments):
         options = ["-p", "run", "-p", name, "-o", "addopts=", f"--timeout={_SECONDS_PER_TEST}"]
         files = import_module(name).FILES
         status = subprocess.run(
-            [sys.executable, "-m", "pytest", "-q", "--tb=line", *options, *files, *arguments],
+            [
+                sys.executable,
+                "-m",
+                "pytest",
+                "-q",
+                "--tb=line",
+                "--show-capture=no",
+                *options,
+                *files,
+                *arguments,
+            ],
             cwd=source,
             env=env | {"PYTHONPATH": os.pathsep.join(paths)},
         ).returncode

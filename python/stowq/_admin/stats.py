@@ -1,20 +1,33 @@
 """Counts and rates, as `stats`, the dashboard and the metrics report them."""
 
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
+from itertools import islice
 from typing import Any, TypeAlias
 
-from stowq._admin.store import DEFAULT_GROUP, Store, skipping_stalled
+from stowq._admin.browse import State, in_states
+from stowq._admin.store import DEFAULT_GROUP, Group, Store, skipping_stalled
+from stowq._errors import Corrupt
 from stowq._queue.queue import Queue
 from stowq._reports import Stats
 
 Key: TypeAlias = tuple[str, str | None]
 
 OTHER_TASKS = "(other)"
+# Each task has up to 24 series of metrics, and a program may make up the names of its tasks.
+MOST_TASKS = 200
 
-_STATES = ("ready", "delayed", "in_flight", "dead")
+_STATES: dict[str, State] = {
+    "ready": "ready",
+    "delayed": "delayed",
+    "in_flight": "held",
+    "dead": "dead",
+}
+# Of each queue and state.
+_MOST_READ, _MOST_BYTES_READ = 10_000, 32 * 1024 * 1024
 _PER_GROUP = (*_STATES, "dropped", "expired", "acked", "dead_lettered")
 _PER_QUEUE = ("enqueued", "disk_bytes", "torn_tails")
 _RATE_WINDOW = 10
@@ -118,6 +131,29 @@ def task_figures(store: Store, named: set[str], most: int) -> dict[str, dict[str
             for name, figure in own.items():
                 sums[name] += figure
     return figures
+
+
+def counts_by_task(store: Store, counts: Sequence[GroupStats]) -> dict[str, dict[str, int]]:
+    """For a broker: how many of the messages in `counts` each task has in each state.
+
+    That takes reading them, so those far down a backlog are summed as `OTHER_TASKS`.
+    """
+    tasks: dict[str, dict[str, int]] = defaultdict(lambda: dict.fromkeys(_STATES, 0))
+    for each in counts:
+        group = Group(each.queue, each.group or DEFAULT_GROUP, store)
+        for field, state in _STATES.items():
+            unread, room = getattr(each.stats, field), _MOST_BYTES_READ
+            with group.if_available(), suppress(Corrupt):
+                for found in islice(in_states(group, [state]), min(unread, _MOST_READ)):
+                    name = store.task_name(found.record) or OTHER_TASKS
+                    is_named = name in tasks or len(tasks) < MOST_TASKS
+                    tasks[name if is_named else OTHER_TASKS][field] += 1
+                    unread -= 1
+                    if (room := room - len(found.record.raw)) < 0:
+                        break
+            if unread:
+                tasks[OTHER_TASKS][field] += unread
+    return dict(sorted(tasks.items(), key=lambda item: (item[0] == OTHER_TASKS, item[0])))
 
 
 def worker_counts(store: Store) -> Counter[str | None]:

@@ -126,4 +126,4 @@ Completion: eval "$(_STOWQ_COMPLETE=bash_source stowq)", or zsh_source, or fish_
 )
 @click.version_option(stowq.__version__, message="stowq %(version)s")
 def main() -> None:
-    """Inspect and manage a queue, bus, tasks or streams directory, beside live workers."""
+    """Inspect and manage a queue, or any other stowq directory, beside live workers."""

@@ -164,7 +164,7 @@ def _check_request(
             )
     if store.kind == "bus" and "/" in (queue_name or "") and (added, removed) != (None, None):
         raise ValueError("a group reads all partitions: name the whole topic with --topic")
-    if store.kind == "tasks" and removed == DEFAULT_GROUP:
+    if store.kind in ("tasks", "broker") and removed == DEFAULT_GROUP:
         raise ValueError(
             "workers would make the default group again, and run finished jobs a second time: "
             "`stowq cancel --all` gives up its backlog"

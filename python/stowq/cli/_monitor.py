@@ -16,7 +16,15 @@ from urllib.parse import quote
 
 import click
 
-from stowq._admin.stats import GroupStats, RateMeter, Rates, group_stats, totals, worker_counts
+from stowq._admin.stats import (
+    GroupStats,
+    RateMeter,
+    Rates,
+    counts_by_task,
+    group_stats,
+    totals,
+    worker_counts,
+)
 from stowq._admin.store import Store, label, skipping_stalled
 from stowq._admin.text import Figure, cell, counted, duration_text, size_text, visible
 from stowq._errors import Stalled, Unsupported, missing_extra
@@ -96,11 +104,15 @@ def stats(
         problems += thresholds.lack_of_workers(scope)
         if as_json:
             verdict = {"ok": not problems, "problems": problems} if check else {}
-            print_json(_report(store, counts, stalls) | verdict)
+            tasks = {"tasks": _by_task(store, counts)} if store.kind == "broker" else {}
+            print_json(_report(store, counts, stalls) | tasks | verdict)
         elif check:
             say("\n".join(f"FAIL {visible(problem)}" for problem in problems) or "OK")
         elif counts or not stalls:
             click.echo(_table(store, [_row(store, each, {}) for each in counts]))
+            if store.kind == "broker" and (by_task := _by_task(store, counts)):
+                rows = [{k.replace("_", " "): v for k, v in each.items()} for each in by_task]
+                click.echo(f"\n{rows_table(rows)}")
         if check and problems:
             raise click.exceptions.Exit(PROBLEM_FOUND)
         for stall in stalls:
@@ -115,6 +127,11 @@ def _read(scope: Scope) -> tuple[list[GroupStats], list[str]]:
     with skipping_stalled(stalls.__setitem__), suppress(Stalled):
         counts = group_stats(scope.store, scope.queue_name, scope.group_name)
     return counts, list(map(str, stalls.values()))
+
+
+def _by_task(store: Store, counts: Sequence[GroupStats]) -> list[dict[str, object]]:
+    with skipping_stalled(lambda name, error: None):
+        return [{"task": task, **each} for task, each in counts_by_task(store, counts).items()]
 
 
 def _watch(scope: Scope, interval: float, as_json: bool) -> None:

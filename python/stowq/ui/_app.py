@@ -49,7 +49,7 @@ def create_app(
     """Make the dashboard of a directory, to run or to mount. Open it as `PREFIX/#token=TOKEN`.
 
     Args:
-        path: A queue, bus, tasks or streams directory, or its URL.
+        path: A queue, bus, tasks, streams or broker directory, or its URL.
         token: Allows everything. It is 16 to 512 ASCII characters, with no spaces.
         metrics_token: A second token, which allows only `/metrics`.
         read_only: Show everything, and refuse every change.

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 
 from stowq._errors import Error
 
-failed_writes: ContextVar[list[str] | None] = ContextVar("stowq_failed_writes", default=None)
+failed_writes: ContextVar[list[Error] | None] = ContextVar("stowq_failed_writes", default=None)
 """Those of the message that has just run, while the middleware is told of that."""
 
 
@@ -22,4 +22,4 @@ class noting_failure:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, Error) and (noted := failed_writes.get()) is not None:
-            noted.append(f"{type(error).__name__}: {error}")
+            noted.append(type(error)(*error.args))  # Its traceback would keep the message alive.

@@ -7,6 +7,7 @@ from typing import Any
 import dramatiq
 from dramatiq.common import current_millis, q_name
 
+from stowq._errors import Error, TooLarge
 from stowq._os.waiting import Backoff, Deadline
 from stowq._queue.options import Durability
 from stowq.contrib._broker.directory import BrokerDirectory
@@ -94,11 +95,18 @@ class Broker(dramatiq.Broker):
         """Tell the middleware of an event."""
         if signal not in _AFTER_A_RUN or not isinstance(args[0], HeldMessage):
             return super().emit_after(signal, *args, **kwargs)
-        token = failed_writes.set(args[0].failed_writes)
+        message = args[0]
+        errors: list[Error] = []
+        token = failed_writes.set(errors)
         try:
             super().emit_after(signal, *args, **kwargs)
         finally:
             failed_writes.reset(token)
+        for error in errors:
+            message.failed_write = error
+            if isinstance(error, TooLarge):  # Another run would do no better.
+                message.stuff_exception(error)
+                message.fail()
 
     def flush(self, queue_name: str) -> None:
         """Drop a queue's waiting, delayed and dead messages. Those that workers hold still run."""

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import dramatiq
 
-from stowq._errors import Closed, Corrupt, Error, TooLarge
+from stowq._errors import Closed, Corrupt, Error
 from stowq._native import Message
 from stowq._os.waiting import Deadline, WaitList
 from stowq._queue.queue import Queue
@@ -24,7 +24,7 @@ class HeldMessage(dramatiq.MessageProxy):
     ) -> None:
         super().__init__(message)
         self._claim, self._consumer = claim, consumer
-        self.failed_writes: list[str] = []
+        self.failed_write: Error | None = None
 
 
 class Consumer(dramatiq.Consumer):
@@ -62,12 +62,10 @@ class Consumer(dramatiq.Consumer):
     def ack(self, message: dramatiq.MessageProxy) -> None:
         held = cast(HeldMessage, message)
         claim, settle = held._claim, held._consumer._settle
-        if not held.failed_writes:
+        if held.failed_write is None:
             settle(claim, claim.ack)
-        elif (reason := held.failed_writes[0]).startswith(TooLarge.__name__):
-            settle(claim, claim.reject, reason)
         else:
-            settle(claim, claim.nack, reason)
+            settle(claim, claim.nack, held.failed_write)
 
     def nack(self, message: dramatiq.MessageProxy) -> None:
         held = cast(HeldMessage, message)
