@@ -8,9 +8,10 @@ or a digit. Names of private groups start with `PRIVATE`.
 """
 
 from collections.abc import Callable, Mapping, Set
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
 from stowq._backend.queue import Queue, Reader
+from stowq._errors import Closed, NotFound
 from stowq._native import Retry
 
 T = TypeVar("T")
@@ -20,7 +21,24 @@ BACKSTOP = 5.0
 """Seconds between a watcher's own looks, for a change whose maker died before it told anyone."""
 
 Settings: TypeAlias = dict[str, Any]
-"""What is stored about one topic: plain JSON data, which the storage does not look into."""
+"""What is stored about one topic: plain JSON data, of which a storage needs only the `ID`."""
+ID = "id"
+"""The setting that tells a topic from any other that had its name. Those of 0.1 have none."""
+
+
+class Deleted(NotFound, Closed):
+    """The handle's topic has been deleted. It is `Closed` too, and so ends iteration."""
+
+    @classmethod
+    def topic(cls, name: str) -> Self:
+        return cls(
+            f"topic {name!r} has been deleted: bus.topic({name!r}) gives a new one of that name"
+        )
+
+
+def unique_name(topic: str, id: str | None) -> str:
+    """A name that no later topic will have."""
+    return topic if id is None else f"{topic}.{id}"
 
 
 class Membership(Protocol):
@@ -52,6 +70,15 @@ class Catalog(Protocol):
         `change` may be called more than once. If it raises, nothing is stored.
         """
 
+    def delete_topic(self, topic: str) -> bool:
+        """Take it out of `topics`, atomically and durably. False if there is nothing of it."""
+
+    def sweep(self, *, wait: bool) -> None:
+        """Make writes to deleted topics fail in every process, and give their space back.
+
+        Unless it is to `wait`, it may leave what another process is at, or is in the way of.
+        """
+
     def watch(self, changed: Callable[[], None]) -> Callable[[], None]:
         """Call `changed` soon after any process makes, changes or deletes a topic.
 
@@ -64,6 +91,8 @@ class Catalog(Protocol):
 
     def join(self, topic: str, group: str, member: str, changed: Callable[[], None]) -> Membership:
         """Join as `member`, a name of `a-z 0-9 _ -` that is never used again.
+
+        `topic` is its `unique_name`.
 
         `changed` is called, on any thread, after a member joins, leaves, dies or lets go of a
         partition, and when one of ours is lost. It returns at once, and extra calls do no harm.
@@ -79,17 +108,25 @@ class BusStorage(Catalog, Protocol):
         """Whether a `keyed` reader is offered. Without it the bus keeps order by partition."""
 
     def open_partition(
-        self, topic: str, partition: int, *, type: Any, codec: Any, create: bool
+        self, topic: str, id: str | None, partition: int, *, type: Any, codec: Any, create: bool
     ) -> Queue[Any]:
-        """The partition's queue. A missing one is made with no group, or is `NotFound`."""
+        """The partition's queue. A missing one is made with no group, or is `NotFound`.
+
+        Raises `Deleted`, and leaves nothing, unless the topic's settings have `id`. It must not be
+        called inside an `update_topic`.
+        """
+
+    def check_limits(self, limits: Mapping[str, Any]) -> None:
+        """Raise `Unsupported` if `set_limits` would."""
 
     def set_limits(self, queue: Queue[Any], limits: Mapping[str, Any]) -> None:
         """Make these the queue's stored options.
 
-        They are `max_items`, `overflow`, `max_age`, `max_dead`, `keep`, `_keep_items` and
-        `_retry_room`, with durations in seconds and None for no limit. Settled events stay for
-        replay while they are younger than `keep` and among the newest `_keep_items`; longer does no
-        harm. Up to `_retry_room` events that wait for a retry do not count towards `max_items`.
+        They are `max_items`, `max_bytes`, `overflow`, `max_age`, `max_dead`, `keep`, `compression`,
+        `_keep_items` and `_retry_room`, with durations in seconds and None for no limit. Settled
+        events stay for replay while they are younger than `keep` and among the newest
+        `_keep_items`; longer does no harm. Up to `_retry_room` events that wait for a retry do not
+        count towards `max_items`.
 
         With `_floor`, which only rises, `locate` never again gives a position below that.
         """

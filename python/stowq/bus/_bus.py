@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import time
 import weakref
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypedDict, TypeVar, Unpack, get_args, overload
 
-from stowq._backend.bus import BusStorage, Catalog, Settings
+from stowq._backend.bus import BusStorage, Catalog, Deleted, Settings
 from stowq._backend.location import remote, shown
 from stowq._errors import Closed, NotFound
 from stowq._os.fork import after_fork, load
@@ -22,17 +22,27 @@ from stowq._os.watcher import Watcher
 from stowq._queue.closing import Closing
 from stowq._queue.codec import Codec, Values
 from stowq._queue.options import Durability, Overflow, default, given
-from stowq._units import Duration
+from stowq._units import Duration, Size
 from stowq.bus._arguments import checked_name, one_of, type_check, type_name
 from stowq.bus._groups.running import POLL_EVERY, Running
 from stowq.bus._groups.subscriber import Subscription
 from stowq.bus._listeners import DomainEvents
 from stowq.bus._monitor import Monitor
-from stowq.bus._options import MADE, Backpressure, Limits, Ordering, Retention, draft, to_stored
+from stowq.bus._options import (
+    MADE,
+    Backpressure,
+    Limits,
+    Ordering,
+    Retention,
+    draft,
+    from_stored,
+    to_stored,
+)
 from stowq.bus._partitions import Partition
 from stowq.bus._partitions.queue import QueuePartition
 from stowq.bus._partitions.ring import RingPartition
 from stowq.bus._routing import Partitioner
+from stowq.bus._storage.bound import BoundCatalog
 from stowq.bus._storage.directory import Directory
 from stowq.bus._storage.memory import MemoryCatalog
 from stowq.bus._topic import BusContext, Topic
@@ -43,6 +53,7 @@ _BACKPRESSURE = Backpressure()
 
 
 class _Options(TypedDict, total=False):
+    create: bool
     partitions: int
     max_dead: int | None
     capacity: int | None
@@ -51,6 +62,9 @@ class _Options(TypedDict, total=False):
     ordering: Ordering
     partitioner: Literal["fnv1a", "murmur2"] | Partitioner
     backpressure: Backpressure
+    keep: Duration | None
+    max_bytes: Size | None
+    compression: int | None
     codec: Literal["msgpack", "json"] | Codec
 
 
@@ -133,6 +147,7 @@ class Bus(Closing):
     def topics(self) -> list[str]:
         """The topics' names, sorted, whichever process made them."""
         self._check_open()
+        self._catalog.sweep(wait=False)  # Nobody may see a topic gone that still takes events.
         return sorted(self._catalog.topics())
 
     @overload
@@ -144,6 +159,7 @@ class Bus(Closing):
         name: str,
         *,
         type: Any = Any,
+        create: bool = True,
         partitions: int = default(1),
         max_dead: int | None = None,
         capacity: int | None = None,
@@ -152,6 +168,9 @@ class Bus(Closing):
         ordering: Ordering = default("key"),
         partitioner: Literal["fnv1a", "murmur2"] | Partitioner = default("fnv1a"),
         backpressure: Backpressure = _BACKPRESSURE,
+        keep: Duration | None = None,
+        max_bytes: Size | None = None,
+        compression: int | None = None,
         codec: Literal["msgpack", "json"] | Codec = default("msgpack"),
     ) -> Topic[Any]:
         """The topic `name`, made if it is missing.
@@ -162,6 +181,7 @@ class Bus(Closing):
         Args:
             name: Up to 100 ASCII letters, digits, ".", "_" and "-".
             type: What values are checked against, and decoded as.
+            create: Whether to make a missing topic, or else raise `NotFound`.
             partitions: Up to 1,024. It cannot be changed.
             max_dead: The dead letters that each group keeps. Past it the oldest is dropped.
             capacity: The uncommitted events that a partition holds. In memory, 1,024 by default.
@@ -170,9 +190,15 @@ class Bus(Closing):
             ordering: What a subscriber handles one at a time: a "key", a "partition" or "none".
             partitioner: A hash's name, or `function(key, partitions)`. It cannot be changed.
             backpressure: The monitor's watermarks, and what is done about a slow group.
+            keep: How long committed events stay for replay. By default seven days, or as long as
+                `retention` allows. In memory they stay until their slot is needed.
+            max_bytes: A cap on each partition's files, at which `overflow` applies. A topic in
+                memory has no files, and only `capacity` bounds it.
+            compression: A zstd level for new events. It has no effect in memory.
             codec: As for a `Queue`.
 
         Raises:
+            NotFound: There is no such topic, and `create` is False.
             ValueError: An option differs from the stored one.
         """
         checked_name("topic", name)
@@ -185,38 +211,56 @@ class Bus(Closing):
             "ordering": ordering,
             "partitioner": partitioner,
             "backpressure": None if backpressure is _BACKPRESSURE else backpressure,
+            "keep": keep,
+            "max_bytes": max_bytes,
+            "compression": compression,
         }
         stated = to_stored(given(options))
         typing = _Typing(type, codec)
         refuse_nested_call()
-        with nullcontext() if name in self._topics else self._opening:
-            self._check_open()
-            if name in self._topics:
-                topic, first_typing = self._topics[name]
-                _check_same_typing(name, first_typing, typing)
-                topic._adopt(stated)
-            else:
-                topic = self._open_topic(name, stated, typing)
+        while True:
+            with suppress(Deleted):  # It went between the look at the settings and the opening.
+                topic = self._find_or_open(name, stated, typing, create)
+                break
         if callable(partitioner):
             topic._use_partitioner(partitioner)
         return topic
 
-    def _open_topic(self, name: str, stated: Settings, typing: _Typing) -> Topic[Any]:
+    def _find_or_open(
+        self, name: str, stated: Settings, typing: _Typing, create: bool
+    ) -> Topic[Any]:
+        if (found := self._topics.get(name)) and found[0]._context.is_deleted():
+            self._forget_deleted()
+        with nullcontext() if (found := self._topics.get(name)) else self._opening:
+            self._check_open()
+            if not (found := found or self._topics.get(name)):
+                return self._open_topic(name, stated, typing, create)
+            topic, first_typing = found
+            _check_same_typing(name, first_typing, typing)
+            topic._adopt(stated)
+            return topic
+
+    def _open_topic(self, name: str, stated: Settings, typing: _Typing, create: bool) -> Topic[Any]:
         # A codec or a type that cannot work is refused before anything is made.
         Values(typing.codec, typing.type if self.durable else Any)
-        known = self._catalog.topics()
+        (check_limits := partial(_check_limits, self._storage))(stated)
+        if MADE not in (known := self._catalog.topics()).get(name, {}):
+            self._catalog.sweep(wait=False)
+            if not create:
+                raise _no_topic(name, known.keys() - {name})
         for other in known:
             if other != name and other.lower() == name.lower():
                 raise ValueError(f"topic {name!r} differs only in case from the topic {other!r}")
         settings = draft(self._catalog, name, known.get(name, {}), stated)
         orders_keys = self._storage is None or self._storage.orders_keys
+        catalog = BoundCatalog(self._catalog, name, settings, check_limits)
         topic: Topic[Any] = Topic(
-            BusContext(self._catalog, orders_keys, self._scheduler, self.monitor, self._subscribe),
+            BusContext(catalog, orders_keys, self._scheduler, self.monitor, self._subscribe),
             name,
             settings,
             type_check(name, typing.type, encoded=self.durable),
-            partial(self._open_partition, name, typing, MADE not in settings),
-            partial(self.topic, name, **typing._asdict()),
+            partial(self._open_partition, catalog, name, typing, MADE not in settings),
+            partial(self._reopen_topic, name, catalog.id, typing),
         )
         try:
             topic._adopt(stated)
@@ -229,17 +273,64 @@ class Bus(Closing):
         return topic
 
     def _open_partition(
-        self, topic: str, typing: _Typing, create: bool, index: int, limits: Limits
+        self,
+        catalog: BoundCatalog,
+        topic: str,
+        typing: _Typing,
+        create: bool,
+        index: int,
+        limits: Limits,
     ) -> Partition[Any]:
-        if self._storage is None:
-            return RingPartition(topic, index, limits, typing.codec, self._scheduler)
-        queue = self._storage.open_partition(topic, index, **typing._asdict(), create=create)
-        return QueuePartition(topic, index, limits, queue, self._storage, self._watcher)
+        storage, check_exists = self._storage, catalog.check_exists
+        if storage is None:
+            return RingPartition(topic, index, limits, typing.codec, self._scheduler, check_exists)
+        queue = storage.open_partition(topic, catalog.id, index, **typing._asdict(), create=create)
+        return QueuePartition(topic, index, limits, queue, storage, self._watcher, check_exists)
 
     def _existing(self, name: str) -> Topic[Any]:
-        if name not in self._topics and name not in (known := self.topics):
-            raise NotFound(f"the bus has no topic {name!r}; it has {', '.join(known) or 'none'}")
-        return self.topic(name)
+        return self.topic(name, create=False)
+
+    def _reopen_topic(self, name: str, id: str | None, typing: _Typing) -> Topic[Any]:
+        if (topic := self.topic(name, create=False, **typing._asdict()))._id != id:
+            raise Deleted.topic(name)
+        return topic
+
+    def delete_topic(self, name: str) -> None:
+        """Delete a topic with its events, groups and dead letters, for every process.
+
+        Calls on its handles then raise an error that is both `NotFound` and `Closed`, and its
+        subscribers stop. A topic that is made again under the name has nothing of it.
+
+        Raises:
+            NotFound: There is no such topic.
+        """
+        checked_name("topic", name)
+        refuse_nested_call()
+        self._check_open()
+        if not self._catalog.delete_topic(name):
+            raise _no_topic(name, self.topics)
+        self._forget_deleted()
+        self._catalog.sweep(wait=True)
+
+    async def delete_topic_async(self, name: str) -> None:
+        """`delete_topic` without blocking the loop."""
+        await load("stowq._os.loops").run(partial(self.delete_topic, name))
+
+    def _forget_deleted(self) -> None:
+        """Close the topics that any process has deleted, and drop their subscriptions."""
+        stored = self._catalog.topics()
+        gone = [
+            topic
+            for name, (topic, _) in self._topics.copy().items()
+            if not topic._bus.catalog.owns(stored.get(name))
+            if topic._context.is_deleted()  # It may be newer than `stored`.
+        ]
+        contexts = [topic._context for topic in gone]
+        with self._lock:
+            self._topics = {n: each for n, each in self._topics.items() if each[0] not in gone}
+            self._subscriptions = [it for it in self._subscriptions if it.topic not in contexts]
+        for topic in gone:
+            topic._close_deleted()
 
     # Subscribers
 
@@ -303,6 +394,8 @@ class Bus(Closing):
             running.add(subscription)
 
     def _begin_running(self, running: Running) -> list[Subscription]:
+        self._check_open()
+        self._forget_deleted()
         with self._lock:
             self._check_open()
             if self._running is not None:
@@ -346,6 +439,15 @@ class Bus(Closing):
     def __repr__(self) -> str:
         place = "in memory" if self.path is None else repr(self.path)
         return f"<stowq.Bus {place}{' closed' * self._closed}>"
+
+
+def _check_limits(storage: BusStorage | None, settings: Settings) -> None:
+    if storage is not None:
+        storage.check_limits(Limits.of(from_stored(settings)).as_queue_options())
+
+
+def _no_topic(name: str, known: Iterable[str]) -> NotFound:
+    return NotFound(f"the bus has no topic {name!r}; it has {', '.join(sorted(known)) or 'none'}")
 
 
 def _check_same_typing(topic: str, first: _Typing, typing: _Typing) -> None:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
-from stowq._backend.bus import Catalog, Settings
+from stowq._backend.bus import ID, Catalog, Settings
 from stowq._native import seconds
 from stowq._queue import options as queue_options
 from stowq._queue.options import Overflow
-from stowq._units import Duration, whole_number
+from stowq._units import Duration, size_in_bytes, whole_number
 from stowq.bus._arguments import one_of, positive
 from stowq.bus._routing import BUILT_IN
 
@@ -22,6 +23,9 @@ MAX_PARTITIONS = 1024
 MADE = "made"
 """Set once every partition exists. From then on a missing one is an error, and is not made anew."""
 _DAY = 86_400
+# A queue's own bounds. They are checked here, so that no topic stores what its queues refuse.
+_LEAST_BYTES = 64_000
+_HIGHEST_LEVEL = 22
 _KEEP_FOR_REPLAY = 7 * _DAY
 KEEP_FOR_EVER = 100 * 365 * _DAY
 
@@ -81,6 +85,9 @@ class TopicOptions:
     retention: Retention | None = None
     ordering: Ordering = "key"
     backpressure: Backpressure = field(default_factory=Backpressure)
+    keep: float | None = None
+    max_bytes: int | None = None
+    compression: int | None = None
 
 
 class Limits(NamedTuple):
@@ -91,13 +98,17 @@ class Limits(NamedTuple):
     max_dead: int | None
     max_count: int | None
     max_age: float | None
+    keep: float | None = None
+    max_bytes: int | None = None
+    compression: int | None = None
 
     @classmethod
     def of(cls, options: TopicOptions) -> Limits:
         kept = options.retention
         age = None if kept is None or kept.age is None else seconds("age", kept.age)
         count = None if kept is None else kept.count
-        return cls(options.capacity, options.overflow, options.max_dead, count, age)
+        on_disk = options.keep, options.max_bytes, options.compression
+        return cls(options.capacity, options.overflow, options.max_dead, count, age, *on_disk)
 
     @property
     def room(self) -> int | None:
@@ -110,6 +121,13 @@ class Limits(NamedTuple):
         is_never_full = self.max_count is not None and self.max_count == self.room
         return is_never_full or self.overflow == "drop_oldest"
 
+    @property
+    def kept_for(self) -> float:
+        """Seconds for which a committed event stays. Without `keep`, the retention decides."""
+        if self.keep is not None:
+            return min(self.keep, self.max_age or self.keep)
+        return self.max_age or (KEEP_FOR_EVER if self.max_count else _KEEP_FOR_REPLAY)
+
     def as_queue_options(self) -> dict[str, Any]:
         """What `BusStorage.set_limits` takes."""
         return {
@@ -117,7 +135,9 @@ class Limits(NamedTuple):
             "overflow": "drop_oldest" if self.drops_oldest else self.overflow,
             "max_age": self.max_age,
             "max_dead": self.max_dead,
-            "keep": self.max_age or (KEEP_FOR_EVER if self.max_count else _KEEP_FOR_REPLAY),
+            "keep": self.kept_for,
+            "max_bytes": self.max_bytes,
+            "compression": self.compression,
             "_keep_items": self.room if self.drops_oldest else self.max_count,
             "_retry_room": self.room,
         }
@@ -127,6 +147,10 @@ def settings_of_queue(stored: Mapping[str, int | None]) -> dict[str, Any]:
     """The inverse of `as_queue_options`: settings that leave a queue's options as `stored`."""
     limits, count = queue_options.from_stored(stored), stored.get("_keep_items")
     settings = {"capacity": limits["max_items"], "max_dead": limits["max_dead"]}
+    settings |= {name: limits[name] for name in ("max_bytes", "compression")}
+    if limits["keep"] not in (limits["max_age"], _KEEP_FOR_REPLAY, KEEP_FOR_EVER):
+        # A queue that was never given its limits has a `keep` of 0 too.
+        settings["keep"] = limits["keep"] or None
     if limits["overflow"] != "drop_oldest":
         settings["overflow"] = "reject" if limits["overflow"] == "reject" else None
     elif count is None or limits["keep"] == _KEEP_FOR_REPLAY:
@@ -149,6 +173,22 @@ def _partitioner(name: str, value: object) -> str:
     return "custom" if callable(value) else one_of(name, value, BUILT_IN)
 
 
+def _keep(name: str, value: Any) -> float:
+    return min(seconds(name, value), KEEP_FOR_EVER)
+
+
+def _max_bytes(name: str, value: object) -> int:
+    if (size := size_in_bytes(name, value)) < _LEAST_BYTES:
+        raise ValueError(f"{name} must be at least 64KB, to hold a partition's own files")
+    return size
+
+
+def _compression(name: str, value: object) -> int:
+    if not 1 <= (level := whole_number(name, value)) <= _HIGHEST_LEVEL:
+        raise ValueError(f"{name} must be a zstd level from 1 to {_HIGHEST_LEVEL}, not {level}")
+    return level
+
+
 def _fields(kind: type[Retention | Backpressure], name: str, value: object) -> dict[str, Any]:
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be a stowq.{kind.__name__}, not {type(value).__name__}")
@@ -164,6 +204,9 @@ _CONVERTERS: dict[str, Callable[[str, Any], object]] = {
     "retention": partial(_fields, Retention),
     "ordering": partial(one_of, choices=get_args(Ordering)),
     "backpressure": partial(_fields, Backpressure),
+    "keep": _keep,
+    "max_bytes": _max_bytes,
+    "compression": _compression,
 }
 
 
@@ -178,7 +221,7 @@ def to_stored(options: Mapping[str, object]) -> dict[str, Any]:
 
 
 def from_stored(stored: Settings) -> TopicOptions:
-    options = {name: value for name, value in stored.items() if name != MADE}
+    options = {name: value for name, value in stored.items() if name not in (MADE, ID)}
     for name, kind in (("retention", Retention), ("backpressure", Backpressure)):
         if name in options:
             options[name] = kind(**options[name])
@@ -200,7 +243,8 @@ def draft(catalog: Catalog, topic: str, known: Settings, given: Settings) -> Set
     def change(stored: Settings | None) -> Settings:
         if stored is not None and MADE in stored:
             return stored
-        return {"partitions": 1, "partitioner": "fnv1a", **(stored or {}), **given}
+        own = stored or {ID: os.urandom(6).hex()}
+        return {"partitions": 1, "partitioner": "fnv1a", **own, **given}
 
     settings = known if MADE in known else catalog.update_topic(topic, change)
     check_fixed(topic, settings, given)
@@ -235,4 +279,6 @@ def _can_drop(name: str, value: Any, stored: Settings) -> bool:
         return bool(value["slow_consumer"] == "advance")
     if name == "capacity":
         return stored.get("overflow") == "drop_oldest"
-    return name in ("retention", "max_dead") or value == "drop_oldest"
+    if name == "keep":
+        return bool(value < Limits.of(from_stored(stored)).kept_for)
+    return name in ("retention", "max_dead", "max_bytes") or value == "drop_oldest"

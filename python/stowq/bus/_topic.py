@@ -10,12 +10,12 @@ from itertools import chain, cycle, islice
 from operator import attrgetter
 from typing import Any, Generic, NamedTuple, Never, TypeVar, get_args, overload
 
-from stowq._backend.bus import PRIVATE, Catalog, Settings
-from stowq._errors import Closed, NotFound, TooLarge
+from stowq._backend.bus import PRIVATE, Deleted, Settings
+from stowq._errors import Closed, Error, NotFound, TooLarge
 from stowq._native import Item, Retry, timeout_seconds
 from stowq._os.fork import load
 from stowq._os.locks import Mutex, refuse_nested_call
-from stowq._os.threads import Scheduler
+from stowq._os.threads import Scheduler, start_thread, weakly
 from stowq._os.waiting import Deadline, stall_timeout
 from stowq._units import Duration, Place, checked_place
 from stowq.bus._arguments import (
@@ -33,6 +33,7 @@ from stowq.bus._event import DeadEvent, Event, Receipt, Receipts
 from stowq.bus._groups.consumer import Consumer
 from stowq.bus._groups.member import Assignor, TopicContext, member_name
 from stowq.bus._groups.subscriber import Subscription
+from stowq.bus._listeners import log
 from stowq.bus._monitor import Monitor, PressureWatch, TopicStats, topic_stats
 from stowq.bus._options import (
     MADE,
@@ -47,6 +48,7 @@ from stowq.bus._options import (
 )
 from stowq.bus._partitions import Partition
 from stowq.bus._routing import Part, Partitioner, router, split
+from stowq.bus._storage.bound import BoundCatalog
 
 T = TypeVar("T")
 H = TypeVar("H", bound=Callable[..., object])
@@ -59,7 +61,7 @@ _new_tuple = tuple.__new__
 class BusContext(NamedTuple):
     """What a topic needs of its bus."""
 
-    catalog: Catalog
+    catalog: BoundCatalog
     orders_keys: bool
     scheduler: Scheduler
     monitor: Monitor
@@ -67,7 +69,11 @@ class BusContext(NamedTuple):
 
 
 class Topic(Generic[T]):
-    """A named stream of events. Made by `Bus.topic`. After `Bus.close`, calls raise `Closed`."""
+    """A named stream of events. Made by `Bus.topic`.
+
+    After `Bus.close`, calls raise `Closed`. After `Bus.delete_topic`, in any process, they raise an
+    error that is both `NotFound` and `Closed`.
+    """
 
     def __init__(
         self,
@@ -80,6 +86,7 @@ class Topic(Generic[T]):
     ) -> None:
         self.name = name
         self._bus = bus
+        self._id = bus.catalog.id
         self._check = check
         self._reopen = reopen
         self._options = from_stored(settings)
@@ -102,6 +109,7 @@ class Topic(Generic[T]):
         self._context = TopicContext(
             name, self._partitions, bus.catalog, bus.scheduler, self._pressure, self._refresh
         )
+        bus.catalog.on_deleted = weakly(self._on_deleted)
 
     @property
     def partitions(self) -> int:
@@ -355,6 +363,7 @@ class Topic(Generic[T]):
     @property
     def groups(self) -> list[str]:
         """The groups' names, sorted."""
+        self._bus.catalog.check_exists()
         names = {name for partition in self._partitions for name in partition.groups()}
         return sorted(name for name in names if not name.startswith(PRIVATE))
 
@@ -495,8 +504,20 @@ class Topic(Generic[T]):
                 self._pressure.review(options.backpressure)
 
     def _check_open(self) -> None:
+        if self._bus.catalog.is_known_deleted:
+            raise Deleted.topic(self.name)
         if self._context.closed:
             raise Closed("the bus is closed")
+
+    def _on_deleted(self) -> None:
+        """Whoever finds out may hold a lock, or be an event loop, so another thread closes."""
+        if self._context.members:
+            log.warning("topic %r has been deleted: its consumers and subscribers stop", self.name)
+        start_thread("stowq-deleted", self._close_deleted)
+
+    def _close_deleted(self) -> None:
+        with suppress(Error, OSError):
+            self._close()
 
     def _close(self) -> None:
         self._context.closed = True

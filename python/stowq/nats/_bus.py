@@ -3,12 +3,13 @@
 import asyncio
 import json
 from collections.abc import Callable, Mapping, Set
-from contextlib import suppress
-from typing import Any, Self
+from contextlib import nullcontext, suppress
+from functools import partial
+from typing import Any, Self, TypeVar
 
 from nats.aio.msg import Msg
 
-from stowq._backend.bus import BACKSTOP, Settings
+from stowq._backend.bus import BACKSTOP, ID, Deleted, Settings, unique_name
 from stowq._backend.front.handles import Reader
 from stowq._errors import Error
 from stowq._native import Retry
@@ -25,6 +26,41 @@ from stowq.nats._queue.fetcher import ReaderOptions
 from stowq.nats._queue.holds import BusQuarantine
 from stowq.nats._queue.queue import Queue
 from stowq.nats._queue.reader import ReaderBackend
+from stowq.nats._queue.removal import delete_queue, purge_keys
+from stowq.nats._queue.storage import check_options
+
+R = TypeVar("R")
+
+# No topic can have this name.
+_NOTES = "_"
+
+
+class StoredCatalog:
+    """The key "topics": their settings, and what deletions have left to note.
+
+    A handle finds its streams by name. So once a bus has deleted a topic, each new one has its
+    streams in a place that is named by its id too.
+    """
+
+    def __init__(self, entry: Stored | None) -> None:
+        self.topics: dict[str, Settings] = json.loads(entry.body) if entry else {}
+        notes = self.topics.pop(_NOTES, {})
+        self.has_deleted = bool(notes)
+        self.places: dict[str, str] = notes.get("places", {})
+        """By topic, where that is not its name."""
+        self.deleted: dict[str, str] = notes.get("deleted", {})
+        """The places that are yet to be swept, each with its topic's `unique_name`."""
+
+    def place_of(self, topic: str, id: str | None) -> str | None:
+        is_there = topic in self.topics and self.topics[topic].get(ID) == id
+        return self.places.get(topic, topic) if is_there else None
+
+    def forget(self, place: str) -> None:
+        self.deleted.pop(place, None)
+
+    def encoded(self) -> bytes:
+        notes = {_NOTES: {"places": self.places, "deleted": self.deleted}}
+        return json.dumps(self.topics | notes if self.has_deleted else self.topics).encode()
 
 
 class Membership:
@@ -162,18 +198,42 @@ class BusStorage:
         after_fork(self._reset_quarantine)
 
     def topics(self) -> dict[str, Settings]:
-        return _topics(self._namespace.call(lambda it: it.read("topics")))
+        return self._namespace.call(read_catalog).topics
 
     def update_topic(self, topic: str, change: Callable[[Settings | None], Settings]) -> Settings:
-        # `change` is the caller's code, and so runs on the caller's thread.
+        def edit(catalog: StoredCatalog) -> Settings:
+            settings = change(stored := catalog.topics.get(topic))
+            if stored is None and catalog.has_deleted:
+                catalog.places[topic] = unique_name(topic, settings.get(ID))
+            catalog.topics[topic] = settings
+            return settings
+
+        return self._edit(edit)
+
+    def _edit(self, edit: Callable[[StoredCatalog], R]) -> R:
+        # `edit` may run the caller's code, and so runs on the caller's thread.
         namespace = self._namespace.get()
         while True:
-            topics = _topics(entry := loop.run(namespace.read("topics")))
-            if (settings := change(topics.get(topic))) == topics.get(topic):
-                return settings
-            body = json.dumps(topics | {topic: settings}).encode()
-            if loop.run(_store(namespace, body, entry)):
-                return settings
+            catalog = StoredCatalog(entry := loop.run(namespace.read("topics")))
+            before, result = catalog.encoded(), edit(catalog)
+            if (body := catalog.encoded()) == before or loop.run(_store(namespace, body, entry)):
+                return result
+
+    def delete_topic(self, topic: str) -> bool:
+        def edit(catalog: StoredCatalog) -> bool:
+            if (settings := catalog.topics.pop(topic, None)) is not None:
+                place = catalog.places.pop(topic, topic)
+                catalog.deleted[place] = unique_name(topic, settings.get(ID))
+                catalog.has_deleted = True
+            return settings is not None
+
+        return self._edit(edit)
+
+    def sweep(self, *, wait: bool) -> None:
+        with nullcontext() if wait else suppress(Error):
+            for place, name in self._namespace.call(read_catalog).deleted.items():
+                loop.run(_remove(self._namespace.get(), place, name))
+                self._edit(partial(StoredCatalog.forget, place=place))
 
     def watch(self, changed: Callable[[], None]) -> Callable[[], None]:
         return loop.run(Watch(self._namespace.get(), on_callers_side(changed)).start()).stop
@@ -187,10 +247,24 @@ class BusStorage:
         self._namespace.close()
 
     def open_partition(
-        self, topic: str, partition: int, *, type: Any, codec: Any, create: bool
+        self, topic: str, id: str | None, partition: int, *, type: Any, codec: Any, create: bool
     ) -> Queue[Any]:
-        address = self._namespace.get().below(f"topics/{topic}/{partition}")
-        return Queue._at(address, type, codec, takes_keys=True, create=create)
+        namespace = self._namespace.get()
+        if (place := loop.run(read_catalog(namespace)).place_of(topic, id)) is None:
+            raise Deleted.topic(topic)
+        address = namespace.below(f"topics/{place}/{partition}")
+        queue: Queue[Any] | None = None
+        try:
+            queue = Queue._at(address, type, codec, takes_keys=True, create=create)
+        finally:
+            may_be_gone = create or queue is None
+            if may_be_gone and loop.run(read_catalog(namespace)).place_of(topic, id) is None:
+                loop.run(delete_queue(namespace, address))  # It may have come after the sweep.
+                raise Deleted.topic(topic) from None
+        return queue
+
+    def check_limits(self, limits: Mapping[str, Any]) -> None:
+        check_options(limits)
 
     # A `BusStorage` is only ever handed the queues that it opened.
 
@@ -221,5 +295,25 @@ async def _store(namespace: Namespace, body: bytes, over: Stored | None) -> bool
     return is_stored
 
 
-def _topics(entry: Stored | None) -> dict[str, Settings]:
-    return dict(json.loads(entry.body)) if entry else {}
+async def read_catalog(namespace: Namespace) -> StoredCatalog:
+    return StoredCatalog(await namespace.read("topics"))
+
+
+async def _remove(namespace: Namespace, place: str, name: str) -> None:
+    for relative in await namespace.inner_queues():
+        if relative.startswith(f"topics/{place}/"):
+            await delete_queue(namespace, namespace.below(relative))
+    await purge_keys(namespace, namespace.key("members", name.replace(".", "="), ">"))
+
+
+async def partitions_of(namespace: Namespace) -> dict[str, str]:
+    """Where each partition that exists is, by "topics/TOPIC/N"."""
+    found = await namespace.inner_queues()
+    catalog = await read_catalog(namespace)
+    topic_at = {catalog.places.get(topic, topic): topic for topic in catalog.topics}
+    places = {}
+    for relative in found:
+        place, _, index = relative.removeprefix("topics/").partition("/")
+        if place in topic_at:
+            places[f"topics/{topic_at[place]}/{index}"] = relative
+    return places

@@ -34,5 +34,8 @@ def kind(url: str, /) -> namespace.Kind | None:
 
 def queues(url: str, /) -> dict[str, str]:
     with closing(namespace.open_namespace(address.parse(url), None, create=False)) as opened:
-        names = opened.call(namespace.Namespace.inner_queues)
-    return {name: address.url_below(url, name) for name in names}
+        if opened.get().marker.kind == "bus":
+            places = opened.call(_bus.partitions_of)
+        else:
+            places = {name: name for name in opened.call(namespace.Namespace.inner_queues)}
+    return {name: address.url_below(url, place) for name, place in places.items()}

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
-from stowq._backend.bus import PRIVATE, Catalog, Membership
+from stowq._backend.bus import PRIVATE, Catalog, Deleted, Membership
 from stowq._errors import Closed, Error, LeaseLost, NotFound, Stalled
 from stowq._os.fork import after_fork
 from stowq._os.locks import Mutex, run_unlocked
@@ -26,6 +26,7 @@ from stowq._units import Place
 from stowq.bus._event import Event
 from stowq.bus._monitor import PressureWatch
 from stowq.bus._partitions import NO_EVENTS, Cursor, Partition, Wake
+from stowq.bus._storage.bound import BoundCatalog
 from stowq.bus._storage.memory import MemoryCatalog
 
 C = TypeVar("C", bound=Cursor)
@@ -59,7 +60,7 @@ class TopicContext:
 
     name: str
     partitions: Sequence[Partition[Any]]
-    catalog: Catalog
+    catalog: BoundCatalog
     scheduler: Scheduler
     pressure: PressureWatch
     refresh: Callable[[], None]
@@ -67,6 +68,10 @@ class TopicContext:
     members: set[Member[Any]] = field(default_factory=set)
     """Those in this process."""
     closed: bool = False
+
+    def is_deleted(self) -> bool:
+        """It asks the catalog, and takes no lock."""
+        return self.catalog.is_deleted()
 
 
 @dataclass(slots=True, eq=False)
@@ -151,6 +156,8 @@ class Member(Generic[C]):
 
     def check_open(self) -> None:
         if self.closed:
+            if self.topic.catalog.is_known_deleted:
+                raise Deleted.topic(self.topic.name)
             raise Closed(f"this consumer of topic {self.topic.name!r} is closed")
 
     def join(self) -> None:
@@ -175,6 +182,7 @@ class Member(Generic[C]):
         topic = self.topic
         topic.members.add(self)
         if topic.closed:
+            topic.catalog.check_exists()
             raise Closed("the bus is closed")
         if not self._name:
             self._name = member_name(self._assignor)
@@ -187,7 +195,8 @@ class Member(Generic[C]):
             partition.add_group(self.group, self._starts[index])
             if self.private:
                 self._starts[index] = partition.progress(self.group).committed
-        catalog = MemoryCatalog() if self.private else topic.catalog  # Nobody shares a private one.
+        # Nobody shares a private group.
+        catalog: Catalog = MemoryCatalog() if self.private else topic.catalog
         self._membership = catalog.join(topic.name, self.group, self._name, self.plan_rebalance)
         self.is_joined = True
         self._plan_refresh()  # For a change from just before the watch began.
@@ -231,6 +240,9 @@ class Member(Generic[C]):
             try:
                 with stall_timeout(0):
                     is_reached = self._follow_assignment(self._membership)
+            except (Error, OSError):
+                self.topic.catalog.check_exists()
+                raise
             finally:
                 if not is_reached and not self._is_retry_planned:
                     self._is_retry_planned = True

@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
-from stowq._errors import Closed
+from stowq._errors import Closed, Error
 from stowq._os.fork import after_fork, load
 from stowq._os.locks import Mutex, refuse_nested_call
 from stowq._os.threads import start_thread
@@ -128,7 +128,16 @@ class Running:
     def is_idle(self) -> bool:
         """Whether every subscriber's group has committed all that was published."""
         subscribers = self._subscribers.copy()
-        partitions = [(each, s.member.group) for s in subscribers for each in s.topic.partitions]
+        live = [each for each in subscribers if not each.topic.catalog.is_known_deleted]
+        try:
+            return self._is_idle(subscribers, live)
+        except (Error, OSError):
+            if not any(each.topic.is_deleted() for each in live):
+                raise
+        return self.is_idle()
+
+    def _is_idle(self, subscribers: list[Subscriber], live: list[Subscriber]) -> bool:
+        partitions = [(each, s.member.group) for s in live for each in s.topic.partitions]
         tails = [partition.span()[1] for partition, _ in partitions]
         return (
             not any(partition.lag(group) for partition, group in partitions)

@@ -224,7 +224,7 @@ class Subscriber:
             try:
                 delivery = self._claim_from(owned) if self._may_claim(owned) else None
             except Exception as error:
-                if not isinstance(error, Closed):
+                if not (isinstance(error, Closed) or self.topic.is_deleted()):
                     log.exception("%s could not read partition %d", self, owned.index)
                     self._wake_later(owned, 0 if isinstance(error, Corrupt) else _PAUSE)
                 delivery = None
@@ -305,12 +305,14 @@ class Subscriber:
             elif not delivery._is_settled:
                 delivery._claim.release()
         except (Closed, LeaseLost):
-            log.warning("%s lost %r before it was settled, so it comes again", self, delivery)
+            if not self.topic.is_deleted():
+                log.warning("%s lost %r before it was settled, so it comes again", self, delivery)
         except Exception:
-            is_back = self._give_back(delivery)
-            log.exception("%s could not settle %r", self, delivery)
-            if not is_back:
-                return
+            if not self.topic.is_deleted():
+                is_back = self._give_back(delivery)
+                log.exception("%s could not settle %r", self, delivery)
+                if not is_back:
+                    return
         self._remove_from_hand(delivery, may_be_retrying=error is not None)
 
     def _give_back(self, delivery: Delivery[Any]) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import contextmanager
+from time import monotonic
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from stowq._errors import Stalled
@@ -44,6 +45,7 @@ def runs_without(offset: int, runs: Sequence[range]) -> list[range] | None:
 class Publisher(NamedTuple):
     events: int
     in_handler: bool
+    since: float
 
 
 class Publishers:
@@ -58,7 +60,7 @@ class Publishers:
 
     @contextmanager
     def adding(self, events: int) -> Iterator[None]:
-        self._present[token := object()] = Publisher(events, in_handler.get())
+        self._present[token := object()] = Publisher(events, in_handler.get(), monotonic())
         try:
             yield
         finally:
@@ -66,6 +68,9 @@ class Publishers:
 
     def __bool__(self) -> bool:
         return bool(self._present)
+
+    def waiting_for(self, seconds: float) -> list[Publisher]:
+        return [it for it in self._present.copy().values() if monotonic() - it.since > seconds]
 
     def needing_more_than(self, room: int) -> list[Publisher]:
         return [each for each in self._present.copy().values() if each.events > room]

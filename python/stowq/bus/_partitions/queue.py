@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import Context
 from datetime import UTC, datetime, timedelta
@@ -11,10 +11,11 @@ from typing import Any, Generic, TypeVar, cast
 
 from stowq._backend.bus import PRIVATE, BusStorage
 from stowq._backend.queue import Batch, Message, Queue, Reader, Record
-from stowq._errors import DecodeError, Error, LeaseLost, NotFound, Stalled
+from stowq._errors import DecodeError, Error, Full, LeaseLost, NotFound, Stalled
 from stowq._native import Internals as LocalInternals
 from stowq._native import Item, Retry
 from stowq._native import Reader as LocalReader
+from stowq._os.fork import after_fork
 from stowq._os.waiting import stall_timeout
 from stowq._os.watcher import Watcher
 from stowq._queue.options import from_stored, to_stored
@@ -40,10 +41,15 @@ T = TypeVar("T")
 
 _NOT_COUNTED = nullcontext()
 _ASK_AGAIN = 0.05
+# Whether a write fits in `max_bytes` is known only to the queue. One that takes this long did not.
+_BLOCKED_AFTER = 0.25
 
 
 class QueuePartition(Generic[T]):
-    """A `Partition`. Its cursors wait for events through `watcher`."""
+    """A `Partition`. Its cursors wait for events through `watcher`.
+
+    `check_exists` raises if the topic has been deleted, which its queue would report as damage.
+    """
 
     def __init__(
         self,
@@ -53,6 +59,7 @@ class QueuePartition(Generic[T]):
         queue: Queue[T],
         storage: BusStorage,
         watcher: Watcher,
+        check_exists: Callable[[], None],
     ) -> None:
         self.limits = limits
         self.queue, self.inner = queue, queue._inner
@@ -61,6 +68,23 @@ class QueuePartition(Generic[T]):
         self._index = index
         self._storage = storage
         self._publishers = Publishers()
+        self._check_exists = check_exists
+        self._is_inherited = False
+        after_fork(self._note_fork)
+
+    def _note_fork(self) -> None:
+        self._is_inherited = True
+
+    def _check_inherited(self) -> None:
+        """A forked child opens the queue again by its path, where another topic may be now."""
+        self.inner.options()
+        self._check_exists()
+        self._is_inherited = False
+
+    def explain(self, error: Error) -> None:
+        """Raise in place of `error`, if that is because the topic has been deleted."""
+        if not isinstance(error, Full | Stalled):
+            self._check_exists()
 
     def configure(self, limits: Limits) -> None:
         wanted, stored = limits.as_queue_options(), self.inner.options()
@@ -93,30 +117,51 @@ class QueuePartition(Generic[T]):
         return EventOf(record, self._topic, self._index, record.position, origin)
 
     def _adding(self, events: int) -> AbstractContextManager[None]:
-        if self.limits.capacity is None or self.limits.drops_oldest:
+        if self._is_inherited:
+            self._check_inherited()
+        limits = self.limits
+        if (limits.capacity is None and limits.max_bytes is None) or limits.drops_oldest:
             return _NOT_COUNTED
         return self._publishers.adding(events)
 
     def append(self, value: T, key: str | None, headers: Headers, timeout: float | None) -> int:
-        with self._adding(1):
-            return self.queue.enqueue(value, key=key, headers=headers, timeout=timeout)
+        try:
+            with self._adding(1):
+                return self.queue.enqueue(value, key=key, headers=headers, timeout=timeout)
+        except Error as error:
+            self.explain(error)
+            raise
 
     async def append_async(
         self, value: T, key: str | None, headers: Headers, timeout: float | None
     ) -> int:
-        with self._adding(1):
-            return await self.queue.enqueue_async(value, key=key, headers=headers, timeout=timeout)
+        try:
+            with self._adding(1):
+                return await self.queue.enqueue_async(
+                    value, key=key, headers=headers, timeout=timeout
+                )
+        except Error as error:
+            self.explain(error)
+            raise
 
     def prepare(self, values: list[T | Item[T]], atomic: bool) -> tuple[Any, int]:
         return self.inner.prepare_many(values, atomic), len(values) if atomic else 1
 
     def store(self, prepared: tuple[Any, int], timeout: float | None) -> Sequence[int]:
-        with self._adding(prepared[1]):
-            return self.inner.store(prepared[0], timeout)
+        try:
+            with self._adding(prepared[1]):
+                return self.inner.store(prepared[0], timeout)
+        except Error as error:
+            self.explain(error)
+            raise
 
     async def store_async(self, prepared: tuple[Any, int], timeout: float | None) -> Sequence[int]:
-        with self._adding(prepared[1]):
-            return await self.inner.store_async(prepared[0], timeout)
+        try:
+            with self._adding(prepared[1]):
+                return await self.inner.store_async(prepared[0], timeout)
+        except Error as error:
+            self.explain(error)
+            raise
 
     def _first_within(self, count: int | None, age: float | None) -> int:
         """The oldest offset that is among the newest `count`, and no older than `age`."""
@@ -204,9 +249,12 @@ class QueuePartition(Generic[T]):
         return max(held) if held else self.lag("default")
 
     def blocked(self) -> list[Publisher]:
-        if self.limits.capacity is None or not self._publishers:
-            return []
-        return self._publishers.needing_more_than(self.limits.capacity - self.used())
+        limits, publishers = self.limits, self._publishers
+        found = publishers.waiting_for(_BLOCKED_AFTER) if limits.max_bytes else []
+        if limits.capacity is not None and publishers:
+            lacking = publishers.needing_more_than(limits.capacity - self.used())
+            found += [each for each in lacking if each not in found]
+        return found
 
 
 class _QueueCursor(Cursor, Generic[T]):
@@ -238,6 +286,9 @@ class _QueueCursor(Cursor, Generic[T]):
                 return batch
         except Stalled as error:
             self.lock_error = error
+        except Error as error:
+            self._partition.explain(error)
+            raise
         self._wake_when_ready()
         return None
 

@@ -13,7 +13,7 @@ from __future__ import annotations
 import logging
 import sys
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from datetime import UTC, datetime
 from functools import partial
 from itertools import islice
@@ -79,8 +79,15 @@ class RingPartition(Generic[T]):
     """A `Partition`. `lock` guards the slots and the ledgers, and none is taken under it."""
 
     def __init__(
-        self, topic: str, index: int, limits: Limits, codec: Any, scheduler: Scheduler
+        self,
+        topic: str,
+        index: int,
+        limits: Limits,
+        codec: Any,
+        scheduler: Scheduler,
+        check_exists: Callable[[], None],
     ) -> None:
+        self._check_exists = check_exists
         self.topic = topic
         self.index = index
         self.scheduler = scheduler
@@ -363,6 +370,7 @@ class RingPartition(Generic[T]):
 
     def _check_open(self) -> None:
         if self._closed:
+            self._check_exists()
             raise Closed("the bus is closed")
 
     def span(self) -> tuple[int, int, int]:

@@ -1,12 +1,16 @@
 """A bus in a directory.
 
-bus.json                 the format version, and every topic's settings
+bus.json                 the format version, every topic's settings, and who is being deleted
 bus.json.copy            for repair. It may be missing, but is never out of date
 reserve                  space for the bus's own files on a full disk
 topics/TOPIC/N/          a queue for each partition
-run/settings.lock        held while bus.json is replaced
+topics/.delet*           see `trash`
+run/settings.lock        held while bus.json is replaced, or a partition is made
 run/control              a shared event, with keys for the settings and each group, and a reserve
-run/groups/TOPIC/GROUP/  a lock MEMBER.alive for each member, and N.owner for each partition
+run/groups/TOPIC.ID/GROUP/  a lock MEMBER.alive for each member, and N.owner for each partition
+
+A topic is deleted once bus.json has it under "deleted". Whoever next writes that file first moves
+the folder to the trash, so a folder with a topic's name is never that of an earlier one.
 """
 
 import errno
@@ -14,13 +18,13 @@ import json
 import logging
 import os
 import zlib
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from stowq._backend.bus import BACKSTOP, Membership, Settings
+from stowq._backend.bus import BACKSTOP, ID, Deleted, Membership, Settings, unique_name
 from stowq._backend.marker import FORMAT, Marker
 from stowq._errors import DiskFull, Error, NotFound
 from stowq._native import Retry
@@ -29,11 +33,14 @@ from stowq._os.events import SharedEvent
 from stowq._os.fork import after_fork
 from stowq._os.locks import Mutex, NamedLock
 from stowq._os.threads import Scheduler
+from stowq._os.waiting import stall_timeout
 from stowq._queue.options import Durability, to_stored
 from stowq._queue.queue import Internals, Queue, _directory
 from stowq._queue.reader import Reader
 from stowq._units import whole_number
+from stowq.bus._arguments import checked_name
 from stowq.bus._options import from_stored, settings_of_queue
+from stowq.bus._storage import trash
 
 T = TypeVar("T")
 
@@ -49,6 +56,12 @@ _REMEDY = (
     "it holds the topics' settings, so run `stowq repair`, or restore it from a backup. The events "
     "are kept apart from it, under topics/"
 )
+
+
+class _Stored(NamedTuple):
+    topics: dict[str, Settings]
+    deleted: list[str]
+    """Topics whose folders may still have their names."""
 
 
 class Directory:
@@ -104,6 +117,7 @@ class Directory:
                     self._marker.write_copy(draft=self._draft)
                 finally:
                     lock.release()
+        self.sweep(wait=False)
 
     def _with_reserve(self, step: Callable[[], T]) -> T:
         """Run `step`, and if the disk is full once more, with the space that was set aside."""
@@ -115,26 +129,79 @@ class Directory:
         files.make_if_missing(path := self._root / "run" / "settings.lock")
         return NamedLock(path)
 
-    def _write(self, topics: dict[str, Settings]) -> None:
-        text = json.dumps({"format": FORMAT, "topics": topics}, indent=2, sort_keys=True)
+    def _write(self, topics: dict[str, Settings], deleted: Sequence[str] = ()) -> None:
+        stored = {"format": FORMAT, "topics": topics} | ({"deleted": deleted} if deleted else {})
+        text = json.dumps(stored, indent=2, sort_keys=True)
         self._marker.replace(f"{text}\n".encode(), draft=self._draft)
         self._notify()
         self._marker.write_copy(draft=self._draft)
 
     def topics(self) -> dict[str, Settings]:
-        return self._marker.read(self._parse).copy()
+        return self.read().topics
 
-    def _parse(self, stored: dict[str, Any]) -> dict[str, Settings]:
+    def read(self) -> _Stored:
+        return self._marker.read(self._parse)
+
+    def _parse(self, stored: dict[str, Any]) -> _Stored:
         topics = dict(stored["topics"])
         for name, settings in topics.items():
             if settings != self._checked.get(name):
                 whole_number("partitions", from_stored(settings).partitions)
         self._checked = topics
+        deleted = [checked_name("topic", name) for name in stored.get("deleted", ())]
+        return _Stored(topics.copy(), [name for name in deleted if name not in topics])
+
+    def _settled_topics(self) -> dict[str, Settings]:
+        """Under the lock: the topics, once the folders of deleted ones are in the trash."""
+        topics, deleted = self.read()
+        if deleted:
+            files.sync_path(self.path)  # Whoever wrote that may have died before its sync.
+            for topic in deleted:
+                self._with_reserve(partial(trash.put, self._root / "topics" / topic))
+            with suppress(DiskFull):  # The next writer drops the note.
+                self._with_reserve(partial(self._write, topics))
         return topics
+
+    def delete_topic(self, topic: str) -> bool:
+        home = self._root / "topics"
+        with self._with_reserve(self._settings_lock):
+            topics = self._settled_topics()
+            if topic not in topics and topic not in trash.names_in(home):
+                return False
+            others = {name: settings for name, settings in topics.items() if name != topic}
+            self._with_reserve(partial(self._write, others, [topic]))
+            try:
+                self._settled_topics()
+            except OSError:
+                if (home / topic).exists():  # It cannot be moved, as a mount point cannot.
+                    self._with_reserve(partial(self._write, topics))
+                raise
+        return True
+
+    def sweep(self, *, wait: bool) -> None:
+        if wait:
+            return self._sweep(wait)
+        with suppress(Error, OSError), stall_timeout(0):  # One who may only read gets here too.
+            self._sweep(wait)
+
+    def _sweep(self, wait: bool) -> None:
+        if self.read().deleted:
+            with self._with_reserve(self._settings_lock):
+                self._settled_topics()
+        if not ((folders := trash.contents(self._root / "topics")) or wait):
+            return
+        for folder in folders:
+            trash.remove(folder, wait=wait)
+        # Listed first, since a topic is in the settings before it has a group.
+        found = trash.names_in(groups := self._root / "run" / "groups")
+        in_use = {unique_name(name, each.get(ID)) for name, each in self.topics().items()}
+        for name in set(found) - in_use:
+            trash.remove_tree(groups / name)
+        self._with_reserve(lambda: None)
 
     def update_topic(self, topic: str, change: Callable[[Settings | None], Settings]) -> Settings:
         with self._with_reserve(self._settings_lock):
-            topics = self.topics()
+            topics = self._settled_topics()
             settings = change(topics.get(topic) or self._unlisted(topic))
             if settings != topics.get(topic):
                 self._with_reserve(partial(self._write, topics | {topic: settings}))
@@ -201,9 +268,30 @@ class Directory:
         self._event = None
 
     def open_partition(
-        self, topic: str, partition: int, *, type: Any, codec: Any, create: bool
+        self, topic: str, id: str | None, partition: int, *, type: Any, codec: Any, create: bool
     ) -> Queue[Any]:
         self._prepare()
+        open_queue = partial(self._open_queue, topic, partition, type, codec)
+        if create and not (self._root / "topics" / topic / str(partition) / "manifest").exists():
+            # Or it could make a folder for a topic that has just been deleted.
+            with self._with_reserve(self._settings_lock):
+                self._require(topic, id)
+                return open_queue(True)
+        try:
+            queue = open_queue(False)
+        except (Error, OSError):
+            self._require(topic, id)
+            raise
+        self._require(topic, id)  # What it opened may be a later topic's. It closes when dropped.
+        return queue
+
+    def _require(self, topic: str, id: str | None) -> None:
+        if (settings := self.topics().get(topic)) is None or settings.get(ID) != id:
+            raise Deleted.topic(topic) from None
+
+    def _open_queue(
+        self, topic: str, partition: int, type: Any, codec: Any, create: bool
+    ) -> Queue[Any]:
         path = Path(self.path, "topics", topic, str(partition))
         if partition == 0:
             files.sync_path(self.path)  # Whoever made the topic may have died before its sync.
@@ -215,6 +303,9 @@ class Directory:
             # A count frees space only beside a floor, and 0.1 stored none.
             queue._inner.configure({"_floor": 0})
         return queue
+
+    def check_limits(self, limits: Mapping[str, Any]) -> None:
+        """A directory keeps them all."""
 
     # A `BusStorage` is only ever handed the queues that it opened.
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Set
 
-from stowq._backend.bus import Membership, Settings
+from stowq._backend.bus import ID, Membership, Settings, unique_name
 from stowq._os.fork import after_fork
 from stowq._os.locks import Mutex
 
@@ -23,6 +23,19 @@ class MemoryCatalog:
             self._topics[topic] = settings = change(self._topics.get(topic))
         self._notify()
         return settings
+
+    def delete_topic(self, topic: str) -> bool:
+        with self._lock:
+            if (settings := self._topics.pop(topic, None)) is None:
+                return False
+        for key in list(self._groups):
+            if key[0] == unique_name(topic, settings.get(ID)):
+                self._groups.pop(key, None)
+        self._notify()
+        return True
+
+    def sweep(self, *, wait: bool) -> None:
+        """The bus has closed the topic's only handle."""
 
     def watch(self, changed: Callable[[], None]) -> Callable[[], None]:
         watchers, token = self._watchers, object()

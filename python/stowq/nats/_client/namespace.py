@@ -54,7 +54,7 @@ class Namespace:
             bucket = Bucket(connection, f"{STREAM_PREFIX}{address.root}")
             marker = None
             if await bucket.open(create=create, replicas=address.replicas):
-                key = _marker_key(address.name)
+                key = marker_key(address.name)
                 if create and kind:
                     fresh = Marker(kind, address.ack_wait or DEFAULT_ACK_WAIT, os.urandom(32))
                     marker = await bucket.update(key, Marker, lambda stored: stored or fresh)
@@ -86,7 +86,7 @@ class Namespace:
     async def kind_of_owner(self) -> Kind | None:
         """What is stored under the name of which this one's would be a queue or a partition."""
         inner = _INNER_QUEUE.fullmatch(self.address.name)
-        marker = await self.bucket.load(_marker_key(inner[1]), Marker) if inner else None
+        marker = await self.bucket.load(marker_key(inner[1]), Marker) if inner else None
         return marker.kind if marker else None
 
     async def inner_queues(self) -> list[str]:
@@ -115,7 +115,7 @@ def open_namespace(address: Address, kind: Kind | None, *, create: bool) -> PerP
     return namespace
 
 
-def _marker_key(name: str) -> str:
+def marker_key(name: str) -> str:
     return f"at.{name.replace('.', '=')}.marker"
 
 

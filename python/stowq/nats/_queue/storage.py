@@ -43,7 +43,7 @@ _MAX_CANCELLED = 256
 _WINDOW_RANGE = (100_000, 2**63 // 1000 // 2)
 _RESEND_WINDOW = 120_000_000
 
-_DESCRIPTION = "stowq queue "
+DESCRIPTION = "stowq queue "
 # Changes are announced. This bounds how long a lost announcement matters.
 _MANIFEST_LIFE = 1
 _BRIEF_WAIT = 0.5
@@ -222,7 +222,7 @@ class Storage:
             stream = Stream(namespace.connection, f"{STREAM_PREFIX}{address.token}")
             subjects = f"stowq.{address.token}.*"
             new = {
-                "description": f"{_DESCRIPTION}{token_hex(8)}",
+                "description": f"{DESCRIPTION}{token_hex(8)}",
                 "subjects": [subjects],
                 # Under any other retention an ack deletes the message, and a restart loses its id.
                 "retention": "limits",
@@ -233,9 +233,9 @@ class Storage:
             config = await stream.open(new if create else None, namespace.bucket.replicas)
             if config is None:
                 raise NotFound(f"there is no queue at {address}")
-            if not (description := config.get("description", "")).startswith(_DESCRIPTION):
+            if not (description := config.get("description", "")).startswith(DESCRIPTION):
                 raise ValueError(f"the stream {stream.name} at {address.servers} is not stowq's")
-            id, owner = description.removeprefix(_DESCRIPTION), await namespace.kind_of_owner()
+            id, owner = description.removeprefix(DESCRIPTION), await namespace.kind_of_owner()
             storage = cls(namespace, stream, subjects, id, owner)
             await storage._adopt(options, config["duplicate_window"])
             await storage.connection.subscribe(storage._changed_subject, storage._on_changed)

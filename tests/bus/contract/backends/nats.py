@@ -8,6 +8,7 @@ _NOT_ATOMIC = "JetStream cannot store a batch all or nothing"
 UNSUPPORTED = {
     "*::an_atomic_batch_*": _NOT_ATOMIC,
     "processes::a_batch_fits_*": _NOT_ATOMIC,
+    "storing::compressed_*": "compression is a setting of the stream",
 }
 
 _BY_PARTITION = "order per key is kept by handling one event of a partition at a time"
