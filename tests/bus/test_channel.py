@@ -159,3 +159,38 @@ def test_it_serves_one_loop_after_another():
         return await channel.recv_async(DEADLINE)
 
     assert [asyncio.run(wait_then_send(item)) for item in "ab"] == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("overflow", "singly", "in_a_batch"),
+    [("drop_oldest", [2, 3, 4], [7, 8, 9]), ("drop_newest", [0, 1, 2], [4, 5, 6])],
+)
+def test_a_channel_that_drops_never_waits_and_counts_what_it_drops(overflow, singly, in_a_batch):
+    channel = stowq.Channel(3, overflow=overflow)
+    for number in range(4):
+        channel.send(number)
+    channel.try_send(4)
+    assert (channel.recv_many(9), channel.dropped) == (singly, 2)
+    channel.send(4)
+    channel.send_many(range(5, 10))
+    assert (channel.recv_many(9), channel.dropped) == (in_a_batch, 5)
+    channel.complete()
+    with pytest.raises(stowq.Closed):
+        channel.send(0)
+
+
+@pytest.mark.parametrize("overflow", ["drop_oldest", "drop_newest"])
+def test_every_object_is_received_in_order_or_counted_as_dropped(overflow, threads):
+    channel = stowq.Channel(2, overflow=overflow)
+    receiving = threads.submit(list, channel)
+    with channel:
+        for number in range(50_000):
+            channel.send(number)
+    received = receiving.result(DEADLINE)
+    assert received == sorted(set(received))
+    assert len(received) + channel.dropped == 50_000
+
+
+def test_an_unknown_overflow_is_refused():
+    with pytest.raises(ValueError, match="drop_newest"):
+        stowq.Channel(1, overflow="drop")

@@ -4,6 +4,7 @@ from stowq.bus._bus import Bus
 from stowq.bus._channel import Channel
 from stowq.bus._event import DeadEvent, Event, Events, Receipt
 from stowq.bus._groups.consumer import Consumer
+from stowq.bus._groups.members import TopicPartition
 from stowq.bus._listeners import DomainEvents
 from stowq.bus._monitor import (
     GroupStats,
@@ -34,6 +35,7 @@ __all__ = [
     "SlowConsumer",
     "Topic",
     "TopicOptions",
+    "TopicPartition",
     "TopicStats",
     "Watermark",
     "fnv1a",

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from types import UnionType
 from typing import Any, Union, get_args, get_origin
 
@@ -39,6 +39,27 @@ def checked_name(kind: str, name: object) -> str:
             "and '-', starting with a letter or a digit"
         )
     return name
+
+
+def checked_patterns(topics: object, topic_class: type[Any]) -> list[str]:
+    """Topics' names, in which `*` may stand for any text and `?` for one character."""
+    given = [topics] if isinstance(topics, (str, topic_class)) else topics
+    if isinstance(given, bytes) or not isinstance(given, Iterable):
+        raise TypeError(f"topics must be a name or a list of names, not {type(topics).__name__}")
+    patterns = [each.name if isinstance(each, topic_class) else each for each in given]
+    if not patterns:
+        raise ValueError("a consumer needs at least one topic")
+    for pattern in patterns:
+        try:
+            checked_name("topic", re.sub(r"[*?]", "x", pattern))
+        except ValueError:
+            raise ValueError(
+                f"{pattern[:120]!r} is neither a topic's name nor a pattern, which is a name with "
+                "'*' for any text or '?' for one character"
+            ) from None
+        except TypeError:
+            raise TypeError(f"a topic's name must be text, not {type(pattern).__name__}") from None
+    return list(dict.fromkeys(patterns))
 
 
 def checked_partition(topic: str, count: int, index: object) -> int:

@@ -7,8 +7,9 @@ import time
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, nullcontext, suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, NamedTuple, TypedDict, TypeVar, Unpack, get_args, overload
+from typing import Any, Literal, TypedDict, TypeVar, Unpack, cast, get_args, overload
 
 from stowq._backend.bus import BusStorage, Catalog, Deleted, Settings
 from stowq._backend.location import remote, shown
@@ -22,11 +23,15 @@ from stowq._os.watcher import Watcher
 from stowq._queue.closing import Closing
 from stowq._queue.codec import Codec, Values
 from stowq._queue.options import Durability, Overflow, default, given
-from stowq._units import Duration, Size
-from stowq.bus._arguments import checked_name, one_of, type_check, type_name
+from stowq._units import Duration, Place, Size
+from stowq.bus._arguments import checked_name, checked_patterns, one_of, type_check, type_name
+from stowq.bus._groups.callbacks import Callback
+from stowq.bus._groups.consumer import Consumer
+from stowq.bus._groups.matching import MatchingTopics, TopicSource
+from stowq.bus._groups.member import Assignor, TopicContext, check_joining
 from stowq.bus._groups.running import POLL_EVERY, Running
 from stowq.bus._groups.subscriber import Subscription
-from stowq.bus._listeners import DomainEvents
+from stowq.bus._listeners import DomainEvents, name_of
 from stowq.bus._monitor import Monitor
 from stowq.bus._options import (
     MADE,
@@ -68,11 +73,14 @@ class _Options(TypedDict, total=False):
     codec: Literal["msgpack", "json"] | Codec
 
 
-class _Typing(NamedTuple):
+@dataclass
+class _Typing:
     """What one process expects of a topic's values. It is not stored."""
 
     type: Any
     codec: Any
+    is_chosen: bool = True
+    """False while only a consumer or the monitor has opened the topic. `Bus.topic` then chooses."""
 
 
 class Bus(Closing):
@@ -116,6 +124,7 @@ class Bus(Closing):
         self._lock, self._opening = Mutex(), Mutex()
         self._topics: dict[str, tuple[Topic[Any], _Typing]] = {}
         self._subscriptions: list[Subscription] = []
+        self._matching: set[MatchingTopics] = set()
         self._closed = False
         self._forget_running()
         after_fork(self._forget_running)
@@ -231,11 +240,15 @@ class Bus(Closing):
     ) -> Topic[Any]:
         if (found := self._topics.get(name)) and found[0]._context.is_deleted():
             self._forget_deleted()
-        with nullcontext() if (found := self._topics.get(name)) else self._opening:
+        found = self._topics.get(name)
+        is_settled = found and (found[1].is_chosen or not typing.is_chosen)
+        with nullcontext() if is_settled else self._opening:
             self._check_open()
             if not (found := found or self._topics.get(name)):
                 return self._open_topic(name, stated, typing, create)
             topic, first_typing = found
+            if typing.is_chosen and not first_typing.is_chosen:
+                self._choose_typing(topic, first_typing, typing)
             _check_same_typing(name, first_typing, typing)
             topic._adopt(stated)
             return topic
@@ -253,9 +266,10 @@ class Bus(Closing):
                 raise ValueError(f"topic {name!r} differs only in case from the topic {other!r}")
         settings = draft(self._catalog, name, known.get(name, {}), stated)
         orders_keys = self._storage is None or self._storage.orders_keys
+        subscribing = self._subscribe, self._unsubscribe
         catalog = BoundCatalog(self._catalog, name, settings, check_limits)
         topic: Topic[Any] = Topic(
-            BusContext(catalog, orders_keys, self._scheduler, self.monitor, self._subscribe),
+            BusContext(catalog, orders_keys, self._scheduler, self.monitor, *subscribing),
             name,
             settings,
             type_check(name, typing.type, encoded=self.durable),
@@ -264,6 +278,8 @@ class Bus(Closing):
         )
         try:
             topic._adopt(stated)
+            for members in self._matching.copy():
+                members.offer(topic._context)
             with self._lock:
                 self._check_open()
                 self._topics[name] = topic, typing
@@ -271,6 +287,24 @@ class Bus(Closing):
             topic._close()
             raise
         return topic
+
+    def _choose_typing(self, topic: Topic[Any], typing: _Typing, chosen: _Typing) -> None:
+        """Give a type and a codec to a durable topic that is open, and to its consumers' events."""
+        if self._storage is not None and (chosen.type is not Any or given({"codec": chosen.codec})):
+            values = Values(chosen.codec, chosen.type)
+            open_queue = partial(self._storage.open_partition, type=chosen.type, codec=chosen.codec)
+            with topic._applying, ExitStack() as undo:
+                partitions = cast("list[QueuePartition[Any]]", topic._partitions)
+                queues = [
+                    undo.enter_context(open_queue(topic.name, topic._id, index, create=False))
+                    for index in range(len(partitions))
+                ]
+                undo.pop_all()
+                for partition, queue in zip(partitions, queues, strict=True):
+                    partition.retype(queue, values)
+                typing.type, typing.codec = chosen.type, chosen.codec
+                topic._check = type_check(topic.name, chosen.type, encoded=True)
+        typing.is_chosen = True
 
     def _open_partition(
         self,
@@ -284,14 +318,29 @@ class Bus(Closing):
         storage, check_exists = self._storage, catalog.check_exists
         if storage is None:
             return RingPartition(topic, index, limits, typing.codec, self._scheduler, check_exists)
-        queue = storage.open_partition(topic, catalog.id, index, **typing._asdict(), create=create)
+        queue = storage.open_partition(
+            topic, catalog.id, index, type=typing.type, codec=typing.codec, create=create
+        )
         return QueuePartition(topic, index, limits, queue, storage, self._watcher, check_exists)
 
     def _existing(self, name: str) -> Topic[Any]:
-        return self.topic(name, create=False)
+        """The topic, with its type left for a later call of `topic` to choose."""
+        refuse_nested_call()
+        typing = _Typing(Any, default("msgpack"), is_chosen=False)
+        return self._find_or_open(checked_name("topic", name), {}, typing, create=False)
+
+    def _context_of(self, name: str) -> TopicContext | None:
+        if MADE in self._catalog.topics().get(name, {}):
+            try:
+                return self._existing(name)._context
+            except NotFound as error:
+                if not isinstance(error, Deleted) and name in self._catalog.topics():
+                    raise  # It lacks a partition.
+        return None
 
     def _reopen_topic(self, name: str, id: str | None, typing: _Typing) -> Topic[Any]:
-        if (topic := self.topic(name, create=False, **typing._asdict()))._id != id:
+        topic = self.topic(name, create=False, type=typing.type, codec=typing.codec)
+        if topic._id != id:
             raise Deleted.topic(name)
         return topic
 
@@ -331,6 +380,40 @@ class Bus(Closing):
             self._subscriptions = [it for it in self._subscriptions if it.topic not in contexts]
         for topic in gone:
             topic._close_deleted()
+
+    def consumer(
+        self,
+        topics: str | Topic[Any] | Iterable[str | Topic[Any]],
+        group: str | None = None,
+        *,
+        start: Place = "earliest",
+        auto_commit: bool = True,
+        assignor: Assignor = "range",
+        on_assign: Callback | None = None,
+        on_revoke: Callback | None = None,
+    ) -> Consumer[Any]:
+        """One consumer of several topics. It makes none: each joins it once it exists.
+
+        Args:
+            topics: Names or topics, and patterns in which `*` is any text and `?` one character.
+            group: As for `Topic.consumer`, in each topic.
+            start: Where a new group begins in the topics that exist now. Later ones are read from
+                their first event.
+            auto_commit: As for `Topic.consumer`.
+            assignor: How each topic's partitions are shared among the members that read it.
+            on_assign: As for `Topic.consumer`, with `TopicPartition`s.
+            on_revoke: Likewise.
+        """
+        self._check_open()
+        refuse_nested_call()
+        patterns = checked_patterns(topics, Topic)
+        check_joining(group, start, assignor)
+        source = TopicSource(self._catalog, self._scheduler, self._context_of, self._matching)
+        members = MatchingTopics(source, patterns, group, start, assignor)
+        consumer = Consumer[Any](members, auto_commit, on_assign, on_revoke)
+        if self._closed:  # Too early for the bus to know of it.
+            members.close()
+        return consumer
 
     # Subscribers
 
@@ -393,6 +476,18 @@ class Bus(Closing):
         if running is not None:
             running.add(subscription)
 
+    def _unsubscribe(self, topic: TopicContext, handler: object) -> None:
+        refuse_nested_call()
+        with self._lock:
+            ended, kept = list[Subscription](), list[Subscription]()
+            for each in self._subscriptions:
+                (ended if each.topic is topic and each.handler == handler else kept).append(each)
+            self._subscriptions, running = kept, self._running
+        if not ended:
+            raise ValueError(f"{name_of(handler)} is not subscribed to topic {topic.name!r}")
+        if running is not None:
+            running.remove(ended)
+
     def _begin_running(self, running: Running) -> list[Subscription]:
         self._check_open()
         self._forget_deleted()
@@ -424,7 +519,8 @@ class Bus(Closing):
             with self._lock:
                 self._closed = True
                 topics = list(self._topics.values())
-            _close_all(*(topic._close for topic, _ in topics), self._release)
+            consumers = [members.close for members in self._matching.copy()]
+            _close_all(*consumers, *(topic._close for topic, _ in topics), self._release)
 
     def _check_open(self) -> None:
         if self._closed:

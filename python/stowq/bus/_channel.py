@@ -3,8 +3,9 @@
 import sys
 from collections import deque
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
-from typing import Generic, Self, TypeVar
+from typing import Generic, Literal, Self, TypeAlias, TypeVar, get_args
 
 from stowq._errors import Closed, Empty, Full, TooLarge
 from stowq._native import timeout_seconds
@@ -12,18 +13,26 @@ from stowq._os.fork import after_fork
 from stowq._os.locks import Mutex, run_unlocked
 from stowq._os.waiting import EVERYONE, WaitList
 from stowq._units import Duration
-from stowq.bus._arguments import positive
+from stowq.bus._arguments import one_of, positive
 
 T = TypeVar("T")
+Overflow: TypeAlias = Literal["block", "drop_oldest", "drop_newest"]
 
 
 class Channel(Generic[T]):
     """First in, first out, with room for `capacity` objects, or with None for any number.
 
     Threads and asyncio tasks may be on either end. A cancelled call has done nothing.
+
+    Args:
+        capacity: The most objects that it holds.
+        overflow: Whether a send to a full channel waits, drops the oldest object that it holds, or
+            drops the one that is being sent. Where it drops, no send waits or raises `Full`.
     """
 
-    def __init__(self, capacity: int | None = None) -> None:
+    def __init__(self, capacity: int | None = None, *, overflow: Overflow = "block") -> None:
+        self._overflow = one_of("overflow", overflow, get_args(Overflow))
+        self._dropped = 0
         self._capacity = sys.maxsize if capacity is None else positive("capacity", capacity)
         self._items: deque[T] = deque()
         # Senders lock, to check and add in one step. For receivers `popleft` is that step.
@@ -44,6 +53,11 @@ class Channel(Generic[T]):
     def capacity(self) -> int | None:
         """The most objects that it holds, or None if there is no limit."""
         return None if self._capacity == sys.maxsize else self._capacity
+
+    @property
+    def dropped(self) -> int:
+        """How many objects `overflow` has dropped."""
+        return self._dropped
 
     @property
     def completed(self) -> bool:
@@ -82,7 +96,7 @@ class Channel(Generic[T]):
 
         Raises:
             Full: `timeout` passed.
-            TooLarge: There are more items than the capacity.
+            TooLarge: There are more items than the capacity, and it does not drop.
             Closed: The channel is completed.
         """
         if not self._batch_senders.wait(partial(self._offer_many, list(items)), timeout):
@@ -151,24 +165,44 @@ class Channel(Generic[T]):
         with self._sending:
             if self._completed:
                 raise _refused()
-            if len(self._items) >= self._capacity:
+            if len(self._items) < self._capacity:
+                self._items.append(item)
+            elif self._overflow == "block":
                 return None
-            self._items.append(item)
+            else:
+                _dropped = self._add_dropping([item])
         if self._receivers.sleepers:
             self._receivers.wake()
         return True
 
     def _offer_many(self, items: list[T]) -> bool | None:
-        if len(items) > self._capacity:
+        if len(items) > self._capacity and self._overflow == "block":
             raise TooLarge(f"{len(items)} objects can never fit in a channel of {self._capacity}")
         with self._sending:
             if self._completed:
                 raise _refused()
-            if len(self._items) + len(items) > self._capacity:
+            if len(self._items) + len(items) <= self._capacity:
+                self._items.extend(items)
+            elif self._overflow == "block":
                 return None
-            self._items.extend(items)
+            else:
+                _dropped = self._add_dropping(items)
         self._receivers.wake(len(items))
         return True
+
+    def _add_dropping(self, items: list[T]) -> list[T]:
+        """Returns the old objects that it drops, so that their finalizers run after the lock."""
+        held, old = self._items, []
+        if self._overflow == "drop_newest":
+            kept = items[: self._capacity - len(held)]
+        else:
+            kept = items[-self._capacity :]
+            with suppress(IndexError):  # A receiver has made the room.
+                while len(held) + len(kept) > self._capacity:
+                    old.append(held.popleft())
+        held.extend(kept)
+        self._dropped += len(old) + len(items) - len(kept)
+        return old
 
     def _take(self) -> tuple[T] | None:
         # Read first: whatever was sent before the completion is then in the deque.

@@ -33,7 +33,7 @@ class Rejecter(Protocol):
 class Origin:
     """What the events of one cursor have in common, so that it costs each of them one slot."""
 
-    __slots__ = ("codec", "consumer", "group")
+    __slots__ = ("codec", "consumer", "group", "topic")
 
     def __init__(
         self, group: str | None = None, codec: Literal["msgpack", "json"] | Codec = "msgpack"
@@ -44,6 +44,8 @@ class Origin:
         """For `raw`, in memory."""
         self.consumer: Callable[[], Rejecter | None] | None = None
         """A weak reference, if the cursor is a consumer's."""
+        self.topic: Any = None
+        """The topic as that consumer has it open, since one of the same name may replace it."""
 
     def __reduce__(self) -> tuple[type["Origin"], tuple[object, ...]]:
         """A copy of an event, as one that is sent to another process, is in no group."""

@@ -98,6 +98,11 @@ class TopicStats:
         return sum(partition.count for partition in self.partitions)
 
     @property
+    def utilization(self) -> float:
+        """The fraction of all partitions' capacity that is in use, or 0 if there is none."""
+        return sum(partition.utilization for partition in self.partitions) / len(self.partitions)
+
+    @property
     def lag(self) -> dict[str, int]:
         """By group, the events not yet committed."""
         return {name: group.lag for name, group in self.groups.items()}

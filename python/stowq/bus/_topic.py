@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import chain, cycle, islice
 from operator import attrgetter
-from typing import Any, Generic, NamedTuple, Never, TypeVar, get_args, overload
+from typing import Any, Generic, NamedTuple, Never, TypeVar, overload
 
 from stowq._backend.bus import PRIVATE, Deleted, Settings
 from stowq._errors import Closed, Error, NotFound, TooLarge
@@ -26,12 +26,13 @@ from stowq.bus._arguments import (
     checked_name,
     checked_partition,
     copied_headers,
-    one_of,
     positive,
 )
 from stowq.bus._event import DeadEvent, Event, Receipt, Receipts
+from stowq.bus._groups.callbacks import Callback
 from stowq.bus._groups.consumer import Consumer
-from stowq.bus._groups.member import Assignor, TopicContext, member_name
+from stowq.bus._groups.member import Assignor, TopicContext, check_joining, member_name
+from stowq.bus._groups.members import OneTopic
 from stowq.bus._groups.subscriber import Subscription
 from stowq.bus._listeners import log
 from stowq.bus._monitor import Monitor, PressureWatch, TopicStats, topic_stats
@@ -66,6 +67,7 @@ class BusContext(NamedTuple):
     scheduler: Scheduler
     monitor: Monitor
     subscribe: Callable[[Subscription], None]
+    unsubscribe: Callable[[TopicContext, object], None]
 
 
 class Topic(Generic[T]):
@@ -266,6 +268,8 @@ class Topic(Generic[T]):
         start: Place = "earliest",
         auto_commit: bool = True,
         assignor: Assignor = "range",
+        on_assign: Callback | None = None,
+        on_revoke: Callback | None = None,
     ) -> Consumer[T]:
         """Join `group` as a consumer, which pulls events.
 
@@ -275,9 +279,14 @@ class Topic(Generic[T]):
                 that exists goes on from its committed offsets.
             auto_commit: Whether a receive commits what the caller received before.
             assignor: How partitions are shared out. The oldest member's choice applies.
+            on_assign: Called with a list of the partitions that it has gained, before their first
+                event, so it may seek. It runs inside a call that receives.
+            on_revoke: Called with those that it is to lose, before they move, so it may commit. It
+                runs inside a call that receives or closes.
         """
         self._check_reader(group, start, assignor)
-        return Consumer(self._context, group, start, auto_commit, assignor)
+        members = OneTopic(self._context, group, start, assignor)
+        return Consumer(members, auto_commit, on_assign, on_revoke)
 
     @overload
     def subscribe(self, handler: H, /) -> H: ...
@@ -330,6 +339,22 @@ class Topic(Generic[T]):
 
         return register
 
+    def unsubscribe(self, handler: Callable[..., object]) -> None:
+        """Undo each `subscribe` of `handler` to this topic. Its group stays, and keeps its events.
+
+        If it is running, it finishes what it has in hand and leaves its group. This waits for that,
+        except in a handler or on the loop that handlers run on.
+
+        Raises:
+            ValueError: It is not subscribed.
+        """
+        self._check_open()
+        self._bus.unsubscribe(self._context, handler)
+
+    async def unsubscribe_async(self, handler: Callable[..., object]) -> None:
+        """`unsubscribe` without blocking the loop."""
+        await load("stowq._os.loops").run(partial(self.unsubscribe, handler))
+
     def _ordering(self) -> Ordering:
         """Where readers cannot order keys, one event of a partition at a time keeps their order."""
         self._apply_settings()
@@ -337,10 +362,7 @@ class Topic(Generic[T]):
         return "partition" if ordering == "key" and not self._bus.orders_keys else ordering
 
     def _check_reader(self, group: str | None, start: Place, assignor: str) -> None:
-        if group is not None:
-            checked_name("group", group)
-        checked_place("start", start)
-        one_of("assignor", assignor, get_args(Assignor))
+        check_joining(group, start, assignor)
         self._refresh()
 
     def replay(

@@ -7,21 +7,23 @@ from functools import partial
 from time import monotonic
 from typing import Any, Generic, Self, TypeVar
 
-from stowq._errors import Closed, LeaseLost, Stalled
+from stowq._errors import Closed, Error, LeaseLost, Stalled
 from stowq._native import timeout_seconds
 from stowq._os.fork import after_fork, load
-from stowq._os.locks import holds_a_lock, refuse_nested_call
+from stowq._os.locks import holds_a_lock, refuse_nested_call, run_unlocked
 from stowq._os.threads import weakly
 from stowq._os.waiting import stall_timeout
 from stowq._queue.closing import Closing
-from stowq._units import Duration, Place, checked_place
-from stowq.bus._arguments import checked_partition, positive
-from stowq.bus._event import Event, Events, Run
+from stowq._units import Duration, Place, checked_place, whole_number
+from stowq.bus._arguments import checked_name, checked_partition, positive
+from stowq.bus._event import Event, Events, Reason, Run
 from stowq.bus._groups import callers
+from stowq.bus._groups.callbacks import Callback, CallbackDue, Callbacks, checked_callback
 from stowq.bus._groups.callers import Caller, Request, current_caller, requested
-from stowq.bus._groups.in_hand import InHand
-from stowq.bus._groups.member import Assignor, Inbox, Member, TopicContext
-from stowq.bus._partitions import NO_EVENTS, TURN, Partition, ReadCursor, Wake
+from stowq.bus._groups.dead_letters import limit_dead
+from stowq.bus._groups.in_hand import InHand, given_back
+from stowq.bus._groups.members import Members, Reading, TopicPartition
+from stowq.bus._partitions import NO_EVENTS, TURN
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -36,7 +38,7 @@ _CHECK_HOLDERS_EVERY = 0.2
 
 
 class Consumer(Closing, Generic[T]):
-    """Receives a topic's events, in order within each partition. Made by `Topic.consumer`.
+    """Receives events, in order within each partition. Made by `Topic.consumer` or `Bus.consumer`.
 
     What a call returns is in the hand of its thread or task until that one's next call. Only then
     is it committed automatically, and only then can its partition move to another member.
@@ -44,55 +46,76 @@ class Consumer(Closing, Generic[T]):
 
     def __init__(
         self,
-        topic: TopicContext,
-        group: str | None,
-        start: Place,
+        members: Members,
         auto_commit: bool,
-        assignor: Assignor,
+        on_assign: Callback | None,
+        on_revoke: Callback | None,
     ) -> None:
-        self._topic = topic
+        self._members = members
         self._auto_commit = auto_commit
+        self._on_assign = checked_callback("on_assign", on_assign)
+        self._on_revoke = checked_callback("on_revoke", on_revoke)
         self._postponed: Exception | None = None
         self._thread, self._running_loop = callers.thread_state(), callers.loop_probe()
-        self._member = member = Member[ReadCursor[T]](topic, group, start, assignor, _read, Inbox())
         self._forget_holders()
         after_fork(self._forget_holders)
-        member.join()
+        members.serve(self, wants_news=bool(self._on_assign or self._on_revoke))
+        try:
+            members.join()
+        except BaseException:
+            members.close()
+            raise
         # A forgotten consumer must not keep its partitions, or hold up publishers.
-        self._finalizer = weakref.finalize(self, member.rebalancer.later, 0, member.close)
+        self._finalizer = weakref.finalize(self, members.scheduler.later, 0, members.close)
         self._finalizer.atexit = False
 
     def _forget_holders(self) -> None:
-        self._in_hand = InHand(self._member, self._auto_commit)
+        members = self._members
+        self._in_hand = InHand[T](members, self._auto_commit)
+        self._callbacks = Callbacks(members, self._in_hand, self._on_assign, self._on_revoke)
         self._is_check_planned = False
         self._main_thread: Caller = None
 
     @property
     def group(self) -> str | None:
         """Its group's name, or None if it has all partitions to itself."""
-        return None if self._member.private else self._member.group
+        return self._members.group
 
     @property
-    def assignment(self) -> list[int]:
-        """The partitions that it owns now."""
-        if self.closed:
+    def topics(self) -> list[str]:
+        """The names of the topics that it reads now, sorted."""
+        return sorted(member.topic.name for member in self._current())
+
+    @property
+    def assignment(self) -> list[Any]:
+        """The partitions that it owns now: numbers, or from `Bus.consumer` `TopicPartition`s."""
+        owned = (each for member in self._current() for each in member.owned.copy().values())
+        return sorted(map(self._members.label, owned))
+
+    def _current(self) -> list[Reading]:
+        members = self._members
+        if members.has_left:
             return []
         refuse_nested_call()
-        self._member.join()
-        self._member.rebalance()
-        return sorted(self._member.owned.copy())
+        members.join()
+        members.rebalance()
+        return [member for member in members.by_topic.values() if not member.closed]
 
     @property
     def missed(self) -> int:
         """How many events a limit has dropped before its group got to them."""
         refuse_nested_call()
-        self._member.join()
-        return sum(each.progress(self._member.group).dropped for each in self._topic.partitions)
+        self._members.join()
+        missed = 0
+        for member in self._members.by_topic.values():
+            with self._members.unless_deleted(member):
+                missed += sum(it.progress(member.group).dropped for it in member.topic.partitions)
+        return missed
 
     @property
     def closed(self) -> bool:
         """Whether it, or its bus, has been closed."""
-        return self._member.closed
+        return self._members.closed
 
     # `_request` is not keyword-only here, since that makes each call slower.
     @requested
@@ -109,7 +132,7 @@ class Consumer(Closing, Generic[T]):
         if timeout is not None:
             timeout = timeout_seconds(timeout)
         # Read before the prefetcher, or they could be a later prefetch of another thread.
-        prefetched, running_loop = self._member.inbox.prefetched, self._running_loop
+        prefetched, running_loop = self._members.prefetched, self._running_loop
         # `current_caller` for a plain thread, written out: a call is a tenth of the cost.
         if not (caller := self._thread.caller) or running_loop():
             caller = current_caller()
@@ -119,7 +142,7 @@ class Consumer(Closing, Generic[T]):
         try:  # The first try of `_receive`, written out for the same reason.
             if first := self._take_one(caller, _request, True):
                 return first
-        except Stalled:
+        except (Stalled, CallbackDue):
             pass
         return self._receive(partial(self._take_one, caller, _request), timeout)
 
@@ -130,7 +153,7 @@ class Consumer(Closing, Generic[T]):
         """`recv` without blocking the loop. If it is cancelled it has taken nothing."""
         if timeout is not None:
             timeout = timeout_seconds(timeout)
-        prefetched, caller = self._member.inbox.prefetched, current_caller()
+        prefetched, caller = self._members.prefetched, current_caller()
         if caller is self._in_hand.prefetcher and (event := next(prefetched, None)):
             return event
         return await self._receive_async(partial(self._take_one, caller, _request), timeout)
@@ -158,16 +181,34 @@ class Consumer(Closing, Generic[T]):
         return Events(runs or [])
 
     @requested
-    def commit(self, event: Event[T] | None = None, *, _request: Request = None) -> None:
-        """Commit `event`'s partition up to and including it, or else all that was received.
+    def commit(
+        self,
+        event: Event[T] | None = None,
+        *,
+        topic: str | None = None,
+        partition: int | TopicPartition | None = None,
+        offset: int | None = None,
+        _request: Request = None,
+    ) -> None:
+        """Commit a partition up to and including an event, or else all that was received.
 
-        What another thread or task has in hand is left out, unless `event` came with it.
+        What another thread or task has in hand is left out, unless the event came with it.
+
+        Args:
+            event: The last one to commit.
+            topic: That of `partition`, if this consumer reads several.
+            partition: With `offset`, in place of `event`.
+            offset: That of the last event to commit, and not of the one after it.
 
         Raises:
-            LeaseLost: Such a partition has moved to another member. With no `event`, the
+            LeaseLost: Such a partition has moved to another member. With no arguments, the
                 partitions that stay are committed first.
+            ValueError: It has not received the event at `offset`.
         """
-        commit = partial(self._commit, event, current_caller(), _request)
+        if topic is None and partition is None and offset is None:
+            commit = partial(self._commit, event, current_caller(), _request)
+        else:
+            commit = self._offset_commit(event, topic, partition, offset, _request)
         while True:
             try:
                 return commit()
@@ -176,39 +217,94 @@ class Consumer(Closing, Generic[T]):
 
     @requested
     async def commit_async(
-        self, event: Event[T] | None = None, *, _request: Request = None
+        self,
+        event: Event[T] | None = None,
+        *,
+        topic: str | None = None,
+        partition: int | TopicPartition | None = None,
+        offset: int | None = None,
+        _request: Request = None,
     ) -> None:
         """`commit` without blocking the loop."""
-        await self._when_unlocked(partial(self._commit, event, current_caller(), _request), None)
+        if topic is None and partition is None and offset is None:
+            commit = partial(self._commit, event, current_caller(), _request)
+        else:
+            commit = self._offset_commit(event, topic, partition, offset, _request)
+        await self._when_unlocked(commit, None)
 
     @requested
-    def seek(self, to: Place, *, partition: int | None = None, _request: Request = None) -> None:
+    def seek(
+        self,
+        to: Place,
+        *,
+        topic: str | None = None,
+        partition: int | TopicPartition | None = None,
+        _request: Request = None,
+    ) -> None:
         """Move the group's committed offsets, in partitions that this consumer owns.
 
         Args:
             to: An offset, a `datetime` with a time zone, "earliest" or "latest".
+            topic: The one to move, if it reads several, or None for all.
             partition: The one to move, or None for all.
 
         Raises:
             LeaseLost: Another member owns `partition`.
         """
-        topic = self._topic
+        members = self._members
         checked_place("to", to)
-        if partition is not None:
-            checked_partition(topic.name, len(topic.partitions), partition)
-        topic.refresh()
-        self._member.join()
+        refuse_nested_call()
+        members.join()
+        if topic is None and partition is None:
+            chosen, index = list(members.by_topic.values()), None
+        else:
+            named, index = self._find(topic, partition)
+            chosen = [named] if named else []
         give_back = partial(self._in_hand.give_back, current_caller(), _request)
-        self._member.seek(to, partition, give_back)
-        topic.pressure.check_all()
+        for member in chosen:
+            with self._members.unless_deleted(member):
+                member.topic.refresh()
+                member.seek(to, index, give_back)
+                member.topic.pressure.check_all()
+
+    def _find(self, topic: str | None, partition: object) -> tuple[Reading | None, int | None]:
+        """The member and the partition that a caller names. A deleted topic has no member."""
+        if isinstance(partition, tuple) and len(partition) == 2 and topic in (None, partition[0]):
+            topic, partition = partition
+        member = self._members.member_of(topic if topic is None else checked_name("topic", topic))
+        if member is None or partition is None:
+            return member, None
+        context = member.topic
+        return member, checked_partition(context.name, len(context.partitions), partition)
 
     def close(self) -> None:
-        """Leave the group, and end iteration. The event in hand is not committed.
+        """Call `on_revoke`, leave the group, and end iteration. What is in hand is not committed.
 
         Any thread, or a signal handler, may call it.
         """
-        self._finalizer.detach()
-        self._member.close()
+        self._close(is_cut_short=True)
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._close(is_cut_short=any(each is not None for each in exc_info))
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        if self._on_revoke is not None:
+            self._stop(is_cut_short=any(each is not None for each in exc_info))
+            await self._callbacks.run_async(self)
+        else:
+            await super().__aexit__(*exc_info)
+
+    def _close(self, *, is_cut_short: bool) -> None:
+        if self._on_revoke is not None:
+            self._stop(is_cut_short=is_cut_short)
+            run_unlocked(partial(self._callbacks.run, self))
+        else:
+            self._finalizer.detach()
+            self._members.close()
+
+    def _stop(self, *, is_cut_short: bool) -> None:
+        self._in_hand.is_cut_short |= is_cut_short
+        self._members.stop()
 
     # Waiting. `take(True)` is a call's first try, which also finishes what the caller had in hand.
     # That of a batch looks at every partition, so it needs a last look only if one was locked.
@@ -216,58 +312,68 @@ class Consumer(Closing, Generic[T]):
     def _receive(
         self, take: Callable[..., R | None], timeout: float | None, is_batch: bool = False
     ) -> R | None:
-        member, began = self._member, monotonic()
+        members, began = self._members, monotonic()
         while True:
             try:
-                if not member.is_joined:  # in a forked child
-                    self._join(timeout)
-                found = take(True)
-                break
-            except Stalled:
-                if _left(timeout, began) == 0:
-                    raise
-            self._wait_for_locks(_left(timeout, began))
-        if not found and timeout != 0:
-            found = member.waiters.wait(take, _left(timeout, began))
-        if not found and (not is_batch or member.lock_error()):
-            for found in self._last_looks(take):
-                if found:
-                    break
-                time.sleep(_LOCKED_PAUSE)
-        return found
+                try:
+                    if not members.is_joined:  # in a forked child
+                        self._join(timeout)
+                    found = take(True)
+                except Stalled:
+                    if _left(timeout, began) == 0:
+                        raise
+                    self._wait_for_locks(_left(timeout, began))
+                    continue
+                if not found and timeout != 0:
+                    found = members.waiters.wait(take, _left(timeout, began))
+                if not found and (not is_batch or members.locked()):
+                    for found in self._last_looks(take):
+                        if found:
+                            break
+                        time.sleep(_LOCKED_PAUSE)
+                return found
+            except CallbackDue:
+                pass
+            self._callbacks.run(self)
 
     async def _receive_async(
         self, take: Callable[..., R | None], timeout: float | None, is_batch: bool = False
     ) -> R | None:
-        member, began = self._member, monotonic()
-        if not member.is_joined:
+        members, began = self._members, monotonic()
+        if not members.is_joined:
             await load("stowq._os.loops").run_unstalled(self._join, timeout)
-        if self._auto_commit:
-            found = await self._when_unlocked(partial(take, True), timeout)
-        else:
-            found = take(True)
-        if not found and timeout != 0:
-            found = await member.waiters.wait_async(take, _left(timeout, began))
-        if not found and (not is_batch or member.lock_error()):
-            for found in self._last_looks(take):
-                if found:
-                    break
-                await load("asyncio").sleep(_LOCKED_PAUSE)
-        return found
+        while True:
+            try:
+                if self._auto_commit:
+                    found = await self._when_unlocked(partial(take, True), timeout)
+                else:
+                    found = take(True)
+                if not found and timeout != 0:
+                    found = await members.waiters.wait_async(take, _left(timeout, began))
+                if not found and (not is_batch or members.locked()):
+                    for found in self._last_looks(take):
+                        if found:
+                            break
+                        await load("asyncio").sleep(_LOCKED_PAUSE)
+                return found
+            except CallbackDue:
+                pass
+            await self._callbacks.run_async(self)
 
     def _last_looks(self, take: Callable[[], R | None]) -> Iterator[R | None]:
         """Look at every partition, and again while one is locked, so that None means empty."""
-        member, give_up_at = self._member, monotonic() + _STALL
+        members, give_up_at = self._members, monotonic() + _STALL
         while True:
-            with member.lock:
-                member.mark_all_ready()
-            found, error = take(), member.lock_error()
-            if not (found or error):
+            with members.lock:
+                members.mark_all_ready()
+            found, locked = take(), members.locked()
+            if not (found or locked):
                 return
-            if error and not found and monotonic() > give_up_at:
+            if locked and not found and monotonic() > give_up_at:
+                topic, error = locked
                 raise Stalled(
-                    f"timed out on topic {self._topic.name!r}: {error}. If that is stopped, "
-                    "continue it or kill it"
+                    f"timed out on topic {topic!r}: {error}. If that is stopped, continue it or "
+                    "kill it"
                 )
             yield found
 
@@ -292,13 +398,13 @@ class Consumer(Closing, Generic[T]):
     def _join(self, timeout: float | None) -> None:
         refuse_nested_call()
         with stall_timeout(timeout):
-            self._member.join()
+            self._members.join()
 
     # Taking
 
     def _raise_if_unusable(self) -> None:
         refuse_nested_call()
-        self._member.check_open()
+        self._members.check_open()
         error, self._postponed = self._postponed, None
         if error is not None:
             raise error
@@ -306,38 +412,49 @@ class Consumer(Closing, Generic[T]):
     def _take_one(
         self, caller: Caller, request: Request, is_first_try: bool = False
     ) -> Event[T] | None:
-        member, in_hand, is_watched = self._member, self._in_hand, self._topic.pressure.is_active
-        if holds_a_lock() or member.closed or self._postponed is not None:
+        members, in_hand = self._members, self._in_hand
+        if holds_a_lock() or members.closed or self._postponed is not None:
             self._raise_if_unusable()
-        if is_first_try and is_watched:
+        if is_first_try and members.is_watched:
             self._finish_and_check(caller, request)
-        with member.lock:
+        with members.lock:
             if is_first_try:
                 in_hand.finish(caller, request)
             else:
                 in_hand.end_prefetch()
+            if members.has_news and self._callbacks.holds_up(caller):
+                return None
             if in_hand.orphans and (runs := self._adopt(1, caller, request)):
                 return next(iter(runs[0]))
-            ready = member.ready
+            ready = members.ready
             # A lone caller may take its next events with no lock.
             is_alone = not (in_hand.holdings or in_hand.orphans)
-            may_prefetch = is_first_try and is_alone and self._auto_commit and not is_watched
+            may_prefetch = is_first_try and is_alone and self._auto_commit
             while ready:
                 owned = ready[0]
+                if owned.pressure.is_active:
+                    members.is_watched, may_prefetch = True, False
                 prefetch = may_prefetch and (_PREFETCH if len(ready) == 1 else TURN - 1)
-                if owned.open and (event := owned.cursor.next(prefetch)) is not None:
+                try:
+                    event = owned.cursor.next(prefetch) if owned.open else None
+                except Error:
+                    if not members.lets_go_of(owned.member):
+                        raise
+                    event = None
+                if event is not None:
                     in_hand.hold(owned, (event,), caller, request)
                     if not self._is_check_planned and caller is not self._main_thread:
                         self._plan_check(caller)
                     if not owned.cursor.keeps_turn:
                         ready.rotate(-1)
                     if not is_first_try:
-                        member.waiters.wake()  # There may be more, for another waiting call.
+                        members.waiters.wake()  # There may be more, for another waiting call.
                     elif (prefetched := owned.cursor.prefetched) is not NO_EVENTS:
-                        in_hand.prefetcher, member.inbox.prefetched = caller, prefetched
+                        in_hand.prefetcher, members.prefetched = caller, prefetched
                         # Meanwhile a signal handler may have closed it, or a partition woken.
-                        if member.closed or (prefetch == _PREFETCH and len(ready) > 1):
-                            member.inbox.prefetched = NO_EVENTS
+                        is_closed = members.closed or owned.member.closed
+                        if is_closed or (prefetch == _PREFETCH and len(ready) > 1):
+                            members.prefetched = NO_EVENTS
                     return event
                 ready.popleft()
         return None
@@ -345,27 +462,33 @@ class Consumer(Closing, Generic[T]):
     def _take(
         self, max_items: int, caller: Caller, request: Request, is_first_try: bool = False
     ) -> list[Run[T]] | None:
-        member, in_hand = self._member, self._in_hand
+        members, in_hand = self._members, self._in_hand
         self._raise_if_unusable()
         if is_first_try:
             self._finish_and_check(caller, request)
-        with member.lock:
+        with members.lock:
             in_hand.end_prefetch()
+            if members.has_news and self._callbacks.holds_up(caller):
+                return None
             if is_first_try:
-                member.mark_all_ready()
+                members.mark_all_ready()
             runs = self._adopt(max_items, caller, request)
             max_items -= sum(map(len, runs))
-            ready = member.ready
+            ready = members.ready
             while ready and max_items:
                 owned = ready[0]
+                members.is_watched |= owned.pressure.is_active
                 try:
                     run = owned.cursor.take(max_items) if owned.open else None
                 except Exception as error:
-                    if not runs:
+                    if isinstance(error, Error) and members.lets_go_of(owned.member):
+                        run = None
+                    elif not runs:
                         raise
-                    # What was taken would be committed unseen. The error comes with the next call.
-                    self._postponed = error
-                    break
+                    else:
+                        # What was taken would be committed unseen. The next call raises it.
+                        self._postponed = error
+                        break
                 if run is None:
                     ready.popleft()
                     continue
@@ -377,12 +500,12 @@ class Consumer(Closing, Generic[T]):
                 self._plan_check(caller)
         if not runs:
             return None
-        member.waiters.wake()
+        members.waiters.wake()
         return runs
 
     def _adopt(self, most: int, caller: Caller, request: Request) -> list[Run[T]]:
         if runs := self._in_hand.adopt(most, caller, request):
-            self._member.waiters.wake()
+            self._members.waiters.wake()
             if not self._is_check_planned:
                 self._plan_check(caller)
         return runs
@@ -392,17 +515,17 @@ class Consumer(Closing, Generic[T]):
             self._main_thread = caller
         else:
             self._is_check_planned = True
-            self._topic.scheduler.later(_CHECK_HOLDERS_EVERY, weakly(self._check_holders))
+            self._members.timer.later(_CHECK_HOLDERS_EVERY, weakly(self._check_holders))
 
     def _check_holders(self) -> None:
         """Free what a thread or task that has failed had in hand, though nobody calls."""
-        with self._member.lock:
+        with self._members.lock:
             self._is_check_planned = False
             if self.closed:
                 return
             self._in_hand.find_orphans()
             if self._in_hand.orphans:
-                self._member.waiters.wake()
+                self._members.waiters.wake()
             for holding in self._in_hand.holdings:
                 keeper = holding.keeper()
                 if not (self._is_check_planned or callers.state_of(keeper) == "returned"):
@@ -412,35 +535,104 @@ class Consumer(Closing, Generic[T]):
 
     def _finish_and_check(self, caller: Caller, request: Request) -> None:
         # The monitor's listeners run outside the lock, and before the next event is taken.
-        with self._member.lock:
+        with self._members.lock:
             done = self._in_hand.finish(caller, request)
         for holding in done:
-            self._topic.pressure.check(holding.owned.index)
+            holding.owned.pressure.check(holding.owned.index)
 
     def _commit(self, event: Event[T] | None, caller: Caller, request: Request) -> None:
-        member, topic = self._member, self._topic
-        if event is not None and not isinstance(event, Event):
+        if event is None:
+            return self._commit_all(caller, request)
+        if not isinstance(event, Event):
             raise TypeError(f"commit takes an event, not {type(event).__name__}")
-        if event is not None and event.topic != topic.name:
-            raise ValueError(f"{event!r} is not from topic {topic.name!r}")
+        member, index, offset = self._member_for(event), event.partition, event.offset
+        if member and not self._commit_up_to(member, index, offset, caller, request):
+            raise given_back(member, index, offset)
+
+    def _member_for(self, event: Event[T]) -> Reading | None:
+        """None if its topic has been deleted, which leaves nothing to settle."""
+        member, topic = self._members.member_of(event.topic), event._origin.topic
+        self._members.check_present()
+        if member and topic is not None and topic is not member.topic and topic.is_deleted():
+            return None
+        return member
+
+    def _offset_commit(
+        self, event: object, topic: str | None, partition: object, offset: object, request: Request
+    ) -> partial[None]:
+        if event is not None or partition is None or offset is None:
+            raise TypeError("commit takes an event, or both partition= and offset=, or nothing")
+        self._members.check_present()
+        place = *self._find(topic, partition), whole_number("offset", offset)
+        return partial(self._commit_offset, *place, current_caller(), request)
+
+    def _commit_offset(
+        self, member: Reading | None, index: Any, offset: int, caller: Caller, request: Request
+    ) -> None:
+        if member is None or self._commit_up_to(member, index, offset, caller, request):
+            return
+        if offset >= member.topic.partitions[index].progress(member.group).committed:
+            raise ValueError(
+                f"this consumer has not received offset {offset} of partition {index} of topic "
+                f"{member.topic.name!r}. Give the offset of the last event that it has handled, "
+                "not the one after. To skip events, use seek"
+            )
+
+    def _commit_up_to(
+        self, member: Reading, index: int, offset: int, caller: Caller, request: Request
+    ) -> bool:
+        members = self._members
         refuse_nested_call()
-        with member.lock:
-            member.check_open()
-            if event is None:
-                committed, lost = self._in_hand.commit_all(caller, request)
-            else:
-                committed, lost = [event.partition], []
-                self._in_hand.commit(event, caller, request)
+        try:
+            with members.lock:
+                members.check_present()
+                is_committed = self._in_hand.commit(member, index, offset, caller, request)
+                if self._in_hand.orphans:
+                    members.waiters.wake()
+        except Error:
+            if members.lets_go_of(member):
+                return True
+            raise
+        member.topic.pressure.check(index)
+        return is_committed
+
+    def _commit_all(self, caller: Caller, request: Request) -> None:
+        members = self._members
+        refuse_nested_call()
+        with members.lock:
+            members.check_present()
+            committed, lost = self._in_hand.commit_all(caller, request)
             if self._in_hand.orphans:
-                member.waiters.wake()
-        for index in committed:
-            topic.pressure.check(index)
+                members.waiters.wake()
+        for owned in committed:
+            owned.pressure.check(owned.index)
         if lost:
             raise LeaseLost(
-                f"this consumer lost partitions {lost} of topic {topic.name!r} before it "
-                f"committed what it had received from them, so group {member.group!r} gets those "
-                "events again. Its other partitions are committed"
+                f"this consumer lost partitions {sorted(set(map(members.label, lost)))} of "
+                f"{members} before it committed what it had received from them, so group "
+                f"{members.group!r} gets those events again. Its other partitions are committed"
             )
+
+    def _reject(self, event: Event[T], error: Reason) -> None:
+        while True:
+            try:
+                return self._try_to_reject(event, error)
+            except Stalled:
+                self._wait_for_locks(None)
+
+    async def _reject_async(self, event: Event[T], error: Reason) -> None:
+        await self._when_unlocked(partial(self._try_to_reject, event, error), None)
+
+    def _try_to_reject(self, event: Event[T], error: Reason) -> None:
+        refuse_nested_call()
+        if self._members.has_left:
+            raise LeaseLost(f"{event!r} was given back when its consumer closed")
+        if member := self._member_for(event):
+            with self._members.unless_deleted(member):
+                with self._members.lock:
+                    self._in_hand.reject(member, event, error)
+                member.topic.pressure.check(event.partition)
+                limit_dead(member)
 
     def __iter__(self) -> Self:
         return self
@@ -470,11 +662,7 @@ class Consumer(Closing, Generic[T]):
 
     def __repr__(self) -> str:
         group = "no group" if self.group is None else f"group {self.group!r}"
-        return f"<stowq.bus.Consumer of {self._topic.name!r}, {group}{', closed' * self.closed}>"
-
-
-def _read(partition: Partition[Any], group: str, wake: Wake) -> ReadCursor[Any]:
-    return partition.read(group, wake)
+        return f"<stowq.bus.Consumer of {self._members}, {group}{', closed' * self.closed}>"
 
 
 def _left(timeout: float | None, began: float) -> float | None:

@@ -1,14 +1,16 @@
 """What each thread or task has in hand from one consumer, and so what a call may commit."""
 
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Container, Iterable
 from operator import attrgetter
 from typing import Generic, TypeAlias, TypeVar
 
-from stowq._errors import LeaseLost
-from stowq.bus._event import Event, EventList, Run
+from stowq._errors import Error, LeaseLost
+from stowq.bus._event import Event, EventList, Reason, Run
 from stowq.bus._groups.callers import Caller, Request, state_of, thread_state, tick
-from stowq.bus._groups.member import Member, OwnedPartition
+from stowq.bus._groups.member import OwnedPartition
+from stowq.bus._groups.members import Members, Reading
 from stowq.bus._partitions import NO_EVENTS, ReadCursor
 
 T = TypeVar("T")
@@ -52,6 +54,14 @@ class Holding(Generic[T]):
             events.popleft()
         return bool(events)
 
+    def discard(self, offset: int) -> bool:
+        """Forget the event at `offset`, if it is here. Returns whether any are left."""
+        events = self.events
+        at = bisect_left(events, offset, key=attrgetter("offset"))
+        if at < len(events) and events[at].offset == offset:
+            del events[at]
+        return bool(events)
+
     def has(self, offset: int) -> bool:
         return any(event.offset == offset for event in self.events)
 
@@ -74,17 +84,26 @@ class Holding(Generic[T]):
         )
 
 
-class InHand(Generic[T]):
-    """The member's lock guards all of it."""
+def given_back(member: Reading, index: int, offset: int) -> LeaseLost:
+    return LeaseLost(
+        f"the event at offset {offset} of partition {index} of topic {member.topic.name!r} was "
+        "given back by a rebalance or a seek, and comes again"
+    )
 
-    def __init__(self, member: Member[ReadCursor[T]], auto_commit: bool) -> None:
-        self._member = member
+
+class InHand(Generic[T]):
+    """The members' lock guards all of it."""
+
+    def __init__(self, members: Members, auto_commit: bool) -> None:
+        self._members = members
         self._auto_commit = auto_commit
         self.holdings: list[Holding[T]] = []
         self.orphans: deque[tuple[Owned[T], Event[T]]] = deque()
         """Events whose holder failed. They go to the next call."""
         self.prefetcher: Caller = None
-        """The only caller that may take the member's prefetched events."""
+        """The only caller that may take the prefetched events."""
+        self.is_cut_short = False
+        """It was closed, perhaps in the middle of an event, so nothing in hand counts as done."""
         # By partition, the highest offset that may be finished and not yet committed.
         self._uncommitted: dict[Owned[T], int] = {}
 
@@ -114,7 +133,7 @@ class InHand(Generic[T]):
 
     def end_prefetch(self) -> None:
         if self.prefetcher is not None:
-            self.prefetcher, self._member.inbox.prefetched = None, NO_EVENTS
+            self.prefetcher, self._members.prefetched = None, NO_EVENTS
             [holding] = self.holdings
             if (event := holding.cursor.end_prefetch()) is not None:
                 self.holdings = [Holding(holding.owned, [event], holding.holder, None)]
@@ -129,15 +148,19 @@ class InHand(Generic[T]):
         done = self.holdings
         if len(done) == 1 and done[0].holder is caller and not self.orphans:
             # A lone caller. Its prefetch need not be ended, since the commit accounts for it.
-            self.prefetcher, self._member.inbox.prefetched = None, NO_EVENTS
+            self.prefetcher, self._members.prefetched = None, NO_EVENTS
             owned = done[0].owned
             if done[0].cursor is owned.cursor:
                 if self._auto_commit:
-                    owned.cursor.commit_all()
+                    try:
+                        owned.cursor.commit_all()
+                    except Error:
+                        if not self._members.lets_go_of(owned.member):
+                            raise
                 else:
                     self._uncommitted[owned] = owned.cursor.reached
             self.holdings = []
-            self._unpin(owned)
+            self.unpin(owned)
             return done
         self.find_orphans()
         done = [each for each in self.holdings if each.is_done_at(caller, request)]
@@ -171,53 +194,67 @@ class InHand(Generic[T]):
             if holding.owned is owned and holding.is_done_at(caller, request):
                 self._remove(holding)
         self.orphans = deque(each for each in self.orphans if each[0] is not owned)
-        self._forget_uncommitted(owned.index)
+        self.forget_uncommitted(owned.member, owned.index)
 
-    def _forget_uncommitted(self, index: int) -> None:
-        self._uncommitted = {o: n for o, n in self._uncommitted.items() if o.index != index}
+    def forget_uncommitted(self, member: Reading, index: int) -> None:
+        self._uncommitted = {
+            owned: offset
+            for owned, offset in self._uncommitted.items()
+            if owned.index != index or owned.member is not member
+        }
 
     def _remove(self, holding: Holding[T]) -> None:
         self.holdings.remove(holding)
-        self._unpin(holding.owned)
+        self.unpin(holding.owned)
 
-    def _unpin(self, owned: Owned[T]) -> None:
+    def unpin(self, owned: Owned[T]) -> None:
         owned.in_hand -= 1
         if not owned.open:
-            self._member.plan_rebalance()
+            self._members.partitions_changed()
+            owned.member.plan_rebalance()
 
     def _owns(self, owned: Owned[T]) -> bool:
-        return self._member.owned.get(owned.index) is owned
+        return owned.member.owned.get(owned.index) is owned
 
     # Committing
 
-    def commit_all(self, caller: Caller, request: Request) -> tuple[list[int], list[int]]:
+    def commit_all(self, caller: Caller, request: Request) -> tuple[list[Owned[T]], list[Owned[T]]]:
         """Commit all but what others have in hand. Returns the partitions committed, and lost."""
         self.find_orphans()
-        for holding in [each for each in self.holdings if each.is_done_at(caller, request)]:
-            self._remove(holding)
-            if holding.is_current:
-                self._uncommitted[holding.owned] = holding.cursor.reached
+        for holding in self.holdings.copy():
+            if holding.is_done_at(caller, request) and not self.is_cut_short:
+                self._remove(holding)
+                if holding.is_current:
+                    self._uncommitted[holding.owned] = holding.cursor.reached
         tried = list(self._uncommitted)
-        lost = {owned.index for owned in tried if not self._commit_unless_lost(owned)}
+        failed = {owned for owned in tried if not self._commit_unless_lost(owned)}
         self._uncommitted.clear()
-        return sorted({owned.index for owned in tried} - lost), sorted(lost)
+        lost = [owned for owned in failed if not self._members.lets_go_of(owned.member)]
+        return [owned for owned in tried if owned not in failed], lost
 
-    def commit(self, event: Event[T], caller: Caller, request: Request) -> None:
-        """Commit up to `event`, except what is in other hands than the caller's and the event's."""
+    def commit(
+        self, member: Reading, index: int, offset: int, caller: Caller, request: Request
+    ) -> bool:
+        """Commit up to `offset`, except what is in other hands than the caller's and its event's.
+
+        Returns False, having done nothing, if this consumer has never got that far.
+        """
         self.find_orphans()
-        offset = event.offset
-        here = [each for each in self.holdings if each.owned.index == event.partition]
-        own = [each for each in here if each.is_done_at(caller, request)]
         try:
-            owned = self._member.require(event.partition)
+            owned = member.require(index)
         except LeaseLost:
             # It has been told, so a later `commit()` need not say it again.
-            self._forget_uncommitted(event.partition)
+            self.forget_uncommitted(member, index)
             raise
+        here = [each for each in self.holdings if each.owned is owned]
+        own = [each for each in here if each.is_done_at(caller, request)]
         was_moved = any(not each.is_current and each.has(offset) for each in own)
-        if was_moved or offset > owned.cursor.reached:
-            raise LeaseLost(f"{event!r} was given back by a rebalance or a seek, and comes again")
-        here = [each for each in here if each.owned is owned and each.is_current]
+        reached = owned.cursor.reached
+        if was_moved or reached < offset <= member.given_back.get(index, -1):
+            raise given_back(member, index, offset)
+        if offset > reached:
+            return False
+        here = [each for each in here if each.is_current]
         # An event may be passed to another thread, which commits it and so the batch before it.
         holders = [each.holder for each in here if each not in own and each.has(offset)]
         covered = [each for each in here if each in own or each.holder in holders]
@@ -226,18 +263,37 @@ class InHand(Generic[T]):
         for holding in covered:
             if not holding.trim(offset):
                 self._remove(holding)
-        if self.orphans:
-            self.orphans = deque(o for o in self.orphans if (o[0], o[1].offset) != (owned, offset))
+        self._forget_orphan(owned, offset)
         if self._uncommitted.get(owned, offset + 1) <= offset:
             del self._uncommitted[owned]
+        return True
+
+    def reject(self, member: Reading, event: Event[T], error: Reason) -> None:
+        """Make `event` a dead letter, in whosever hand it is. The others stay as they are."""
+        self.end_prefetch()
+        owned, offset = member.require(event.partition), event.offset
+        if event._origin is not owned.cursor.origin:
+            raise given_back(member, event.partition, offset)
+        if not owned.cursor.reject(event, error):
+            raise ValueError(f"{event!r} is already committed or rejected")
+        for holding in self.holdings.copy():
+            if holding.cursor is owned.cursor and not holding.discard(offset):
+                self._remove(holding)
+        self._forget_orphan(owned, offset)
+
+    def _forget_orphan(self, owned: Owned[T], offset: int) -> None:
+        if self.orphans:
+            self.orphans = deque(o for o in self.orphans if (o[0], o[1].offset) != (owned, offset))
 
     def _commit_unless_lost(self, owned: Owned[T], done: Container[Holding[T]] = ()) -> bool:
         if not self._owns(owned):
             return False
         try:
             owned.cursor.commit(owned.cursor.reached, self._held(owned, apart_from=done))
-        except LeaseLost:
-            return False
+        except Error as error:
+            if isinstance(error, LeaseLost) or self._members.lets_go_of(owned.member):
+                return False
+            raise
         self._uncommitted.pop(owned, None)
         return True
 

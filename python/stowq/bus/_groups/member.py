@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Generic, Literal, TypeAlias, TypeVar
+from typing import Any, Generic, Literal, TypeAlias, TypeVar, get_args
 
 from stowq._backend.bus import PRIVATE, Catalog, Deleted, Membership
 from stowq._errors import Closed, Error, LeaseLost, NotFound, Stalled
@@ -22,7 +22,8 @@ from stowq._os.fork import after_fork
 from stowq._os.locks import Mutex, run_unlocked
 from stowq._os.threads import Scheduler
 from stowq._os.waiting import EVERYONE, Backoff, WaitList, stall_timeout
-from stowq._units import Place
+from stowq._units import Place, checked_place
+from stowq.bus._arguments import checked_name, one_of
 from stowq.bus._event import Event
 from stowq.bus._monitor import PressureWatch
 from stowq.bus._partitions import NO_EVENTS, Cursor, Partition, Wake
@@ -36,6 +37,13 @@ Assignor: TypeAlias = Literal["range", "round_robin"]
 _FIRST_RETRY = 0.005
 _LONGEST_RETRY = 0.25
 _REFRESH_AGAIN = 1.0
+
+
+def check_joining(group: str | None, start: Place, assignor: str) -> None:
+    if group is not None:
+        checked_name("group", group)
+    checked_place("start", start)
+    one_of("assignor", assignor, get_args(Assignor))
 
 
 def member_name(assignor: Assignor) -> str:
@@ -78,6 +86,8 @@ class TopicContext:
 class OwnedPartition(Generic[C]):
     member: Member[C]
     index: int
+    pressure: PressureWatch
+    """Its topic's."""
     cursor: C = field(init=False)
     open: bool = True
     """False once it is on its way to another member."""
@@ -105,7 +115,7 @@ class Inbox(Generic[C]):
     def partitions_changed(self) -> None:
         """Called under `lock` when a partition has come or gone, or is to go."""
 
-    def member_closed(self) -> None:
+    def member_closed(self, member: Member[C]) -> None:
         """Called when a member closes, which may be in a signal handler."""
 
 
@@ -269,7 +279,7 @@ class Member(Generic[C]):
         for index in sorted((wanted & claimed) - self.owned.keys()):
             with suppress(Stalled):  # The queue has logged it, and the others can still be opened.
                 if not self.topic.partitions[index].is_held(self.group):
-                    owned = OwnedPartition(self, index)
+                    owned = OwnedPartition(self, index, self.topic.pressure)
                     self._open(owned)
                     with self.lock:
                         self.owned[index] = owned
@@ -320,11 +330,6 @@ class Member(Generic[C]):
         present = set(self.ready.copy())
         self.ready.extend([owned for owned in self.owned.values() if owned not in present])
 
-    def lock_error(self) -> Stalled | None:
-        """Set if the last look at some partition found it locked."""
-        errors = (owned.cursor.lock_error for owned in self.owned.copy().values() if owned.open)
-        return next(filter(None, errors), None)
-
     def require(self, index: int) -> OwnedPartition[C]:
         if owned := self.owned.get(index):
             return owned
@@ -358,7 +363,7 @@ class Member(Generic[C]):
     def close(self) -> None:
         """Calls raise `Closed` at once. In a signal handler, the leaving may follow its return."""
         self.closed = True
-        self.inbox.member_closed()
+        self.inbox.member_closed(self)
         self.inbox.prefetched = NO_EVENTS
         run_unlocked(self._leave)
 

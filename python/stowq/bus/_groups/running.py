@@ -90,6 +90,42 @@ class Running:
             if not self._is_ending:
                 self._start([subscription])
 
+    def remove(self, subscriptions: list[Subscription]) -> None:
+        """Stop these as `finish` stops all, and wait for that unless it needs the caller."""
+        with self._lock:
+            leaving = [
+                each
+                for each in self._subscribers
+                if any(each.subscription is subscription for subscription in subscriptions)
+            ]
+        for subscriber in leaving:
+            subscriber.is_unsubscribed = True
+        if _stop_if_idle(leaving):
+            return self._retire(leaving)
+        retired = Flag()
+
+        def retire() -> None:
+            try:
+                self._retire(leaving)
+            finally:
+                retired.set()
+
+        start_thread("stowq-stop", retire)  # So that an interrupt ends only the wait.
+        if self.can_be_waited_for():
+            retired.wait()
+
+    def _retire(self, leaving: list[Subscriber]) -> None:
+        while not _stop_if_idle(leaving):
+            time.sleep(POLL_EVERY)
+        with ExitStack() as closing:
+            for subscriber in leaving:
+                closing.callback(subscriber.member.close)
+        with self._lock:
+            self._subscribers = [each for each in self._subscribers if each not in leaving]
+            self._tasks = [task for task in self._tasks if not task.done()]
+            self._threads_ended = [each for each in self._threads_ended if not each.is_set]
+            self._tasks_ended = [each for each in self._tasks_ended if not each.is_set]
+
     def _start(self, subscriptions: Iterable[Subscription]) -> None:
         added = [Subscriber(subscription, self._quarantine) for subscription in subscriptions]
         self._subscribers += added
@@ -128,11 +164,13 @@ class Running:
     def is_idle(self) -> bool:
         """Whether every subscriber's group has committed all that was published."""
         subscribers = self._subscribers.copy()
+        if any(subscriber.is_unsubscribed for subscriber in subscribers):
+            return False  # It has yet to leave.
         live = [each for each in subscribers if not each.topic.catalog.is_known_deleted]
         try:
             return self._is_idle(subscribers, live)
         except (Error, OSError):
-            if not any(each.topic.is_deleted() for each in live):
+            if not any(each.is_unsubscribed or each.topic.is_deleted() for each in live):
                 raise
         return self.is_idle()
 
@@ -173,7 +211,7 @@ class Running:
     def _finish(self) -> None:
         with self._lock:
             self._is_ending = True
-        while not self._stop_if_idle():
+        while not _stop_if_idle(self._subscribers):
             time.sleep(POLL_EVERY)
         for ended in self._threads_ended:
             ended.wait()
@@ -186,16 +224,16 @@ class Running:
             for subscriber in self._subscribers:
                 closing.callback(subscriber.member.close)
 
-    def _stop_if_idle(self) -> bool:
-        subscribers = self._subscribers
-        with suppress(Closed):
-            for subscriber in subscribers:
-                subscriber.drain()
-        with ExitStack() as locks:
-            for subscriber in subscribers:
-                locks.enter_context(subscriber.member.lock)
-            if any(subscriber.is_busy() for subscriber in subscribers):
-                return False
-            for subscriber in subscribers:
-                subscriber.stop()
-            return True
+
+def _stop_if_idle(subscribers: list[Subscriber]) -> bool:
+    with suppress(Closed):
+        for subscriber in subscribers:
+            subscriber.drain()
+    with ExitStack() as locks:
+        for subscriber in subscribers:
+            locks.enter_context(subscriber.member.lock)
+        if any(subscriber.is_busy() for subscriber in subscribers):
+            return False
+        for subscriber in subscribers:
+            subscriber.stop()
+        return True

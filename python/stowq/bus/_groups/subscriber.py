@@ -132,6 +132,7 @@ class Subscriber:
         self._by_key, self._by_partition = ordering == "key", ordering == "partition"
         self.in_hand = 0
         self.stopped = False
+        self.is_unsubscribed = False
         # Once it is stopping: the partitions that must flow for other handlers to finish.
         self._needed: set[int] | None = None
         # A handler may commit before it returns. The next event of its key waits here till then.

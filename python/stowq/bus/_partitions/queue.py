@@ -15,9 +15,10 @@ from stowq._errors import DecodeError, Error, Full, LeaseLost, NotFound, Stalled
 from stowq._native import Internals as LocalInternals
 from stowq._native import Item, Retry
 from stowq._native import Reader as LocalReader
-from stowq._os.fork import after_fork
+from stowq._os.fork import after_fork, cached_property
 from stowq._os.waiting import stall_timeout
 from stowq._os.watcher import Watcher
+from stowq._queue.codec import Values
 from stowq._queue.options import from_stored, to_stored
 from stowq._queue.poison import POISON_DEATHS, deaths
 from stowq._units import Place
@@ -68,6 +69,8 @@ class QueuePartition(Generic[T]):
         self._index = index
         self._storage = storage
         self._publishers = Publishers()
+        self.untyped: tuple[Queue[T], Values] | None = None
+        """After `retype`: the handle that earlier readers use, and how to decode their records."""
         self._check_exists = check_exists
         self._is_inherited = False
         after_fork(self._note_fork)
@@ -85,6 +88,11 @@ class QueuePartition(Generic[T]):
         """Raise in place of `error`, if that is because the topic has been deleted."""
         if not isinstance(error, Full | Stalled):
             self._check_exists()
+
+    def retype(self, queue: Queue[T], values: Values) -> None:
+        """Change to a handle with a type or codec, which was given after a consumer had begun."""
+        self.untyped = self.queue, values
+        self.queue, self.inner = queue, queue._inner
 
     def configure(self, limits: Limits) -> None:
         wanted, stored = limits.as_queue_options(), self.inner.options()
@@ -111,9 +119,15 @@ class QueuePartition(Generic[T]):
                     self.advance(group, count)
 
     def close(self) -> None:
-        self.queue.close()
+        try:
+            self.queue.close()
+        finally:
+            if self.untyped:
+                self.untyped[0].close()
 
     def event(self, record: Record[T], origin: Origin = NO_ORIGIN) -> Event[T]:
+        if self.untyped:
+            record = cast("Record[T]", _Retyped(record, self.untyped[1]))
         return EventOf(record, self._topic, self._index, record.position, origin)
 
     def _adding(self, events: int) -> AbstractContextManager[None]:
@@ -257,6 +271,21 @@ class QueuePartition(Generic[T]):
         return found
 
 
+class _Retyped:
+    """A record that `values` decodes, whichever handle read it."""
+
+    def __init__(self, record: Record[Any], values: Values) -> None:
+        self._record = record
+        self._values = values
+
+    @cached_property
+    def value(self) -> Any:
+        return self._values.decode(self._record.codec, self._record.raw)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_record"), name)
+
+
 class _QueueCursor(Cursor, Generic[T]):
     reached = -1
 
@@ -319,7 +348,8 @@ class _Run(Generic[T]):
     @property
     def values(self) -> Sequence[T]:
         try:
-            return self._batch.values
+            if not self._partition.untyped:
+                return self._batch.values
         except DecodeError:
             pass
         return [event.value for event in self]  # An event's error says which it is.
