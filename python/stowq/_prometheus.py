@@ -17,7 +17,16 @@ from prometheus_client.core import (
 )
 
 Subject: TypeAlias = Literal[
-    "directory", "group", "queue", "application", "task", "jobs", "stream", "relay"
+    "directory",
+    "group",
+    "queue",
+    "application",
+    "task",
+    "jobs",
+    "stream",
+    "relay",
+    "stream refusals",
+    "server refusals",
 ]
 Readings: TypeAlias = Mapping[tuple[str, ...], Mapping[str, Any]]
 """The figures of each subject, by the values of its labels."""
@@ -44,6 +53,8 @@ _LABELS: dict[Subject, list[str]] = {
     "jobs": ["directory", "task", "state"],
     "stream": ["stream"],
     "relay": ["stream", "relay"],
+    "stream refusals": ["stream", "reason"],
+    "server refusals": ["reason"],
 }
 _TABLE: dict[Subject, list[_Row]] = {
     "directory": [_Row("up", "up", "1 if every queue could be read.")],
@@ -102,6 +113,10 @@ _TABLE: dict[Subject, list[_Row]] = {
         _Row(
             "stream_relay_seconds", "relay_seconds", "The length of delivery attempts.", "attempts"
         ),
+    ],
+    "stream refusals": [_Row("stream_refused_total", "count", "Ingest requests refused.")],
+    "server refusals": [
+        _Row("server_refused_total", "count", "Requests refused before they reached a stream.")
     ],
     "relay": [
         _Row("relay_ready_messages", "ready", "Messages that wait for their turn."),

@@ -25,7 +25,11 @@ def test_a_new_stream_has_the_documented_defaults(server):
         "otelEndpoint": None,
         "hasIngestKey": False,
         "hmac": None,
+        "oldIngestKeyUntil": None,
+        "oldHmacUntil": None,
         "keepHeaders": [],
+        "dedupHeader": "Idempotency-Key",
+        "dedupWindowSeconds": 86_400,
         "relays": [],
     }
 
@@ -104,6 +108,11 @@ def test_an_id_that_is_no_safe_file_name_is_refused(server, stream_id):
         {"hmac": {"secret": "s", "scheme": "md5"}},
         {"hmac": {"secret": "s", "header": "a b"}},
         {"hmac": {"secret": "no base64", "scheme": "standard"}},
+        {"dedupHeader": ""},
+        {"dedupHeader": "Content-Type"},
+        {"dedupHeader": "X-API-Key"},
+        {"dedupWindowSeconds": -1},
+        {"overlapSeconds": -1},
         {"keepHeaders": ["Authorization"]},
         {"keepHeaders": ["X-API-Key"]},
         {"keepHeaders": ["Content-Length"]},

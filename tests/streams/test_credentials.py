@@ -1,44 +1,14 @@
 import hmac
 import re
 import stat
-import time
 from base64 import b64encode
 from datetime import UTC, datetime
 
 import pytest
-from standardwebhooks import Webhook
 
+from rig.waiting import eventually
+from streams.senders import BODY, SECRET, SENDERS, digest
 from streams.servers import KEY, answer, refusal
-
-SECRET = "whsec_" + b64encode(b"twenty-four bytes of key").decode()
-BODY = b'{ "odd" :  "spacing" }\xff'
-
-
-def digest(body):
-    return hmac.digest(SECRET.encode(), body, "sha256")
-
-
-def stripe(body, age):
-    now = int(time.time()) - age
-    return {"Stripe-Signature": f"t={now},v1=00,v1={digest(b'%d.%s' % (now, body)).hex()}"}
-
-
-def standard(body, age):
-    now = int(time.time()) - age
-    signature = Webhook(SECRET).sign("msg_1", datetime.fromtimestamp(now, UTC), body)
-    return {
-        "webhook-id": "msg_1",
-        "webhook-timestamp": str(now),
-        "webhook-signature": f"v1,b2xk {signature}",
-    }
-
-
-SENDERS = {
-    "hex": lambda body, age: {"X-Hub-Signature-256": f"sha256={digest(body).hex()}"},
-    "base64": lambda body, age: {"X-Shopify-Hmac-Sha256": b64encode(digest(body)).decode()},
-    "stripe": stripe,
-    "standard": standard,
-}
 
 
 @pytest.mark.parametrize("key", [None, "wrong", KEY[:-1], KEY + "x", "for-ingest"])
@@ -157,6 +127,57 @@ def test_a_signature_may_travel_in_any_header(server, new_stream):
     stream = new_stream(hmac={"secret": SECRET, "header": "X-Mine"})
     headers = {"x-mine": digest(BODY).hex().upper()}
     answer(server.stranger.post(stream.ingest, content=BODY, headers=headers), 202)
+
+
+def admitted_keys(stream):
+    return [
+        key
+        for key in ("one", "two", "three")
+        if stream.server.stranger.post(stream.ingest, headers={"X-API-Key": key}).is_success
+    ]
+
+
+def test_a_replaced_ingest_key_is_good_until_its_overlap_ends(new_stream):
+    stream = new_stream(ingestKey="one")
+    for _ in range(2):  # As after a lost answer.
+        shown = stream.change(ingestKey="two", overlapSeconds=3600)
+        assert admitted_keys(stream) == ["one", "two"]
+    left = datetime.fromisoformat(shown["oldIngestKeyUntil"]) - datetime.now(UTC)
+    assert 3000 < left.total_seconds() <= 3600
+    stream.change(displayName="other fields leave it alone")
+    stream.change(hmac={"secret": SECRET}, overlapSeconds=0)
+    assert admitted_keys(stream) == ["one", "two"]
+    stream.change(ingestKey="three", overlapSeconds=3600)
+    assert admitted_keys(stream) == ["two", "three"]
+    stream.change(overlapSeconds=1)
+    eventually(lambda: admitted_keys(stream) == ["three"])
+    assert stream.change(overlapSeconds=3600)["oldIngestKeyUntil"] is None
+    assert admitted_keys(stream) == ["three"]
+
+
+@pytest.mark.parametrize("end", [{"overlapSeconds": 0}, {"ingestKey": "two"}], ids=str)
+def test_an_overlap_can_be_ended_at_once(new_stream, end):
+    stream = new_stream(ingestKey="one")
+    stream.change(ingestKey="two", overlapSeconds=3600)
+    stream.change(**end)
+    assert admitted_keys(stream) == ["two"]
+
+
+def test_a_replaced_secret_is_good_in_its_own_scheme_on_every_server(serve):
+    stream = serve().create("rotated", hmac={"secret": SECRET, "scheme": "stripe"})
+    shown = stream.change(hmac={"secret": "the new one"}, overlapSeconds=3600)
+    assert shown["oldHmacUntil"]
+    assert SECRET not in str(shown)
+    old = SENDERS["stripe"](BODY, 0)
+    new = {"X-Hub-Signature-256": hmac.digest(b"the new one", BODY, "sha256").hex()}
+    other = serve().stranger
+
+    def statuses():
+        return [other.post(stream.ingest, content=BODY, headers=h).status_code for h in (old, new)]
+
+    assert statuses() == [202, 202]
+    stream.change(overlapSeconds=1)
+    eventually(lambda: statuses() == [401, 202])
 
 
 def test_only_the_headers_that_a_stream_keeps_are_relayed(new_stream, receiver):

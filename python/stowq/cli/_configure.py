@@ -23,7 +23,7 @@ from stowq.cli._parameters import Handler
 from stowq.cli._terminal import confirm, looking, print_json, table
 from stowq.streams import _changes
 from stowq.streams._catalog import Catalog
-from stowq.streams._settings import MAX_RETENTION_HOURS, relay_number
+from stowq.streams._settings import MAX_DEDUP_WINDOW_SECONDS, MAX_RETENTION_HOURS, relay_number
 
 if TYPE_CHECKING:
     from stowq.bus import Topic
@@ -179,6 +179,11 @@ def _change_queue(store: Store, name: str, changes: dict[str, Any], added: str |
         if (hours := (changes["keep"] or 0) / 3600) > MAX_RETENTION_HOURS:
             raise ValueError(f"a stream keeps messages for at most {MAX_RETENTION_HOURS:,} hours")
         _changes.change_stream(Catalog(store.location), name, {"retentionHours": hours})
+    if store.kind == "streams" and "dedup_window" in changes:
+        # And its `dedupWindowSeconds` over the queue's window.
+        if (window := changes["dedup_window"] or 0) > MAX_DEDUP_WINDOW_SECONDS or window % 1:
+            raise ValueError("a stream's dedup window is whole seconds, up to a year")
+        _changes.change_stream(Catalog(store.location), name, {"dedupWindowSeconds": int(window)})
     if changes:
         store.queue(name).configure(**changes)
     if changes_retention:

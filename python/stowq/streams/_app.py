@@ -14,7 +14,7 @@ from stowq._native import seconds
 from stowq._units import Duration, Size, size_in_bytes
 from stowq.streams._admin import admin_api
 from stowq.streams._catalog import Catalog
-from stowq.streams._credentials import has_key
+from stowq.streams._credentials import has_key, missing_or_wrong
 from stowq.streams._ingest import JSON, Ingest, ingest_route
 from stowq.streams._ingest.bodies import BodyReader, Headers
 from stowq.streams._refusals import Refusal, refusal_for, unauthorized
@@ -126,7 +126,13 @@ class App:
             else:
                 raise unauthorized()
         except (Refusal, Error, OSError) as error:
-            await refusal_for(error, to_admin=is_admin).response()(scope, receive, send)
+            refusal = refusal_for(error, to_admin=is_admin)
+            if refusal.status == 401 and not ingest_route(path):  # Ingest counts its own.
+                reason, detail = missing_or_wrong(headers)
+                running.registry.refusals.add(
+                    reason, scope.get("client"), f"{detail}: {path!a:.200}"
+                )
+            await refusal.response()(scope, receive, send)
 
     async def _other_protocol(self, scope: Scope, receive: Receive, send: Send) -> None:
         await receive()

@@ -13,7 +13,7 @@ import shutil
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -22,13 +22,22 @@ from stowq._errors import Error
 from stowq._os.files import make_subfolder, sync_path
 from stowq._queue.queue import Queue
 from stowq.streams._catalog import Catalog, Contents
-from stowq.streams._settings import MAX_RETENTION_HOURS, RelaySettings, StreamSettings, relay_number
+from stowq.streams._settings import (
+    MAX_RETENTION_HOURS,
+    RelaySettings,
+    Replaced,
+    StreamSettings,
+    relay_number,
+)
 from stowq.streams._signatures import new_secret
 
+T = TypeVar("T")
 Fields = Mapping[str, Any]
 
 # Every relay keeps connections and files open, and gets its own copy of each message.
 MAX_RELAYS = 100
+QUEUE_FIELDS = {"retentionHours", "dedupWindowSeconds"}
+"""The fields of a stream that are options of its queue too."""
 _SWEEPER = "_retention-"
 
 
@@ -52,7 +61,7 @@ def create_stream(catalog: Catalog, fields: Fields, *, retention_given: bool) ->
             if not retention_given and _kept_hours(queue) > stream.retention_hours:
                 hours = min(_kept_hours(queue), MAX_RETENTION_HOURS)
                 stream = replace(stream, retention_hours=hours)
-            queue.configure(keep=stream.retention)
+            queue.configure(keep=stream.retention, dedup_window=stream.dedup_window_seconds)
         _save(catalog, contents, stream)
     return stream
 
@@ -61,16 +70,40 @@ def change_stream(catalog: Catalog, stream_id: str, fields: Fields) -> StreamSet
     with catalog.editing() as contents:
         before = contents.stream(stream_id)
         stream = msgspec.convert({**msgspec.to_builtins(before), **fields}, StreamSettings)
-        if "retentionHours" not in fields:
+        stream = _with_overlaps(before, stream, fields)
+        if not QUEUE_FIELDS & fields.keys():
             _save(catalog, contents, stream)
             return stream
         with _open(catalog, stream) as queue:
             # In this order, no death leaves the queue with the longer retention of the two.
-            if _kept_hours(queue) > stream.retention_hours:
+            if "retentionHours" in fields and _kept_hours(queue) > stream.retention_hours:
                 queue.configure(keep=stream.retention)
             _save(catalog, contents, stream)
             _reconcile(catalog, contents, stream, queue)
     return stream
+
+
+def _with_overlaps(before: StreamSettings, after: StreamSettings, fields: Fields) -> StreamSettings:
+    """`after`, with the credentials of `before` that `overlapSeconds` keeps good."""
+    seconds = fields.get("overlapSeconds")
+    until = datetime.now(UTC) + timedelta(seconds=seconds or 0)
+
+    def kept(field: str, was: T | None, now: T | None, old: Replaced[T] | None) -> Any:
+        old = old if old and old.is_good else None
+        # By itself, `overlapSeconds` moves the end of the overlaps that are under way.
+        if field not in fields and (seconds is None or fields.keys() & {"ingestKey", "hmac"}):
+            return old
+        # A request that is sent twice must not take the new credential for the old one.
+        value = was if was != now and was is not None else old and old.value
+        return Replaced(value, until) if seconds and value else None
+
+    return replace(
+        after,
+        old_ingest_key=kept(
+            "ingestKey", before.ingest_key, after.ingest_key, before.old_ingest_key
+        ),
+        old_hmac=kept("hmac", before.hmac, after.hmac, before.old_hmac),
+    )
 
 
 def delete_stream(catalog: Catalog, stream_id: str) -> None:
@@ -180,7 +213,9 @@ def reconcile(catalog: Catalog, known: StreamSettings, queue: Queue[Any]) -> Non
 def agrees(stream: StreamSettings, queue: Queue[Any]) -> bool:
     """Whether `reconcile` would find nothing to do. This needs no lock of the catalog."""
     wanted = {relay.group for relay in stream.relays.values()}
-    return _relay_groups(queue).keys() == wanted and _keeps(queue, stream)
+    return (
+        _relay_groups(queue).keys() == wanted and _keeps(queue, stream) and _dedups(queue, stream)
+    )
 
 
 def _relay_groups(queue: Queue[Any]) -> dict[str, int]:
@@ -189,6 +224,10 @@ def _relay_groups(queue: Queue[Any]) -> dict[str, int]:
 
 def _keeps(queue: Queue[Any], stream: StreamSettings) -> bool:
     return bool((queue.options["keep"] or 0) == stream.retention.total_seconds())
+
+
+def _dedups(queue: Queue[Any], stream: StreamSettings) -> bool:
+    return bool(queue.options["dedup_window"] == stream.dedup_window_seconds)
 
 
 def _kept_hours(queue: Queue[Any]) -> float:
@@ -212,6 +251,8 @@ def _reconcile(
             stream = replace(stream, retention_hours=_kept_hours(queue))
             _save(catalog, contents, stream)
         queue.configure(keep=stream.retention)
+    if not _dedups(queue, stream):
+        queue.configure(dedup_window=stream.dedup_window_seconds)
     return stream
 
 

@@ -3,6 +3,7 @@
 from base64 import b64decode
 from collections.abc import Mapping
 from hmac import compare_digest
+from typing import Literal
 
 _Headers = Mapping[bytes, bytes]
 
@@ -16,12 +17,19 @@ def has_key(headers: _Headers, key: bytes) -> bool:
     )
 
 
+def missing_or_wrong(headers: _Headers) -> tuple[Literal["no_credential", "wrong_key"], str]:
+    """Why a request that had no good key is refused, for the counts and for the log."""
+    if b"x-api-key" in headers or b"authorization" in headers:
+        return "wrong_key", "it has a key that is not good here"
+    return "no_credential", "it has no key"
+
+
 def _authorization(headers: _Headers) -> tuple[bytes, ...]:
     scheme, _, value = headers[b"authorization"].partition(b" ")
     if scheme.lower() == b"bearer":
         return (value.strip(),)
     # A browser adds a login that it remembers to any page's request. It never adds the other two.
-    if scheme.lower() != b"basic" or is_from_another_site(headers):
+    if scheme.lower() != b"basic" or _is_from_another_site(headers):
         return ()
     try:
         login = b64decode(value)
@@ -32,7 +40,7 @@ def _authorization(headers: _Headers) -> tuple[bytes, ...]:
     return password, user, login
 
 
-def is_from_another_site(headers: _Headers) -> bool:
+def _is_from_another_site(headers: _Headers) -> bool:
     """Whether a browser sent the request for a page that is not this server's."""
     # The browser's own verdict comes first, since a proxy may have rewritten Host.
     if site := headers.get(b"sec-fetch-site"):

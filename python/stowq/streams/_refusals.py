@@ -7,14 +7,24 @@ from starlette.responses import Response
 
 from stowq._errors import Corrupt, DiskFull, NotFound, Stalled, TooLarge, Unsupported
 from stowq.streams._changes import Conflict
+from stowq.streams._counts import Reason
 
 _STATUSES: dict[type[Exception], int] = {NotFound: 404, Conflict: 409, TooLarge: 413}
+_REASONS: dict[int, Reason] = {
+    404: "unknown_stream",
+    408: "too_slow",
+    413: "too_large",
+    503: "unavailable",
+}
 
 
 class Refusal(Exception):
-    def __init__(self, status: int, reason: str, headers: Mapping[str, str] | None = None) -> None:
-        super().__init__(reason)
+    def __init__(self, status: int, text: str, headers: Mapping[str, str] | None = None) -> None:
+        super().__init__(text)
         self.status = status
+        self.reason: Reason = _REASONS.get(status, "bad_request")
+        self.detail = text
+        """What the log says. Like `reason`, it may say more than the answer does."""
         self.headers = dict(headers or {})
         if status == 503:
             self.headers["retry-after"] = "1"

@@ -11,6 +11,7 @@ from stowq._os import descriptors, loops
 from stowq._os.waiting import Flag
 from stowq.streams import _changes
 from stowq.streams._catalog import Catalog
+from stowq.streams._counts import RefusalCounts
 from stowq.streams._log import ThrottledLog
 from stowq.streams._relay import Relay
 from stowq.streams._stream import Stream
@@ -38,6 +39,8 @@ class Registry:
         self.streams: dict[str, Stream] = {}
         self.bulkhead = loops.Bulkhead(1)
         """Runs what needs the catalog's lock."""
+        self.refusals = RefusalCounts(str(catalog.root), catalog.run / "refusals")
+        """Of the requests that reached no stream."""
         self._relays: dict[tuple[Stream, int], Relay] = {}
         self._given_descriptors: set[Stream] = set()
         self._revision = -1
@@ -144,6 +147,7 @@ class Registry:
             await asyncio.gather(
                 self._repeat(self._follow_settings, _CHECK_EVERY, changed),
                 self._repeat(self._check_streams, _CHECK_EVERY, Flag()),
+                self._repeat(self._share_refusals, _CHECK_EVERY, Flag()),
                 self._repeat(self._check_catalog, _CHECK_EVERY, Flag()),
                 self._repeat(self._collect_garbage, _RETENTION_EVERY, Flag()),
             )
@@ -172,6 +176,11 @@ class Registry:
                 await asyncio.wait([stream.recover()], timeout=_OPEN_SECONDS)
             elif stream.timings.requests or stream.timings.attempts:
                 await stream.share_timings()
+
+    async def _share_refusals(self) -> None:
+        for refusals in [self.refusals, *(each.refusals for each in self.streams.values())]:
+            if refusals.unshared:
+                await refusals.share()
 
     async def _check_catalog(self) -> None:
         if self.bulkhead.stall:
@@ -207,3 +216,4 @@ class Registry:
         relays = [relay.stop(_GRACE) for relay in self._relays.values()]
         await asyncio.gather(*relays, *self._closing, return_exceptions=True)
         await asyncio.gather(*(stream.close() for stream in streams.values()))
+        await self._share_refusals()

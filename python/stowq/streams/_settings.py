@@ -1,13 +1,15 @@
 """What is stored about streams and relays. The admin API checks values before they get here."""
 
 import re
-from datetime import datetime, timedelta
-from typing import Literal, TypeAlias
+from datetime import UTC, datetime, timedelta
+from typing import Generic, Literal, TypeAlias, TypeVar
 
 from msgspec import Struct
 
 from stowq._errors import NotFound
 from stowq._native import Retry
+
+T = TypeVar("T")
 
 Scheme: TypeAlias = Literal["hex", "base64", "stripe", "standard"]
 Backoff: TypeAlias = Literal["linear", "exponential"]
@@ -21,6 +23,9 @@ KEY = r"^[!-~]([ -~]*[!-~])?$"
 ORDERED_KEY = "ordered"
 """The queue key of the messages that are in order with one another and name no key."""
 MAX_RETENTION_HOURS = 24 * 365 * 50
+DEDUP_HEADER = "Idempotency-Key"
+DEDUP_WINDOW_SECONDS = 24 * 3600
+MAX_DEDUP_WINDOW_SECONDS = 365 * 24 * 3600
 _RELAY_GROUP = re.compile(r"relay-([0-9]+)")
 _ATTEMPTS = 3
 _BACKOFF_MS = 1000
@@ -32,6 +37,17 @@ class Hmac(Struct, frozen=True, rename="camel"):
     header: str
     secret: str
     scheme: Scheme
+
+
+class Replaced(Struct, Generic[T], frozen=True):
+    """A sender's credential that has been replaced, and is still good for a while."""
+
+    value: T
+    until: datetime
+
+    @property
+    def is_good(self) -> bool:
+        return datetime.now(UTC) < self.until
 
 
 class DeliverySettings(Struct, frozen=True, rename="camel"):
@@ -108,6 +124,10 @@ class StreamSettings(Struct, frozen=True, rename="camel"):
     ingest_key: str | None
     hmac: Hmac | None
     keep_headers: tuple[str, ...]
+    dedup_header: str = DEDUP_HEADER
+    dedup_window_seconds: int = DEDUP_WINDOW_SECONDS
+    old_ingest_key: Replaced[str] | None = None
+    old_hmac: Replaced[Hmac] | None = None
     relays: dict[int, RelaySettings] = {}
     relays_added: int = 0
     # What deleted relays had counted, since their groups' counts go with them.

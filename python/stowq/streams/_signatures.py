@@ -1,6 +1,7 @@
 """HMAC-SHA256 signatures: ours on deliveries, and senders' on what they ingest."""
 
 import hmac
+import re
 import secrets
 from base64 import b64decode, b64encode
 from collections.abc import Mapping
@@ -15,7 +16,12 @@ USUAL_HEADERS: dict[Scheme, str] = {
 }
 _PREFIX = "whsec_"
 # How far a signed time may be from ours, which bounds the replay of a captured request.
-_TOLERANCE = 300
+TOLERANCE = 300
+# An HMAC-SHA256 as each scheme writes it.
+_SIGNATURE = re.compile(
+    rb"(?i:sha256=)?[0-9a-fA-F]{64}\Z|[A-Za-z0-9+/]{43}=\Z"
+    rb"|.*v1(=[0-9a-f]{64}|,[A-Za-z0-9+/]{43}=)"
+)
 
 
 def new_secret() -> str:
@@ -59,18 +65,39 @@ def is_signed(settings: Hmac, headers: Mapping[bytes, bytes], body: bytes, now: 
         case "base64":
             expected, offered = b64encode(hmac.digest(secret, body, "sha256")), [given]
         case "stripe":
-            parts = [part.strip().partition(b"=")[::2] for part in given.split(b",")]
-            time = dict(parts).get(b"t", b"")
+            time, offered = _stripe_parts(given)
             expected = hmac.digest(secret, b"%s.%s" % (time, body), "sha256").hex().encode()
-            offered = [value for name, value in parts if name == b"v1" and _is_recent(time, now)]
+            offered = offered if _is_recent(time, now) else []
         case "standard":
-            # Some senders put their own name in place of "webhook" in all three headers.
-            family = header.removesuffix(b"signature")
-            message, time = (headers.get(family + name, b"") for name in (b"id", b"timestamp"))
+            message, time = _id_and_time(headers, header)
             expected = Signer(settings.secret).sign(b"%s.%s." % (message, time), body)
             offered = given.split() if _is_recent(time, now) else []
     return any(hmac.compare_digest(expected, each) for each in offered)
 
 
+def looks_like_signature(value: bytes) -> bool:
+    """True of every header's value that `is_signed` could accept, whatever the secret."""
+    return len(value) > 43 and _SIGNATURE.match(value) is not None
+
+
+def is_stale(headers: Mapping[bytes, bytes], header: bytes, now: float) -> bool:
+    """Whether `header` has the form of a scheme that signs a time, and that time is not recent."""
+    time, offered = _stripe_parts(given := headers[header])
+    if not (time and offered):
+        time = _id_and_time(headers, header)[1] if b"v1," in given else b""
+    return bool(time) and not _is_recent(time, now)
+
+
+def _stripe_parts(given: bytes) -> tuple[bytes, list[bytes]]:
+    parts = [part.strip().partition(b"=")[::2] for part in given.split(b",")]
+    return dict(parts).get(b"t", b""), [value for name, value in parts if name == b"v1"]
+
+
+def _id_and_time(headers: Mapping[bytes, bytes], header: bytes) -> tuple[bytes, bytes]:
+    # Some senders put their own name in place of "webhook" in all three headers.
+    family = header.removesuffix(b"signature")
+    return headers.get(family + b"id", b""), headers.get(family + b"timestamp", b"")
+
+
 def _is_recent(time: bytes, now: float) -> bool:
-    return time.isdigit() and len(time) <= 12 and abs(int(time) - now) <= _TOLERANCE
+    return time.isdigit() and len(time) <= 12 and abs(int(time) - now) <= TOLERANCE

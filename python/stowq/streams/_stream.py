@@ -19,7 +19,7 @@ from operator import add
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from stowq._errors import Closed, DiskFull, Error, Full, Poisoned, Stalled, TooLarge
-from stowq._native import Item
+from stowq._native import Prepared
 from stowq._os import loops
 from stowq._os.files import share
 from stowq._os.fork import load
@@ -29,6 +29,7 @@ from stowq._queue.async_writes import Batcher, Outcome
 from stowq._queue.queue import Internals, Queue
 from stowq.streams import _changes
 from stowq.streams._catalog import Catalog, read
+from stowq.streams._counts import RefusalCounts, add_to_file
 from stowq.streams._log import ThrottledLog
 from stowq.streams._settings import StreamSettings
 
@@ -78,6 +79,9 @@ class Stream:
         self.held_bytes = 0
         self.timings = Timings()
         """What this process has measured, and not yet added to the stream's file."""
+        self.refusals = RefusalCounts(
+            f"stream {self.id}", catalog.run_path(settings.uid, "refusals")
+        )
         self.spans: Spans | None = None
         self.try_lock = partial(catalog.try_lock, settings.uid)
         self._catalog, self._catalog_bulkhead = catalog, catalog_bulkhead
@@ -112,9 +116,7 @@ class Stream:
         elif self.bulkhead.stall:
             raise Stalled(str(self.bulkhead.stall))
 
-    async def store(
-        self, bodies: list[bytes], key: str | None, headers: dict[str, str], size: int
-    ) -> int:
+    async def store(self, prepare: Callable[[Internals[Any]], Prepared], size: int) -> int:
         """Store all of a request's messages or none, and return the position of the first.
 
         `size` is about how much memory they take until then.
@@ -131,12 +133,7 @@ class Stream:
         self.held_bytes += size
         try:
             _, inner, batcher = self._open or await self._opened()
-            if len(bodies) == 1:
-                write = inner.prepare(bodies[0], key, headers, None, None)
-            else:
-                items = [Item(body, key=key, headers=headers) for body in bodies]
-                write = inner.prepare_many(items, True)
-            positions = await batcher.submit(write, _COMMIT_TIMEOUT)
+            positions = await batcher.submit(prepare(inner), _COMMIT_TIMEOUT)
         finally:
             self.waiting -= 1
             self.held_bytes -= size
@@ -233,29 +230,11 @@ class Stream:
         # One at a time, or the answer could lack what another call has taken and not yet added.
         async with self._sharing_timings:
             own, self.timings = self.timings, Timings()
-            sums, is_added = await loops.run(partial(self._add_to_file, own))
+            path = self._catalog.run_path(self.settings.uid, "timings")
+            sums, is_added = await loops.run(partial(add_to_file, path, _TIMINGS, astuple(own)))
             if not is_added:
                 self.timings += own
-            return sums
-
-    def _add_to_file(self, sums: Timings) -> tuple[Timings, bool]:
-        """If another process has the file's lock, this only reads. The file is never synced."""
-        lock = NamedLock(path := self._catalog.run_path(self.settings.uid, "timings"))
-        try:
-            is_held = lock.try_acquire()
-            share(path)
-            with open(path, "r+b", buffering=0) as file:
-                if len(stored := file.read()) == _TIMINGS.size:
-                    sums += Timings(*_TIMINGS.unpack(stored))
-                if is_held:
-                    file.seek(0)
-                    file.write(_TIMINGS.pack(*astuple(sums)))
-                    file.truncate()
-            return sums, is_held
-        except (Error, OSError):
-            return sums, False
-        finally:
-            lock.release()
+            return Timings(*sums)
 
     async def close(self) -> None:
         if self._recovering is not None:
@@ -266,6 +245,8 @@ class Stream:
             await self.bulkhead.run(self.spans.close)
         if self._open_lock is not None:
             await self.share_timings()
+            if self.refusals.unshared:
+                await self.refusals.share()
             self._open_lock.release()
 
     async def _close_queue(self) -> None:

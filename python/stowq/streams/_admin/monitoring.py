@@ -16,6 +16,8 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import generate_latest
+from pydantic import Field
+from pydantic.alias_generators import to_camel
 
 from stowq._errors import DiskFull, Error, NotFound
 from stowq._native import __version__
@@ -52,6 +54,7 @@ class StreamMetrics(ResponseBody):
     total_messages_received: int
     total_messages_relayed: int
     total_messages_failed: int
+    total_requests_refused: int
     avg_ingest_latency_ms: float
     avg_relay_latency_ms: float
     channel_utilization: float
@@ -74,6 +77,7 @@ class StreamStats(ResponseBody):
     stream_id: str
     received: int
     stored: int
+    refused: dict[str, int] = Field(description="Refused ingest requests, by reason.")
     relays: list[RelayStats]
 
 
@@ -173,6 +177,7 @@ async def show_stream_metrics(stream: TheStream) -> StreamMetrics:
         total_messages_received=figures["received"],
         total_messages_relayed=figures["relayed"],
         total_messages_failed=figures["failed"],
+        total_requests_refused=sum((await stream.refusals.share()).values()),
         avg_ingest_latency_ms=average_ms("ingest_seconds", "requests"),
         avg_relay_latency_ms=average_ms("relay_seconds", "attempts"),
         channel_utilization=figures["utilization"],
@@ -187,21 +192,27 @@ async def show_stream_stats(stream: TheStream) -> StreamStats:
         RelayStats(config_id=n, relayed=it.acked, oldest_age_seconds=it.oldest_age, **asdict(it))
         for n, it in counts.pop("relays").items()
     ]
-    return StreamStats(stream_id=stream.id, relays=relays, **counts)
+    refused = {to_camel(reason): n for reason, n in (await stream.refusals.share()).items()}
+    return StreamStats(stream_id=stream.id, refused=refused, relays=relays, **counts)
 
 
 @router.get("/metrics", response_class=PlainTextResponse, tags=["metrics"])
 async def show_prometheus_metrics(registry: TheRegistry) -> Response:
     streams: dict[tuple[str, ...], dict[str, Any]] = {}
     relays: dict[tuple[str, ...], dict[str, Any]] = {}
+    refusals: dict[tuple[str, ...], dict[str, Any]] = {}
     for name, stream in list(registry.streams.items()):
+        refused = await stream.refusals.share()
         figures: dict[str, Any] = {"up": False, "relays": {}}
         if not stream.bulkhead.stall:  # A scrape must not wait for a stall that is known.
             with suppress(Error):
                 figures = await _figures(stream)
         if registry.streams.get(name) is stream:  # Otherwise it has just been deleted.
             streams[(name,)] = figures
+            refusals |= {(name, reason): {"count": n} for reason, n in refused.items()}
             relays |= {(name, str(n)): asdict(stats) for n, stats in figures["relays"].items()}
     metrics = [*families("stream", streams), *families("relay", relays)]
+    others = {(reason,): {"count": n} for reason, n in (await registry.refusals.share()).items()}
+    metrics += [*families("stream refusals", refusals), *families("server refusals", others)]
     collector: Any = SimpleNamespace(collect=lambda: metrics)
     return Response(generate_latest(collector), media_type=_PROMETHEUS_TEXT)

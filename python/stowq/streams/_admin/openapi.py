@@ -3,12 +3,13 @@
 from typing import Any
 
 from stowq.streams._ingest import MAX_KEY_BYTES
+from stowq.streams._settings import DEDUP_HEADER
 
 Json = dict[str, Any]
 
 _REFUSALS = {
     "400": "The request is wrong, or the stream is disabled.",
-    "401": "The key or the signature is missing or wrong.",
+    "401": "The key or the signature is missing or wrong, or the signed time is stale.",
     "404": "There is no such stream, relay or dead letter.",
     "408": "The body came too slowly.",
     "409": "The change does not fit what is there.",
@@ -76,11 +77,15 @@ def _ingest(name: str, summary: str, parameters: list[Json], media_type: str) ->
         _parameter("X-Ordering-Required", "header", {"type": "boolean"}),
         _parameter("X-Ordering-Key", "header", _TEXT | {"maxLength": MAX_KEY_BYTES}),
     ]
+    dedup = _parameter(DEDUP_HEADER, "header", _TEXT) | {
+        "description": "A repeat within the stream's dedupWindowSeconds stores nothing, and gets "
+        "the first answer. The stream's dedupHeader may name another header."
+    }
     operation = {
         "tags": ["ingest"],
         "operationId": name,
         "summary": summary,
-        "parameters": parameters + ordering,
+        "parameters": [*parameters, *ordering, dedup],
         "requestBody": {"content": {media_type: {"schema": _BYTES}}},
         "responses": {"202": _response("It is on disk.", "Receipt")},
     }

@@ -18,7 +18,10 @@ from yarl import URL
 
 from stowq.streams._addresses import checked_url
 from stowq.streams._settings import (
+    DEDUP_HEADER,
+    DEDUP_WINDOW_SECONDS,
     KEY,
+    MAX_DEDUP_WINDOW_SECONDS,
     MAX_RETENTION_HOURS,
     STREAM_ID,
     Backoff,
@@ -36,6 +39,11 @@ _TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]{1,100}")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 _OF_THE_CONNECTION = {"connection", "content-length", "te", "transfer-encoding", "upgrade"}
 _OF_THE_RELAY = {"expect", "webhook-id", "webhook-signature", "webhook-timestamp"}
+_SHARED_BY_REQUESTS = re.compile(
+    r"accept.*|authorization|content-(encoding|type)|cookie|date|host|user-agent"
+    r"|x-(api-key|forwarded-.*|ordering-.*|stream-id)"
+)
+_MAX_OVERLAP_SECONDS = 365 * 24 * 3600
 _CREDENTIAL = re.compile("auth|cookie|credential|hmac|jwt|key|password|secret|session|sig|token")
 
 
@@ -55,6 +63,17 @@ def _keepable(name: str) -> str:
     name = _sendable(name).lower()
     if name == "host" or (_CREDENTIAL.search(name) and name != "idempotency-key"):
         raise ValueError(f"the header {name} may be a credential or an address, and is never kept")
+    return name
+
+
+def _dedup_header(name: str) -> str:
+    if _header_name(name).lower() in _OF_THE_CONNECTION or _SHARED_BY_REQUESTS.fullmatch(
+        name.lower()
+    ):
+        raise ValueError(
+            f"different requests have the same {name}, so all but the first would be dropped; "
+            "name a header that identifies a delivery"
+        )
     return name
 
 
@@ -102,6 +121,13 @@ _Url = Annotated[str, Field(max_length=4096), AfterValidator(checked_url)]
 _Collector = Annotated[_Url, AfterValidator(_no_login)]
 _Secret = Annotated[str, Field(min_length=1, max_length=1024), AfterValidator(_not_hidden)]
 _IngestKey = Annotated[str, Field(pattern=KEY, max_length=1024), AfterValidator(_not_hidden)]
+_DedupHeader = Annotated[
+    str,
+    AfterValidator(_dedup_header),
+    BeforeValidator(
+        lambda name: DEDUP_HEADER if name is None else name, json_schema_input_type=str | None
+    ),
+]
 _SigningSecret = Annotated[str, Field(max_length=256), AfterValidator(_signing_secret)]
 _Method = Annotated[Literal["POST", "PUT", "PATCH", "DELETE", "GET"], _UPPER]
 _HeaderValue = Annotated[str, Field(max_length=8192), AfterValidator(_header_value)]
@@ -136,9 +162,7 @@ class SenderSignature(_RequestBody):
         return self
 
 
-class StreamChange(_RequestBody):
-    """A field that is left out stays as it is, and null clears an optional one."""
-
+class _StreamOptions(_RequestBody):
     display_name: Annotated[str, Field(max_length=200)] | None = None
     ordering_required: bool = False
     retention_hours: float = Field(168, ge=0, le=MAX_RETENTION_HOURS)
@@ -151,9 +175,23 @@ class StreamChange(_RequestBody):
     ingest_key: _IngestKey | None = None
     hmac: SenderSignature | None = None
     keep_headers: list[Annotated[str, AfterValidator(_keepable)]] = Field([], max_length=20)
+    dedup_header: _DedupHeader = DEDUP_HEADER
+    dedup_window_seconds: int = Field(DEDUP_WINDOW_SECONDS, ge=0, le=MAX_DEDUP_WINDOW_SECONDS)
 
 
-class NewStream(StreamChange):
+class StreamChange(_StreamOptions):
+    """A field that is left out stays as it is, and null clears an optional one."""
+
+    overlap_seconds: int = Field(
+        0,
+        ge=0,
+        le=_MAX_OVERLAP_SECONDS,
+        description="How long the `ingestKey` or `hmac` that this request replaces stays good. "
+        "With neither, it moves the end of the overlaps that are under way.",
+    )
+
+
+class NewStream(_StreamOptions):
     """A stream to create."""
 
     stream_id: str = Field(pattern=STREAM_ID)

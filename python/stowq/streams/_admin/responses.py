@@ -13,7 +13,15 @@ from stowq._errors import Corrupt
 from stowq._native import DeadLetter, Record
 from stowq.streams._addresses import login_of
 from stowq.streams._admin.requests import HIDDEN
-from stowq.streams._settings import Backoff, OnDead, RelaySettings, Scheme, Start, StreamSettings
+from stowq.streams._settings import (
+    Backoff,
+    OnDead,
+    RelaySettings,
+    Replaced,
+    Scheme,
+    Start,
+    StreamSettings,
+)
 
 
 class ResponseBody(BaseModel):
@@ -67,7 +75,11 @@ class StreamDetails(ResponseBody):
     otel_endpoint: str | None
     has_ingest_key: bool
     hmac: SignatureDetails | None
+    old_ingest_key_until: datetime | None = Field(description="The end of a rotation's overlap.")
+    old_hmac_until: datetime | None
     keep_headers: list[str]
+    dedup_header: str
+    dedup_window_seconds: int
     created_at: datetime
     relays: list[RelayDetails]
 
@@ -78,9 +90,15 @@ class StreamDetails(ResponseBody):
             "retention_hours": int(hours) if hours.is_integer() else hours,
             "has_ingest_key": stream.ingest_key is not None,
             "hmac": stream.hmac and asdict(stream.hmac),
+            "old_ingest_key_until": _end_of_overlap(stream.old_ingest_key),
+            "old_hmac_until": _end_of_overlap(stream.old_hmac),
             "relays": [RelayDetails.of(relay) for relay in stream.relays.values()],
         }
         return cls.model_validate(asdict(stream) | shown)
+
+
+def _end_of_overlap(old: Replaced[Any] | None) -> datetime | None:
+    return old.until if old and old.is_good else None
 
 
 class StoredMessage(ResponseBody):

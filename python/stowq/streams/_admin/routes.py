@@ -106,7 +106,7 @@ async def disable_stream(registry: TheRegistry, stream: TheStream) -> StreamDeta
 
 
 async def _change(registry: Registry, stream: Stream, fields: _changes.Fields) -> StreamDetails:
-    if "retentionHours" in fields:
+    if _changes.QUEUE_FIELDS & fields.keys():
         await stream.check_lock()
     return StreamDetails.of(await registry.change(_changes.change_stream, stream.id, fields))
 

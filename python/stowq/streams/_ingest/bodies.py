@@ -32,9 +32,18 @@ class BodyReader:
         self._deadlines: dict[asyncio.Task[Any] | None, float] = {}
 
     async def read(
-        self, headers: Headers, receive: Receive, limit: int, stream: Stream | None = None
+        self,
+        headers: Headers,
+        receive: Receive,
+        limit: int,
+        stream: Stream | None = None,
+        *,
+        keep: bool = True,
     ) -> bytes:
-        """The whole body. While it is incomplete it counts towards what `stream` holds."""
+        """The whole body. While it is incomplete it counts towards what `stream` holds.
+
+        Without `keep` it is read within the same limits, and thrown away as it comes.
+        """
         length = _declared_length(headers)
         if length > limit:
             raise _too_large(limit)
@@ -48,13 +57,15 @@ class BodyReader:
             # The usual case. Waiting for the server to say that it was all costs another trip.
             if part and len(part) == length:
                 return part
-            body = bytearray()
+            body, size = bytearray(), 0
             while event["type"] == "http.request":
-                body += event.get("body", b"")
-                if len(body) > limit:
+                part = event.get("body", b"")
+                if (size := size + len(part)) > limit:
                     raise _too_large(limit)
+                if keep:
+                    body += part
                 if not event.get("more_body"):
-                    if len(body) < length:
+                    if size < length:
                         break
                     return bytes(body)
                 if stream is not None:
