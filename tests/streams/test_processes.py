@@ -70,7 +70,8 @@ def test_a_change_in_one_process_binds_the_next_request_to_another(serve, receiv
         refusal(there.post(b"refused"), 404)
         assert not here.path.exists()
     assert receiver.bodies == numbered(5)
-    assert one.child.stderr + other.child.stderr == ""
+    logged = (one.child.stderr + other.child.stderr).splitlines()
+    assert [line for line in logged if "refused a request" not in line] == []
 
 
 def test_servers_share_a_relays_limit_and_one_takes_over_from_the_dead(serve, new_receiver):
