@@ -360,6 +360,8 @@ class Prepared:
 
     def route(self, partitions: int) -> None:
         """Have it refused, with `Repartitioned`, if the queue's topic has more than these."""
+    def once(self) -> None:
+        """If the first item's dedup id is known, store none of it, and give only that position."""
     def set_causes(self, source: int, name: str, offset: int, numbers: Sequence[int]) -> None:
         """Make each item an effect of the event at `offset`, stored once for its number."""
     @property

@@ -185,6 +185,10 @@ impl Prepared {
         self.with(|write| write.partitions = Some(partitions))
     }
 
+    fn once(&self) -> PyResult<()> {
+        self.with(|write| write.once = true)
+    }
+
     fn set_causes(
         &self,
         py: Python<'_>,

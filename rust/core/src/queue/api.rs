@@ -184,7 +184,8 @@ impl Queue {
 
     // Reading.
 
-    /// A reader of `group`. A missing group is made, unless it could have missed a settled message.
+    /// A reader of `group`. A missing group is made, unless it could have missed a settled message,
+    /// or the reader lends.
     pub fn reader(
         &self,
         group: &str,

@@ -34,6 +34,7 @@ mod world;
 use std::collections::BTreeMap;
 use std::env;
 use std::ops::Range;
+use std::panic::catch_unwind;
 use std::time::Instant;
 
 use stowq_core::{Durability, Error};
@@ -61,7 +62,10 @@ fn run(seeds: impl Iterator<Item = u64>, simulate: fn()) -> Tally {
     let (mut tally, traces) = (Tally::new(), number("STOWQ_SEED").is_some());
     for seed in seeds {
         world(|world| *world = World::new(seed, traces));
-        simulate();
+        // A panic of the simulator itself leaves coroutines half run, so nothing more is done.
+        if catch_unwind(simulate).is_err() {
+            panic!("seed {seed} failed: see above\nTo see each step: make replay SEED={seed}");
+        }
         let ended = world(std::mem::take);
         if let Some(failure) = ended.failure {
             panic!("seed {seed} failed: {failure}\nTo see each step: make replay SEED={seed}");

@@ -92,6 +92,7 @@ pub struct Thread {
 
 #[derive(Default)]
 pub struct World {
+    pub seed: u64,
     pub rng: Rng,
     pub odds: Odds,
     pub disk: Disk,
@@ -188,7 +189,7 @@ macro_rules! require {
 
 impl World {
     pub fn new(seed: u64, traces: bool) -> Self {
-        let mut world = Self { rng: Rng::with_seed(seed), traces, ..Self::default() };
+        let mut world = Self { seed, rng: Rng::with_seed(seed), traces, ..Self::default() };
         world.disk.page_bytes = [64, 512, 4096][world.rng.usize(..3)];
         (world.now, world.wall_offset, world.odds) = (SECOND, WALL_AT_BOOT, Odds::CALM);
         world
@@ -464,7 +465,8 @@ impl Scheduler {
         // By turns, since one may wait for a lock that another holds.
         let mut rounds = 0..MAX_STEPS;
         while world(|world| world.processes[process].threads > 0) {
-            rounds.next().expect("the dead come to an end");
+            let seed = world(|world| world.seed);
+            assert!(rounds.next().is_some(), "seed {seed} failed: a killed process never ends");
             let is_its = |&number: &usize| world(|world| world.threads[number].process) == process;
             let threads: Vec<usize> = self.bodies.keys().copied().filter(is_its).collect();
             threads.into_iter().for_each(|number| self.resume(number));

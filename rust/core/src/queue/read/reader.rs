@@ -55,7 +55,8 @@ impl Reader {
                     "a reader can ask only in a queue that has kinds".into(),
                 ));
             }
-            state.join_group(group)
+            // A server whose settings are out of date must not bring a deleted group back.
+            if policy.lends { state.group_id(group) } else { state.join_group(group) }
         })?;
         let number = local.store().control().sys().serial();
         let terms = Terms { id, number, policy, partitions: u64::MAX.into(), end: u64::MAX.into() };

@@ -43,6 +43,13 @@ pub fn try_append(state: &mut State, write: &mut Write, gated: bool) -> Result<A
     if uses_ids && !state.catch_up_on_ids()? {
         return Ok(Attempt::Again);
     }
+    let original = |record| state.original_of(Item::parse(record)?.dedup_id?);
+    if write.once
+        && uses_ids
+        && let Some(position) = write.records_from(0).next().and_then(original)
+    {
+        return Ok(Attempt::Stored(Positions::Each(vec![position]), None));
+    }
     // An item's place is `Ok` with its original's position, or `Err` with an index into `new`. Two
     // items of this write with the same id get the same index.
     let (mut places, mut new_ids, mut new) = (Vec::new(), HashMap::new(), Write::default());

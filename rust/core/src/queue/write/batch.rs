@@ -25,6 +25,9 @@ pub struct Write {
     pub(super) is_commit: bool,
     /// Whether a write that could never fit the limits at once may go in parts.
     pub in_parts: bool,
+    /// Whether its first item's dedup id stands for all of it. A repeat then stores nothing, and
+    /// has that one position.
+    pub once: bool,
     /// The count of partitions by which its items were routed. It is refused if there are more.
     pub partitions: Option<u64>,
     /// The source of its items' causes, and that source's name.
@@ -80,9 +83,9 @@ impl Write {
         numbers: &[u64],
     ) -> Result<()> {
         assert_eq!(numbers.len() as u64, self.len());
-        let Self { in_parts, partitions, .. } = *self;
-        let source_and_name = Some((source, name.into()));
-        let mut caused = Self { in_parts, partitions, source: source_and_name, ..Self::default() };
+        let Self { in_parts, once, partitions, .. } = *self;
+        let mut caused = Self { in_parts, once, partitions, ..Self::default() };
+        caused.source = Some((source, name.into()));
         for (record, &number) in self.records_from(0).zip(numbers) {
             let item = Item::parse(record).expect("it was encoded here");
             caused.push(&Item { cause: Some(Cause { source, offset, number }), ..item })?;
@@ -116,6 +119,7 @@ impl Write {
     pub fn clear(&mut self) {
         self.records.clear();
         self.stored.clear();
+        self.once = false;
         (self.in_parts, self.unconfirmed, self.partitions, self.source) = (false, None, None, None);
         (self.packed, self.largest, self.tags, self.is_commit) = (None, 0, 0, false);
     }
