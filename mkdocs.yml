@@ -17,6 +17,7 @@ nav:
       - outbox.md
       - django.md
       - streams.md
+      - relays.md
       - scaling.md
   - Running it:
       - cli.md

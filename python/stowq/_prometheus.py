@@ -123,6 +123,10 @@ _TABLE: dict[Subject, list[_Row]] = {
         _Row("relay_retrying_messages", "delayed", "Messages that wait for another attempt."),
         _Row("relay_in_flight_messages", "in_flight", "Deliveries under way."),
         _Row("relay_dead_letters", "dead", "Messages that the relay has given up on."),
+        _Row("relay_paused", "paused", "1 while the relay is paused."),
+        _Row("relay_backing_off", "backing_off", "1 while the relay waits for its endpoint."),
+        _Row("relay_consecutive_failures", "consecutive_failures", "Since the endpoint worked."),
+        _Row("relay_filtered_total", "filtered", "Messages that the filter did not pick."),
         _Row(
             "relay_oldest_age_seconds",
             "oldest_age",

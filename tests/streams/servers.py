@@ -120,6 +120,12 @@ class Stream:
     def wait_for(self, relay=1, **counts):
         eventually(lambda: counts.items() <= self.stats(relay).items(), what=f"relay with {counts}")
 
+    def metric(self, name, relay=1):
+        """The relay's figure in `/metrics`."""
+        start = f'stowq_relay_{name}{{relay="{relay}",stream="{self.id}"}} '
+        lines = self.server.admin.get("/metrics").text.splitlines()
+        return next(float(line.removeprefix(start)) for line in lines if line.startswith(start))
+
     def failures(self, relay=1):
         """The errors of the relay's one dead letter, once there is one."""
         self.wait_for(relay, dead=1)

@@ -43,12 +43,14 @@ def test_a_new_relay_has_the_documented_defaults(stream, receiver):
         "endpointUrl": receiver.url,
         "httpMethod": "POST",
         "headers": {},
-        "timeoutMs": 5000,
+        "timeoutMs": 15000,
         "retryAttempts": None,
         "retryBackoffMs": None,
         "backoff": "linear",
         "start": "earliest",
         "onDead": "continue",
+        "filter": None,
+        "circuitBreaker": True,
     }
 
 

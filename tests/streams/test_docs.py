@@ -27,11 +27,12 @@ def test_the_curl_commands_take_a_user_from_nothing_to_a_relayed_webhook(childre
 
 
 def test_the_page_names_every_route_and_field(server):
-    page, document = (pages.ROOT / PAGE).read_text(), answer(server.admin.get("/openapi.json"))
+    page = "".join((pages.ROOT / each).read_text() for each in (PAGE, "docs/relays.md"))
+    document = answer(server.admin.get("/openapi.json"))
     for path in document["paths"]:
         tail = path.replace("{streamId}", "{id}").replace("{configId}", "{n}")
         assert f"{tail.removeprefix('/admin/streams/{id}')}`" in page, path
-    for name in ("NewStream", "NewRelay", "StreamMetrics"):
+    for name in ("NewStream", "NewRelay", "SecretRotation", "StreamMetrics"):
         for field in document["components"]["schemas"][name]["properties"]:
             assert f"`{field}`" in page
 

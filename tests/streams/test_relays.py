@@ -344,7 +344,7 @@ def test_an_https_endpoint_needs_a_certificate_that_is_trusted(
 
 
 def test_an_outage_is_logged_in_a_few_lines(server, stream, new_receiver):
-    stream.relay(new_receiver(listen=False), **ONCE)
+    stream.relay(new_receiver(listen=False), circuitBreaker=False, **ONCE)
     stream.send_lines(numbered(200))
     stream.wait_for(dead=200)
     lines = [line for line in server.child.stderr.splitlines() if f"{stream.id}," in line]

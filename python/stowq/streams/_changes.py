@@ -10,7 +10,7 @@ retention wins over theirs, and a relay's group that they do not know waits for 
 import errno
 import secrets
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -23,10 +23,15 @@ from stowq._os.files import make_subfolder, sync_path
 from stowq._queue.queue import Queue
 from stowq.streams._catalog import Catalog, Contents
 from stowq.streams._settings import (
+    BODY_HEADERS,
     MAX_RETENTION_HOURS,
     RelaySettings,
     Replaced,
+    Replays,
+    ReplaySettings,
+    Span,
     StreamSettings,
+    is_replay_group,
     relay_number,
 )
 from stowq.streams._signatures import new_secret
@@ -38,6 +43,10 @@ Fields = Mapping[str, Any]
 MAX_RELAYS = 100
 QUEUE_FIELDS = {"retentionHours", "dedupWindowSeconds"}
 """The fields of a stream that are options of its queue too."""
+# Each has a group, and its positions are in the settings.
+MAX_REPLAYS = 50
+# Each adds a signature to every delivery.
+_MAX_OLD_SECRETS = 4
 _SWEEPER = "_retention-"
 
 
@@ -71,6 +80,8 @@ def change_stream(catalog: Catalog, stream_id: str, fields: Fields) -> StreamSet
         before = contents.stream(stream_id)
         stream = msgspec.convert({**msgspec.to_builtins(before), **fields}, StreamSettings)
         stream = _with_overlaps(before, stream, fields)
+        for relay in stream.relays.values():
+            _check_filter(stream, relay)
         if not QUEUE_FIELDS & fields.keys():
             _save(catalog, contents, stream)
             return stream
@@ -165,6 +176,7 @@ def add_relay(catalog: Catalog, stream_id: str, fields: Fields) -> RelaySettings
                 "signingSecret": fields["signingSecret"] or new_secret(),
             }
             relay = msgspec.convert({**fields, **chosen}, RelaySettings)
+            _check_filter(stream, relay)
             start: int | Literal["latest"] = "latest"
             if relay.start == "earliest":
                 start = first_kept(queue, stream.retention)
@@ -178,12 +190,105 @@ def add_relay(catalog: Catalog, stream_id: str, fields: Fields) -> RelaySettings
 
 
 def change_relay(catalog: Catalog, stream_id: str, config_id: int, fields: Fields) -> RelaySettings:
+    """With `overlapSeconds` among `fields`, the secret that is replaced signs for so long too."""
     with catalog.editing() as contents:
         stream = contents.stream(stream_id)
-        before = msgspec.to_builtins(stream.relay(config_id))
-        relay = msgspec.convert({**before, **fields}, RelaySettings)
-        _save(catalog, contents, replace(stream, relays=stream.relays | {config_id: relay}))
+        before = stream.relay(config_id)
+        relay = msgspec.convert({**msgspec.to_builtins(before), **fields}, RelaySettings)
+        _check_filter(stream, relay)
+        if relay.signing_secret != before.signing_secret or "overlapSeconds" in fields:
+            old = _old_signing_secrets(before, relay.signing_secret, fields.get("overlapSeconds"))
+            relay = replace(relay, old_signing_secrets=old)
+        if msgspec.json.encode(relay) != msgspec.json.encode(before):  # In Python, True equals 1.
+            relay = replace(relay, revision=before.revision + 1)
+        _save_relay(catalog, contents, stream, relay)
     return relay
+
+
+def _old_signing_secrets(
+    before: RelaySettings, secret: str, overlap: float | None
+) -> tuple[Replaced[str], ...]:
+    end = datetime.now(UTC) + timedelta(seconds=overlap or 0)
+    known = (Replaced(before.signing_secret, end), *before.old_signing_secrets)
+    lasting = [Replaced(old.value, min(old.until, end)) for old in known if old.value != secret]
+    return tuple(old for old in lasting if overlap and old.is_good)[:_MAX_OLD_SECRETS]
+
+
+def restart_relay(catalog: Catalog, stream_id: str, config_id: int) -> RelaySettings:
+    """Have its leader, in whichever process, forget what it knows of the endpoint."""
+    with catalog.editing() as contents:
+        stream = contents.stream(stream_id)
+        relay = stream.relay(config_id)
+        relay = replace(relay, revision=relay.revision + 1)
+        _save_relay(catalog, contents, stream, relay)
+    return relay
+
+
+def add_replay(
+    catalog: Catalog, stream_id: str, config_id: int, choose: Callable[[Queue[Any]], list[Span]]
+) -> int:
+    """Returns how many messages are kept in the spans that `choose` gives."""
+    with catalog.editing() as contents, _open(catalog, contents.stream(stream_id)) as queue:
+        stream = _reconcile(catalog, contents, contents.stream(stream_id), queue)
+        relay = stream.relay(config_id)
+        if len(relay.replays.waiting) >= MAX_REPLAYS:
+            raise Conflict(
+                f"{relay.label} has {MAX_REPLAYS} replays waiting, which is the limit; wait for "
+                "them, or cancel them with DELETE"
+            )
+        first, latest = first_kept(queue, stream.retention), queue._inner.locate("latest")
+        kept = [(max(start, first), min(end, latest)) for start, end in choose(queue)]
+        counts = {span: queue._inner.count(*span) for span in kept if span[0] < span[1]}
+        if not (spans := tuple(span for span, count in counts.items() if count)):
+            return 0
+        added = relay.replays.added + 1
+        replay = ReplaySettings(f"{relay.group}-replay-{added}", spans, sum(counts.values()))
+        queue.add_group(replay.group, start=spans[0][0])
+        replays = replace(relay.replays, waiting=(*relay.replays.waiting, replay), added=added)
+        _save_relay(catalog, contents, stream, replace(relay, replays=replays))
+    return replay.count
+
+
+def end_replays(catalog: Catalog, stream_id: str, config_id: int, groups: Collection[str]) -> None:
+    with catalog.editing() as contents, _open(catalog, contents.stream(stream_id)) as queue:
+        stream = contents.stream(stream_id)
+        relay = stream.relay(config_id)
+        relay = replace(relay, replays=_without(relay.replays, groups, queue))
+        _save_relay(catalog, contents, stream, relay)
+        _reconcile(catalog, contents, contents.stream(stream_id), queue)
+
+
+def _without(replays: Replays, groups: Collection[str], queue: Queue[Any]) -> Replays:
+    """What the replays with `groups` have counted stays."""
+    ended = {each.group for each in replays.waiting}.intersection(groups, queue.groups)
+    counts = [queue.stats(group) for group in ended]
+    return replace(
+        replays,
+        waiting=tuple(each for each in replays.waiting if each.group not in groups),
+        relayed=replays.relayed + sum(each.acked for each in counts),
+        failed=replays.failed + sum(each.dead_lettered for each in counts),
+    )
+
+
+def _stray_replays(stream: StreamSettings, queue: Queue[Any]) -> set[str]:
+    wanted = {each.group for relay in stream.relays.values() for each in relay.replays.waiting}
+    return set(filter(is_replay_group, queue.groups)) - wanted
+
+
+def _save_relay(
+    catalog: Catalog, contents: Contents, stream: StreamSettings, relay: RelaySettings
+) -> None:
+    _save(catalog, contents, replace(stream, relays=stream.relays | {relay.config_id: relay}))
+
+
+def _check_filter(stream: StreamSettings, relay: RelaySettings) -> None:
+    """A filter on a header that is not kept would silently pick nothing."""
+    for name in relay.filter.headers if relay.filter else ():
+        if name.lower() not in (*BODY_HEADERS, *stream.keep_headers):
+            raise Conflict(
+                f"the filter of {relay.label} needs the header {name}, which the stream's "
+                "keepHeaders must name"
+            )
 
 
 def delete_relay(catalog: Catalog, stream_id: str, config_id: int) -> None:
@@ -193,14 +298,16 @@ def delete_relay(catalog: Catalog, stream_id: str, config_id: int) -> None:
         with _open(catalog, stream) as queue:
             stream = _reconcile(catalog, contents, stream, queue)
             counts = queue.stats(group)
+            replays = _without(stream.relay(config_id).replays, queue.groups, queue)
             stream = replace(
                 stream,
                 relays={each: relay for each, relay in stream.relays.items() if each != config_id},
-                past_relayed=stream.past_relayed + counts.acked,
-                past_failed=stream.past_failed + counts.dead_lettered,
+                past_relayed=stream.past_relayed + counts.acked + replays.relayed,
+                past_failed=stream.past_failed + counts.dead_lettered + replays.failed,
             )
             _save(catalog, contents, stream)
-            queue.remove_group(group)
+            for each in (group, *_stray_replays(stream, queue)):
+                queue.remove_group(each)
 
 
 def reconcile(catalog: Catalog, known: StreamSettings, queue: Queue[Any]) -> None:
@@ -212,6 +319,8 @@ def reconcile(catalog: Catalog, known: StreamSettings, queue: Queue[Any]) -> Non
 
 def agrees(stream: StreamSettings, queue: Queue[Any]) -> bool:
     """Whether `reconcile` would find nothing to do. This needs no lock of the catalog."""
+    if _stray_replays(stream, queue):
+        return False
     wanted = {relay.group for relay in stream.relays.values()}
     return (
         _relay_groups(queue).keys() == wanted and _keeps(queue, stream) and _dedups(queue, stream)
@@ -238,6 +347,8 @@ def _reconcile(
     catalog: Catalog, contents: Contents, stream: StreamSettings, queue: Queue[Any]
 ) -> StreamSettings:
     """Make `queue` and `stream` agree, and return the settings that then hold."""
+    for group in _stray_replays(stream, queue):
+        queue.remove_group(group)
     present = _relay_groups(queue)
     wanted = {relay.group for relay in stream.relays.values()}
     for group in wanted - present.keys():

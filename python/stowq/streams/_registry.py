@@ -109,12 +109,12 @@ class Registry:
             for number, settings in stream.settings.relays.items()
         }
         for key, relay in list(self._relays.items()):
-            if wanted.get(key) != relay.settings:
+            if key not in wanted or not wanted[key].runs_like(relay.settings):
                 self._close_later(self._relays.pop(key).stop(_GRACE if key in wanted else 0))
         for key, settings in wanted.items():
             if key not in self._relays:
                 self._relays[key] = Relay(key[0], settings, self.refresh)
-            self._relays[key].recheck_limit()
+            self._relays[key].recheck_settings()
 
     def descriptor_shortage(self, *, streams: int = 0, relays: int = 0) -> str | None:
         """Why so many more streams and relays cannot be opened, or None if they can."""

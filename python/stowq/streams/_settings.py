@@ -2,9 +2,10 @@
 
 import re
 from datetime import UTC, datetime, timedelta
-from typing import Generic, Literal, TypeAlias, TypeVar
+from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from stowq._errors import NotFound
 from stowq._native import Retry
@@ -15,6 +16,8 @@ Scheme: TypeAlias = Literal["hex", "base64", "stripe", "standard"]
 Backoff: TypeAlias = Literal["linear", "exponential"]
 OnDead: TypeAlias = Literal["continue", "hold"]
 Start: TypeAlias = Literal["earliest", "latest"]
+Span: TypeAlias = tuple[int, int]
+"""From one position to just before another."""
 
 # Safe as a file name, in a URL and in a shell, and never taken for an option.
 STREAM_ID = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$"
@@ -27,6 +30,9 @@ DEDUP_HEADER = "Idempotency-Key"
 DEDUP_WINDOW_SECONDS = 24 * 3600
 MAX_DEDUP_WINDOW_SECONDS = 365 * 24 * 3600
 _RELAY_GROUP = re.compile(r"relay-([0-9]+)")
+_REPLAY_GROUP = re.compile(r"relay-[0-9]+-replay-[0-9]+")
+BODY_HEADERS = ("content-type", "content-encoding")
+"""Stored and relayed whatever `keep_headers` says."""
 _ATTEMPTS = 3
 _BACKOFF_MS = 1000
 
@@ -40,7 +46,7 @@ class Hmac(Struct, frozen=True, rename="camel"):
 
 
 class Replaced(Struct, Generic[T], frozen=True):
-    """A sender's credential that has been replaced, and is still good for a while."""
+    """A credential that has been replaced, and is still good for a while."""
 
     value: T
     until: datetime
@@ -77,6 +83,29 @@ class DeliverySettings(Struct, frozen=True, rename="camel"):
         return Retry(delays=[wait * attempt for attempt in range(1, attempts)])
 
 
+class FilterSettings(Struct, frozen=True):
+    headers: dict[str, Any] = {}
+    body: dict[str, Any] = {}
+
+
+class ReplaySettings(Struct, frozen=True):
+    """Messages to send again. They have a group of their own, so the relay's loses nothing."""
+
+    group: str
+    spans: tuple[Span, ...]
+    """In order."""
+    count: int
+
+
+class Replays(Struct, frozen=True):
+    waiting: tuple[ReplaySettings, ...] = ()
+    """The first is under way."""
+    added: int = 0
+    # What those that have ended had counted.
+    relayed: int = 0
+    failed: int = 0
+
+
 class RelaySettings(DeliverySettings, frozen=True, rename="camel"):
     config_id: int
     endpoint_url: str
@@ -84,6 +113,12 @@ class RelaySettings(DeliverySettings, frozen=True, rename="camel"):
     headers: dict[str, str]
     timeout_ms: int
     signing_secret: str
+    old_signing_secrets: tuple[Replaced[str], ...] = ()
+    filter: FilterSettings | None = None
+    circuit_breaker: bool = True
+    revision: int = 0
+    """Rises with each change but those of `replays`, and the relay then starts afresh."""
+    replays: Replays = Replays()
 
     @property
     def group(self) -> str:
@@ -92,6 +127,10 @@ class RelaySettings(DeliverySettings, frozen=True, rename="camel"):
     @property
     def label(self) -> str:
         return f"relay {self.config_id}"
+
+    def runs_like(self, other: "RelaySettings") -> bool:
+        """A relay follows its replays as it runs, and is restarted for any other difference."""
+        return replace(self, replays=other.replays) == other
 
 
 class GroupSettings(DeliverySettings, frozen=True, rename="camel"):
@@ -150,6 +189,10 @@ class StreamSettings(Struct, frozen=True, rename="camel"):
         if name not in self.groups:
             raise NotFound(f"the stream {self.stream_id!r} has no pull group {name!r}")
         return self.groups[name]
+
+
+def is_replay_group(group: str) -> bool:
+    return _REPLAY_GROUP.fullmatch(group) is not None
 
 
 def relay_number(group: str) -> int | None:

@@ -11,7 +11,7 @@ import logging
 import math
 import struct
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import astuple, dataclass
 from functools import partial
@@ -84,6 +84,7 @@ class Stream:
         )
         self.spans: Spans | None = None
         self.try_lock = partial(catalog.try_lock, settings.uid)
+        self.run_path = partial(catalog.run_path, settings.uid)
         self._catalog, self._catalog_bulkhead = catalog, catalog_bulkhead
         self._open: tuple[Queue[Any], Internals[Any], Batcher] | None = None
         # Every server holds this shared, and the stream's files are deleted only once none does.
@@ -224,6 +225,10 @@ class Stream:
             queue, _, _ = await self._opened()
             change = partial(_changes.reconcile, self._catalog, self.settings, queue)
             await self._catalog_bulkhead.run(change)
+
+    async def end_replays(self, config_id: int, groups: Collection[str]) -> None:
+        change = partial(_changes.end_replays, self._catalog, self.id, config_id, groups)
+        await self._catalog_bulkhead.run(change)
 
     async def share_timings(self) -> Timings:
         """Add this process's timings to the stream's file, and return the sums of all processes."""

@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 
 from stowq._errors import Error
 from stowq._native import __version__
-from stowq.streams._admin import dead_letters, monitoring, routes
+from stowq.streams._admin import dead_letters, monitoring, relay_control, routes
 from stowq.streams._admin.openapi import completed
 from stowq.streams._refusals import Refusal, refusal_for
 from stowq.streams._registry import Registry
@@ -40,6 +40,7 @@ def admin_api(registry: Registry) -> FastAPI:
     api.state.readiness = monitoring.Readiness(registry)
     for router in (routes.streams, routes.relays, routes.messages, monitoring.router):
         api.include_router(router)
+    api.include_router(relay_control.router)
     api.include_router(dead_letters.router("/relays/{configId}", routes.relay_of))
     for kind in (Refusal, Error, OSError, RequestValidationError, HTTPException):
         api.add_exception_handler(kind, _refuse)

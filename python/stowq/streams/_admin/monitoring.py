@@ -25,11 +25,12 @@ from stowq._os import loops
 from stowq._os.files import open_file, sync_path
 from stowq._prometheus import families
 from stowq._queue.queue import Queue
+from stowq.streams._admin import relay_stats
+from stowq.streams._admin.relay_stats import RelayStats
 from stowq.streams._admin.responses import ResponseBody
 from stowq.streams._admin.routes import TheRegistry, TheStream
 from stowq.streams._refusals import Refusal
 from stowq.streams._registry import Registry
-from stowq.streams._settings import StreamSettings
 from stowq.streams._stream import Stream
 
 router = APIRouter()
@@ -59,18 +60,6 @@ class StreamMetrics(ResponseBody):
     avg_relay_latency_ms: float
     channel_utilization: float
     disk_usage_bytes: int
-
-
-class RelayStats(ResponseBody):
-    config_id: int
-    ready: int
-    delayed: int
-    in_flight: int
-    dead: int
-    relayed: int
-    dropped: int
-    oldest_age_seconds: float | None
-    paused: bool
 
 
 class StreamStats(ResponseBody):
@@ -140,19 +129,19 @@ def _health(status: str, problems: list[str]) -> Health:
     return Health(status=status, timestamp=now, version=__version__, problems=problems)
 
 
-def _counts(settings: StreamSettings, queue: Queue[Any]) -> dict[str, Any]:
+def _counts(stream: Stream, queue: Queue[Any]) -> dict[str, Any]:
     """They come from the queue, so they are the same in every process."""
-    relays = {}
+    settings, relays = stream.settings, {}
     for number, relay in settings.relays.items():
         with suppress(NotFound):  # Deleted just now.
-            relays[number] = queue.stats(relay.group)
-    whole = next(iter(relays.values()), None) or queue.stats()
+            relays[number] = relay_stats.figures(stream, relay, queue)
+    whole = next(iter(relays.values()), None) or asdict(queue.stats())
     return {
-        "received": whole.enqueued,
-        "relayed": settings.past_relayed + sum(each.acked for each in relays.values()),
-        "failed": settings.past_failed + sum(each.dead_lettered for each in relays.values()),
+        "received": whole["enqueued"],
+        "relayed": settings.past_relayed + sum(each["acked"] for each in relays.values()),
+        "failed": settings.past_failed + sum(each["dead_lettered"] for each in relays.values()),
         "stored": queue._inner.count(0, queue._inner.locate("latest")),
-        "disk_bytes": whole.disk_bytes,
+        "disk_bytes": whole["disk_bytes"],
         "relays": relays,
     }
 
@@ -160,7 +149,7 @@ def _counts(settings: StreamSettings, queue: Queue[Any]) -> dict[str, Any]:
 async def _figures(stream: Stream) -> dict[str, Any]:
     """Under the names that the table in `stowq._prometheus` has for them."""
     utilization = min(1, stream.waiting / stream.settings.channel_capacity)
-    counts = await stream.call(partial(_counts, stream.settings))
+    counts = await stream.call(partial(_counts, stream))
     timings = asdict(await stream.share_timings())
     return {"up": True, "utilization": utilization, **counts, **timings}
 
@@ -187,11 +176,8 @@ async def show_stream_metrics(stream: TheStream) -> StreamMetrics:
 
 @router.get("/admin/streams/{streamId}/stats", tags=["metrics"])
 async def show_stream_stats(stream: TheStream) -> StreamStats:
-    counts = await stream.call(partial(_counts, stream.settings))
-    relays = [
-        RelayStats(config_id=n, relayed=it.acked, oldest_age_seconds=it.oldest_age, **asdict(it))
-        for n, it in counts.pop("relays").items()
-    ]
+    counts = await stream.call(partial(_counts, stream))
+    relays = [RelayStats(**each) for each in counts.pop("relays").values()]
     refused = {to_camel(reason): n for reason, n in (await stream.refusals.share()).items()}
     return StreamStats(stream_id=stream.id, refused=refused, relays=relays, **counts)
 
@@ -210,7 +196,7 @@ async def show_prometheus_metrics(registry: TheRegistry) -> Response:
         if registry.streams.get(name) is stream:  # Otherwise it has just been deleted.
             streams[(name,)] = figures
             refusals |= {(name, reason): {"count": n} for reason, n in refused.items()}
-            relays |= {(name, str(n)): asdict(stats) for n, stats in figures["relays"].items()}
+            relays |= {(name, str(n)): each for n, each in figures["relays"].items()}
     metrics = [*families("stream", streams), *families("relay", relays)]
     others = {(reason,): {"count": n} for reason, n in (await registry.refusals.share()).items()}
     metrics += [*families("stream refusals", refusals), *families("server refusals", others)]

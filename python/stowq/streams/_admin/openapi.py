@@ -21,6 +21,8 @@ _OF_ANY_ROUTE = ("400", "401", "404", "408", "413", "503")
 _ALSO = {
     "create_stream": ("409",),
     "add_relay": ("409",),
+    "change_relay": ("409",),
+    "change_stream": ("409",),
     "replay_messages": ("409",),
     "ingest_batch": ("415",),
 }

@@ -2,6 +2,7 @@
 
 import json
 import re
+from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -11,12 +12,17 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    TypeAdapter,
+    ValidationInfo,
+    WrapValidator,
+    field_validator,
     model_validator,
 )
 from pydantic.alias_generators import to_camel
 from yarl import URL
 
 from stowq.streams._addresses import checked_url
+from stowq.streams._filters import Filter
 from stowq.streams._settings import (
     DEDUP_HEADER,
     DEDUP_WINDOW_SECONDS,
@@ -115,6 +121,11 @@ def _time_text(value: object) -> object:
     return value
 
 
+def _in_calendar(time: datetime) -> datetime:
+    """Well inside the years that Python has, so that neither a zone nor a step can overflow."""
+    return min(max(time, datetime(1970, 1, 1, tzinfo=UTC)), datetime(9000, 1, 1, tzinfo=UTC))
+
+
 _BLANK_AS_NONE = BeforeValidator(lambda value: None if value == "" else value)
 _UPPER = BeforeValidator(lambda value: value.upper() if isinstance(value, str) else value)
 _Url = Annotated[str, Field(max_length=4096), AfterValidator(checked_url)]
@@ -129,6 +140,11 @@ _DedupHeader = Annotated[
     ),
 ]
 _SigningSecret = Annotated[str, Field(max_length=256), AfterValidator(_signing_secret)]
+_Overlap = Annotated[int, Field(ge=0, le=_MAX_OVERLAP_SECONDS)]
+_Position = Annotated[int, Field(ge=0, le=MAX_POSITION)]
+_Time = Annotated[
+    AwareDatetime, Field(strict=False), BeforeValidator(_time_text), AfterValidator(_in_calendar)
+]
 _Method = Annotated[Literal["POST", "PUT", "PATCH", "DELETE", "GET"], _UPPER]
 _HeaderValue = Annotated[str, Field(max_length=8192), AfterValidator(_header_value)]
 _Headers = Annotated[
@@ -204,10 +220,24 @@ class _RetryOptions(_RequestBody):
     on_dead: OnDead = "continue"
 
 
+class RelayFilter(_RequestBody):
+    """All that it names must match. A list gives alternatives, and `*` stands for any text."""
+
+    headers: dict[Annotated[str, AfterValidator(_header_name)], str | list[str]] = {}
+    body: dict[str, Any] = Field({}, description="Fields, nested or as dotted paths.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        Filter(self.headers, self.body)
+        return self
+
+
 class _RelayOptions(_RetryOptions):
     http_method: _Method = "POST"
     headers: _Headers = Field(default_factory=dict)
-    timeout_ms: int = Field(5000, ge=1, le=3_600_000)
+    timeout_ms: int = Field(15_000, ge=1, le=3_600_000)
+    filter: RelayFilter | None = None
+    circuit_breaker: bool = True
 
 
 class NewRelay(_RelayOptions):
@@ -223,15 +253,57 @@ class RelayChange(_RelayOptions):
 
     endpoint_url: _Url = Field(default_factory=str)
     signing_secret: _SigningSecret = Field(default_factory=str)
+    overlap_seconds: _Overlap = Field(0, description="How long the old secret signs as well.")
+
+
+class SecretRotation(_RequestBody):
+    """Without `signingSecret`, the new secret is random."""
+
+    signing_secret: _SigningSecret | None = None
+    overlap_seconds: _Overlap = 86_400
 
 
 class DeadLetterChoice(_RequestBody):
     """Without `positions`, all of the dead letters."""
 
-    positions: list[Annotated[int, Field(ge=0, le=MAX_POSITION)]] | None = None
+    positions: list[_Position] | None = None
 
 
-class ReplayStart(_RequestBody):
-    """Messages stored at this time or later are sent again."""
+_TIME, _POSITION = TypeAdapter(_Time), TypeAdapter(_Position)
 
-    start: Annotated[AwareDatetime, Field(alias="from", strict=False), BeforeValidator(_time_text)]
+
+def _time_or_position(value: object, _: object) -> object:
+    """Checked as the one or the other, where a union would report the errors of both."""
+    return (
+        value
+        if value is None
+        else (_POSITION if type(value) is int else _TIME).validate_python(value)
+    )
+
+
+_Bound = Annotated[_Time | _Position | None, WrapValidator(_time_or_position)]
+
+
+class ReplayChoice(_RequestBody):
+    """A time to go on `from`, a range that includes both its ends, or `positions`."""
+
+    end: _Bound = Field(None, alias="to")
+    start: _Bound = Field(None, alias="from")
+    positions: Annotated[list[_Position], Field(max_length=1000)] | None = None
+
+    @field_validator("start")
+    @classmethod
+    def _fits_end(cls, start: Any, fields: ValidationInfo) -> Any:
+        end = fields.data.get("end")
+        # Alone, a number is as likely to be meant as a Unix time.
+        if isinstance(start, int) and end is None and "end" in fields.data:
+            raise ValueError("must be a time such as 2030-01-31T09:00:00Z, or come with `to`")
+        if end is not None and type(start) is type(end) and start > end:
+            raise ValueError("must not be after `to`")
+        return start
+
+    @model_validator(mode="after")
+    def _is_one_choice(self) -> Self:
+        if (self.positions is None) == (self.start is None and self.end is None):
+            raise ValueError("give `from`, `to` or both, or else `positions`")
+        return self

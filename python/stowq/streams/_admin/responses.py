@@ -44,6 +44,8 @@ class RelayDetails(ResponseBody):
     backoff: Backoff
     start: Start
     on_dead: OnDead
+    filter: dict[str, dict[str, Any]] | None
+    circuit_breaker: bool
 
     @classmethod
     def of(cls, relay: RelaySettings) -> Self:
@@ -51,6 +53,7 @@ class RelayDetails(ResponseBody):
         shown = {
             "endpoint_url": without_login(relay.endpoint_url),
             "headers": dict.fromkeys(relay.headers, HIDDEN),
+            "filter": relay.filter and {k: v for k, v in asdict(relay.filter).items() if v},
             "retry_attempts": attempts,
             "retry_backoff_ms": wait,
         }

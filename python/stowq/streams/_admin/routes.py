@@ -15,14 +15,13 @@ from stowq.streams import _changes
 from stowq.streams._admin import requests, responses
 from stowq.streams._admin.requests import HIDDEN, MAX_POSITION
 from stowq.streams._admin.responses import (
-    Count,
     RelayDetails,
     RelayId,
     StoredMessage,
     StreamDetails,
 )
 from stowq.streams._catalog import no_such_stream
-from stowq.streams._changes import Conflict, first_kept
+from stowq.streams._changes import first_kept
 from stowq.streams._refusals import Refusal
 from stowq.streams._registry import Registry
 from stowq.streams._settings import RelaySettings
@@ -63,7 +62,7 @@ async def relay_of(
     return stream.settings.relay(config_id)
 
 
-_TheRelay = Annotated[RelaySettings, Depends(relay_of)]
+TheRelay = Annotated[RelaySettings, Depends(relay_of)]
 From = Annotated[int, Query(alias="from", ge=0, le=MAX_POSITION, description="A position.")]
 Limit = Annotated[int, Query(ge=1, le=1000)]
 
@@ -157,19 +156,19 @@ async def list_relays(stream: TheStream) -> list[RelayDetails]:
 
 
 @relays.get("/{configId}")
-async def show_relay(relay: _TheRelay) -> RelayDetails:
+async def show_relay(relay: TheRelay) -> RelayDetails:
     return RelayDetails.of(relay)
 
 
 @relays.get("/{configId}/secret")
-async def show_signing_secret(relay: _TheRelay) -> responses.SigningSecret:
+async def show_signing_secret(relay: TheRelay) -> responses.SigningSecret:
     """The secret with which the endpoint verifies deliveries. No other route shows it."""
     return responses.SigningSecret(signing_secret=relay.signing_secret)
 
 
 @relays.patch("/{configId}")
 async def change_relay(
-    registry: TheRegistry, stream: TheStream, relay: _TheRelay, body: requests.RelayChange
+    registry: TheRegistry, stream: TheStream, relay: TheRelay, body: requests.RelayChange
 ) -> RelayDetails:
     """A value that is sent back hidden, as it was shown, stays as it is."""
     fields = body.given()
@@ -182,7 +181,7 @@ async def change_relay(
 
 
 @relays.delete("/{configId}")
-async def delete_relay(registry: TheRegistry, stream: TheStream, relay: _TheRelay) -> RelayId:
+async def delete_relay(registry: TheRegistry, stream: TheStream, relay: TheRelay) -> RelayId:
     """Delete the relay with its progress and its dead letters."""
     await stream.check_lock()
     await registry.change(_changes.delete_relay, stream.id, relay.config_id)
@@ -235,23 +234,3 @@ def _shown(records: Iterator[Record[Any]]) -> Iterator[StoredMessage]:
             if not error.positions:
                 raise
             yield from (StoredMessage(position=each) for each in error.positions)
-
-
-@messages.post("/relays/{configId}/replay")
-async def replay_messages(stream: TheStream, relay: _TheRelay, body: requests.ReplayStart) -> Count:
-    """Send again, through this relay, all that is kept from a time on."""
-
-    def seek(queue: Queue[Any]) -> int:
-        start = max(queue._inner.locate(body.start), first_kept(queue, stream.settings.retention))
-        if not (count := queue._inner.count(start, queue._inner.locate("latest"))):
-            return 0
-        floor, unsettled = queue._inner.backlog(relay.group)
-        if unsettled and queue._inner.count(floor, max(floor, start)):
-            raise Conflict(
-                f"relay {relay.config_id} has yet to deliver earlier messages, which a replay "
-                "would skip; wait for them, or replay from an earlier time"
-            )
-        queue.seek(start, group=relay.group)
-        return count
-
-    return Count(count=await stream.call(seek))

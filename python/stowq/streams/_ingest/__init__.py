@@ -16,7 +16,7 @@ from stowq.streams._ingest import senders
 from stowq.streams._ingest.bodies import BodyReader, Headers, split_lines
 from stowq.streams._refusals import Refusal, refusal_for, unauthorized
 from stowq.streams._registry import Registry
-from stowq.streams._settings import ORDERED_KEY, StreamSettings
+from stowq.streams._settings import BODY_HEADERS, ORDERED_KEY, StreamSettings
 from stowq.streams._stream import Stream
 
 JSON = (b"content-type", b"application/json")
@@ -131,7 +131,7 @@ def _messages(
         raise refusal
     key = ORDERED_KEY if settings.ordering_required else _asked_order(headers)
     kept = {}
-    for name in ("content-type", "content-encoding", *settings.keep_headers):
+    for name in (*BODY_HEADERS, *settings.keep_headers):
         if (value := headers.get(name.encode())) is not None:
             kept[name] = _text(name, value, _MAX_HEADER_BYTES)
     dedup_id = None

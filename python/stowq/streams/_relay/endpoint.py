@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC
 from email.utils import parsedate_to_datetime
+from enum import Enum, auto
 from http.client import responses
 from typing import Any, NamedTuple
 from urllib.parse import unquote_to_bytes
@@ -30,11 +31,36 @@ _MAX_RETRY_AFTER = 3600
 _KEEP_ALIVE = 4
 
 
+class Cause(Enum):
+    """What a failure says about whose fault it is."""
+
+    UNSENDABLE = auto()
+    """The message never left."""
+    REFUSED = auto()
+    """The endpoint works, and does not take this message."""
+    UNCLEAR = auto()
+    UNAVAILABLE = auto()
+    """The endpoint, or a proxy in front of it, says that it cannot serve."""
+    UNREACHABLE = auto()
+    GONE = auto()
+    """The endpoint wants no more."""
+
+
+_CAUSES = {
+    **dict.fromkeys((400, 409, 413, 415, 422), Cause.REFUSED),
+    **dict.fromkeys((429, 502, 503, 504), Cause.UNAVAILABLE),
+    410: Cause.GONE,
+}
+
+
 class DeliveryFailure(NamedTuple):
     """Why a delivery failed. `reason` quotes neither URL nor reply: both can hold secrets."""
 
     reason: str
+    cause: Cause = Cause.UNCLEAR
     retry_after: float = 0
+    slows_relay: bool = False
+    """Whether `retry_after` is meant for every message."""
 
 
 class Endpoint:
@@ -44,7 +70,10 @@ class Endpoint:
         self._url = request_url(settings.endpoint_url)
         self._method = settings.http_method
         self._timeout_ms = settings.timeout_ms
-        self._signer = Signer(settings.signing_secret)
+        self._signers = [
+            (Signer(settings.signing_secret), math.inf),
+            *((Signer(old.value), old.until.timestamp()) for old in settings.old_signing_secrets),
+        ]
         self._headers = CIMultiDict({"User-Agent": f"stowq/{__version__}"})
         user, _, password = (login_of(settings.endpoint_url) or "").partition(":")
         if user or password:
@@ -68,13 +97,14 @@ class Endpoint:
 
         Raises `OSError` if this process has no descriptor to spare, which is no failed attempt.
         """
-        now = str(int(time.time()))
+        now = time.time()
         headers = CIMultiDict(own)
         headers.update(self._headers)
         headers["webhook-id"] = delivery_id
-        headers["webhook-timestamp"] = now
-        signed = f"{delivery_id}.{now}.".encode()
-        headers["webhook-signature"] = self._signer.sign(signed, body).decode()
+        headers["webhook-timestamp"] = str(int(now))
+        signed = f"{delivery_id}.{int(now)}.".encode()
+        signatures = [signer.sign(signed, body) for signer, until in self._signers if now < until]
+        headers["webhook-signature"] = b" ".join(signatures).decode()
         try:
             reply = await self._session.request(
                 self._method, self._url, data=body, headers=headers, allow_redirects=False
@@ -85,7 +115,7 @@ class Endpoint:
             if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
                 advice = "no descriptor is left for a connection: raise `ulimit -n`"
                 raise OSError(error.errno, advice) from None
-            return DeliveryFailure(_described(error))
+            return DeliveryFailure(_described(error), _cause_of(error))
         try:
             if not reply.content.is_eof():
                 await _skip(reply.content)
@@ -97,7 +127,8 @@ class Endpoint:
         if 300 <= reply.status < 400:
             reason += " (redirects are not followed)"
         wait = retry_after(reply.headers.get("Retry-After", ""), time.time())
-        return DeliveryFailure(reason, wait)
+        slows_relay = wait > 0 and reply.status in (429, 503)
+        return DeliveryFailure(reason, _CAUSES.get(reply.status, Cause.UNCLEAR), wait, slows_relay)
 
     async def close(self) -> None:
         await self._session.close()
@@ -117,6 +148,12 @@ async def _skip(content: aiohttp.StreamReader) -> None:
         left = _MAX_REPLY_BYTES
         while left > 0 and (chunk := await content.readany()):
             left -= len(chunk)
+
+
+def _cause_of(error: Exception) -> Cause:
+    if isinstance(error, aiohttp.ClientConnectorError | aiohttp.InvalidURL):
+        return Cause.UNREACHABLE
+    return Cause.UNSENDABLE if isinstance(error, ValueError) else Cause.UNCLEAR
 
 
 def _described(error: Exception) -> str:

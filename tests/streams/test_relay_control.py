@@ -1,0 +1,173 @@
+"""Pausing a relay, replaying a part of its stream, and rotating its secret."""
+
+import itertools
+import signal
+
+import pytest
+from standardwebhooks import Webhook, WebhookVerificationError
+
+import stowq
+from rig.waiting import eventually
+from streams.receivers import in_turn
+from streams.servers import Stream, answer, numbered, refusal
+
+
+def replay(stream, choice):
+    return answer(stream.call("POST", "/relays/1/replay", json=choice))["count"]
+
+
+def groups(stream):
+    with stowq.Queue(stream.path) as queue:
+        return queue.groups
+
+
+def delivered(stream, receiver, count, **fields):
+    """The positions of `count` messages that a new relay has delivered."""
+    stream.relay(receiver, **fields)
+    positions = [stream.send(body) for body in numbered(count)]
+    stream.wait_for(relayed=count)
+    return positions
+
+
+@pytest.mark.parametrize("method", ["POST", "PUT"])
+def test_a_paused_relay_sends_nothing_until_it_is_resumed(stream, new_receiver, method):
+    paused, other = new_receiver(), new_receiver()
+    [first] = delivered(stream, paused, 1)
+    stream.relay(other)
+    assert answer(stream.call(method, "/relays/1/pause"))["state"] == "paused"
+    replay(stream, {"positions": [first]})
+    stream.send_lines(numbered(50))
+    stream.wait_for(2, relayed=50)
+    stream.wait_for(1, relayed=1, ready=51, paused=True)
+    assert answer(stream.call(method, "/relays/1/resume"))["paused"] is False
+    stream.wait_for(1, relayed=52)
+
+
+@pytest.mark.parametrize(
+    ("choice", "chosen"),
+    [
+        (lambda at, time: {"from": time[2], "to": time[4]}, [2, 3, 4]),
+        (lambda at, time: {"from": at[2], "to": at[4]}, [2, 3, 4]),
+        (lambda at, time: {"to": time[1]}, [0, 1]),
+        (lambda at, time: {"from": at[6], "to": "9999-12-31T23:59:59.999999-12:00"}, [6, 7]),
+        (lambda at, time: {"positions": [at[7], at[1], at[2], at[1], at[5], 10**9]}, [1, 2, 5, 7]),
+    ],
+    ids=["times", "positions-as-ends", "no-start", "far-end", "positions"],
+)
+def test_a_replay_sends_what_was_chosen_with_the_same_ids(new_stream, receiver, choice, chosen):
+    stream = new_stream(orderingRequired=True)
+    positions = delivered(stream, receiver, 8)
+    times = [each["timestamp"] for each in stream.get("/messages")]
+    assert replay(stream, choice(positions, times)) == len(chosen)
+    stream.wait_for(replays=0, relayed=8 + len(chosen), ready=0)
+    ids = [each.headers["webhook-id"] for each in receiver.deliveries]
+    assert ids[8:] == [ids[index] for index in chosen]
+    eventually(lambda: groups(stream) == ["relay-1"])
+    answer(stream.call("DELETE", "/relays/1"))
+    assert stream.get("/metrics")["totalMessagesRelayed"] == 8 + len(chosen)
+
+
+def test_a_replay_leaves_other_retries_and_dead_letters_alone(stream, new_receiver):
+    receiver = new_receiver(lambda delivery: 400 if delivery.body.startswith(b"no") else 200)
+    stream.relay(receiver, retryAttempts=1)
+    done, dead, _ = (stream.send(body) for body in (b"done", b"no, chosen", b"no"))
+    stream.wait_for(relayed=1, dead=2)
+    answer(stream.call("PATCH", "/relays/1", json={"retryAttempts": 2, "retryBackoffMs": 600_000}))
+    waiting = stream.send(b"not yet")
+    stream.wait_for(delayed=1)
+    receiver.respond = lambda delivery: 200
+    assert replay(stream, {"positions": [done, dead, waiting]}) == 3
+    stream.wait_for(replays=0, relayed=3, dead=1, delayed=1)
+    assert sorted(receiver.accepted) == [b"done", b"done", b"no, chosen"]
+
+
+def test_a_replayed_message_has_its_attempts_and_then_counts_as_failed(stream, receiver):
+    positions = delivered(stream, receiver, 3, retryAttempts=2, retryBackoffMs=10)
+    receiver.respond = in_turn(500, 500, 500)
+    replay(stream, {"positions": positions[::2]})
+    stream.wait_for(replays=0, relayed=4)
+    assert receiver.bodies[3:] == [b"0", b"0", b"2", b"2"]
+    assert stream.get("/metrics")["totalMessagesFailed"] == 1
+
+
+def test_a_replay_outlives_a_kill_and_an_outage(serve, receiver):
+    first = serve()
+    stream = first.create("s")
+    start = stream.send_lines(numbered(60))["position"]
+    stream.relay(receiver, retryAttempts=10, retryBackoffMs=20)
+    stream.wait_for(relayed=60)
+    statuses = itertools.chain([200] * 10, itertools.repeat(503))
+    receiver.respond = lambda delivery: next(statuses)
+    assert replay(stream, {"from": start + 5, "to": start + 54}) == 50
+    stream.wait_for(state="backingOff")
+    first.child.signal(signal.SIGKILL)
+    first.child.wait()
+    receiver.respond = lambda delivery: 200
+    Stream(serve(), "s").wait_for(replays=0, relayed=110)
+    assert set(receiver.accepted[60:]) == set(numbered(55)[5:])
+
+
+def test_replays_are_bounded_and_can_be_cancelled(stream, receiver):
+    positions = delivered(stream, receiver, 2)
+    receiver.hang()
+    assert replay(stream, {"positions": []}) == 0
+    for _ in range(50):
+        replay(stream, {"positions": positions[:1]})
+    response = stream.call("POST", "/relays/1/replay", json={"positions": positions})
+    assert "limit" in refusal(response, 409)
+    receiver.wait_for(3)
+    assert answer(stream.call("DELETE", "/relays/1/replay")) == {"count": 50}
+    assert groups(stream) == ["relay-1"]
+    receiver.let_go.set()
+    replay(stream, {"positions": positions[1:]})
+    stream.wait_for(replays=0, relayed=3)
+    assert receiver.bodies[2:] == [b"0", b"1"]
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        {},
+        {"from": 3, "to": 2},
+        {"to": "soon"},
+        {"to": -1},
+        {"to": True},
+        {"to": 1, "positions": [1]},
+    ],
+    ids=str,
+)
+def test_a_wrong_replay_is_refused(stream, receiver, choice):
+    stream.relay(receiver)
+    assert "to" in refusal(stream.call("POST", "/relays/1/replay", json=choice), 400)
+
+
+def verifying(stream, receiver, *secrets):
+    """Those of `secrets` with which a delivery that is made now verifies."""
+    count = len(receiver.deliveries)
+    stream.send(b"1")
+    delivery, good = receiver.wait_for(count + 1)[-1], []
+    for secret in secrets:
+        try:
+            Webhook(secret).verify(delivery.body, delivery.headers)
+        except WebhookVerificationError:
+            continue
+        good.append(secret)
+    return good
+
+
+def test_both_secrets_sign_until_the_overlap_ends(stream, receiver):
+    first, third, fourth = ("whsec_" + letter * 32 for letter in "ABC")
+    stream.relay(receiver, signingSecret=first)
+    second = answer(stream.call("POST", "/relays/1/secret/rotate"))["signingSecret"]
+    assert stream.get("/relays/1/secret") == {"signingSecret": second} != {"signingSecret": first}
+    assert verifying(stream, receiver, first, second) == [first, second]
+    assert "whsec_" not in stream.call("GET").text
+
+    answer(stream.call("PATCH", "/relays/1", json={"signingSecret": third, "overlapSeconds": 600}))
+    assert verifying(stream, receiver, first, second, third) == [first, second, third]
+    answer(stream.call("PATCH", "/relays/1", json={"signingSecret": fourth}))
+    assert verifying(stream, receiver, first, second, third, fourth) == [fourth]
+
+    brief = {"signingSecret": first, "overlapSeconds": 1}
+    answer(stream.call("POST", "/relays/1/secret/rotate", json=brief))
+    eventually(lambda: verifying(stream, receiver, first, fourth) == [first])
