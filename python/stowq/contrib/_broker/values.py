@@ -4,6 +4,7 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from itertools import chain
 from math import inf
 from pathlib import Path
@@ -14,8 +15,8 @@ from stowq._errors import Error, TooLarge
 from stowq._os.events import SharedEvent
 from stowq._os.files import make_subfolder
 from stowq._os.fork import after_fork, cached_property
-from stowq._os.locks import Mutex
-from stowq._os.waiting import Deadline, Flag
+from stowq._os.locks import Mutex, refuse_nested_call
+from stowq._os.waiting import EVERYONE, Deadline, Flag, WaitList
 from stowq.tasks._store.database import Database
 from stowq.tasks._store.reserves import Reserves
 
@@ -120,6 +121,7 @@ class Values:
 
     def _forget_writes(self) -> None:
         self._waiting: dict[_Write[Any], None] = {}
+        self._committed = WaitList()
 
     def get(self, key: str) -> bytes | None:
         return self.get_many([key]).get(key)
@@ -183,21 +185,31 @@ class Values:
 
     def _write(self, own: _Write[T]) -> T:
         """The writes that have gathered during one commit share the next, and its sync."""
+        refuse_nested_call()
         try:
             self._waiting[own] = None
-            with self._committing:
-                if not own.is_done:
-                    self._sweep()
-                    writes = [each for each in self._waiting.copy() if not each.is_done]
-                    try:
-                        self._commit(writes)
-                    except Exception:
-                        if len(writes) == 1 or own.is_done:
-                            raise
-                        self._commit([own])  # The fault may be another's.
+            self._committed.wait(partial(self._try_commit, own), None)
             return own.outcome
         finally:
             self._waiting.pop(own, None)
+
+    def _try_commit(self, own: _Write[Any]) -> bool | None:
+        """None while another thread commits. A wait for the mutex would free only one at a time."""
+        try:
+            if not own.is_done and self._committing.acquire(0) and not own.is_done:
+                self._sweep()
+                writes = [each for each in self._waiting.copy() if not each.is_done]
+                try:
+                    self._commit(writes)
+                except Exception:
+                    if len(writes) == 1 or own.is_done:
+                        raise
+                    self._commit([own])  # The fault may be another's.
+            return own.is_done or None
+        finally:
+            if self._committing.is_mine:
+                self._committing.release()
+                self._committed.wake(EVERYONE)
 
     def _commit(self, writes: Sequence[_Write[Any]]) -> None:
         def apply(connection: sqlite3.Connection) -> list[str]:
