@@ -1,5 +1,6 @@
 import os
 import random
+import resource
 import signal
 import sys
 import threading
@@ -14,7 +15,8 @@ from dramatiq.rate_limits import Barrier, ConcurrentRateLimiter, WindowRateLimit
 from dramatiq.results import ResultFailure, ResultMissing, Results, ResultTimeout
 
 import stowq
-from rig import users
+from rig import directories, users
+from rig.tracing import SYNCS, Tracer
 from rig.waiting import DEADLINE, eventually
 from stowq.contrib.dramatiq import Broker, RateLimiterBackend, ResultBackend
 
@@ -193,6 +195,49 @@ def test_a_closed_consumer_keeps_what_is_running_until_it_is_settled(broker, que
     with closing(broker.consume("default")) as second:
         second.ack(running)
     assert (queue.stats().acked, queue.stats().ready) == (1, 1)
+
+
+def test_an_ack_that_cannot_be_written_raises_the_error_that_a_worker_retries(broker, queue):
+    actor(lambda: None).send()
+    with closing(broker.consume("default")) as consumer:
+        message, limits = next(consumer), resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
+        try:
+            with pytest.raises(dramatiq.ConnectionFailed):
+                consumer.ack(message)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        consumer.ack(message)
+    assert queue.stats().acked == 1
+
+
+def send_each_line(path):
+    echo = dramatiq.actor(print, broker=Broker(path), actor_name="echo")
+    for line in sys.stdin:
+        try:
+            print(echo.send(line.strip()).args[0])
+        except stowq.Error as error:
+            print(type(error).__name__)
+
+
+def test_sending_goes_on_after_a_failed_sync(broker, children):
+    sender = children.python(send_each_line, broker.path)
+    sender.tell("first"), sender.expect("first")
+    tracer = Tracer(children, sender, SYNCS, "error=EIO")
+    sender.tell("second"), sender.expect("Poisoned")
+    tracer.detach()
+    sender.tell("third"), sender.expect("third")
+
+
+def test_a_damaged_message_is_dead_and_the_rest_run(broker):
+    echo = actor(lambda text: text)
+    before, _, after = map(echo.send, ["before", "needle", "after"])
+    broker.close()
+    directories.flip(*directories.find(folder := Path(broker.path, "queues/default"), b"needle"))
+    drain(broker)
+    assert (before.get_result(), after.get_result()) == ("before", "after")
+    with stowq.Queue(folder) as queue:
+        assert queue.stats().dead == 1
 
 
 def test_flush_drops_what_waits_or_is_dead(broker, queue):

@@ -35,8 +35,23 @@ LEFT_OUT = {
         "test_can_instantiate_brokers_without_middleware",
         "test_redis_broker_can_connect_via_*",
     ],
+    "it reaches into the stub broker's queue in memory": [
+        "test_actors.py::test_actors_can_be_sent_messages",
+        "test_worker_handles_non_numeric_eta_and_logs_warning",
+        "test_worker_handles_none_eta",
+    ],
 }
-EXCEPTIONS = {}
+EXCEPTIONS = {
+    "it reads Redis's keys, or calls the Redis broker's scripts": [
+        "test_redis_unacked_messages_can_be_requeued",
+        "test_redis_messages_can_be_dead_lettered",
+        "test_redis_dead_lettered_messages_are_cleaned_up",
+        "test_redis_messages_belonging_to_missing_actors_are_rejected",
+        "test_redis_requeues_unhandled_*",
+        "test_redis_consumer_*",
+        "test_redis_join_race_condition",
+    ],
+}
 
 
 def prepare(source):
@@ -93,8 +108,8 @@ def _show_dead_letters(broker):
             # Not the error itself, since one test looks for references to that.
             errors.append(type(message._exception or Exception()))
 
-    def join(queue_name, *, fail_fast=None, **options):
-        plain_join(queue_name, **options)
+    def join(queue_name, *, fail_fast=None, timeout=30_000):
+        plain_join(queue_name, timeout=timeout)
         if errors and (broker.fail_fast_default if fail_fast is None else fail_fast):
             raise errors[0].__new__(errors[0])
 

@@ -81,6 +81,13 @@ class BrokerDirectory:
                 opened.close()
         return queue
 
+    def forget(self, name: str) -> None:
+        """Have the next `queue` open it again, which recovers it after `Poisoned`.
+
+        The old handle stays open for those who still use it.
+        """
+        self._queues.pop(name, None)
+
     @cached_property
     def values(self) -> "Values":
         """Loaded at first use, so that a process that only sends needs no SQLite."""

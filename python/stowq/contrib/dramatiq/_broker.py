@@ -7,7 +7,7 @@ from typing import Any
 import dramatiq
 from dramatiq.common import current_millis, q_name
 
-from stowq._errors import Error, TooLarge
+from stowq._errors import Error, Poisoned, TooLarge
 from stowq._os.waiting import Backoff, Deadline
 from stowq._queue.options import Durability
 from stowq.contrib._broker.directory import BrokerDirectory
@@ -76,12 +76,16 @@ class Broker(dramatiq.Broker):
         eta = None if delay is None else current_millis() + delay
         self.emit_before("enqueue", message, delay)
         with noting_failure():
-            self._directory.queue(q_name(message.queue_name)).enqueue(
-                message.encode(),
-                headers={"task": message.actor_name},
-                delay=delay / 1000 if delay is not None and delay > 0 else None,
-                priority=priority,
-            )
+            try:
+                self._directory.queue(name := q_name(message.queue_name)).enqueue(
+                    message.encode(),
+                    headers={"task": message.actor_name},
+                    delay=delay / 1000 if delay is not None and delay > 0 else None,
+                    priority=priority,
+                )
+            except Poisoned:
+                self._directory.forget(name)
+                raise
         if eta is not None:
             message = message.copy(options={"eta": eta})
         self.emit_after("enqueue", message, delay)
@@ -130,7 +134,7 @@ class Broker(dramatiq.Broker):
         backoff = Backoff(0.001, 0.05)
         while (stats := queue.stats()).ready or stats.delayed or stats.in_flight:
             if deadline.left() == 0:
-                raise dramatiq.QueueJoinTimeout(queue_name)
+                raise dramatiq.QueueJoinTimeout(queue_name)  # type: ignore[no-untyped-call]
             time.sleep(deadline.at_most(backoff.next()))
 
     def close(self) -> None:

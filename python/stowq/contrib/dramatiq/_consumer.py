@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import dramatiq
 
-from stowq._errors import Closed, Corrupt, Error
+from stowq._errors import Closed, Corrupt, DiskFull, Error, LeaseLost, StorageError
 from stowq._native import Message
 from stowq._os.waiting import Deadline, WaitList
 from stowq._queue.queue import Queue
@@ -109,9 +109,13 @@ class Consumer(dramatiq.Consumer):
     def _settle(self, claim: Message[bytes], how: Callable[..., None], *reason: object) -> None:
         try:
             how(*reason)
-        finally:
-            self._held.discard(claim)
-            if self._settled.sleepers:
-                self._settled.wake()
-            if self._is_closing and not self._held:
-                self._reader.close()
+        except (DiskFull, StorageError) as error:
+            # The worker tries again after this error. After any other, the message would stay held.
+            raise dramatiq.ConnectionFailed(str(error)) from error
+        except LeaseLost as error:
+            _log.warning("a message of %s is no longer this worker's: %s", self._name, error)
+        self._held.discard(claim)
+        if self._settled.sleepers:
+            self._settled.wake()
+        if self._is_closing and not self._held:
+            self._reader.close()

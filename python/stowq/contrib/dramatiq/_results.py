@@ -49,7 +49,7 @@ class ResultBackend(results.ResultBackend):
         milliseconds = 0 if not block else DEFAULT_TIMEOUT if timeout is None else max(timeout, 0)
         if not (found := self._values.wait([key], milliseconds / 1000)):
             raise (results.ResultTimeout if block else results.ResultMissing)(message)
-        return self.unwrap_result(self.encoder.decode(found[key]))
+        return self.unwrap_result(self.encoder.decode(found[key]))  # type: ignore[no-untyped-call]
 
     def close(self) -> None:
         """Close the files. A later call opens them again."""
