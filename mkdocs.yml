@@ -16,6 +16,7 @@ nav:
       - job-limits.md
       - outbox.md
       - django.md
+      - dramatiq.md
       - streams.md
       - relays.md
       - scaling.md

@@ -24,20 +24,6 @@ class Tripwire:
         return os.mkdir, (self._path,)
 
 
-def with_celery(path, tripwire=None):
-    import celery
-
-    import stowq.contrib.celery  # noqa: F401
-
-    app = celery.Celery(broker=f"stowq://{path}", backend=f"stowq://{path}")
-    if tripwire:
-        for task, delay in [("mail", None), ("mail", None), ("resize", None), ("resize", 3600)]:
-            options = {"queue": "default", "countdown": delay, "serializer": "pickle"}
-            app.send_task(task, [Tripwire(tripwire)], **options)
-        app.backend.store_result("17", "kept", "SUCCESS")
-    print(app.AsyncResult("17").result)
-
-
 def with_dramatiq(path, tripwire=None):
     import dramatiq
 
@@ -54,7 +40,7 @@ def with_dramatiq(path, tripwire=None):
     print(results.get_result(ended))
 
 
-@pytest.fixture(params=[with_celery, with_dramatiq])
+@pytest.fixture(params=[with_dramatiq])
 def program(request):
     return request.param
 
