@@ -131,7 +131,7 @@ class Child:
         self._status: int | None = None
         self.channel, channel = _connect()
         self._lifeline, lifeline = _connect()
-        theirs = channel, lifeline, _memory_file(shared_bytes)
+        theirs = channel, lifeline, memory_file(shared_bytes)
         try:
             self.memory = mmap.mmap(theirs[2], 0)
             if fresh_in is None:
@@ -140,7 +140,7 @@ class Child:
                 self._popen = _spawn(main, argument, theirs, fresh_in)
                 self.pid = self._popen.pid
             if dies_with_us:
-                _kill_group_on_hangup(self.pid, self._lifeline.fileno(), lifeline)
+                kill_group_on_hangup(self.pid, self._lifeline.fileno(), lifeline)
         except BaseException:
             self.channel.close()
             self._lifeline.close()
@@ -160,11 +160,7 @@ class Child:
 
     def how_it_ended(self) -> str:
         """Such as "was killed by SIGKILL"."""
-        status = self._status or 0
-        if status >= 0:
-            return f"exited with status {status}"
-        names = {each.value: each.name for each in signal.Signals}
-        return f"was killed by {names.get(-status, f'signal {-status}')}"
+        return how_it_ended(self._status or 0)
 
     def terminate(self) -> None:
         """Send it SIGTERM, unless it is known to have ended."""
@@ -206,7 +202,7 @@ def _connect() -> tuple[Channel, int]:
         return Channel(ours), theirs
 
 
-def _memory_file(size: int) -> int:
+def memory_file(size: int) -> int:
     if hasattr(os, "memfd_create"):
         descriptor = os.memfd_create("stowq")
     else:
@@ -216,7 +212,7 @@ def _memory_file(size: int) -> int:
     return descriptor
 
 
-def _kill_group_on_hangup(group: int, *ends: int) -> None:
+def kill_group_on_hangup(group: int, *ends: int) -> None:
     """Have the kernel kill `group` when either end of a silent connection is closed.
 
     Signal-driven I/O with SIGKILL as its signal needs no code of ours to run, so it also works
@@ -355,6 +351,20 @@ def end_self() -> None:
 def kill(pid: int, number: int = signal.SIGKILL) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.kill(pid, number)
+
+
+def kill_session(leader: int) -> None:
+    """Kill a session's processes. Outside Linux, only those in its leader's group."""
+    for pid in (-leader, *_session(leader)):
+        kill(pid)
+
+
+def how_it_ended(status: int) -> str:
+    """An exit status, which is negative for a signal, in words."""
+    if status >= 0:
+        return f"exited with status {status}"
+    names = {each.value: each.name for each in signal.Signals}
+    return f"was killed by {names.get(-status, f'signal {-status}')}"
 
 
 def reap_orphans(children: list[Child]) -> None:

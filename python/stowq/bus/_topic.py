@@ -17,6 +17,7 @@ from stowq._os.fork import load
 from stowq._os.locks import Mutex, refuse_nested_call
 from stowq._os.threads import Scheduler, start_thread, weakly
 from stowq._os.waiting import Deadline, stall_timeout
+from stowq._queue.poison import Quarantine, QuarantineClock
 from stowq._units import Duration, Place, checked_place
 from stowq.bus._arguments import (
     TypeCheck,
@@ -33,7 +34,7 @@ from stowq.bus._groups.callbacks import Callback
 from stowq.bus._groups.consumer import Consumer
 from stowq.bus._groups.member import Assignor, TopicContext, check_joining, member_name
 from stowq.bus._groups.members import OneTopic
-from stowq.bus._groups.subscriber import Subscription
+from stowq.bus._groups.subscriber import Subscriber, Subscription
 from stowq.bus._listeners import log
 from stowq.bus._monitor import Monitor, PressureWatch, TopicStats, topic_stats
 from stowq.bus._options import (
@@ -354,6 +355,22 @@ class Topic(Generic[T]):
     async def unsubscribe_async(self, handler: Callable[..., object]) -> None:
         """`unsubscribe` without blocking the loop."""
         await load("stowq._os.loops").run(partial(self.unsubscribe, handler))
+
+    def _subscriber(self, group: str) -> Subscriber:
+        """One with the default options and no worker, whose caller takes and settles events."""
+        self._check_reader(group, "earliest", "range")
+        subscription = Subscription(
+            self._context,
+            self._ordering,
+            lambda _: None,
+            group,
+            1,
+            Retry(),
+            False,
+            "earliest",
+            "range",
+        )
+        return Subscriber(subscription, Quarantine(QuarantineClock(f"topic {self.name!r}")))
 
     def _ordering(self) -> Ordering:
         """Where readers cannot order keys, one event of a partition at a time keeps their order."""

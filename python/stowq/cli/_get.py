@@ -1,10 +1,12 @@
 """`stowq get`."""
 
+import signal
 import sys
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, TypeAlias, cast
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
 import click
 
@@ -13,14 +15,16 @@ from stowq._admin.browse import record_fields
 from stowq._admin.directory import enclosing
 from stowq._admin.payloads import exact_bytes, one_line
 from stowq._admin.store import Store, descriptor_budget, listed
-from stowq._admin.text import json_text
+from stowq._admin.text import counted, json_text
 from stowq._backend.queue import Message
+from stowq._os import commands
 from stowq._os.descriptors import raise_limit
-from stowq._os.pipes import confirmed_stdout
+from stowq._os.pipes import ConfirmedOutput, confirmed_stdout
+from stowq._os.signals import on_stop_signals
 from stowq._queue.readers import Readers
 from stowq.cli import _parameters as params
 from stowq.cli._parameters import Scope
-from stowq.cli._terminal import note, passing_damage
+from stowq.cli._terminal import PROBLEM_FOUND, note, passing_damage
 
 if TYPE_CHECKING:
     from stowq.bus._event import EventOf
@@ -34,22 +38,38 @@ _DESCRIPTORS_PER_READER = 7
 _HANDOVER_SECONDS = 1
 _PAUSE_BETWEEN_ROUNDS = 0.05
 
-_Taken: TypeAlias = tuple[Sequence[tuple[str, Message[Any]]], Callable[[], None]]
-"""Messages, each with its queue's name, and the call that acks them all."""
+_Named: TypeAlias = tuple[str, Message[Any]]
+"""A message, and its queue's name."""
+
+
+class _Taken(NamedTuple):
+    messages: Sequence[_Named]
+    ack: Callable[[], None]
+    nack: Callable[[str], None] | None = None
+    """A consumer of a topic has none."""
 
 
 @params.dir_command(
     "stowq get data/jobs --count 1",
     "stowq get data/jobs --follow --json | jq .value",
     "stowq get data/jobs --count 1 --raw > photo.jpg",
+    "stowq get data/jobs --follow --exec 'node worker.js'",
     "stowq get data/bus --topic orders --group audit",
 )
 @params.count_option(help="Take at most this many.")
 @click.option("--follow", "-f", is_flag=True, help="Wait for more when none is ready.")
 @click.option("--raw", is_flag=True, help="Write text and bytes unchanged, with no newline.")
+@click.option(
+    "--exec",
+    "command",
+    metavar="COMMAND",
+    help="Give each message to this shell command's input, and ack it if that exits with 0.",
+)
 @params.json_option
 @params.scope_options
-def get(scope: Scope, count: int | None, follow: bool, raw: bool, as_json: bool) -> None:
+def get(
+    scope: Scope, count: int | None, follow: bool, raw: bool, command: str | None, as_json: bool
+) -> None:
     """Print messages, one a line, and ack each once it is written out.
 
     Text with control characters is printed as a JSON string. To look without taking, use tail.
@@ -58,13 +78,17 @@ def get(scope: Scope, count: int | None, follow: bool, raw: bool, as_json: bool)
     """
     if raw and as_json:
         raise click.UsageError("choose one of --raw and --json")
-    if raw and sys.stdout.isatty():
+    if command is not None and not command.strip():
+        raise click.UsageError("--exec needs a command: an empty one would ack every message")
+    if command and (problem := commands.syntax_error(command)):
+        raise click.UsageError(f"the shell cannot read the command of --exec: {problem}")
+    if raw and not command and sys.stdout.isatty():
         raise click.UsageError(
             "--raw does not write to a terminal: redirect it to a file or a pipe"
         )
 
     def rendered(name: str, message: Message[Any]) -> bytes:
-        if raw:
+        if raw or (command and not as_json):
             return exact_bytes(message)
         if as_json:
             fields = record_fields(name, message) | {"attempt": message.attempt}
@@ -72,7 +96,8 @@ def get(scope: Scope, count: int | None, follow: bool, raw: bool, as_json: bool)
         return f"{one_line(message)}\n".encode()
 
     raise_limit()
-    with passing_damage() as on_damage, scope as store, confirmed_stdout() as output:
+    outlet = _executing(command, rendered) if command else _printing(rendered)
+    with passing_damage() as on_damage, outlet as (output, hand_over), scope as store:
         if scope.group_name is None and store.kind != "queue":
             known = sorted({group.name for group in scope.groups()})
             raise ValueError(
@@ -95,26 +120,27 @@ def get(scope: Scope, count: int | None, follow: bool, raw: bool, as_json: bool)
             )
         left = sys.maxsize if count is None else count
         # One at a time to a pipe, so that `get | head -1` acks one, and not a whole buffer.
-        batch_size = _FILE_BATCH if output.is_file else 1
+        batch_size = _FILE_BATCH if output.is_file and not command else 1
 
-        def print_from(some_names: Sequence[str], *, waits: bool) -> None:
+        kind: type[_Source] = _QueueSource
+        if store.kind == "bus":
+            kind = _SubscriberSource if command else _TopicSource
+
+        def take_from(some_names: Sequence[str], *, waits: bool) -> None:
             nonlocal left
 
             def take(name: str, source: _Source) -> _Taken | None:
                 taken = source.take(min(left, batch_size), is_last=not waits)
-                return taken if taken[0] else None
+                return taken if taken and taken.messages else None
 
             # On an error the sources close, which releases what they hold at no cost in attempts.
             with ExitStack() as stack, Readers[_Source](on_damage) as readers:
-                kind = _TopicSource if store.kind == "bus" else _QueueSource
                 for name in some_names if left else ():
                     readers.add(name, kind(stack, store, name, groups[0].name))
                 while left:
                     if found := readers.take(take):
-                        messages, ack = found[1]
-                        output.write(b"".join(rendered(*each) for each in messages))
-                        ack()
-                        left -= len(messages)
+                        hand_over(found[1])
+                        left -= len(found[1].messages)
                     elif readers.have_ended and len(some_names) == len(names):
                         left = 0
                     elif waits or readers.stalled:
@@ -128,14 +154,75 @@ def get(scope: Scope, count: int | None, follow: bool, raw: bool, as_json: bool)
 
         all_fit = len(names) == 1 or len(groups) * _DESCRIPTORS_PER_READER <= descriptor_budget()
         if follow and all_fit:
-            print_from(names, waits=True)
+            take_from(names, waits=True)
         while left:
             for name in names:
-                print_from([name], waits=False)
+                take_from([name], waits=False)
             if not follow:
                 return
             time.sleep(_PAUSE_BETWEEN_ROUNDS)
             output.check_has_reader()
+
+
+_Render: TypeAlias = Callable[[str, Message[Any]], bytes]
+_Outlet: TypeAlias = tuple[ConfirmedOutput, Callable[[_Taken], None]]
+"""Standard output, and the call that hands messages over and settles them."""
+
+
+@contextmanager
+def _printing(rendered: _Render) -> Iterator[_Outlet]:
+    with confirmed_stdout() as output:
+
+        def write(taken: _Taken) -> None:
+            output.write(b"".join(rendered(*each) for each in taken.messages))
+            taken.ack()
+
+        yield output, write
+
+
+@contextmanager
+def _executing(command: str, rendered: _Render) -> Iterator[_Outlet]:
+    """An error or a signal leaves the message in hand unsettled, so it spends no attempt."""
+    output, failures = ConfirmedOutput(sys.stdout.fileno(), is_pipe=False), 0
+
+    def execute(taken: _Taken) -> None:
+        nonlocal failures
+        [(name, message)] = taken.messages
+        ending = commands.run(command, rendered(name, message), _variables(name, message))
+        if not ending.status:
+            taken.ack()
+            return
+        output.check_has_reader()  # A closed output is no fault of the message.
+        if not ending.has_started:
+            raise click.ClickException(
+                f"the command {ending}, which means that a program is missing or cannot be run. "
+                "The message is back, with no attempt spent"
+            )
+        assert taken.nack is not None
+        taken.nack(f"the command {ending}" + (ending.last_errors and f": {ending.last_errors}"))
+        failures += 1
+        place = f"Position {message.position}" + (name and f" of {name}")
+        note(f"{place} failed attempt {message.attempt}: the command {ending}.")
+
+    def stop(number: int) -> None:
+        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+    with on_stop_signals(stop):
+        yield output, execute
+    if failures:
+        note(f"{counted(failures, 'attempt')} failed.")
+        raise click.exceptions.Exit(PROBLEM_FOUND)
+
+
+def _variables(name: str, message: Message[Any]) -> dict[bytes, bytes]:
+    values = {
+        b"STOWQ_QUEUE": name,
+        b"STOWQ_POSITION": str(message.position),
+        b"STOWQ_ATTEMPT": str(message.attempt),
+        # No variable can hold a zero byte.
+        b"STOWQ_KEY": (message.key or "").replace("\0", "\N{REPLACEMENT CHARACTER}"),
+    }
+    return {variable: value.encode() for variable, value in values.items()}
 
 
 class _QueueSource:
@@ -151,7 +238,7 @@ class _QueueSource:
 
     def take(self, most: int, *, is_last: bool) -> _Taken:
         batch = self._reader.recv_many(most, max_bytes=_BATCH_BYTES, timeout=0)
-        return [(self._name, message) for message in batch], batch.ack
+        return _Taken([(self._name, message) for message in batch], batch.ack, batch.nack)
 
     def fileno(self) -> int:
         return self._reader.fileno()
@@ -179,7 +266,7 @@ class _TopicSource:
             (self._partitions[event.partition], cast("EventOf[Any]", event)._contents)
             for event in events
         ]
-        return messages, self._consumer.commit
+        return _Taken(messages, self._consumer.commit)
 
     def fileno(self) -> None:
         return None
@@ -189,4 +276,32 @@ class _TopicSource:
         return [name for index, name in enumerate(self._partitions) if index not in own]
 
 
-_Source: TypeAlias = _QueueSource | _TopicSource
+class _SubscriberSource:
+    """A member of a topic's group that can fail one event, which a consumer cannot."""
+
+    closed = False
+
+    def __init__(self, stack: ExitStack, store: Store, name: str, group_name: str) -> None:
+        self._topic = stack.enter_context(stowq.Bus(store.location, create=False)).topic(name)
+        self._subscriber = self._topic._subscriber(group_name)
+        stack.callback(self._subscriber.member.close)
+        self._subscriber.member.join()
+
+    def take(self, most: int, *, is_last: bool) -> _Taken | None:
+        timeout = _HANDOVER_SECONDS if is_last and self.left_to_others() else 0
+        if (event := self._subscriber.take(timeout)) is None:
+            return None
+        named = f"{event.topic}/{event.partition}", cast("Message[Any]", event._claim)
+        settle = partial(self._subscriber.settle, event)
+        return _Taken([named], partial(settle, None), settle)
+
+    def fileno(self) -> None:
+        return None
+
+    def left_to_others(self) -> list[str]:
+        (member := self._subscriber.member).rebalance()
+        indexes = range(len(member.topic.partitions))
+        return [f"{self._topic.name}/{index}" for index in indexes if index not in member.owned]
+
+
+_Source: TypeAlias = _QueueSource | _TopicSource | _SubscriberSource

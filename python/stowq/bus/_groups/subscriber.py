@@ -205,6 +205,22 @@ class Subscriber:
         start_thread("stowq-settle", partial(copy_context().run, finish))
         return finished
 
+    # In place of workers, a caller may take and settle events by itself.
+
+    def take(self, timeout: float) -> Delivery[Any] | None:
+        self.member.check_open()
+        return self._claim() or self.member.waiters.wait(self._claim, timeout) or None
+
+    def settle(self, delivery: Delivery[Any], failure: str | None) -> None:
+        """Ack it, or nack it with `failure`."""
+        if failure is None:
+            delivery._ack()
+        else:
+            delivery._claim.nack(failure)
+            if self._is_last(delivery.attempt):
+                limit_dead(self.member)
+        self._remove_from_hand(delivery, may_be_retrying=failure is not None)
+
     # Claiming
 
     def _claim(self) -> Delivery[Any] | Literal[False] | None:
