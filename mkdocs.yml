@@ -11,6 +11,7 @@ nav:
       - limits.md
       - asyncio.md
       - bus.md
+      - pipelines.md
       - tasks.md
       - workflows.md
       - job-limits.md

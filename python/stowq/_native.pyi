@@ -299,7 +299,7 @@ class Message(Record[_T]):
     def _settled(self) -> bool: ...
     @property
     def _loan(self) -> tuple[int, int, int]:
-        """For a reader that lends: what `Internals.settle_loans` takes. The first is the position."""
+        """For a reader that lends: what `Internals.settle_loans` takes, the position first."""
     def _try_ack(self) -> bool:
         """`ack` for an event loop. False, with nothing changed, if the lock is not free at once."""
     def ack(self) -> None:
@@ -643,6 +643,10 @@ class Internals(Generic[_T]):
         """Each source whose causes are remembered, with its name and their offsets."""
     def forget_causes(self, causes: Sequence[tuple[int, int]]) -> None:
         """Forget these sources and offsets, but for effects that are not yet on disk."""
+    def original(self, dedup_id: str) -> int | None:
+        """The position of the message that was stored with this id, within the window."""
+    def sync_group(self, group: str) -> None:
+        """Put the group's acks on disk, whichever process made them."""
     def fence(self, partitions: int) -> int | None:
         """Refuse the writers and readers that know of fewer than `partitions`.
 

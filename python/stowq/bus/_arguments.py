@@ -70,15 +70,15 @@ def checked_partition(topic: str, count: int, index: object) -> int:
     return index
 
 
-def checked_key(key: object) -> str:
+def checked_key(key: object, name: str = "key") -> str:
     if not isinstance(key, str):
-        raise TypeError(f"key must be text, not {type(key).__name__}")
+        raise TypeError(f"{name} must be text, not {type(key).__name__}")
     try:
         size = len(key.encode())
     except UnicodeEncodeError:
-        raise ValueError(f"key must be valid Unicode, not {key[:120]!r}") from None
+        raise ValueError(f"{name} must be valid Unicode, not {key[:120]!r}") from None
     if size > _MAX_KEY_BYTES:
-        raise ValueError(f"a key may take {_MAX_KEY_BYTES} bytes, not {size}")
+        raise ValueError(f"a {name} may take {_MAX_KEY_BYTES} bytes, not {size}")
     return key
 
 
@@ -152,8 +152,12 @@ def _mismatch(value: object, shape: Any) -> str | None:
 
 
 def check_item(item: Item[Any]) -> None:
-    if item.delay is not None or item.dedup_id is not None:
-        raise ValueError("a topic takes no delay and no dedup_id; a stowq.Queue takes both")
+    if item.key is not None:
+        checked_key(item.key)
+    if item.dedup_id is not None and not checked_key(item.dedup_id, "dedup_id"):
+        raise ValueError("dedup_id must not be empty; None means no id")
+    if item.delay is not None:
+        raise ValueError("a topic takes no delay; a stowq.Queue does")
     if item.priority or item.tenant is not None or item.expires is not None:
         raise ValueError(
             "a topic takes no priority, tenant or expires, since each group gets all of a "
@@ -161,8 +165,22 @@ def check_item(item: Item[Any]) -> None:
         )
 
 
+def checked_batch(values: Iterable[Any], check: TypeCheck | None) -> tuple[list[Any], bool]:
+    """`values` as a list, and whether any is an `Item`."""
+    if isinstance(values, str | bytes | Mapping):
+        raise TypeError(f"publish_many takes a list of values, not one {type(values).__name__}")
+    batch = values if type(values) is list else list(values)
+    has_items = Item in set(map(type, batch))
+    for each in batch if has_items or check is not None else ():
+        if is_item := isinstance(each, Item):
+            check_item(each)
+        if check is not None:
+            check(each.value if is_item else each)
+    return batch, has_items
+
+
 def check_queue_options(options: Mapping[str, Any]) -> None:
     """For the keywords that `publish` does not have. Those of `enqueue` are told why."""
-    if unknown := options.keys() - {"delay", "dedup_id", "priority", "tenant", "expires"}:
+    if unknown := options.keys() - {"delay", "priority", "tenant", "expires"}:
         raise TypeError(f"publish() got an unexpected keyword argument {min(unknown)!r}")
     check_item(Item(None, **options))

@@ -70,6 +70,8 @@ class _Options(TypedDict, total=False):
     keep: Duration | None
     max_bytes: Size | None
     compression: int | None
+    compact: bool
+    dedup_window: Duration | None
     codec: Literal["msgpack", "json"] | Codec
 
 
@@ -180,6 +182,8 @@ class Bus(Closing):
         keep: Duration | None = None,
         max_bytes: Size | None = None,
         compression: int | None = None,
+        compact: bool = default(False),
+        dedup_window: Duration | None = None,
         codec: Literal["msgpack", "json"] | Codec = default("msgpack"),
     ) -> Topic[Any]:
         """The topic `name`, made if it is missing.
@@ -191,7 +195,7 @@ class Bus(Closing):
             name: Up to 100 ASCII letters, digits, ".", "_" and "-".
             type: What values are checked against, and decoded as.
             create: Whether to make a missing topic, or else raise `NotFound`.
-            partitions: Up to 1,024. It cannot be changed.
+            partitions: Up to 1,024. `Topic.configure` adds more, and the old count stays valid.
             max_dead: The dead letters that each group keeps. Past it the oldest is dropped.
             capacity: The uncommitted events that a partition holds. In memory, 1,024 by default.
             overflow: Whether a publish to a full partition waits, raises or drops the oldest.
@@ -204,6 +208,9 @@ class Bus(Closing):
             max_bytes: A cap on each partition's files, at which `overflow` applies. A topic in
                 memory has no files, and only `capacity` bounds it.
             compression: A zstd level for new events. It has no effect in memory.
+            compact: Whether each key's newest event stays for ever, and older ones go once every
+                group has committed them. Tombstones stay for `keep`.
+            dedup_window: How long a `dedup_id` counts. By default five minutes.
             codec: As for a `Queue`.
 
         Raises:
@@ -223,6 +230,8 @@ class Bus(Closing):
             "keep": keep,
             "max_bytes": max_bytes,
             "compression": compression,
+            "compact": compact,
+            "dedup_window": dedup_window,
         }
         stated = to_stored(given(options))
         typing = _Typing(type, codec)
@@ -269,15 +278,18 @@ class Bus(Closing):
         subscribing = self._subscribe, self._unsubscribe
         catalog = BoundCatalog(self._catalog, name, settings, check_limits)
         topic: Topic[Any] = Topic(
-            BusContext(catalog, orders_keys, self._scheduler, self.monitor, *subscribing),
+            BusContext(
+                catalog, orders_keys, self._scheduler, self.monitor, *subscribing, self.path
+            ),
             name,
             settings,
             type_check(name, typing.type, encoded=self.durable),
-            partial(self._open_partition, catalog, name, typing, MADE not in settings),
+            partial(self._open_partition, catalog, name, typing),
             partial(self._reopen_topic, name, catalog.id, typing),
         )
         try:
             topic._adopt(stated)
+            topic._adopt_fences()
             for members in self._matching.copy():
                 members.offer(topic._context)
             with self._lock:
@@ -311,9 +323,9 @@ class Bus(Closing):
         catalog: BoundCatalog,
         topic: str,
         typing: _Typing,
-        create: bool,
         index: int,
         limits: Limits,
+        create: bool,
     ) -> Partition[Any]:
         storage, check_exists = self._storage, catalog.check_exists
         if storage is None:
@@ -409,7 +421,7 @@ class Bus(Closing):
         patterns = checked_patterns(topics, Topic)
         check_joining(group, start, assignor)
         source = TopicSource(self._catalog, self._scheduler, self._context_of, self._matching)
-        members = MatchingTopics(source, patterns, group, start, assignor)
+        members = MatchingTopics(source, patterns, group, start, assignor, auto_commit)
         consumer = Consumer[Any](members, auto_commit, on_assign, on_revoke)
         if self._closed:  # Too early for the bus to know of it.
             members.close()
@@ -520,7 +532,11 @@ class Bus(Closing):
                 self._closed = True
                 topics = list(self._topics.values())
             consumers = [members.close for members in self._matching.copy()]
-            _close_all(*consumers, *(topic._close for topic, _ in topics), self._release)
+            # Forgetting causes asks their sources, so it comes before any topic closes.
+            forgetting = [topic._effects.close for topic, _ in topics]
+            _close_all(
+                *forgetting, *consumers, *(topic._close for topic, _ in topics), self._release
+            )
 
     def _check_open(self) -> None:
         if self._closed:
@@ -538,8 +554,9 @@ class Bus(Closing):
 
 
 def _check_limits(storage: BusStorage | None, settings: Settings) -> None:
+    options = from_stored(settings)
     if storage is not None:
-        storage.check_limits(Limits.of(from_stored(settings)).as_queue_options())
+        storage.check_limits(Limits.of(options).as_queue_options())
 
 
 def _no_topic(name: str, known: Iterable[str]) -> NotFound:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Protocol, T
 from stowq._backend.queue import Record
 from stowq._errors import DecodeError, LeaseLost
 from stowq._os.fork import cached_property
-from stowq._queue.codec import Codec, Values
+from stowq._queue.codec import TOMBSTONE, Codec, Values
 from stowq._reports import Failure
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ class Rejecter(Protocol):
 class Origin:
     """What the events of one cursor have in common, so that it costs each of them one slot."""
 
-    __slots__ = ("codec", "consumer", "group", "topic")
+    __slots__ = ("codec", "consumer", "group", "source", "topic")
 
     def __init__(
         self, group: str | None = None, codec: Literal["msgpack", "json"] | Codec = "msgpack"
@@ -44,6 +44,8 @@ class Origin:
         """For `raw`, in memory."""
         self.consumer: Callable[[], Rejecter | None] | None = None
         """A weak reference, if the cursor is a consumer's."""
+        self.source: Any = None
+        """What `cause=` needs of the cursor, if that is of a named group."""
         self.topic: Any = None
         """The topic as that consumer has it open, since one of the same name may replace it."""
 
@@ -61,7 +63,20 @@ class Event(Generic[T_co]):
     Make one yourself to test a handler.
     """
 
-    __slots__ = ("_headers", "_origin", "_time", "_value", "key", "offset", "partition", "topic")
+    __slots__ = (
+        "_handling",
+        "_headers",
+        "_origin",
+        "_time",
+        "_value",
+        "key",
+        "offset",
+        "partition",
+        "topic",
+    )
+
+    _handling: Any
+    """What has been published with it as the cause. It is unset until then, which costs nothing."""
 
     def __init__(
         self,
@@ -106,6 +121,11 @@ class Event(Generic[T_co]):
     def timestamp(self) -> datetime:
         """When it was published, in UTC."""
         return datetime.fromtimestamp(self._time, UTC)
+
+    @property
+    def deleted(self) -> bool:
+        """Whether it is a tombstone, from `Topic.delete`. Its `value` is then None."""
+        return False
 
     @property
     def attempt(self) -> int:
@@ -162,6 +182,20 @@ if not TYPE_CHECKING:
     Event.value = Event._value  # The slot itself, since a property costs a tenth of a receive.
 
 
+class Tombstone(Event[Any]):
+    """One in memory."""
+
+    __slots__ = ()
+
+    @property
+    def deleted(self) -> bool:
+        return True
+
+    @property
+    def raw(self) -> bytes:
+        return b""
+
+
 class EventOf(Event[T_co]):
     """An event whose contents are in a queue's record, or in another event."""
 
@@ -204,6 +238,11 @@ class EventOf(Event[T_co]):
     @property
     def timestamp(self) -> datetime:
         return self._contents.timestamp
+
+    @property
+    def deleted(self) -> bool:
+        contents = self._contents
+        return contents.deleted if isinstance(contents, Event) else contents.codec == TOMBSTONE
 
 
 def seen_from(origin: Origin, event: Event[T]) -> Event[T]:

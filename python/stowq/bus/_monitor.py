@@ -1,7 +1,7 @@
 """Backpressure and statistics: what a topic reports on demand, and `bus.monitor` as it happens."""
 
 import logging
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -231,11 +231,11 @@ class PressureWatch:
         self._has_watermarks = self._has_timer = False
         self._lag: int | None = None
         self._high: set[int] = set()
-        self._slow: list[set[str]] = [set() for _ in partitions]
+        self._slow: defaultdict[int, set[str]] = defaultdict(set)
         self._refreshed_at = monotonic()
         self._reviewing = Mutex()
         # One for each partition, so that a stalled one holds up no other.
-        self._checking = [Mutex() for _ in partitions]
+        self._checking: dict[int, Mutex] = {}
         monitor._watches.add(self)
 
     def close(self) -> None:
@@ -272,7 +272,8 @@ class PressureWatch:
         if not self.is_active or holds_a_lock():  # After a signal handler, the timer checks.
             return
         try:
-            with self._checking[index], stall_timeout(0):
+            lock = self._checking.get(index) or self._checking.setdefault(index, Mutex())
+            with lock, stall_timeout(0):
                 if (limit := self._lag) is not None:
                     self._check_groups(index, limit)
                 if self._has_watermarks:

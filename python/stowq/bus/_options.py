@@ -14,6 +14,7 @@ from stowq._queue import options as queue_options
 from stowq._queue.options import Overflow
 from stowq._units import Duration, size_in_bytes, whole_number
 from stowq.bus._arguments import one_of, positive
+from stowq.bus._layout import GROWING, GROWTHS
 from stowq.bus._routing import BUILT_IN
 
 Ordering: TypeAlias = Literal["key", "partition", "none"]
@@ -26,6 +27,7 @@ _DAY = 86_400
 # A queue's own bounds. They are checked here, so that no topic stores what its queues refuse.
 _LEAST_BYTES = 64_000
 _HIGHEST_LEVEL = 22
+_DEDUP_WINDOW = 300.0
 _KEEP_FOR_REPLAY = 7 * _DAY
 KEEP_FOR_EVER = 100 * 365 * _DAY
 
@@ -88,6 +90,15 @@ class TopicOptions:
     keep: float | None = None
     max_bytes: int | None = None
     compression: int | None = None
+    compact: bool = False
+    dedup_window: float = _DEDUP_WINDOW
+
+    def __post_init__(self) -> None:
+        if self.compact and (self.retention is not None or self.overflow == "drop_oldest"):
+            raise ValueError(
+                "a compacted topic keeps each key's newest event for ever, so it can have no "
+                "retention and no overflow='drop_oldest': remove keys with topic.delete(key)"
+            )
 
 
 class Limits(NamedTuple):
@@ -101,14 +112,17 @@ class Limits(NamedTuple):
     keep: float | None = None
     max_bytes: int | None = None
     compression: int | None = None
+    compact: bool = False
+    dedup_window: float = _DEDUP_WINDOW
 
     @classmethod
     def of(cls, options: TopicOptions) -> Limits:
         kept = options.retention
         age = None if kept is None or kept.age is None else seconds("age", kept.age)
         count = None if kept is None else kept.count
+        room = options.capacity, options.overflow, options.max_dead, count, age
         on_disk = options.keep, options.max_bytes, options.compression
-        return cls(options.capacity, options.overflow, options.max_dead, count, age, *on_disk)
+        return cls(*room, *on_disk, options.compact, options.dedup_window)
 
     @property
     def room(self) -> int | None:
@@ -140,7 +154,8 @@ class Limits(NamedTuple):
             "compression": self.compression,
             "_keep_items": self.room if self.drops_oldest else self.max_count,
             "_retry_room": self.room,
-        }
+            "dedup_window": self.dedup_window,
+        } | ({"_compact": 1} if self.compact else {})
 
 
 def settings_of_queue(stored: Mapping[str, int | None]) -> dict[str, Any]:
@@ -148,6 +163,9 @@ def settings_of_queue(stored: Mapping[str, int | None]) -> dict[str, Any]:
     limits, count = queue_options.from_stored(stored), stored.get("_keep_items")
     settings = {"capacity": limits["max_items"], "max_dead": limits["max_dead"]}
     settings |= {name: limits[name] for name in ("max_bytes", "compression")}
+    settings["compact"] = bool(stored.get("_compact")) or None
+    if limits["dedup_window"] != _DEDUP_WINDOW:
+        settings["dedup_window"] = limits["dedup_window"]
     if limits["keep"] not in (limits["max_age"], _KEEP_FOR_REPLAY, KEEP_FOR_EVER):
         # A queue that was never given its limits has a `keep` of 0 too.
         settings["keep"] = limits["keep"] or None
@@ -173,7 +191,13 @@ def _partitioner(name: str, value: object) -> str:
     return "custom" if callable(value) else one_of(name, value, BUILT_IN)
 
 
-def _keep(name: str, value: Any) -> float:
+def _flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {type(value).__name__}")
+    return value
+
+
+def _span(name: str, value: Any) -> float:
     return min(seconds(name, value), KEEP_FOR_EVER)
 
 
@@ -204,9 +228,11 @@ _CONVERTERS: dict[str, Callable[[str, Any], object]] = {
     "retention": partial(_fields, Retention),
     "ordering": partial(one_of, choices=get_args(Ordering)),
     "backpressure": partial(_fields, Backpressure),
-    "keep": _keep,
+    "keep": _span,
     "max_bytes": _max_bytes,
     "compression": _compression,
+    "compact": _flag,
+    "dedup_window": _span,
 }
 
 
@@ -221,7 +247,8 @@ def to_stored(options: Mapping[str, object]) -> dict[str, Any]:
 
 
 def from_stored(stored: Settings) -> TopicOptions:
-    options = {name: value for name, value in stored.items() if name not in (MADE, ID)}
+    own = MADE, ID, GROWING, GROWTHS
+    options = {name: value for name, value in stored.items() if name not in own}
     for name, kind in (("retention", Retention), ("backpressure", Backpressure)):
         if name in options:
             options[name] = kind(**options[name])
@@ -229,12 +256,21 @@ def from_stored(stored: Settings) -> TopicOptions:
 
 
 def check_fixed(topic: str, stored: Settings, given: Settings) -> None:
-    for name in ("partitions", "partitioner"):
-        if given.get(name, stored[name]) != stored[name]:
-            raise ValueError(
-                f"topic {topic!r} has {name}={stored[name]!r}, not {given[name]!r}. That is fixed, "
-                "since it decides where each key lives: leave it out, or make a new topic"
-            )
+    """An earlier count of partitions is right too, so that a program may start after a growth."""
+    if given.get("partitioner", stored["partitioner"]) != stored["partitioner"]:
+        raise ValueError(
+            f"topic {topic!r} has partitioner={stored['partitioner']!r}, not "
+            f"{given['partitioner']!r}. That is fixed, since it decides where each key lives: "
+            "leave it out, or make a new topic"
+        )
+    has, wanted = stored["partitions"], given.get("partitions", stored["partitions"])
+    if wanted not in (has, stored.get(GROWING, has), *map(len, stored.get(GROWTHS, ()))):
+        way_out = "or make a new topic, since none can be removed"
+        if wanted > has:
+            way_out = f"or add some with topic.configure(partitions={wanted})"
+        raise ValueError(
+            f"topic {topic!r} has partitions={has}, not {wanted}: leave it out, {way_out}"
+        )
 
 
 def draft(catalog: Catalog, topic: str, known: Settings, given: Settings) -> Settings:
@@ -260,6 +296,7 @@ def made(topic: str, drafted: Settings, stored: Settings | None) -> Settings:
 def merged(topic: str, stored: Settings, given: Settings, holds_events: bool) -> Settings:
     """`stored` with what `given` is the first to set. It never changes a live topic's limits."""
     check_fixed(topic, stored, given)
+    given = {name: value for name, value in given.items() if name != "partitions"}
     for name, value in given.items():
         if name in stored and stored[name] != value:
             raise ValueError(
@@ -279,6 +316,8 @@ def _can_drop(name: str, value: Any, stored: Settings) -> bool:
         return bool(value["slow_consumer"] == "advance")
     if name == "capacity":
         return stored.get("overflow") == "drop_oldest"
+    if name == "compact":
+        return bool(value)
     if name == "keep":
         return bool(value < Limits.of(from_stored(stored)).kept_for)
     return name in ("retention", "max_dead", "max_bytes") or value == "drop_oldest"

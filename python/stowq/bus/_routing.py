@@ -1,14 +1,14 @@
 """Which partition an event goes to. Keys are hashed as UTF-8, so every process agrees."""
 
 import struct
+import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
-from itertools import islice
+from itertools import cycle, islice
 from typing import Any, NamedTuple, TypeAlias
 
 from stowq._native import Item
-from stowq.bus._arguments import TypeCheck, check_item, checked_key
 
 Partitioner: TypeAlias = Callable[[str, int], int]
 
@@ -75,32 +75,63 @@ class Part(NamedTuple):
     values: list[Any]
 
 
-def split(
-    values: Iterable[Any],
-    check: TypeCheck | None,
-    partitions: int,
-    route: Callable[[str], int],
-    turns: Iterator[int],
-) -> list[Part]:
-    """Check every value, and place it by its key or else by the next of `turns`."""
-    if isinstance(values, str | bytes | Mapping):
-        raise TypeError(f"publish_many takes a list of values, not one {type(values).__name__}")
-    batch = values if type(values) is list else list(values)
-    if Item not in set(map(type, batch)):
-        if check is not None:
-            for value in batch:
-                check(value)
-        return _round_robin(batch, partitions, turns)
-    places: defaultdict[int, list[int]] = defaultdict(list)
-    for index, each in enumerate(batch):
-        value, key = each, None
-        if isinstance(each, Item):
-            check_item(each)
-            value, key = each.value, each.key
-        if check is not None:
-            check(value)
-        places[next(turns) if key is None else route(checked_key(key))].append(index)
-    return [Part(i, indexes, [batch[n] for n in indexes]) for i, indexes in places.items()]
+class _KeyNeeded(Iterator[int]):
+    """The turns of a compacted topic."""
+
+    def __next__(self) -> int:
+        raise key_needed()
+
+
+def key_needed() -> ValueError:
+    return ValueError(
+        "a compacted topic keeps each key's newest event, so every event needs a key: pass key=, "
+        "or give publish_many a stowq.Item(value, key=...)"
+    )
+
+
+class Routes:
+    """How events are placed while a topic has `counts[-1]` partitions. It had the others before.
+
+    One object, so that a publisher reads a count and a placement that belong together.
+    """
+
+    def __init__(
+        self, name: str, custom: Partitioner | None, counts: list[int], turn: int, needs_keys: bool
+    ) -> None:
+        *self.earlier, self.partitions = counts
+        self.needs_keys = needs_keys
+        self.of_key = router(name, custom, self.partitions)
+        self._routers = [router(name, custom, count) for count in self.earlier]
+        order = [(turn + step) % self.partitions for step in range(self.partitions)]
+        self.turns: Iterator[int] = _KeyNeeded() if needs_keys else cycle(order)
+
+    def split(self, batch: list[Any], has_items: bool, turns: Sequence[int] | None) -> list[Part]:
+        """Place each value by its key, or else its dedup id, or else its own or the next turn."""
+        if not has_items and turns is None:
+            return _round_robin(batch, self.partitions, self.turns)
+        places: defaultdict[int, list[int]] = defaultdict(list)
+        for index, each in enumerate(batch):
+            is_item = isinstance(each, Item)
+            if is_item and each.key is not None:
+                place = self.of_key(each.key)
+            elif self.needs_keys:
+                raise key_needed()
+            elif is_item and each.dedup_id is not None:
+                place = _of_id(each.dedup_id, self.partitions)
+            else:
+                place = next(self.turns) if turns is None else turns[index]
+            places[place].append(index)
+        return [Part(i, indexes, [batch[n] for n in indexes]) for i, indexes in places.items()]
+
+    def earlier_places(self, key: str | None, dedup_id: str) -> set[int]:
+        """Where an event would have gone before partitions were added."""
+        if key is None:
+            return {_of_id(dedup_id, count) for count in self.earlier}
+        return {of_key(key) for of_key in self._routers}
+
+
+def _of_id(dedup_id: str, count: int) -> int:
+    return zlib.crc32(dedup_id.encode()) % count
 
 
 def _round_robin(batch: list[Any], partitions: int, turns: Iterator[int]) -> list[Part]:

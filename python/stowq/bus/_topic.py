@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
-from itertools import chain, cycle, islice
-from operator import attrgetter
+from itertools import chain
 from typing import Any, Generic, NamedTuple, Never, TypeVar, overload
 
 from stowq._backend.bus import PRIVATE, Deleted, Settings
-from stowq._errors import Closed, Error, NotFound, TooLarge
+from stowq._errors import Closed, Error, NotFound, Repartitioned
 from stowq._native import Item, Retry, timeout_seconds
 from stowq._os.fork import load
-from stowq._os.locks import Mutex, refuse_nested_call
+from stowq._os.locks import Mutex, holds_a_lock, refuse_nested_call
 from stowq._os.threads import Scheduler, start_thread, weakly
 from stowq._os.waiting import Deadline, stall_timeout
 from stowq._queue.poison import Quarantine, QuarantineClock
@@ -22,19 +21,25 @@ from stowq._units import Duration, Place, checked_place
 from stowq.bus._arguments import (
     TypeCheck,
     check_handler,
+    check_item,
     check_queue_options,
+    checked_batch,
     checked_key,
     checked_name,
     checked_partition,
     copied_headers,
     positive,
 )
+from stowq.bus._batch import Batch
+from stowq.bus._causes import Effects, Handling
 from stowq.bus._event import DeadEvent, Event, Receipt, Receipts
 from stowq.bus._groups.callbacks import Callback
 from stowq.bus._groups.consumer import Consumer
 from stowq.bus._groups.member import Assignor, TopicContext, check_joining, member_name
 from stowq.bus._groups.members import OneTopic
 from stowq.bus._groups.subscriber import Subscriber, Subscription
+from stowq.bus._latest import Sweeper, age_of, latest
+from stowq.bus._layout import GROWING, Layout, grown
 from stowq.bus._listeners import log
 from stowq.bus._monitor import Monitor, PressureWatch, TopicStats, topic_stats
 from stowq.bus._options import (
@@ -48,8 +53,8 @@ from stowq.bus._options import (
     merged,
     to_stored,
 )
-from stowq.bus._partitions import Partition
-from stowq.bus._routing import Part, Partitioner, router, split
+from stowq.bus._partitions import DELETED, Partition
+from stowq.bus._routing import Part, Partitioner, Routes, key_needed
 from stowq.bus._storage.bound import BoundCatalog
 
 T = TypeVar("T")
@@ -69,6 +74,7 @@ class BusContext(NamedTuple):
     monitor: Monitor
     subscribe: Callable[[Subscription], None]
     unsubscribe: Callable[[TopicContext, object], None]
+    location: str | None
 
 
 class Topic(Generic[T]):
@@ -84,7 +90,7 @@ class Topic(Generic[T]):
         name: str,
         settings: Settings,
         check: TypeCheck | None,
-        open_partition: Callable[[int, Limits], Partition[T]],
+        open_partition: Callable[[int, Limits, bool], Partition[T]],
         reopen: Callable[[], Topic[T]],
     ) -> None:
         self.name = name
@@ -95,29 +101,36 @@ class Topic(Generic[T]):
         self._options = from_stored(settings)
         self._applied: Settings | None = None
         self._applying = Mutex()
-        self._use_partitioner(None)
+        self._open_partition = open_partition
         self._partitions: list[Partition[T]] = []
+        self._spares: list[Partition[T]] = []
+        """Those that are open for a growth, and are not yet in use."""
+        layout = Layout.of(settings)
         with ExitStack() as undo:
-            for index in range(self.partitions):
-                self._partitions.append(open_partition(index, Limits.of(self._options)))
-                undo.callback(self._partitions[index].close)
+            undo.callback(self._close_spares)
+            partitions = self._open_up_to(layout.partitions, create=MADE not in settings)
             if MADE not in settings:
                 bus.catalog.update_topic(name, partial(made, name, settings))
             # Programs that each publish once must not all begin with the same partition.
-            turn = sum(each.span()[1] for each in self._partitions) % self.partitions
-            undo.pop_all()
-        self._turns = cycle(range(self.partitions))
-        list(islice(self._turns, turn))
+            self._first_turn = sum(each.span()[1] for each in partitions)
+            self._partitions, self._spares = partitions, []
+        self._partitioner: Partitioner | None = None
+        self._effects = Effects(self._partitions)
+        self._sweeper = Sweeper(self._partitions, self._current_layout)
         self._pressure = PressureWatch(bus.monitor, name, self._partitions, self._refresh)
-        self._context = TopicContext(
-            name, self._partitions, bus.catalog, bus.scheduler, self._pressure, self._refresh
-        )
+        shared = bus.catalog, bus.scheduler, self._pressure, self._refresh, self._current_layout
+        location = bus.location or f"memory-{self._id}"
+        self._context = TopicContext(name, self._partitions, *shared, layout, location)
+        self._set_routes()
         bus.catalog.on_deleted = weakly(self._on_deleted)
 
     @property
     def partitions(self) -> int:
-        """How many partitions it has. That never changes."""
-        return self._options.partitions
+        """How many partitions it has. Any process may add some, with `configure`."""
+        if not holds_a_lock():
+            with suppress(Error), stall_timeout(0):  # Then it is the count that was last known.
+                self._apply_settings()
+        return self._routes.partitions
 
     # Publishing
 
@@ -128,30 +141,58 @@ class Topic(Generic[T]):
         key: str | None = None,
         partition: int | None = None,
         headers: Mapping[str, str] | None = None,
+        dedup_id: str | None = None,
+        cause: Event[Any] | None = None,
         timeout: Duration | None = None,
         **refused: Never,
     ) -> Receipt:
         """Store one event: in `partition`, or in that of its `key`, or else in each in turn.
 
+        Args:
+            value: What consumers get.
+            key: Events of one key keep their order. A compacted topic needs one.
+            partition: Where to store it, whatever its key.
+            headers: Text that goes with it.
+            dedup_id: A repeat with the same id and key is not stored, within `dedup_window`.
+            cause: The event that is being handled. However often its group gets that again, the
+                handling's first, second and later publishes to this topic are each stored once.
+            timeout: How long to wait for room. None is for ever.
+
         Returns:
-            Its partition and offset. On a durable bus it is then as safe as `durability` says.
+            Its partition and offset, which for a repeat are the original's. On a durable bus it is
+            then as safe as `durability` says.
 
         Raises:
             TypeError: `value` is not of the topic's type.
-            ValueError: It was given an option that only a queue has, such as `priority`.
+            ValueError: It was given an option that only a queue has, such as `priority`, or a
+                `cause` that no group has received.
             Full: The partition has no room, and `timeout` passed or the topic rejects.
+            LeaseLost: `cause` has since gone to another member, which has committed it.
             Stalled: `timeout` passed while another process was stopped with the partition's lock.
         """
         if refused:
             check_queue_options(refused)
         if self._check is not None:
             self._check(value)
-        if key is None and partition is None and headers is None and timeout is None:
-            index = next(self._turns)
-            offset = self._partitions[index].append(value, None, None, None)
-        else:
-            index, copied, wait = self._address(key, partition, headers, timeout)
-            offset = self._partitions[index].append(value, key, copied, wait)
+        if dedup_id is not None or cause is not None:
+            batch = self._batch_of_one(value, key, partition, headers, dedup_id, cause)
+            return self._store(batch, Deadline(timeout))[0]
+        while True:
+            routes = self._routes
+            try:
+                if key is None and partition is None and headers is None and timeout is None:
+                    index = next(routes.turns)
+                    offset = self._partitions[index].append(
+                        value, None, None, None, routes.partitions
+                    )
+                else:
+                    index, copied, wait = self._address(routes, key, partition, headers, timeout)
+                    offset = self._partitions[index].append(
+                        value, key, copied, wait, routes.partitions
+                    )
+                break
+            except Repartitioned:
+                self._follow_growth(routes, timeout_seconds(timeout))
         if self._pressure.is_active:
             self._pressure.check(index)
         return _new_tuple(Receipt, (index, offset))
@@ -163,6 +204,8 @@ class Topic(Generic[T]):
         key: str | None = None,
         partition: int | None = None,
         headers: Mapping[str, str] | None = None,
+        dedup_id: str | None = None,
+        cause: Event[Any] | None = None,
         timeout: Duration | None = None,
         **refused: Never,
     ) -> Receipt:
@@ -171,94 +214,175 @@ class Topic(Generic[T]):
             check_queue_options(refused)
         if self._check is not None:
             self._check(value)
-        index, copied, wait = self._address(key, partition, headers, timeout)
-        offset = await self._partitions[index].append_async(value, key, copied, wait)
+        if dedup_id is not None or cause is not None:
+            batch = self._batch_of_one(value, key, partition, headers, dedup_id, cause)
+            return (await self._store_async(batch, Deadline(timeout)))[0]
+        while True:
+            routes = self._routes
+            index, copied, wait = self._address(routes, key, partition, headers, timeout)
+            try:
+                append = self._partitions[index].append_async
+                offset = await append(value, key, copied, wait, routes.partitions)
+                break
+            except Repartitioned:
+                await self._off_loop(partial(self._follow_growth, routes, wait))
         self._pressure.check(index)
         return Receipt(index, offset)
 
     def publish_many(
-        self, values: Iterable[T | Item[T]], *, atomic: bool = True, timeout: Duration | None = None
+        self,
+        values: Iterable[T | Item[T]],
+        *,
+        atomic: bool = True,
+        cause: Event[Any] | None = None,
+        timeout: Duration | None = None,
     ) -> Sequence[Receipt]:
         """Store `values`, all or none in each partition. An `Item` gives one a key or headers.
 
         Every value is checked before any is stored. If a later partition fails, the error's
         `receipts` has None for each value that was not stored. With `atomic=False`, what is too
-        much for a partition's capacity goes in parts.
+        much for a partition's capacity goes in parts. For `cause`, each value is one `publish`.
         """
-        deadline, parts = Deadline(timeout), self._split(values)
-        if self._exceeds_capacity(parts):
-            with stall_timeout(deadline):
-                self._refresh()
-        with self._batch(parts, atomic) as (prepared_parts, receipts):
-            for part, prepared in prepared_parts:
-                offsets = self._partitions[part.partition].store(prepared, deadline.left())
-                receipts.parts.append((part.partition, part.indexes, offsets))
-                self._pressure.check(part.partition)
-        return receipts
+        deadline = Deadline(timeout)
+        return self._store(
+            self._batch(checked_batch(values, self._check), None, atomic, cause), deadline
+        )
 
     async def publish_many_async(
-        self, values: Iterable[T | Item[T]], *, atomic: bool = True, timeout: Duration | None = None
+        self,
+        values: Iterable[T | Item[T]],
+        *,
+        atomic: bool = True,
+        cause: Event[Any] | None = None,
+        timeout: Duration | None = None,
     ) -> Sequence[Receipt]:
         """`publish_many` without blocking the loop."""
-        deadline, parts = Deadline(timeout), self._split(values)
-        if self._exceeds_capacity(parts):
-            with stall_timeout(deadline):
-                await load("stowq._os.loops").run(self._refresh)
-        with self._batch(parts, atomic) as (prepared_parts, receipts):
-            for part, prepared in prepared_parts:
-                partition = self._partitions[part.partition]
-                offsets = await partition.store_async(prepared, deadline.left())
-                receipts.parts.append((part.partition, part.indexes, offsets))
-                self._pressure.check(part.partition)
-        return receipts
+        deadline = Deadline(timeout)
+        batch = self._batch(checked_batch(values, self._check), None, atomic, cause)
+        return await self._store_async(batch, deadline)
+
+    def delete(
+        self,
+        key: str,
+        *,
+        headers: Mapping[str, str] | None = None,
+        cause: Event[Any] | None = None,
+        timeout: Duration | None = None,
+    ) -> Receipt:
+        """Remove `key` from a compacted topic, by publishing a tombstone. It raises as `publish`.
+
+        Consumers get the tombstone as an event that is `deleted`. It stays for the topic's `keep`.
+
+        Raises:
+            ValueError: The topic is not compacted.
+        """
+        deadline = Deadline(timeout)
+        return self._store(self._tombstone(key, headers, cause), deadline)[0]
+
+    async def delete_async(
+        self,
+        key: str,
+        *,
+        headers: Mapping[str, str] | None = None,
+        cause: Event[Any] | None = None,
+        timeout: Duration | None = None,
+    ) -> Receipt:
+        """`delete` without blocking the loop."""
+        deadline = Deadline(timeout)
+        return (await self._store_async(self._tombstone(key, headers, cause), deadline))[0]
+
+    def _tombstone(self, key: str, headers: Mapping[str, str] | None, cause: object) -> Batch:
+        if not (self._options.compact or self.options.compact):
+            raise ValueError(
+                f"topic {self.name!r} is not compacted, so it has no keys to delete: make it with "
+                "compact=True. To delete the topic itself, call bus.delete_topic"
+            )
+        return self._batch_of_one(DELETED, checked_key(key), None, headers, None, cause)
 
     def _address(
-        self, key: str | None, partition: int | None, headers: object, timeout: Duration | None
+        self,
+        routes: Routes,
+        key: str | None,
+        partition: int | None,
+        headers: object,
+        timeout: Duration | None,
     ) -> tuple[int, dict[str, str] | None, float | None]:
         copied = None if headers is None else copied_headers(headers)
         wait = timeout_seconds(timeout)
         if key is not None:
             checked_key(key)
         if partition is not None:
-            return self._checked_partition(partition), copied, wait
-        return next(self._turns) if key is None else self._route(key), copied, wait
+            return self._named_partition(partition, key), copied, wait
+        return next(routes.turns) if key is None else routes.of_key(key), copied, wait
 
-    def _split(self, values: Iterable[T | Item[T]]) -> list[Part]:
+    def _named_partition(self, partition: int, key: str | None) -> int:
+        if key is None and self._routes.needs_keys:
+            raise key_needed()
+        return self._checked_partition(partition)
+
+    def _batch_of_one(
+        self,
+        value: T,
+        key: str | None,
+        partition: int | None,
+        headers: Mapping[str, str] | None,
+        dedup_id: str | None,
+        cause: object,
+    ) -> Batch:
+        check_item(item := Item(value, key=key, headers=headers, dedup_id=dedup_id))
+        index = None if partition is None else self._named_partition(partition, key)
+        return self._batch(([item], True), index, True, cause)
+
+    def _batch(
+        self, values: tuple[list[Any], bool], partition: int | None, atomic: bool, cause: object
+    ) -> Batch:
         self._check_open()
-        return split(values, self._check, self.partitions, self._route, self._turns)
+        caused = None if cause is None else (Handling.of(cause), self._effects)
+        return Batch(self.name, self._partitions, values, partition, atomic, caused)
+
+    def _store(self, batch: Batch, deadline: Deadline) -> Receipts:
+        with batch:
+            while True:
+                routes = self._routes
+                if batch.must_look(routes):
+                    _within(deadline, partial(batch.find_repeats, routes))
+                if self._exceeds_capacity(parts := batch.split(routes)):
+                    _within(deadline, self._refresh)
+                try:
+                    for part, partition, prepared in batch.writes(parts, routes):
+                        batch.note_stored(partition.store(prepared, deadline.left()))
+                        self._pressure.check(part.partition)
+                    return batch.receipts
+                except Repartitioned:
+                    batch.note_part_stored()
+                self._follow_growth(routes, deadline.left())
+
+    async def _store_async(self, batch: Batch, deadline: Deadline) -> Receipts:
+        with batch:
+            while True:
+                routes = self._routes
+                if batch.must_look(routes):
+                    await self._off_loop(
+                        partial(_within, deadline, partial(batch.find_repeats, routes))
+                    )
+                if self._exceeds_capacity(parts := batch.split(routes)):
+                    await self._off_loop(partial(_within, deadline, self._refresh))
+                try:
+                    for part, partition, prepared in batch.writes(parts, routes):
+                        batch.note_stored(await partition.store_async(prepared, deadline.left()))
+                        self._pressure.check(part.partition)
+                    return batch.receipts
+                except Repartitioned:
+                    batch.note_part_stored()
+                await self._off_loop(partial(self._follow_growth, routes, deadline.left()))
+
+    async def _off_loop(self, step: Callable[[], None]) -> None:
+        await load("stowq._os.loops").run(step)
 
     def _exceeds_capacity(self, parts: list[Part]) -> bool:
         """If so the settings are worth reading, since another process may have raised it."""
         capacity = self._partitions[0].limits.capacity
         return capacity is not None and any(len(part.values) > capacity for part in parts)
-
-    @contextmanager
-    def _batch(
-        self, parts: list[Part], atomic: bool
-    ) -> Iterator[tuple[list[tuple[Part, Any]], Receipts]]:
-        prepared = [(part, self._prepare(part, atomic)) for part in parts]
-        receipts = Receipts(sum(len(part.values) for part in parts))
-        try:
-            yield prepared, receipts
-        except Exception as error:
-            error.receipts = receipts  # type: ignore[attr-defined]
-            if stored := [partition for partition, _, _ in receipts.parts]:
-                error.add_note(f"The events for partitions {stored} were stored: see `.receipts`.")
-            raise
-
-    def _prepare(self, part: Part, atomic: bool) -> Any:
-        partition = self._partitions[part.partition]
-        room = partition.limits.room
-        if atomic and room is not None and len(part.values) > room:
-            # Where the oldest are dropped, the batch's own beginning is among them.
-            if not partition.limits.drops_oldest:
-                raise TooLarge(
-                    f"{len(part.values)} events can never fit in partition {part.partition} of "
-                    f"topic {self.name!r}, whose capacity is {room}: publish fewer at a time, or "
-                    "pass atomic=False"
-                )
-            atomic = False
-        return partition.prepare(part.values, atomic)
 
     # Reading
 
@@ -286,7 +410,7 @@ class Topic(Generic[T]):
                 runs inside a call that receives or closes.
         """
         self._check_reader(group, start, assignor)
-        members = OneTopic(self._context, group, start, assignor)
+        members = OneTopic(self._context, group, start, assignor, auto_commit)
         return Consumer(members, auto_commit, on_assign, on_revoke)
 
     @overload
@@ -390,7 +514,21 @@ class Topic(Generic[T]):
         self._refresh()
         chosen = self._partitions if partition is None else [self._partition(partition)]
         replays = [each.replay(start) for each in chosen]
-        return iter(heapq.merge(*replays, key=attrgetter("timestamp")))
+        return iter(heapq.merge(*replays, key=partial(age_of, self._context.layout)))
+
+    def latest(self) -> Mapping[str, T]:
+        """The newest value of each key, among the kept events. A deleted key is left out.
+
+        It reads the whole topic, and belongs to no group. Each value was its key's newest at some
+        moment during the call.
+        """
+        refuse_nested_call()
+        return latest(self._partitions, self._current_layout)
+
+    async def latest_async(self) -> Mapping[str, T]:
+        """`latest` without blocking the loop."""
+        values: Mapping[str, T] = await load("stowq._os.loops").run(self.latest)
+        return values
 
     def stats(self) -> TopicStats:
         """Each partition's head, tail, count and utilisation, and each group's lag."""
@@ -411,8 +549,7 @@ class Topic(Generic[T]):
         checked_name("group", group)
         checked_place("start", start)
         self._refresh()
-        for partition in self._partitions:
-            partition.add_group(group, start)
+        self._context.add_group(group, lambda _: start)
 
     def remove_group(self, group: str) -> None:
         """Delete a group with its offsets and dead letters, so that it holds no more room.
@@ -473,8 +610,7 @@ class Topic(Generic[T]):
         return [(self._partitions[index], chosen) for index, chosen in offsets.items()]
 
     def _check_group(self, group: str) -> None:
-        refuse_nested_call()
-        self._check_open()
+        self._refresh()
         if checked_name("group", group) not in (groups := self.groups):
             known = ", ".join(groups) or "none"
             raise NotFound(f"topic {self.name!r} has no group {group!r}; it has {known}")
@@ -490,29 +626,53 @@ class Topic(Generic[T]):
     def configure(self, **options: object) -> None:
         """Change options of `Bus.topic` for every process. None goes back to the default.
 
+        `partitions` adds partitions, beside any publishers and members. Each key keeps its order
+        for every group, which gets no later event until it has committed all the earlier ones.
+
         Raises:
-            ValueError: `partitions` or `partitioner` would change.
+            ValueError: `partitioner` would change, or there would be fewer `partitions`.
         """
-        refuse_nested_call()
         changes = to_stored(options)
+        self._refresh()
+        count = changes.pop("partitions", self._routes.partitions) or 1
+        if count < self._routes.partitions:
+            raise ValueError(
+                f"topic {self.name!r} has {self._routes.partitions} partitions, and none can be "
+                f"removed: for partitions={count}, make a new topic"
+            )
+        if count > self._routes.partitions:
+            self._partitions[0].require("adding partitions")
 
         def change(stored: Settings | None) -> Settings:
             check_fixed(self.name, stored or {}, changes)
             return {k: v for k, v in {**(stored or {}), **changes}.items() if v is not None}
 
-        self._check_open()
         self._bus.catalog.update_topic(self.name, change)
-        self._refresh()
+        self._add_partitions(count)
+        for member in self._context.members.copy():
+            member.catch_up()  # So that the caller sees the new assignment at once.
 
     def _checked_partition(self, index: object) -> int:
-        return checked_partition(self.name, self.partitions, index)
+        is_known = isinstance(index, int) and index < self._routes.partitions
+        return checked_partition(
+            self.name, self._routes.partitions if is_known else self.partitions, index
+        )
 
     def _partition(self, index: int) -> Partition[T]:
         self._refresh()
         return self._partitions[self._checked_partition(index)]
 
     def _use_partitioner(self, custom: Partitioner | None) -> None:
-        self._route = router(self._options.partitioner, custom, self.partitions)
+        with self._applying:
+            self._partitioner = custom
+            self._set_routes()
+
+    def _set_routes(self) -> None:
+        options, layout = self._options, self._context.layout
+        counts = [*map(len, layout.growths), layout.partitions]
+        self._routes = Routes(
+            options.partitioner, self._partitioner, counts, self._first_turn, options.compact
+        )
 
     def _adopt(self, given: Settings) -> None:
         """Store what `given` is the first to set, and refuse what differs from the stored."""
@@ -536,11 +696,82 @@ class Topic(Generic[T]):
             return  # With no wait for a thread that is applying them to a stalled partition.
         with self._applying:
             while (settings := self._bus.catalog.topics()[self.name]) != self._applied:
-                options = from_stored(settings)
-                for partition in self._partitions:
+                if GROWING in settings:
+                    self._finish_growth(settings)
+                    continue
+                options, layout = from_stored(settings), Layout.of(settings)
+                partitions = self._open_up_to(layout.partitions, create=False)
+                for partition in partitions:
                     partition.configure(Limits.of(options))
-                self._applied, self._options = settings, options
+                added = partitions[len(self._partitions) :]
+                self._partitions += added
+                del self._spares[: len(added)]
+                self._options, self._context.layout = options, layout
+                if added or options.compact != self._routes.needs_keys:
+                    self._set_routes()
+                self._applied = settings
                 self._pressure.review(options.backpressure)
+                if options.compact and layout.growths:
+                    self._sweeper.plan()
+
+    def _current_layout(self) -> Layout:
+        self._apply_settings()
+        return self._context.layout
+
+    # Adding partitions. The steps are: make the new ones; store the wish; give the new ones the
+    # groups; fence them all; store the fences. Anyone can repeat any step after the wish.
+
+    def _add_partitions(self, count: int) -> None:
+        def wish(stored: Settings | None) -> Settings:
+            assert stored is not None
+            is_due = GROWING not in stored and stored["partitions"] < count
+            return stored | {GROWING: count} if is_due else stored
+
+        while self._current_layout().partitions < count:
+            # What may well fail, as for want of descriptors or space, fails while nothing is bound.
+            with self._applying, ExitStack() as undo:
+                undo.callback(self._close_spares)
+                self._open_up_to(count, create=True)
+                undo.pop_all()
+            self._bus.catalog.update_topic(self.name, wish)
+
+    def _finish_growth(self, settings: Settings) -> None:
+        before, count = settings["partitions"], settings[GROWING]
+        old = self._open_up_to(before, create=False)
+        partitions = self._open_up_to(count, create=True)
+        groups = {name for each in old for name in each.groups() if not name.startswith(PRIVATE)}
+        for partition in partitions[before:]:
+            for group in groups:
+                partition.add_group(group, "earliest")
+        fences = [partition.fence(count) for partition in partitions]
+        if None in fences:  # The topic has grown further, or these settings are from a backup.
+            further = {GROWING: max(partition.fenced() for partition in partitions)}
+            self._bus.catalog.update_topic(
+                self.name, lambda it: settings | further if it == settings else it or {}
+            )
+        else:
+            offsets = [fence or 0 for fence in fences[:before]]
+            self._bus.catalog.update_topic(self.name, lambda it: grown(it or {}, count, offsets))
+
+    def _follow_growth(self, routes: Routes, timeout: float | None) -> None:
+        """After a write that `routes` had placed was refused."""
+        with stall_timeout(timeout):
+            self._apply_settings()
+            if self._routes.partitions == routes.partitions:
+                self._adopt_fences()
+
+    def _adopt_fences(self) -> None:
+        """Grow as far as the partitions have, if the settings are older, as a backup's may be."""
+        self._add_partitions(max(partition.fenced() for partition in self._partitions))
+
+    def _open_up_to(self, count: int, *, create: bool) -> list[Partition[T]]:
+        for index in range(len(self._partitions) + len(self._spares), count):
+            self._spares.append(self._open_partition(index, Limits.of(self._options), create))
+        return (self._partitions + self._spares)[:count]
+
+    def _close_spares(self) -> None:
+        while self._spares:
+            self._spares.pop().close()
 
     def _check_open(self) -> None:
         if self._bus.catalog.is_known_deleted:
@@ -561,15 +792,23 @@ class Topic(Generic[T]):
     def _close(self) -> None:
         self._context.closed = True
         self._pressure.close()
+        self._sweeper.close()
         with ExitStack() as closing:
+            closing.callback(self._close_spares)
             for partition in self._partitions:
                 closing.callback(partition.close)
             for member in self._context.members.copy():
                 closing.callback(member.close)
+            closing.callback(self._effects.close)
 
     def __reduce__(self) -> tuple[Callable[[], Topic[T]], tuple[()]]:
         """A child process that is handed a durable topic opens it again."""
         return self._reopen, ()
 
     def __repr__(self) -> str:
-        return f"<stowq.Topic {self.name!r} of {self.partitions} partition(s)>"
+        return f"<stowq.Topic {self.name!r} of {self._routes.partitions} partition(s)>"
+
+
+def _within(deadline: Deadline, step: Callable[[], None]) -> None:
+    with stall_timeout(deadline):
+        step()

@@ -11,7 +11,7 @@ from nats.aio.msg import Msg
 
 from stowq._backend.bus import BACKSTOP, ID, Deleted, Settings, unique_name
 from stowq._backend.front.handles import Reader
-from stowq._errors import Error
+from stowq._errors import Error, Unsupported
 from stowq._native import Retry
 from stowq._os.fork import after_fork
 from stowq._os.loops import on_callers_side
@@ -264,6 +264,11 @@ class BusStorage:
         return queue
 
     def check_limits(self, limits: Mapping[str, Any]) -> None:
+        if "_compact" in limits:
+            raise Unsupported(
+                "compact=True is not offered on NATS, since JetStream would drop a key's older "
+                "events before every group had them: use a bus in a directory"
+            )
         check_options(limits)
 
     # A `BusStorage` is only ever handed the queues that it opened.

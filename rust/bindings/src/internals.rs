@@ -299,6 +299,14 @@ impl Internals {
         call(py, |wait| self.queue().core.forget_causes(&causes, wait))
     }
 
+    fn original(&self, py: Python<'_>, dedup_id: &str) -> PyResult<Option<u64>> {
+        call(py, |wait| self.queue().core.original(dedup_id, wait))
+    }
+
+    fn sync_group(&self, py: Python<'_>, group: &str) -> PyResult<()> {
+        call(py, |wait| self.queue().core.sync_group(group, wait))
+    }
+
     fn fence(&self, py: Python<'_>, partitions: u64) -> PyResult<Option<u64>> {
         call(py, |wait| self.queue().core.fence(partitions, wait))
     }

@@ -172,3 +172,15 @@ def test_publishers_on_many_threads_lose_nothing(bus, threads):
     receipts = threads.map(lambda batch: publish(topic, batch), batches)
     assert len({receipt for each in receipts for receipt in each}) == 200
     assert sorted(map(tuple, kept(topic))) == [pair for batch in batches for pair in batch]
+
+
+def test_only_an_event_that_a_group_received_is_a_cause(bus, topic):
+    invoices = bus.topic("invoices")
+    topic.publish("order")
+    with topic.consumer() as consumer:
+        for event in [receive(consumer), next(topic.replay())]:
+            with pytest.raises(ValueError, match="no group has received it"):
+                invoices.publish("invoice", cause=event)
+    with pytest.raises(TypeError, match="cause must be an event, not str"):
+        invoices.publish_many(["invoice"], cause="order")
+    assert kept(invoices) == []

@@ -128,3 +128,30 @@ def test_closing_ends_every_wait_and_refuses_more(bus, threads):
     for call in (lambda: empty.publish(1), empty.consumer, empty.stats, lambda: bus.topic("new")):
         with pytest.raises(stowq.Closed):
             call()
+
+
+@pytest.mark.parametrize("count", [1, 0, 1025])
+def test_a_bad_count_of_partitions_changes_nothing(bus, count):
+    topic = bus.topic("orders", partitions=2)
+    with pytest.raises(ValueError, match="partitions"):
+        topic.configure(partitions=count, capacity=5)
+    topic.configure(partitions=2)
+    assert (topic.partitions, topic.options.capacity) == (2, None)
+
+
+def test_what_would_lose_a_compacted_key_is_refused(bus, topic):
+    for limit in [
+        {"retention": stowq.Retention(age=60)},
+        {"capacity": 5, "overflow": "drop_oldest"},
+    ]:
+        with pytest.raises(ValueError, match="for ever"):
+            bus.topic("prices", compact=True, **limit)
+    with pytest.raises(ValueError, match="not compacted"):
+        topic.delete("k")
+    assert bus.topics == ["orders"]
+
+
+def test_latest_of_a_plain_topic_is_of_its_kept_events(topic):
+    topic.publish("no key")
+    publish(topic, "ab", key="k")
+    assert topic.latest() == {"k": "b"}

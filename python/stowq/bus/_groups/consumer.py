@@ -324,6 +324,9 @@ class Consumer(Closing, Generic[T]):
                         raise
                     self._wait_for_locks(_left(timeout, began))
                     continue
+                if not found and members.is_behind():
+                    members.catch_up()
+                    found = take()
                 if not found and timeout != 0:
                     found = members.waiters.wait(take, _left(timeout, began))
                 if not found and (not is_batch or members.locked()):
@@ -331,6 +334,9 @@ class Consumer(Closing, Generic[T]):
                         if found:
                             break
                         time.sleep(_LOCKED_PAUSE)
+                    if not found and members.is_behind():  # The last look found that out.
+                        members.catch_up()
+                        found = take()
                 return found
             except CallbackDue:
                 pass
@@ -348,6 +354,9 @@ class Consumer(Closing, Generic[T]):
                     found = await self._when_unlocked(partial(take, True), timeout)
                 else:
                     found = take(True)
+                if not found and members.is_behind():
+                    await load("stowq._os.loops").run(members.catch_up)
+                    found = take()
                 if not found and timeout != 0:
                     found = await members.waiters.wait_async(take, _left(timeout, began))
                 if not found and (not is_batch or members.locked()):
@@ -355,6 +364,9 @@ class Consumer(Closing, Generic[T]):
                         if found:
                             break
                         await load("asyncio").sleep(_LOCKED_PAUSE)
+                    if not found and members.is_behind():
+                        await load("stowq._os.loops").run(members.catch_up)
+                        found = take()
                 return found
             except CallbackDue:
                 pass

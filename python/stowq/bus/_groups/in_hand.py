@@ -122,6 +122,7 @@ class InHand(Generic[T]):
         while self.orphans and most:
             owned, event = self.orphans.popleft()
             if owned.open:
+                event._handling = None  # Its next holder publishes the same again.
                 runs.setdefault(owned, EventList()).append(event)
                 most -= 1
             elif self._owns(owned):

@@ -41,8 +41,9 @@ class MatchingTopics(Members):
         group: str | None,
         start: Place,
         assignor: Assignor,
+        auto_commit: bool,
     ) -> None:
-        super().__init__(group, assignor)
+        super().__init__(group, assignor, auto_commit)
         self.scheduler, self.timer = Scheduler("stowq-topics"), source.scheduler
         self._source = source
         self._patterns = patterns

@@ -24,7 +24,10 @@ from stowq._os.threads import Scheduler
 from stowq._os.waiting import EVERYONE, Backoff, WaitList, stall_timeout
 from stowq._units import Place, checked_place
 from stowq.bus._arguments import checked_name, one_of
+from stowq.bus._causes import Source
 from stowq.bus._event import Event
+from stowq.bus._groups.barrier import Barrier
+from stowq.bus._layout import Layout
 from stowq.bus._monitor import PressureWatch
 from stowq.bus._partitions import NO_EVENTS, Cursor, Partition, Wake
 from stowq.bus._storage.bound import BoundCatalog
@@ -32,6 +35,8 @@ from stowq.bus._storage.memory import MemoryCatalog
 
 C = TypeVar("C", bound=Cursor)
 Assignor: TypeAlias = Literal["range", "round_robin"]
+Order: TypeAlias = Literal["committed", "received", "none"]
+"""What the events from before a growth must be, before a member is handed any from after it."""
 
 # A dying owner's locks and events come free a moment apart, and nothing announces the last.
 _FIRST_RETRY = 0.005
@@ -73,9 +78,26 @@ class TopicContext:
     pressure: PressureWatch
     refresh: Callable[[], None]
     """Applies the stored settings."""
+    current_layout: Callable[[], Layout]
+    """The same, also under a lock."""
+    layout: Layout
+    """It is replaced after `partitions` has grown, so it never counts more than there are."""
+    location: str
+    """Its bus's."""
     members: set[Member[Any]] = field(default_factory=set)
     """Those in this process."""
     closed: bool = False
+
+    def add_group(self, group: str, starts: Callable[[int], Place]) -> None:
+        """Make the group in each partition that lacks it, also in any that are added meanwhile."""
+        done, is_new = 0, group not in self.partitions[0].groups()
+        while done < (layout := self.layout).partitions:
+            for index in range(done, layout.partitions):
+                # A group has all the events of a partition that came after it.
+                came_later = done > 0 or (layout.is_added(index) and not is_new)
+                self.partitions[index].add_group(group, "earliest" if came_later else starts(index))
+            done = layout.partitions
+            self.current_layout()
 
     def is_deleted(self) -> bool:
         """It asks the catalog, and takes no lock."""
@@ -128,6 +150,7 @@ class Member(Generic[C]):
         assignor: Assignor,
         open_cursor: Callable[[Partition[Any], str, Wake], C],
         inbox: Inbox[C],
+        order: Order,
     ) -> None:
         self.topic = topic
         self.private = group is None
@@ -141,7 +164,10 @@ class Member(Generic[C]):
         """Its own, so that a stalled partition holds up no other member."""
         # Held around joining, rebalancing, seeking and leaving. It is taken before `lock`.
         self._changing = Mutex()
-        self._starts: list[Place] = [start] * len(topic.partitions)
+        self._start = start
+        self._starts: dict[int, Place] = {}
+        """For a private group, where a forked child goes on."""
+        self._order = order
         self._assignor = assignor
         self._open_cursor = open_cursor
         self._backoff = Backoff(_FIRST_RETRY, _LONGEST_RETRY)
@@ -151,7 +177,8 @@ class Member(Generic[C]):
     def _reset(self) -> None:
         self.waiters, self.ready = self.inbox.waiters, self.inbox.ready
         self.owned: dict[int, OwnedPartition[C]] = {}
-        self.is_joined = False
+        self.is_joined = self._is_outdated = False
+        self._barrier = Barrier(self.topic.name, self.topic.partitions, self.topic.layout)
         self._membership: Membership | None = None
         self._stop_watching: Callable[[], None] | None = None
         self._name = ""
@@ -160,7 +187,7 @@ class Member(Generic[C]):
     def _reset_in_child(self) -> None:
         # What the parent owns stays the parent's. A child joins anew when it first reads.
         for index, owned in self.owned.items():
-            if isinstance(start := self._starts[index], int):
+            if isinstance(start := self._starts.get(index), int):
                 self._starts[index] = max(start, owned.cursor.reached + 1)
         self._reset()
 
@@ -201,15 +228,20 @@ class Member(Generic[C]):
             self._stop_watching = topic.catalog.watch(self._plan_refresh)
         # Every queue is used before the join, so that one which is open in a process of another
         # release refuses before a partition can be taken.
-        for index, partition in enumerate(topic.partitions):
-            partition.add_group(self.group, self._starts[index])
-            if self.private:
-                self._starts[index] = partition.progress(self.group).committed
+        self._add_group()
         # Nobody shares a private group.
         catalog: Catalog = MemoryCatalog() if self.private else topic.catalog
         self._membership = catalog.join(topic.name, self.group, self._name, self.plan_rebalance)
         self.is_joined = True
         self._plan_refresh()  # For a change from just before the watch began.
+
+    def _add_group(self) -> None:
+        topic = self.topic
+        layout = topic.layout
+        topic.add_group(self.group, lambda index: self._starts.get(index, self._start))
+        for index in range(layout.partitions) if self.private else ():
+            self._starts[index] = topic.partitions[index].progress(self.group).committed
+        self._barrier.layout = layout
 
     # Rebalancing
 
@@ -231,6 +263,7 @@ class Member(Generic[C]):
         except (Error, OSError):  # A call of the user's meets it too, and raises it.
             self._plan_refresh(_REFRESH_AGAIN)
             return
+        self._is_outdated = False
         self.plan_rebalance()
 
     def plan_rebalance(self) -> None:
@@ -263,7 +296,8 @@ class Member(Generic[C]):
         self.rebalance()
 
     def _follow_assignment(self, membership: Membership) -> bool:
-        wanted = _assigned(self._name, membership.members(), len(self.topic.partitions))
+        self._follow_layout()
+        wanted = _assigned(self._name, membership.members(), self._barrier.layout.partitions)
         with self.lock:
             self.inbox.prefetched = NO_EVENTS
             for owned in self.owned.values():
@@ -285,11 +319,55 @@ class Member(Generic[C]):
                         self.owned[index] = owned
                         self.inbox.partitions_changed()
                     self._wake(owned)
-        return wanted <= self.owned.keys()
+        return wanted <= self.owned.keys() and not self.is_behind
+
+    def _follow_layout(self) -> None:
+        """Take up added partitions, and read on past a growth once the group has got there."""
+        barrier = self._barrier
+        before = barrier.layout, barrier.passed
+        try:
+            with suppress(Stalled):  # The barrier stays closed, so this is tried again.
+                if barrier.layout != self.topic.layout:
+                    self._add_group()
+                if self._order == "none":
+                    barrier.passed = len(barrier.layout.growths)
+                elif barrier.is_closed:
+                    owned = self.owned.values() if self._order == "received" else ()
+                    barrier.advance(self.group, {it.index: it.cursor.received for it in owned})
+        finally:
+            for each in self.owned.values() if (barrier.layout, barrier.passed) != before else ():
+                self._bound(each)
+                self._wake(each)
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether `catch_up` may make more events ready."""
+        barrier = self._barrier
+        return self._is_outdated or barrier.is_closed or barrier.layout != self.topic.layout
+
+    def catch_up(self) -> None:
+        """Do at once what the background would do soon."""
+        if self.is_behind:
+            with suppress(Stalled, Closed), stall_timeout(0):
+                self.topic.refresh()
+                self._is_outdated = False
+            self.rebalance()
+
+    def _on_repartitioned(self) -> None:
+        self._is_outdated = True
+        self._plan_refresh()
+
+    def _bound(self, owned: OwnedPartition[C]) -> None:
+        owned.cursor.bound(self._barrier.layout.partitions, self._barrier.end(owned.index))
 
     def _open(self, owned: OwnedPartition[C]) -> None:
         partition = self.topic.partitions[owned.index]
-        owned.cursor = self._open_cursor(partition, self.group, partial(self._wake, owned))
+        owned.cursor = cursor = self._open_cursor(partition, self.group, partial(self._wake, owned))
+        cursor.on_repartitioned = self._on_repartitioned
+        if not self.private:
+            name = f"{self.topic.location} {self.topic.name} {owned.index} {self.group}"
+            cursor.origin.source = Source(partition, self.group, name)
+        self._bound(owned)
 
     def _drop(self, indexes: Iterable[int]) -> None:
         with self.lock:
@@ -304,6 +382,8 @@ class Member(Generic[C]):
         self.given_back[owned.index] = max(
             owned.cursor.reached, self.given_back.get(owned.index, -1)
         )
+        if not self.private:
+            owned.cursor.origin.source.is_open = False
         owned.cursor.close()
 
     def _rebalance_peers(self) -> None:
@@ -356,6 +436,11 @@ class Member(Generic[C]):
                 finally:
                     self._open(owned)
                 self.mark_ready(owned)
+            if self._barrier.passed:  # It may have gone back to before a growth.
+                self._barrier.passed = 0
+                for owned in self.owned.values():
+                    self._bound(owned)
+                self.plan_rebalance()
         self.waiters.wake()
 
     # Leaving

@@ -14,7 +14,7 @@ from stowq._os.threads import Scheduler
 from stowq._os.waiting import EVERYONE
 from stowq._units import Place
 from stowq.bus._event import Rejecter
-from stowq.bus._groups.member import Assignor, Inbox, Member, OwnedPartition, TopicContext
+from stowq.bus._groups.member import Assignor, Inbox, Member, Order, OwnedPartition, TopicContext
 from stowq.bus._partitions import NO_EVENTS, Partition, ReadCursor, Wake
 
 Reading: TypeAlias = Member[ReadCursor[Any]]
@@ -36,7 +36,7 @@ class Members(Inbox[ReadCursor[Any]], ABC):
     timer: Scheduler
     """The bus's, for short work."""
 
-    def __init__(self, group: str | None, assignor: Assignor) -> None:
+    def __init__(self, group: str | None, assignor: Assignor, auto_commit: bool) -> None:
         super().__init__()
         self.group = group
         self.by_topic: dict[str, Reading] = {}
@@ -49,6 +49,8 @@ class Members(Inbox[ReadCursor[Any]], ABC):
         """Whether a callback may be due or running."""
         self.is_watched = False
         """Whether it has read from a topic whose backpressure is watched."""
+        self.order: Order = "committed" if auto_commit else "received"
+        """One that commits by hand may want later events before it does."""
         self._assignor = assignor
         self._wants_news = False
         self._consumer: Callable[[], Rejecter | None] | None = None
@@ -101,7 +103,8 @@ class Members(Inbox[ReadCursor[Any]], ABC):
         return Closed(f"this consumer of {self} is closed")
 
     def _new_member(self, topic: TopicContext, start: Place) -> Reading:
-        return Member(topic, self.group, start, self._assignor, partial(self._read, topic), self)
+        read = partial(self._read, topic)
+        return Member(topic, self.group, start, self._assignor, read, self, self.order)
 
     def _read(
         self, topic: TopicContext, partition: Partition[Any], group: str, wake: Wake
@@ -113,6 +116,13 @@ class Members(Inbox[ReadCursor[Any]], ABC):
     def owned(self) -> Iterator[Owned]:
         for member in self.by_topic.values():
             yield from member.owned.copy().values()
+
+    def is_behind(self) -> bool:
+        return any(member.is_behind for member in self.by_topic.values())
+
+    def catch_up(self) -> None:
+        for member in self.by_topic.values():
+            member.catch_up()
 
     def mark_all_ready(self) -> None:
         """Under `lock`: count every partition as worth a look, as a wake-up may be on its way."""
@@ -146,9 +156,14 @@ class OneTopic(Members):
     """For `Topic.consumer`, which ends with its topic."""
 
     def __init__(
-        self, topic: TopicContext, group: str | None, start: Place, assignor: Assignor
+        self,
+        topic: TopicContext,
+        group: str | None,
+        start: Place,
+        assignor: Assignor,
+        auto_commit: bool,
     ) -> None:
-        super().__init__(group, assignor)
+        super().__init__(group, assignor, auto_commit)
         self._member = self._new_member(topic, start)
         self.by_topic = {topic.name: self._member}
         self.scheduler, self.timer = self._member.rebalancer, topic.scheduler

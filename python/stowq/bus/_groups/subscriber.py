@@ -140,7 +140,13 @@ class Subscriber:
         self._freed: deque[Delivery[Any]] = deque()
         self._timers: set[Owned] = set()
         joining = subscription.group, subscription.start, subscription.assignor
-        self.member: Member[WorkCursor[Any]] = Member(topic, *joining, self._open_cursor, Inbox())
+        self.member: Member[WorkCursor[Any]] = Member(
+            topic,
+            *joining,
+            self._open_cursor,
+            Inbox(),
+            "none" if ordering == "none" else "committed",
+        )
 
     def _open_cursor(self, partition: Partition[Any], group: str, wake: Wake) -> WorkCursor[Any]:
         return partition.work(group, wake, self.subscription.retry, self._by_key)

@@ -42,6 +42,19 @@ def runs_without(offset: int, runs: Sequence[range]) -> list[range] | None:
     return None
 
 
+DELETED: Any = object()
+"""In place of the value, in a batch of one `Item` that is to be a tombstone."""
+
+
+class Causes(NamedTuple):
+    """Why each value of a write is published. `bus/_causes.py` explains the fields."""
+
+    source: int
+    name: str
+    offset: int
+    numbers: Sequence[int]
+
+
 class Publisher(NamedTuple):
     events: int
     in_handler: bool
@@ -88,9 +101,20 @@ class Cursor(Protocol):
     lock_error: Stalled | None = None
     """Set if the last call found nothing only because another had the partition's lock."""
 
+    on_repartitioned: Wake
+    """Called in place of `wake`, if it found nothing because its `bound` is out of date."""
+
     @property
     def reached(self) -> int:
         """The highest offset handed out, or a lower one before the first."""
+
+    @property
+    def received(self) -> int:
+        """An offset up to which all is handed out or committed."""
+        return self.reached
+
+    def bound(self, partitions: int, end: int | None) -> None:
+        """Hand out nothing from `end` on, and nothing once the topic has more than `partitions`."""
 
     def is_locked(self) -> bool:
         """Whether settling would wait for another process. It does not wait to say."""
@@ -175,12 +199,22 @@ class Partition(Protocol[T]):
     def configure(self, limits: Limits) -> None: ...
     def close(self) -> None: ...
 
-    def append(self, value: T, key: str | None, headers: Headers, timeout: float | None) -> int: ...
-    async def append_async(
-        self, value: T, key: str | None, headers: Headers, timeout: float | None
+    # A write names the count of `partitions` that it was routed by, and raises `Repartitioned` if
+    # the topic has more.
+
+    def append(
+        self, value: T, key: str | None, headers: Headers, timeout: float | None, partitions: int
     ) -> int: ...
-    def prepare(self, values: list[T | Item[T]], atomic: bool) -> Any:
+    async def append_async(
+        self, value: T, key: str | None, headers: Headers, timeout: float | None, partitions: int
+    ) -> int: ...
+    def prepare(
+        self, values: list[T | Item[T]], atomic: bool, partitions: int, causes: Causes | None
+    ) -> Any:
         """Check a batch for `store`, storing nothing."""
+
+    def stored(self, prepared: Any) -> Sequence[int]:
+        """After `store` has failed: the offsets of the values that it did store."""
 
     def store(self, prepared: Any, timeout: float | None) -> Sequence[int]: ...
     async def store_async(self, prepared: Any, timeout: float | None) -> Sequence[int]: ...
@@ -208,6 +242,9 @@ class Partition(Protocol[T]):
     def span(self) -> tuple[int, int, int]:
         """The oldest kept offset, the next offset, and the count of events between them."""
 
+    def count(self, start: int, end: int) -> int:
+        """How many events are stored from `start` to just before `end`."""
+
     def lag(self, group: str) -> int:
         """How many events the group has not committed, dead letters apart."""
 
@@ -217,3 +254,22 @@ class Partition(Protocol[T]):
 
     def blocked(self) -> list[Publisher]:
         """This process's publishers that wait for room."""
+
+    # What only a directory and memory offer. `_native.Internals` describes these calls.
+
+    def require(self, feature: str) -> None:
+        """Raise `Unsupported`, naming `feature`, unless it has them."""
+
+    def fenced(self) -> int:
+        """The count that `fence` was last given, or 0. Any partition can say."""
+
+    def fence(self, partitions: int) -> int | None: ...
+    def original(self, dedup_id: str) -> int | None: ...
+    def discard(self, offsets: list[int]) -> None: ...
+    def sync(self) -> None: ...
+    def sync_group(self, group: str) -> None: ...
+    def epoch(self, group: str, known: int) -> int: ...
+    def settled(self, group: str, epoch: int, offsets: list[int]) -> list[int]: ...
+    def effects(self, source: int, offset: int) -> tuple[list[tuple[int, int]], int | None]: ...
+    def sources(self) -> list[tuple[int, str | None, list[int]]]: ...
+    def forget_causes(self, causes: list[tuple[int, int]]) -> None: ...

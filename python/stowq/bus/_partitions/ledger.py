@@ -40,6 +40,10 @@ class Ledger(Generic[T]):
         self.prefetching: tuple[list[Event[T]], Iterator[Event[T]]] | None = None
         self.last_prefetched: Event[T] | None = None
         """The last event that was taken from the latest prefetch, once that has ended."""
+        self.end: int | None = None
+        """Nothing from this offset on is handed out."""
+        self.epoch = 0
+        """As a queue's: 0 until it is asked for, and again after a seek."""
         self.dropped = 0
         self.overtaken: list[range] = []
         """What a consumer holds and a limit has passed. It is lost if it is given back."""
@@ -88,7 +92,7 @@ class Ledger(Generic[T]):
             self._enqueue(entry)
 
     def seek(self, offset: int) -> None:
-        self.committed = offset
+        self.committed, self.epoch = offset, 0
         self.aside.clear()
         self.dead = OrderedDict(each for each in self.dead.items() if each[0] < offset)
         self.give_back(keyed=self._keyed)
@@ -129,13 +133,24 @@ class Ledger(Generic[T]):
             offset = self.delayed.pop(0)[1]
             self.aside[offset].due = None
             insort(self._ready, offset)
-        if not self._ready:
+        if not self.has_ready():
             return None
         entry = self.aside[self._ready.pop(0)]
         entry.holder = holder
         entry.attempts += 1
         self.held += 1
         return entry
+
+    def has_ready(self) -> bool:
+        return bool(self._ready) and (self.end is None or self._ready[0] < self.end)
+
+    def readable_end(self, tail: int) -> int:
+        return tail if self.end is None else max(self.cursor, min(tail, self.end))
+
+    def is_settled(self, offset: int) -> bool:
+        if offset >= self.committed or offset in self.aside or offset in self.dead:
+            return False
+        return not any(offset in run for run in self.overtaken)
 
     def ack(self, entry: Pending[T]) -> None:
         self._unhold(entry)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import Context
 from datetime import UTC, datetime, timedelta
 from itertools import chain, repeat
@@ -11,21 +11,32 @@ from typing import Any, Generic, TypeVar, cast
 
 from stowq._backend.bus import PRIVATE, BusStorage
 from stowq._backend.queue import Batch, Message, Queue, Reader, Record
-from stowq._errors import DecodeError, Error, Full, LeaseLost, NotFound, Stalled
+from stowq._errors import (
+    DecodeError,
+    Error,
+    Full,
+    LeaseLost,
+    NotFound,
+    Repartitioned,
+    Stalled,
+    Unsupported,
+)
 from stowq._native import Internals as LocalInternals
-from stowq._native import Item, Retry
+from stowq._native import Item, Prepared, Retry
 from stowq._native import Reader as LocalReader
 from stowq._os.fork import after_fork, cached_property
 from stowq._os.waiting import stall_timeout
 from stowq._os.watcher import Watcher
-from stowq._queue.codec import Values
+from stowq._queue.codec import TOMBSTONE, Values
 from stowq._queue.options import from_stored, to_stored
 from stowq._queue.poison import POISON_DEATHS, deaths
 from stowq._units import Place
 from stowq.bus._event import NO_ORIGIN, DeadEvent, Event, EventOf, Origin, Reason
 from stowq.bus._options import KEEP_FOR_EVER, Limits
 from stowq.bus._partitions import (
+    DELETED,
     TURN,
+    Causes,
     Cursor,
     GroupProgress,
     Headers,
@@ -96,6 +107,8 @@ class QueuePartition(Generic[T]):
 
     def configure(self, limits: Limits) -> None:
         wanted, stored = limits.as_queue_options(), self.inner.options()
+        if stored.get("_compact"):
+            wanted.setdefault("_compact", None)
         if any(stored.get(name) != value for name, value in to_stored(wanted).items()):
             self._change_limits(stored, wanted)
         self.limits = limits
@@ -138,28 +151,42 @@ class QueuePartition(Generic[T]):
             return _NOT_COUNTED
         return self._publishers.adding(events)
 
-    def append(self, value: T, key: str | None, headers: Headers, timeout: float | None) -> int:
+    def append(
+        self, value: T, key: str | None, headers: Headers, timeout: float | None, partitions: int
+    ) -> int:
         try:
             with self._adding(1):
+                if isinstance(inner := self.inner, LocalInternals):
+                    return inner.publish(value, key, headers, timeout, partitions)
                 return self.queue.enqueue(value, key=key, headers=headers, timeout=timeout)
         except Error as error:
             self.explain(error)
             raise
 
     async def append_async(
-        self, value: T, key: str | None, headers: Headers, timeout: float | None
+        self, value: T, key: str | None, headers: Headers, timeout: float | None, partitions: int
     ) -> int:
-        try:
-            with self._adding(1):
-                return await self.queue.enqueue_async(
-                    value, key=key, headers=headers, timeout=timeout
-                )
-        except Error as error:
-            self.explain(error)
-            raise
+        prepared = self.prepare([Item(value, key=key, headers=headers)], True, partitions, None)
+        return (await self.store_async(prepared, timeout))[0]
 
-    def prepare(self, values: list[T | Item[T]], atomic: bool) -> tuple[Any, int]:
-        return self.inner.prepare_many(values, atomic), len(values) if atomic else 1
+    def prepare(
+        self, values: list[T | Item[T]], atomic: bool, partitions: int, causes: Causes | None
+    ) -> tuple[Any, int]:
+        if isinstance(first := values[0], Item) and first.value is DELETED:
+            tombstone = Item(b"", key=first.key, headers=first.headers)
+            prepared = self.inner.prepare_raw([(TOMBSTONE, tombstone)])
+        else:
+            prepared = self.inner.prepare_many(values, atomic)
+        if isinstance(prepared, Prepared):
+            prepared.route(partitions)
+            if causes is not None:
+                prepared.set_causes(*causes)
+        return prepared, len(values) if atomic else 1
+
+    def stored(self, prepared: tuple[Any, int]) -> Sequence[int]:
+        with suppress(ValueError):  # A cancelled call's thread may still have it.
+            return prepared[0].stored if isinstance(prepared[0], Prepared) else ()
+        return ()
 
     def store(self, prepared: tuple[Any, int], timeout: float | None) -> Sequence[int]:
         try:
@@ -245,6 +272,9 @@ class QueuePartition(Generic[T]):
         head, tail = self._locate("earliest"), self.inner.locate("latest")
         return head, tail, self.inner.count(head, tail)
 
+    def count(self, start: int, end: int) -> int:
+        return self.inner.count(start, end)
+
     def lag(self, group: str) -> int:
         return self.inner.backlog(group)[1]
 
@@ -270,6 +300,66 @@ class QueuePartition(Generic[T]):
             found += [each for each in lacking if each not in found]
         return found
 
+    def require(self, feature: str) -> None:
+        if not isinstance(self.inner, LocalInternals):
+            raise Unsupported(
+                f"{feature} is not offered on NATS, since JetStream cannot keep its promise: use "
+                "a bus in a directory"
+            )
+
+    @contextmanager
+    def _local(self, feature: str = "this call") -> Iterator[LocalInternals[T]]:
+        self.require(feature)
+        if self._is_inherited:
+            self._check_inherited()
+        try:
+            yield cast("LocalInternals[T]", self.inner)
+        except Error as error:
+            self.explain(error)
+            raise
+
+    def fenced(self) -> int:
+        return (isinstance(self.inner, LocalInternals) and self.inner.options()["_partitions"]) or 0
+
+    def fence(self, partitions: int) -> int | None:
+        with self._local() as inner:
+            return inner.fence(partitions)
+
+    def original(self, dedup_id: str) -> int | None:
+        with self._local() as inner:
+            return inner.original(dedup_id)
+
+    def discard(self, offsets: list[int]) -> None:
+        with self._local() as inner:
+            inner.discard(offsets)
+
+    def sync(self) -> None:
+        self.queue.sync()
+
+    def sync_group(self, group: str) -> None:
+        with self._local() as inner:
+            inner.sync_group(group)
+
+    def epoch(self, group: str, known: int) -> int:
+        with self._local("cause=") as inner:
+            return inner.epoch(group, known)
+
+    def settled(self, group: str, epoch: int, offsets: list[int]) -> list[int]:
+        with self._local() as inner:
+            return inner.settled(group, epoch, offsets)
+
+    def effects(self, source: int, offset: int) -> tuple[list[tuple[int, int]], int | None]:
+        with self._local("cause=") as inner:
+            return inner.effects(source, offset)
+
+    def sources(self) -> list[tuple[int, str | None, list[int]]]:
+        with self._local() as inner:
+            return inner.sources()
+
+    def forget_causes(self, causes: list[tuple[int, int]]) -> None:
+        with self._local() as inner:
+            inner.forget_causes(causes)
+
 
 class _Retyped:
     """A record that `values` decodes, whichever handle read it."""
@@ -293,9 +383,20 @@ class _QueueCursor(Cursor, Generic[T]):
         self._partition = partition
         self._reader = reader
         self.origin = Origin(reader.group)
-        self._wake = wake
+        self._wake = self.on_repartitioned = wake
         self._descriptor: int | None = None
         self._local = reader if isinstance(reader, LocalReader) else None
+
+    def bound(self, partitions: int, end: int | None) -> None:
+        if self._local is not None:
+            self._local._bound(partitions, end)
+
+    def _is_full(self, max_items: int) -> bool:
+        """Whether that many are ready. It claims none."""
+        try:
+            return bool(self._local and self._local._peek(max_items))
+        except Repartitioned:  # The poll that follows meets it too.
+            return False
 
     def is_locked(self) -> bool:
         with suppress(Error):  # The call that follows meets it too.
@@ -315,6 +416,9 @@ class _QueueCursor(Cursor, Generic[T]):
                 return batch
         except Stalled as error:
             self.lock_error = error
+        except Repartitioned:
+            self.on_repartitioned()
+            return None
         except Error as error:
             self._partition.explain(error)
             raise
@@ -372,7 +476,7 @@ class _QueueReader(_QueueCursor[T], ReadCursor[T]):
         if not self._left_of_turn:
             self._left_of_turn = TURN
             # Only with a backlog: to find a partition empty costs more than to change to another.
-            self.keeps_turn = bool(self._local and self._local._peek(TURN))
+            self.keeps_turn = self._is_full(TURN)
         self._left_of_turn -= 1
         self.keeps_turn &= self._left_of_turn > 0
         if (batch := self._poll(1)) is None:
@@ -466,7 +570,7 @@ class _QueueWorker(_QueueCursor[T], WorkCursor[T]):
         progress = inner.progress(first[0].position, reader.group) if first else None
         self._poison_attempt = None
         if progress and deaths(progress.failures) >= POISON_DEATHS:
-            reader._peek(1)  # The queue's own five seconds start at a look.
+            self._is_full(1)  # The queue's own five seconds start at a look.
             self._poison_attempt = progress.attempts + 1
 
     def claim(self) -> tuple[Event[T], Message[T]] | None:

@@ -11,17 +11,19 @@ which so gets them as they are. Any other reader gets each in a wrapper.
 from __future__ import annotations
 
 import logging
+import os
 import sys
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partial
 from itertools import islice
 from time import monotonic, time
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 from stowq._backend.bus import PRIVATE
-from stowq._errors import Closed, Full, LeaseLost, NotFound, TooLarge
+from stowq._errors import Closed, Full, LeaseLost, NotFound, Repartitioned, TooLarge
 from stowq._native import Item, Retry
 from stowq._os.fork import after_fork
 from stowq._os.locks import Mutex, refuse_nested_call
@@ -40,11 +42,14 @@ from stowq.bus._event import (
     Reason,
     Run,
     RunSeenFrom,
+    Tombstone,
     seen_from,
 )
 from stowq.bus._options import Limits
 from stowq.bus._partitions import (
+    DELETED,
     NO_EVENTS,
+    Causes,
     Cursor,
     GroupProgress,
     Headers,
@@ -57,6 +62,8 @@ from stowq.bus._partitions import (
     runs_without,
 )
 from stowq.bus._partitions.ledger import Ledger, Pending
+from stowq.bus._partitions.newest import Newest
+from stowq.bus._partitions.repeats import Repeats
 
 T = TypeVar("T")
 Row: TypeAlias = tuple[T, str | None, Headers]
@@ -66,6 +73,7 @@ log = logging.getLogger("stowq.bus")
 _DEFAULT_CAPACITY = 1024
 _DEFAULT_MAX_DEAD = 10_000
 _EXPIRE_EVERY = 0.1
+_LONGEST_PAUSE = 10.0
 
 
 class _BlankEvent(Event[Any]):
@@ -73,6 +81,20 @@ class _BlankEvent(Event[Any]):
 
     __slots__ = ()
     __init__ = object.__init__
+
+
+@dataclass(slots=True)
+class _Write(Generic[T]):
+    rows: list[Row[T]]
+    partitions: int
+    part_size: int
+    """How many rows are stored together."""
+    dedup_ids: list[str | None] | None = None
+    causes: Causes | None = None
+    stored: list[int] = field(default_factory=list)
+
+    def next_part(self) -> range:
+        return range(len(self.stored), min(len(self.stored) + self.part_size, len(self.rows)))
 
 
 class RingPartition(Generic[T]):
@@ -106,6 +128,9 @@ class RingPartition(Generic[T]):
         # While there is no group, the events from this offset on hold room.
         self._unclaimed = 0
         self._ledgers: dict[str, Ledger[T]] = {}
+        self._newest: Newest[T] | None = None
+        self._repeats = Repeats()
+        self._fenced = self._fence = 0
         self._closed = self._has_warned = self._is_expiry_planned = False
         self._publishers = Publishers()
         self._forget_other_threads()
@@ -127,11 +152,16 @@ class RingPartition(Generic[T]):
         count = limits.max_count
         capacity = limits.capacity or max(_DEFAULT_CAPACITY, count or 0)
         self._expire()  # What the old age has passed stays gone.
+        was_expiring = self.limits.max_age is not None
         with self.lock:
             self.max_dead = _DEFAULT_MAX_DEAD if limits.max_dead is None else limits.max_dead
             self.limits = limits._replace(capacity=capacity, max_dead=self.max_dead)
             self.overwrites = limits.drops_oldest
             self._room = min(capacity, count or capacity)
+            if limits.compact != (self._newest is not None):
+                self._newest = (
+                    Newest(self.between(self.head, self.tail)) if limits.compact else None
+                )
             # A smaller capacity must not lose events that still hold room.
             kept = 0 if self.overwrites else self.tail - self._lowest_committed()
             self._resize(max(self._room, min(kept, count or kept)))
@@ -139,9 +169,9 @@ class RingPartition(Generic[T]):
                 self.catch_up(ledger)
                 ledger.trim_dead(self.max_dead)
             self._changed()
-            if limits.max_age is not None and not self._is_expiry_planned:
-                self._is_expiry_planned = True
-                self.scheduler.later(_EXPIRE_EVERY, weakly(self._keep_expiring))
+            # The pause that is planned may be too long for the new limits.
+            self._is_expiry_planned &= limits.max_age is None or was_expiring
+            self._plan_expiry()
 
     def close(self) -> None:
         with self.lock:
@@ -167,6 +197,17 @@ class RingPartition(Generic[T]):
                 slots[event.offset % size] = event
             self.slots, self.size = slots, size
 
+    def _older(self, place: Place) -> list[Event[T]]:
+        """The events from `place` on that have left their slots, and are their keys' newest."""
+        if self._newest is None or place == "latest":
+            return []
+        events = self._newest.between(place if isinstance(place, int) else 0, self.head)
+        return (
+            [it for it in events if it.timestamp >= place]
+            if isinstance(place, datetime)
+            else events
+        )
+
     def _locate(self, place: Place) -> int:
         head = self.head
         if isinstance(place, datetime):
@@ -178,7 +219,9 @@ class RingPartition(Generic[T]):
 
     # Publishing
 
-    def append(self, value: T, key: str | None, headers: Headers, timeout: float | None) -> int:
+    def append(
+        self, value: T, key: str | None, headers: Headers, timeout: float | None, partitions: int
+    ) -> int:
         event = _BlankEvent()
         event._value = value
         event.topic = self.topic
@@ -191,82 +234,132 @@ class RingPartition(Generic[T]):
         # Python changes threads only at calls and loops. With none under the lock, a consumer
         # never has to queue for it, which would make the two threads swap at every event.
         with self.lock:
-            if offset == self.tail and offset < self._room_until:
+            if offset == self.tail and offset < self._room_until and partitions >= self._fenced:
                 self.slots[offset % self.size] = event
                 self.tail = offset + 1
                 if self.readers:
                     self._wake_readers()
                 return offset
-        return self.store([[(value, key, headers)]], timeout)[0]
+        return self.store(_Write([(value, key, headers)], partitions, 1), timeout)[0]
 
     async def append_async(
-        self, value: T, key: str | None, headers: Headers, timeout: float | None
+        self, value: T, key: str | None, headers: Headers, timeout: float | None, partitions: int
     ) -> int:
-        return (await self.store_async([[(value, key, headers)]], timeout))[0]
+        return (await self.store_async(_Write([(value, key, headers)], partitions, 1), timeout))[0]
 
-    def prepare(self, values: list[T | Item[T]], atomic: bool) -> list[list[Row[T]]]:
-        """The batch in parts, each of which is stored whole."""
+    def prepare(
+        self, values: list[T | Item[T]], atomic: bool, partitions: int, causes: Causes | None
+    ) -> _Write[T]:
         rows: list[Row[T]] = [
             (each.value, each.key, None if each.headers is None else copied_headers(each.headers))
             if isinstance(each, Item)
             else (each, None, None)
             for each in values
         ]
-        if atomic:
-            return [rows]
-        return [rows[start : start + self._room] for start in range(0, len(rows), self._room)]
+        ids = None
+        if Item in set(map(type, values)):
+            ids = [each.dedup_id if isinstance(each, Item) else None for each in values]
+        part_size = len(rows) if atomic else self._room
+        return _Write(rows, partitions, part_size, ids if ids and any(ids) else None, causes)
 
-    def store(self, prepared: list[list[Row[T]]], timeout: float | None) -> Sequence[int]:
-        offsets: list[int] = []
+    def stored(self, prepared: _Write[T]) -> Sequence[int]:
+        return prepared.stored
+
+    def store(self, prepared: _Write[T], timeout: float | None) -> Sequence[int]:
         deadline = Deadline(timeout)
-        for rows in prepared:
-            if (stored := self._offer(rows)) is None:
-                with self._publishers.adding(len(rows)):
-                    waiters = self._begin_wait(rows, deadline)
-                    stored = waiters.wait(partial(self._offer, rows), deadline.left())
-            offsets += self._or_full(stored)
-        return offsets
+        while count := len(prepared.next_part()):
+            if not self._offer(prepared):
+                with self._publishers.adding(count):
+                    waiters = self._begin_wait(count, deadline)
+                    self._or_full(waiters.wait(partial(self._offer, prepared), deadline.left()))
+        return prepared.stored
 
-    async def store_async(
-        self, prepared: list[list[Row[T]]], timeout: float | None
-    ) -> Sequence[int]:
-        offsets: list[int] = []
+    async def store_async(self, prepared: _Write[T], timeout: float | None) -> Sequence[int]:
         deadline = Deadline(timeout)
-        for rows in prepared:
-            if (stored := self._offer(rows)) is None:
-                with self._publishers.adding(len(rows)):
-                    waiters = self._begin_wait(rows, deadline)
-                    stored = await waiters.wait_async(partial(self._offer, rows), deadline.left())
-            offsets += self._or_full(stored)
-        return offsets
+        while count := len(prepared.next_part()):
+            if not self._offer(prepared):
+                with self._publishers.adding(count):
+                    waiters, offer = (
+                        self._begin_wait(count, deadline),
+                        partial(self._offer, prepared),
+                    )
+                    self._or_full(await waiters.wait_async(offer, deadline.left()))
+        return prepared.stored
 
-    def _offer(self, rows: list[Row[T]]) -> range | None:
+    def _offer(self, write: _Write[T]) -> Literal[True] | None:
+        """Store the next part of `write`. None if there is no room."""
+        part = write.next_part()
+        rows = write.rows[part.start : part.stop]
         with self.lock:
             self._check_open()
+            if write.partitions < self._fenced:
+                raise Repartitioned("the topic has been given more partitions")
+            start, now = self.tail, time()
+            offsets: Sequence[int] = range(start, start + len(rows))
+            new: Sequence[int] = ()
+            if write.dedup_ids or write.causes:
+                offsets, new = self._without_repeats(write, part)
+                rows = [write.rows[index] for index in new]
             if len(rows) > self._room:
                 raise TooLarge(f"{len(rows)} events can never fit in {self._name()}")
             free = sys.maxsize if self.overwrites else self._room - self._used()
-            if len(rows) > free:
+            if rows and len(rows) > free:
                 if self.limits.overflow == "reject":
                     raise Full(self._why_full())
                 return None
-            start, now = self.tail, time()
-            end = start + len(rows)
+            end, newest = start + len(rows), self._newest
             if (allocated := len(self.slots)) < self.size and end >= allocated:
                 self.slots += [None] * (min(self.size, 2 * end) - allocated)
             for offset, (value, key, headers) in enumerate(rows, start):
                 event = Event(value, self.topic, self.index, offset, key, headers, now, self.origin)
+                if value is DELETED:
+                    event = Tombstone(
+                        None, self.topic, self.index, offset, key, headers, now, self.origin
+                    )
+                if newest is not None:
+                    newest.add(event)
                 self.slots[offset % self.size] = event
             self.tail = end
-            self._room_until = start + free
+            write.stored += offsets
+            self._remember(write, new, start)
+            # A compacted ring has to see every event here.
+            self._room_until = start + free if newest is None else 0
             if len(self.slots) < self.size:
                 self._room_until = min(self._room_until, len(self.slots))
+            if new or (newest is not None and newest.has_tombstones):
+                self._plan_expiry()
             self._wake_readers()
             if free > len(rows):
                 self.senders.wake()
-            return range(start, end)
+            return True
 
-    def _begin_wait(self, rows: list[Row[T]], deadline: Deadline) -> WaitList:
+    def _without_repeats(self, write: _Write[T], part: range) -> tuple[list[int], list[int]]:
+        """The offset that each row is to have, and the indexes of those that are no repeats."""
+        causes, window = write.causes, self.limits.dedup_window
+        effects = self._repeats.effects(causes.source, causes.offset) if causes else {}
+        self._repeats.expire(window)
+        offsets, new, new_ids = list[int](), list[int](), dict[str, int]()
+        for index in part:
+            offset = effects.get(causes.numbers[index]) if causes else None
+            dedup_id = write.dedup_ids[index] if write.dedup_ids and window else None
+            if offset is None and dedup_id is not None:
+                offset = new_ids.get(dedup_id, self._repeats.original(dedup_id))
+            if offset is None:
+                offset = self.tail + len(new)
+                new.append(index)
+                if dedup_id is not None:
+                    new_ids[dedup_id] = offset
+            offsets.append(offset)
+        return offsets, new
+
+    def _remember(self, write: _Write[T], new: Sequence[int], start: int) -> None:
+        for offset, index in enumerate(new, start):
+            if write.causes:
+                self._repeats.add_effect(write.causes, write.causes.numbers[index], offset)
+            if write.dedup_ids and (dedup_id := write.dedup_ids[index]) is not None:
+                self._repeats.add_id(dedup_id, offset)
+
+    def _begin_wait(self, count: int, deadline: Deadline) -> WaitList:
         if deadline.left() != 0:
             refuse_nested_call()
             if not self._has_warned:
@@ -274,13 +367,12 @@ class RingPartition(Generic[T]):
                 with self.lock:
                     reason = self._why_full()
                 log.warning("a publisher waits, because %s", reason)
-        return self.senders if len(rows) == 1 else self.batch_senders
+        return self.senders if count == 1 else self.batch_senders
 
-    def _or_full(self, stored: range | None) -> range:
-        if stored is None:
+    def _or_full(self, is_stored: bool | None) -> None:
+        if not is_stored:
             with self.lock:
                 raise Full(self._why_full())
-        return stored
 
     def _why_full(self) -> str:
         ledgers = self._ledgers
@@ -323,7 +415,8 @@ class RingPartition(Generic[T]):
 
     def _used(self) -> int:
         if not self._ledgers:
-            return self.tail - self._lowest_committed()
+            # A compacted ring loses only replaced events when it overwrites.
+            return 0 if self._newest is not None else self.tail - self._lowest_committed()
         return max(map(self._held_by, self._ledgers.values()))
 
     def used(self) -> int:
@@ -344,14 +437,33 @@ class RingPartition(Generic[T]):
                 waiting = (entry for entry in ledger.aside.values() if entry.holder is None)
                 ledger.drop(list(islice(waiting, extra)))
 
+    def _plan_expiry(self) -> None:
+        """Under the lock: have it looked at again, if anything in it goes with time."""
+        if self._is_expiry_planned or self._closed:
+            return
+        if self.limits.max_age is not None:
+            pause = _EXPIRE_EVERY
+        elif self._newest is not None and self._newest.has_tombstones and not self._fenced:
+            pause = min(max(self.limits.kept_for / 8, _EXPIRE_EVERY), _LONGEST_PAUSE)
+        elif self._repeats.expire(self.limits.dedup_window):
+            pause = _LONGEST_PAUSE
+        else:
+            return
+        self._is_expiry_planned = True
+        self.scheduler.later(pause, weakly(self._keep_expiring))
+
     def _keep_expiring(self) -> None:
         self._expire()
         with self.lock:
-            self._is_expiry_planned = self.limits.max_age is not None and not self._closed
-            if self._is_expiry_planned:
-                self.scheduler.later(_EXPIRE_EVERY, weakly(self._keep_expiring))
+            self._is_expiry_planned = False
+            self._repeats.expire(self.limits.dedup_window)
+            self._plan_expiry()
 
     def _expire(self) -> None:
+        # Once the topic has grown, a tombstone may hide an event in another partition.
+        if (newest := self._newest) is not None and newest.has_tombstones and not self._fenced:
+            with self.lock:
+                self._discard(newest.tombstones_before(time() - self.limits.kept_for))
         if (max_age := self.limits.max_age) is None:
             return
         with self.lock:
@@ -368,6 +480,20 @@ class RingPartition(Generic[T]):
             if self._used() < self._room:
                 self.wake_senders()
 
+    def _discard(self, offsets: Iterable[int]) -> None:
+        """Under the lock: forget those that every group has committed, and what they replaced."""
+        if self._newest is None:
+            return
+        for ledger in self._ledgers.values():
+            ledger.end_prefetch()
+        end = min((each.floor() for each in self._ledgers.values()), default=self.tail)
+        for offset in offsets:
+            if offset < end:
+                self._newest.remove(offset)
+                for slot in range(self.head, offset + 1):
+                    self.slots[slot % self.size] = None
+                self._first = max(self._first, offset + 1)
+
     def _check_open(self) -> None:
         if self._closed:
             self._check_exists()
@@ -377,12 +503,22 @@ class RingPartition(Generic[T]):
         self._expire()
         with self.lock:
             self._check_open()
-            return self.head, self.tail, self.tail - self.head
+            older = self._older("earliest")
+            return (
+                older[0].offset if older else self.head,
+                self.tail,
+                self.tail - self.head + len(older),
+            )
+
+    def count(self, start: int, end: int) -> int:
+        with self.lock:
+            older = self._newest.between(start, min(end, self.head)) if self._newest else ()
+            return len(older) + len(range(max(start, self.head), min(end, self.tail)))
 
     def replay(self, start: Place) -> Iterator[Event[T]]:
         self._expire()
         with self.lock:
-            events = self.between(self._locate(start), self.tail)
+            events = self._older(start) + self.between(self._locate(start), self.tail)
         return map(partial(seen_from, NO_ORIGIN), events)
 
     # Groups
@@ -402,7 +538,9 @@ class RingPartition(Generic[T]):
         with self.lock:
             self._check_open()
             if group not in self._ledgers:
-                self._ledgers[group] = Ledger(self._locate(start))
+                self._ledgers[group] = ledger = Ledger[T](self._locate(start))
+                for event in self._older(start):
+                    ledger.add(Pending(event))
                 self._changed()
 
     def remove_group(self, group: str) -> None:
@@ -414,7 +552,10 @@ class RingPartition(Generic[T]):
     def seek(self, group: str, to: Place) -> None:
         self._expire()
         with self.lock:
-            self._ledger(group).seek(self._locate(to))
+            (ledger := self._ledger(group)).seek(self._locate(to))
+            for event in self._older(to):
+                ledger.dead.pop(event.offset, None)
+                ledger.add(Pending(event))
             self._changed()
 
     def advance(self, group: str, keep: int) -> int:
@@ -464,6 +605,7 @@ class RingPartition(Generic[T]):
             ledger = self._ledger(group)
             revived = ledger.take_dead(offsets)
             for entry in revived:
+                entry.event._handling = None
                 ledger.add(Pending(entry.event))
             self._changed()
             return len(revived)
@@ -471,6 +613,66 @@ class RingPartition(Generic[T]):
     def drop_dead(self, group: str, offsets: Iterable[int] | None) -> int:
         with self.lock:
             return len(self._ledger(group).take_dead(offsets))
+
+    def require(self, feature: str) -> None:
+        """It offers them all."""
+
+    def fenced(self) -> int:
+        return self._fenced
+
+    def fence(self, partitions: int) -> int | None:
+        with self.lock:
+            if self._fenced < partitions:
+                self._fenced, self._fence = partitions, self.tail
+                for ledger in self._ledgers.values():
+                    ledger.end = self.tail if ledger.end is None else ledger.end
+                self._changed()
+            return self._fence if self._fenced == partitions else None
+
+    def original(self, dedup_id: str) -> int | None:
+        with self.lock:
+            self._repeats.expire(self.limits.dedup_window)
+            return self._repeats.original(dedup_id)
+
+    def discard(self, offsets: list[int]) -> None:
+        with self.lock:
+            self._discard(offsets)
+
+    def sync(self) -> None:
+        """Nothing here outlasts a power cut."""
+
+    def sync_group(self, group: str) -> None:
+        """Nor does a commit."""
+
+    def epoch(self, group: str, known: int) -> int:
+        with self.lock:
+            ledger = self._ledger(group)
+            ledger.epoch = ledger.epoch or int.from_bytes(os.urandom(8))
+            return ledger.epoch
+
+    def settled(self, group: str, epoch: int, offsets: list[int]) -> list[int]:
+        with self.lock:
+            if (
+                self._closed
+                or (ledger := self._ledgers.get(group)) is None
+                or ledger.epoch != epoch
+            ):
+                return offsets
+            self.catch_up(ledger)
+            return list(filter(ledger.is_settled, offsets))
+
+    def effects(self, source: int, offset: int) -> tuple[list[tuple[int, int]], int | None]:
+        with self.lock:
+            repeats = self._repeats
+            return list(repeats.effects(source, offset).items()), repeats.last_offset(source)
+
+    def sources(self) -> list[tuple[int, str | None, list[int]]]:
+        with self.lock:
+            return self._repeats.sources()
+
+    def forget_causes(self, causes: list[tuple[int, int]]) -> None:
+        with self.lock:
+            self._repeats.forget(causes)
 
 
 class _RingCursor(Cursor, Generic[T]):
@@ -487,7 +689,7 @@ class _RingCursor(Cursor, Generic[T]):
         self.origin = origin
         self._ring = ring
         self._ledger = ledger
-        self._wake = wake
+        self._wake = self.on_repartitioned = wake
         self._closed = False
         self._timer_due: float | None = None
         ledger.give_back(keyed=keyed)
@@ -497,6 +699,18 @@ class _RingCursor(Cursor, Generic[T]):
         with self._ring.lock:
             self._ledger.end_prefetch()
             return self._ledger.cursor - 1
+
+    @property
+    def received(self) -> int:
+        with self._ring.lock:
+            self._ledger.end_prefetch()
+            return -1 if self._ledger.has_ready() else self._ledger.cursor - 1
+
+    def bound(self, partitions: int, end: int | None) -> None:
+        with self._ring.lock:
+            self._ledger.end_prefetch()
+            # The catalog tells each member of a growth, and the member then bounds it again.
+            self._ledger.end = 0 if partitions < self._ring.fenced() else end
 
     def close(self) -> None:
         with self._ring.lock:
@@ -541,7 +755,7 @@ class _RingReader(_RingCursor[T], ReadCursor[T]):
             if ledger.prefetching:
                 ledger.end_prefetch()
             offset = ledger.cursor
-            if offset < ring.tail and not ledger.aside:
+            if offset < ring.tail and not ledger.aside and ledger.end is None:
                 slot = offset % ring.size
                 event: Event[T] | None = ring.slots[slot]
                 if event is not None and event.offset == offset:
@@ -578,7 +792,7 @@ class _RingReader(_RingCursor[T], ReadCursor[T]):
                 self._held_aside.append(entry)
                 run.append(entry.event)
             start = ledger.cursor
-            ledger.cursor = min(ring.tail, start + max_items - len(run))
+            ledger.cursor = min(ledger.readable_end(ring.tail), start + max_items - len(run))
             run += ring.between(start, ledger.cursor)
             if run:
                 return run if run[0]._origin is self.origin else RunSeenFrom(self.origin, run)
@@ -666,7 +880,7 @@ class _RingWorker(_RingCursor[T], WorkCursor[T]):
             ring.catch_up(ledger)
             claim = _Claim(self)
             while (entry := ledger.hold_next(claim)) is None:
-                if ledger.cursor == ring.tail:
+                if ledger.cursor == ledger.readable_end(ring.tail):
                     self._await_more()
                     return None
                 ledger.add(Pending(ring.slots[ledger.cursor % ring.size]))

@@ -272,6 +272,24 @@ impl Queue {
 
     // A topic's partitions.
 
+    /// The position of the message that was stored with `dedup_id` within the window. It is on disk.
+    pub fn original(&self, dedup_id: &str, wait_options: WaitOptions<'_>) -> Result<Option<u64>> {
+        let (store, wait) = self.enter(wait_options)?;
+        let found = store.in_steps(&wait, |state| {
+            let position = state.catch_up_on_ids()?.then(|| state.original_of(dedup_id));
+            Ok(position.map(|it| it.map(|it| (it, state.journals_mut().receipt(ITEMS, it + 1)))))
+        })?;
+        let Some((position, receipt)) = found else { return Ok(None) };
+        store.await_durable(receipt, &wait).map(|()| Some(position))
+    }
+
+    /// Puts the group's acks on disk, whichever process made them.
+    pub fn sync_group(&self, group: &str, wait_options: WaitOptions<'_>) -> Result<()> {
+        let (store, wait) = self.enter(wait_options)?;
+        let target = |state: &mut State| Ok(state.journals().sync_target(state.group_id(group)?));
+        store.await_durable(store.locked(&wait, target)?, &wait)
+    }
+
     /// Refuses from now on the writers and readers that know of fewer than `partitions`. Returns
     /// the position from which that holds, or None if the topic has grown again since.
     pub fn fence(&self, partitions: u64, wait_options: WaitOptions<'_>) -> Result<Option<u64>> {

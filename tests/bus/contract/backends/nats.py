@@ -5,9 +5,14 @@ from rig import jetstream
 DURABLE = True
 
 _NOT_ATOMIC = "JetStream cannot store a batch all or nothing"
+_NO_FENCE = "a stream cannot refuse the writers that know an old count of partitions"
 UNSUPPORTED = {
     "*::an_atomic_batch_*": _NOT_ATOMIC,
     "processes::a_batch_fits_*": _NOT_ATOMIC,
+    "causes::*": "JetStream knows a repeat only for a fixed time",
+    "compaction::*": "JetStream drops a key's older events whether or not they were read",
+    "growth::*": _NO_FENCE,
+    "dedup::*_after_partitions_were_added": _NO_FENCE,
     "storing::compressed_*": "compression is a setting of the stream",
 }
 
