@@ -20,6 +20,7 @@ nav:
       - dramatiq.md
       - streams.md
       - relays.md
+      - pull.md
       - scaling.md
   - Running it:
       - cli.md

@@ -27,6 +27,7 @@ Subject: TypeAlias = Literal[
     "relay",
     "stream refusals",
     "server refusals",
+    "pull",
 ]
 Readings: TypeAlias = Mapping[tuple[str, ...], Mapping[str, Any]]
 """The figures of each subject, by the values of its labels."""
@@ -55,6 +56,7 @@ _LABELS: dict[Subject, list[str]] = {
     "relay": ["stream", "relay"],
     "stream refusals": ["stream", "reason"],
     "server refusals": ["reason"],
+    "pull": ["stream", "group"],
 }
 _TABLE: dict[Subject, list[_Row]] = {
     "directory": [_Row("up", "up", "1 if every queue could be read.")],
@@ -117,6 +119,14 @@ _TABLE: dict[Subject, list[_Row]] = {
     "stream refusals": [_Row("stream_refused_total", "count", "Ingest requests refused.")],
     "server refusals": [
         _Row("server_refused_total", "count", "Requests refused before they reached a stream.")
+    ],
+    "pull": [
+        _Row("pull_ready_messages", "ready", "Messages that wait for a worker."),
+        _Row("pull_retrying_messages", "delayed", "Messages that wait for another attempt."),
+        _Row("pull_in_flight_messages", "in_flight", "Messages that workers hold."),
+        _Row("pull_dead_letters", "dead", "Messages that the group has given up on."),
+        _Row("pull_acked_total", "acked", "Messages that workers have acked."),
+        _Row("pull_oldest_age_seconds", "oldest_age", "How long the oldest ready one has waited."),
     ],
     "relay": [
         _Row("relay_ready_messages", "ready", "Messages that wait for their turn."),

@@ -31,6 +31,7 @@ def test_a_new_stream_has_the_documented_defaults(server):
         "dedupHeader": "Idempotency-Key",
         "dedupWindowSeconds": 86_400,
         "relays": [],
+        "groups": [],
     }
 
 

@@ -18,6 +18,7 @@ from schemathesis.specs.openapi.checks import (
 )
 
 from streams.servers import KEY, answer
+from streams.workers import Group
 
 EXAMPLES = 300 if os.environ.get("STOWQ_FULL") == "1" else 12
 CHECKS = [
@@ -40,6 +41,14 @@ def with_own_address(body, url):
     return body
 
 
+def with_short_wait(body):
+    """`body` with no long poll. A wait that the server would refuse stays."""
+    with suppress(ValueError, TypeError, KeyError):
+        if 0.01 < (fields := json.loads(body))["waitSeconds"] <= 300:
+            return json.dumps(fields | {"waitSeconds": 0.01}).encode()
+    return body
+
+
 class OwnAddresses(requests.Session):
     """Rewrites the very bytes that are sent, whichever way schemathesis has made them."""
 
@@ -50,7 +59,7 @@ class OwnAddresses(requests.Session):
         self._url = url
 
     def send(self, request, **options):
-        request.body = with_own_address(request.body, self._url)
+        request.body = with_short_wait(with_own_address(request.body, self._url))
         request.prepare_content_length(request.body)
         self.sent += 1
         return super().send(request, **options)
@@ -76,7 +85,10 @@ def test_no_request_gets_a_500_or_an_answer_that_the_document_does_not_have(serv
             stream.relay(receiver, retryAttempts=1)
             position = stream.send(b"dead")
             stream.wait_for(dead=1)
-            known = {"streamId": "known", "configId": 1, "position": position}
+            group = Group.add(stream, retryAttempts=1)
+            group.settle("nack", group.receive())
+            stream.send(b"ready")
+            known = {"streamId": "known", "configId": 1, "position": position, "name": group.name}
             statuses |= fuzz(result.ok(), server, session, known)
     assert {200, 201, 202, 400, 404} <= statuses
     assert "Traceback" not in server.child.stderr

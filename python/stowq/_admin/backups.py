@@ -132,7 +132,11 @@ def _keep_lasting_streams(stage: Path, before: _catalog.Contents, after: _catalo
     for name, stream in after.streams.items():
         if name in before.streams and before.streams[name].uid == stream.uid:
             relays = {n: r for n, r in stream.relays.items() if n in before.streams[name].relays}
-            lasting[name] = replace(stream, relays=relays)
+            # The queue's copy may still have a pull group that was deleted meanwhile.
+            earlier = before.streams[name]
+            unwanted = {*earlier.groups, *earlier.unwanted_groups, *stream.unwanted_groups}
+            unwanted -= stream.groups.keys()
+            lasting[name] = replace(stream, relays=relays, unwanted_groups=tuple(sorted(unwanted)))
     for name in {*before.streams, *after.streams, *after.deleted} - lasting.keys():
         with suppress(FileNotFoundError):
             shutil.rmtree(stage / "streams" / name)

@@ -198,6 +198,10 @@ def _remove_group(group: Group) -> None:
         # A server would make the group of a relay again, and send it all that is kept.
         with suppress(NotFound):
             return _changes.delete_relay(Catalog(group.store.location), group.queue_name, number)
+    elif group.store.kind == "streams":
+        with suppress(NotFound):  # It is a program's group, and no pull group.
+            catalog = Catalog(group.store.location)
+            return _changes.delete_group(catalog, group.queue_name, group.name)
     with group.if_available():
         group.queue.remove_group(group.name)
 

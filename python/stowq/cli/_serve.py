@@ -63,7 +63,9 @@ def serve(
     app = create_app(location, max_body=max_body, read_timeout=read_timeout)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     greet = partial(_greet, location, address, secure=tls is not None)
-    _server.run(app, address, read_timeout=read_timeout, tls=tls, on_listening=greet)
+    _server.run(
+        app, address, read_timeout=read_timeout, tls=tls, on_listening=greet, on_stop=app.end_waits
+    )
 
 
 def _tls_files(cert: Path | None, key: Path | None) -> tuple[Path, Path] | None:

@@ -13,6 +13,7 @@ from stowq._errors import Error
 from stowq._native import seconds
 from stowq._units import Duration, Size, size_in_bytes
 from stowq.streams._admin import admin_api
+from stowq.streams._admin.workers import has_consume_key
 from stowq.streams._catalog import Catalog
 from stowq.streams._credentials import has_key, missing_or_wrong
 from stowq.streams._ingest import JSON, Ingest, ingest_route
@@ -43,9 +44,23 @@ class _Running:
             await self.registry.close()
 
     async def call_admin(
-        self, scope: Scope, headers: Headers, is_admin: bool, receive: Receive, send: Send
+        self,
+        path: str,
+        scope: Scope,
+        headers: Headers,
+        is_admin: bool,
+        receive: Receive,
+        send: Send,
     ) -> None:
+        needs_consume_key = not (is_admin or path in _OPEN_PATHS)
+        if needs_consume_key and not has_consume_key(self.registry, path, headers):
+            raise unauthorized()
         body = await self._bodies.read(headers, receive, _MAX_ADMIN_BODY)
+        if needs_consume_key:
+            # The key may have been changed while the body was on its way.
+            await self.registry.refresh()
+            if not has_consume_key(self.registry, path, headers):
+                raise unauthorized()
         unread = [{"type": "http.request", "body": body}]
 
         async def receive_again() -> Message:
@@ -98,6 +113,15 @@ class App:
             await asyncio.wait([running.task])
             self._running = None
 
+    def end_waits(self) -> None:
+        """Answer the workers' long polls now, and let no more wait. Call it on the server's loop.
+
+        Most ASGI servers wait for their requests before they end the lifespan, so call this when
+        the server is told to stop.
+        """
+        if self._running is not None:
+            self._running.registry.end_waits()
+
     def _start(self) -> _Running:
         if self._running is None or self._running.task.done():
             self._running = _Running(self._catalog, self._max_body, self._read_timeout)
@@ -121,10 +145,8 @@ class App:
                 await running.registry.refresh()
             if route := ingest_route(path):
                 await running.ingest.handle(route, scope, headers, is_admin, receive, send)
-            elif is_admin or path in _OPEN_PATHS:
-                await running.call_admin(scope, headers, is_admin, receive, send)
             else:
-                raise unauthorized()
+                await running.call_admin(path, scope, headers, is_admin, receive, send)
         except (Refusal, Error, OSError) as error:
             refusal = refusal_for(error, to_admin=is_admin)
             if refusal.status == 401 and not ingest_route(path):  # Ingest counts its own.

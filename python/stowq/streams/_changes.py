@@ -1,4 +1,4 @@
-"""Changes to streams and relays, each under the catalog's lock, and retention. All of it blocks.
+"""Changes to streams, relays and groups, under the catalog's lock, and retention. It all blocks.
 
 Settings never name a queue or a group that does not exist: those are made before the settings are
 saved, and removed after. `reconcile` and `purge` finish what a death in between has left.
@@ -25,6 +25,7 @@ from stowq.streams._catalog import Catalog, Contents
 from stowq.streams._settings import (
     BODY_HEADERS,
     MAX_RETENTION_HOURS,
+    GroupSettings,
     RelaySettings,
     Replaced,
     Replays,
@@ -41,6 +42,7 @@ Fields = Mapping[str, Any]
 
 # Every relay keeps connections and files open, and gets its own copy of each message.
 MAX_RELAYS = 100
+MAX_GROUPS = 100
 QUEUE_FIELDS = {"retentionHours", "dedupWindowSeconds"}
 """The fields of a stream that are options of its queue too."""
 # Each has a group, and its positions are in the settings.
@@ -97,16 +99,12 @@ def change_stream(catalog: Catalog, stream_id: str, fields: Fields) -> StreamSet
 def _with_overlaps(before: StreamSettings, after: StreamSettings, fields: Fields) -> StreamSettings:
     """`after`, with the credentials of `before` that `overlapSeconds` keeps good."""
     seconds = fields.get("overlapSeconds")
-    until = datetime.now(UTC) + timedelta(seconds=seconds or 0)
 
     def kept(field: str, was: T | None, now: T | None, old: Replaced[T] | None) -> Any:
-        old = old if old and old.is_good else None
         # By itself, `overlapSeconds` moves the end of the overlaps that are under way.
         if field not in fields and (seconds is None or fields.keys() & {"ingestKey", "hmac"}):
-            return old
-        # A request that is sent twice must not take the new credential for the old one.
-        value = was if was != now and was is not None else old and old.value
-        return Replaced(value, until) if seconds and value else None
+            return old if old and old.is_good else None
+        return _replaced(was, now, old, seconds)
 
     return replace(
         after,
@@ -115,6 +113,18 @@ def _with_overlaps(before: StreamSettings, after: StreamSettings, fields: Fields
         ),
         old_hmac=kept("hmac", before.hmac, after.hmac, before.old_hmac),
     )
+
+
+def _replaced(
+    was: T | None, now: T | None, old: Replaced[T] | None, seconds: float | None
+) -> Replaced[T] | None:
+    """The credential that stays good for `seconds`, when `now` takes the place of `was`."""
+    # A request that is sent twice must not take the new credential for the old one.
+    if was is None or was == now:
+        was = old.value if old and old.is_good else None
+    if was is None or not seconds:
+        return None
+    return Replaced(was, datetime.now(UTC) + timedelta(seconds=seconds))
 
 
 def delete_stream(catalog: Catalog, stream_id: str) -> None:
@@ -310,6 +320,55 @@ def delete_relay(catalog: Catalog, stream_id: str, config_id: int) -> None:
                 queue.remove_group(each)
 
 
+def add_group(catalog: Catalog, stream_id: str, fields: Fields) -> GroupSettings:
+    """A group of that name which the queue has already is adopted, with its progress."""
+    name = fields["name"]
+    identity = {"group": name, "receiptSecret": secrets.token_hex(32)}
+    group = msgspec.convert({**fields, **identity}, GroupSettings)
+    with catalog.editing() as contents:
+        stream = contents.stream(stream_id)
+        if name in stream.groups:
+            raise Conflict(f"the stream {stream_id!r} has a group {name!r} already")
+        if len(stream.groups) >= MAX_GROUPS:
+            raise Conflict(f"the stream {stream_id!r} has {MAX_GROUPS} groups, which is the limit")
+        with _open(catalog, stream) as queue:
+            stream = _reconcile(catalog, contents, stream, queue)
+            if name not in queue.groups:
+                _save(catalog, contents, replace(stream, unwanted_groups=(name,)))
+                if group.start == "earliest":
+                    queue.add_group(name, start=first_kept(queue, stream.retention))
+                else:
+                    queue.add_group(name, start="latest")
+        _save(catalog, contents, replace(stream, groups=stream.groups | {name: group}))
+    return group
+
+
+def change_group(catalog: Catalog, stream_id: str, name: str, fields: Fields) -> GroupSettings:
+    with catalog.editing() as contents:
+        stream = contents.stream(stream_id)
+        before = stream.pull_group(name)
+        group = msgspec.convert({**msgspec.to_builtins(before), **fields}, GroupSettings)
+        if fields.keys() & {"consumeKey", "overlapSeconds"}:
+            keys = before.consume_key, group.consume_key, before.old_consume_key
+            group = replace(group, old_consume_key=_replaced(*keys, fields.get("overlapSeconds")))
+        _save(catalog, contents, replace(stream, groups=stream.groups | {name: group}))
+    return group
+
+
+def delete_group(catalog: Catalog, stream_id: str, name: str) -> None:
+    with catalog.editing() as contents:
+        stream = contents.stream(stream_id)
+        stream.pull_group(name)
+        with _open(catalog, stream) as queue:
+            stream = replace(
+                stream,
+                groups={each: group for each, group in stream.groups.items() if each != name},
+                unwanted_groups=(*stream.unwanted_groups, name),
+            )
+            _save(catalog, contents, stream)
+            _reconcile(catalog, contents, stream, queue)
+
+
 def reconcile(catalog: Catalog, known: StreamSettings, queue: Queue[Any]) -> None:
     """Make `queue` agree with the stream's settings. `known` may be out of date."""
     with catalog.editing() as contents:
@@ -320,6 +379,8 @@ def reconcile(catalog: Catalog, known: StreamSettings, queue: Queue[Any]) -> Non
 def agrees(stream: StreamSettings, queue: Queue[Any]) -> bool:
     """Whether `reconcile` would find nothing to do. This needs no lock of the catalog."""
     if _stray_replays(stream, queue):
+        return False
+    if stream.unwanted_groups or stream.groups.keys() - queue.groups:
         return False
     wanted = {relay.group for relay in stream.relays.values()}
     return (
@@ -349,6 +410,7 @@ def _reconcile(
     """Make `queue` and `stream` agree, and return the settings that then hold."""
     for group in _stray_replays(stream, queue):
         queue.remove_group(group)
+    stream = _reconcile_pull_groups(catalog, contents, stream, queue)
     present = _relay_groups(queue)
     wanted = {relay.group for relay in stream.relays.values()}
     for group in wanted - present.keys():
@@ -364,6 +426,18 @@ def _reconcile(
         queue.configure(keep=stream.retention)
     if not _dedups(queue, stream):
         queue.configure(dedup_window=stream.dedup_window_seconds)
+    return stream
+
+
+def _reconcile_pull_groups(
+    catalog: Catalog, contents: Contents, stream: StreamSettings, queue: Queue[Any]
+) -> StreamSettings:
+    for name in stream.groups.keys() - queue.groups:
+        queue.add_group(name)
+    if stream.unwanted_groups:
+        for name in set(stream.unwanted_groups).intersection(queue.groups):
+            queue.remove_group(name)
+        _save(catalog, contents, stream := replace(stream, unwanted_groups=()))
     return stream
 
 
@@ -383,7 +457,7 @@ def _save(catalog: Catalog, contents: Contents, stream: StreamSettings) -> None:
 
 
 def _consumer_groups(queue: Queue[Any]) -> list[str]:
-    """The groups of relays and of other programs."""
+    """The groups of relays, of workers and of other programs."""
     return [name for name in queue.groups if not name.startswith(_SWEEPER)]
 
 

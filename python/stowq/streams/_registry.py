@@ -13,6 +13,7 @@ from stowq.streams import _changes
 from stowq.streams._catalog import Catalog
 from stowq.streams._counts import RefusalCounts
 from stowq.streams._log import ThrottledLog
+from stowq.streams._pull import PullGroup
 from stowq.streams._relay import Relay
 from stowq.streams._stream import Stream
 
@@ -33,6 +34,11 @@ _PER_RELAY = 5
 _LEAST_SPARE = 64
 
 
+def _readers(stream: Stream) -> int:
+    """A pull group takes about as many descriptors as a relay."""
+    return len(stream.settings.relays) + len(stream.settings.groups)
+
+
 class Registry:
     def __init__(self, catalog: Catalog) -> None:
         self.catalog = catalog
@@ -42,13 +48,16 @@ class Registry:
         self.refusals = RefusalCounts(str(catalog.root), catalog.run / "refusals")
         """Of the requests that reached no stream."""
         self._relays: dict[tuple[Stream, int], Relay] = {}
+        self._groups: dict[tuple[Stream, str], PullGroup] = {}
+        self.is_stopping = False
+        """From then on, no poll waits."""
         self._given_descriptors: set[Stream] = set()
         self._revision = -1
         self._file_version: tuple[int, int] | None = None
         self._closed = False
         self._loading = asyncio.Lock()
         self._refreshing: asyncio.Task[None] | None = None
-        self._closing: set[asyncio.Future[None]] = set()
+        self._closing: set[asyncio.Future[object]] = set()
         self._log = ThrottledLog(str(catalog.root))
 
     async def change(
@@ -92,6 +101,8 @@ class Registry:
             if self._file_version is None:
                 await self._refuse_other_releases()
             self._match_relays()
+            for stream, name in list(self._groups):
+                self._stop_outdated_group(stream, name)
             self._revision, self._file_version = versions
 
     async def _refuse_other_releases(self) -> None:
@@ -116,23 +127,41 @@ class Registry:
                 self._relays[key] = Relay(key[0], settings, self.refresh)
             self._relays[key].recheck_settings()
 
+    def pull_group(self, stream: Stream, name: str) -> PullGroup:
+        settings = stream.settings.pull_group(name)
+        self._stop_outdated_group(stream, name)
+        if (stream, name) not in self._groups:
+            self._groups[stream, name] = PullGroup(stream, settings, self.refresh)
+        return self._groups[stream, name]
+
+    def _stop_outdated_group(self, stream: Stream, name: str) -> None:
+        wanted = stream.settings.groups.get(name) if self.streams.get(stream.id) is stream else None
+        if (stream, name) in self._groups and self._groups[stream, name].settings != wanted:
+            self._close_later(self._groups.pop((stream, name)).stop())
+
+    def end_waits(self) -> None:
+        """Have long polls answered now, since a server that stops waits for its requests."""
+        self.is_stopping = True
+        for group in self._groups.values():
+            group.end_waits()
+
     def descriptor_shortage(self, *, streams: int = 0, relays: int = 0) -> str | None:
         """Why so many more streams and relays cannot be opened, or None if they can."""
         streams += len(self._given_descriptors)
-        relays += sum(len(each.settings.relays) for each in self._given_descriptors)
+        relays += sum(_readers(each) for each in self._given_descriptors)
         limit = descriptors.limit()
         if streams * _PER_STREAM + relays * _PER_RELAY <= limit - max(_LEAST_SPARE, limit // 4):
             return None
         return (
             f"the server may open {limit:,} files, which is too few for more streams and relays: "
             f"raise `ulimit -n`, by {2 * _PER_STREAM} for each stream and {2 * _PER_RELAY} for "
-            "each relay"
+            "each relay or group"
         )
 
     def _give_descriptors(self, stream: Stream) -> bool:
         """Whether `stream` may be opened. If not, that becomes its problem."""
         if stream not in self._given_descriptors:
-            if shortage := self.descriptor_shortage(streams=1, relays=len(stream.settings.relays)):
+            if shortage := self.descriptor_shortage(streams=1, relays=_readers(stream)):
                 stream.problem = shortage
                 self._log.exception(Error(f"the stream {stream.id!r} is unavailable: {shortage}"))
                 return False
@@ -200,7 +229,7 @@ class Registry:
                     self._log.exception(error)
         await self.change(_changes.purge)
 
-    def _close_later(self, closing: Awaitable[None]) -> None:
+    def _close_later(self, closing: Awaitable[object]) -> None:
         task = asyncio.ensure_future(closing)
         self._closing.add(task)
         task.add_done_callback(self._closing.discard)
@@ -214,6 +243,7 @@ class Registry:
             self._closed, self._revision = True, -1
             streams, self.streams = self.streams, {}
         relays = [relay.stop(_GRACE) for relay in self._relays.values()]
-        await asyncio.gather(*relays, *self._closing, return_exceptions=True)
+        groups = [group.stop() for group in self._groups.values()]
+        await asyncio.gather(*relays, *groups, *self._closing, return_exceptions=True)
         await asyncio.gather(*(stream.close() for stream in streams.values()))
         await self._share_refusals()

@@ -49,6 +49,7 @@ def run(
     read_timeout: float,
     tls: tuple[Path, Path] | None = None,
     on_listening: Callable[[], None] = lambda: None,
+    on_stop: Callable[[], None] = lambda: None,
 ) -> None:
     """Serve until SIGINT or SIGTERM."""
     descriptors.raise_limit()
@@ -72,8 +73,13 @@ def run(
             ssl_key=tls[1] if tls else None,
             ssl_protocol_min=SSLProtocols.tls12,
         )
+
+        def stop() -> None:
+            on_stop()
+            server.stop()
+
         for number in STOP_SIGNALS:
-            asyncio.get_running_loop().add_signal_handler(number, server.stop)
+            asyncio.get_running_loop().add_signal_handler(number, stop)
         announcing = asyncio.create_task(_announce(address, on_listening))
         try:
             with suppress(FatalError):  # The start has failed, and granian has logged why.

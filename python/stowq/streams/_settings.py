@@ -66,6 +66,10 @@ class DeliverySettings(Struct, frozen=True, rename="camel"):
     on_dead: OnDead
 
     @property
+    def reader_on_dead(self) -> Literal["continue", "hold_key"]:
+        return "hold_key" if self.on_dead == "hold" else "continue"
+
+    @property
     def own_schedule(self) -> tuple[int, int] | None:
         """Attempts and the first wait in milliseconds, or None where the queue's policy applies."""
         attempts, wait = self.retry_attempts, self.retry_backoff_ms
@@ -140,6 +144,14 @@ class GroupSettings(DeliverySettings, frozen=True, rename="camel"):
     consume_key: str | None
     receipt_secret: str
     """Signs its receipts, and tells it from an earlier group of the same name."""
+    old_consume_key: Replaced[str] | None = None
+
+    @property
+    def good_keys(self) -> list[str]:
+        old = self.old_consume_key
+        return [
+            key for key in (self.consume_key, old.value if old and old.is_good else None) if key
+        ]
 
     @property
     def label(self) -> str:

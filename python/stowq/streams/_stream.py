@@ -11,6 +11,7 @@ import logging
 import math
 import struct
 import time
+from collections import Counter
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import astuple, dataclass
@@ -77,6 +78,8 @@ class Stream:
         self.waiting = 0
         """Requests that wait for the disk."""
         self.held_bytes = 0
+        self.waiting_polls = Counter[str]()
+        """By pull group."""
         self.timings = Timings()
         """What this process has measured, and not yet added to the stream's file."""
         self.refusals = RefusalCounts(

@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 
 from stowq._errors import Error
 from stowq._native import __version__
-from stowq.streams._admin import dead_letters, monitoring, relay_control, routes
+from stowq.streams._admin import dead_letters, groups, monitoring, relay_control, routes, workers
 from stowq.streams._admin.openapi import completed
 from stowq.streams._refusals import Refusal, refusal_for
 from stowq.streams._registry import Registry
@@ -42,6 +42,9 @@ def admin_api(registry: Registry) -> FastAPI:
         api.include_router(router)
     api.include_router(relay_control.router)
     api.include_router(dead_letters.router("/relays/{configId}", routes.relay_of))
+    api.include_router(groups.router)
+    api.include_router(dead_letters.router("/groups/{name}", groups.group_of, "_of_group"))
+    api.include_router(workers.router)
     for kind in (Refusal, Error, OSError, RequestValidationError, HTTPException):
         api.add_exception_handler(kind, _refuse)
     return api
@@ -53,7 +56,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
     elif isinstance(error, HTTPException):
         reason = _REASONS.get(error.status_code, error.detail)
         error = Refusal(error.status_code, reason, error.headers)
-    return refusal_for(error, to_admin=True).response()
+    return refusal_for(error, to_admin=request.auth).response()
 
 
 def _problem(error: dict[str, Any]) -> str:
@@ -65,6 +68,6 @@ def _problem(error: dict[str, Any]) -> str:
         return "the body must be a JSON object"
     if error["type"] == "extra_forbidden":
         return f"{field}: no such field can be set here"
-    if error["type"] == "string_pattern_mismatch" and field.endswith("streamId"):
+    if error["type"] == "string_pattern_mismatch" and field in ("streamId", "name"):
         return f"{field}: 1 to 100 letters, digits, '.', '_' and '-', the first a letter or digit"
     return f"{field or 'the body'}: {error['msg'].removeprefix('Value error, ')}"

@@ -62,12 +62,26 @@ class StreamMetrics(ResponseBody):
     disk_usage_bytes: int
 
 
+class GroupStats(ResponseBody):
+    name: str
+    ready: int
+    delayed: int
+    in_flight: int
+    dead: int
+    acked: int
+    dropped: int
+    oldest_age_seconds: float | None
+    paused: bool
+    waiting_polls: int = Field(description="In the process that answers.")
+
+
 class StreamStats(ResponseBody):
     stream_id: str
     received: int
     stored: int
     refused: dict[str, int] = Field(description="Refused ingest requests, by reason.")
     relays: list[RelayStats]
+    groups: list[GroupStats]
 
 
 class Readiness:
@@ -135,6 +149,10 @@ def _counts(stream: Stream, queue: Queue[Any]) -> dict[str, Any]:
     for number, relay in settings.relays.items():
         with suppress(NotFound):  # Deleted just now.
             relays[number] = relay_stats.figures(stream, relay, queue)
+    groups = {}
+    for name in settings.groups:
+        with suppress(NotFound):
+            groups[name] = asdict(queue.stats(name))
     whole = next(iter(relays.values()), None) or asdict(queue.stats())
     return {
         "received": whole["enqueued"],
@@ -143,6 +161,7 @@ def _counts(stream: Stream, queue: Queue[Any]) -> dict[str, Any]:
         "stored": queue._inner.count(0, queue._inner.locate("latest")),
         "disk_bytes": whole["disk_bytes"],
         "relays": relays,
+        "groups": groups,
     }
 
 
@@ -179,6 +198,15 @@ async def show_stream_stats(stream: TheStream) -> StreamStats:
     counts = await stream.call(partial(_counts, stream))
     relays = [RelayStats(**each) for each in counts.pop("relays").values()]
     refused = {to_camel(reason): n for reason, n in (await stream.refusals.share()).items()}
+    counts["groups"] = [
+        GroupStats(
+            name=name,
+            oldest_age_seconds=it["oldest_age"],
+            waiting_polls=stream.waiting_polls[name],
+            **it,
+        )
+        for name, it in counts["groups"].items()
+    ]
     return StreamStats(stream_id=stream.id, refused=refused, relays=relays, **counts)
 
 
@@ -200,5 +228,11 @@ async def show_prometheus_metrics(registry: TheRegistry) -> Response:
     metrics = [*families("stream", streams), *families("relay", relays)]
     others = {(reason,): {"count": n} for reason, n in (await registry.refusals.share()).items()}
     metrics += [*families("stream refusals", refusals), *families("server refusals", others)]
+    groups = {
+        (*stream_id, name): stats
+        for stream_id, figures in streams.items()
+        for name, stats in figures.get("groups", {}).items()
+    }
+    metrics += families("pull", groups)
     collector: Any = SimpleNamespace(collect=lambda: metrics)
     return Response(generate_latest(collector), media_type=_PROMETHEUS_TEXT)

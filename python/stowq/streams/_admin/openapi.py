@@ -10,7 +10,7 @@ Json = dict[str, Any]
 _REFUSALS = {
     "400": "The request is wrong, or the stream is disabled.",
     "401": "The key or the signature is missing or wrong, or the signed time is stale.",
-    "404": "There is no such stream, relay or dead letter.",
+    "404": "There is no such stream, relay, group or dead letter.",
     "408": "The body came too slowly.",
     "409": "The change does not fit what is there.",
     "413": "The body is too large.",
@@ -23,6 +23,7 @@ _ALSO = {
     "add_relay": ("409",),
     "change_relay": ("409",),
     "change_stream": ("409",),
+    "add_group": ("409",),
     "replay_messages": ("409",),
     "ingest_batch": ("415",),
 }

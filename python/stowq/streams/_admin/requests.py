@@ -40,6 +40,12 @@ from stowq.streams._signatures import USUAL_HEADERS, standard_key
 HIDDEN = "***"
 """Stands for a secret in an answer."""
 MAX_POSITION = 2**63 - 1
+# All the receipts of one answer fit in one request.
+_MAX_RECEIPTS = 1000
+# Seconds. A poll whose client has vanished without a word ends no sooner than its wait.
+_MAX_WAIT = 300
+_LEASE = 30
+_DAY = 24 * 3600
 
 _TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]{1,100}")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
@@ -115,6 +121,12 @@ def _signing_secret(secret: str) -> str:
     return secret
 
 
+def _not_a_relays(name: str) -> str:
+    if re.match(r"relay-[0-9]", name):
+        raise ValueError("names that start like relay-1 are reserved for relays")
+    return name
+
+
 def _time_text(value: object) -> object:
     if not isinstance(value, str) or not re.match(r"\d{4}-", value):
         raise ValueError("must be a time such as 2030-01-31T09:00:00Z")
@@ -146,6 +158,8 @@ _Time = Annotated[
     AwareDatetime, Field(strict=False), BeforeValidator(_time_text), AfterValidator(_in_calendar)
 ]
 _Method = Annotated[Literal["POST", "PUT", "PATCH", "DELETE", "GET"], _UPPER]
+_Lease = Annotated[float, Field(ge=0.001, le=_DAY)]
+_Delay = Annotated[float, Field(ge=0, le=30 * _DAY)]
 _HeaderValue = Annotated[str, Field(max_length=8192), AfterValidator(_header_value)]
 _Headers = Annotated[
     dict[Annotated[str, AfterValidator(_sendable)], _HeaderValue],
@@ -261,6 +275,59 @@ class SecretRotation(_RequestBody):
 
     signing_secret: _SigningSecret | None = None
     overlap_seconds: _Overlap = 86_400
+
+
+class GroupChange(_RetryOptions):
+    """A field that is left out stays as it is. With no `consumeKey`, only the API key will do."""
+
+    consume_key: _IngestKey | None = None
+    overlap_seconds: int = Field(
+        0,
+        ge=0,
+        le=_MAX_OVERLAP_SECONDS,
+        description="How long the `consumeKey` that was replaced stays good.",
+    )
+
+
+class NewGroup(_RetryOptions):
+    """A pull group to add."""
+
+    consume_key: _IngestKey | None = None
+    name: Annotated[str, Field(pattern=STREAM_ID), AfterValidator(_not_a_relays)]
+    start: Start = "earliest"
+
+
+class Receive(_RequestBody):
+    """At most `max` messages. Fewer come if fewer are ready, or if they are large."""
+
+    max: int = Field(1, ge=1, le=_MAX_RECEIPTS)
+    wait_seconds: float = Field(0, ge=0, le=_MAX_WAIT)
+    lease_seconds: _Lease = _LEASE
+
+
+class Receipts(_RequestBody):
+    """Receipts from this group, which any server on the directory may have given."""
+
+    receipts: list[Annotated[str, Field(max_length=200)]] = Field(max_length=_MAX_RECEIPTS)
+
+
+class Release(Receipts):
+    """They are ready again after `delaySeconds`."""
+
+    delay_seconds: _Delay = 0
+
+
+class Nack(Receipts):
+    """Without `delaySeconds`, the group's retry fields say how long they wait."""
+
+    error: Annotated[str, Field(max_length=65_536)] | None = None
+    delay_seconds: _Delay | None = None
+
+
+class Extend(Receipts):
+    """The new lease counts from now, and may be shorter than the old one."""
+
+    lease_seconds: _Lease = _LEASE
 
 
 class DeadLetterChoice(_RequestBody):

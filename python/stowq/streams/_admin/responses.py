@@ -15,6 +15,7 @@ from stowq.streams._addresses import login_of
 from stowq.streams._admin.requests import HIDDEN
 from stowq.streams._settings import (
     Backoff,
+    GroupSettings,
     OnDead,
     RelaySettings,
     Replaced,
@@ -60,6 +61,32 @@ class RelayDetails(ResponseBody):
         return cls.model_validate(asdict(relay) | shown)
 
 
+class GroupName(ResponseBody):
+    name: str
+
+
+class GroupDetails(GroupName):
+    has_consume_key: bool
+    old_consume_key_until: datetime | None = Field(description="The end of a rotation's overlap.")
+    retry_attempts: int | None = Field(description="Null where the default schedule applies.")
+    retry_backoff_ms: int | None
+    backoff: Backoff
+    start: Start
+    on_dead: OnDead
+
+    @classmethod
+    def of(cls, group: GroupSettings) -> Self:
+        attempts, wait = group.own_schedule or (None, None)
+        shown = {
+            "name": group.group,
+            "has_consume_key": group.consume_key is not None,
+            "old_consume_key_until": _end_of_overlap(group.old_consume_key),
+            "retry_attempts": attempts,
+            "retry_backoff_ms": wait,
+        }
+        return cls.model_validate(asdict(group) | shown)
+
+
 class SignatureDetails(ResponseBody):
     header: str
     scheme: Scheme
@@ -85,6 +112,7 @@ class StreamDetails(ResponseBody):
     dedup_window_seconds: int
     created_at: datetime
     relays: list[RelayDetails]
+    groups: list[GroupDetails]
 
     @classmethod
     def of(cls, stream: StreamSettings) -> Self:
@@ -96,6 +124,7 @@ class StreamDetails(ResponseBody):
             "old_ingest_key_until": _end_of_overlap(stream.old_ingest_key),
             "old_hmac_until": _end_of_overlap(stream.old_hmac),
             "relays": [RelayDetails.of(relay) for relay in stream.relays.values()],
+            "groups": [GroupDetails.of(group) for group in stream.groups.values()],
         }
         return cls.model_validate(asdict(stream) | shown)
 
@@ -130,6 +159,11 @@ class StoredMessage(ResponseBody):
                 except UnicodeDecodeError:
                     fields["body_base64"] = b64encode(raw).decode()
         return cls.model_validate(fields)
+
+
+class ReceivedMessage(StoredMessage):
+    attempt: int = Field(description="1 at the first delivery.")
+    receipt: str = Field(description="Settles this delivery, until its lease ends.")
 
 
 class FailedAttempt(ResponseBody):

@@ -34,7 +34,7 @@ messages = APIRouter(prefix="/admin/streams/{streamId}", tags=["messages"])
 # How long a delete waits for every server to close the stream, before leaving the files for later.
 _CLOSE_SECONDS = 5
 # A page of messages ends early once their bodies add up to this.
-PAGE_BYTES = 2**20
+_PAGE_BYTES = 2**20
 
 
 async def _registry(request: Request) -> Registry:
@@ -217,7 +217,7 @@ async def list_messages(
             for message in _shown(records):
                 page.append(message)
                 size += message.size or 0
-                if len(page) == limit or size >= PAGE_BYTES:
+                if len(page) == limit or size >= _PAGE_BYTES:
                     break
         return page
 
