@@ -166,9 +166,13 @@ streams-full: dev ## The server under kills, power cuts and schemathesis, at ful
 
 # Other frameworks' own tests, which are downloaded. They need redis-server and unshare.
 
-.PHONY: outside test-dramatiq
+.PHONY: outside test-celery test-dramatiq
 outside: dev
 	$(INSTALL) --python $(BIN)/python --group outside
+
+test-celery: outside ## Run kombu's and Celery's own tests on Redis and on stowq, and compare
+	$(BIN)/python tests/outside/run.py kombu $(ARGS)
+	$(BIN)/python tests/outside/run.py celery $(ARGS)
 
 test-dramatiq: outside ## Run Dramatiq's own tests on Redis and on stowq, and compare
 	$(BIN)/python tests/outside/run.py dramatiq $(ARGS)

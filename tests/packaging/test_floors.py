@@ -27,6 +27,11 @@ TRIALS = {
         " tests/tasks/test_conversions.py tests/cli/test_frame.py tests/cli/test_put.py"
         " tests/cli/test_get.py tests/cli/test_dead.py tests/cli/test_transfer.py -k 'not nats'",
     ),
+    "celery": (
+        "",
+        "tests/contrib/test_celery_transport.py tests/contrib/test_celery_results.py"
+        " tests/contrib/test_celery_workers.py -k 'not fifty and not gevent and not unwritable'",
+    ),
     "cron": ("", "tests/tasks/test_cron.py"),
     "django": ("cronsim nats-py watchfiles", "tests/contrib/test_django.py -k 'not postgresql'"),
     "dramatiq": ("", "tests/contrib/test_dramatiq.py"),

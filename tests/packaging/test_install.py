@@ -27,6 +27,7 @@ stowq.cli.main()
 
 # What each extra is for, in a line that fails without it.
 USES = {
+    "celery": "import stowq.contrib.celery",
     "cron": "import stowq; stowq.Tasks('tasks').cron('0 3 * * *', name='nightly')(lambda: None)",
     "django": "import stowq.contrib.django._api",
     "dramatiq": "import stowq.contrib.dramatiq as it; it.Broker('dramatiq')",

@@ -1,0 +1,22 @@
+"""The directory that a `stowq://` URL names."""
+
+from urllib.parse import unquote
+
+from stowq._backend.location import shown
+
+
+def directory_of(url: str | None) -> str:
+    scheme, _, rest = (url or "").partition("://")
+    host, _, path = rest.partition("/")
+    if scheme.lower() != "stowq" or not path.strip("/"):
+        fault = "names no directory"
+    elif host not in ("", "localhost"):
+        fault = "names a host or a relative path"
+    elif "?" in path or "#" in path:
+        fault = "has a query, where options go in Celery's transport options"
+    else:
+        return unquote(f"/{path.lstrip('/')}", errors="surrogateescape")
+    raise ValueError(
+        f"the URL {shown(url or '')!r} {fault}: write three slashes and an absolute path, "
+        "as in stowq:///srv/data/celery"
+    )

@@ -1,0 +1,229 @@
+"""Real Celery workers."""
+
+import os
+import random
+import signal
+import time
+from datetime import timedelta
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+from celery import chord, group
+from celery.exceptions import TaskRevokedError
+
+import stowq
+from rig import celery_app
+from rig.celery_app import lines, make_app, start_worker
+from rig.waiting import DEADLINE, eventually
+
+KILLS = 50
+POOLS = ["prefork", "threads", "solo"]
+LATE = {"task_acks_late": True}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "celery"
+
+
+@pytest.fixture
+def app(path):
+    with make_app(path) as made:
+        yield made
+
+
+@pytest.fixture
+def queue(app, path):
+    app.control.purge()  # It makes the queue.
+    with stowq.Queue(path / "queues/celery", create=False) as opened:
+        yield opened
+
+
+def is_drained(queue):
+    stats = queue.stats()
+    return not (stats.ready or stats.in_flight or stats.delayed)
+
+
+def errors(queue):
+    return sorted((it.headers["task"], it.failures[-1].error) for it in queue.dead_letters())
+
+
+def work_under_gevent(path):
+    code = (
+        "from gevent import monkey; monkey.patch_all(); import sys; sys.path.append(sys.argv[2]);"
+        "from rig.celery_app import work; work(sys.argv[1], {}, '-Pgevent', '--without-mingle')"
+    )
+    return code, path, Path(celery_app.__file__).parents[1]
+
+
+@pytest.mark.parametrize("pool", [*POOLS, "gevent"])
+def test_each_pool_runs_chains_groups_and_chords(app, path, children, queue, pool):
+    if pool == "gevent":
+        worker = children.python(*work_under_gevent(path))
+    else:
+        worker = start_worker(children, path, f"--pool={pool}")
+    add, total, echo = (app.tasks[name] for name in ("add", "total", "echo"))
+    assert (add.s(1, 2) | add.s(3)).delay().get(DEADLINE) == 6
+    assert group(add.s(n, n) for n in range(9)).delay().get(DEADLINE) == list(range(0, 18, 2))
+    assert chord((add.s(n, 0) for n in range(9)), total.s()).delay().get(DEADLINE) == 36
+    nested = chord([add.s(1, 1), add.s(1, 2) | group(add.s(1), add.s(2))], echo.s())
+    assert nested.delay().get(DEADLINE) == [2, [4, 5]]
+    assert add.apply_async([1, 1], countdown=0.1).get(DEADLINE) == 2
+    assert app.control.ping(timeout=DEADLINE, limit=1)
+    worker.signal(signal.SIGTERM)
+    assert worker.wait() == 0
+    assert is_drained(queue)
+    assert (queue.stats().enqueued, errors(queue)) == (27, [])  # No task has polled for a chord.
+
+
+def test_a_killed_workers_tasks_go_at_once_to_another(app, path, children, queue, tmp_path):
+    first = start_worker(children, path, **LATE)
+    results = [app.tasks["hold"].delay(str(tmp_path), n) for n in range(20)]
+    eventually(lambda: len(lines(tmp_path / "started")) == 2)
+    start_worker(children, path, **LATE)
+    os.killpg(first.pid, signal.SIGKILL)
+    (tmp_path / "go").touch()
+    assert [each.get(DEADLINE) for each in results] == list(range(20))
+
+
+def test_a_worker_that_is_stopping_keeps_its_running_task(app, path, children, queue, tmp_path):
+    first = start_worker(children, path, "--loglevel=debug", **LATE)
+    held = app.tasks["hold"].delay(str(tmp_path), "once")
+    eventually(lambda: held.state == "HOLDING")
+    first.signal(signal.SIGTERM)
+    eventually(lambda: "Stopping Pool" in first.stderr)
+    start_worker(children, path, **LATE)
+    assert app.tasks["echo"].delay(1).get(DEADLINE) == 1
+    (tmp_path / "go").touch()
+    assert first.wait() == 0
+    eventually(lambda: is_drained(queue))
+    assert lines(tmp_path / "started") == ["once"]
+
+
+def send_and_kill(path, log):
+    """Each round sends tasks and a chord, and kills a worker in the middle of them."""
+    for module in ("apps.worker", "bin.celery", "concurrency.prefork", "worker.consumer"):
+        import_module(f"celery.{module}")  # Once, and not in each of the forks.
+    app, log, chance = make_app(path), Path(log), random.Random(0)
+    note, output = app.tasks["note"], os.dup(1)
+    os.dup2(2, 1)
+    for kill in range(KILLS):
+        plain = [note.delay(str(log), 8 * kill + n, 0.005) for n in range(4)]
+        parts = [note.s(str(log), 8 * kill + n, 0.005) for n in range(4, 8)]
+        ids = [each.id for each in (*plain, chord(parts, app.tasks["echo"].s()).delay())]
+        enough = len(lines(log)) + chance.randint(1, 8)
+        if not (pid := os.fork()):
+            os.setpgid(0, 0)
+            try:
+                celery_app.work(path, LATE, f"--pool={POOLS[kill % 3]}", "--without-mingle")
+            finally:
+                os._exit(1)
+        try:
+            eventually(lambda enough=enough: len(lines(log)) >= enough)
+            time.sleep(chance.uniform(0, 0.008))
+        finally:
+            os.killpg(pid, signal.SIGKILL)
+        assert os.waitpid(pid, 0)[1] == signal.SIGKILL
+        os.write(output, f"{' '.join(ids)}\n".encode())
+
+
+@pytest.mark.timeout(600)
+def test_nothing_is_lost_through_fifty_kills(app, path, children, queue, tmp_path):
+    killer = children.python(send_and_kill, path, tmp_path / "log")
+    rounds = [killer.line(2 * DEADLINE).split() for _ in range(KILLS)]
+    start_worker(children, path, **LATE)
+    for kill, ids in enumerate(rounds):
+        numbers = list(range(8 * kill, 8 * kill + 8))
+        assert [app.AsyncResult(each).get(DEADLINE) for each in ids] == [*numbers[:4], numbers[4:]]
+    eventually(lambda: is_drained(queue))
+    assert errors(queue) == []
+    assert len(lines(tmp_path / "log")) > 8 * KILLS  # Some kills did interrupt a task.
+    eventually(lambda: len(list(path.glob("run/queues/*"))) == 2)  # The live worker's own.
+
+
+@pytest.mark.parametrize("pool", ["prefork", "threads"])
+def test_what_fails_for_good_is_a_dead_letter(app, path, children, queue, pool):
+    start_worker(children, path, f"--pool={pool}", **LATE)
+    failed = app.tasks["fail"].delay(2)
+    app.tasks["reject"].delay(False)
+    app.send_task("unknown")
+    assert app.tasks["reject"].delay(True).get(DEADLINE) == "again"
+    assert isinstance(failed.get(DEADLINE, propagate=False), KeyError)
+    eventually(lambda: is_drained(queue))
+    [fail, reject, unknown] = errors(queue)
+    assert fail == ("fail", "KeyError: 'no such order'")
+    assert (reject[0], "not now" in reject[1], unknown[0]) == ("reject", True, "unknown")
+    letter = next(each for each in queue.dead_letters() if each.headers["id"] == failed.id)
+    assert "in fail" in letter.failures[-1].traceback
+
+
+@pytest.mark.parametrize(("requeues", "attempts"), [(False, 1), (True, 2)])
+def test_a_task_that_kills_its_process_ends_dead(app, path, children, queue, requeues, attempts):
+    settings = {"task_reject_on_worker_lost": requeues, "broker_transport_options": {"attempts": 2}}
+    start_worker(children, path, worker_lost_wait=0.01, **LATE, **settings)
+    app.tasks["die"].delay()
+    [letter] = eventually(lambda: list(queue.dead_letters()))
+    assert (letter.attempts, "WorkerLostError" in letter.failures[-1].error) == (attempts, True)
+    assert app.tasks["echo"].delay(1).get(DEADLINE) == 1
+
+
+def test_revoke_reaches_a_stored_delay_while_no_worker_runs(app, path, children, queue, tmp_path):
+    note = app.tasks["note"]
+    revoked, _ = (note.apply_async([str(tmp_path / "log"), n], countdown=86_400) for n in "ab")
+    expired = note.apply_async([str(tmp_path / "log"), "c"], expires=0.001)
+    revoked.revoke()
+    start_worker(children, path)
+    for result, reason in [(revoked, "revoked"), (expired, "expired")]:
+        with pytest.raises(TaskRevokedError, match=reason):
+            result.get(DEADLINE)
+    assert (queue.stats().delayed, lines(tmp_path / "log")) == (1, [])
+
+
+def test_a_stored_delay_runs_when_it_is_due(app, path, children, queue, monkeypatch):
+    monkeypatch.setattr("stowq.contrib.celery._envelope._LONGEST_IN_MEMORY", timedelta(0))
+    start_worker(children, path, "--pool=solo")
+    start = time.time()
+    result = app.tasks["echo"].apply_async([1], countdown=0.5)
+    assert result.get(DEADLINE) == 1
+    assert time.time() >= start + 0.5
+
+
+def test_commands_reach_every_worker_and_a_new_one_learns_what_was_revoked(app, path, children):
+    for _ in range(2):
+        start_worker(children, path, "--pool=solo", "--hostname=twin")
+    app.control.revoke("order-17")
+    replies = app.control.broadcast("revoked", reply=True, limit=2, timeout=DEADLINE)
+    assert replies == 2 * [{"celery@twin": ["order-17"]}]
+    new = start_worker(children, path, "--pool=solo", "--hostname=new", mingles=True)
+    inspect = app.control.inspect(["celery@new"], timeout=DEADLINE)
+    assert inspect.revoked() == {"celery@new": ["order-17"]}
+    assert inspect.active_queues()["celery@new"][0]["name"] == "celery"
+    before = len(list(path.glob("run/queues/*")))
+    new.kill()
+    eventually(lambda: len(list(path.glob("run/queues/*"))) <= before - 2)
+
+
+def test_beat_sends_tasks_and_a_monitor_gets_their_events(app, path, children, tmp_path):
+    start_worker(children, path, "--task-events", "--pool=solo")
+    beat = """
+        import sys, stowq.contrib.celery
+        from celery import Celery
+        app = Celery(broker=f"stowq://{sys.argv[1]}")
+        app.conf.beat_schedule = {"often": {"task": "add", "args": [20, 22], "schedule": 0.1}}
+        app.start(["beat"])
+    """
+    children.python(beat, path, cwd=tmp_path)
+    events, end = [], time.monotonic() + DEADLINE
+    with app.connection() as connection:
+        receiver = app.events.Receiver(connection, handlers={"task-succeeded": events.append})
+        for _ in receiver.itercapture(timeout=DEADLINE):
+            if len(events) >= 2 or time.monotonic() > end:
+                break
+    assert [event["result"] for event in events[:2]] == ["42", "42"]
+
+
+def test_the_rpc_back_end_gets_its_replies(path, children):
+    start_worker(children, path, "--pool=solo", result_backend="rpc://")
+    with make_app(path, result_backend="rpc://") as app:
+        assert [app.tasks["echo"].delay(n).get(DEADLINE) for n in range(3)] == [0, 1, 2]
