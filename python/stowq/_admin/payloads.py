@@ -154,6 +154,17 @@ def exact_bytes(record: Record[Any]) -> bytes:
     return f"{one_line(record)}\n".encode()
 
 
+def plain_bytes(codec: str, body: bytes) -> bytes | None:
+    """A stored body for a program without stowq: bytes, text or JSON. None if it is not one."""
+    if codec in (RAW, "json"):
+        return body
+    if codec in CODECS:
+        with suppress(DecodeError, TypeError, RecursionError):
+            value = CODECS[codec].decode(codec, body)
+            return (value if isinstance(value, str) else json_text(tagged(value))).encode()
+    return None
+
+
 def preview(record: Record[Any], width: int) -> str:
     """The start of `one_line`, for a listing."""
     try:

@@ -187,9 +187,13 @@ def _store(
 @params.dir_command(
     "stowq forward data/jobs nats://host:4222/jobs --burst",
     "stowq forward data/bus nats://host:4222/bus --topic orders",
+    "stowq forward data/orders nats://host:4222 --subject orders.new",
     "stowq forward data/readings kafka://host:9092/readings",
 )
 @click.argument("url")
+@click.option(
+    "--subject", help="Publish plain messages to this NATS subject, not to a stowq queue."
+)
 @params.queue_option
 @params.group_option(
     help=f'The group to drain: by default a queue\'s "default", or a topic\'s "{OWN_GROUP}".'
@@ -197,7 +201,7 @@ def _store(
 @click.option("--burst", is_flag=True, help="End when nothing is ready, instead of waiting.")
 @params.json_option
 @params.gathered("scope", Scope)
-def forward(scope: Scope, url: str, burst: bool, as_json: bool) -> None:
+def forward(scope: Scope, url: str, subject: str | None, burst: bool, as_json: bool) -> None:
     """Drain a queue, topics or a stream to NATS or Kafka, with keys, headers, times and key order.
 
     A message is acked here once the broker has confirmed it. An outage is waited out, however
@@ -211,7 +215,7 @@ def forward(scope: Scope, url: str, burst: bool, as_json: bool) -> None:
         with scope as store:
             forwarder = Forwarder(store, scope.queue_name, scope.group_name, note)
             signals.enter_context(on_stop_signals(lambda _: forwarder.stop()))
-            with closing(_sink(url, store)) as sink:
+            with closing(_sink(url, subject, store, burst=burst)) as sink:
                 forwarder.run(sink, burst=burst)
         done, dead = forwarder.forwarded, forwarder.dead
         text = f"Forwarded {done:,}." + (f" {dead:,} became dead letters." if dead else "")
@@ -220,8 +224,14 @@ def forward(scope: Scope, url: str, burst: bool, as_json: bool) -> None:
         raise click.exceptions.Exit(PROBLEM_FOUND)
 
 
-def _sink(url: str, store: Store) -> Sink:
+def _sink(url: str, subject: str | None, store: Store, *, burst: bool) -> Sink:
     scheme = url.strip().partition("://")[0].lower()
+    if subject is not None:
+        if scheme not in ("nats", "tls"):
+            raise ValueError("--subject needs a URL that starts with nats:// or tls://")
+        with no_fork():
+            from stowq._admin.subject_sink import SubjectSink
+        return SubjectSink(url, subject, note, needs_listener=burst)
     if scheme == "kafka":
         with no_fork():
             from stowq._admin.kafka_sink import KafkaSink

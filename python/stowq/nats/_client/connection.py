@@ -81,7 +81,17 @@ class ServerError(Error):
 class _Pipeline:
     """Requests that are on their way together. `on_end` is called when no more replies count."""
 
-    __slots__ = ("missing", "number", "on_end", "refusal", "replies", "requests", "silence")
+    __slots__ = (
+        "counts",
+        "echo",
+        "missing",
+        "number",
+        "on_end",
+        "refusal",
+        "replies",
+        "requests",
+        "silence",
+    )
     _numbers = itertools.count()
 
     def __init__(self, requests: Sequence[Request], on_end: Callable[[_Pipeline], None]) -> None:
@@ -92,6 +102,10 @@ class _Pipeline:
         self.missing = len(requests)
         self.silence = 0
         self.refusal: Error | None = None
+        self.counts: Callable[[Msg], bool] | None = None
+        """Which replies count, if not all."""
+        self.echo = -1
+        """The index of a last request to ourselves, after which no reply is waited for."""
 
 
 class Connection:
@@ -211,6 +225,22 @@ class Connection:
         await self._client.publish(subject, body, reply)
         return True
 
+    async def publish(self, requests: Sequence[Request], counts: Callable[[Msg], bool]) -> Replies:
+        """`request_once` for one window of requests that others may answer too."""
+        if not self.connected:
+            raise self._given_up(None)
+        return await self._run_pipeline(requests, counts)
+
+    async def broadcast(self, requests: Sequence[Request]) -> list[bool]:
+        """Send once, and return for each whether the server knew of a subscriber."""
+        # The server says at once that it knows of none, and so before the echo.
+        *replies, echo = await self._run_pipeline(requests, echo=True)
+        if echo is None:
+            raise (
+                Unreachable(f"{self.servers} is silent") if self.connected else self._given_up(None)
+            )
+        return [reply is None or status(reply) != "503" for reply in replies]
+
     async def flush(self) -> None:
         """Wait until the server has seen all that was sent, if it answers."""
         # nats-py's own flush overtakes what it has buffered. A request to nobody does not.
@@ -237,9 +267,21 @@ class Connection:
                 else:
                     await subscription.unsubscribe()
 
-    async def _run_pipeline(self, requests: Sequence[Request]) -> Replies:
+    async def _run_pipeline(
+        self,
+        requests: Sequence[Request],
+        counts: Callable[[Msg], bool] | None = None,
+        *,
+        echo: bool = False,
+    ) -> Replies:
         ended = asyncio.get_running_loop().create_future()
         sent = _Pipeline(requests, lambda _: wake(ended))
+        sent.counts = counts
+        if echo:
+            sent.echo = len(requests)
+            sent.requests = [*requests, (f"{self._inbox}.{sent.number}.{sent.echo}", b"", None)]
+            sent.replies.append(None)
+            sent.missing += 1
         try:
             await self._publish(sent)
             await ended
@@ -280,10 +322,12 @@ class Connection:
     async def _on_reply(self, reply: Msg) -> None:
         _, number, token = reply.subject.rsplit(".", 2)
         if (sent := self._pipelines.get(number)) and sent.replies[index := int(token)] is None:
+            if sent.counts and not sent.counts(reply):
+                return
             sent.replies[index] = reply
             sent.silence = 0
             sent.missing -= 1
-            if not sent.missing:
+            if not sent.missing or index == sent.echo:
                 self._end(sent)
 
     def _on_error(self, error: Exception) -> None:
@@ -313,6 +357,7 @@ class Connection:
         await client.subscribe(f"{self._inbox}.>", cb=self._on_reply, **_UNLIMITED)
         self._client = client
         self.max_payload = client.max_payload
+        self.has_jetstream = bool(client._server_info.get("jetstream"))
         version = client.connected_server_version
         self.version = (version.major, version.minor)
         self._subscriptions.clear()

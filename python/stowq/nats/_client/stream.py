@@ -31,7 +31,7 @@ _NAME_IN_USE = 10058
 _INVALID_CONFIG = 10052
 _MAX_BYTES_REQUIRED = 10113
 _NOT_DELETED = (10043, 10057)
-_SWITCHED_OFF = (10039, 10076)
+SWITCHED_OFF = (10039, 10076)
 _TOO_FEW_SERVERS = (10005, 10023, 10074)
 _NO_ROOM = (10002, 10023, 10047, 10077)
 _TOO_LARGE = (10054, 10097)
@@ -92,7 +92,7 @@ async def require_jetstream(connection: Connection) -> None:
             f"{connection.servers} is older than NATS 2.9, the first that stowq can use"
         )
     [reply] = await connection.request_once([("$JS.API.INFO", b"", None)])
-    if reply and (status(reply) == "503" or code(json.loads(reply.data)) in _SWITCHED_OFF):
+    if reply and (status(reply) == "503" or code(json.loads(reply.data)) in SWITCHED_OFF):
         raise Unsupported(
             f"JetStream is switched off at {connection.servers}: start the server with "
             "--jetstream, and enable it for this account"

@@ -57,7 +57,7 @@ def quoted(text: str) -> str:
 
 def pack(headers: Mapping[str, str]) -> Headers:
     """Users' headers as NATS headers if all of them can be, and otherwise inside one."""
-    if all(_is_plain(name, value) for name, value in headers.items()):
+    if all(is_plain(name, value) for name, value in headers.items()):
         return dict(headers)
     return {_PACKED: quoted(json.dumps(dict(headers), ensure_ascii=False, separators=(",", ":")))}
 
@@ -107,7 +107,7 @@ def _moment(text: str) -> int:
     return int(text) if text.isdecimal() and len(text) <= 18 else 0
 
 
-def _is_plain(name: str, value: str) -> bool:
+def is_plain(name: str, value: str) -> bool:
     return bool(
         _PLAIN_NAME.fullmatch(name)
         and _PLAIN_VALUE.fullmatch(value)
