@@ -307,10 +307,10 @@ class Bus(Closing):
             open_queue = partial(self._storage.open_partition, type=chosen.type, codec=chosen.codec)
             with topic._applying, ExitStack() as undo:
                 partitions = cast("list[QueuePartition[Any]]", topic._partitions)
-                queues = [
-                    undo.enter_context(open_queue(topic.name, topic._id, index, create=False))
-                    for index in range(len(partitions))
-                ]
+                queues = []
+                for index in range(len(partitions)):
+                    queues.append(open_queue(topic.name, topic._id, index, create=False))
+                    undo.callback(queues[-1].close)
                 undo.pop_all()
                 for partition, queue in zip(partitions, queues, strict=True):
                     partition.retype(queue, values)

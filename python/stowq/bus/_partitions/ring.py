@@ -916,7 +916,7 @@ class _Claim(Generic[T]):
             self._ledger().ack(self.entry)
         ring.wake_senders()
 
-    def nack(self, error: BaseException, /) -> None:
+    def nack(self, error: Reason, /) -> None:
         self._fail(error, self._worker._retry.wait_after(self.attempt))
 
     def reject(self, error: Reason, /) -> None:
