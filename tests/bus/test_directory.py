@@ -1,6 +1,7 @@
 """What is particular to the bus in a directory."""
 
 import asyncio
+import json
 import os
 import re
 import resource
@@ -193,6 +194,9 @@ def test_closing_gives_back_every_descriptor_and_thread(path):
             topic = bus.topic("t", partitions=3)
             for consumer in [topic.consumer(group) for group in ("g", "g", None)]:
                 assert consumer.recv(0) is None
+        with stowq.Bus(path) as bus:
+            assert bus.consumer("*", "g", on_revoke=len).recv(0) is None
+            bus.topic("t", type=int)
 
     def in_use():
         return len(os.listdir("/proc/self/fd")), threading.active_count()
@@ -241,6 +245,67 @@ def read_on_both_sides(path):
 @pytest.mark.parametrize("durable", [True, False])
 def test_a_consumer_with_no_group_goes_on_in_parent_and_child(path, children, durable):
     assert children.python(read_on_both_sides, path if durable else None).finish() == ["b", "b"]
+
+
+def follow_topics_in_a_child(path):
+    bus = stowq.Bus(path)
+    bus.topic("t.1").publish("a")
+    consumer = bus.consumer("t.*")
+    if os.fork():
+        return os.wait()
+    print(receive(consumer).value, flush=True)
+    (stowq.Bus(path) if path else bus).topic("t.2").publish("b")
+    return print(receive(consumer).value, flush=True)
+
+
+@pytest.mark.parametrize("durable", [True, False])
+def test_a_forked_child_goes_on_matching_new_topics(path, children, durable):
+    child = children.python(follow_topics_in_a_child, path if durable else None)
+    assert child.finish() == ["a", "b"]
+
+
+def sleep_on_many_topics(path):
+    bus = stowq.Bus(path, durability="process")
+    for number in range(16):
+        bus.topic(f"t.{number}")
+    consumer = bus.consumer("t.*", "g", on_assign=len)
+
+    def is_quiet():
+        before = wake_ups()
+        consumer.recv(1)
+        return wake_ups() - before < 32 and len(os.listdir("/proc/self/task")) <= 5
+
+    print(eventually(is_quiet))
+    print(consumer.recv(DEADLINE).topic)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_consumer_of_many_topics_sleeps_in_one_wait(path, children):
+    consumer = children.python(sleep_on_many_topics, path)
+    consumer.expect("True", 3 * DEADLINE)
+    with stowq.Bus(path) as bus:
+        bus.topic("t.new").publish("a")
+    consumer.expect("t.new")
+
+
+def test_a_topic_that_cannot_be_opened_holds_up_no_other_and_joins_when_it_can(path, caplog):
+    with stowq.Bus(path) as maker, stowq.Bus(path) as bus:
+        maker.topic("t.bad").publish("a")
+        settings = (path / "bus.json").read_text()
+        maker.close()
+        (path / "topics/t.bad/0").rename(path / "aside")
+        with pytest.raises(stowq.Error):
+            bus.consumer("t.*", "g")
+        # As if the topic were made after the consumer, and damaged at once.
+        (path / "bus.json").write_text(json.dumps(json.loads(settings) | {"topics": {}}))
+        consumer = bus.consumer("t.*", "g")
+        (path / "new").write_text(settings)
+        (path / "new").replace(path / "bus.json")
+        bus.topic("t.good").publish("b")
+        assert receive(consumer).value == "b"
+        eventually(lambda: "cannot join 't.bad'" in caplog.text)
+        (path / "aside").rename(path / "topics/t.bad/0")
+        assert receive(consumer).value == "a"
 
 
 def own_the_partition(path):

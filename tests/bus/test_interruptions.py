@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 from itertools import count
 
 import pytest
@@ -82,6 +83,23 @@ def test_a_handler_may_interrupt_any_line_of_a_publish_receive_and_commit(
 ):
     child = children.python(interrupt_a_consumer, memory_path if durable else None, action)
     assert child.finish(5 * DEADLINE) == ["True"]
+
+
+def interrupt_a_consumer_with_callbacks():
+    for step in count():
+        with stowq.Bus() as bus:
+            topic, calls = bus.topic("t"), []
+            consumer = bus.consumer("t*", "g", on_assign=calls.append, on_revoke=calls.append)
+            topic.publish("a")
+            if not interrupt_at(step, partial(receive, consumer), consumer.close):
+                return print(step > 50)
+            eventually(lambda heir=topic.consumer("g"): heir.assignment)  # noqa: B008
+            assert calls in ([], [[("t", 0)]] * 2), (step, calls)
+            assert topic.stats().lag == {"g": 1}
+
+
+def test_a_handler_may_close_a_consumer_at_any_line_of_its_callbacks(children):
+    assert children.python(interrupt_a_consumer_with_callbacks).finish(5 * DEADLINE) == ["True"]
 
 
 def interrupt_subscribers():

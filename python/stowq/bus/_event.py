@@ -245,9 +245,26 @@ class EventOf(Event[T_co]):
         return contents.deleted if isinstance(contents, Event) else contents.codec == TOMBSTONE
 
 
+class _SeenEvent(EventOf[Any]):
+    """`seen_from` fills in its fields, since each call of Python code is a third of its cost."""
+
+    __slots__ = ()
+    __init__ = object.__init__
+    if not TYPE_CHECKING:
+        value = Event.value
+
+
 def seen_from(origin: Origin, event: Event[T]) -> Event[T]:
-    """`event` for a cursor other than the one that it was made for."""
-    return EventOf(event, event.topic, event.partition, event.offset, origin)
+    """An event of a ring, for a cursor other than the one that it was made for."""
+    seen = _SeenEvent()
+    seen._contents = event
+    seen._value = event._value
+    seen._origin = origin
+    seen.topic = event.topic
+    seen.partition = event.partition
+    seen.offset = event.offset
+    seen.key = event.key
+    return seen
 
 
 class DeadEvent(EventOf[T_co]):

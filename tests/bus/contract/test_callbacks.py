@@ -177,6 +177,22 @@ async def test_async_callbacks_are_awaited_and_a_cancelled_one_is_called_again(t
     assert (assigned, topic.stats().lag) == ([[0], [0]], {"g": 1})
 
 
+@pytest.mark.anyio
+async def test_a_plain_close_on_a_loop_leaves_an_async_on_revoke_to_a_task(topic):
+    publish(topic, "ab")
+
+    async def revoke(consumer, partitions):
+        await asyncio.sleep(0.01)
+        await consumer.commit_async()
+
+    async with topic.consumer("g", auto_commit=False, on_revoke=revoke) as consumer:
+        async for event in consumer:
+            if event.value == "b":
+                consumer.close()
+    assert topic.stats().lag == {"g": 1}
+    topic.remove_group("g")
+
+
 def test_a_callback_that_cannot_be_called_is_refused_before_joining(topic):
     for callback in ("text", lambda: None):
         with pytest.raises(TypeError, match=r"on_assign must|must be a function"):

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Coroutine, Iterator
 from functools import partial
 from time import monotonic
-from typing import Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from stowq._errors import Closed, Error, LeaseLost, Stalled
 from stowq._native import timeout_seconds
@@ -15,7 +15,7 @@ from stowq._os.threads import weakly
 from stowq._os.waiting import stall_timeout
 from stowq._queue.closing import Closing
 from stowq._units import Duration, Place, checked_place, whole_number
-from stowq.bus._arguments import checked_name, checked_partition, positive
+from stowq.bus._arguments import checked_name, checked_partition, is_async, positive
 from stowq.bus._event import Event, Events, Reason, Run
 from stowq.bus._groups import callers
 from stowq.bus._groups.callbacks import Callback, CallbackDue, Callbacks, checked_callback
@@ -24,6 +24,9 @@ from stowq.bus._groups.dead_letters import limit_dead
 from stowq.bus._groups.in_hand import InHand, given_back
 from stowq.bus._groups.members import Members, Reading, TopicPartition
 from stowq.bus._partitions import NO_EVENTS, TURN
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -55,6 +58,8 @@ class Consumer(Closing, Generic[T]):
         self._auto_commit = auto_commit
         self._on_assign = checked_callback("on_assign", on_assign)
         self._on_revoke = checked_callback("on_revoke", on_revoke)
+        self._revokes_on_loop = on_revoke is not None and is_async(on_revoke)
+        self._leaving: Future[None] | None = None
         self._postponed: Exception | None = None
         self._thread, self._running_loop = callers.thread_state(), callers.loop_probe()
         self._forget_holders()
@@ -280,7 +285,8 @@ class Consumer(Closing, Generic[T]):
     def close(self) -> None:
         """Call `on_revoke`, leave the group, and end iteration. What is in hand is not committed.
 
-        Any thread, or a signal handler, may call it.
+        Any thread, or a signal handler, may call it. On a running loop an `async def` on_revoke
+        becomes a task, which the end of `async with` waits for.
         """
         self._close(is_cut_short=True)
 
@@ -290,17 +296,23 @@ class Consumer(Closing, Generic[T]):
     async def __aexit__(self, *exc_info: object) -> None:
         if self._on_revoke is not None:
             self._stop(is_cut_short=any(each is not None for each in exc_info))
+            leaving, self._leaving = self._leaving, None
+            if leaving is not None:
+                await load("asyncio").wrap_future(leaving)
             await self._callbacks.run_async(self)
         else:
             await super().__aexit__(*exc_info)
 
     def _close(self, *, is_cut_short: bool) -> None:
-        if self._on_revoke is not None:
-            self._stop(is_cut_short=is_cut_short)
-            run_unlocked(partial(self._callbacks.run, self))
-        else:
+        if self._on_revoke is None:
             self._finalizer.detach()
-            self._members.close()
+            return self._members.close()
+        self._stop(is_cut_short=is_cut_short)
+        if not (self._revokes_on_loop and (loop := load("asyncio")._get_running_loop())):
+            run_unlocked(partial(self._callbacks.run, self))
+        elif self._leaving is None and not self._members.has_left:
+            leave = self._callbacks.run_async(self)
+            self._leaving = load("asyncio").run_coroutine_threadsafe(leave, loop)
 
     def _stop(self, *, is_cut_short: bool) -> None:
         self._in_hand.is_cut_short |= is_cut_short
