@@ -136,6 +136,17 @@ def test_no_event_is_lost_or_repeated_while_others_publish_and_look_at_the_lag(t
     assert topic.stats().lag == {"g": 1}
 
 
+def test_a_new_topic_costs_the_members_of_others_no_thread(monkeypatch):
+    started, start = [], threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", lambda it: (started.append(it), start(it)))
+    with stowq.Bus() as bus:
+        consumer = bus.consumer("*", "g")
+        for number in range(60):
+            bus.topic(f"t{number}").publish(number)
+            assert consumer.recv(DEADLINE).value == number
+    assert len(started) < 60 * 12
+
+
 def test_it_cannot_be_handed_to_another_process():
     with pytest.raises(TypeError, match=r"Bus\(path\)"):
         pickle.dumps(stowq.Bus())

@@ -48,6 +48,7 @@ from stowq.bus._partitions.queue import QueuePartition
 from stowq.bus._partitions.ring import RingPartition
 from stowq.bus._routing import Partitioner
 from stowq.bus._storage.bound import BoundCatalog
+from stowq.bus._storage.changes import TopicChanges
 from stowq.bus._storage.directory import Directory
 from stowq.bus._storage.memory import MemoryCatalog
 from stowq.bus._topic import BusContext, Topic
@@ -117,6 +118,7 @@ class Bus(Closing):
             self._storage = directory = Directory(path, durability, create)
             self._location = directory.path
         self._catalog: Catalog = self._storage or MemoryCatalog()
+        self._changes = TopicChanges(self._catalog)
         self._scheduler, self._watcher = Scheduler("stowq-bus"), Watcher()
         # The monitor has a thread of its own, because users' listeners run on it.
         monitor_scheduler = Scheduler("stowq-monitor")
@@ -276,7 +278,7 @@ class Bus(Closing):
         settings = draft(self._catalog, name, known.get(name, {}), stated)
         orders_keys = self._storage is None or self._storage.orders_keys
         subscribing = self._subscribe, self._unsubscribe
-        catalog = BoundCatalog(self._catalog, name, settings, check_limits)
+        catalog = BoundCatalog(self._catalog, self._changes, name, settings, check_limits)
         topic: Topic[Any] = Topic(
             BusContext(
                 catalog, orders_keys, self._scheduler, self.monitor, *subscribing, self.path

@@ -87,12 +87,14 @@ class MatchingTopics(Members):
             self._follow_topic(name)
 
     def _names(self) -> list[str]:
+        """Those of the topics to join, or to let go of."""
         stored = self._source.catalog.topics()
         for name, member in self.by_topic.items():
             # It may be newer than `stored`.
             if not member.topic.catalog.owns(stored.get(name)) and member.topic.is_deleted():
                 member.close()
-        return sorted({*self.by_topic, *filter(self._matches, stored)})
+        joined = {name for name, it in self.by_topic.items() if it.is_joined and not it.closed}
+        return sorted({*self.by_topic, *filter(self._matches, stored)} - joined)
 
     def _follow_topic(self, name: str) -> None:
         member = self.by_topic.get(name)

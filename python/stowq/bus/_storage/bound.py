@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from stowq._backend.bus import ID, Catalog, Deleted, Membership, Settings, unique_name
 from stowq._errors import Error
+from stowq.bus._storage.changes import TopicChanges
 
 
 class BoundCatalog:
@@ -14,11 +15,17 @@ class BoundCatalog:
     """
 
     def __init__(
-        self, catalog: Catalog, topic: str, settings: Settings, check: Callable[[Settings], None]
+        self,
+        catalog: Catalog,
+        changes: TopicChanges,
+        topic: str,
+        settings: Settings,
+        check: Callable[[Settings], None],
     ) -> None:
         self.id: str | None = settings.get(ID)
         self.on_deleted: Callable[[], object] = lambda: None
         self._catalog = catalog
+        self._changes = changes
         self._topic = topic
         self._check = check
         self._finder: dict[None, object] = {}
@@ -62,7 +69,7 @@ class BoundCatalog:
 
     def watch(self, changed: Callable[[], None]) -> Callable[[], None]:
         self.check_exists()
-        return self._catalog.watch(changed)
+        return self._changes.watch(self._topic, changed)
 
     def join(self, topic: str, group: str, member: str, changed: Callable[[], None]) -> Membership:
         self.check_exists()
