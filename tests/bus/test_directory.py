@@ -324,6 +324,9 @@ def test_a_killed_members_events_move_to_one_that_waits(filled, children):
 
 
 def test_the_fifos_that_release_0_1_left_are_no_members(filled):
+    stored = json.loads((filled / "bus.json").read_text())
+    del stored["topics"]["t"]["id"]
+    (filled / "bus.json").write_text(json.dumps(stored))
     (folder := filled / "run/groups/t/g").mkdir(parents=True)
     for suffix in ("member", "joining"):
         os.mkfifo(folder / f"0000000000000001-00-range.{suffix}")

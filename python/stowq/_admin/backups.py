@@ -5,8 +5,8 @@ queues: whatever they speak of was stored earlier. Results go after: a job's res
 before its ack. So in the copy a job may run again, but none is lost and none lacks its result.
 The records of workflows go after the queues too, and are then taken back to the queues' moment.
 
-Streams and relays can be deleted, so their settings are read before and after, and the copy has
-those that were there throughout.
+Streams, relays and topics can be deleted, so their settings are read before and after, and the copy
+has those that were there throughout. A topic that got more partitions meanwhile is copied again.
 """
 
 import os
@@ -14,6 +14,7 @@ import shutil
 import sqlite3
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import fields
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -21,10 +22,14 @@ from msgspec.structs import replace
 from stowq import _native
 from stowq._admin import databases, directory
 from stowq._admin.directory import Listing, OnProgress
+from stowq._backend.bus import ID, Settings
 from stowq._backend.marker import MARKERS, Kind
 from stowq._errors import Error, StorageError
 from stowq._os import files
 from stowq._queue.queue import Queue
+from stowq.bus._options import TopicOptions
+from stowq.bus._storage import trash
+from stowq.bus._storage.directory import Directory, encoded
 from stowq.streams import _catalog
 from stowq.tasks._store.jobs import JobStore
 
@@ -86,15 +91,11 @@ def _copy(root: Path, kind: Kind, stage: Path, on_progress: OnProgress) -> None:
         elif not path.name.endswith(databases.SIDE_FILES) and path != second_copy:
             with suppress(FileNotFoundError):  # the draft of a file that has since been replaced
                 files.copy_file(path, place(path))
-    listing = Listing(root, kind)
-    for queue, within in directory.with_progress(listing.present, on_progress):
-        files.make_subfolder(copy := stage / queue.relative_to(root), durable=False)
-        try:
-            _native.backup(str(queue), str(copy), within)
-        except (Error, OSError):
-            if queue not in listing.deleted_since():
-                raise
-            shutil.rmtree(copy)
+    if kind == "bus":
+        _copy_topics(root, stage, on_progress)
+    else:
+        listing = Listing(root, kind)
+        _copy_queues(root, listing, listing.present, stage, on_progress)
     if streams is not None:
         _keep_lasting_streams(stage, streams, _catalog.read(root))
     if kind == "bus" or kind == "streams" or kind == "broker":
@@ -113,6 +114,48 @@ def _copy(root: Path, kind: Kind, stage: Path, on_progress: OnProgress) -> None:
         _drop_later_results(stage, unfinished)
     if (root / _VALUES).exists():
         databases.copy(root / _VALUES, place(root / _VALUES))
+
+
+def _copy_queues(
+    root: Path, listing: Listing, queues: list[Path], stage: Path, on_progress: OnProgress
+) -> None:
+    for queue, within in directory.with_progress(queues, on_progress):
+        files.make_subfolder(copy := stage / queue.relative_to(root), durable=False)
+        try:
+            _native.backup(str(queue), str(copy), within)
+        except (Error, OSError):
+            if queue not in listing.deleted_since():
+                raise
+            shutil.rmtree(copy)
+
+
+def _copy_topics(root: Path, stage: Path, on_progress: OnProgress) -> None:
+    """Each topic's settings in the copy are those that it had all the while it was copied."""
+    copied: dict[str, Settings] = {}
+    changed: set[str] | None = None
+    with closing(Directory(root, "disk", create=False)) as bus:
+        while changed is None or changed:
+            before, listing = bus.topics(), Listing(root, "bus")
+            names = changed or {*before, *(each.parent.name for each in listing.present)}
+            queues = [each for each in listing.present if each.parent.name in names]
+            _copy_queues(root, listing, queues, stage, on_progress)
+            after, gone = bus.topics(), {each.parent.name for each in listing.deleted_since()}
+            changed = set()
+            for name in names:
+                old, new = before.get(name), after.get(name)
+                if name in gone or _layout(old) != _layout(new):
+                    trash.remove_tree(stage / "topics" / name)
+                    if old and new and old.get(ID) == new.get(ID):
+                        changed.add(name)
+                elif old is not None:
+                    copied[name] = old
+    files.replace_durably(stage / MARKERS["bus"], encoded(copied), draft=stage / "draft")
+
+
+def _layout(settings: Settings | None) -> Settings | None:
+    """Without the limits, which a topic gives its partitions anew whenever it is opened."""
+    limits = {field.name for field in fields(TopicOptions)} - {"partitions"}
+    return settings and {name: value for name, value in settings.items() if name not in limits}
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Self, TypeAlias
 
+from stowq._backend.bus import ID
 from stowq._backend.location import remote, shown
 from stowq._backend.marker import MARKERS, Kind, Marked, Marker
 from stowq._errors import NotFound, Unsupported
@@ -111,7 +112,8 @@ def loose_files(root: Path, kind: Kind) -> Iterator[Path]:
             elif path.is_dir() and path not in (root / _TRANSIENT, root / ASIDE):
                 # A folder at the depth of the queues is one, even if it has lost its files.
                 is_deep = len(path.relative_to(root).parts) > _HOMES[kind][1]
-                if not is_deep and not _is_queue(path):
+                is_trash = kind == "bus" and path.name.startswith(".delet")
+                if not (is_deep or is_trash or _is_queue(path)):
                     folders.append(path)
 
 
@@ -161,9 +163,14 @@ def _read(root: Path, kind: Kind) -> tuple[dict[Path, str], set[Path]]:
             from stowq.bus._storage.directory import Directory
 
         with closing(Directory(root, "disk", create=False)) as bus:
-            made = {name: each["partitions"] for name, each in bus.topics().items() if MADE in each}
-        partitions = [root / "topics" / name / str(n) for name in made for n in range(made[name])]
-        return dict.fromkeys(partitions, ""), set()
+            topics, deleted = bus.read()
+        partitions = {
+            root / "topics" / name / str(index): settings.get(ID, "")
+            for name, settings in topics.items()
+            if MADE in settings
+            for index in range(settings["partitions"])
+        }
+        return partitions, {each for name in deleted for each in _folders(root / "topics" / name)}
     if kind == "streams":
         with no_fork():
             from stowq.streams import _catalog

@@ -167,9 +167,11 @@ class Forwarder:
         if self._readers.stalled:
             return True
         for name, reader in self._readers.by_name().items():
-            stats = (group := Group(name, reader.group, self._store)).stats()
-            if stats.in_flight or (stats.ready and not stats.paused and tenant_limits(group).rate):
-                return True
+            with self._store.if_available(name):
+                stats = (group := Group(name, reader.group, self._store)).stats()
+                is_waiting = stats.ready and not stats.paused
+                if stats.in_flight or (is_waiting and tenant_limits(group).rate):
+                    return True
         return False
 
     def _count_damage(self, damage: Corrupt) -> None:

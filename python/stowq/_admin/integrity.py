@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -13,9 +13,10 @@ from stowq._admin import databases, directory
 from stowq._admin.directory import Listing, OnProgress
 from stowq._admin.store import short_name
 from stowq._backend.marker import MARKERS, Kind, Marker
-from stowq._errors import Corrupt, DiskFull, Error
+from stowq._errors import Corrupt, DiskFull, Error, NotFound
 from stowq._os import files
 from stowq._queue.queue import Queue
+from stowq.bus._storage.directory import Directory
 from stowq.tasks._store.jobs import JobStore
 
 _MISSING = "the whole queue is missing"
@@ -100,6 +101,8 @@ def repair(location: str, aside: Path | None, done: RepairReport, on_progress: O
     if aside.exists() and any(aside.iterdir()):
         raise ValueError(f"{aside} is not empty: name a new directory for the damaged originals")
     files.check_file_system(root)
+    if kind == "bus":
+        _finish_deletions(root)
     inventory = _Inventory(root, kind)
     with files.on_any_file_system(), _aside_folders(aside, root, inventory.queues):
         marker = None if kind == "queue" or inventory.listing else directory.marker_of(root, kind)
@@ -128,6 +131,8 @@ def repair(location: str, aside: Path | None, done: RepairReport, on_progress: O
             done.damage.append(damage)
             if damage.queue is None:
                 done.remaining.append(damage)
+            elif root / damage.file in inventory.deleted_since():
+                done.damage.pop()
             else:
                 files.make_subfolder(root / damage.file)
                 Queue(root / damage.file).close()
@@ -139,6 +144,11 @@ def repair(location: str, aside: Path | None, done: RepairReport, on_progress: O
     if kind == "tasks" and done.damage and not done.remaining:
         with JobStore(root, create=False) as jobs:
             jobs.mend_losses()
+
+
+def _finish_deletions(root: Path) -> None:
+    with suppress(Corrupt, NotFound), closing(Directory(root, "disk", create=False)) as bus:
+        bus.sweep(wait=False)
 
 
 def _delete_disposable(root: Path, done: RepairReport) -> None:

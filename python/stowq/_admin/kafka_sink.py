@@ -13,6 +13,7 @@ from urllib.parse import parse_qsl, unquote
 from stowq._admin.forward import BrokerUnavailable, Copy, Finish
 from stowq._backend.location import shown
 from stowq._errors import Error, missing_extra
+from stowq._queue.codec import TOMBSTONE
 
 try:
     from confluent_kafka import KafkaError, KafkaException, Producer
@@ -167,7 +168,7 @@ class _Sending:
             try:
                 sink.producer.produce(
                     self._topic,
-                    copy.body,
+                    None if copy.codec == TOMBSTONE else copy.body,
                     copy.key,
                     timestamp=int(copy.time.timestamp() * 1000),
                     headers=[*(copy.headers | ours).items()],

@@ -16,7 +16,7 @@ import msgspec
 from stowq._admin.text import json_text, shortened, visible
 from stowq._backend.queue import Record
 from stowq._errors import Corrupt, DecodeError
-from stowq._queue.codec import RAW, Values
+from stowq._queue.codec import RAW, TOMBSTONE, Values
 
 CODECS = {name: Values(name) for name in ("msgpack", "json")}
 _TAGS = ("$bytes", "$time", "$float", "$map")
@@ -119,6 +119,8 @@ def _hashable(key: Any) -> Any:
 def body_fields(record: Record[Any]) -> dict[str, Any]:
     """The body as one of `value`, `text` and `base64`: the most readable that loses nothing."""
     raw = record.raw
+    if record.codec == TOMBSTONE:
+        return {"deleted": True, "value": None}
     if record.codec in CODECS:
         with suppress(DecodeError, TypeError, ValueError, RecursionError):
             value = tagged(record.value)
@@ -134,6 +136,8 @@ def one_line(record: Record[Any]) -> str:
 
     Plain text stands as it is. Other text and other values are JSON, and other bytes a literal.
     """
+    if record.codec == TOMBSTONE:
+        return "null"
     if record.codec in CODECS:
         with suppress(DecodeError, TypeError, RecursionError):
             value = record.value
@@ -146,7 +150,7 @@ def one_line(record: Record[Any]) -> str:
 
 def exact_bytes(record: Record[Any]) -> bytes:
     """Bytes and text as they were given, and any other value as a line of JSON."""
-    if record.codec not in CODECS:
+    if record.codec not in (*CODECS, TOMBSTONE):
         return record.raw
     with suppress(DecodeError):
         if isinstance(value := record.value, str):
@@ -173,7 +177,14 @@ def preview(record: Record[Any], width: int) -> str:
         return "(damaged)"
     if size > _PREVIEW_DECODE_BYTES:
         return f"({size:,} bytes)"
-    return shortened(one_line(record), width)
+    return shortened(for_people(record), width)
+
+
+def for_people(record: Record[Any]) -> str:
+    """`one_line`, but a tombstone says what it is."""
+    if record.codec == TOMBSTONE:
+        return f"(deletes the key {json_text(record.key)})"
+    return one_line(record)
 
 
 def editable_text(record: Record[Any]) -> str | None:

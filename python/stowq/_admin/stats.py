@@ -77,13 +77,15 @@ def group_stats(store: Store, wanted: str | None, group_name: str | None) -> lis
     return [each for name in names for each in queue_stats(store, name, group_name)]
 
 
-def read_stats(store: Store) -> tuple[list[GroupStats], dict[str, Exception]]:
+def read_stats(
+    store: Store, wanted: str | None = None
+) -> tuple[list[GroupStats], dict[str, Exception]]:
     """For a monitor: the counts that can be read now, and the error of each queue that cannot."""
     counts: list[GroupStats] = []
     errors: dict[str, Exception] = {}
     with skipping_stalled(errors.__setitem__):
         store.refresh()
-        for name in store.names():
+        for name in store.names(wanted):
             try:
                 counts += queue_stats(store, name)
             except Exception as error:

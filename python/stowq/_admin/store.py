@@ -27,7 +27,7 @@ from stowq._reports import Stats
 if TYPE_CHECKING:
     from stowq.tasks._store.jobs import JobStore
 
-OnStall: TypeAlias = Callable[[str, Stalled], object]
+OnStall: TypeAlias = Callable[[str, Error], object]
 
 DEFAULT_GROUP = "default"
 # A queue's directory, lock and newest section. Each group that is looked at adds its ledger.
@@ -46,7 +46,8 @@ after_fork(lambda: _stalls.clear())
 def skipping_stalled(on_stall: OnStall) -> Iterator[None]:
     """In this block no call outwaits a stalled lock, and `Store.if_available` skips its queue.
 
-    `on_stall` gets that queue's name and the error. It may raise the error, to skip nothing.
+    `on_stall` gets that queue's name and the error. It may raise the error, to skip nothing. A
+    partition whose folder has been removed by hand is treated in the same way.
     """
     token = _on_stall.set(on_stall)
     try:
@@ -203,9 +204,11 @@ class Store(Closing):
                 self.forget(short_name(path.relative_to(root).as_posix()))
             self._listing = listing
         named = {short_name(relative): place for relative, place in places.items()}
+        old = self._places
         self._places = {name: named[name] for name in sorted(named, key=_natural_order)}
-        for name in self._handles.names() - named.keys():
-            self.forget(name)
+        for name in self._handles.names():
+            if name not in named or named[name] != old.get(name):
+                self.forget(name)
 
     @contextmanager
     def if_available(self, name: str, group_name: str | None = None) -> Iterator[None]:
@@ -225,10 +228,24 @@ class Store(Closing):
             on_stall(name, error)
         except (Error, OSError) as error:
             may_lack_group = group_name and isinstance(error, NotFound)
-            if place is None or (listing and Path(place) in listing.deleted_since()):
+            if place is None or self._is_deleted(name, place, listing, error):
                 self.forget(name)
+            elif self.kind == "bus" and listing and not os.path.exists(place):
+                topic = name.partition("/")[0]
+                missing = NotFound(
+                    f"there is no queue at {place}, which is a partition of {topic!r}: `stowq "
+                    "repair` makes it anew, empty, and `stowq topic delete` deletes the topic"
+                )
+                if (on_stall := _on_stall.get()) is None:
+                    raise missing from None
+                on_stall(name, missing)
             elif not may_lack_group or group_name in self.queue(name).groups:
                 raise
+
+    def _is_deleted(self, name: str, place: str, listing: Listing | None, error: Exception) -> bool:
+        if self._remote and self.kind == "bus" and isinstance(error, NotFound):
+            return self._remote.queues(self.location).get(f"topics/{name}") != place
+        return listing is not None and Path(place) in listing.deleted_since()
 
     def _raise_known_stall(self, name: str) -> None:
         if _on_stall.get() and (stall := _stalls.get(self._places.get(name, ""))):

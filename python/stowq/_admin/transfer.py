@@ -21,7 +21,7 @@ from stowq._errors import Corrupt, NotFound, Unsupported
 from stowq._native import Item
 from stowq._os.fork import load
 from stowq._os.pipes import read_chunks
-from stowq._queue.codec import RAW
+from stowq._queue.codec import RAW, TOMBSTONE
 from stowq._queue.readers import OnDamage
 
 # Room for the largest default message in base64, and then some.
@@ -174,6 +174,7 @@ class _Fields(msgspec.Struct, forbid_unknown_fields=True):
     value: Any = None
     text: str = ""
     base64: str = ""
+    deleted: bool = False
     codec: str | None = None
     key: str | None = None
     headers: dict[str, str] | None = None
@@ -208,6 +209,8 @@ def parse_import_line(line: Line) -> ImportLine:
         if isinstance(data, dict) and "damaged" in data:
             raise ValueError("this message's body was lost to damage: delete the line")
         bodies = [name for name in _BODIES if name in data] if isinstance(data, dict) else []
+        if isinstance(data, dict) and data.get("deleted") is True:
+            bodies = bodies or ["value"]
         if len(bodies) != 1:
             raise ValueError(
                 'expected an object with one of "value", "text" and "base64"; '
@@ -238,6 +241,10 @@ def parse_import_line(line: Line) -> ImportLine:
 
 
 def _body(form: str, fields: _Fields) -> tuple[str, bytes]:
+    if fields.deleted:
+        if fields.key is None or form != "value" or fields.value is not None:
+            raise ValueError('a line with "deleted" is a tombstone: it has a "key" and no value')
+        return TOMBSTONE, b""
     if form == "value":
         values = CODECS.get(fields.codec or "msgpack")
         if values is None:

@@ -40,6 +40,7 @@ _SECTIONS = {
         "complete": ("_control", "End a queue's stream: no more writes."),
         "reopen": ("_control", "Take writes again."),
         "configure": ("_configure", "Show or change the stored options."),
+        "topic": ("_topic", "List, make, configure and delete topics."),
     },
     "Jobs": {
         "job": ("_jobs", "List, show, retry and cancel jobs."),

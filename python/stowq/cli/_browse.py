@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from stowq._admin.browse import Located, State, oldest_first, record_fields, stored
-from stowq._admin.payloads import one_line, preview
+from stowq._admin.payloads import for_people, preview
 from stowq._admin.store import Store, descriptor_budget, skipping_stalled
 from stowq._admin.text import cell, duration_text
 from stowq._backend.location import remote
@@ -113,7 +113,7 @@ def tail(location: str, count: int, follow: bool, as_json: bool, queue_name: str
             place = f"{name}:{record.position}" if name else record.position
             cells = selection_cells(record).items()
             extras = "".join(f"[{title} {cell(value)}]  " for title, value in cells if value)
-            say(f"{cell(record.timestamp)}  {place}  {extras}{one_line(record)}")
+            say(f"{cell(record.timestamp)}  {place}  {extras}{for_people(record)}")
 
     raise_limit()
     with passing_damage() as on_problem, Store(location) as store:

@@ -18,6 +18,7 @@ from stowq._admin.text import counted, duration_text, parse_duration, size_text
 from stowq._backend.queue import Record
 from stowq._queue.options import Overflow
 from stowq._units import size_in_bytes
+from stowq.bus._options import Limits, TopicOptions
 from stowq.cli import _parameters as params
 from stowq.cli._parameters import Handler
 from stowq.cli._terminal import confirm, looking, print_json, table
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     from stowq.bus import Topic
 
 
-class _Unit(NamedTuple):
+class Unit(NamedTuple):
     metavar: str
     parse: Callable[[str], object]
     show: Callable[[Any], str]
@@ -54,21 +55,22 @@ def _time_text(seconds: float) -> str:
 
 
 _FOR_EVER = 100 * 365 * 24 * 3600
-_COUNT = _Unit("N", _whole_number, str)
-_SIZE = _Unit("SIZE", partial(size_in_bytes, "it"), size_text)
-_TIME = _Unit("DURATION", parse_duration, _time_text)
+COUNT = Unit("N", _whole_number, str)
+SIZE = Unit("SIZE", partial(size_in_bytes, "it"), size_text)
+TIME = Unit("DURATION", parse_duration, _time_text)
+OVERFLOW = Unit("POLICY", _overflow, str)
 _OPTIONS = {
-    "max_items": (_COUNT, "Most messages that the slowest group may have unsettled."),
-    "max_bytes": (_SIZE, "Most disk space, dead letters included."),
-    "max_age": (_TIME, "Drop what has waited this long."),
-    "overflow": (_Unit("POLICY", _overflow, str), "At a limit: block, reject or drop_oldest."),
-    "max_item_bytes": (_SIZE, "The largest message."),
-    "max_dead": (_COUNT, "Most dead letters; past it the oldest goes."),
-    "keep": (_TIME, "How long settled messages stay, for replay and seek."),
-    "dedup_window": (_TIME, "How long a dedup id is remembered."),
-    "compression": (_COUNT, "The zstd level for new messages."),
-    "section_bytes": (_SIZE, "The size of a section file."),
-    "items_per_section": (_COUNT, "Most messages in a section file."),
+    "max_items": (COUNT, "Most messages that the slowest group may have unsettled."),
+    "max_bytes": (SIZE, "Most disk space, dead letters included."),
+    "max_age": (TIME, "Drop what has waited this long."),
+    "overflow": (OVERFLOW, "At a limit: block, reject or drop_oldest."),
+    "max_item_bytes": (SIZE, "The largest message."),
+    "max_dead": (COUNT, "Most dead letters; past it the oldest goes."),
+    "keep": (TIME, "How long settled messages stay, for replay and seek."),
+    "dedup_window": (TIME, "How long a dedup id is remembered."),
+    "compression": (COUNT, "The zstd level for new messages."),
+    "section_bytes": (SIZE, "The size of a section file."),
+    "items_per_section": (COUNT, "Most messages in a section file."),
 }
 # A bus writes its topics' settings over their partitions' options, so the change is made there.
 _OF_A_TOPIC = {
@@ -76,15 +78,23 @@ _OF_A_TOPIC = {
     "max_age": "retention",
     "max_dead": "max_dead",
     "overflow": "overflow",
+    "max_bytes": "max_bytes",
+    "keep": "keep",
+    "compression": "compression",
 }
 
 
-def _stored_options(command: Handler) -> Handler:
-    def or_none(unit: _Unit, text: str) -> list[object]:
+def stored_options(options: dict[str, tuple[Unit, str]]) -> Callable[[Handler], Handler]:
+    """Add a flag for each of `options`. The command gets None, or the value in a list."""
+    return partial(_add_options, options)
+
+
+def _add_options(options: dict[str, tuple[Unit, str]], command: Handler) -> Handler:
+    def or_none(unit: Unit, text: str) -> list[object]:
         # In a list, to tell "none" from an option that was left out.
         return [None if text.lower() == "none" else unit.parse(text)]
 
-    for name, (unit, summary) in reversed(_OPTIONS.items()):
+    for name, (unit, summary) in reversed(options.items()):
         flag, callback = "--" + name.replace("_", "-"), params.parsed_by(partial(or_none, unit))
         command = click.option(flag, metavar=unit.metavar, callback=callback, help=summary)(command)
     return command
@@ -96,7 +106,7 @@ def _stored_options(command: Handler) -> Handler:
     "stowq configure data/jobs --max-items none",
     "stowq configure data/jobs --remove-group old-reports",
 )
-@_stored_options
+@stored_options(_OPTIONS)
 @click.option("--add-group", metavar="NAME", help="Make a group that gets all that is stored.")
 @click.option("--remove-group", metavar="NAME", help="Delete a group, with its dead letters.")
 @params.yes_option
@@ -121,7 +131,7 @@ def configure(
         losses = [_loss_of_group(group) for group in leaving]
         for name in names:
             with store.if_available(name):
-                losses += _losses(store, name, changes)
+                losses += losses_of(store, name, changes)
         if losses:
             confirm("\n".join(losses), yes=yes)
         # Groups are removed last: a change may be refused, or may keep what only they kept.
@@ -159,8 +169,8 @@ def _check_request(
             raise ValueError("name one whole topic with --topic")
         if changes.keys() - _OF_A_TOPIC.keys():
             raise Unsupported(
-                "a topic takes only --max-items, --max-age, --max-dead and --overflow; "
-                "--max-age is its retention"
+                "a topic takes only --max-items, --max-bytes, --max-age, --max-dead, --overflow, "
+                "--keep and --compression here; `stowq topic configure` has all of its options"
             )
     if store.kind == "bus" and "/" in (queue_name or "") and (added, removed) != (None, None):
         raise ValueError("a group reads all partitions: name the whole topic with --topic")
@@ -229,7 +239,7 @@ def _topics(store: Store, names: list[str]) -> Iterator["Topic[Any]"]:
     for name in dict.fromkeys(each.partition("/")[0] for each in names):
         # One for each topic, since a bus keeps all of its topics open.
         with stowq.Bus(store.location, create=False) as bus:
-            yield bus.topic(name)
+            yield bus.topic(name, create=False)
 
 
 def _show(store: Store, name: str, as_json: bool) -> None:
@@ -254,7 +264,7 @@ def _loss_of_group(group: Group) -> str:
     return f"This deletes {what}, with {unsettled} and {counted(stats.dead, 'dead letter')}."
 
 
-def _losses(store: Store, name: str, changes: dict[str, Any]) -> Iterator[str]:
+def losses_of(store: Store, name: str, changes: dict[str, Any]) -> Iterator[str]:
     """A sentence for each thing that `changes` would drop from the queue as it is now."""
     queue = store.queue(name)
     new = queue.options | changes
@@ -278,10 +288,19 @@ def _losses(store: Store, name: str, changes: dict[str, Any]) -> Iterator[str]:
     if drops and new["max_bytes"] is not None and stats.disk_bytes > new["max_bytes"]:
         excess = size_text(stats.disk_bytes - new["max_bytes"])
         yield f"This drops the oldest messages, up to {excess} of them."
+    elif changes.get("max_bytes") and store.kind == "bus" and stats.disk_bytes > new["max_bytes"]:
+        excess = size_text(stats.disk_bytes - new["max_bytes"])
+        yield f"This deletes up to {excess} of {name} that is kept for replay."
+    if store.kind == "bus" and changes.get("keep", 0) is None:
+        changes = changes | {"keep": Limits.of(TopicOptions()).kept_for}
+    ends = []
     if "keep" in changes and (keep := changes["keep"] or 0) < queue.options["keep"]:
+        ends.append(queue._inner.locate(_ago(keep)))
+    if changes.get("_keep_items"):
+        ends.append(queue._inner.locate_last(changes["_keep_items"]))
+    if ends:
         unsettled = [queue._inner.backlog(group.name)[0] for group in groups]
-        end = min([queue._inner.locate(_ago(keep)), *unsettled])
-        if kept := queue._inner.count(0, end):
+        if kept := queue._inner.count(0, min([max(ends), *unsettled])):
             yield f"This deletes up to {counted(kept, 'settled message')} kept for replay."
 
 

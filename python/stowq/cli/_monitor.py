@@ -27,7 +27,7 @@ from stowq._admin.stats import (
 )
 from stowq._admin.store import Store, label, skipping_stalled
 from stowq._admin.text import Figure, cell, counted, duration_text, size_text, visible
-from stowq._errors import Stalled, Unsupported, missing_extra
+from stowq._errors import Error, Stalled, Unsupported, missing_extra
 from stowq._os.descriptors import raise_limit
 from stowq._os.fork import load
 from stowq.cli import _parameters as params
@@ -100,7 +100,8 @@ def stats(
         if watch:
             _watch(scope, max(interval, _SHORTEST_INTERVAL), as_json)
         counts, stalls = _read(scope)
-        problems = stalls + [problem for each in counts for problem in thresholds.problems(each)]
+        problems = list(map(str, stalls))
+        problems += [problem for each in counts for problem in thresholds.problems(each)]
         problems += thresholds.lack_of_workers(scope)
         if as_json:
             verdict = {"ok": not problems, "problems": problems} if check else {}
@@ -119,14 +120,14 @@ def stats(
             on_problem(stall)
 
 
-def _read(scope: Scope) -> tuple[list[GroupStats], list[str]]:
-    """The counts, and the error of each queue that is left out because it is stalled."""
+def _read(scope: Scope) -> tuple[list[GroupStats], list[Error]]:
+    """The counts, and the error of each queue that is left out, being stalled or missing."""
     counts: list[GroupStats] = []
-    stalls: dict[str, Stalled] = {}
+    stalls: dict[str, Error] = {}
     # `Stalled` gets out only after `stalls` has it, if no other queue has the group.
     with skipping_stalled(stalls.__setitem__), suppress(Stalled):
         counts = group_stats(scope.store, scope.queue_name, scope.group_name)
-    return counts, list(map(str, stalls.values()))
+    return counts, list(stalls.values())
 
 
 def _by_task(store: Store, counts: Sequence[GroupStats]) -> list[dict[str, object]]:
@@ -150,18 +151,27 @@ def _watch(scope: Scope, interval: float, as_json: bool) -> None:
                 click.clear()
             click.echo(
                 "\n".join(
-                    [f"{visible(store.shown)}  {cell(now)}", *lines, *map(visible, stalls), ""]
+                    [
+                        f"{visible(store.shown)}  {cell(now)}",
+                        *lines,
+                        *(visible(str(e)) for e in stalls),
+                        "",
+                    ]
                 )
             )
         time.sleep(interval)
 
 
-def _report(store: Store, counts: Sequence[GroupStats], stalls: list[str]) -> dict[str, Any]:
+def _report(store: Store, counts: Sequence[GroupStats], stalls: list[Error]) -> dict[str, Any]:
     report = {"location": store.shown, "kind": store.kind, **totals(counts)}
     if store.kind == "tasks":
         report["workers"] = worker_counts(store)[None]
     report["groups"] = [each.fields() for each in counts]
-    return report | ({"stalled": stalls} if stalls else {})
+    for error in stalls:
+        report.setdefault("stalled" if isinstance(error, Stalled) else "missing", []).append(
+            str(error)
+        )
+    return report
 
 
 def _table(store: Store, rows: Sequence[dict[str, object]]) -> str:

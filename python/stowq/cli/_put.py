@@ -310,7 +310,7 @@ def _topic(store: Store, name: str | None) -> Iterator[_Destination]:
     if len(topics) != 1:
         raise ValueError(f"choose a topic with --topic; {store.shown} has {listed(sorted(topics))}")
     with stowq.Bus(store.location, create=False) as bus:
-        topic = bus.topic(topics.pop())
+        topic = bus.topic(topics.pop(), create=False)
 
         def publish(items: Sequence[Item[Any]], timeout: float | None) -> list[str]:
             receipts = _store(topic.publish_many, items, timeout)

@@ -16,7 +16,7 @@ from starlette.exceptions import HTTPException
 
 from stowq._admin import dead, selection
 from stowq._admin.browse import ALL_HOLDINGS, in_states, skip_damage
-from stowq._admin.payloads import editable_text, one_line, preview
+from stowq._admin.payloads import editable_text, for_people, preview
 from stowq._admin.stats import Key, group_stats, read_stats, totals, worker_counts
 from stowq._admin.store import Group, Store
 from stowq._backend.location import remote
@@ -245,7 +245,7 @@ def _body(record: Record[Any]) -> dict[str, Any]:
         text, body = None, f"({size:,} bytes, too many to show here: use `stowq export`)"
     else:
         text = editable_text(record)
-        body = block(one_line(record) if text is None else text)
+        body = block(for_people(record) if text is None else text)
     # Only text that shows unchanged survives a text area.
     return {"codec": record.codec, "size": size, "body": body, "editable": body == text}
 

@@ -58,6 +58,12 @@ _REMEDY = (
 )
 
 
+def encoded(topics: dict[str, Settings], deleted: Sequence[str] = ()) -> bytes:
+    """The contents of `bus.json`."""
+    stored = {"format": FORMAT, "topics": topics} | ({"deleted": deleted} if deleted else {})
+    return f"{json.dumps(stored, indent=2, sort_keys=True)}\n".encode()
+
+
 class _Stored(NamedTuple):
     topics: dict[str, Settings]
     deleted: list[str]
@@ -130,9 +136,7 @@ class Directory:
         return NamedLock(path)
 
     def _write(self, topics: dict[str, Settings], deleted: Sequence[str] = ()) -> None:
-        stored = {"format": FORMAT, "topics": topics} | ({"deleted": deleted} if deleted else {})
-        text = json.dumps(stored, indent=2, sort_keys=True)
-        self._marker.replace(f"{text}\n".encode(), draft=self._draft)
+        self._marker.replace(encoded(topics, deleted), draft=self._draft)
         self._notify()
         self._marker.write_copy(draft=self._draft)
 
@@ -372,7 +376,8 @@ class _Membership:
     def members(self) -> list[str]:
         others = []
         for path in self._folder.iterdir():
-            if path.suffix == ".owner" or path == self._path:
+            # A name with a leading dot is the draft of a lock that another member is making.
+            if path.suffix == ".owner" or path == self._path or path.name.startswith("."):
                 continue
             # Any other suffix is that of a FIFO which 0.1 has left.
             if path.suffix not in (".alive", ".new") or NamedLock(path).holder() is None:
