@@ -7,7 +7,7 @@ use crate::journal::frame::{self, HEADER_BYTES, Header};
 use crate::journal::section::{self, SECTION_HEADER_BYTES};
 use crate::journal::{Found, Limits, MAX_POSITION, Manifest, Section, SectionReader, scan};
 use crate::ledger::{Event, Ledger, Totals};
-use crate::queue::{IndexRecord, KeptId};
+use crate::queue::{CauseRecord, IndexRecord, KeptId};
 use crate::selection::Runs;
 use crate::sys::{Access, Dir, DirFile, Real};
 use crate::{Item, Options};
@@ -28,6 +28,7 @@ pub fn manifest(contents: &[u8]) {
 
 pub fn record(bytes: &[u8]) {
     let _ = postcard::from_bytes::<KeptId<'_>>(bytes);
+    let _ = postcard::from_bytes::<CauseRecord<'_>>(bytes);
     let _ = postcard::from_bytes::<IndexRecord<'_>>(bytes);
     // An index's lists of positions.
     let runs = Runs::from_bytes(bytes, &(0..MAX_POSITION));
@@ -65,7 +66,7 @@ pub fn ledger(mut bytes: &[u8]) {
         ledger.held_followers(position);
     }
     assert_eq!((copy.floor(), copy.first_ready()), (ledger.floor(), ledger.first_ready()));
-    let ahead = |it: &Ledger| (it.ahead().first(), it.ahead().last(), it.expired());
+    let ahead = |it: &Ledger| (it.ahead().first(), it.ahead().last(), it.expired(), it.epoch());
     assert_eq!(ahead(&copy), ahead(&ledger));
     let (tenants, copied) = (ledger.tenants(), copy.tenants());
     assert_eq!(copied.limits(), tenants.limits());

@@ -75,7 +75,7 @@ pub fn append(
 
 /// Does all that has to come before `records` are written: clears a dirty tail, restores the
 /// reserve, starts a new section if this one is full, and raises the ceiling of positions.
-fn make_ready(journals: &mut Journals, id: JournalId, records: &Records) -> Result<()> {
+pub fn make_ready(journals: &mut Journals, id: JournalId, records: &Records) -> Result<()> {
     let journal = journals.manifest().journal(id);
     let slot = journals.control().slot(journal.slot);
     if journal.is_ledger() {

@@ -173,7 +173,11 @@ impl Limits {
                 .min(if is_compacted { COMPACTED_SECTION_BYTES } else { u64::MAX })
                 .min(max_bytes.unwrap_or(u64::MAX) / 16),
             items_per_section: amount("items_per_section").unwrap_or(u64::MAX).min(MAX_RECORDS / 2),
-            keep_items: amount(FLOOR).and(amount("_keep_items")).unwrap_or_default(),
+            // A key's newest message stays however many come after it.
+            keep_items: amount(FLOOR)
+                .and(amount("_keep_items"))
+                .filter(|_| !is_compacted)
+                .unwrap_or(0),
             floor: amount(FLOOR).unwrap_or_default(),
             retry_room,
             excludes_held: has_retry_room && overflow == Overflow::DropOldest,

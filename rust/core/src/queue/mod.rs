@@ -34,6 +34,7 @@ mod watch;
 mod write;
 
 pub use admin::causes::Effects;
+pub(crate) use admin::causes::has_an_epoch;
 pub use admin::reports::{DeadLetter, Holding, Progress, Stage, Stats, TenantStats};
 pub use api::Queue;
 pub(crate) use directory::check_directory;

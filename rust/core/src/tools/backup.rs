@@ -11,12 +11,14 @@ use super::{Progress, ProgressMeter};
 use crate::control::WaitOptions;
 use crate::error::{Damage, Result};
 use crate::journal::{Manifest, options_copy};
-use crate::queue::{Queue, Settings};
+use crate::queue::{Queue, Settings, has_an_epoch};
 use crate::sys::{Access, Dir, DirFile, Real};
 
 const CHUNK: u64 = 1 << 20;
 /// The most sealed sections that are held open at once.
 const LAST_PASS: usize = 64;
+/// More positions than a queue issues while others are being copied.
+const PAST_ANY_CAUSE: u64 = 1 << 32;
 
 #[derive(Debug)]
 pub struct Copied {
@@ -62,7 +64,7 @@ pub fn backup(
     let target = Dir { sys: Arc::new(Real::open(destination, true)?) };
     let missing = |name: &str| Damage::to_file(source.path(name), "it is missing").into();
     let (mut copied, mut gone) = (HashSet::new(), HashSet::new());
-    let (manifest, last_files) = loop {
+    let (mut manifest, last_files) = loop {
         let (manifest, opened) = store.locked(&wait, |state| {
             let manifest = state.journals().current_manifest();
             let left: Vec<_> = files(&manifest).filter(|file| !copied.contains(&file.0)).collect();
@@ -95,6 +97,11 @@ pub fn backup(
     };
     for (file, length, name) in last_files {
         copy_file(&file, length, &target, &name, &meter)?;
+    }
+    // Another queue may remember later positions as causes, and would take a new message of the
+    // copy's for one of them.
+    if store.locked(&wait, |state| Ok(has_an_epoch(state)))? {
+        manifest.ceiling += PAST_ANY_CAUSE;
     }
     let listed: HashSet<String> = manifest.file_names().collect();
     copied.difference(&listed).for_each(|name| target.discard(name));

@@ -28,6 +28,7 @@ mod scenario;
 mod setup;
 mod system;
 mod threads;
+mod topics;
 mod worker;
 mod world;
 
@@ -152,6 +153,57 @@ fn a_full_disk_drains_with_priorities_tenants_and_limits() {
 fn space_comes_back_behind_a_starved_message() {
     let tally = run_usual(0..20, choosing::scripts::a_starved_message);
     assert_reached(&tally, &["kills", "power cuts", "compactions", "index sections deleted"]);
+}
+
+#[test]
+fn a_delayed_message_that_a_power_cut_took_stops_no_reader() {
+    assert_reached(&run_usual(0..20, choosing::scripts::a_lost_delay), &["lost"]);
+}
+
+#[test]
+fn compaction_keeps_each_keys_newest_message_and_no_more() {
+    let tally = run_usual(0..500, topics::compaction::simulate);
+    let work = ["compactions", "tombstones gone", "discards", "switches", "seeks", "new groups"];
+    assert_reached(&tally, &work);
+    assert_reached(&tally, &topics::FAULTS);
+}
+
+#[test]
+fn a_compacted_queue_takes_updates_without_end_in_bounded_space() {
+    let tally = run_usual(0..24, topics::space::endless_updates);
+    assert_reached(&tally, &["under max_bytes", "on a small disk", "ENOSPC"]);
+}
+
+#[test]
+fn a_tombstone_and_a_discarded_message_go_in_one_collection() {
+    run_usual(0..20, topics::space::prompt_removal);
+}
+
+#[test]
+fn a_cause_has_one_effect_until_it_is_forgotten() {
+    let tally = run_usual(0..500, topics::causes::simulate);
+    let work = ["repeats", "repeats of what is pruned", "settled for good", "new starts", "seeks"];
+    assert_reached(&tally, &work);
+    assert_reached(&tally, &topics::FAULTS);
+}
+
+#[test]
+fn a_cover_that_recovers_its_journal_loses_no_cause() {
+    run_usual(0..100, topics::causes::a_recovery_within_a_cover);
+}
+
+#[test]
+fn nothing_crosses_a_fence() {
+    let tally = run_usual(0..200, topics::fences::simulate);
+    assert_reached(&tally, &["stale writers", "stale readers", "readers at their bound"]);
+    assert_reached(&tally, &topics::FAULTS);
+}
+
+#[test]
+fn a_loan_has_one_holder_until_its_lease_ends() {
+    let tally = run_usual(0..300, topics::loans::simulate);
+    assert_reached(&tally, &["stale loans", "loans of the dead", "loans of an earlier boot"]);
+    assert_reached(&tally, &topics::FAULTS);
 }
 
 #[test]

@@ -463,10 +463,13 @@ impl Scheduler {
             (world.now, world.disk.mappings().map(|word| word.load(Relaxed)).collect())
         });
         // By turns, since one may wait for a lock that another holds.
-        let mut rounds = 0..MAX_STEPS;
+        let mut rounds = 0..MAX_STEPS / 100;
         while world(|world| world.processes[process].threads > 0) {
-            let seed = world(|world| world.seed);
-            assert!(rounds.next().is_some(), "seed {seed} failed: a killed process never ends");
+            // A loop that uses no file goes on in the dead, and is why the seed failed, if it has.
+            if rounds.next().is_none() {
+                let (seed, why) = world(|world| (world.seed, world.failure.clone()));
+                panic!("seed {seed} failed: {}", why.as_deref().unwrap_or("the dead never end"));
+            }
             let is_its = |&number: &usize| world(|world| world.threads[number].process) == process;
             let threads: Vec<usize> = self.bodies.keys().copied().filter(is_its).collect();
             threads.into_iter().for_each(|number| self.resume(number));

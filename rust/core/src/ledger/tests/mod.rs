@@ -40,7 +40,7 @@ fn draw(rng: &mut Rng, model: &Model, note: u64) -> Event<'static> {
         Outcome::Orphaned { deaths: rng.u8(..4) },
         Outcome::Dead { holds_key: rng.bool() },
     ];
-    match rng.u8(..55) {
+    match rng.u8(..56) {
         0..3 if model.holds.len() < 3 => {
             let quarantined = rng.bool() && model.holds.values().all(|hold| !hold.quarantined);
             Event::Open { token: unopened, hold: Hold { quarantined, ..hold(rng.u64(..3)) } }
@@ -74,6 +74,7 @@ fn draw(rng: &mut Rng, model: &Model, note: u64) -> Event<'static> {
         }
         50 => Event::Pass { first: anywhere, count: rng.u32(..3) },
         51 => Event::Expire { position: anywhere },
+        52 => Event::Epoch { epoch: rng.u64(1..) },
         // Where delays have put a line out of order, any place in it will do.
         _ if model.entries.get(&position).is_some_and(|e| !model.line(e.key).is_sorted()) => {
             Event::Cancel { position }
@@ -88,7 +89,7 @@ fn reloaded(ledger: &Ledger) -> Ledger {
     ledger.snapshot("group", |event| {
         event.encode(&mut bytes);
         copy.apply(&Event::decode(&bytes).unwrap(), 0).expect("a snapshot's events fit");
-        if !matches!(event, Event::Start { .. } | Event::Expired { .. }) {
+        if !matches!(event, Event::Start { .. } | Event::Expired { .. } | Event::Epoch { .. }) {
             length += bytes.len() as u64;
         }
     });
@@ -177,7 +178,7 @@ fn compare(ledger: &Ledger, model: &Model) {
         Some(ledger.next_untouched(cursor + 2)),
         (cursor + 2..).find(|at| !model.passed.contains(at))
     );
-    assert_eq!(ledger.expired(), model.expired);
+    assert_eq!((ledger.expired(), ledger.epoch()), (model.expired, model.epoch));
     let referenced = model.notes.values().flatten().chain(model.replacements.values());
     assert_eq!(ledger.referenced_events(), sorted(referenced.copied()));
 

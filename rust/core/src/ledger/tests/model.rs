@@ -17,6 +17,7 @@ pub struct Model {
     /// But for the cursor.
     pub totals: Totals,
     pub expired: u64,
+    pub epoch: u64,
 }
 
 fn fresh(key: Option<KeyHash>, since: i64, state: EntryState) -> Entry {
@@ -188,7 +189,9 @@ impl Model {
                 self.set(position, Entry { state: EntryState::Held { token, lease_end }, ..entry });
             }
             Event::Pause { paused } => self.totals.paused = paused,
+            Event::Epoch { epoch } => self.epoch = epoch,
             Event::Seek { to } => {
+                self.epoch = 0;
                 self.totals.has_settled |= to > self.cursor();
                 for (at, entry) in self.entries.clone() {
                     if entry.token().is_none() && !(is_dead(&entry) && at < to) {

@@ -5,6 +5,7 @@ use crate::control::Wait;
 use crate::error::Result;
 use crate::journal::{ITEMS, Journals};
 use crate::ledger::Event;
+use crate::queue::state::State;
 use crate::queue::state::causes::Causes;
 use crate::queue::store::Store;
 use crate::sys::Micros;
@@ -31,6 +32,16 @@ pub fn epoch(store: &Store, name: &str, known: u64, wait: &Wait<'_>) -> Result<u
     })?;
     receipt.map_or(Ok(()), |receipt| store.await_durable(receipt, wait))?;
     Ok(epoch)
+}
+
+/// Whether any of the queue's messages can have been named as a cause. A ledger that cannot be read
+/// does not count.
+pub fn has_an_epoch(state: &mut State) -> bool {
+    let ids: Vec<_> = state.journals().manifest().ledgers().map(|ledger| ledger.id).collect();
+    ids.into_iter().any(|id| {
+        state.journals().is_consistent()
+            && matches!(state.with_group(id, |group, _| Ok(group.ledger().epoch())), Ok(1..))
+    })
 }
 
 pub fn settled(

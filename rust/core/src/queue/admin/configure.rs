@@ -22,7 +22,9 @@ pub fn configure(state: &mut State, changes: &Options) -> Result<()> {
 pub fn fence(state: &mut State, partitions: u64) -> Result<Option<u64>> {
     if state.journals().limits().partitions < partitions {
         let (count, end) = (partitions as i64, state.journals().tail(ITEMS).resume as i64);
-        configure(state, &[(PARTITIONS.into(), Some(count)), (FENCE.into(), Some(end))].into())?;
+        let changes = [(PARTITIONS.into(), Some(count)), (FENCE.into(), Some(end))].into();
+        options::check(&changes)?;
+        configure(state, &changes)?;
     }
     let fence = state.journals().manifest().options.get(FENCE).copied().flatten();
     let is_current = state.journals().limits().partitions == partitions;

@@ -32,7 +32,7 @@ pub struct Collected {
     pub waits_for_the_clock: bool,
     /// The longest that a plan held the main lock.
     pub planning: Micros,
-    /// A collection makes one survey at most, or a busy writer could keep it going for ever.
+    /// A collection begins one survey at most, or a busy writer could keep it going for ever.
     has_surveyed: bool,
 }
 
@@ -84,7 +84,10 @@ pub fn discard(store: &Store, positions: &[u64], wait: &Wait<'_>) -> Result<()> 
         if positions.iter().any(|&position| position >= newest.first) {
             seal(state)?;
         }
-        *state.survey() = Some(begin(state, positions.iter().copied().collect())?);
+        let mut survey = begin(state, positions.iter().copied().collect())?;
+        // Another thread may be discarding too.
+        state.survey().as_ref().inspect(|other| survey.discarded.insert_all(&other.discarded));
+        *state.survey() = Some(survey);
         Ok(())
     })?;
     collect(store, Effort::Routine, wait).map(drop)
@@ -136,8 +139,9 @@ fn decide(state: &mut State, effort: Effort, collected: &mut Collected) -> Resul
     collected.waits_for_the_clock = plan.waits_for_the_clock;
     if plan.compaction.is_none() && !plan.changes_the_manifest() {
         if plan.surveys {
-            collected.has_surveyed = true;
-            return Ok(Next::Survey(Box::new(journals.manifest().clone())));
+            let manifest = Box::new(journals.manifest().clone());
+            collected.has_surveyed |= state.survey().as_ref().is_some_and(|it| !it.has_begun);
+            return Ok(Next::Survey(manifest));
         }
         if effort == Effort::Thorough {
             journals.space().refit_reserve();

@@ -11,16 +11,19 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use serde::{Deserialize, Serialize};
 
 use super::lookup::STEP;
-use crate::error::{Damage, Result};
-use crate::journal::append::append;
+use crate::error::{Damage, Error, Result};
+use crate::journal::append::{append, make_ready};
 use crate::journal::frame::HAS_ID;
-use crate::journal::{Found, ITEMS, JournalId, Journals, Records, Role, roll};
+use crate::journal::{BLOCK, Found, ITEMS, JournalId, Journals, Records, Role, commit, roll};
 use crate::notices;
 use crate::queue::item::{Cause, Item};
 use crate::sys::Micros;
 
-/// The journal starts again once it has this many records more than thrice those it needs.
+/// The journal starts again once it has this many records more than thrice those it needs, or as
+/// many as fill a section.
 const SURPLUS: u64 = 1024;
+/// About what a record takes.
+const RECORD_BYTES: u64 = 32;
 
 /// A record of the journal of causes.
 #[derive(Serialize, Deserialize)]
@@ -57,7 +60,7 @@ struct Effect {
 /// What is remembered of one source.
 pub struct Source {
     pub source: u64,
-    /// None if a power cut took it, until the source's next effect.
+    /// None if it was lost, as to damage, until the source's next effect.
     pub name: Option<String>,
     /// Those that have effects, in order.
     pub offsets: Vec<u64>,
@@ -250,13 +253,17 @@ impl Causes {
         (source, name): (u64, &str),
         now: Micros,
     ) -> Result<bool> {
-        if self.names.get(&source).is_some_and(|known| **known == *name) {
+        if self.names.contains_key(&source) {
             return Ok(true);
         }
         let mut records = Records::default();
         push(&mut records, &CauseRecord::Name { source, name });
         match self.journal() {
-            Some(id) => drop(append(journals, id, &mut records, false, now)?),
+            // Nobody could forget an effect that has outlasted its source's name.
+            Some(id) => {
+                append(journals, id, &mut records, false, now)?;
+                commit::sync(journals, id)?;
+            }
             None => {
                 let manifest = journals.manifest().clone();
                 roll::add_journal(journals, manifest, Role::Causes, Some(&mut records))?;
@@ -278,45 +285,71 @@ impl Causes {
     ) -> Result<()> {
         let Some(id) = self.journal() else { return Ok(()) };
         let end = self.covered.max(journals.slot(ITEMS).durable().min(self.items_read));
-        let counts = |cause: &Cause| !forgotten.contains(&(cause.source, cause.offset));
-        let mut records = Records::default();
+        let gone = forgotten.iter().map(|&(source, offset)| self.effects(source, offset).len());
+        let needed = (self.effects.len() - gone.sum::<usize>()) as u64;
         let oldest = journals.manifest().journal(id).sections[0].first;
-        let written = journals.tail(id).next - self.start.max(oldest);
-        let starts_again = written > 3 * self.effects.len() as u64 + SURPLUS;
-        if starts_again {
-            push(&mut records, &CauseRecord::Start);
-            let stays = |(cause, it): &(&Cause, &Effect)| counts(cause) || it.position >= end;
-            let mut named = None;
-            for (&cause, &Effect { position, .. }) in self.effects.iter().filter(stays) {
-                let source = cause.source;
-                if let Some(name) = self.names.get(&source).filter(|_| named != Some(source)) {
-                    push(&mut records, &CauseRecord::Name { source, name });
-                }
-                named = Some(source);
-                if position < end {
-                    push(&mut records, &CauseRecord::Keep { cause, position });
-                }
+        let mut records = self.changes(forgotten, end);
+        let written = journals.tail(id).next - self.start.max(oldest) + records.count();
+        if written > 3 * needed + SURPLUS.min(journals.limits().section_bytes / RECORD_BYTES) {
+            let mut all = self.snapshot(forgotten, end);
+            match journals.with_spare(|journals| roll::roll(journals, id, Some(&mut all))) {
+                // The changes alone may still fit.
+                Err(Error::DiskFull(_)) if journals.is_consistent() => {}
+                started => return started,
             }
-        } else {
-            for &(source, offset) in forgotten {
-                if self.effects.range(all_of(source, offset..=offset)).any(|it| it.1.is_kept) {
-                    push(&mut records, &CauseRecord::Forget { source, offset });
-                }
+        }
+        if records.is_empty() && end == self.covered {
+            return Ok(());
+        }
+        push(&mut records, &CauseRecord::Cover { end });
+        let is_small = records.byte_length() <= BLOCK;
+        let write = |journals: &mut Journals| {
+            // This can recover the journal, and so cut off records that the changes build on.
+            make_ready(journals, id, &records)?;
+            if Some(journals.failures(id)) != self.basis.map(|basis| basis.1) {
+                return Err(journals.control().sync_failed());
             }
-            for &(position, cause) in self.recent.iter().take_while(|recent| recent.0 < end) {
-                if counts(&cause) {
-                    push(&mut records, &CauseRecord::Keep { cause, position });
-                }
+            append(journals, id, &mut records, false, now).map(drop)
+        };
+        // No item can go until it is covered, so a full disk has to have room for a little.
+        if is_small { journals.with_reserve(write) } else { journals.with_spare(write) }
+    }
+
+    /// What the journal lacks, before it can cover the items below `end`.
+    fn changes(&self, forgotten: &BTreeSet<(u64, u64)>, end: u64) -> Records {
+        let mut records = Records::default();
+        for &(source, offset) in forgotten {
+            if self.effects.range(all_of(source, offset..=offset)).any(|it| it.1.is_kept) {
+                push(&mut records, &CauseRecord::Forget { source, offset });
             }
-            if records.is_empty() && end == self.covered {
-                return Ok(());
+        }
+        for &(position, cause) in self.recent.iter().take_while(|recent| recent.0 < end) {
+            if !forgotten.contains(&(cause.source, cause.offset)) {
+                push(&mut records, &CauseRecord::Keep { cause, position });
+            }
+        }
+        records
+    }
+
+    /// A whole journal, which covers the items below `end`.
+    fn snapshot(&self, forgotten: &BTreeSet<(u64, u64)>, end: u64) -> Records {
+        let (mut records, mut named) = (Records::default(), None);
+        push(&mut records, &CauseRecord::Start);
+        for (&cause, &Effect { position, .. }) in &self.effects {
+            let Cause { source, offset, .. } = cause;
+            if position < end && forgotten.contains(&(source, offset)) {
+                continue;
+            }
+            if let Some(name) = self.names.get(&source).filter(|_| named != Some(source)) {
+                push(&mut records, &CauseRecord::Name { source, name });
+            }
+            named = Some(source);
+            if position < end {
+                push(&mut records, &CauseRecord::Keep { cause, position });
             }
         }
         push(&mut records, &CauseRecord::Cover { end });
-        journals.with_spare(|journals| match starts_again {
-            true => roll::roll(journals, id, Some(&mut records)),
-            false => append(journals, id, &mut records, false, now).map(drop),
-        })
+        records
     }
 }
 

@@ -30,7 +30,8 @@ impl KeyIndex {
     /// Learns of the untouched messages below `end`. False if there is more to do.
     pub fn catch_up(&mut self, sources: &mut Sources<'_>, end: u64) -> Result<bool> {
         let Sources { ledger, journals, catalog, .. } = sources;
-        let from = ledger.next_untouched(self.known_to);
+        // An entry whose message a power cut took may lie beyond all that is stored.
+        let (from, end) = (ledger.next_untouched(self.known_to), end.min(journals.committed()));
         if from >= end {
             return Ok(true);
         }

@@ -87,6 +87,8 @@ pub struct State {
     uncopyable: FxHashMap<u64, u64>,
     /// One that is under way, or whose findings garbage collection is acting on.
     survey: Option<Survey>,
+    /// What the queue held when a survey last freed all that it could for a lack of room.
+    squeezed: Option<[u64; 3]>,
 }
 
 impl State {
@@ -104,6 +106,7 @@ impl State {
             closed_readers: Vec::new(),
             uncopyable: FxHashMap::default(),
             survey: None,
+            squeezed: None,
         }
     }
 
@@ -447,6 +450,10 @@ impl State {
 
     pub fn survey(&mut self) -> &mut Option<Survey> {
         &mut self.survey
+    }
+
+    pub fn squeezed(&mut self) -> &mut Option<[u64; 3]> {
+        &mut self.squeezed
     }
 
     pub fn may_have_garbage(&self) -> bool {

@@ -26,6 +26,8 @@ pub struct Survey {
     pub keep: Option<Micros>,
     /// The time that its steps have taken.
     pub duration: Micros,
+    /// Whether any step has been taken.
+    pub has_begun: bool,
     is_done: bool,
     newest: HashMap<Box<str>, Newest>,
     /// The records that have to stay. Until it is done, only those with no key.
@@ -37,6 +39,8 @@ pub struct Survey {
     pub urgent_below: u64,
     /// Each tombstone that stays, and when it may go. They are sorted.
     pub tombstones: Vec<(u64, Micros)>,
+    /// The tombstones that stay only until the earlier records of their keys have gone.
+    pub waiting: PositionSet,
 }
 
 impl Survey {
@@ -45,12 +49,14 @@ impl Survey {
             positions,
             keep: limits.keeps_tombstones(),
             duration: 0,
+            has_begun: false,
             is_done: false,
             newest: HashMap::new(),
             kept: PositionSet::default(),
             discarded,
             urgent_below: 0,
             tombstones: Vec::new(),
+            waiting: PositionSet::default(),
         }
     }
 
@@ -82,8 +88,12 @@ impl Survey {
                 self.urgent_below = self.urgent_below.max(position + 1);
             }
             // Sections go one at a time, and without its tombstone an earlier value would come
-            // back. So a tombstone waits for a survey that finds it alone.
-            if !is_spent || deleted.is_some() && has_earlier {
+            // back.
+            let waits = is_spent && deleted.is_some() && has_earlier;
+            if waits {
+                self.waiting.insert(position);
+            }
+            if !is_spent || waits {
                 self.kept.insert(position);
                 self.tombstones.extend(due.map(|due| (position, due)));
             }
@@ -91,5 +101,15 @@ impl Survey {
         self.urgent_below = self.urgent_below.max(self.discarded.last().map_or(0, |last| last + 1));
         self.tombstones.sort_unstable();
         self.is_done = true;
+    }
+
+    /// Lets go of the waiting tombstones below `end`, where no replaced record is left. False if
+    /// there are none.
+    pub fn release_below(&mut self, end: u64) -> bool {
+        let released: PositionSet = self.waiting.iter_in(0..end).collect();
+        self.waiting.remove_below(end);
+        self.kept.remove_all(&released);
+        self.tombstones.retain(|tombstone| !released.contains(tombstone.0));
+        !released.is_empty()
     }
 }

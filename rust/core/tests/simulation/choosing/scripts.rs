@@ -14,7 +14,9 @@ use stowq_core::{
 use crate::handover::{run_as, spawn_as};
 use crate::require;
 use crate::setup::{BRIEFLY, GROUPS};
-use crate::world::{Odds, Scheduler, below, count, cut_power, is_alive, now, pause, pick, world};
+use crate::world::{
+    Odds, Scheduler, below, count, cut_power, die, is_alive, now, pause, pick, world,
+};
 
 const SECTION_BYTES: usize = 8192;
 const URGENT_BYTES: usize = 1000;
@@ -161,4 +163,31 @@ pub fn a_reader_that_waits_for_a_limit() {
     let late_by = came_at.get().zip(allowed_at.get()).map(|(came, allowed)| came - allowed);
     let is_prompt = late_by.is_some_and(|late_by| (0..=most).contains(&late_by));
     require!(is_prompt, "promise 9: {ending}, and the next message was {late_by:?} late");
+}
+
+/// A power cut takes a delayed message that has a key, and leaves the ledger's entry for it.
+pub fn a_lost_delay() {
+    let mut scheduler = Scheduler::default();
+    spawn_as(&mut scheduler, Durability::Process, |queue| {
+        let due = Some(world(|world| world.wall()) + SECOND);
+        let item = Item { priority: 1, ..Item::of(b"kept") };
+        queue.enqueue(&item, BRIEFLY)?;
+        queue.flush(BRIEFLY)?;
+        queue.enqueue(&Item { priority: 0, ..item }, BRIEFLY)?;
+        queue.enqueue(&Item { key: Some("k"), due, priority: 2, ..item }, BRIEFLY)?;
+        reader(&queue)?.receive(BatchLimit::ONE, 0, BRIEFLY)?;
+        // This syncs the ledger.
+        queue.set_paused(GROUPS[0], false, BRIEFLY)?;
+        die();
+        Ok(())
+    });
+    while scheduler.turn() {}
+    cut_power();
+    world(|world| world.step_clock(2 * SECOND));
+    run_as(Durability::Disk, |queue| {
+        count(if queue.count(0..u64::MAX, BRIEFLY)? == 1 { "lost" } else { "kept" });
+        let claim = reader(&queue)?.receive(BatchLimit::ONE, 0, BRIEFLY)?;
+        require!(claim.is_some(), "promise 2: the message that was kept is not delivered");
+        Ok(())
+    });
 }
