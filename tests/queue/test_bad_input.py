@@ -185,9 +185,9 @@ def test_a_network_file_system_is_refused(path, children, magic, name):
 
 
 def test_one_group_too_many(memory_path):
-    names = [f"g{number}" for number in range(4093)]
+    names = [f"g{number}" for number in range(4092)]
     with stowq.Queue(memory_path / "queue", groups=names) as queue:
-        with pytest.raises(ValueError, match="most groups allowed, 4093: remove one"):
+        with pytest.raises(ValueError, match="most groups allowed, 4092: remove one"):
             queue.add_group("more")
         queue.remove_group("g0")
         queue.add_group("more")

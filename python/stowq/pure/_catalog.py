@@ -11,7 +11,7 @@ from stowq.pure._journal import Journal
 from stowq.pure._manifest import GROUP, ITEMS, Listing, Manifest, Section
 
 _CEILING_STEP = 1 << 20
-_MOST_GROUPS = 4093  # The items, the ids and the index have the other slots.
+_MOST_GROUPS = 4092  # The items, the ids, the causes and the index have the other slots.
 _SECTION_ADVICE = 256 << 10
 
 
@@ -100,7 +100,7 @@ class Catalog:
         floor: int | None = self.options["_floor"]
         if floor is None:
             return 0
-        left = self.options["_keep_items"] or 0
+        left = 0 if self.options["_compact"] else self.options["_keep_items"] or 0
         for section in reversed(self.items.sections if left else []):
             if left > section.count:
                 left -= section.count

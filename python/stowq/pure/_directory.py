@@ -24,7 +24,7 @@ from stowq.pure._manifest import (
     with_crc,
 )
 
-_SECTION_NAME = re.compile(r"(items|ids|index|ledger\d+)-(\d{20})-([0-9a-f]{16})\.sec")
+_SECTION_NAME = re.compile(r"(items|ids|index|causes|ledger\d+)-(\d{20})-([0-9a-f]{16})\.sec")
 _LEFT_BY_A_FIRST_OPEN = {"control", "lock", "tmp-manifest", "lost+found"}
 _MARK = struct.Struct("<QQ")
 _MARK_BYTES = 32

@@ -13,13 +13,15 @@ FATE_RETRY, FATE_ORPHANED, FATE_DEAD = range(3)
 (
     START, OPEN, TAKE, ADMIT, CLAIM, ACK, CANCEL, DROP, SKIP, RELEASE, NOTE, FAIL,
     WAKE, EXTEND, PAUSE, SEEK, REVIVE, REPLACE, FORGIVE, DAMAGED, RUN, RESTORE, NOTED, REPLACED,
-    PICK, ENTER, PASS, EXPIRE, LIMIT, COUNT, BEGIN, TURN, AHEAD, EXPIRED,
-) = range(34)  # fmt: skip
+    PICK, ENTER, PASS, EXPIRE, LIMIT, COUNT, BEGIN, TURN, AHEAD, EXPIRED, EPOCH,
+) = range(35)  # fmt: skip
 
 POISON_DEATHS = 2
 EXTRA_ATTEMPTS = 3
 # The low bits of a seat, which are its process's id.
 PID_BITS = 22
+# The seat of a loan, which no process holds.
+NOBODY = 0
 
 
 @dataclass(slots=True)
@@ -106,5 +108,6 @@ FIELDS: dict[str, tuple[e.Type, ...]] = {
     "turn": (e.I8, _N, e.optional(e.row(_N, _N))),
     "add_ahead": (_N, e.BYTES),
     "set_expired": (_N,),
+    "set_epoch": (_N,),
 }
 EVENT = e.choice(*FIELDS.values())

@@ -11,13 +11,15 @@ from typing import NamedTuple
 import zstandard
 from crc32c import crc32c
 
-from stowq.pure._encoding import U64, varint
+from stowq._queue.codec import TOMBSTONE
+from stowq.pure._encoding import TEXT, U64, varint
 from stowq.pure._manifest import VERSION, Section, with_crc
 
 SECTION_HEADER = 32
 LAST, COMPRESSED, HAS_DUE, HAS_DEDUP_ID, OUT_OF_ORDER = 1, 2, 4, 8, 16
-HAS_LANE, HAS_EXPIRY = 32, 64
-TAGS = HAS_DUE | HAS_DEDUP_ID | OUT_OF_ORDER | HAS_LANE | HAS_EXPIRY
+HAS_LANE, HAS_EXPIRY, HAS_TOMBSTONE = 32, 64, 128
+TAGS = HAS_DUE | HAS_DEDUP_ID | OUT_OF_ORDER | HAS_LANE | HAS_EXPIRY | HAS_TOMBSTONE
+_TOMBSTONE = TEXT.pack(TOMBSTONE)
 
 _HEADER = struct.Struct("<IIIHBBQQq")
 _CHECKED = struct.Struct("<QQIIHBBQQq")  # the salt, the offset, and the header after its CRC
@@ -68,6 +70,8 @@ def pack_batch(
             for record in part:
                 flags |= record[0] >> 2 & (HAS_DUE | HAS_DEDUP_ID)
                 flags |= record[0] >> 1 & (HAS_LANE | HAS_EXPIRY)
+                if record[0] & 3 == 3 and record.startswith(_TOMBSTONE, 1):
+                    flags |= HAS_TOMBSTONE
         if count == 1:
             body = varint(len(part[0])) + part[0]
         else:

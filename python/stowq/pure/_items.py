@@ -10,13 +10,14 @@ from stowq._backend.front.arguments import Attributes
 from stowq._errors import TooLarge, Unsupported
 from stowq._queue.codec import RAW, Values
 from stowq._units import Delay
-from stowq.pure._encoding import BYTES, I8, TEXT, TIME
+from stowq.pure._encoding import BYTES, I8, TEXT, TIME, U64, row
 
 # The two lowest bits of the flags are an index into `_CODECS`, or say that a name follows.
 KEY, HEADERS, DUE, DEDUP_ID, LANE, EXPIRES = 4, 8, 16, 32, 64, 128
 _CODECS = (RAW, "msgpack", "json")
 _NAMED_CODEC = 3
 _MAX_HEADER_BYTES = 256 << 10
+_CAUSE = row(U64, U64, U64)
 
 
 def refuse(feature: str) -> NoReturn:
@@ -55,6 +56,14 @@ class Fields(NamedTuple):
         return stored if self.due is None else max(stored, self.due)
 
 
+def _read_dedup_id(source: BytesIO) -> str | None:
+    """An empty one says that a cause follows, and then the real one if there is any."""
+    if not (name := TEXT.read(source)):
+        _CAUSE.read(source)
+        name = TEXT.read(source)
+    return name or None
+
+
 def unpack_item(record: bytes) -> Fields:
     source = BytesIO(record)
     flags = source.read(1)[0]
@@ -63,7 +72,7 @@ def unpack_item(record: bytes) -> Fields:
         TEXT.read(source) if flags & KEY else None,
         BYTES.read(source) if flags & HEADERS else b"",
         TIME.read(source) if flags & DUE else None,
-        TEXT.read(source) if flags & DEDUP_ID else None,
+        _read_dedup_id(source) if flags & DEDUP_ID else None,
         I8.read(source) if flags & LANE else 0,
         TEXT.read(source) or None if flags & LANE else None,
         TIME.read(source) if flags & EXPIRES else None,

@@ -39,6 +39,7 @@ class State:
     def start(self, group: str, totals: Totals) -> None:
         self.totals = totals
         self.expired = 0
+        self.epoch = 0
         self.ahead = BitMap64()
         self.tenants = Tenants()
         self.entries: dict[int, Entry] = {}
@@ -64,6 +65,10 @@ class State:
     def heap_for(self, entry: Entry) -> list[int]:
         """A poison message may be what kills its holders, and so is claimed alone."""
         return self.poison if entry.deaths >= ev.POISON_DEATHS else self.claimable
+
+    def loans(self) -> set[int]:
+        """The claims that only their leases end."""
+        return {token for token, hold in self.claims.items() if hold.seat == ev.NOBODY}
 
     def is_untouched(self, position: int) -> bool:
         return position >= self.totals.cursor and position not in self.ahead
@@ -91,6 +96,8 @@ class State:
         events: list[Choice] = [(ev.START, group, self.totals)]
         for first, positions in groupby(self.ahead, lambda at: at - at % _BITMAP_SPAN):
             events.append((ev.AHEAD, first, BitMap(at - first for at in positions).serialize()))
+        if self.epoch:
+            events.append((ev.EPOCH, self.epoch))
         events.append((ev.EXPIRED, self.expired))
         events += ((ev.FORGIVE, seat) for seat in self.forgiven)
         events += ((ev.OPEN, *claim) for claim in self.claims.items())
@@ -198,6 +205,7 @@ class State:
             if kind != HELD and (kind != DEAD or position >= to):
                 self._forget(position)
         self.totals.has_settled |= to > self.totals.cursor
+        self.epoch = 0
         self.ahead = BitMap64(position for position in self.entries if position >= to)
         self._move_cursor(to)
 
@@ -285,6 +293,9 @@ class State:
 
     def set_expired(self, count: int) -> None:
         self.expired = count
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
 
     # What the events share
 
@@ -452,9 +463,9 @@ class Ledger:
                 self.record(ev.RELEASE, position, None)
 
     def end_claims(self) -> None:
-        """End the claims that the ledger was found with: all their seats are dead."""
+        """End the claims that the ledger was found with, but for loans: their seats are dead."""
         claims = self.state.claims
-        for seat in {hold.seat for hold in claims.values()}:
+        for seat in {hold.seat for hold in claims.values()} - {ev.NOBODY}:
             held = self.held(token for token, hold in claims.items() if hold.seat == seat)
             if seat in self.state.forgiven:
                 for position in held:

@@ -9,7 +9,8 @@ from stowq._errors import Unsupported
 from stowq.pure import _encoding as e
 
 VERSION = 2
-ITEMS, IDS, STANDBY, GROUP, INDEX = range(5)
+ITEMS, IDS, STANDBY, GROUP, INDEX, CAUSES = range(6)
+_PREFIXES = {ITEMS: "items", IDS: "ids", INDEX: "index", CAUSES: "causes"}
 _MAGIC = b"stowqman"
 _DEFAULTS = {
     "overflow": 0,
@@ -19,7 +20,8 @@ _DEFAULTS = {
     "section_bytes": 64 << 20,
 } | dict.fromkeys((
     "max_items", "max_bytes", "max_age", "max_dead", "compression", "items_per_section",
-    "_keep_items", "_floor", "_retry_room", "_kinds", "_complete",
+    "_keep_items", "_floor", "_retry_room", "_kinds", "_complete", "_compact", "_partitions",
+    "_fence",
 ))  # fmt: skip
 OPTION_RANGES = {
     "overflow": range(3),
@@ -29,6 +31,8 @@ OPTION_RANGES = {
     "items_per_section": range(1, 1 << 63),
     "_kinds": range(1, 2),
     "_complete": range(1, 2),
+    "_compact": range(1, 2),
+    "_partitions": range(1, 1 << 61),
 }
 
 
@@ -56,7 +60,7 @@ class Listing:
     sections: list[Section]
 
     def file_name(self, section: Section) -> str:
-        prefix = {ITEMS: "items", IDS: "ids", INDEX: "index"}.get(self.role[0], f"ledger{self.id}")
+        prefix = _PREFIXES.get(self.role[0], f"ledger{self.id}")
         return f"{prefix}-{section.first:020}-{section.salt:016x}.sec"
 
 
@@ -79,7 +83,7 @@ _SECTION = e.structure(
     Section, e.U64, e.U64, e.U64, e.U64, e.U64, e.TIME, e.TIME, e.U8,
     e.optional(e.row(e.U64, e.TIME)),
 )  # fmt: skip
-_ROLE = e.choice((), (), (), (e.TEXT, e.optional(e.U64)), ())
+_ROLE = e.choice((), (), (), (e.TEXT, e.optional(e.U64)), (), ())
 _LISTING = e.structure(Listing, e.U64, e.U64, _ROLE, e.U64, e.many(_SECTION))
 _OPTIONS = e.many(e.row(e.TEXT, e.optional(e.I64)))
 _MANIFEST = e.structure(

@@ -178,6 +178,8 @@ class Backend:
             refuse("receiving from a queue that has max_age")
         with self._store.using():
             joined = self._store.groups.join(_checked_name(group))
+            if joined.ledger.state.loans():
+                refuse("receiving from a group that has lent messages to workers elsewhere")
             return ReaderBackend(self, self._store, self.encoder, joined, retry, holds_key)
 
     def replay(self, start: Place, follow: bool) -> ReplayBackend:

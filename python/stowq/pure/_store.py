@@ -21,7 +21,7 @@ from stowq.pure._frames import HAS_DEDUP_ID
 from stowq.pure._groups import Groups
 from stowq.pure._items import DEDUP_ID, unpack_item
 from stowq.pure._ledger import Ledger, State
-from stowq.pure._manifest import IDS, Section
+from stowq.pure._manifest import CAUSES, IDS, Section
 
 _SYNC_SECONDS = 1
 _MOST_RECORDS = 1 << 31
@@ -183,7 +183,8 @@ class Store:
                     self.write([])
                 if not self.catalog.directory.poisoned:
                     for group in self.groups.loaded.values():
-                        group.ledger.release_claims(group.ledger.state.claims)
+                        state = group.ledger.state
+                        group.ledger.release_claims(state.claims.keys() - state.loans())
                     self.sync()
                     self.catalog.record_a_clean_close()
             finally:
@@ -218,8 +219,8 @@ def _stored_ids(catalog: Catalog) -> Iterator[tuple[int, int, str]]:
             for position, record in enumerate(page.records, page.first):
                 if journal is not catalog.items:
                     yield _PRUNED_ID.unpack(record)
-                elif record[0] & DEDUP_ID:
-                    yield position, page.time, str(unpack_item(record).dedup_id)
+                elif record[0] & DEDUP_ID and (name := unpack_item(record).dedup_id):
+                    yield position, page.time, name
 
 
 def _prune(catalog: Catalog, ledgers: list[Ledger]) -> None:
@@ -246,17 +247,22 @@ def _prune(catalog: Catalog, ledgers: list[Ledger]) -> None:
 
 def _settled(catalog: Catalog, ledgers: list[Ledger]) -> list[Section]:
     """The sections of items that have nothing live, and nothing that an option keeps."""
+    if catalog.options["_compact"]:
+        return []  # Any of them may have a key's newest message.
     older, kept = catalog.items.sections[:], 0
     while older and kept < (catalog.options["_keep_items"] or 0):
         kept += older.pop().count
     live = (position for ledger in ledgers for position in ledger.state.entries)
     # A section stays while its ids count, which spares copying them to the ids journal.
     window = catalog.options["dedup_window"]
+    # So does one that may have causes, which count until the core has copied or forgotten them.
+    has_causes = bool(catalog.with_role(CAUSES))
     return [
         section
         for section in _without(live, older)
         if all(_has_touched(ledger.state, section) for ledger in ledgers)
         and not _has_ids_that_count(section, window)
+        and not (has_causes and section.tags & HAS_DEDUP_ID)
     ]
 
 
