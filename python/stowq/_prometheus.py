@@ -125,6 +125,7 @@ _TABLE: dict[Subject, list[_Row]] = {
         _Row("pull_retrying_messages", "delayed", "Messages that wait for another attempt."),
         _Row("pull_in_flight_messages", "in_flight", "Messages that workers hold."),
         _Row("pull_dead_letters", "dead", "Messages that the group has given up on."),
+        _Row("pull_paused", "paused", "1 while the group is paused."),
         _Row("pull_acked_total", "acked", "Messages that workers have acked."),
         _Row("pull_oldest_age_seconds", "oldest_age", "How long the oldest ready one has waited."),
     ],

@@ -76,7 +76,10 @@ class Progress:
 
 @dataclass(frozen=True, slots=True)
 class Holding:
-    """A run of consecutive messages that one process holds. `pid` is as that process sees it."""
+    """A run of consecutive messages that one process holds.
+
+    `pid` is as that process sees it, or 0 for a loan to a worker that pulls over HTTP.
+    """
 
     position: int
     count: int

@@ -81,6 +81,14 @@ def test_bodies_headers_and_keys_arrive_plain(tmp_path, burst, server, theirs):
     assert unquote(headers[3]["Stowq-Key"]) == "a b\r\n"
 
 
+def test_a_topics_events_say_where_they_came_from(tmp_path, burst, server, theirs):
+    with stowq.Bus(tmp_path / "bus") as bus:
+        bus.topic("orders").publish({"order": 17})
+    assert burst(tmp_path / "bus", server.url, "--subject", theirs.subject)[0] == 0
+    [(body, headers)] = theirs.messages()
+    assert (json.loads(body), unquote(headers["Stowq-Queue"])) == ({"order": 17}, "orders/0")
+
+
 def test_a_message_that_is_sent_again_is_stored_once_for_each_subject(local, burst, server, theirs):
     local.configure(keep=3600)
     local.enqueue_many(["same", "same"])
@@ -188,6 +196,7 @@ def test_a_subject_that_the_user_may_not_use_is_an_error(local, burst, own_serve
         ("{}", "a 1\r\nPUB b", "a subject is"),
         ("{}", "", "a subject is"),
         ("{}/jobs", "orders", "only the servers"),
+        ("jobs", "orders", "--subject needs"),
     ],
 )
 def test_a_wrong_subject_or_url_is_refused(local, server, url, subject, said):

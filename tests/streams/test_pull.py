@@ -287,8 +287,26 @@ def test_a_paused_group_lends_nothing_until_it_is_resumed(stream, group):
     stream.send(b"1")
     waiting = group.poll()
     group.wait_for(waitingPolls=1, paused=True, ready=1)
+    line = f'stowq_pull_paused{{group="workers",stream="{stream.id}"}} 1.0'
+    assert line in stream.server.admin.get("/metrics").text
     sh("resume", *scope)
     assert bodies(answer_on(waiting)) == ["1"]
+
+
+def test_commands_show_a_group_and_share_its_messages(stream):
+    group = Group.add(stream, retryAttempts=1)
+    scope = (stream.server.path, "--stream", stream.id, "--group", group.name)
+    stream.send_lines(numbered(3))
+    failed, held = group.receive(max=2)
+    group.settle("nack", [failed], error="out of boxes")
+    assert "out of boxes" in sh("dead", "list", *scope).out
+    [shown] = sh("peek", *scope, "--state", "held", "--json").json_lines
+    assert (shown["position"], shown["pid"]) == (held["position"], None)
+    assert "PID" not in sh("peek", *scope, "--state", "held").out
+    assert sh("get", *scope, "--exec", "cat").out == "2"
+    sh("dead", "retry", *scope, "--all")
+    assert bodies(group.receive()) == ["0"]
+    assert group.settle("ack", [held]) == []
 
 
 @pytest.mark.parametrize("change", ["key", "group", "stream", "command"])

@@ -15,6 +15,8 @@ from rig.queues import counts, take
 from rig.shell import sh
 from rig.waiting import DEADLINE, eventually
 from stowq.tasks import current_job
+from streams.servers import Server
+from streams.workers import Group
 
 expect.set_options(timeout=DEADLINE * 1000)
 
@@ -165,6 +167,18 @@ def test_charts_holders_and_the_browser_follow_the_queue(queue, server, page):
     page.get_by_label("From position").fill(str(positions[118]))
     page.keyboard.press("Enter")
     expect(page.locator("td.value")).to_have_text(["job 118", "job 119"])
+
+
+def test_a_message_on_loan_is_shown_with_no_process(tmp_path, children, page):
+    stream = Server(children, tmp_path / "streams").create("orders")
+    group = Group.add(stream)
+    stream.send(b"order 17")
+    lent = group.receive()
+    page.goto(children.stowq("ui", stream.server.path, "--port", 0).line())
+    visit(page, "In flight")
+    expect(page.get_by_role("row").nth(1)).to_contain_text(re.compile("An HTTP worker.*order 17"))
+    group.settle("ack", lent)
+    expect(page.get_by_role("heading", name="Nothing is in flight")).to_be_visible()
 
 
 def test_a_tile_leads_to_the_group_that_has_its_messages(queue, server, page):

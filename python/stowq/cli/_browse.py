@@ -74,7 +74,8 @@ def _fields(each: Located) -> dict[str, Any]:
     if job := each.group.store.job_id(each.group.queue_name, each.record):
         fields["job"] = job
     if holding := each.holding:
-        fields |= {"pid": holding.pid, "held_since": holding.since, "attempt": holding.attempt}
+        pid = holding.pid or None
+        fields |= {"pid": pid, "held_since": holding.since, "attempt": holding.attempt}
     return fields
 
 
@@ -86,7 +87,7 @@ def _row(each: Located, *, show_group: bool) -> dict[str, object]:
         "position": record.position,
         "state": each.state,
         "age": duration_text((now - record.timestamp).total_seconds()),
-        "pid": holding and holding.pid,
+        "pid": holding and (holding.pid or None),
         "held for": holding and duration_text((now - holding.since).total_seconds()),
         "key": record.key,
         **selection_cells(record),

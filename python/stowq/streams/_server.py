@@ -76,7 +76,7 @@ def run(
 
         def stop() -> None:
             on_stop()
-            server.stop()
+            server.stop()  # type: ignore[no-untyped-call]
 
         for number in STOP_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, stop)

@@ -10,6 +10,7 @@ import stowq
 from rig.waiting import eventually
 from streams.receivers import Receiver
 from streams.servers import Server, Stream, answer
+from streams.workers import Group, bodies
 
 
 @pytest.fixture
@@ -106,6 +107,13 @@ def test_retention_goes_on(server):
     weekly = Stream(server, "weekly")
     weekly.send(b"new")
     assert [message["body"] for message in weekly.get("/messages")] == ["new"]
+
+
+def test_workers_pull_what_was_stored(server):
+    group = Group.add(Stream(server, "archive"))
+    lent = group.receive()
+    assert bodies(lent) == ['{"line": 1}', '{"line": 2}']
+    assert group.settle("ack", lent) == []
 
 
 def test_a_program_reads_a_stream_as_a_queue(facts):

@@ -23,7 +23,7 @@ from stowq._errors import DiskFull, Error, NotFound
 from stowq._native import __version__
 from stowq._os import loops
 from stowq._os.files import open_file, sync_path
-from stowq._prometheus import families
+from stowq._prometheus import Readings, families
 from stowq._queue.queue import Queue
 from stowq.streams._admin import relay_stats
 from stowq.streams._admin.relay_stats import RelayStats
@@ -226,7 +226,8 @@ async def show_prometheus_metrics(registry: TheRegistry) -> Response:
             refusals |= {(name, reason): {"count": n} for reason, n in refused.items()}
             relays |= {(name, str(n)): each for n, each in figures["relays"].items()}
     metrics = [*families("stream", streams), *families("relay", relays)]
-    others = {(reason,): {"count": n} for reason, n in (await registry.refusals.share()).items()}
+    counted = await registry.refusals.share()
+    others: Readings = {(reason,): {"count": n} for reason, n in counted.items()}
     metrics += [*families("stream refusals", refusals), *families("server refusals", others)]
     groups = {
         (*stream_id, name): stats

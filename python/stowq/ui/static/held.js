@@ -17,7 +17,7 @@ export function heldPage(root) {
       return;
     }
     const columns = [
-      { title: "Process", cell: (row) => `PID ${row.pid}` },
+      { title: "Process", cell: (row) => (row.pid ? `PID ${row.pid}` : "An HTTP worker") },
       { title: "Held for", class: "number", cell: (row) => duration(secondsSince(row.since)) },
       ...placeColumns(overview),
       {
