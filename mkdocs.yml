@@ -17,6 +17,8 @@ nav:
       - job-limits.md
       - outbox.md
       - django.md
+      - celery.md
+      - celery-django.md
       - dramatiq.md
       - streams.md
       - relays.md

@@ -40,7 +40,18 @@ def with_dramatiq(path, tripwire=None):
     print(results.get_result(ended))
 
 
-@pytest.fixture(params=[with_dramatiq])
+def with_celery(path, tripwire=None):
+    from rig.celery_app import make_app
+
+    app = make_app(path, task_serializer="pickle", task_default_queue="default")
+    if tripwire:
+        for task, delay in [("mail", None), ("mail", None), ("resize", None), ("resize", 3600)]:
+            app.send_task(task, [Tripwire(tripwire)], countdown=delay)
+        app.backend.mark_as_done("17", "kept")
+    print(app.AsyncResult("17").result)
+
+
+@pytest.fixture(params=[with_celery, with_dramatiq])
 def program(request):
     return request.param
 

@@ -12,7 +12,6 @@ from kombu import Exchange, Queue
 import stowq
 from rig import users
 from rig.celery_app import make_app
-from rig.shell import sh
 from rig.waiting import DEADLINE, eventually
 
 
@@ -222,14 +221,6 @@ def test_only_a_wait_of_over_a_minute_is_stored_and_a_purge_takes_it_too(path):
         assert (stats(path, "celery").ready, stats(path, "celery").delayed) == (1, 2)
         assert app.control.purge() == 3
         assert (stats(path, "celery").ready, stats(path, "celery").delayed) == (0, 0)
-
-
-def test_the_commands_show_the_names_of_tasks(path):
-    with make_app(path) as app:
-        app.send_task("shop.send_invoice", [17])
-        with app.connection() as connection:
-            take(connection, "celery").reject()
-    assert "shop.send_invoice" in sh("dead", "list", path).out
 
 
 @pytest.mark.parametrize(

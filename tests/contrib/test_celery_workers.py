@@ -15,6 +15,7 @@ from celery.exceptions import TaskRevokedError
 import stowq
 from rig import celery_app
 from rig.celery_app import lines, make_app, start_worker
+from rig.shell import sh
 from rig.waiting import DEADLINE, eventually
 
 KILLS = 50
@@ -77,12 +78,13 @@ def test_each_pool_runs_chains_groups_and_chords(app, path, children, queue, poo
     assert (queue.stats().enqueued, errors(queue)) == (27, [])  # No task has polled for a chord.
 
 
-def test_a_killed_workers_tasks_go_at_once_to_another(app, path, children, queue, tmp_path):
+@pytest.mark.parametrize("kill", [os.killpg, os.kill], ids=["with its pool", "alone"])
+def test_a_killed_workers_tasks_go_at_once_to_another(app, path, children, queue, tmp_path, kill):
     first = start_worker(children, path, **LATE)
     results = [app.tasks["hold"].delay(str(tmp_path), n) for n in range(20)]
     eventually(lambda: len(lines(tmp_path / "started")) == 2)
     start_worker(children, path, **LATE)
-    os.killpg(first.pid, signal.SIGKILL)
+    kill(first.pid, signal.SIGKILL)
     (tmp_path / "go").touch()
     assert [each.get(DEADLINE) for each in results] == list(range(20))
 
@@ -158,6 +160,33 @@ def test_what_fails_for_good_is_a_dead_letter(app, path, children, queue, pool):
     assert "in fail" in letter.failures[-1].traceback
 
 
+@pytest.mark.parametrize("pool", POOLS)
+def test_a_failure_after_an_early_ack_is_a_dead_letter_too(app, path, children, queue, pool):
+    start_worker(children, path, f"--pool={pool}")
+    failed = app.tasks["note"].delay(str(path / "missing/log"), "noted")
+    eventually(lambda: errors(queue) and is_drained(queue))
+    [letter] = queue.dead_letters()
+    assert letter.headers["id"] == failed.id
+    assert letter.failures[-1].error.startswith("FileNotFoundError: [Errno 2]")
+    assert "in note" in letter.failures[-1].traceback
+    (path / "missing").mkdir()
+    sh("dead", "retry", path, "--task", "note")
+    eventually(lambda: app.AsyncResult(failed.id).state == "SUCCESS")
+    assert (lines(path / "missing/log"), errors(queue)) == (["noted"], [])
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_task_past_its_time_limit_is_one_dead_letter(app, path, children, queue, is_late):
+    start_worker(children, path, task_acks_late=is_late)
+    app.tasks["note"].apply_async([os.devnull, "", 60], time_limit=0.1)
+    eventually(lambda: errors(queue))
+    assert app.tasks["echo"].delay(1).get(DEADLINE) == 1
+    eventually(lambda: is_drained(queue))
+    assert [(task, error.partition(":")[0]) for task, error in errors(queue)] == [
+        ("note", "TimeLimitExceeded")
+    ]
+
+
 @pytest.mark.parametrize(("requeues", "attempts"), [(False, 1), (True, 2)])
 def test_a_task_that_kills_its_process_ends_dead(app, path, children, queue, requeues, attempts):
     settings = {"task_reject_on_worker_lost": requeues, "broker_transport_options": {"attempts": 2}}
@@ -178,6 +207,18 @@ def test_revoke_reaches_a_stored_delay_while_no_worker_runs(app, path, children,
         with pytest.raises(TaskRevokedError, match=reason):
             result.get(DEADLINE)
     assert (queue.stats().delayed, lines(tmp_path / "log")) == (1, [])
+
+
+def test_a_terminated_task_is_no_dead_letter(app, path, children, queue, tmp_path):
+    start_worker(children, path, **LATE)
+    held = app.tasks["hold"].delay(str(tmp_path), "once")
+    eventually(lambda: held.state == "HOLDING")
+    held.revoke(terminate=True)
+    with pytest.raises(TaskRevokedError, match="terminated"):
+        held.get(DEADLINE)
+    assert app.tasks["echo"].delay(1).get(DEADLINE) == 1
+    eventually(lambda: is_drained(queue))
+    assert (errors(queue), lines(tmp_path / "started")) == ([], ["once"])
 
 
 def test_a_stored_delay_runs_when_it_is_due(app, path, children, queue, monkeypatch):

@@ -13,6 +13,7 @@ from stowq._queue.options import Durability
 from stowq._queue.queue import Queue
 from stowq.contrib._broker.directory import BrokerDirectory
 from stowq.contrib.celery._bindings import Address, Bindings
+from stowq.contrib.celery._failures import Failures
 from stowq.contrib.celery._temporary import TemporaryQueues
 from stowq.contrib.celery._url import directory_of
 
@@ -36,6 +37,7 @@ class Broker:
         self.directory = BrokerDirectory(path, "celery", durability=durability)
         self.values = self.directory.values
         self.bindings = Bindings(self.values)
+        self.failures = Failures(self.values)
         self.temporary = TemporaryQueues(self.directory.root, self.bindings)
         self._lasting: set[str] = set()
 

@@ -28,8 +28,13 @@ _MAILBOX = ".pidbox"  # how the name of a worker's queue for commands ends
 
 class Message(virtual.Message):
     held: _native.Message[Any]
+    source: tuple[Broker, Address]
     failure: BaseException | None = None
     """Why its task has failed. With one, an ack makes a dead letter of it."""
+
+    def fail_after_ack(self, error: BaseException) -> None:
+        broker, queue = self.source
+        broker.send(queue, broker.failures.marked_copy(self.held, error))
 
 
 class _Consumer(NamedTuple):
@@ -181,7 +186,7 @@ class Channel(virtual.Channel):
         self._turns = deque(each for each in self._turns if each.tag != consumer_tag)
 
     def basic_get(self, queue: str, no_ack: bool = False, **kwargs: Any) -> Message | None:
-        return self._receive(self._reader(queue), no_ack)
+        return self._receive(queue, self._reader(queue), no_ack)
 
     def message_to_python(self, raw_message: Message) -> Message:
         return raw_message
@@ -195,7 +200,8 @@ class Channel(virtual.Channel):
     def deliver(self) -> bool:
         """Give one message to its consumer, if one is ready."""
         for consumer in self.wanted():
-            if (message := self._receive(consumer.reader, consumer.no_ack)) is not None:
+            message = self._receive(consumer.queue, consumer.reader, consumer.no_ack)
+            if message is not None:
                 if self.connection.queues_take_turns and consumer in self._turns:
                     self._turns.rotate(-1 - self._turns.index(consumer))
                 consumer.callback(message)
@@ -218,7 +224,7 @@ class Channel(virtual.Channel):
             self._readers[name] = queue.reader(retry=self.connection.retry)
         return self._readers[name]
 
-    def _receive(self, reader: Reader[Any], no_ack: bool) -> Message | None:
+    def _receive(self, queue: str, reader: Reader[Any], no_ack: bool) -> Message | None:
         while True:
             try:
                 held = reader.try_recv()
@@ -231,12 +237,15 @@ class Channel(virtual.Channel):
                 continue
             if held is None:
                 return None
+            if self._broker.failures.reject_if_marked(held):
+                continue
             try:
                 message = self._to_message(held)
             except Exception as error:
                 _log.error("message %d is not kombu's, and is now a dead letter", held.position)
                 held.reject(f"it is not a message of kombu's: {error!r}")
                 continue
+            message.source = self._broker, self.connection.owned(queue) or Address(queue)
             if no_ack:
                 held.ack()
             else:
