@@ -13,6 +13,7 @@ from make import CENTURIES, FAR, at, killed
 
 import stowq
 from stowq import Item
+from stowq._queue.codec import TOMBSTONE
 
 PADDING = b"padding" * 200
 
@@ -108,6 +109,47 @@ def jobs(path):
         queue.complete()
 
 
+class Tombstones:
+    name = TOMBSTONE
+
+    def encode(self, value):
+        return b""
+
+    def decode(self, body):
+        return None
+
+
+def publish(queue, offset, item):
+    prepared = queue._inner.prepare_many([item], True)
+    prepared.set_causes(7, "orders", offset, [0])
+    return queue._inner.store(prepared, None)[0]
+
+
+def partition(path):
+    """A compacted queue that has grown, with causes, a tombstone, an epoch and a loan."""
+    with stowq.Queue(path, groups=["main", "lent"], section_bytes="1KiB") as queue:
+        at(queue, 0)
+        queue.configure(_compact=1)
+        # So many that the journal of causes starts again when they are forgotten.
+        for offset in range(60):
+            publish(queue, offset, Item(PADDING, key="replaced"))
+        queue.sync()
+        queue._inner.forget_causes([(7, offset) for offset in range(58)])
+        queue._inner.forget_causes([(7, 58)])
+        queue.enqueue("newest", key="replaced")
+        queue.enqueue(PADDING, key="deleted")
+        with stowq.Queue(path, codec=Tombstones()) as deleting:
+            deleting.enqueue(None, key="deleted")
+        queue._inner.fence(3)
+        for group in ("main", "lent"):
+            queue.reader(group).recv_many(99).ack()
+        queue.sync()
+        publish(queue, 60, Item("effect", key="both", dedup_id="id"))
+        queue.enqueue("plain", key="plain")
+        queue._inner.epoch("main", 0)
+        queue._inner.reader("lent", retry=stowq.Retry(), lease=CENTURIES / 10, lends=True).recv(0)
+
+
 if __name__ == "__main__":
     root = Path(sys.argv[1])
     root.mkdir()
@@ -117,6 +159,7 @@ if __name__ == "__main__":
     killed(serve, root / "lanes")
     gaps(root / "gaps")
     jobs(root / "jobs")
+    partition(root / "partition")
     # These are no part of the format.
     for name in ("control", "lock", "reserve"):
         for file in root.glob(f"*/{name}"):

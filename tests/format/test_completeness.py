@@ -66,7 +66,7 @@ def test_leases_and_the_terms_of_a_claim(events):
 
 def test_every_flag_and_codec():
     frames = list(frames_of(_manifest.ITEMS))
-    for bit in (1, 2, 4, 8, 16, 32, 64):
+    for bit in (1, 2, 4, 8, 16, 32, 64, 128):
         assert {frame.flags & bit for frame, _ in frames} == {0, bit}
     item_flags = {record[0] for _, records in frames for record in records}
     assert {flags & 3 for flags in item_flags} == set(range(4))
@@ -76,7 +76,7 @@ def test_every_flag_and_codec():
 
 def test_every_role_and_option():
     roles = [journal.role for _, journal in JOURNALS]
-    assert {role[0] for role in roles} == set(range(5))
+    assert {role[0] for role in roles} == set(range(6))
     assert {role[2] is None for role in roles if role[0] == _manifest.GROUP} == {True, False}
     given = {name for manifest in MANIFESTS.values() for name, _ in manifest.options}
     assert given == MANIFESTS[HERE / "version-1" / "whole"].options_in_force().keys()
@@ -87,6 +87,20 @@ def test_every_field_of_a_manifest_and_a_section():
         assert any(getattr(manifest, field) for manifest in MANIFESTS.values()), field
     assert any(section.unsettled_since for section in SECTIONS)
     assert any(section.count < section.end - section.first for section in SECTIONS)
+
+
+def test_the_journal_of_causes_has_every_record():
+    """stowq.pure never reads it, so this is the check of its description."""
+    cause_record = e.choice(
+        (), (e.U64, e.TEXT), (e.U64, e.U64, e.U64, e.U64), (e.U64, e.U64), (e.U64,)
+    )
+    batches = [
+        list(map(cause_record.unpack, records)) for _, records in frames_of(_manifest.CAUSES)
+    ]
+    assert batches[:2] == [
+        [(0,), (1, 7, "orders"), (2, 7, 58, 0, 58), (2, 7, 59, 0, 59), (4, 60)],
+        [(3, 7, 58), (4, 60)],
+    ]
 
 
 def positions_in(runs):

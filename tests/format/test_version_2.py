@@ -37,7 +37,7 @@ def values(reader):
 def test_only_the_frame_that_was_damaged_on_purpose_is(tmp_path):
     found = damage(copy(QUEUES / "gaps", tmp_path / "gaps"))
     assert [(each["first"], each["end"]) for each in found] == [(0, 99)]
-    for name in ("lanes", "jobs"):
+    for name in ("lanes", "jobs", "partition"):
         assert damage(copy(QUEUES / name, tmp_path / name)) == []
 
 
@@ -94,3 +94,16 @@ def test_a_complete_queue_with_kinds_and_a_floor(open_copy):
         assert (batch.values, queue.stats().expired) == (["mail", "resize"], 1)
         batch.ack()
         assert list(reader) == []
+
+
+def test_a_compacted_partition_keeps_what_its_groups_have_settled(open_copy, tmp_path):
+    expected = [("replaced", "newest"), ("deleted", None), ("both", "effect"), ("plain", "plain")]
+    with open_copy("partition") as queue:
+        assert [record.dedup_id for record in queue.replay()] == [None, None, "id", None]
+        assert values(queue.reader("main")) == ["effect", "plain"]
+        queue.remove_group("lent")
+        queue.sync()
+        assert [(record.key, record.value) for record in queue.replay()] == expected
+    with stowq.Queue(tmp_path / "partition") as queue:
+        assert queue._inner.sources() == [(7, "orders", [59, 60])]
+        assert queue._inner.fence(3) == 63
