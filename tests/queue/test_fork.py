@@ -194,3 +194,21 @@ def test_a_child_forked_inside_a_mutex_does_not_free_it_under_another_thread(chi
         print(mutex.acquire(timeout=0))
     """
     assert children.python(code).finish() == ["False"]
+
+
+def test_a_child_knows_the_thread_that_goes_on_with_planned_work(children):
+    program = """
+        import os, sys
+        sys.modules.pop("threading", None)  # A site's hook may have imported it.
+        import stowq._os.fork
+        from stowq._os.threads import Scheduler
+        import threading
+
+        scheduler = Scheduler("stowq-planned")
+        scheduler.later(60, print)
+        if not os.fork():
+            print("stowq-planned" in [each.name for each in threading.enumerate()], flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert children.python(program).finish() == ["True"]

@@ -6,7 +6,8 @@ before its ack. So in the copy a job may run again, but none is lost and none la
 The records of workflows go after the queues too, and are then taken back to the queues' moment.
 
 Streams, relays and topics can be deleted, so their settings are read before and after, and the copy
-has those that were there throughout. A topic that got more partitions meanwhile is copied again.
+has those that were there throughout. A topic that got more partitions meanwhile is copied again,
+and so is one in which a group got past a growth: its progress in the partitions would not fit.
 """
 
 import os
@@ -16,17 +17,21 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
 from stowq import _native
 from stowq._admin import databases, directory
 from stowq._admin.directory import Listing, OnProgress
-from stowq._backend.bus import ID, Settings
+from stowq._backend.bus import ID, PRIVATE, Settings, unique_name
 from stowq._backend.marker import MARKERS, Kind
 from stowq._errors import Error, StorageError
 from stowq._os import files
 from stowq._queue.queue import Queue
+from stowq.bus._groups.member import member_name
+from stowq.bus._latest import COPYING
+from stowq.bus._layout import GROWTHS, Layout
 from stowq.bus._options import TopicOptions
 from stowq.bus._storage import trash
 from stowq.bus._storage.directory import Directory, encoded
@@ -138,18 +143,50 @@ def _copy_topics(root: Path, stage: Path, on_progress: OnProgress) -> None:
             before, listing = bus.topics(), Listing(root, "bus")
             names = changed or {*before, *(each.parent.name for each in listing.present)}
             queues = [each for each in listing.present if each.parent.name in names]
-            _copy_queues(root, listing, queues, stage, on_progress)
+            grown = {name: each for name in names if GROWTHS in (each := before.get(name, {}))}
+            with _keeping_moved_keys(bus, grown):
+                passed = _growths_passed(root, grown)
+                _copy_queues(root, listing, queues, stage, on_progress)
+                passed_after = _growths_passed(root, grown)
             after, gone = bus.topics(), {each.parent.name for each in listing.deleted_since()}
             changed = set()
             for name in names:
                 old, new = before.get(name), after.get(name)
-                if name in gone or _layout(old) != _layout(new):
+                has_moved = passed.get(name) != passed_after.get(name)
+                if name in gone or has_moved or _layout(old) != _layout(new):
                     trash.remove_tree(stage / "topics" / name)
                     if old and new and old.get(ID) == new.get(ID):
                         changed.add(name)
                 elif old is not None:
                     copied[name] = old
     files.replace_durably(stage / MARKERS["bus"], encoded(copied), draft=stage / "draft")
+
+
+@contextmanager
+def _keeping_moved_keys(bus: Directory, grown: dict[str, Settings]) -> Iterator[None]:
+    """Or a key could leave a partition that is yet to be copied, for one that has been."""
+    with ExitStack() as visits:
+        for name, settings in grown.items():
+            if settings.get("compact"):
+                topic = unique_name(name, settings.get(ID))
+                visits.callback(bus.join(topic, COPYING, member_name("range"), lambda: None).leave)
+        yield
+
+
+def _growths_passed(root: Path, grown: dict[str, Settings]) -> dict[str, dict[str, int]]:
+    """For each topic and group: the generation of its oldest uncommitted event, or the last."""
+    passed: dict[str, dict[str, int]] = {name: {} for name in grown}
+    for name, settings in grown.items():
+        layout, own = Layout.of(settings), passed[name]
+        for index in range(layout.partitions):
+            path = root / "topics" / name / str(index)
+            # What is deleted or damaged is found by the copy.
+            with suppress(Error, OSError), Queue[Any](path, create=False) as queue:
+                for group in queue.groups:
+                    if not group.startswith(PRIVATE):
+                        generation = layout.generation(index, queue._inner.backlog(group)[0])
+                        own[group] = min(generation, own.get(group, generation))
+    return passed
 
 
 def _layout(settings: Settings | None) -> Settings | None:

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Self, TypeAlias
 
-from stowq._backend.bus import ID
+from stowq._backend.bus import ID, Settings
 from stowq._backend.location import remote, shown
 from stowq._backend.marker import MARKERS, Kind, Marked, Marker
 from stowq._errors import NotFound, Unsupported
@@ -134,10 +134,21 @@ class Listing:
 
     def __init__(self, root: Path, kind: Kind) -> None:
         self._root, self._kind = root, kind
-        self._uids, deleted = _read(root, kind)
+        self.topics: dict[str, Settings] = {}
+        """The settings of a bus's topics."""
+        if kind == "bus":
+            self.topics, self._uids, deleted = _read_bus(root)
+        else:
+            self._uids, deleted = _read(root, kind)
         self.expected = list(self._uids)
         """Those that the settings name, whether they are there or not."""
         self.present = [each for each in queue_directories(root, kind) if each not in deleted]
+
+    @property
+    def spares(self) -> set[Path]:
+        """Partitions that were made for a growth which the settings do not have yet."""
+        made = {each.parent for each in self._uids} if self._kind == "bus" else set()
+        return {each for each in self.present if each.parent in made and each not in self._uids}
 
     def deleted_since(self, later: Self | None = None) -> set[Path]:
         """Those that are gone on purpose, though another may have been made in the same place."""
@@ -146,6 +157,26 @@ class Listing:
         return (unlisted - set(later.present)) | {
             queue for queue, uid in self._uids.items() if later._uids.get(queue) != uid
         }
+
+
+def _read_bus(root: Path) -> tuple[dict[str, Settings], dict[Path, str], set[Path]]:
+    """The topics' settings, and then what `_read` gives."""
+    if not (marker := marker_of(root, "bus")).path.exists():
+        raise marker.damage("is missing")
+    with no_fork():
+        from stowq.bus._options import MADE
+        from stowq.bus._storage.directory import Directory
+
+    with closing(Directory(root, "disk", create=False)) as bus:
+        topics, deleted = bus.read()
+    partitions = {
+        root / "topics" / name / str(index): settings.get(ID, "")
+        for name, settings in topics.items()
+        if MADE in settings
+        for index in range(settings["partitions"])
+    }
+    gone = {each for name in deleted for each in _folders(root / "topics" / name)}
+    return topics, partitions, gone
 
 
 def _read(root: Path, kind: Kind) -> tuple[dict[Path, str], set[Path]]:
@@ -157,20 +188,6 @@ def _read(root: Path, kind: Kind) -> tuple[dict[Path, str], set[Path]]:
     if kind == "broker":
         marker.read(lambda stored: stored["framework"])
         return {}, set()
-    if kind == "bus":
-        with no_fork():
-            from stowq.bus._options import MADE
-            from stowq.bus._storage.directory import Directory
-
-        with closing(Directory(root, "disk", create=False)) as bus:
-            topics, deleted = bus.read()
-        partitions = {
-            root / "topics" / name / str(index): settings.get(ID, "")
-            for name, settings in topics.items()
-            if MADE in settings
-            for index in range(settings["partitions"])
-        }
-        return partitions, {each for name in deleted for each in _folders(root / "topics" / name)}
     if kind == "streams":
         with no_fork():
             from stowq.streams import _catalog

@@ -12,10 +12,20 @@ from datetime import datetime
 from hashlib import sha256
 from typing import Any, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
+from stowq._admin.growths import Barriers, finish_growths
 from stowq._admin.selection import tenant_limits
 from stowq._admin.store import DEFAULT_GROUP, Group, Store, label
 from stowq._backend.queue import Batch, Message, Reader, Record
-from stowq._errors import Closed, Corrupt, Error, LeaseLost, NotFound, Stalled, Unsupported
+from stowq._errors import (
+    Closed,
+    Corrupt,
+    Error,
+    LeaseLost,
+    NotFound,
+    Repartitioned,
+    Stalled,
+    Unsupported,
+)
 from stowq._native import Retry
 from stowq._os.waiting import Backoff, Deadline, stall_timeout
 from stowq._queue.readers import Readers, report_or_raise
@@ -26,6 +36,8 @@ OWN_GROUP = "forward"
 _BATCH = 1000
 _BATCH_BYTES = 4 << 20
 _SEARCH_SECONDS = 1
+# Nothing announces that another member of the group has committed what a barrier waits for.
+_BARRIER_SECONDS = 0.1
 # Neither an outage nor any number of kills may make a dead letter.
 _FOR_EVER = Retry(attempts=None)
 
@@ -47,6 +59,7 @@ class Copy(NamedTuple):
     priority: int
     tenant: str | None
     expires: datetime | None
+    position: int
 
     @classmethod
     def of(cls, source: str, record: Record[Any]) -> Self:
@@ -54,10 +67,8 @@ class Copy(NamedTuple):
         body, key, time = record.raw, record.key, record.timestamp
         digest = sha256(f"{source} {record.position} {time} {key!r} ".encode())
         digest.update(body)
-        selection = record.priority, record.tenant, record.expires
-        return cls(
-            digest.hexdigest()[:32], body, record.codec, key, record.headers, time, *selection
-        )
+        rest = record.priority, record.tenant, record.expires, record.position
+        return cls(digest.hexdigest()[:32], body, record.codec, key, record.headers, time, *rest)
 
 
 _Held: TypeAlias = list[tuple[Message[Any], Copy]]
@@ -96,6 +107,9 @@ class Forwarder:
         store.names(wanted)  # A mistyped name is an error at the start.
         self._store, self._wanted, self._group_name, self._tell = store, wanted, group_name, tell
         self._readers = Readers[Reader[Any]](self._count_damage)
+        self._barriers = Barriers(store)
+        self._outdated: set[str] = set()
+        """The partitions whose readers have found that their topic has grown."""
         self._next_search: Deadline | None = None
         self._until_stopped = Deadline(None)
         self._refusals: dict[str, str] = {}
@@ -113,7 +127,7 @@ class Forwarder:
     def run(self, sink: Sink, *, burst: bool) -> None:
         """Until `stop`, or the end of a complete queue, or with `burst` until nothing is ready."""
         readers = self._readers
-        with readers, stall_timeout(self._until_stopped):
+        with readers, self._barriers, stall_timeout(self._until_stopped):
             try:
                 self._retry(lambda: sink.connect(list(readers.by_name())), give_up=burst)
                 while not readers.stopped:
@@ -122,10 +136,12 @@ class Forwarder:
                         source, (reader, batch, drops_oldest) = found
                         with self._store.if_available(source):
                             self._forward(sink, source, reader, batch, drops_oldest)
+                    elif self._outdated or (self._barriers.any_closed and self._bound_readers()):
+                        continue
                     elif self._is_finished(burst):
                         return
                     else:
-                        readers.wait()
+                        readers.wait(_BARRIER_SECONDS if self._barriers.any_closed else None)
             except (BrokerUnavailable, Stalled):
                 if not readers.stopped:  # A wait that `stop` has cut short is no error.
                     raise
@@ -134,13 +150,13 @@ class Forwarder:
                     reader.close()  # What it holds goes back.
 
     def _open_new_queues(self) -> None:
-        if self._next_search and self._next_search.left():
+        if self._next_search and self._next_search.left() and not self._outdated:
             return
         self._store.refresh()  # It closes a deleted queue, and so its reader.
-        store, names, known = self._store, [], self._readers.by_name()
-        with suppress(NotFound):  # The stream has been deleted, and may be made again.
-            names = store.names(self._wanted)
-        for name in names:
+        finish_growths(self._store, self._names(), self._outdated)
+        self._outdated = set()
+        store, known = self._store, self._readers.by_name()
+        for name in self._names():
             if name not in known:
                 try:
                     with store.if_available(name):
@@ -149,7 +165,17 @@ class Forwarder:
                     # A topic names its partitions before it has made them, or its groups.
                     if not self._next_search or store.kind == "queue":
                         raise
+        self._bound_readers()
         self._next_search = Deadline(_SEARCH_SECONDS)
+
+    def _names(self) -> list[str]:
+        with suppress(NotFound):  # The stream has been deleted, and may be made again.
+            return self._store.names(self._wanted)
+        return []
+
+    def _bound_readers(self) -> bool:
+        """True if any may read further now. One partition alone has no others to wait for."""
+        return "/" not in (self._wanted or "") and self._barriers.bound(self._readers.by_name())
 
     def _open(self, name: str) -> Reader[Any]:
         queue, group_name = self._store.queue(name), self._group_name
@@ -193,8 +219,11 @@ class Forwarder:
         # A stall here leaves nothing half done, so the other queues can go on.
         with self._store.if_available(source), stall_timeout(0):
             count, size, drops_oldest = self._bounds(source)
-            if batch := reader.recv_many(count, max_bytes=size, timeout=0):
-                return reader, batch, drops_oldest
+            try:
+                if batch := reader.recv_many(count, max_bytes=size, timeout=0):
+                    return reader, batch, drops_oldest
+            except Repartitioned:
+                self._outdated.add(source)
         return None
 
     def _forward(
@@ -242,6 +271,9 @@ class Forwarder:
                 return reader.recv_many(count, max_bytes=self._bounds(source)[1], timeout=0)
             except Corrupt as damage:
                 report_or_raise(damage, self._count_damage)
+            except Repartitioned:
+                self._outdated.add(source)
+                self._open_new_queues()
             except Stalled:
                 if self._readers.stopped:
                     raise

@@ -11,11 +11,14 @@ from typing import Any
 from stowq import _native
 from stowq._admin import databases, directory
 from stowq._admin.directory import Listing, OnProgress
-from stowq._admin.store import short_name
+from stowq._admin.growths import finish_growths, index_of, topic_of
+from stowq._admin.store import Store, short_name
+from stowq._backend.bus import Settings
 from stowq._backend.marker import MARKERS, Kind, Marker
 from stowq._errors import Corrupt, DiskFull, Error, NotFound
 from stowq._os import files
 from stowq._queue.queue import Queue
+from stowq.bus._layout import GROWTHS
 from stowq.bus._storage.directory import Directory
 from stowq.tasks._store.jobs import JobStore
 
@@ -134,6 +137,8 @@ def repair(location: str, aside: Path | None, done: RepairReport, on_progress: O
             elif root / damage.file in inventory.deleted_since():
                 done.damage.pop()
             else:
+                if kind == "bus":
+                    _clear_fences(root, damage.queue)
                 files.make_subfolder(root / damage.file)
                 Queue(root / damage.file).close()
                 done.notes.append(
@@ -141,9 +146,39 @@ def repair(location: str, aside: Path | None, done: RepairReport, on_progress: O
                 )
         if kind == "tasks":
             _delete_disposable(root, done)
+    if kind == "bus" and not done.remaining:
+        _finish_growths(root, done)
     if kind == "tasks" and done.damage and not done.remaining:
         with JobStore(root, create=False) as jobs:
             jobs.mend_losses()
+
+
+def _clear_fences(root: Path, partition: str) -> None:
+    """Its offsets start again from 0, and its events must not seem to be from before a growth."""
+
+    def change(settings: Settings | None) -> Settings:
+        assert settings is not None
+        growths = [
+            [0 if index == index_of(partition) else fence for index, fence in enumerate(fences)]
+            for fences in settings.get(GROWTHS, ())
+        ]
+        return settings | {GROWTHS: growths} if growths else settings
+
+    with closing(Directory(root, "disk", create=False)) as bus:
+        bus.update_topic(topic_of(partition), change)
+
+
+def _finish_growths(root: Path, done: RepairReport) -> None:
+    """Those that a kill cut short, and those that an older `bus.json` does not know of."""
+    listing = Listing(root, "bus")
+    with Store(root) as store:
+        finish_growths(store, store.names(), (_name(root, each) for each in listing.spares))
+        for name, settings in store.topics.items():
+            if (count := settings["partitions"]) != listing.topics.get(name, settings)[
+                "partitions"
+            ]:
+                done.damage.append(Damage(MARKERS["bus"], f"it lacks partitions of {name}"))
+                done.notes.append(f"{name}: finished its growth to {count} partitions.")
 
 
 def _finish_deletions(root: Path) -> None:

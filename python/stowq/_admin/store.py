@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 import stowq
 from stowq._admin.directory import Listing, enclosing, kind_of
-from stowq._backend.bus import PRIVATE
+from stowq._backend.bus import PRIVATE, Settings
 from stowq._backend.location import remote, shown
 from stowq._backend.marker import Kind
 from stowq._backend.queue import Queue, Record
@@ -198,7 +198,7 @@ class Store(Closing):
             # An expected queue that is missing stays in the list, and fails when it is opened.
             root = Path(self.location)
             before, listing = self._listing, Listing(root, self.kind)
-            paths = [*listing.expected, *listing.present]
+            paths = {*listing.expected, *listing.present} - listing.spares
             places = {path.relative_to(root).as_posix(): str(path) for path in paths}
             for path in before.deleted_since(listing) if before else ():
                 self.forget(short_name(path.relative_to(root).as_posix()))
@@ -209,6 +209,11 @@ class Store(Closing):
         for name in self._handles.names():
             if name not in named or named[name] != old.get(name):
                 self.forget(name)
+
+    @property
+    def topics(self) -> dict[str, Settings]:
+        """The settings of the topics of a bus in a directory, as of the last look."""
+        return self._listing.topics if self._listing else {}
 
     @contextmanager
     def if_available(self, name: str, group_name: str | None = None) -> Iterator[None]:

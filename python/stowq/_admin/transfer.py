@@ -13,9 +13,12 @@ from typing import Any, NamedTuple
 import msgspec
 
 from stowq._admin.browse import State, in_states, record_fields, skip_damage, stored
+from stowq._admin.growths import end_of_generation, index_of, spans_in_order, topic_of
 from stowq._admin.payloads import CODECS, parse_json_line, untagged
 from stowq._admin.selection import check_item
 from stowq._admin.store import Group, Store
+from stowq._backend.bus import Settings
+from stowq._backend.location import remote
 from stowq._backend.queue import Queue, Record
 from stowq._errors import Corrupt, NotFound, Unsupported
 from stowq._native import Item
@@ -23,6 +26,9 @@ from stowq._os.fork import load
 from stowq._os.pipes import read_chunks
 from stowq._queue.codec import RAW, TOMBSTONE
 from stowq._queue.readers import OnDamage
+from stowq.bus import Bus
+from stowq.bus._layout import GROWTHS
+from stowq.bus._routing import BUILT_IN
 
 # Room for the largest default message in base64, and then some.
 MAX_LINE = 256 * 2**20
@@ -90,12 +96,29 @@ def _chunks(descriptor: int, encoding: str) -> Iterator[str | None]:
     yield decoder.decode(b"", final=True) + "\n"
 
 
-def export_queue(
+def export(
+    store: Store,
+    names: list[str],
+    group_name: str | None,
+    states: Sequence[State] | None,
+    on_damage: OnDamage,
+) -> Iterator[dict[str, Any]]:
+    """The lines of the queues `names`, with each key's in their order."""
+    for name, start, end, generation in spans_in_order(store, names):
+        lines = _export_span(store, name, group_name, states, on_damage, start, end)
+        yield from (
+            lines if generation is None else (it | {"generation": generation} for it in lines)
+        )
+
+
+def _export_span(
     store: Store,
     name: str,
     group_name: str | None,
     states: Sequence[State] | None,
     on_damage: OnDamage,
+    start: int,
+    end: int | None,
 ) -> Iterator[dict[str, Any]]:
     """A line for each message in one of `states` in any group or the one named. None is all stored.
 
@@ -103,7 +126,7 @@ def export_queue(
     """
     with store.if_available(name):
         queue = store.queue(name)
-        start, end = 0, queue._inner.locate("latest")
+        end = end_of_generation(store, name) if end is None else end
         while True:
             groups = [
                 Group(name, g, store) for g in store.group_names(name) if group_name in (None, g)
@@ -184,6 +207,7 @@ class _Fields(msgspec.Struct, forbid_unknown_fields=True):
     tenant: str | None = None
     expires: datetime | None = None
     queue: str | None = None
+    generation: int | None = None
     workflow: dict[str, Any] | None = None
 
 
@@ -200,6 +224,7 @@ class ImportLine(NamedTuple):
     codec: str
     item: Item[bytes]
     workflow: dict[str, Any] | None = None
+    is_of_grown_topic: bool = False
 
 
 def parse_import_line(line: Line) -> ImportLine:
@@ -237,7 +262,8 @@ def parse_import_line(line: Line) -> ImportLine:
         )
     except (ValueError, TypeError, msgspec.ValidationError) as error:
         raise BadLine(line.number, error) from None
-    return ImportLine(line.number, fields.queue, codec, item, fields.workflow)
+    is_of_grown_topic = fields.generation is not None
+    return ImportLine(line.number, fields.queue, codec, item, fields.workflow, is_of_grown_topic)
 
 
 def _body(form: str, fields: _Fields) -> tuple[str, bytes]:
@@ -272,6 +298,45 @@ def fitted(store: Store, entries: list[ImportLine]) -> list[ImportLine]:
     # Each gets an id of its own, or a worker would take it for a repeat of the original.
     as_new_job = load("stowq.tasks._store.ids").as_new_job
     return [entry._replace(item=as_new_job(entry.item)) for entry in entries]
+
+
+def placed(store: Store, wanted: str | None, entries: list[ImportLine]) -> list[ImportLine]:
+    """`entries` for a bus, each naming its partition if the topic `wanted`, or its own, is there.
+
+    A line stays in the partition that it names, unless either topic has grown, which moves keys.
+    """
+    topics = store.topics
+    if remote(store.location):
+        with Bus(store.location, create=False) as bus:
+            topics = bus._catalog.topics()
+    found = []
+    for entry in entries:
+        source = entry.queue or ""
+        queue = entry.queue
+        if (settings := topics.get(topic := topic_of(wanted or source))) is not None:
+            if entry.item.key is None and settings.get("compact"):
+                raise BadLine(
+                    entry.number, f'the topic {topic!r} is compacted, so it needs a "key"'
+                )
+            has_moved = entry.is_of_grown_topic or GROWTHS in settings
+            if has_moved and "/" not in (wanted or "") and topic_of(source) in ("", topic):
+                queue = f"{topic}/{_partition(entry, settings)}"
+        found.append(entry._replace(queue=queue))
+    return found
+
+
+def _partition(entry: ImportLine, settings: Settings) -> int:
+    count: int = settings["partitions"]
+    if (key := entry.item.key) is None or count == 1:
+        is_named = (entry.queue or "").partition("/")[2].isdecimal()
+        return (index_of(entry.queue or "") if is_named else entry.number) % count
+    if (partitioner := BUILT_IN.get(settings["partitioner"])) is None:
+        raise BadLine(
+            entry.number,
+            "adding partitions has moved keys, and the topic has a partitioner of your own: "
+            "publish these from Python, or name one partition with --topic",
+        )
+    return partitioner(key, count)
 
 
 def prepare(queue: Queue[Any], entries: Sequence[ImportLine]) -> Any:

@@ -137,8 +137,28 @@ def _resume_other_threads() -> None:
         held.close()
 
 
-os.register_at_fork(before=_stop_other_threads, after_in_child=_in_child.run)
-os.register_at_fork(after_in_parent=_resume_other_threads, after_in_child=_resume_other_threads)
+def _start_child(turn: int) -> None:
+    if turn == _last_turn:
+        try:
+            _in_child.run()
+        finally:
+            _resume_other_threads()
+
+
+def follow_threading() -> None:
+    """Run a child's hooks after that of `threading`, which forgets any thread that they start."""
+    global _last_turn
+    if not _had_threading:
+        os.register_at_fork(after_in_child=functools.partial(_start_child, 1))
+        _last_turn = 1
+
+
+_last_turn, _had_threading = 0, "threading" in sys.modules
+os.register_at_fork(
+    before=_stop_other_threads,
+    after_in_parent=_resume_other_threads,
+    after_in_child=functools.partial(_start_child, 0),
+)
 
 
 def at_exit(hook: Callable[[], None]) -> Callable[[], None]:

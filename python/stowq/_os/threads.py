@@ -13,12 +13,13 @@ from weakref import WeakMethod
 
 from stowq._errors import Closed
 from stowq._native import is_under_gevent
-from stowq._os.fork import after_fork, load, no_fork
+from stowq._os.fork import after_fork, follow_threading, load, no_fork
 from stowq._os.waiting import WaitList
 
 Work: TypeAlias = Callable[[], object]
 
 _log = logging.getLogger("stowq")
+follow_threading()
 
 
 def start_thread(name: str, work: Work, *, daemon: bool = True) -> Thread:

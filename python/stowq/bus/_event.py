@@ -256,7 +256,7 @@ class _SeenEvent(EventOf[Any]):
 
 def seen_from(origin: Origin, event: Event[T]) -> Event[T]:
     """An event of a ring, for a cursor other than the one that it was made for."""
-    seen = _SeenEvent()
+    seen: EventOf[T] = _SeenEvent()
     seen._contents = event
     seen._value = event._value
     seen._origin = origin

@@ -8,6 +8,7 @@ from datetime import UTC, datetime, timedelta
 from time import monotonic
 from typing import Any, Generic, TypeVar
 
+from stowq._backend.bus import PRIVATE
 from stowq._errors import Error
 from stowq._os.threads import Scheduler, weakly
 from stowq._os.waiting import stall_timeout
@@ -16,6 +17,9 @@ from stowq.bus._layout import Layout
 from stowq.bus._partitions import Partition
 
 T = TypeVar("T")
+
+COPYING = f"{PRIVATE}backup"
+"""The group that a backup joins, so that no sweep takes an event whose successor its copy lacks."""
 
 # A sweep reads the whole topic, so it takes one part in this many of the time at most.
 _SWEEPING_SHARE = 100
@@ -72,14 +76,21 @@ def newest_events(
             return [reading.newest for reading in readings], layout
 
 
-def latest(partitions: Sequence[Partition[T]], refresh: Callable[[], Layout]) -> dict[str, T]:
+def newest_by_key(
+    partitions: Sequence[Partition[T]], refresh: Callable[[], Layout]
+) -> dict[str, Event[T]]:
+    """Each key's newest event, unless that is a tombstone."""
     tables, layout = newest_events(partitions, refresh)
     newest = tables[0]
     for table in tables[1:]:
         for key, event in table.items():
             if key not in newest or age_of(layout, event) > age_of(layout, newest[key]):
                 newest[key] = event
-    return {key: event.value for key, event in newest.items() if not event.deleted}
+    return {key: event for key, event in newest.items() if not event.deleted}
+
+
+def latest(partitions: Sequence[Partition[T]], refresh: Callable[[], Layout]) -> dict[str, T]:
+    return {key: event.value for key, event in newest_by_key(partitions, refresh).items()}
 
 
 class Sweeper:
@@ -89,7 +100,13 @@ class Sweeper:
     one elsewhere, and a tombstone only once nothing of its key is left for it to hide.
     """
 
-    def __init__(self, partitions: Sequence[Partition[Any]], refresh: Callable[[], Layout]) -> None:
+    def __init__(
+        self,
+        partitions: Sequence[Partition[Any]],
+        refresh: Callable[[], Layout],
+        has_members: Callable[[str], bool],
+    ) -> None:
+        self._has_members = has_members
         self._partitions = partitions
         self._refresh = refresh
         self._scheduler = Scheduler("stowq-compact")
@@ -136,6 +153,9 @@ class Sweeper:
             is_due = newest.deleted and not replaced and newest.timestamp <= due
             for event in [newest] if is_due else replaced:
                 spent.setdefault(event.partition, []).append(event.offset)
+        # Asked after the reading: a backup that begins later copies all the successors.
+        if spent and self._has_members(COPYING):
+            return False
         for partition in self._partitions if spent else ():
             partition.sync()  # Or a power cut could take the event that has replaced one.
         for index, offsets in spent.items():

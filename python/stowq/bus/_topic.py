@@ -116,7 +116,7 @@ class Topic(Generic[T]):
             self._partitions, self._spares = partitions, []
         self._partitioner: Partitioner | None = None
         self._effects = Effects(self._partitions)
-        self._sweeper = Sweeper(self._partitions, self._current_layout)
+        self._sweeper = Sweeper(self._partitions, self._current_layout, self._has_members)
         self._pressure = PressureWatch(bus.monitor, name, self._partitions, self._refresh)
         shared = bus.catalog, bus.scheduler, self._pressure, self._refresh, self._current_layout
         location = bus.location or f"memory-{self._id}"
@@ -740,9 +740,12 @@ class Topic(Generic[T]):
         old = self._open_up_to(before, create=False)
         partitions = self._open_up_to(count, create=True)
         groups = {name for each in old for name in each.groups() if not name.startswith(PRIVATE)}
-        for partition in partitions[before:]:
-            for group in groups:
+        for group in groups:
+            is_paused = all(each.is_paused(group) for each in old)
+            for partition in partitions[before:]:
                 partition.add_group(group, "earliest")
+                if is_paused:
+                    partition.pause(group)
         fences = [partition.fence(count) for partition in partitions]
         if None in fences:  # The topic has grown further, or these settings are from a backup.
             further = {GROWING: max(partition.fenced() for partition in partitions)}

@@ -1,5 +1,6 @@
 """`stowq peek` and `stowq tail`."""
 
+from collections.abc import Set
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -10,6 +11,7 @@ from typing import Any
 import click
 
 from stowq._admin.browse import Located, State, oldest_first, record_fields, stored
+from stowq._admin.growths import topic_of
 from stowq._admin.payloads import for_people, preview
 from stowq._admin.store import Store, descriptor_budget, skipping_stalled
 from stowq._admin.text import cell, duration_text
@@ -35,6 +37,7 @@ _PREVIEW = 200
 _PAGE = 100
 _DESCRIPTORS_TO_FOLLOW = 4
 _POLL_SECONDS = 0.1
+_LOOK_SECONDS = 1
 
 
 @params.dir_command(
@@ -137,12 +140,23 @@ def tail(location: str, count: int, follow: bool, as_json: bool, queue_name: str
         with Readers[_Follower](on_problem) as readers, stall_timeout(0):
             for name, start_at in ends.items():
                 readers.add(name, _Follower(store, name, start_at, on_problem, wakes=wakes))
+            next_look = Deadline(_LOOK_SECONDS)
             while readers.by_name():
-                while found := readers.take(lambda _, follower: follower.receive()):
+                if found := readers.take(lambda _, follower: follower.receive()):
                     for record in found[1]:
                         show(found[0], record)
-                if readers.by_name():
-                    readers.wait()
+                elif readers.by_name():
+                    readers.wait(next_look.left() if store.topics else None)
+                if store.topics and not next_look.left():
+                    next_look = Deadline(_LOOK_SECONDS)
+                    for name in _added_partitions(store, queue_name, readers.by_name().keys()):
+                        readers.add(name, _Follower(store, name, 0, on_problem, wakes=False))
+
+
+def _added_partitions(store: Store, wanted: str | None, followed: Set[str]) -> list[str]:
+    store.refresh()
+    topics = set() if "/" in (wanted or "") else set(map(topic_of, followed))
+    return [name for name in store.names() if topic_of(name) in topics and name not in followed]
 
 
 @dataclass

@@ -12,7 +12,7 @@ import click
 from stowq import Corrupt
 from stowq._admin import dead as letters
 from stowq._admin.dead import Filter, Letter
-from stowq._admin.payloads import editable_text, one_line, preview
+from stowq._admin.payloads import editable_text, for_people, preview
 from stowq._admin.text import cell, counted, parse_moment, shortened, visible
 from stowq._queue.codec import RAW
 from stowq.cli import _parameters as params
@@ -175,7 +175,7 @@ def _description(each: Letter, job: str | None) -> Iterator[str]:
     for name, text in letter.headers.items():
         yield f"  header    {visible(name)}: {visible(text)}"
     try:
-        body = editable_text(letter) or one_line(letter)
+        body = editable_text(letter) or for_people(letter)
     except Corrupt as error:
         body = f"(damaged: {error})"
     yield f"\nValue\n{_indented(body)}"

@@ -21,12 +21,14 @@ from stowq._os import commands
 from stowq._os.descriptors import raise_limit
 from stowq._os.pipes import ConfirmedOutput, confirmed_stdout
 from stowq._os.signals import on_stop_signals
+from stowq._queue.codec import TOMBSTONE
 from stowq._queue.readers import Readers
 from stowq.cli import _parameters as params
 from stowq.cli._parameters import Scope
 from stowq.cli._terminal import PROBLEM_FOUND, note, passing_damage
 
 if TYPE_CHECKING:
+    from stowq.bus import Topic
     from stowq.bus._event import EventOf
 
 _FILE_BATCH = 1000
@@ -221,6 +223,7 @@ def _variables(name: str, message: Message[Any]) -> dict[bytes, bytes]:
         b"STOWQ_ATTEMPT": str(message.attempt),
         # No variable can hold a zero byte.
         b"STOWQ_KEY": (message.key or "").replace("\0", "\N{REPLACEMENT CHARACTER}"),
+        b"STOWQ_DELETED": "1" if message.codec == TOMBSTONE else "",
     }
     return {variable: value.encode() for variable, value in values.items()}
 
@@ -247,14 +250,17 @@ class _QueueSource:
         return []
 
 
+def _open_topic(stack: ExitStack, store: Store, name: str) -> "Topic[Any]":
+    return stack.enter_context(stowq.Bus(store.location, create=False)).topic(name, create=False)
+
+
 class _TopicSource:
     """A member of a topic's group. `stack` closes it."""
 
     closed = False
 
     def __init__(self, stack: ExitStack, store: Store, name: str, group_name: str) -> None:
-        topic = stack.enter_context(stowq.Bus(store.location, create=False)).topic(name)
-        self._partitions = [f"{name}/{index}" for index in range(topic.options.partitions)]
+        self._topic = topic = _open_topic(stack, store, name)
         self._consumer = stack.enter_context(topic.consumer(group_name, auto_commit=False))
 
     def take(self, most: int, *, is_last: bool) -> _Taken:
@@ -263,7 +269,7 @@ class _TopicSource:
         timeout = _HANDOVER_SECONDS if is_last and self.left_to_others() else 0
         events = self._consumer.recv_many(min(most, _BATCH_EVENTS), timeout=timeout)
         messages: list[tuple[str, Any]] = [
-            (self._partitions[event.partition], cast("EventOf[Any]", event)._contents)
+            (f"{event.topic}/{event.partition}", cast("EventOf[Any]", event)._contents)
             for event in events
         ]
         return _Taken(messages, self._consumer.commit)
@@ -273,7 +279,8 @@ class _TopicSource:
 
     def left_to_others(self) -> list[str]:
         own = set(self._consumer.assignment)
-        return [name for index, name in enumerate(self._partitions) if index not in own]
+        indexes = range(self._topic.partitions)
+        return [f"{self._topic.name}/{index}" for index in indexes if index not in own]
 
 
 class _SubscriberSource:
@@ -282,7 +289,7 @@ class _SubscriberSource:
     closed = False
 
     def __init__(self, stack: ExitStack, store: Store, name: str, group_name: str) -> None:
-        self._topic = stack.enter_context(stowq.Bus(store.location, create=False)).topic(name)
+        self._topic = _open_topic(stack, store, name)
         self._subscriber = self._topic._subscriber(group_name)
         stack.callback(self._subscriber.member.close)
         self._subscriber.member.join()

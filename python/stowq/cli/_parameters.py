@@ -24,7 +24,7 @@ def dir_command(*example_lines: str) -> Callable[[Handler], click.Command]:
     """`click.command` whose first argument is DIR. Add "_" to a name that Python has taken."""
 
     def decorate(handler: Handler) -> click.Command:
-        name = handler.__name__.removesuffix("_")
+        name = handler.__name__.removesuffix("_").replace("_", "-")
         return click.command(name, epilog=examples(*example_lines))(location_argument(handler))
 
     return decorate

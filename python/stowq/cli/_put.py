@@ -298,6 +298,10 @@ def _destination(location: str, name: str | None) -> Iterator[_Destination]:
                 with _topic(store, name) as found:
                     yield found
                 return
+            if store.topics.get((name or "").partition("/")[0], {}).get("compact"):
+                raise ValueError(
+                    "a compacted topic places each event by its key: name the whole topic"
+                )
             opened = store.open(store.one_name(name))
     with opened as queue:
         yield _Destination(partial(_store, queue.enqueue_many), queue.options["max_item_bytes"])
@@ -313,6 +317,8 @@ def _topic(store: Store, name: str | None) -> Iterator[_Destination]:
         topic = bus.topic(topics.pop(), create=False)
 
         def publish(items: Sequence[Item[Any]], timeout: float | None) -> list[str]:
+            if topic.options.compact and items[0].key is None:
+                raise ValueError(f"the topic {topic.name!r} is compacted, so it needs --key")
             receipts = _store(topic.publish_many, items, timeout)
             return [f"{each.partition}:{each.offset}" for each in receipts]
 

@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 import click
 
 from stowq import Bus, NotFound, Retention
+from stowq._admin.browse import record_fields
 from stowq._admin.stats import read_stats
 from stowq._admin.store import Store
 from stowq._admin.text import counted, size_text
@@ -16,6 +17,8 @@ from stowq._os.descriptors import raise_limit
 from stowq._queue.options import given
 from stowq.bus import Topic, TopicOptions
 from stowq.bus._arguments import checked_name, one_of
+from stowq.bus._event import EventOf
+from stowq.bus._latest import newest_by_key
 from stowq.bus._options import Limits, Ordering, from_stored, to_stored
 from stowq.bus._routing import BUILT_IN
 from stowq.cli import _parameters as params
@@ -23,6 +26,11 @@ from stowq.cli._configure import COUNT, OVERFLOW, SIZE, TIME, Unit, losses_of, s
 from stowq.cli._terminal import confirm, note, print_json, print_rows, report, table
 
 _ORDERING = Unit("WHAT", partial(one_of, "it", choices=get_args(Ordering)), str)
+_SWITCH = Unit(
+    "yes|no",
+    lambda text: one_of("it", text, ("yes", "no")) == "yes",
+    lambda is_on: "yes" if is_on else "no",
+)
 _OPTIONS = {
     "partitions": (COUNT, "How many partitions. More can be added later, never fewer."),
     "capacity": (COUNT, "Most uncommitted events in a partition."),
@@ -34,6 +42,8 @@ _OPTIONS = {
     "ordering": (_ORDERING, "One at a time for each: key, partition or none."),
     "max_dead": (COUNT, "Most dead letters of a group; past it the oldest goes."),
     "compression": (COUNT, "The zstd level for new events."),
+    "compact": (_SWITCH, "Keep each key's newest event for ever, and no older one."),
+    "dedup_window": (TIME, "How long a dedup id is remembered."),
 }
 _name_argument = click.argument(
     "name", metavar="TOPIC", callback=params.parsed_by(partial(checked_name, "topic"))
@@ -119,6 +129,36 @@ def configure(
         _show(found, as_json)
 
 
+@_command("stowq topic latest data/bus prices")
+@_name_argument
+@click.option("--json", is_flag=True, expose_value=False, help="The output is always JSON Lines.")
+def latest(location: str, name: str) -> None:
+    """Write each key's newest event as `export` does, but for deleted keys. It takes nothing."""
+    with _existing_bus(location) as bus:
+        found = bus.topic(name, create=False)
+        for _, event in sorted(newest_by_key(found._partitions, found._current_layout).items()):
+            record: Any = cast("EventOf[Any]", event)._contents
+            print_json(record_fields(f"{name}/{event.partition}", record))
+
+
+@_command("stowq topic delete-key data/bus prices sku-17")
+@_name_argument
+@click.argument("keys", nargs=-1, required=True, metavar="KEY...")
+@params.timeout_option
+@params.json_option
+def delete_key(
+    location: str, name: str, keys: tuple[str, ...], timeout: float | None, as_json: bool
+) -> None:
+    """Remove keys from a compacted topic, by publishing a tombstone for each."""
+    with _existing_bus(location) as bus:
+        found = bus.topic(name, create=False)
+        if not found.options.compact:
+            raise ValueError(f"the topic {name!r} is not compacted, so it has no keys to delete")
+        for key in keys:
+            found.delete(key, timeout=timeout)
+    report(as_json, f"Deleted {counted(len(keys), 'key')}.", deleted=list(keys))
+
+
 @_command("stowq topic delete data/bus orders --yes")
 @_name_argument
 @params.yes_option
@@ -162,8 +202,12 @@ def _losses(store: Store, name: str, before: TopicOptions, changes: dict[str, An
     defaults = TopicOptions()
     wanted = {k: getattr(defaults, k) if v is None else v for k, v in changes.items()}
     old, new = (Limits.of(each).as_queue_options() for each in (before, replace(before, **wanted)))
-    differences = {option: value for option, value in new.items() if value != old[option]}
+    differences = {option: value for option, value in new.items() if value != old.get(option)}
     losses: list[str] = []
+    if differences.pop("_compact", None):
+        losses.append(f"This lets {name} delete each committed event whose key has a later one.")
+    elif old.get("_compact") and not new.get("_compact"):
+        losses.append(f"This lets {name} delete each key's newest event once it is past `keep`.")
     for partition in store.names(name):
         with store.if_available(partition):
             losses += losses_of(store, partition, differences)

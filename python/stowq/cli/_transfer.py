@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
-from typing import Any, BinaryIO, TypeAlias, get_args
+from typing import Any, BinaryIO, NamedTuple, get_args
 
 import click
 
@@ -14,6 +14,7 @@ from stowq import Error, TooLarge, Unsupported
 from stowq._admin import transfer, workflows
 from stowq._admin.browse import State
 from stowq._admin.forward import OWN_GROUP, Forwarder, Sink
+from stowq._admin.growths import finish_growths, topic_of
 from stowq._admin.store import Store, kind_at, listed, open_queue
 from stowq._admin.text import counted, json_text
 from stowq._admin.transfer import BadLine, ImportLine, read_lines
@@ -26,8 +27,12 @@ from stowq.cli import _parameters as params
 from stowq.cli._parameters import Scope
 from stowq.cli._terminal import PROBLEM_FOUND, looking, note, progress_bar, report
 
-# A queue is asked for when it is needed, since there may be more than can be open at once.
-_Target: TypeAlias = Callable[[], Queue[Any]]
+
+class _Target(NamedTuple):
+    queue: Callable[[], Queue[Any]]
+    """Asked for when it is needed, since there may be more than can be open at once."""
+    partitions: int | None = None
+    """How many its topic had when the lines were placed."""
 
 
 @params.dir_command(
@@ -56,11 +61,8 @@ def export(scope: Scope, states: tuple[State, ...], everything: bool) -> None:
                 end = store.queue(name)._inner.locate("latest")
                 total += store.queue(name)._inner.count(0, end)
         with progress_bar("Exporting", hidden=sys.stdout.isatty()) as on_progress:
-            lines: Iterable[dict[str, Any]] = (
-                line
-                for name in names
-                for line in transfer.export_queue(store, name, scope.group_name, wanted, on_damage)
-            )
+            lines: Iterable[dict[str, Any]]
+            lines = transfer.export(store, names, scope.group_name, wanted, on_damage)
             if store.kind == "tasks":
                 lines = workflows.exported(store.location, names, lines, with_blocked=not states)
             for count, line in enumerate(lines, start=1):
@@ -104,15 +106,15 @@ def import_(
             routes, linked = _routes(stack, location, queue_name, entries), []
             if kind == "tasks":
                 for target, own in routes:
-                    transfer.prepare(target(), [each for each in own if each.workflow])
+                    transfer.prepare(target.queue(), [each for each in own if each.workflow])
                 linked = workflows.checked((each for each in entries if each.workflow), queue_name)
                 routes = [(to, [each for each in own if not each.workflow]) for to, own in routes]
             else:
                 workflows.refuse_blocked(entries)
             writes = [
-                (target, part, transfer.prepare(target(), part))
+                (target, part, transfer.prepare(target.queue(), part))
                 for target, own in routes
-                for part in (transfer.parts(target(), own) if in_parts else [own])
+                for part in (transfer.parts(target.queue(), own) if in_parts else [own])
             ]
             new = _store(writes, timeout) + (workflows.load(location, linked) if linked else 0)
     except BadLine as error:
@@ -146,18 +148,28 @@ def _routes(
                 "into a bus, tasks or streams directory that has those, or export one with --queue"
             )
         stack.enter_context(queue := open_queue(location))
-        return [(lambda: queue, entries)]
+        return [(_Target(lambda: queue), entries)]
     store = stack.enter_context(Store(location))
     names = store.names(queue_name)
+    if kind == "bus":
+        finish_growths(store, names)
+        names = store.names(queue_name)
+        entries = transfer.placed(store, queue_name, entries)
+
+    def target(name: str) -> _Target:
+        # A partition that is named takes its lines whatever becomes of its topic.
+        settings = {} if "/" in (queue_name or "") else store.topics.get(topic_of(name), {})
+        return _Target(partial(store.queue, name), settings.get("partitions"))
+
     if queue_name and len(names) == 1:
-        return [(partial(store.queue, names[0]), entries)]
+        return [(target(names[0]), entries)]
     by_name, known = defaultdict(list), set(names)
     for entry in entries:
         if entry.queue not in known:
             problem = f"there is no {entry.queue!r} here" if entry.queue else 'it has no "queue"'
             raise BadLine(entry.number, f"{problem}; choose from {listed(names)} with --queue")
         by_name[entry.queue].append(entry)
-    return [(partial(store.queue, str(name)), own) for name, own in by_name.items()]
+    return [(target(str(name)), own) for name, own in by_name.items()]
 
 
 def _store(
@@ -167,7 +179,9 @@ def _store(
     new = 0
     for index, (target, part, prepared) in enumerate(writes):
         try:
-            queue = target()
+            queue = target.queue()
+            if target.partitions is not None:
+                prepared.route(target.partitions)
             end = queue._inner.locate("latest")
             positions = queue._inner.store(prepared, timeout)
         except Error as error:

@@ -22,7 +22,7 @@ from starlette.types import Scope as Connection
 
 from stowq._admin.store import Store, skipping_stalled
 from stowq._admin.text import json_text
-from stowq._errors import Error, NotFound, Stalled, TooLarge, Unsupported
+from stowq._errors import Error, NotFound, TooLarge, Unsupported
 from stowq._os.locks import run_unlocked
 from stowq.metrics import Collector
 from stowq.ui import _api, _guard, _jobs
@@ -177,7 +177,7 @@ def _read_all(folder: Traversable, prefix: str = "") -> Iterator[tuple[str, byte
             yield prefix + each.name, each.read_bytes()
 
 
-def _refuse(name: str, stall: Stalled) -> None:
+def _refuse(name: str, stall: Error) -> None:
     """An action fails on a stalled queue, since to skip it would look like success."""
     raise stall
 

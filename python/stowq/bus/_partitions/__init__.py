@@ -223,6 +223,11 @@ class Partition(Protocol[T]):
     def add_group(self, group: str, start: Place) -> None:
         """Make the group unless it exists. A private one ends with this process."""
 
+    def is_paused(self, group: str) -> bool:
+        """Whether `stowq pause` has stopped the group's deliveries here."""
+
+    def pause(self, group: str) -> None: ...
+
     def remove_group(self, group: str) -> None: ...
     def seek(self, group: str, to: Place) -> None: ...
     def advance(self, group: str, keep: int) -> int:

@@ -229,6 +229,14 @@ class QueuePartition(Generic[T]):
     def remove_group(self, group: str) -> None:
         self.queue.remove_group(group)
 
+    def is_paused(self, group: str) -> bool:
+        with suppress(NotFound):
+            return self.queue.stats(group).paused
+        return False
+
+    def pause(self, group: str) -> None:
+        self.queue.pause(group)
+
     def seek(self, group: str, to: Place) -> None:
         self.queue.seek(self._locate(to), group=group)
 

@@ -543,6 +543,12 @@ class RingPartition(Generic[T]):
                     ledger.add(Pending(event))
                 self._changed()
 
+    def is_paused(self, group: str) -> bool:
+        return False
+
+    def pause(self, group: str) -> None:
+        raise AssertionError("no command reaches a bus in memory")
+
     def remove_group(self, group: str) -> None:
         with self.lock:
             self._unclaimed = self._ledger(group).committed
