@@ -15,7 +15,7 @@ from dramatiq.rate_limits import Barrier, ConcurrentRateLimiter, WindowRateLimit
 from dramatiq.results import ResultFailure, ResultMissing, Results, ResultTimeout
 
 import stowq
-from rig import directories, users
+from rig import directories, disks, users
 from rig.tracing import SYNCS, Tracer
 from rig.waiting import DEADLINE, eventually
 from stowq.contrib.dramatiq import Broker, RateLimiterBackend, ResultBackend
@@ -264,6 +264,17 @@ def test_a_result_is_missing_until_it_is_stored_and_after_it_expires(broker, res
     results.store_result(message, 1, 0)
     with pytest.raises(ResultMissing):
         message.get_result()
+
+
+def test_the_first_result_is_stored_even_if_the_disk_has_filled_since_the_start(tmp_path):
+    message = dramatiq.Message("default", "work", (), {}, {})
+    with (
+        disks.tmpfs(tmp_path / "disk", 16 << 20) as point,
+        closing(ResultBackend(point / "broker")) as results,
+    ):
+        disks.fill_up(point)
+        results.store_result(message, "kept", HOUR)
+        assert results.get_result(message) == "kept"
 
 
 def test_limiters_and_barriers_count_for_every_handle(tmp_path, counters):

@@ -3,7 +3,7 @@
 import sqlite3
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from itertools import chain
 from math import inf
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 from zlib import crc32
 
-from stowq._errors import Error, TooLarge
+from stowq._errors import DiskFull, Error, TooLarge
 from stowq._os.events import SharedEvent
 from stowq._os.files import make_subfolder
 from stowq._os.fork import after_fork, cached_property
@@ -122,6 +122,12 @@ class Values:
     def _forget_writes(self) -> None:
         self._waiting: dict[_Write[Any], None] = {}
         self._committed = WaitList()
+
+    def prepare(self) -> None:
+        """Make a new store's files and reserves, for which its first write would have to wait."""
+        if not self._database.path.exists():
+            with closing(self), suppress(DiskFull):  # A worker must start, to drain the disk.
+                self.change(lambda _: None)
 
     def get(self, key: str) -> bytes | None:
         return self.get_many([key]).get(key)

@@ -25,6 +25,7 @@ class RateLimiterBackend(rate_limits.RateLimiterBackend):
     def __init__(self, path: str | os.PathLike[str], *, durability: Durability = "disk") -> None:
         self._directory = BrokerDirectory(path, "dramatiq", durability=durability)
         self._values = self._directory.values
+        self._values.prepare()
 
     def add(self, key: str, value: int, ttl: int) -> bool:
         """Make a counter, unless it exists. Returns whether it did."""

@@ -36,6 +36,7 @@ class ResultBackend(results.ResultBackend):
         self.use_namespace_prefix_keys = use_namespace_prefix_keys
         self._directory = BrokerDirectory(path, "dramatiq", durability=durability)
         self._values = self._directory.values
+        self._values.prepare()
 
     def get_result(self, message: Any, *, block: bool = False, timeout: int | None = None) -> Any:
         """The message's result. With `block`, wait for it for `timeout` ms, or ten seconds.
