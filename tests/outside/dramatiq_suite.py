@@ -42,7 +42,7 @@ LEFT_OUT = {
     ],
 }
 EXCEPTIONS = {
-    "it reads Redis's keys, or calls the Redis broker's scripts": [
+    "it uses Redis's keys, or the Redis broker's own methods and message ids": [
         "test_redis_unacked_messages_can_be_requeued",
         "test_redis_messages_can_be_dead_lettered",
         "test_redis_dead_lettered_messages_are_cleaned_up",
@@ -106,12 +106,14 @@ def _show_dead_letters(broker):
         def before_nack(self, _, message):
             broker.dead_letters.append(message)
             # Not the error itself, since one test looks for references to that.
-            errors.append(type(message._exception or Exception()))
+            error = message._exception or Exception()
+            errors.append(copy := type(error).__new__(type(error), *error.args))
+            vars(copy).update(vars(error))
 
     def join(queue_name, *, fail_fast=None, timeout=30_000):
         plain_join(queue_name, timeout=timeout)
         if errors and (broker.fail_fast_default if fail_fast is None else fail_fast):
-            raise errors[0].__new__(errors[0])
+            raise errors[0]
 
     broker.add_middleware(Listener())
     broker.join = join
