@@ -1,10 +1,12 @@
 """Row 25: Celery and Dramatiq on stowq, against the same on Redis."""
 
+import gc
 import os
 import signal
 import time
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import psutil
@@ -24,6 +26,8 @@ class Framework(NamedTuple):
     send: Callable[[int], Any]
     result: Callable[[Any], Any]
     start_workers: Callable[[], object]
+    handle: Callable[[Any], Any] = lambda sent: sent
+    """What `result` is given for a job that was sent."""
 
 
 def _job(number: int) -> tuple[int, float]:
@@ -66,8 +70,10 @@ def _celery(trial: Trial, on_redis: bool) -> Framework:
     task = app.task(name="job")(_job)
     return Framework(
         task.delay,
-        lambda sent: sent.get(_PATIENCE),
+        lambda task_id: app.AsyncResult(task_id).get(_PATIENCE),
         partial(trial.fork, run_celery_worker, trial, app),
+        # On Redis a sender that keeps its results is told of each, which would slow the workers.
+        attrgetter("id"),
     )
 
 
@@ -80,7 +86,9 @@ def _dramatiq(trial: Trial, on_redis: bool) -> Framework:
         from dramatiq.results.backends import RedisBackend
 
         url = start_redis(trial)
-        broker, backend = RedisBroker(url=url), RedisBackend(url=url)
+        # The client gives up on a blocking read after five seconds, unless it is told otherwise.
+        backend = RedisBackend(url=f"{url}?socket_timeout={_PATIENCE}")
+        broker = RedisBroker(url=url)
     else:
         from stowq.contrib.dramatiq import Broker, ResultBackend
 
@@ -115,6 +123,8 @@ def _measure(
     sent = [framework.send(number) for number in numbers]
     seconds, cpu = time.monotonic() - start, _cpu_seconds() - cpu
 
+    first, sent = framework.handle(first), list(map(framework.handle, sent))
+    gc.collect()
     framework.start_workers()
     framework.result(first)
     start, before = time.monotonic(), _cpu_seconds()
