@@ -177,3 +177,13 @@ def test_processes_that_make_use_and_delete_it_at_once_leave_nothing(path, child
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "bus"
+
+
+def test_topics_that_another_process_deletes_do_not_pile_up(tmp_path):
+    with stowq.Bus(tmp_path) as bus, stowq.Bus(tmp_path) as other:
+        for number in range(5):
+            bus.topic(f"day-{number}").publish("event")
+            other.delete_topic(f"day-{number}")
+        bus.topic("today")
+        links = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
+        assert [link for link in links if link.startswith(f"{tmp_path}/topics/.delet")] == []

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 from stowq._errors import DiskFull, Full, LeaseLost, TooLarge
 from stowq._native import Item
-from stowq.bus._causes import Effects, Handling
+from stowq.bus._causes import Attempt, Effects, Handling
 from stowq.bus._event import Receipt, Receipts
 from stowq.bus._partitions import Causes, Partition
 from stowq.bus._routing import Part, Routes
@@ -41,27 +41,40 @@ class Batch:
         cause: tuple[Handling, Effects] | None,
     ) -> None:
         self._values, self._has_items = values
-        self.receipts = Receipts(count := len(self._values))
+        self.receipts = Receipts(len(self._values))
         self._topic = topic
         self._partitions = partitions
         self._partition = partition
         self._atomic = atomic
         self._cause = cause
-        self._numbers = cause[0].take_numbers(cause[1], count) if cause else range(0)
+        self._numbers: Sequence[int] = ()
         self._writing: Write | None = None
 
     def __enter__(self) -> Self:
+        if self._cause is not None:
+            handling, effects = self._cause
+            self._numbers = handling.begin(effects.topic, list(map(_contents_of, self._values)))
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
-        if not isinstance(error, Exception):
+        if self._cause is not None:
+            self._cause[0].end()
+        if error is None:
             return
         self.note_part_stored()
         error.receipts = self.receipts  # type: ignore[attr-defined]
         if stored := sorted({partition for partition, _, _ in self.receipts.parts}):
             error.add_note(f"Events for partitions {stored} were stored: see `.receipts`.")
-        elif self._cause and isinstance(error, _STORE_NOTHING):
-            self._cause[0].give_back(self._cause[1], self._numbers)
+        if self._cause is not None:
+            handling, effects = self._cause
+            is_void = not stored and isinstance(error, _STORE_NOTHING)
+            if not (is_void and handling.give_back(effects.topic, self._numbers)):
+                every = range(len(self._values))
+                handling.doubt(effects.topic, [self._attempt(every), self._attempt(self._left())])
+
+    def _attempt(self, indexes: Sequence[int]) -> Attempt:
+        contents = [_contents_of(self._values[index]) for index in indexes]
+        return Attempt(contents, [self._numbers[index] for index in indexes])
 
     def must_look(self, routes: Routes) -> bool:
         """Whether `find_repeats` has anything to do."""
@@ -150,3 +163,7 @@ class Batch:
 
 def _id_of(value: object) -> str | None:
     return value.dedup_id if isinstance(value, Item) else None
+
+
+def _contents_of(value: object) -> tuple[str | None, object]:
+    return (value.key, value.value) if isinstance(value, Item) else (None, value)

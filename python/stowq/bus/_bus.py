@@ -249,7 +249,8 @@ class Bus(Closing):
     def _find_or_open(
         self, name: str, stated: Settings, typing: _Typing, create: bool
     ) -> Topic[Any]:
-        if (found := self._topics.get(name)) and found[0]._context.is_deleted():
+        self._check_open()
+        if not (found := self._topics.get(name)) or found[0]._context.is_deleted():
             self._forget_deleted()
         found = self._topics.get(name)
         is_settled = found and (found[1].is_chosen or not typing.is_chosen)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import heapq
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import chain
 from typing import Any, Generic, NamedTuple, Never, TypeVar, overload
 
-from stowq._backend.bus import PRIVATE, Deleted, Settings
+from stowq._backend.bus import PRIVATE, Deleted, Settings, unique_name
 from stowq._errors import Closed, Error, NotFound, Repartitioned
 from stowq._native import Item, Retry, timeout_seconds
 from stowq._os.fork import load
@@ -115,7 +116,8 @@ class Topic(Generic[T]):
             self._first_turn = sum(each.span()[1] for each in partitions)
             self._partitions, self._spares = partitions, []
         self._partitioner: Partitioner | None = None
-        self._effects = Effects(self._partitions)
+        home = bus.location and os.path.realpath(bus.location)
+        self._effects = Effects(f"{home} {unique_name(name, self._id)}", self._partitions)
         self._sweeper = Sweeper(self._partitions, self._current_layout, self._has_members)
         self._pressure = PressureWatch(bus.monitor, name, self._partitions, self._refresh)
         shared = bus.catalog, bus.scheduler, self._pressure, self._refresh, self._current_layout
@@ -151,7 +153,7 @@ class Topic(Generic[T]):
         Args:
             value: What consumers get.
             key: Events of one key keep their order. A compacted topic needs one.
-            partition: Where to store it, whatever its key.
+            partition: Where to store it, whatever its key. In a compacted topic, only the key's.
             headers: Text that goes with it.
             dedup_id: A repeat with the same id and key is not stored, within `dedup_window`.
             cause: The event that is being handled. However often its group gets that again, the
@@ -167,7 +169,7 @@ class Topic(Generic[T]):
             ValueError: It was given an option that only a queue has, such as `priority`, or a
                 `cause` that no group has received.
             Full: The partition has no room, and `timeout` passed or the topic rejects.
-            LeaseLost: `cause` has since gone to another member, which has committed it.
+            LeaseLost: A rebalance, a seek or a close has given `cause` back.
             Stalled: `timeout` passed while another process was stopped with the partition's lock.
         """
         if refused:
@@ -316,9 +318,18 @@ class Topic(Generic[T]):
         return next(routes.turns) if key is None else routes.of_key(key), copied, wait
 
     def _named_partition(self, partition: int, key: str | None) -> int:
-        if key is None and self._routes.needs_keys:
-            raise key_needed()
-        return self._checked_partition(partition)
+        index = self._checked_partition(partition)
+        if self._routes.needs_keys:
+            if key is None:
+                raise key_needed()
+            if index != self._routes.of_key(key):
+                self._refresh()  # Another process may have added partitions.
+            if index != (own := self._routes.of_key(key)):
+                raise ValueError(
+                    f"topic {self.name!r} is compacted, and an event outside its key's partition "
+                    f"would outlast the key's deletion: leave partition= out, or give {own}"
+                )
+        return index
 
     def _batch_of_one(
         self,

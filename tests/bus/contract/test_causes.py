@@ -1,6 +1,7 @@
 """`cause=`: what is published for an event is stored once, however often the event is handled."""
 
 import asyncio
+import os
 import time
 
 import pytest
@@ -177,15 +178,118 @@ def test_a_repeat_needs_no_room(bus, topic):
     assert receipts[0] == receipts[1]
 
 
-def test_a_member_that_lost_its_event_cannot_publish_once_another_has_committed_it(topic, invoices):
+def test_a_publish_that_was_cancelled_can_be_tried_again(bus, topic):
+    small = bus.topic("small", capacity=1)
+    small.publish("in the way")
     topic.publish("order")
-    stale = handle_without_a_commit(topic, lambda event: event)
+
+    async def try_twice(event):
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(small.publish_async("invoice", cause=event), 0.05)
+        small.configure(capacity=10)
+        return await small.publish_async("invoice", cause=event)
+
+    first = handle_without_a_commit(topic, lambda it: asyncio.run(try_twice(it)))
+    assert handle_without_a_commit(topic, lambda it: small.publish("invoice", cause=it)) == first
+    assert kept(small) == ["in the way", "invoice"]
+
+
+@pytest.mark.parametrize("again", [slice(0, 2), slice(1, 2)], ids=["all", "the rest"])
+def test_a_batch_that_was_stored_in_part_can_be_tried_again(bus, topic, again):
+    options = {"capacity": 1, "overflow": "reject", "partitioner": lambda key, _: int(key)}
+    small = bus.topic("small", partitions=2, **options)
+    small.publish("in the way", partition=1)
+    topic.publish("order")
+
+    def lines():
+        return [Item(["a"], key="0"), Item(["b"], key="1")]
+
+    def try_twice(event):
+        with pytest.raises(stowq.Full):
+            small.publish_many(lines(), cause=event)
+        small.configure(capacity=10)
+        small.publish_many(lines()[again], cause=event)
+        small.publish("total", cause=event)
+
+    handle_without_a_commit(topic, try_twice)
+    handle_without_a_commit(topic, lambda it: small.publish_many([*lines(), "total"], cause=it))
+    assert sorted(kept(small), key=str) == [["a"], ["b"], "in the way", "total"]
+
+
+def test_a_member_that_lost_its_event_stores_nothing_more_for_it(topic, invoices):
+    publish(topic, "ab")
+    with topic.consumer("billing", auto_commit=False) as consumer:
+        a, b = receive(consumer), receive(consumer)
     with topic.consumer("billing") as consumer:
-        receive(consumer)
-        consumer.commit()
-    with pytest.raises(stowq.LeaseLost, match="Nothing was published"):
-        invoices.publish("late", cause=stale)
-    assert kept(invoices) == []
+        first = invoices.publish("a", cause=receive(consumer))
+        assert invoices.publish("a", cause=a) == first
+        with pytest.raises(stowq.LeaseLost, match="Nothing was published"):
+            invoices.publish("b", partition=0, cause=b)
+        invoices.publish("b", partition=1, cause=receive(consumer))
+    assert sorted(kept(invoices)) == ["a", "b"]
+
+
+def test_an_event_from_before_a_seek_takes_no_later_publishs_place(topic, invoices):
+    topic.publish("order")
+    with topic.consumer("billing") as consumer:
+        before = receive(consumer)
+        consumer.seek("earliest")
+        with pytest.raises(stowq.LeaseLost):
+            invoices.publish("old", cause=before)
+        invoices.publish("new", cause=receive(consumer))
+    assert kept(invoices) == ["new"]
+
+
+def test_an_event_of_a_deleted_topic_is_lost(bus, topic, invoices):
+    topic.publish("order")
+    with bus.consumer("ord*", "billing") as consumer:
+        event = receive(consumer)
+        bus.delete_topic("orders")
+        with pytest.raises(stowq.LeaseLost):
+            invoices.publish("invoice", cause=event)
+
+
+def test_a_partition_does_not_move_while_a_publish_for_its_event_waits(bus, threads):
+    orders, small = bus.topic("orders", partitions=2), bus.topic("small", capacity=1)
+    orders.publish("order", partition=1)
+    handle_without_a_commit(orders, lambda it: small.publish("in the way", cause=it), "audit")
+    with orders.consumer("billing", auto_commit=False) as first:
+        event = receive(first)
+        assert first.try_recv() is None  # So it is no longer in hand.
+        waiting = threads.submit(small.publish, "invoice", cause=event)
+        eventually(lambda: bus.monitor.blocked_producers("small", 0))
+        with orders.consumer("billing") as second:
+            assert second.assignment == []
+            small.configure(capacity=10)
+            assert waiting.result(DEADLINE) == small.publish("invoice", cause=receive(second))
+
+
+def test_publishes_through_several_buses_are_counted_together(topic, invoices, reopen):
+    topic.publish("order")
+
+    def bill(event):
+        return [reopen().topic("invoices").publish(line, cause=event) for line in "ab"]
+
+    assert handle_without_a_commit(topic, bill) == handle_without_a_commit(topic, bill)
+    assert sorted(kept(invoices)) == ["a", "b"]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_cannot_publish_for_its_parents_event(topic, invoices):
+    topic.publish("order")
+
+    def bill(event):
+        invoices.publish("a", cause=event)
+        if not (child := os.fork()):
+            try:
+                invoices.publish("b", cause=event)
+            except ValueError as error:
+                os._exit("forked" not in str(error))
+            finally:
+                os._exit(1)
+        return os.waitpid(child, 0)[1]
+
+    assert handle_without_a_commit(topic, bill) == 0
 
 
 def test_another_process_knows_the_repeat(topic, invoices, reopen):

@@ -138,3 +138,13 @@ def test_a_deletion_for_a_cause_is_stored_once(bus, topic):
             prices.delete("tea", cause=receive(consumer))
         prices.publish(5, key="tea")
     assert kept(prices) == [None, 5, 5]
+
+
+def test_a_key_cannot_go_where_its_tombstone_would_not_reach_it(bus):
+    prices = bus.topic("prices", compact=True, partitions=2)
+    own = prices.publish(1, key="tea").partition
+    prices.publish(2, key="tea", partition=own)
+    for options in [{}, {"dedup_id": "d"}]:
+        with pytest.raises(ValueError, match="leave partition= out"):
+            prices.publish(3, key="tea", partition=1 - own, **options)
+    assert kept(prices) == [1, 2]

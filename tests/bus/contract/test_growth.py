@@ -158,3 +158,15 @@ def test_another_process_follows_at_its_next_publish(topic, reopen):
     reopen().topic("orders").configure(partitions=5)
     assert {topic.publish(1, key=key).partition for key in KEYS} == {0, 1, 2, 3, 4}
     assert len(kept(reopen().topic("orders"))) == 2 * len(KEYS)
+
+
+def test_members_that_start_together_at_the_end_get_no_old_event(topic, reopen, threads):
+    topic.configure(partitions=8)
+    topic.publish_many(range(16))
+    first, second = reopen().topic("orders"), reopen().topic("orders")
+    making = threads.submit(first.add_group, "late", start="latest")
+    while "late" not in second.groups and not making.done():
+        pass
+    second.add_group("late", start="latest")
+    making.result(DEADLINE)
+    assert topic.stats().lag == {"late": 0}

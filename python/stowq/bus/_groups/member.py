@@ -2,7 +2,7 @@
 
 Consumers and subscribers are both built on it. They read under `lock`; everything slow, such as
 opening a partition, happens outside that lock, so partitions that do not move keep flowing. A
-partition is let go only while none of its events is in hand.
+partition is let go only while none of its events is in hand, or is the cause of a running publish.
 """
 
 from __future__ import annotations
@@ -90,9 +90,10 @@ class TopicContext:
 
     def add_group(self, group: str, starts: Callable[[int], Place]) -> None:
         """Make the group in each partition that lacks it, also in any that are added meanwhile."""
+        # Partition 0 gets it last, so a group that is half made is new to every process.
         done, is_new = 0, group not in self.partitions[0].groups()
         while done < (layout := self.layout).partitions:
-            for index in range(done, layout.partitions):
+            for index in reversed(range(done, layout.partitions)):
                 # A group has all the events of a partition that came after it.
                 came_later = done > 0 or (layout.is_added(index) and not is_new)
                 self.partitions[index].add_group(group, "earliest" if came_later else starts(index))
@@ -306,7 +307,8 @@ class Member(Generic[C]):
                     self.inbox.partitions_changed()
                 if owned.open and not was_open:
                     self._wake(owned)
-            free = [i for i, owned in self.owned.items() if not (owned.open or owned.in_hand)]
+            going = [owned for owned in self.owned.values() if not (owned.open or owned.in_hand)]
+        free = [it.index for it in going if self.private or it.cursor.origin.source.try_close()]
         self._drop(free)
         claimed = membership.claim(wanted | self.owned.keys())
         self._drop(self.owned.keys() - claimed)
@@ -319,7 +321,7 @@ class Member(Generic[C]):
                         self.owned[index] = owned
                         self.inbox.partitions_changed()
                     self._wake(owned)
-        return wanted <= self.owned.keys() and not self.is_behind
+        return wanted <= self.owned.keys() and len(free) == len(going) and not self.is_behind
 
     def _follow_layout(self) -> None:
         """Take up added partitions, and read on past a growth once the group has got there."""
