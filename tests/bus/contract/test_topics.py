@@ -37,9 +37,9 @@ def test_asking_again_gives_the_same_topic(bus):
 @pytest.mark.parametrize("change", [{"partitions": 1}, {"partitioner": "murmur2"}])
 def test_what_places_keys_is_fixed(bus, change):
     topic = bus.topic("t", partitions=3)
-    with pytest.raises(ValueError, match="fixed"):
+    with pytest.raises(ValueError, match="make a new topic"):
         bus.topic("t", **change)
-    with pytest.raises(ValueError, match="fixed"):
+    with pytest.raises(ValueError, match="make a new topic"):
         topic.configure(**change)
     assert (topic.options.partitions, topic.options.partitioner) == (3, "fnv1a")
 
