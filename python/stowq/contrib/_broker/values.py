@@ -122,6 +122,7 @@ class Values:
     def _forget_writes(self) -> None:
         self._waiting: dict[_Write[Any], None] = {}
         self._committed = WaitList()
+        self._was_shared = False
 
     def prepare(self) -> None:
         """Make a new store's files and reserves, for which its first write would have to wait."""
@@ -204,7 +205,11 @@ class Values:
         try:
             if not own.is_done and self._committing.acquire(0) and not own.is_done:
                 self._sweep()
+                if self._was_shared:
+                    # The threads that the last commit freed may be about to write again.
+                    time.sleep(0)
                 writes = [each for each in self._waiting.copy() if not each.is_done]
+                self._was_shared = len(writes) > 1
                 try:
                     self._commit(writes)
                 except Exception:

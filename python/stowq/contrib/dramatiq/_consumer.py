@@ -111,7 +111,7 @@ class Consumer(dramatiq.Consumer):
             how(*reason)
         except (DiskFull, StorageError) as error:
             # The worker tries again after this error. After any other, the message would stay held.
-            raise dramatiq.ConnectionFailed(str(error)) from error
+            raise dramatiq.ConnectionFailed(str(error)) from error  # type: ignore[no-untyped-call]
         except LeaseLost as error:
             _log.warning("a message of %s is no longer this worker's: %s", self._name, error)
         self._held.discard(claim)
