@@ -114,6 +114,8 @@ def run_on(side, name, source, arguments):
         variables = {"SUITE": name, "ON": side, "AT": place, "REPORT": str(report)}
         variables["REDIS"] = REDIS_URL
         env = os.environ | {f"STOWQ_OUTSIDE_{key}": value for key, value in variables.items()}
+        # A worker that reloads itself runs whichever "python" comes first.
+        env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
         options = ["-p", "run", "-p", name, "-o", "addopts=", f"--timeout={_SECONDS_PER_TEST}"]
         files = import_module(name).FILES
         status = subprocess.run(
