@@ -141,6 +141,16 @@ def test_a_paused_group_stays_paused_in_added_partitions(topic, path):
         assert receive(consumer).value == "waits"
 
 
+def test_a_seek_back_past_a_growth_waits_until_the_members_have_stopped(topic, path):
+    rounds = grow_through(topic, [3])
+    sh("get", path, "--group", "g")
+    with topic.consumer("g"):
+        assert "stop them first" in sh("seek", path, "earliest", status=1).err
+        sh("seek", path, "latest")
+    sh("seek", path, "earliest")
+    assert_in_order(read_all(topic, "g"), rounds)
+
+
 @pytest.mark.parametrize("how", [(), ("--exec", "cat")])
 def test_get_takes_all_of_a_grown_topic_in_each_keys_order(topic, path, how):
     rounds = grow_through(topic, [3, 5])

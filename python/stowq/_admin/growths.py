@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from stowq._admin.directory import Listing
-from stowq._admin.store import Store
+from stowq._admin.store import Group, Store
 from stowq._backend.bus import Deleted
 from stowq._backend.queue import Reader
 from stowq._errors import NotFound, Stalled
@@ -71,6 +71,22 @@ def end_of_generation(store: Store, name: str) -> int:
     now = Listing(Path(store.location), "bus").topics.get(topic_of(name), known)
     layout, growth = Layout.of(now), len(known.get(GROWTHS, ()))
     return layout.fence(growth, index_of(name)) if growth < len(layout.growths) else end
+
+
+def check_seek(group: Group, target: int) -> None:
+    """Refuse to go back past a growth under live members, who take it to be behind them."""
+    store, name = group.store, topic_of(group.queue_name)
+    if GROWTHS not in (settings := store.topics.get(name, {})):
+        return
+    layout, index = Layout.of(settings), index_of(group.queue_name)
+    committed = group.queue._inner.backlog(group.name)[0]
+    if layout.generation(index, target) < layout.generation(index, committed):
+        with Bus(store.location, create=False) as bus:
+            if bus.topic(name, create=False)._has_members(group.name):
+                raise ValueError(
+                    f"that is from before {name!r} was given more partitions, so the live members "
+                    f"of {group.name!r} would get a key's events out of order: stop them first"
+                )
 
 
 def finish_growths(store: Store, names: Iterable[str], behind: Iterable[str] = ()) -> None:

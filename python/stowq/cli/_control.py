@@ -6,7 +6,7 @@ from typing import cast
 import click
 
 from stowq import NotFound
-from stowq._admin import removal
+from stowq._admin import growths, removal
 from stowq._admin.browse import waiting_before
 from stowq._admin.selection import check_may_complete
 from stowq._admin.store import DEFAULT_GROUP, Group, Store, listed
@@ -146,6 +146,8 @@ def seek(scope: Scope, to: Place, yes: bool, as_json: bool) -> None:
                 raise NotFound(f"position {to} is past the end, which is {end}")
         # Fixed now, so that what arrives during the question is not skipped uncounted.
         targets = {group: group.queue._inner.locate(to) for group in groups}
+        for group, target in targets.items():
+            growths.check_seek(group, target)
         if skipped := sum(waiting_before(group, target) for group, target in targets.items()):
             amount = counted(skipped, "waiting message")
             again = sum(_settled_from(group, target) for group, target in targets.items())
