@@ -22,6 +22,10 @@ def test_streams_relays_secrets_and_counts_outlive_a_kill(serve, new_receiver):
     stream.relay(receiver, retryAttempts=1, headers={"X-Token": "t"})
     stream.send_lines(numbered(3))
     stream.wait_for(relayed=2, dead=1)
+    # The endpoint's health is shared a moment later, so let it reach a state that is its last.
+    stream.send(b"works")
+    health = {"consecutiveFailures": 0, "lastError": "HTTP 500 Internal Server Error"}
+    stream.wait_for(relayed=3, **health)
     routes = ("", "/relays/1/secret", "/relays/1/dead", "/stats")
     before, metrics = [stream.get(route) for route in routes], stream.get("/metrics")
     first.child.kill()
@@ -29,7 +33,7 @@ def test_streams_relays_secrets_and_counts_outlive_a_kill(serve, new_receiver):
     assert [stream.get(route) for route in routes] == before
     assert stream.get("/metrics") | {"diskUsageBytes": 0} == metrics | {"diskUsageBytes": 0}
     answer(stream.server.stranger.post(stream.ingest, headers={"X-API-Key": "k"}), 202)
-    assert receiver.wait_for(4)[3].headers["x-token"] == "t"
+    assert receiver.wait_for(5)[4].headers["x-token"] == "t"
 
 
 def test_sigterm_lets_a_delivery_finish(serve, new_receiver):
