@@ -1,14 +1,19 @@
 """What a refused sender is told, and what the operator sees of it."""
 
+import asyncio
+import gc
 import re
 import time
+import weakref
 
+import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+import stowq
 from rig.waiting import eventually
 from streams.senders import BODY, SECRET, SENDERS, digest
-from streams.servers import Stream, refusal
+from streams.servers import KEY, Stream, answer, refusal
 
 
 def refused(stream):
@@ -128,3 +133,39 @@ def test_a_flood_is_counted_by_all_servers_in_few_series_and_few_lines(serve):
 def test_a_time_in_another_unit_is_called_stale(server, stream, scheme):
     headers = SENDERS[scheme](BODY, -int(time.time()) * 99)
     assert "in seconds" in refusal(server.stranger.post(stream.ingest, headers=headers), 401)
+
+
+@pytest.mark.parametrize(
+    ("route", "headers", "status"),
+    [
+        ("/streams/s/ingest", SENDERS["hex"](b"another body", 0), 401),
+        ("/streams/s/ingest/batch", {"X-API-Key": KEY}, 400),
+        ("/streams/disabled/ingest", {"X-API-Key": KEY}, 400),
+    ],
+)
+def test_a_refused_request_is_freed_without_the_garbage_collector(tmp_path, route, headers, status):
+    app, requests = stowq.streams.create_app(tmp_path, api_key=KEY), weakref.WeakSet()
+
+    async def watched(scope, receive, send):
+        async def receive_watched():
+            return await receive()
+
+        requests.add(receive_watched)
+        await app(scope, receive_watched, send)
+
+    async def main():
+        client = httpx.AsyncClient(transport=httpx.ASGITransport(watched), base_url="http://test")
+        async with app.running(), client:
+            for name in ("s", "disabled"):
+                fields = {"streamId": name, "hmac": {"secret": SECRET}, "enabled": name == "s"}
+                made = await client.post("/admin/streams", json=fields, headers={"X-API-Key": KEY})
+                answer(made, 201)
+            requests.clear()
+            refusal(await client.post(route, content=b"not JSON", headers=headers), status)
+            assert not requests
+
+    gc.disable()
+    try:
+        asyncio.run(main())
+    finally:
+        gc.enable()

@@ -148,6 +148,9 @@ class App:
             else:
                 await running.call_admin(path, scope, headers, is_admin, receive, send)
         except (Refusal, Error, OSError) as error:
+            # Its frames refer back to it. That cycle would keep the body in memory, and a slow
+            # client's connection open, until the garbage collector's next run.
+            error.__traceback__ = error.__context__ = error.__cause__ = None
             refusal = refusal_for(error, to_admin=is_admin)
             if refusal.status == 401 and not ingest_route(path):  # Ingest counts its own.
                 reason, detail = missing_or_wrong(headers)
