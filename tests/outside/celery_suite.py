@@ -13,7 +13,13 @@ FILES = [f"t/integration/test_{name}.py" for name in ("tasks", "canvas", "inspec
 LEFT_OUT = {
     "it names made-up hosts": ["test_report_with_multiserver_result_backend"],
 }
-EXCEPTIONS = {}
+EXCEPTIONS = {
+    "it looks for the result's channel among Redis's subscriptions": [
+        "test_asyncresult_forget_cancels_subscription",
+        "test_asyncresult_get_cancels_subscription",
+    ],
+    "it reads the chord's parts from a key in Redis": ["test_chord_on_error"],
+}
 
 pytest_plugins = ["celery.contrib.pytest"]
 
@@ -27,7 +33,7 @@ if place := os.environ.get("STOWQ_OUTSIDE_AT"):
         BACKEND_ALIASES["redis-free"] = BACKEND_ALIASES["stowq"]
         broker, backend = f"stowq://{place}", f"redis-free+stowq://{place}"
     redis = urlsplit(os.environ["STOWQ_OUTSIDE_REDIS"])
-    os.environ.update(TEST_BROKER=broker, TEST_BACKEND=backend)
+    os.environ.update(TEST_BROKER=broker, TEST_BACKEND=backend, WORKER_LOGLEVEL="INFO")
     os.environ.update(REDIS_HOST=redis.hostname, REDIS_PORT=str(redis.port))
 
 
