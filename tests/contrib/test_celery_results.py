@@ -61,6 +61,15 @@ def test_a_wait_times_out_and_can_be_tried_again(app):
         result.get(0)
 
 
+def test_a_late_retry_does_not_hide_how_the_next_run_ended(app):
+    app.backend.mark_as_retry("a", KeyError("first"))
+    assert app.AsyncResult("a").state == "RETRY"
+    app.backend.mark_as_failure("a", KeyError("third"))
+    app.backend.mark_as_retry("a", KeyError("second"))
+    with pytest.raises(KeyError, match="third"):
+        app.AsyncResult("a").get(0)
+
+
 def test_a_group_can_be_awaited_in_another_thread(app):
     group = app.GroupResult("group", [app.AsyncResult(str(n)) for n in range(50)])
     with ThreadPoolExecutor() as pool:

@@ -64,18 +64,23 @@ def test_each_pool_runs_chains_groups_and_chords(app, path, children, queue, poo
         worker = children.python(*work_under_gevent(path))
     else:
         worker = start_worker(children, path, f"--pool={pool}")
-    add, total, echo = (app.tasks[name] for name in ("add", "total", "echo"))
+    add, total = app.tasks["add"], app.tasks["total"]
     assert (add.s(1, 2) | add.s(3)).delay().get(DEADLINE) == 6
     assert group(add.s(n, n) for n in range(9)).delay().get(DEADLINE) == list(range(0, 18, 2))
     assert chord((add.s(n, 0) for n in range(9)), total.s()).delay().get(DEADLINE) == 36
-    nested = chord([add.s(1, 1), add.s(1, 2) | group(add.s(1), add.s(2))], echo.s())
-    assert nested.delay().get(DEADLINE) == [2, [4, 5]]
     assert add.apply_async([1, 1], countdown=0.1).get(DEADLINE) == 2
     assert app.control.ping(timeout=DEADLINE, limit=1)
     worker.signal(signal.SIGTERM)
     assert worker.wait() == 0
     assert is_drained(queue)
-    assert (queue.stats().enqueued, errors(queue)) == (27, [])  # No task has polled for a chord.
+    assert (queue.stats().enqueued, errors(queue)) == (22, [])  # No task has polled for a chord.
+
+
+def test_a_chord_keeps_the_shape_of_a_nested_group(app, path, children):
+    start_worker(children, path, "--pool=solo")
+    add, echo = app.tasks["add"], app.tasks["echo"]
+    nested = chord([add.s(1, 1), add.s(1, 2) | group(add.s(1), add.s(2))], echo.s())
+    assert nested.delay().get(DEADLINE) == [2, [4, 5]]
 
 
 @pytest.mark.parametrize("kill", [os.killpg, os.kill], ids=["with its pool", "alone"])

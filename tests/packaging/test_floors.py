@@ -30,7 +30,9 @@ TRIALS = {
     "celery": (
         "",
         "tests/contrib/test_celery_transport.py tests/contrib/test_celery_results.py"
-        " tests/contrib/test_celery_workers.py -k 'not fifty and not gevent and not unwritable'",
+        " tests/contrib/test_celery_workers.py"
+        # Celery 5.5 miscounts the parts of a nested chord.
+        " -k 'not (fifty or gevent or unwritable or nested)'",
     ),
     "cron": ("", "tests/tasks/test_cron.py"),
     "django": ("cronsim nats-py watchfiles", "tests/contrib/test_django.py -k 'not postgresql'"),

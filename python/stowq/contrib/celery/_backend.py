@@ -13,6 +13,7 @@ from celery.result import GroupResult, allow_join_result
 from kombu.utils.encoding import bytes_to_str, ensure_bytes
 
 from stowq._errors import DiskFull, Stalled
+from stowq.contrib._broker.values import Transaction
 from stowq.contrib.celery._broker import open_broker
 from stowq.contrib.celery._chords import Chord
 from stowq.contrib.celery._waits import ResultConsumer
@@ -59,8 +60,19 @@ class Backend(BaseKeyValueStoreBackend, AsyncBackendMixin):
     def _set_with_state(self, key: str, value: str | bytes, state: str) -> None:
         if state == states.FAILURE:
             self.broker.values.set(key, ensure_bytes(value), self._failure_ttl)
+        elif state == states.RETRY:
+            self._set_unless_ready(key, ensure_bytes(value))
         else:
             self.set(key, value)
+
+    def _set_unless_ready(self, key: str, value: bytes) -> None:
+        # Celery sends a retry before it stores that state, so the next run may have ended by now.
+        def change(transaction: Transaction) -> None:
+            stored = transaction.get(key)
+            if stored is None or self.decode(stored)["status"] not in states.READY_STATES:
+                transaction.set(key, value, self.expires or None)
+
+        self.broker.values.change(change)
 
     def _ttl(self, setting: Any) -> float | None:
         return (self.expires if setting is None else self.prepare_expires(setting)) or None
