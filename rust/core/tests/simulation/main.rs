@@ -180,6 +180,12 @@ fn a_tombstone_and_a_discarded_message_go_in_one_collection() {
 }
 
 #[test]
+fn a_tombstone_outlasts_the_values_of_its_key() {
+    let tally = run_usual(0..300, topics::space::a_deleted_key_stays_deleted);
+    assert_reached(&tally, &["between the two"]);
+}
+
+#[test]
 fn a_cause_has_one_effect_until_it_is_forgotten() {
     let tally = run_usual(0..500, topics::causes::simulate);
     let work = ["repeats", "repeats of what is pruned", "settled for good", "new starts", "seeks"];

@@ -82,7 +82,10 @@ fn work(subject: &impl Subject, queue: &Queue) {
             _ if !is_alive() => return,
             0 | 1 => outcome("maintain", queue.maintain()),
             2 => outcome("sync", queue.sync(BRIEFLY)),
-            3 => Ok(pause(MILLISECOND << below(10))),
+            3 => {
+                pause(MILLISECOND << below(10));
+                continue;
+            }
             _ => subject.work(queue),
         };
     }

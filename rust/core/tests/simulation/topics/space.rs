@@ -1,13 +1,15 @@
 //! The space of a compacted queue comes back when it is needed.
 
 use stowq_core::sys::SECOND;
-use stowq_core::{Codec, Item, Queue, Result, TOMBSTONE, Write};
+use stowq_core::{
+    BatchLimit, Codec, Item, Queue, Reason, Result, TOMBSTONE, Verdict, Which, Write,
+};
 
-use super::{GROUP, alone, create, drain, let_pass, options, reader, replay};
+use super::{GROUP, alone, create, drain, let_pass, open, options, reader, replay};
 use crate::message::Message;
 use crate::require;
 use crate::setup::BRIEFLY;
-use crate::world::{below, count, one_in, pick, world};
+use crate::world::{Odds, Scheduler, below, count, cut_power, one_in, pick, world};
 
 const PADDING: usize = 1000;
 const SPACE: usize = 600_000;
@@ -73,6 +75,51 @@ pub fn prompt_removal() {
         if discards { queue.discard(&tombstones, BRIEFLY) } else { queue.sync(BRIEFLY) }?;
         let stored = queue.count(0..u64::MAX, BRIEFLY)?;
         require!(stored == 18, "{stored} messages stay of 20, after two were deleted");
+        Ok(())
+    });
+}
+
+/// A tombstone outlasts the earlier value of its key, though a dead letter holds that up, or the
+/// collection dies between their sections.
+pub fn a_deleted_key_stays_deleted() {
+    let is_held_up = one_in(3);
+    create(options(&[("_compact", 1), ("keep", SECOND), ("section_bytes", 2048)]), true);
+    alone(move |queue| {
+        // The value's section has to be copied, and the tombstone's can simply be deleted.
+        update(queue, &[0, 1, 2], Codec::Bytes)?;
+        update(queue, &[0], TOMBSTONE)?;
+        let reader = reader(queue, GROUP)?;
+        if is_held_up {
+            let claim = reader.receive(BatchLimit::ONE, 0, BRIEFLY)?.expect("it is stored");
+            let verdict = Verdict::Reject(Reason { error: "bad", traceback: None });
+            claim.settle(Which::Rest, verdict, BRIEFLY)?;
+        }
+        drain(&reader)?;
+        queue.sync(BRIEFLY)
+    });
+    let_pass(100 * SECOND);
+    Scheduler::run(|| {
+        let _ = open(Default::default()).and_then(|queue| {
+            world(|world| world.odds.kill = 100);
+            queue.sync(BRIEFLY)
+        });
+    });
+    world(|world| world.odds = Odds::CALM);
+    if one_in(2) {
+        cut_power();
+    }
+    alone(|queue| {
+        let is_stored = |position| queue.record(position, BRIEFLY).map(|it| it.is_some());
+        let (has_value, has_tombstone) = (is_stored(0)?, is_stored(3)?);
+        require!(has_tombstone || !has_value, "a deleted key has come back");
+        if has_tombstone && !has_value {
+            count("between the two");
+        }
+        queue.retry_dead(GROUP, None, BRIEFLY)?;
+        drain(&reader(queue, GROUP)?)?;
+        let_pass(100 * SECOND);
+        queue.sync(BRIEFLY)?;
+        require!(!is_stored(0)? && !is_stored(3)?, "a deleted key never goes");
         Ok(())
     });
 }
