@@ -342,7 +342,7 @@ def test_the_dashboard_and_the_metrics_follow_a_growth(table, path, monkeypatch)
         assert client.get("/api/overview").json()["totals"]["ready"] == 4
         assert "2" in measured()
         table.configure(partitions=4)
-        table.publish("last", key="salt", partition=3)
+        table.publish("last", key="jam", partition=3)
         eventually(lambda: client.get("/api/overview").json()["totals"]["ready"] == 5)
         eventually(lambda: "3" in measured())
         [tombstone] = [event for event in table.replay() if event.deleted]
