@@ -181,3 +181,15 @@ def test_every_user_who_may_write_the_bus_can_join_and_configure_it(children, is
             child.tell()
             child.finish()
         assert [file for file in folder.rglob("*") if file.stat().st_mode & 0o007] == []
+
+
+def test_a_compacted_topic_that_its_keys_fill_says_so_and_goes_on_under_a_higher_cap(tmp_path):
+    with stowq.Bus(tmp_path) as bus:
+        topic = bus.topic("prices", compact=True, max_bytes="1MB", overflow="reject")
+        with pytest.raises(stowq.Full, match=r"each key's newest message.*raise the limit"):
+            for count in range(1000):
+                topic.publish(bytes(2000), key=str(count))
+        topic.configure(max_bytes="2MB")
+        for _ in range(3000):
+            topic.publish(bytes(2000), key="0")
+        assert len(topic.latest()) == count > 100

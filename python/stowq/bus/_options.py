@@ -94,10 +94,12 @@ class TopicOptions:
     dedup_window: float = _DEDUP_WINDOW
 
     def __post_init__(self) -> None:
-        if self.compact and (self.retention is not None or self.overflow == "drop_oldest"):
+        skips = self.overflow == "drop_oldest" or self.backpressure.slow_consumer == "advance"
+        if self.compact and (self.retention is not None or skips):
             raise ValueError(
                 "a compacted topic keeps each key's newest event for ever, so it can have no "
-                "retention and no overflow='drop_oldest': remove keys with topic.delete(key)"
+                "retention, no overflow='drop_oldest' and no slow_consumer='advance': remove keys "
+                "with topic.delete(key)"
             )
 
 

@@ -143,6 +143,7 @@ def test_what_would_lose_a_compacted_key_is_refused(bus, topic):
     for limit in [
         {"retention": stowq.Retention(age=60)},
         {"capacity": 5, "overflow": "drop_oldest"},
+        {"backpressure": stowq.Backpressure(lag=2, slow_consumer="advance")},
     ]:
         with pytest.raises(ValueError, match="for ever"):
             bus.topic("prices", compact=True, **limit)

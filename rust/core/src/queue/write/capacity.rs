@@ -35,8 +35,10 @@ pub fn make_room(state: &mut State, count: u64, bytes: u64) -> Result<Option<Sho
     if let Some(cap) = state.journals().limits().max_bytes
         && state.journals().space().lacking_bytes(bytes) > 0
     {
+        let kept =
+            if state.journals().limits().is_compacted { "each key's newest message, " } else { "" };
         let reason = format!(
-            "unsettled messages, dead letters and their records fill max_bytes, which is {cap}"
+            "{kept}unsettled messages, dead letters and their records fill max_bytes, which is {cap}"
         );
         return Ok(shortage(state, Some(bytes), &reason));
     }
