@@ -152,6 +152,16 @@ def test_a_message_can_be_given_back_any_number_of_times(path):
     assert marks == [False, True, True, True, True]
 
 
+def test_a_message_that_crashes_each_consumer_ends_dead(path):
+    with connect(path) as connection:
+        send(connection, 0)
+    for _ in range(3):
+        with connect(path, attempts=3) as connection, pytest.raises(ZeroDivisionError):
+            connection.Consumer([Queue("mail")], callbacks=[lambda body, _: 1 / body]).consume()
+            connection.drain_events(timeout=DEADLINE)
+    assert (stats(path).ready, stats(path).dead) == (0, 1)
+
+
 def test_a_message_stays_with_its_channel_past_a_cancel_until_that_closes(path, connection):
     send(connection, 1)
     with connect(path) as holder:

@@ -165,6 +165,17 @@ def test_what_fails_for_good_is_a_dead_letter(app, path, children, queue, pool):
     assert "in fail" in letter.failures[-1].traceback
 
 
+def test_what_cannot_be_decoded_is_a_dead_letter(app, path, children, queue):
+    start_worker(children, path, "--pool=solo")
+    with app.connection() as connection:
+        for headers in ({}, {"compression": "application/x-gzip"}):
+            headers |= {"task": "echo", "id": "17"}
+            kinds = {"content_type": "application/json", "content_encoding": "utf-8"}
+            connection.Producer().publish("[[", routing_key="celery", headers=headers, **kinds)
+    assert app.tasks["echo"].delay(1).get(DEADLINE) == 1
+    assert [error.partition(":")[0] for _, error in errors(queue)] == ["DecodeError", "error"]
+
+
 @pytest.mark.parametrize("pool", POOLS)
 def test_a_failure_after_an_early_ack_is_a_dead_letter_too(app, path, children, queue, pool):
     start_worker(children, path, f"--pool={pool}")

@@ -12,6 +12,9 @@ PACKAGE = "celery"
 FILES = [f"t/integration/test_{name}.py" for name in ("tasks", "canvas", "inspect")]
 LEFT_OUT = {
     "it names made-up hosts": ["test_report_with_multiserver_result_backend"],
+    "it clears its flag after it sends the task that sets it": [
+        "test_replaced_task_nesting_level_0"
+    ],
 }
 EXCEPTIONS = {
     "it looks for the result's channel among Redis's subscriptions": [

@@ -31,6 +31,15 @@ class Message(virtual.Message):
     source: tuple[Broker, Address]
     failure: BaseException | None = None
     """Why its task has failed. With one, an ack makes a dead letter of it."""
+    crash: Exception | None = None
+    """What its consumer raised when it was delivered."""
+
+    def _decode(self) -> Any:
+        try:
+            return super()._decode()
+        except Exception as error:
+            self.failure = error  # Celery acks what it cannot decode.
+            raise
 
     def fail_after_ack(self, error: BaseException) -> None:
         broker, queue = self.source
@@ -204,7 +213,11 @@ class Channel(virtual.Channel):
             if message is not None:
                 if self.connection.queues_take_turns and consumer in self._turns:
                     self._turns.rotate(-1 - self._turns.index(consumer))
-                consumer.callback(message)
+                try:
+                    consumer.callback(message)
+                except Exception as error:
+                    message.crash = error
+                    raise
                 return True
         return False
 
@@ -259,6 +272,8 @@ class Channel(virtual.Channel):
             payload["properties"]["delivery_info"]["redelivered"] = True
         message = Message(payload, channel=self)
         message.held = held
+        if message.errors:
+            message.failure = message.errors[0][1]
         if REVOKED in held.headers:
             load("celery.worker.state").revoked.add(message.headers["id"])
         return message
@@ -305,7 +320,8 @@ def _reject(message: Message) -> None:
 def _requeue(message: Message) -> None:
     # The first time spends an attempt, by which the next consumer knows it as redelivered. So does
     # each failure, or a task that kills its process would do so for ever.
-    if message.failure is None and message.held.attempt > 1:
+    error = message.failure or message.crash
+    if error is None and message.held.attempt > 1:
         message.held.release()
     else:
-        message.held.nack(message.failure or "its consumer gave it back", delay=0)
+        message.held.nack(error or "its consumer gave it back", delay=0)
