@@ -203,10 +203,14 @@ def test_a_task_past_its_time_limit_is_one_dead_letter(app, path, children, queu
     ]
 
 
-@pytest.mark.parametrize(("requeues", "attempts"), [(False, 1), (True, 2)])
-def test_a_task_that_kills_its_process_ends_dead(app, path, children, queue, requeues, attempts):
-    settings = {"task_reject_on_worker_lost": requeues, "broker_transport_options": {"attempts": 2}}
-    start_worker(children, path, worker_lost_wait=0.01, **LATE, **settings)
+@pytest.mark.parametrize(
+    ("settings", "attempts"), [({}, 1), (LATE, 1), (LATE | {"task_reject_on_worker_lost": True}, 2)]
+)
+def test_a_task_that_kills_its_process_ends_dead(app, path, children, queue, settings, attempts):
+    options = {"attempts": 2}
+    start_worker(
+        children, path, worker_lost_wait=0.01, broker_transport_options=options, **settings
+    )
     app.tasks["die"].delay()
     [letter] = eventually(lambda: list(queue.dead_letters()))
     assert (letter.attempts, "WorkerLostError" in letter.failures[-1].error) == (attempts, True)
