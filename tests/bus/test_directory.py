@@ -8,6 +8,7 @@ import resource
 import shutil
 import sys
 import threading
+import time
 from contextlib import suppress
 
 import pytest
@@ -352,3 +353,14 @@ def test_a_change_that_nobody_announced_is_found(path, monkeypatch):
         dying.topic("t")
         assert heard.wait(DEADLINE)
         stop()
+
+
+def test_a_publisher_reports_no_damage_to_a_topic_that_another_process_deleted(
+    tmp_path, children, caplog
+):
+    with stowq.Bus(tmp_path, durability="process") as bus:
+        bus.topic("orders").publish("x")
+        children.stowq("topic", "delete", tmp_path, "orders", "--yes").finish()
+        time.sleep(2.5)  # Upkeep runs every second.
+        bus.topic("other").publish("y")
+    assert caplog.messages == []

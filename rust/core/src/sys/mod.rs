@@ -79,6 +79,11 @@ pub enum Slept {
 /// One process's view of one queue's directory, and of the clocks.
 pub trait Sys: Send + Sync {
     fn path(&self) -> &Path;
+
+    /// Whether `path` no longer leads to the directory.
+    fn is_gone(&self) -> bool {
+        false
+    }
     /// The name of the directory's file system, if other machines or mounts may be using it too.
     fn network_file_system(&self) -> io::Result<Option<String>>;
     /// Opens a file to exactly those who may write the directory, as a new file is, if it can.

@@ -197,6 +197,13 @@ pub(super) const LOCKED: i32 = libc::F_WRLCK as i32;
 pub(super) const UNLOCKED: i32 = libc::F_UNLCK as i32;
 
 impl Sys for Real {
+    fn is_gone(&self) -> bool {
+        match std::fs::metadata(&self.path) {
+            Ok(found) => (found.dev(), found.ino()) != self.identity,
+            Err(error) => error.kind() == ErrorKind::NotFound,
+        }
+    }
+
     fn path(&self) -> &Path {
         &self.path
     }

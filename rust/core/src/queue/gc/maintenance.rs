@@ -86,6 +86,8 @@ impl Maintenance {
     pub(super) fn run_queued(&self) {
         match self.run() {
             Ok(()) | Err(Error::Busy(_) | Error::Stalled(_) | Error::Closed) => {}
+            // A deleted topic's files are missing on purpose. The next call on it says so.
+            Err(Error::Corrupt(_)) if self.store.control().sys().is_gone() => {}
             Err(error) => {
                 let text = format!("background upkeep failed: {error}");
                 let last = self.history().last_error.replace(text.clone());
