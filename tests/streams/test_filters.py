@@ -41,7 +41,7 @@ def encoded(body):
         (
             {"data.type": "x"},
             [{"rest": [LARGE], "data": {"rest": LARGE, **ANY}}],
-            [{"data": {"type": LARGE}}, {"rest": LARGE}, b"{" + LARGE.encode()],
+            [{"data": {"type": LARGE}}, {"rest": LARGE}, LARGE.encode()],
         ),
         ({"a": "*a*a*a*a*a*a*b*"}, [{"a": "a" * 500_000 + "b"}], [{"a": "a" * 500_000}]),
     ],
@@ -106,8 +106,10 @@ def test_a_filters_header_must_be_kept(new_stream, receiver):
         (encoded({"type": [0] * 500_000}), {}, "too large"),
         (encoded({"type": [0] * 250_000}), {}, "too large"),
         (gzip.compress(encoded(ANY)), {"Content-Encoding": "gzip"}, "Content-Encoding"),
+        (b'{"type": "x", "n": %s}' % (b"1" * 5000), {}, "digits"),
+        (encoded({**ANY, "cut": "\ud83d", "rest": LARGE}), {}, "strict JSON"),
     ],
-    ids=["deep", "deep-and-large", "array-bytes", "array-steps", "gzip"],
+    ids=["deep", "deep-and-large", "array-bytes", "array-steps", "gzip", "number", "half-a-pair"],
 )
 def test_a_body_that_cannot_be_judged_is_a_dead_letter(stream, receiver, body, headers, reason):
     stream.relay(receiver, filter={"body": ANY})

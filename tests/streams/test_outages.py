@@ -1,10 +1,14 @@
 """A relay whose endpoint fails as a whole, asks for time, or is gone."""
 
+import itertools
 import signal
+import socket
 import threading
 import time
 from datetime import datetime
 from email.utils import formatdate
+from http.client import parse_headers
+from types import SimpleNamespace
 
 import pytest
 
@@ -114,6 +118,54 @@ def test_poison_that_opened_the_breaker_does_not_keep_it_open(stream, new_receiv
     stream.wait_for(relayed=1, dead=8)
 
 
+@pytest.mark.parametrize(("poison", "size"), [(600, 1), (5, 6 * 2**20)], ids=["many", "large"])
+def test_no_run_of_poison_is_too_long_to_get_past(new_stream, new_receiver, poison, size):
+    stream = new_stream(relayWorkerCount=1)
+    receiver = new_receiver(lambda delivery: 200 if delivery.body == b"good" else 500)
+    for _ in range(4 + poison):
+        stream.send(b"x" * size)
+    stream.send(b"good")
+    stream.relay(receiver, retryAttempts=1, retryBackoffMs=0)
+    stream.wait_for(relayed=1)
+    eventually(lambda: stream.stats()["dead"] >= min(poison, 256))
+
+
+def test_poison_that_takes_the_endpoint_down_is_not_every_probe(new_stream):
+    stream = new_stream(relayWorkerCount=1)
+    stream.send_lines([b'"fatal"', *numbered(20)])
+    with socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        reserved.bind(("127.0.0.1", 0))
+        address = reserved.getsockname()
+        endpoint = SimpleNamespace(url=f"http://127.0.0.1:{address[1]}")
+        stream.relay(endpoint, retryAttempts=100, retryBackoffMs=50)
+        stream.wait_for(state="backingOff")
+        for _ in range(3):
+            with socket.create_server(address, reuse_port=True) as listener:
+                listener.settimeout(DEADLINE)
+                connection, _ = listener.accept()
+            with connection, connection.makefile("rb") as request:
+                request.readline()
+                body = request.read(int(parse_headers(request)["content-length"]))
+                failures = stream.stats()["consecutiveFailures"]
+            if body != b'"fatal"':
+                return
+            failed(stream, failures + 2)  # It starts again only after a probe has found it down.
+    pytest.fail("the same message took it down each time")
+
+
+def test_an_outage_soon_after_a_recovery_costs_no_more_than_the_first(new_stream, new_receiver):
+    stream, receiver = new_stream(relayWorkerCount=1), new_receiver(lambda delivery: 500)
+    stream.send_lines(numbered(200))
+    stream.relay(receiver, retryAttempts=1, retryBackoffMs=0)
+    failed(stream, 11)
+    statuses = itertools.chain([200] * 20, itertools.repeat(500))
+    receiver.respond = lambda delivery: next(statuses)
+    stream.wait_for(relayed=20)
+    eventually(lambda: {each.status for each in receiver.deliveries[-6:]} == {500})
+    stream.wait_for(state="backingOff", dead=8)
+
+
 class Impatient(Children):
     def stowq(self, *args, env):
         code = (
@@ -201,3 +253,14 @@ def test_410_pauses_the_relay_for_good_and_loses_nothing(serve, new_receiver):
     receiver.respond = lambda delivery: 200
     sh("resume", first.path, "--stream", "s", "--group", "relay-1")
     stream.wait_for(relayed=20, state="running")
+
+
+def test_a_410_from_the_former_endpoint_does_not_pause_the_relay(stream, new_receiver):
+    former, current = new_receiver(), new_receiver()
+    former.respond = lambda delivery: former.let_go.wait() and 410
+    stream.relay(former)
+    stream.send(b"1")
+    former.wait_for(1)
+    answer(stream.call("PATCH", "/relays/1", json={"endpointUrl": current.url}))
+    former.let_go.set()
+    stream.wait_for(relayed=1, state="running")

@@ -7,6 +7,7 @@ import pytest
 from standardwebhooks import Webhook, WebhookVerificationError
 
 import stowq
+from rig.shell import sh
 from rig.waiting import eventually
 from streams.receivers import in_turn
 from streams.servers import Stream, answer, numbered, refusal
@@ -88,6 +89,25 @@ def test_a_replayed_message_has_its_attempts_and_then_counts_as_failed(stream, r
     stream.wait_for(replays=0, relayed=4)
     assert receiver.bodies[3:] == [b"0", b"0", b"2", b"2"]
     assert stream.get("/metrics")["totalMessagesFailed"] == 1
+
+
+def test_a_later_message_with_a_priority_does_not_hold_a_replay_up(stream, receiver):
+    positions = delivered(stream, receiver, 3)
+    with stowq.Queue(stream.path) as queue:
+        queue.enqueue(b"urgent", priority=5)
+    stream.wait_for(relayed=4)
+    replay(stream, {"positions": positions[::2]})
+    stream.wait_for(replays=0, relayed=6)
+    assert receiver.bodies[4:] == [b"0", b"2"]
+
+
+def test_resuming_a_relay_resumes_its_replays(server, stream, receiver):
+    positions = delivered(stream, receiver, 1)
+    answer(stream.call("POST", "/relays/1/pause"))
+    replay(stream, {"positions": positions})
+    sh("pause", server.path, "--stream", stream.id)
+    answer(stream.call("POST", "/relays/1/resume"))
+    stream.wait_for(replays=0, relayed=2)
 
 
 def test_a_replay_outlives_a_kill_and_an_outage(serve, receiver):

@@ -127,8 +127,12 @@ class Filter:
             return all(search.finds(document, path, choice) for path, choice in self._fields)
         except RecursionError:
             raise Undecidable("the body is nested too deeply") from None
-        except (ValueError, msgspec.DecodeError):  # It is not JSON, and so has no fields.
+        except msgspec.DecodeError:  # It refuses some of what senders write, such as NaN.
+            raise Undecidable("the body is over 1 MiB, and is not strict JSON") from None
+        except (json.JSONDecodeError, UnicodeDecodeError):  # It is not JSON, and so has no fields.
             return False
+        except ValueError:
+            raise Undecidable("a number in the body has too many digits") from None
 
     def _parsed(self, text: memoryview, levels: int) -> object:
         if len(text) <= _PARSED_BYTES:
@@ -139,7 +143,7 @@ class Filter:
         if first[1] == b"[":
             return _LARGE_ARRAY
         if first[1] != b"{":
-            return msgspec.json.decode(text)
+            return json.loads(bytes(text))
         if not levels:
             return {}
         values = msgspec.structs.astuple(self._named_fields.decode(text))

@@ -1,11 +1,13 @@
 """The routes that pause and resume a relay, replay messages through it, and rotate its secret."""
 
+from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import partial
 from typing import Any
 
 from fastapi import APIRouter
 
+from stowq._errors import NotFound
 from stowq._os import loops
 from stowq._queue.queue import Queue
 from stowq.streams import _changes
@@ -39,8 +41,15 @@ async def resume_relay(registry: TheRegistry, stream: TheStream, relay: TheRelay
     """End a pause, and also a back-off, so that the endpoint is tried at once."""
     if (await loops.run(partial(health.load, stream, relay))).is_backing_off:
         relay = await registry.change(_changes.restart_relay, stream.id, relay.config_id)
-    await stream.call(lambda queue: queue.resume(relay.group))
+    await stream.call(partial(_resume, relay))
     return await _stats(stream, relay)
+
+
+def _resume(relay: RelaySettings, queue: Queue[Any]) -> None:
+    queue.resume(relay.group)
+    for replay in relay.replays.waiting:  # `stowq pause` pauses all of a stream's groups.
+        with suppress(NotFound):  # It has ended just now.
+            queue.resume(replay.group)
 
 
 async def _stats(stream: Stream, relay: RelaySettings) -> RelayStats:

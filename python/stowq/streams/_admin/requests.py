@@ -143,7 +143,7 @@ _UPPER = BeforeValidator(lambda value: value.upper() if isinstance(value, str) e
 _Url = Annotated[str, Field(max_length=4096), AfterValidator(checked_url)]
 _Collector = Annotated[_Url, AfterValidator(_no_login)]
 _Secret = Annotated[str, Field(min_length=1, max_length=1024), AfterValidator(_not_hidden)]
-_IngestKey = Annotated[str, Field(pattern=KEY, max_length=1024), AfterValidator(_not_hidden)]
+_Key = Annotated[str, Field(pattern=KEY, max_length=1024), AfterValidator(_not_hidden)]
 _DedupHeader = Annotated[
     str,
     AfterValidator(_dedup_header),
@@ -202,7 +202,7 @@ class _StreamOptions(_RequestBody):
     relay_worker_count: int = Field(4, ge=1, le=1024)
     otel_endpoint: Annotated[_Collector | None, _BLANK_AS_NONE] = None
     enabled: bool = True
-    ingest_key: _IngestKey | None = None
+    ingest_key: _Key | None = None
     hmac: SenderSignature | None = None
     keep_headers: list[Annotated[str, AfterValidator(_keepable)]] = Field([], max_length=20)
     dedup_header: _DedupHeader = DEDUP_HEADER
@@ -212,10 +212,8 @@ class _StreamOptions(_RequestBody):
 class StreamChange(_StreamOptions):
     """A field that is left out stays as it is, and null clears an optional one."""
 
-    overlap_seconds: int = Field(
+    overlap_seconds: _Overlap = Field(
         0,
-        ge=0,
-        le=_MAX_OVERLAP_SECONDS,
         description="How long the `ingestKey` or `hmac` that this request replaces stays good. "
         "With neither, it moves the end of the overlaps that are under way.",
     )
@@ -280,19 +278,14 @@ class SecretRotation(_RequestBody):
 class GroupChange(_RetryOptions):
     """A field that is left out stays as it is. With no `consumeKey`, only the API key will do."""
 
-    consume_key: _IngestKey | None = None
-    overlap_seconds: int = Field(
-        0,
-        ge=0,
-        le=_MAX_OVERLAP_SECONDS,
-        description="How long the `consumeKey` that was replaced stays good.",
-    )
+    consume_key: _Key | None = None
+    overlap_seconds: _Overlap = Field(0, description="How long the old `consumeKey` stays good.")
 
 
 class NewGroup(_RetryOptions):
     """A pull group to add."""
 
-    consume_key: _IngestKey | None = None
+    consume_key: _Key | None = None
     name: Annotated[str, Field(pattern=STREAM_ID), AfterValidator(_not_a_relays)]
     start: Start = "earliest"
 

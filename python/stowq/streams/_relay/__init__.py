@@ -36,8 +36,10 @@ _PAUSE_AFTER_ERROR = 1.0
 _REPLAY_POLL = 0.1
 # The least time between two writes of the health file.
 _SHARE_EVERY = 0.05
-# The look for a probe ends early once the bodies in hand add up to this.
-_PROBE_BYTES = 16 * 2**20
+# A page of candidates for a probe ends early once their bodies add up to this.
+_PAGE_BYTES = 16 * 2**20
+# How long the pages that a look has gone through stay out of its way.
+_PASSED_SECONDS = 3
 # A larger body is filtered off the loop.
 _SMALL_BODY = 16 * 1024
 _DEAD = "it is now a dead letter"
@@ -205,19 +207,27 @@ class Relay:
 
     async def _choose_probe(self, source: Source) -> Message[Any] | None:
         """A queue gives its lowest ready message, so those before the probe are held a moment."""
-        held: dict[int, Message[Any]] = {}
+        if not (page := await self._hold_page(source)):
+            return None
+        for _ in range(self._breaker.pages - 1):
+            if not (further := await self._hold_page(source)):
+                break
+            await self._off_loop(partial(_release_all, page.values(), _PASSED_SECONDS))
+            page = further
+        probe = page.pop(self._breaker.choose(page))
+        await self._off_loop(partial(_release_all, page.values(), 0))
+        return probe
+
+    async def _hold_page(self, source: Source) -> dict[int, Message[Any]]:
+        page: dict[int, Message[Any]] = {}
         size = 0
-        while len(held) < self._breaker.reach and size < _PROBE_BYTES:
+        while len(page) < self._breaker.page_size and size < _PAGE_BYTES:
             if (message := await self._receive(source)) is None:
                 break
             if await self._is_wanted(source, message):
-                held[message.position] = message
+                page[message.position] = message
                 size += len(message.raw)
-        if not held:
-            return None
-        probe = held.pop(self._breaker.choose(list(held)))
-        await self._off_loop(partial(_release_all, held.values()))
-        return probe
+        return page
 
     async def _work(self, source: Source, endpoint: Endpoint, message: Message[Any]) -> None:
         """Deliver `message`, and then more of the relay's own for as long as some are ready."""
@@ -297,10 +307,9 @@ class Relay:
         if failure is not None:
             await self._fail(source, message, failure, is_probe=is_probe)
             return
-        if self._health.failures or self._health.is_backing_off:
-            if self._health.is_open:
-                self._log.log(logging.INFO, "the endpoint works again")
-            self._breaker.note_success()
+        if self._health.is_open:
+            self._log.log(logging.INFO, "the endpoint works again")
+        if self._breaker.note_success(message.position):
             self._health_changed.set()
             self._vacancy.set()
         if not message._try_ack():
@@ -354,10 +363,10 @@ class Relay:
         await asyncio.gather(*workers, return_exceptions=True)
 
 
-def _release_all(messages: Iterable[Message[Any]]) -> None:
+def _release_all(messages: Iterable[Message[Any]], delay: float) -> None:
     for message in messages:
         if not message._settled:  # This is called again after a stall.
-            message.release()
+            message.release(delay=delay)
 
 
 def _start(ending: AsyncExitStack, work: Coroutine[Any, Any, None]) -> None:

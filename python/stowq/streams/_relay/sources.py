@@ -36,11 +36,10 @@ class Source:
     def __init__(self, stream: Stream, relay: RelaySettings, group: str, queue: Queue[Any]) -> None:
         self._stream, self._queue, self._group = stream, queue, group
         self._relay_group = relay.group
-        holds = relay.on_dead == "hold" and group == relay.group
         self.reader: Reader[Any] = queue._inner.reader(
             group,
             retry=relay.retry,
-            on_dead="hold_key" if holds else "continue",
+            on_dead=relay.reader_on_dead if group == relay.group else "continue",
             # No message can kill a relay, and one in quarantine would stop the other relays.
             quarantines=False,
         )
@@ -80,32 +79,30 @@ class ReplaySource(Source):
         if replay.group not in queue.groups:  # A reader would make it again.
             raise NotFound(f"the group {replay.group} was removed")
         super().__init__(stream, relay, replay.group, queue)
-        self.replay = replay
+        self._spans = replay.spans
         self.is_done = False
 
     async def receive(self) -> Message[Any] | None:
-        while (end := await outwait(self._stream, self._enter_span)) is not None:
+        while await outwait(self._stream, self._enter_span):
             if (message := await super().receive()) is None:
-                break
-            if message.position >= end:
-                await outwait(self._stream, message.release)
                 break
             if not await outwait(self._stream, partial(self._leave_to_relay, message.position)):
                 return message
             await self.skip(message)
         return None
 
-    def _enter_span(self) -> int | None:
-        """Move on to the first span that is not settled, and return its end, unless paused."""
+    def _enter_span(self) -> bool:
+        """Confine the reader to the first span that is not settled. False if none, or if paused."""
         queue = self._queue
         while True:
             floor, unsettled = queue._inner.backlog(self._group)
-            span = next((span for span in self.replay.spans if span[1] > floor), None)
+            span = next((span for span in self._spans if span[1] > floor), None)
             if span is None or not unsettled:
                 self.is_done = True
-                return None
+                return False
             if floor >= span[0]:
-                return None if queue.stats(self._relay_group).paused else span[1]
+                self.reader._bound(1, span[1])  # A stream is one partition, and never grows.
+                return not queue.stats(self._relay_group).paused
             queue.seek(span[0], group=self._group)
 
     def _leave_to_relay(self, position: int) -> bool:
