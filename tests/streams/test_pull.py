@@ -121,6 +121,11 @@ def test_a_key_is_rotated_with_an_overlap(group):
     eventually(lambda: statuses() == [401, 200])
 
 
+def test_no_poll_outlasts_the_overlap_of_its_key(group):
+    answer(group.admin("PATCH", json={"consumeKey": "new", "overlapSeconds": 3}))
+    assert answer_on(group.poll()) == []
+
+
 def test_only_a_receipt_that_the_group_gave_is_good(stream, group):
     other = Group.add(stream, "other")
     stream.send(b"1")

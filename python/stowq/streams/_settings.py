@@ -56,6 +56,12 @@ class Replaced(Struct, Generic[T], frozen=True):
         return datetime.now(UTC) < self.until
 
 
+def good_credentials(current: T | None, old: Replaced[T] | None) -> list[T]:
+    """The current one first."""
+    good = [] if current is None else [current]
+    return [*good, old.value] if old is not None and old.is_good else good
+
+
 class DeliverySettings(Struct, frozen=True, rename="camel"):
     """What a relay and a pull group have in common."""
 
@@ -145,13 +151,6 @@ class GroupSettings(DeliverySettings, frozen=True, rename="camel"):
     receipt_secret: str
     """Signs its receipts, and tells it from an earlier group of the same name."""
     old_consume_key: Replaced[str] | None = None
-
-    @property
-    def good_keys(self) -> list[str]:
-        old = self.old_consume_key
-        return [
-            key for key in (self.consume_key, old.value if old and old.is_good else None) if key
-        ]
 
     @property
     def label(self) -> str:

@@ -1,6 +1,7 @@
 """The routes with which a pull group's workers receive and settle. A consume key opens them."""
 
 import asyncio
+import time
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
 
@@ -15,6 +16,7 @@ from stowq.streams._credentials import has_key
 from stowq.streams._pull import PullGroup
 from stowq.streams._pull.polls import Poll
 from stowq.streams._registry import Registry
+from stowq.streams._settings import good_credentials
 
 router = APIRouter(prefix="/streams/{streamId}/groups/{name}", tags=["workers"])
 
@@ -28,7 +30,7 @@ def has_consume_key(registry: Registry, path: str, headers: Mapping[bytes, bytes
         case ["", "streams", stream_id, "groups", name, _]:
             stream = registry.streams.get(stream_id)
             group = stream.settings.groups.get(name) if stream else None
-            keys = group.good_keys if group else []
+            keys = good_credentials(group.consume_key, group.old_consume_key) if group else []
             return any(has_key(headers, key.encode()) for key in keys)
     return False
 
@@ -46,7 +48,10 @@ async def receive_messages(
 ) -> Response:
     """Take what is ready, or wait for it. Each message comes again unless it is settled in time."""
     body = body or requests.Receive.model_validate({})
-    poll = Poll(body.max, 0 if registry.is_stopping else body.wait_seconds, body.lease_seconds)
+    wait = 0 if registry.is_stopping else body.wait_seconds
+    if (old := group.settings.old_consume_key) and old.is_good:  # The request may bear that key.
+        wait = min(wait, old.until.timestamp() - time.time())
+    poll = Poll(body.max, wait, body.lease_seconds)
     watching = asyncio.create_task(_abandon_at_hang_up(request, poll))
     try:
         answer = await group.receive(poll, _encoded)

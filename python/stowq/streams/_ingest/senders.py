@@ -10,7 +10,7 @@ from stowq.streams._counts import Reason
 from stowq.streams._credentials import has_key, missing_or_wrong
 from stowq.streams._ingest.bodies import Headers
 from stowq.streams._refusals import Refusal, unauthorized
-from stowq.streams._settings import Hmac, StreamSettings
+from stowq.streams._settings import Hmac, StreamSettings, good_credentials
 from stowq.streams._signatures import TOLERANCE, is_signed, is_stale, looks_like_signature
 
 _NO_CREDENTIAL = (
@@ -28,10 +28,8 @@ _WRONG = (
 
 
 def has_ingest_key(settings: StreamSettings, headers: Headers) -> bool:
-    if (key := settings.ingest_key) is not None and has_key(headers, key.encode()):
-        return True
-    old = settings.old_ingest_key
-    return old is not None and old.is_good and has_key(headers, old.value.encode())
+    keys = good_credentials(settings.ingest_key, settings.old_ingest_key)
+    return any(has_key(headers, key.encode()) for key in keys)
 
 
 def bears_signature(headers: Headers) -> bool:
@@ -40,8 +38,7 @@ def bears_signature(headers: Headers) -> bool:
 
 
 def signers(settings: StreamSettings) -> list[Hmac]:
-    current, old = [settings.hmac] if settings.hmac else [], settings.old_hmac
-    return [*current, old.value] if old is not None and old.is_good else current
+    return good_credentials(settings.hmac, settings.old_hmac)
 
 
 def is_signed_by(accepted: list[Hmac], headers: Headers, body: bytes) -> bool:

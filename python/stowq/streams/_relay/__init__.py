@@ -1,7 +1,8 @@
 """A running relay: it takes its group's messages and delivers them.
 
 One process at a time leads a relay, so its limit on deliveries holds however many servers there
-are. A message is taken only when it can be sent at once, so a crash costs no other an attempt.
+are. A message is taken only when it can be sent at once, or in the look for a probe, so a crash
+costs few others an attempt.
 """
 
 import asyncio
@@ -318,13 +319,17 @@ class Relay:
     async def _fail(
         self, source: Source, message: Message[Any], failure: DeliveryFailure, *, is_probe: bool
     ) -> None:
+        if failure.cause is Cause.GONE:
+            await self._refresh()
         wait, reason = self._retry.wait_after(message.attempt), failure.reason
         is_last = wait is None
         verdict = self._breaker.note_failure(message, failure, is_probe=is_probe, is_last=is_last)
         self._health_changed.set()
         self._vacancy.set()
         level = logging.WARNING
-        if failure.cause is Cause.GONE:
+        if failure.cause is Cause.GONE and self._stopping:  # It may have another endpoint by now.
+            outcome, settle = "it will be tried again", partial(message.release)
+        elif failure.cause is Cause.GONE:
             await source.pause_relay()
             level, outcome = logging.ERROR, "the relay is paused until it is resumed"
             settle = partial(message.release)
