@@ -23,6 +23,7 @@ from stowq._native import Batch, DeadLetter, Item, Message, Record, Retry
 from stowq._native import __version__ as __version__
 from stowq._os.fork import load as _load
 from stowq._queue.codec import Codec
+from stowq._queue.options import Durability
 from stowq._queue.queue import Queue
 from stowq._queue.reader import Reader, Replay
 
@@ -42,6 +43,7 @@ __all__ = [
     "DeadLetter",
     "DecodeError",
     "DiskFull",
+    "Durability",
     "Empty",
     "Error",
     "Event",

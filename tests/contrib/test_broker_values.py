@@ -59,11 +59,10 @@ def test_a_change_that_fails_stores_nothing_and_harms_none_that_shares_its_commi
 
 
 def test_a_write_wakes_those_who_watch_its_key_through_another_handle(tmp_path, values):
-    woken, before = threading.Event(), values.version("key")
+    woken = threading.Event()
     with values.watch(["key"], woken.set), values_in(tmp_path) as other:
         other.set("key", b"value")
         assert woken.wait(DEADLINE)
-    assert values.version("key") != before
     assert values.wait(["other", "key"], 0) == {"key": b"value"}
 
 

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from uuid import uuid4
 
 import kombu
@@ -12,6 +12,7 @@ from kombu import Exchange, Queue
 import stowq
 from rig import users
 from rig.celery_app import make_app
+from rig.tracing import SYNCS, Tracer
 from rig.waiting import DEADLINE, eventually
 
 
@@ -209,6 +210,7 @@ def test_a_temporary_queue_goes_when_its_process_dies(path, children, connection
     client.kill()
     connection.Producer().publish("late", exchange="events")
     send(connection, "late", "replies", delivery_mode="transient")
+    send(connection, "a persistent reply", "replies", correlation_id="17")
     assert temporary_queues(path) == os.listdir(path / "queues") == []
     assert list(connection.default_channel.list_bindings()) == []
 
@@ -231,6 +233,70 @@ def test_only_a_wait_of_over_a_minute_is_stored_and_a_purge_takes_it_too(path):
         assert (stats(path, "celery").ready, stats(path, "celery").delayed) == (1, 2)
         assert app.control.purge() == 3
         assert (stats(path, "celery").ready, stats(path, "celery").delayed) == (0, 0)
+
+
+def test_an_eta_with_no_zone_is_stored_as_utc(path):
+    now = datetime.now(UTC).replace(tzinfo=None)
+    with make_app(path, timezone="Asia/Tokyo") as app:
+        for seconds in (30, 120):
+            app.tasks["echo"].apply_async([1], eta=now + timedelta(seconds=seconds))
+    assert (stats(path, "celery").ready, stats(path, "celery").delayed) == (1, 1)
+
+
+@pytest.mark.parametrize("overflow", ["reject", "block"])
+def test_revoke_works_on_a_full_queue(path, overflow):
+    with make_app(path) as app:
+        result = app.tasks["echo"].apply_async([1], countdown=86_400)
+        app.tasks["echo"].delay(2)
+        with stowq.Queue(path / "queues/celery") as queue:
+            queue.configure(max_items=1, overflow=overflow)
+            result.revoke()
+            assert (queue.stats().ready, queue.stats().delayed) == (1, 0)
+
+
+def test_a_failed_sync_takes_nothing_from_the_senders_own_consumer(path, children, connection):
+    send(connection, "held")
+    worker = children.python(
+        """
+        import sys, stowq.contrib.celery
+        from kombu import Connection
+        connection = Connection(f"stowq://{sys.argv[1]}")
+        held = connection.default_channel.basic_get("mail")
+        print("holding")
+        for line in sys.stdin:
+            try:
+                connection.Producer().publish(line.strip(), routing_key="mail")
+                print("sent")
+            except Exception:
+                print("failed")
+        """,
+        path,
+    )
+    worker.expect("holding")
+    tracer = Tracer(children, worker, SYNCS, "error=EIO")
+    worker.tell("doubtful"), worker.expect("failed")
+    tracer.detach()
+    worker.tell("later"), worker.expect("sent")
+    assert set(take_all(connection)) - {"doubtful"} == {"later"}
+
+
+def test_descriptors_do_not_grow_with_the_queues_that_were_sent_to(path):
+    def descriptors_after(numbers):
+        for number in numbers:
+            send(connection, number, f"customer-{number}")
+        return len(os.listdir("/proc/self/fd"))
+
+    with connect(path, durability="process") as connection:
+        send(connection, "held")
+        held = take(connection)
+        assert descriptors_after(range(110)) >= descriptors_after(range(110, 130))
+        assert take_all(connection, "customer-0") == [0]
+        held.ack()
+        with connection.Consumer([Queue("mail")], on_message=lambda message: message.ack()):
+            (thread := threading.Timer(0.05, send, [connection, "later"])).start()
+            connection.drain_events(timeout=DEADLINE)
+            thread.join()
+    assert (stats(path).acked, stats(path, "customer-0").tip) == (2, 1)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from celery import chord, group
 from celery.exceptions import TaskRevokedError
 
 import stowq
-from rig import celery_app
+from rig import celery_app, disks
 from rig.celery_app import lines, make_app, start_worker
 from rig.shell import sh
 from rig.waiting import DEADLINE, eventually
@@ -288,3 +288,49 @@ def test_the_rpc_back_end_gets_its_replies(path, children):
     start_worker(children, path, "--pool=solo", result_backend="rpc://")
     with make_app(path, result_backend="rpc://") as app:
         assert [app.tasks["echo"].delay(n).get(DEADLINE) for n in range(3)] == [0, 1, 2]
+
+
+def test_a_failure_after_an_early_ack_does_not_wait_for_room(app, path, children, queue):
+    start_worker(children, path, "--pool=solo")
+    queue.pause()
+    app.tasks["fail"].delay()
+    later = [app.tasks["echo"].delay(n) for n in range(3)]
+    queue.configure(max_items=2)
+    queue.resume()
+    assert [each.get(DEADLINE) for each in later] == [0, 1, 2]
+
+
+def test_revoke_reaches_a_stored_delay_that_is_sent_later(app, path, children, queue):
+    echo = app.tasks["echo"]
+    last = (echo.s(1) | echo.s().set(countdown=86_400)).delay()
+    last.revoke()
+    start_worker(children, path, "--pool=solo")
+    with pytest.raises(TaskRevokedError):
+        last.get(DEADLINE)
+    eventually(lambda: is_drained(queue))
+
+
+def test_a_worker_says_how_to_start_on_a_full_disk_and_then_drains_it(tmp_path, children):
+    with disks.tmpfs(tmp_path / "disk", "64m") as disk, make_app(disk / "celery") as app:
+        app.backend.mark_as_done("earlier", None)
+        results = [app.tasks["echo"].delay(n) for n in range(5)]
+        disks.fill_up(disk)
+        refused = children.python(celery_app.work, disk / "celery", {}, "--pool=solo")
+        refused.wait()
+        assert "worker_enable_remote_control = False" in refused.stderr
+        settings = LATE | {"worker_enable_remote_control": False}
+        start_worker(children, disk / "celery", "--without-gossip", **settings)
+        assert [each.get(DEADLINE) for each in results] == list(range(5))
+
+
+def test_a_worker_outlasts_a_full_disk(tmp_path, children):
+    with disks.tmpfs(tmp_path / "disk", "64m") as disk, make_app(disk / "celery") as app:
+        start_worker(children, disk / "celery", "--task-events", **LATE)
+        with app.connection() as monitor:
+            app.events.Receiver(monitor).queue(monitor).declare()
+            held = [app.tasks["hold"].delay(str(tmp_path), "x" * 50_000) for _ in range(20)]
+            ballast = disks.fill_up(disk)
+            (tmp_path / "go").touch()
+            assert all(each.get(DEADLINE) for each in held)
+            ballast.unlink()
+            assert app.control.ping(timeout=DEADLINE, limit=1)

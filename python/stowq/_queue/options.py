@@ -8,6 +8,7 @@ from stowq._native import Internals, seconds
 from stowq._units import size_in_bytes, whole_number
 
 Durability: TypeAlias = Literal["disk", "process"]
+"""What a write outlives once it has returned: "disk" a power cut, "process" a crash."""
 Overflow: TypeAlias = Literal["block", "reject", "drop_oldest"]
 
 _OVERFLOWS = get_args(Overflow)

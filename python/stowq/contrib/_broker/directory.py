@@ -9,24 +9,26 @@ run/              what matters only to live processes, and is in no backup
 import json
 import logging
 import os
+from collections import deque
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 from urllib.parse import quote
+from weakref import WeakValueDictionary
 
+from stowq import DiskFull, Durability, Error, Queue, StorageError
 from stowq._backend.marker import FORMAT, Marker
-from stowq._errors import DiskFull, Error, StorageError
 from stowq._os.files import check_file_system, make_folders, make_if_missing, make_subfolder, share
 from stowq._os.fork import cached_property, load
-from stowq._queue.options import Durability
-from stowq._queue.queue import Queue
 
 if TYPE_CHECKING:
     from stowq.contrib._broker.values import Values
 
 # File systems take 255 bytes.
 _LONGEST_FOLDER = 200
+# Each takes four descriptors, and a process often may have only 1,024.
+_MOST_IDLE_QUEUES = 100
 
 
 class BrokerDirectory:
@@ -47,7 +49,9 @@ class BrokerDirectory:
             raise ValueError(f"durability must be 'disk' or 'process', not {durability!r}")
         self.root = Path(text).absolute()
         self._durability = durability
-        self._queues: dict[str, Queue[Any]] = {}
+        self._queues: WeakValueDictionary[str, Queue[Any]] = WeakValueDictionary()
+        # A queue that is not among these closes once nobody uses it.
+        self._latest: deque[Queue[Any]] = deque(maxlen=_MOST_IDLE_QUEUES)
         try:
             self._prepare(framework)
         except Error:
@@ -66,19 +70,15 @@ class BrokerDirectory:
             text = f"{text[:_LONGEST_FOLDER]}~{sha256(text.encode()).hexdigest()[:32]}"
         return self.root / "queues" / text
 
-    def queue(self, name: str, *, create: bool = True) -> Queue[Any]:
-        """The shared handle on a queue. Without `create`, a missing one raises `NotFound`."""
+    def queue(self, name: str) -> Queue[Any]:
+        """The shared handle on a queue. A missing one is made."""
         queue = self._queues.get(name)
         if queue is None or queue.closed:
             self._queues.pop(name, None)
-            folder = self.folder(name)
-            if create:
-                make_subfolder(folder)
-            opened: Queue[Any] = Queue(
-                folder, create=create, durability=self._durability, groups=["default"]
-            )
-            if (queue := self._queues.setdefault(name, opened)) is not opened:
-                opened.close()
+            make_subfolder(folder := self.folder(name))
+            opened: Queue[Any] = Queue(folder, durability=self._durability, groups=["default"])
+            if (queue := self._queues.setdefault(name, opened)) is opened:
+                self._latest.append(opened)
         return queue
 
     def forget(self, name: str) -> None:
@@ -97,8 +97,9 @@ class BrokerDirectory:
 
     def close(self) -> None:
         """Close what is open. A later call opens it again."""
-        queues, self._queues = self._queues, {}
-        for queue in list(queues.values()):
+        queues, self._queues = list(self._queues.values()), WeakValueDictionary()
+        self._latest.clear()
+        for queue in queues:
             queue.close()
         if "values" in vars(self):
             self.values.close()

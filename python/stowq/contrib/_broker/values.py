@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 from zlib import crc32
 
-from stowq._errors import DiskFull, Error, TooLarge
+from stowq import DiskFull, Error, TooLarge
 from stowq._os.events import SharedEvent
 from stowq._os.files import make_subfolder
 from stowq._os.fork import after_fork, cached_property
@@ -74,11 +74,6 @@ class Transaction:
             )
         self._unwritten[key] = inf if ttl is None else self._now + ttl, value
         self.keys.append(key)
-
-    def expire(self, key: str, ttl: float | None) -> None:
-        """Keep the value, if there is one, for `ttl` seconds from now, or for ever."""
-        if (value := self.get(key)) is not None:
-            self.set(key, value, ttl)
 
     def delete(self, key: str) -> None:
         self._unwritten.pop(key, None)
@@ -169,10 +164,6 @@ class Values:
             for key in keys:
                 listening.callback(self._event.listen(_number(key), callback))
             yield
-
-    def version(self, key: str) -> int:
-        """A number that changes after `key` is written, unless the writer dies just then."""
-        return self._event.count(_number(key))
 
     def close(self) -> None:
         """Close the files. A later call opens them again."""

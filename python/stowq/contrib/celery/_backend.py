@@ -12,7 +12,7 @@ from celery.exceptions import ChordError
 from celery.result import GroupResult, allow_join_result
 from kombu.utils.encoding import bytes_to_str, ensure_bytes
 
-from stowq._errors import DiskFull, Stalled
+from stowq import DiskFull, Stalled
 from stowq.contrib._broker.values import Transaction
 from stowq.contrib.celery._broker import open_broker
 from stowq.contrib.celery._chords import Chord

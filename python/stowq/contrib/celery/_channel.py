@@ -4,6 +4,7 @@ import logging
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -13,10 +14,9 @@ from kombu.transport import virtual
 from kombu.transport.base import to_rabbitmq_queue_arguments
 from kombu.utils.uuid import uuid
 
-from stowq import _native
-from stowq._errors import Closed, Corrupt, LeaseLost, Stalled
+import stowq
+from stowq import Closed, Corrupt, LeaseLost, Reader, Stalled
 from stowq._os.fork import load
-from stowq._queue.reader import Reader
 from stowq.contrib.celery._bindings import Address, Binding
 from stowq.contrib.celery._broker import REVOKED, Broker
 from stowq.contrib.celery._envelope import Payload, pack, unpack
@@ -27,7 +27,7 @@ _MAILBOX = ".pidbox"  # how the name of a worker's queue for commands ends
 
 
 class Message(virtual.Message):
-    held: _native.Message[Any]
+    held: stowq.Message[Any]
     source: tuple[Broker, Address]
     failure: BaseException | None = None
     """Why its task has failed. With one, an ack makes a dead letter of it."""
@@ -43,7 +43,8 @@ class Message(virtual.Message):
 
     def fail_after_ack(self, error: BaseException) -> None:
         broker, queue = self.source
-        broker.send(queue, broker.failures.marked_copy(self.held, error))
+        # It must not wait for room, which only this worker may be able to make.
+        broker.failures.send_copy(self.held, error, partial(broker.send, queue, timeout=0))
 
 
 class _Consumer(NamedTuple):
@@ -155,7 +156,7 @@ class Channel(virtual.Channel):
         else:
             queues = self._broker.named(routing_key)
             # A reply to a client that has gone must not make a queue that nobody will read.
-            if not queues and properties.get("delivery_mode") != _TRANSIENT:
+            if not queues and not _may_be_reply(message):
                 queues = [Address(routing_key)]
         if queues:
             properties["delivery_info"].update(exchange=exchange, routing_key=routing_key)
@@ -265,7 +266,7 @@ class Channel(virtual.Channel):
                 self._unsettled[message.delivery_tag] = message
             return message
 
-    def _to_message(self, held: _native.Message[Any]) -> Message:
+    def _to_message(self, held: stowq.Message[Any]) -> Message:
         payload = unpack(held)
         payload["properties"]["delivery_tag"] = next(self._tags)
         if held.attempt > 1:
@@ -304,6 +305,14 @@ class Channel(virtual.Channel):
         for queue in list(self._readers):
             self.stop_reading(queue)
         super().close()
+
+
+def _may_be_reply(message: Payload) -> bool:
+    properties = message["properties"]
+    if properties.get("delivery_mode") == _TRANSIENT:
+        return True
+    is_request = "task" in message["headers"] or "reply_to" in properties
+    return "correlation_id" in properties and not is_request
 
 
 def _ack(message: Message) -> None:

@@ -19,7 +19,7 @@ class Control(control.Control):
         **kwargs: Any,
     ) -> Any:
         if command in ("revoke", "terminate"):
-            task_ids = maybe_list({**(arguments or {}), **kwargs}.get("task_id")) or []
+            task_ids = list(maybe_list({**(arguments or {}), **kwargs}.get("task_id")) or [])
             with self.app.connection_or_acquire(connection) as used:
                 if used.transport.driver_type == "stowq":
                     used.transport.broker.revoke(task_ids)

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from kombu.utils.json import dumps, loads
 
-from stowq._native import Item, Record
+from stowq import Item, Record
 
 Payload: TypeAlias = dict[str, Any]
 
@@ -44,6 +44,7 @@ def _far_eta(text: object) -> datetime | None:
         return None
     try:
         eta = datetime.fromisoformat(text)
-        return eta if eta - datetime.now(UTC) > _LONGEST_IN_MEMORY else None
-    except (ValueError, TypeError):  # The worker reports a bad one, and knows a naive one's zone.
+    except ValueError:  # The worker reports it.
         return None
+    eta = eta.replace(tzinfo=eta.tzinfo or UTC)  # As a worker reads it, whatever its own zone.
+    return eta if eta - datetime.now(UTC) > _LONGEST_IN_MEMORY else None

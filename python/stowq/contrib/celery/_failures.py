@@ -6,9 +6,10 @@ and whoever receives it rejects it. The error is then forgotten, so that a retry
 
 import json
 import os
+from collections.abc import Callable
 from typing import Any
 
-from stowq._native import Item, Message, Record
+from stowq import DiskFull, Full, Item, Message, Record, TooLarge
 from stowq._reports import describe
 from stowq.contrib._broker.values import Values
 
@@ -25,10 +26,16 @@ class Failures:
     def __init__(self, values: Values) -> None:
         self._values = values
 
-    def marked_copy(self, record: Record[Any], error: BaseException) -> Item[bytes]:
+    def send_copy(
+        self, record: Record[Any], error: BaseException, send: Callable[[Item[bytes]], None]
+    ) -> None:
         mark = os.urandom(16).hex()
         self._values.set(_key(mark), json.dumps(describe(error)).encode())
-        return Item(record.raw, headers=record.headers | {_MARK: mark}, priority=_PRIORITY)
+        try:
+            send(Item(record.raw, headers=record.headers | {_MARK: mark}, priority=_PRIORITY))
+        except (Full, DiskFull, TooLarge):  # After any other error the copy may be stored.
+            self._values.delete(_key(mark))
+            raise
 
     def reject_if_marked(self, held: Message[Any]) -> bool:
         if not (mark := held.headers.get(_MARK)) or not (stored := self._values.get(_key(mark))):

@@ -16,12 +16,10 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from stowq._errors import Closed
-from stowq._native import Item
+from stowq import Closed, Item, Queue
 from stowq._os.files import make_subfolder
 from stowq._os.fork import after_fork
 from stowq._os.locks import NamedLock
-from stowq._queue.queue import Queue
 from stowq.contrib.celery._bindings import Address, Binding, Bindings
 
 

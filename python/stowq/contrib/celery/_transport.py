@@ -5,8 +5,7 @@ from typing import Any
 
 from kombu.transport import virtual
 
-from stowq._errors import Closed, Poisoned
-from stowq._native import Retry, __version__
+from stowq import Closed, DiskFull, Poisoned, Retry, __version__
 from stowq._os.descriptors import Waker
 from stowq._os.fork import cached_property
 from stowq._os.locks import NamedLock
@@ -79,8 +78,16 @@ class Transport(virtual.Transport):
         return self._owned[name][0] if name in self._owned else None
 
     def own(self, name: str, *, alone: bool, max_age: float | None) -> None:
-        if name not in self._owned:
+        if name in self._owned:
+            return
+        try:
             self._owned[name] = self.broker.temporary.own(name, alone=alone, max_age=max_age)
+        except DiskFull as error:
+            error.add_note(
+                "A worker needs no new queue, and so can drain a full disk, with --without-gossip, "
+                "--without-mingle and the setting worker_enable_remote_control = False."
+            )
+            raise
 
     def disown(self, name: str) -> bool:
         """Let go of a temporary queue. False if this connection has none of that name."""

@@ -6,7 +6,7 @@ disk that would lose work, so a write that fails is noted, and the message is th
 
 from contextvars import ContextVar
 
-from stowq._errors import Error
+from stowq import Error
 
 failed_writes: ContextVar[list[Error] | None] = ContextVar("stowq_failed_writes", default=None)
 """Those of the message that has just run, while the middleware is told of that."""

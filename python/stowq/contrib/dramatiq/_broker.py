@@ -7,9 +7,8 @@ from typing import Any
 import dramatiq
 from dramatiq.common import current_millis, q_name
 
-from stowq._errors import Error, Poisoned, TooLarge
+from stowq import Durability, Error, Poisoned, TooLarge
 from stowq._os.waiting import Backoff, Deadline
-from stowq._queue.options import Durability
 from stowq.contrib._broker.directory import BrokerDirectory
 from stowq.contrib.dramatiq._aftermath import failed_writes, noting_failure
 from stowq.contrib.dramatiq._consumer import Consumer, HeldMessage

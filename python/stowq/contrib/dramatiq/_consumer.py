@@ -8,10 +8,8 @@ from typing import Any, cast
 
 import dramatiq
 
-from stowq._errors import Closed, Corrupt, DiskFull, Error, LeaseLost, StorageError
-from stowq._native import Message
+from stowq import Closed, Corrupt, DiskFull, Error, LeaseLost, Message, Queue, StorageError
 from stowq._os.waiting import Deadline, WaitList
-from stowq._queue.queue import Queue
 
 _log = logging.getLogger("stowq.dramatiq")
 
@@ -34,6 +32,7 @@ class Consumer(dramatiq.Consumer):
     """
 
     def __init__(self, queue: Queue[bytes], name: str, prefetch: int, timeout: float) -> None:
+        self._queue = queue  # So that the broker still knows it, and closes it with the rest.
         self._reader = queue.reader()
         self._name, self._prefetch, self._timeout = name, prefetch, timeout
         self._fetched: deque[Message[bytes]] = deque()

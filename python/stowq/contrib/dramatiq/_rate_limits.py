@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from dramatiq import rate_limits
 
-from stowq._queue.options import Durability
+from stowq import Durability
 from stowq.contrib._broker.directory import BrokerDirectory
 from stowq.contrib._broker.values import Transaction
 from stowq.contrib.dramatiq._aftermath import noting_failure

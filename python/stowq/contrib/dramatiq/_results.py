@@ -7,7 +7,7 @@ import dramatiq
 from dramatiq import results
 from dramatiq.results.backend import DEFAULT_TIMEOUT
 
-from stowq._queue.options import Durability
+from stowq import Durability
 from stowq.contrib._broker.directory import BrokerDirectory
 from stowq.contrib.dramatiq._aftermath import noting_failure
 
