@@ -144,8 +144,9 @@ def test_what_cannot_be_run_is_dead_and_the_rest_goes_on(broker, queue):
     assert moved.get_result() == "done"
 
 
+@pytest.mark.parametrize("overflow", ["reject", "block"])
 @pytest.mark.parametrize("follower", ["retry", "pipeline"])
-def test_a_message_is_kept_if_what_follows_it_cannot_be_stored(broker, queue, follower):
+def test_a_message_is_kept_if_what_follows_it_cannot_be_stored(broker, queue, follower, overflow):
     runs = []
 
     def first():
@@ -155,7 +156,7 @@ def test_a_message_is_kept_if_what_follows_it_cannot_be_stored(broker, queue, fo
 
     then = actor(lambda _: runs.append("then"), name="then")
     (actor(first).message() | then.message()).run()
-    queue.configure(max_items=1, overflow="reject")
+    queue.configure(max_items=1, overflow=overflow)
     with working(broker):
         eventually(lambda: queue.stats().delayed or len(runs) > 1)
         queue.configure(max_items=None)

@@ -73,6 +73,8 @@ class Broker(dramatiq.Broker):
                 delay = int(eta) - current_millis()
         priority = max(-_MOST_PRIORITY, min(options.get("broker_priority") or 0, _MOST_PRIORITY))
         eta = None if delay is None else current_millis() + delay
+        # What follows a run must not wait for room, which only the workers can make.
+        timeout = None if failed_writes.get() is None else 0
         self.emit_before("enqueue", message, delay)
         with noting_failure():
             try:
@@ -81,6 +83,7 @@ class Broker(dramatiq.Broker):
                     headers={"task": message.actor_name},
                     delay=delay / 1000 if delay is not None and delay > 0 else None,
                     priority=priority,
+                    timeout=timeout,
                 )
             except Poisoned:
                 self._directory.forget(name)
