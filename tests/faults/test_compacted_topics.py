@@ -3,6 +3,7 @@
 import random
 
 import stowq
+from rig import directories
 from rig.waiting import eventually
 from stowq import Item
 
@@ -25,7 +26,7 @@ def follow(path):
 
 
 def size_of(path):
-    return sum(file.stat().st_blocks * 512 for file in path.rglob("*"))
+    return sum(directories.size(path / "topics" / "readings" / partition) for partition in "01")
 
 
 def test_updates_take_bounded_disk_and_latest_is_right_after_kills(tmp_path, children, scaled):
@@ -38,7 +39,7 @@ def test_updates_take_bounded_disk_and_latest_is_right_after_kills(tmp_path, chi
     confirmed, sizes = -1, []
     while confirmed < rounds:
         crew = [children.python(update, path, confirmed + 1), children.python(follow, path)]
-        lines = [crew[0].line() for _ in range(rng.randrange(1, 150))]
+        lines = [crew[0].line() for _ in range(rng.randrange(1, 300))]
         for child in rng.sample(crew, 2):
             child.kill()
         confirmed = int([*lines, *crew[0].rest()][-1])
@@ -46,6 +47,10 @@ def test_updates_take_bounded_disk_and_latest_is_right_after_kills(tmp_path, chi
 
         with stowq.Bus(path) as bus:
             latest = dict(bus.topic("readings").latest())
+            # The group's backlog may hold two files of 8 MiB in each partition.
+            # Uncompacted, the quick size would take about 90 MiB, and the full size 1,100.
+            eventually(lambda: size_of(path) < 40 << 20)
+            assert bus.topic("readings").latest() == latest
         assert latest.pop("quiet") == "once"
         first = latest.pop(KEYS[0], None)
         assert latest.keys() == set(KEYS[1:])
@@ -54,9 +59,7 @@ def test_updates_take_bounded_disk_and_latest_is_right_after_kills(tmp_path, chi
         if numbers == {confirmed}:
             assert first == ([confirmed] if confirmed % 2 else None)
 
-    print(f"{confirmed * len(KEYS):,} updates, at most {max(sizes) / 2**20:.0f} MiB")
-    # Uncompacted, the quick size would take about 90 MiB, and the full size 1,100.
-    assert max(sizes) < 48 << 20
+    print(f"{confirmed * len(KEYS):,} updates, {len(sizes)} kills, {max(sizes) >> 20} MiB at most")
     children.python(follow, path)
     with stowq.Bus(path) as bus:
         eventually(lambda: bus.topic("readings").stats().lag["cache"] <= 5000)
