@@ -204,3 +204,16 @@ def test_a_wrong_subject_or_url_is_refused(local, server, url, subject, said):
         said
         in sh("forward", local.path, url.format(server.url), "--subject", subject, status=1).err
     )
+
+
+@pytest.mark.parametrize("options", [[], ["--group", "new"], ["--group", "old"]])
+def test_a_forward_that_fails_at_once_leaves_no_new_group(tmp_path, server, options):
+    with stowq.Bus(tmp_path) as bus:
+        (topic := bus.topic("orders", partitions=2)).add_group("old")
+        topic.publish(1)
+    url = f"nats://127.0.0.1:{server.port}"
+    outcome = sh("forward", tmp_path, url, "--subject", "nobody", "--burst", *options, status=1)
+    assert "nothing listens" in outcome.err
+    for partition in "01":
+        with stowq.Queue(tmp_path / "topics" / "orders" / partition, create=False) as queue:
+            assert queue.groups == ["old"]

@@ -114,6 +114,7 @@ class Forwarder:
         self._until_stopped = Deadline(None)
         self._refusals: dict[str, str] = {}
         """Why the broker refused each message that has not been received again since, by id."""
+        self._new_groups: list[Group] = []
         self.forwarded = self.dead = 0
 
     def stop(self) -> None:
@@ -126,6 +127,22 @@ class Forwarder:
 
     def run(self, sink: Sink, *, burst: bool) -> None:
         """Until `stop`, or the end of a complete queue, or with `burst` until nothing is ready."""
+        try:
+            self._drain(sink, burst=burst)
+        except Exception:
+            if not (self.forwarded or self.dead):
+                self._remove_new_groups()
+            raise
+
+    def _remove_new_groups(self) -> None:
+        """A group that nobody drains keeps every later message for ever."""
+        for group in self._new_groups:
+            with suppress(Error, OSError), stall_timeout(0):
+                stats = group.stats()  # Another process may have begun to use it.
+                if not (stats.acked or stats.dead_lettered or stats.in_flight or stats.paused):
+                    group.queue.remove_group(group.name)
+
+    def _drain(self, sink: Sink, *, burst: bool) -> None:
         readers = self._readers
         with readers, self._barriers, stall_timeout(self._until_stopped):
             try:
@@ -180,7 +197,11 @@ class Forwarder:
     def _open(self, name: str) -> Reader[Any]:
         queue, group_name = self._store.queue(name), self._group_name
         if group_name is None and self._store.kind != "queue":
-            queue.add_group(group_name := OWN_GROUP)
+            group_name = OWN_GROUP
+        if group_name and group_name not in self._store.group_names(name):
+            self._new_groups.append(Group(name, group_name, self._store))
+            if self._group_name is None:
+                queue.add_group(group_name)
         return queue.reader(group_name or DEFAULT_GROUP, retry=_FOR_EVER)
 
     def _is_finished(self, burst: bool) -> bool:
