@@ -104,6 +104,19 @@ def test_a_command_that_cannot_start_spends_no_attempt(queue, path, command, sta
     assert [each.attempt for each in queue.reader().recv_many(2, timeout=0)] == [1, 1]
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        "grep good || no-such-program",
+        "if ! grep good; then /dev/null; fi",
+        "f () { grep good || exit 127; }; f",
+    ],
+)
+def test_a_command_that_has_started_may_exit_with_126_or_127(queue, path, command):
+    queue.enqueue_many(["bad", "good"])
+    assert sh("get", path, "--count", 2, "--exec", command, status=3).lines == ["good"]
+
+
 def test_a_closed_output_spends_no_attempt(queue, path):
     queue.enqueue_many(["first", "second"])
     command = [STOWQ, "get", path, "--exec", "yes"]

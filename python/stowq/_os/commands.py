@@ -1,6 +1,7 @@
 """Running a user's shell command on some input, so that nothing of it outlives its caller."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -17,6 +18,8 @@ from stowq._os.waiting import LONGEST_SLEEP, Deadline
 _SHELL = "/bin/sh"
 # What a POSIX shell exits with for a program that it cannot execute, or cannot find.
 _NOT_STARTED = (126, 127)
+# A first word that is the same for every input: no expansion, assignment or function's definition.
+_PROGRAM = re.compile(r"\s*([\w./+-]+)(?=$|[\s;|&])(?!\s*\()")
 _KEPT_BYTES = 1000
 _CHUNK = 2**16
 # How long an interrupted command gets between SIGTERM and SIGKILL.
@@ -28,10 +31,7 @@ class Ending(NamedTuple):
     """Negative for a signal."""
     last_errors: str
     """The end of what it wrote to standard error."""
-
-    @property
-    def has_started(self) -> bool:
-        return self.status not in _NOT_STARTED
+    has_started: bool
 
     def __str__(self) -> str:
         return processes.how_it_ended(self.status)
@@ -80,7 +80,18 @@ def run(command: str, data: bytes, variables: Mapping[bytes, bytes]) -> Ending:
             processes.kill(-child.pid, signal.SIGTERM)
             errors.pass_on_until_exit(Deadline(_GRACE_SECONDS))
             raise
-    return Ending(child.returncode, errors.last.decode(errors="replace").strip())
+    has_started = child.returncode not in _NOT_STARTED or not _lacks_program(command)
+    return Ending(child.returncode, errors.last.decode(errors="replace").strip(), has_started)
+
+
+def _lacks_program(command: str) -> bool:
+    """Whether its first word cannot be run. A later step's failure may be due to the input."""
+    if (first := _PROGRAM.match(command)) is None:
+        return False
+    # Some shells' `command -v` takes any path that exists.
+    check = 'test -f "$1" && test -x "$1"' if "/" in first[1] else 'command -v -- "$1"'
+    asking = [_SHELL, "-c", check, _SHELL, first[1]]
+    return subprocess.run(asking, stdin=subprocess.DEVNULL, capture_output=True).returncode != 0
 
 
 class _Errors:

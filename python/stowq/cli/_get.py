@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
 import click
@@ -19,6 +20,7 @@ from stowq._admin.text import counted, json_text
 from stowq._backend.queue import Message
 from stowq._os import commands
 from stowq._os.descriptors import raise_limit
+from stowq._os.fork import load
 from stowq._os.pipes import ConfirmedOutput, confirmed_stdout
 from stowq._os.signals import on_stop_signals
 from stowq._queue.codec import TOMBSTONE
@@ -30,6 +32,7 @@ from stowq.cli._terminal import PROBLEM_FOUND, note, passing_damage
 if TYPE_CHECKING:
     from stowq.bus import Topic
     from stowq.bus._event import EventOf
+    from stowq.streams._settings import DeliverySettings
 
 _FILE_BATCH = 1000
 _BATCH_BYTES = 4 * 2**20
@@ -203,7 +206,7 @@ def _executing(command: str, rendered: _Render) -> Iterator[_Outlet]:
         assert taken.nack is not None
         taken.nack(f"the command {ending}" + (ending.last_errors and f": {ending.last_errors}"))
         failures += 1
-        place = f"Position {message.position}" + (name and f" of {name}")
+        place = f"Position {message.position}" + (name and f" of {name!r}")
         note(f"{place} failed attempt {message.attempt}: the command {ending}.")
 
     def stop(number: int) -> None:
@@ -236,7 +239,10 @@ class _QueueSource:
     def __init__(self, stack: ExitStack, store: Store, name: str, group_name: str) -> None:
         self._name = name
         stack.enter_context(queue := store.open(name))
-        self._reader = queue.reader(group_name)
+        if own := _stream_policy(store, queue.path, group_name):
+            self._reader = queue.reader(group_name, retry=own.retry, on_dead=own.reader_on_dead)
+        else:
+            self._reader = queue.reader(group_name)
         stack.enter_context(self._reader)
 
     def take(self, most: int, *, is_last: bool) -> _Taken:
@@ -248,6 +254,16 @@ class _QueueSource:
 
     def left_to_others(self) -> list[str]:
         return []
+
+
+def _stream_policy(store: Store, path: str, group_name: str) -> "DeliverySettings | None":
+    """The retry fields of a stream's pull group or relay, which its queue does not know."""
+    if store.owner != "streams":
+        return None
+    place = Path(path)
+    stream = load("stowq.streams._catalog").read(place.parents[1]).streams.get(place.name)
+    known = (*stream.groups.values(), *stream.relays.values()) if stream else ()
+    return next((each for each in known if each.group == group_name), None)
 
 
 def _open_topic(stack: ExitStack, store: Store, name: str) -> "Topic[Any]":
