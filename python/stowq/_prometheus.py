@@ -28,6 +28,7 @@ Subject: TypeAlias = Literal[
     "stream refusals",
     "server refusals",
     "pull",
+    "stream group",
 ]
 Readings: TypeAlias = Mapping[tuple[str, ...], Mapping[str, Any]]
 """The figures of each subject, by the values of its labels."""
@@ -57,6 +58,7 @@ _LABELS: dict[Subject, list[str]] = {
     "stream refusals": ["stream", "reason"],
     "server refusals": ["reason"],
     "pull": ["stream", "group"],
+    "stream group": ["stream", "group"],
 }
 _TABLE: dict[Subject, list[_Row]] = {
     "directory": [_Row("up", "up", "1 if every queue could be read.")],
@@ -102,6 +104,7 @@ _TABLE: dict[Subject, list[_Row]] = {
     "stream": [
         _Row("stream_up", "up", "1 if the stream's queue can be read."),
         _Row("stream_received_total", "received", "Messages stored."),
+        _Row("stream_repeats_total", "repeats", "Ingest requests that were repeats."),
         _Row("stream_relayed_total", "relayed", "Deliveries that succeeded."),
         _Row("stream_failed_total", "failed", "Deliveries that ended as dead letters."),
         _Row("stream_disk_bytes", "disk_bytes", "The size of the stream's files."),
@@ -128,6 +131,11 @@ _TABLE: dict[Subject, list[_Row]] = {
         _Row("pull_paused", "paused", "1 while the group is paused."),
         _Row("pull_acked_total", "acked", "Messages that workers have acked."),
         _Row("pull_oldest_age_seconds", "oldest_age", "How long the oldest ready one has waited."),
+    ],
+    "stream group": [
+        _Row("stream_group_lag_messages", "lag", "What a program's group has yet to settle."),
+        _Row("stream_group_dead_letters", "dead", "Messages that the group has given up on."),
+        _Row("stream_group_oldest_age_seconds", "oldest_age", "The oldest ready one's wait."),
     ],
     "relay": [
         _Row("relay_ready_messages", "ready", "Messages that wait for their turn."),

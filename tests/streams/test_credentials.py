@@ -165,7 +165,7 @@ def test_an_overlap_can_be_ended_at_once(new_stream, end):
 
 def test_a_replaced_secret_is_good_in_its_own_scheme_on_every_server(serve):
     stream = serve().create("rotated", hmac={"secret": SECRET, "scheme": "stripe"})
-    shown = stream.change(hmac={"secret": "the new one"}, overlapSeconds=3600)
+    shown = stream.change(hmac={"secret": "the new one", "scheme": "hex"}, overlapSeconds=3600)
     assert shown["oldHmacUntil"]
     assert SECRET not in str(shown)
     old = SENDERS["stripe"](BODY, 0)
@@ -232,3 +232,19 @@ def test_the_first_start_makes_a_private_key_that_lasts_and_is_never_printed(ser
     file.write_bytes(b"\xef\xbb\xbf" + key.encode() + b"\r\n")
     with serve(env={"STOWQ_API_KEY": ""}).client(key) as client:
         assert answer(client.get("/admin/streams")) == []
+
+
+def test_a_change_of_hmac_keeps_what_it_leaves_out(new_stream):
+    stream = new_stream(hmac={"scheme": "stripe", "header": "X-Own", "secret": "old"})
+    assert stream.change(hmac={"secret": "new"})["hmac"] == {"scheme": "stripe", "header": "X-Own"}
+    assert stream.change(hmac={"header": None})["hmac"]["header"] == "Stripe-Signature"
+    assert "whsec_" in refusal(stream.call("PATCH", json={"hmac": {"scheme": "standard"}}), 400)
+    assert stream.change(hmac={"scheme": "hex"})["hmac"]["header"] == "X-Hub-Signature-256"
+    signed = {"X-Hub-Signature-256": hmac.new(b"new", b"1", "sha256").hexdigest()}
+    answer(stream.server.stranger.post(stream.ingest, content=b"1", headers=signed), 202)
+    assert stream.change(hmac=None)["hmac"] is None
+    assert "hmac.secret" in refusal(stream.call("PATCH", json={"hmac": {"scheme": "hex"}}), 400)
+
+
+def test_a_key_with_a_line_break_is_refused_in_words(stream):
+    assert "line break" in refusal(stream.call("PATCH", json={"ingestKey": "abc\n"}), 400)

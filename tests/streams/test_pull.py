@@ -1,5 +1,6 @@
 """Groups that workers pull from over HTTP."""
 
+import json
 import os
 import select
 from base64 import b64decode
@@ -123,7 +124,49 @@ def test_a_key_is_rotated_with_an_overlap(group):
 
 def test_no_poll_outlasts_the_overlap_of_its_key(group):
     answer(group.admin("PATCH", json={"consumeKey": "new", "overlapSeconds": 3}))
-    assert answer_on(group.poll()) == []
+    with group.poll() as connection, connection.makefile("rb") as reply:
+        head, _, body = reply.read().partition(b"\r\n\r\n")
+    # On a slow machine the overlap is over before the poll starts, which must not wait either.
+    assert (head.split()[1], body) == (b"200", b"[]") or head.split()[1] == b"401"
+
+
+def test_half_a_surrogate_pair_in_an_error_is_replaced(stream):
+    group = Group.add(stream, retryAttempts=1)
+    stream.send(b"1")
+    body = json.dumps({"receipts": receipts(group.receive()), "error": "\ude00 😀 \ud83d"})
+    assert answer(stream.server.admin.post(f"{group.route}/nack", content=body)) == []
+    [letter] = answer(group.admin("GET", "/dead"))
+    assert letter["failures"][0]["error"] == "\ufffd 😀 \ufffd"
+
+
+def test_fields_in_a_query_string_are_refused(stream, group):
+    stream.send(b"1")
+    assert "JSON body" in refusal(group.post("receive?waitSeconds=5"), 400)
+    assert "JSON body" in refusal(group.admin("POST", "/dead/retry?positions=1"), 400)
+    assert group.stats()["ready"] == 1
+
+
+@pytest.mark.parametrize("by_its_queue", [False, True])
+def test_a_command_follows_the_groups_retry_fields(server, new_stream, by_its_queue):
+    stream = new_stream(orderingRequired=True)
+    group = Group.add(stream, retryAttempts=2, retryBackoffMs=0, onDead="hold")
+    stream.send_lines([b"1", b"2"])
+    place = [stream.path] if by_its_queue else [server.path, "--stream", stream.id]
+    outcome = sh("get", *place, "--group", "workers", "--exec", "cat; false", status=3)
+    assert (outcome.out, group.stats()["dead"], group.stats()["ready"]) == ("11", 1, 1)
+    assert by_its_queue or f"of '{stream.id}' failed" in outcome.err
+
+
+def test_the_groups_of_other_programs_are_counted(server, stream, group, receiver):
+    stream.relay(receiver)
+    stream.send(b"1")
+    with stowq.Queue(stream.path) as queue:
+        queue.add_group("forward")
+    assert [(it["name"], it["ready"]) for it in stream.get("/stats")["otherGroups"]] == [
+        ("forward", 1)
+    ]
+    line = f'stowq_stream_group_lag_messages{{group="forward",stream="{stream.id}"}} 1.0'
+    assert line in server.admin.get("/metrics").text
 
 
 def test_only_a_receipt_that_the_group_gave_is_good(stream, group):
@@ -247,9 +290,9 @@ def test_a_field_past_its_limit_is_named(group, verb, field, values):
         assert refusal(group.post(verb, **fields), 400).startswith(field)
 
 
-def test_text_that_is_not_unicode_is_refused(group):
-    for body in (rb'{"receipts": ["\ud800"]}', rb'{"receipts": [], "error": "\ud800"}'):
-        refusal(group.server.admin.post(f"{group.route}/nack", content=body), 400)
+def test_a_receipt_that_is_not_unicode_is_refused(group):
+    body = rb'{"receipts": ["\ud800"]}'
+    refusal(group.server.admin.post(f"{group.route}/nack", content=body), 400)
 
 
 def test_a_poll_ends_empty_at_its_own_time_even_behind_another(group):

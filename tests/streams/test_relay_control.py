@@ -2,6 +2,7 @@
 
 import itertools
 import signal
+import time
 
 import pytest
 from standardwebhooks import Webhook, WebhookVerificationError
@@ -80,6 +81,74 @@ def test_a_replay_leaves_other_retries_and_dead_letters_alone(stream, new_receiv
     assert replay(stream, {"positions": [done, dead, waiting]}) == 3
     stream.wait_for(replays=0, relayed=3, dead=1, delayed=1)
     assert sorted(receiver.accepted) == [b"done", b"done", b"no, chosen"]
+
+
+@pytest.mark.parametrize("by_range", [True, False])
+def test_a_replay_does_not_repeat_what_was_waiting(new_stream, receiver, by_range):
+    stream = new_stream(orderingRequired=True)
+    positions = delivered(stream, receiver, 2)
+    receiver.hang()
+    positions += [stream.send(body) for body in (b"in flight", b"ready")]
+    receiver.wait_for(3)
+    assert replay(stream, {"to": positions[-1]} if by_range else {"positions": positions}) == 4
+    assert replay(stream, {"positions": positions[2:]}) == 2
+    receiver.let_go.set()
+    stream.wait_for(replays=0, ready=0, inFlight=0)
+    assert sorted(receiver.bodies[2:]) == [b"0", b"1", b"in flight", b"ready"]
+
+
+def test_a_range_that_waiting_messages_cut_into_too_many_parts_is_refused(stream, receiver):
+    stream.relay(receiver)
+    answer(stream.call("POST", "/relays/1/pause"))
+    with stowq.Queue(stream.path) as queue:
+        at = queue.enqueue_many(stowq.Item(b"", delay=n % 2 * 3600) for n in range(2002))
+        queue.resume("relay-1")
+    stream.wait_for(relayed=1001)
+    answer(stream.call("POST", "/relays/1/pause"))
+    assert "smaller" in refusal(stream.call("POST", "/relays/1/replay", json={"to": at[-1]}), 409)
+    assert replay(stream, {"to": at[-3]}) == 2000
+    assert stream.stats()["replays"] == 1
+
+
+@pytest.mark.parametrize("scale", [1, 1000])
+def test_a_unix_time_is_not_taken_for_a_position(stream, receiver, scale):
+    delivered(stream, receiver, 1)
+    now = int(time.time()) * scale
+    for choice in ({"from": now - 60, "to": now}, {"to": now}):
+        assert "Unix time" in refusal(stream.call("POST", "/relays/1/replay", json=choice), 400)
+
+
+def test_a_failed_replay_is_not_logged_as_a_dead_letter(server, stream, receiver):
+    positions = delivered(stream, receiver, 1, retryAttempts=1)
+    receiver.respond = lambda delivery: 400
+    replay(stream, {"positions": positions})
+    about = f"stream {stream.id}, relay 1: message"
+    eventually(lambda: about in server.child.stderr)
+    [line] = [line for line in server.child.stderr.splitlines() if about in line]
+    assert line.endswith("its replay has failed")
+
+
+@pytest.mark.parametrize("action", ["resume", "change"])
+def test_a_retry_after_ends_for_the_message_that_got_it_too(new_stream, receiver, action):
+    stream = new_stream(orderingRequired=True)
+    receiver.respond = in_turn((429, {"Retry-After": "3000"}))
+    stream.relay(receiver, retryBackoffMs=10)
+    stream.send_lines(numbered(3))
+    stream.wait_for(state="backingOff", inFlight=0)
+    if action == "resume":
+        answer(stream.call("POST", "/relays/1/resume"))
+    else:
+        answer(stream.call("PATCH", "/relays/1", json={"endpointUrl": receiver.url + "/new"}))
+    stream.wait_for(relayed=3)
+    assert receiver.accepted == numbered(3)
+
+
+def test_a_relay_is_running_once_a_retry_after_has_passed(stream, receiver):
+    receiver.respond = in_turn((429, {"Retry-After": "1"}))
+    stream.relay(receiver, retryAttempts=1)
+    stream.send(b"1")
+    stream.wait_for(dead=1, consecutiveFailures=1, state="running", nextAttemptAt=None)
+    assert stream.metric("backing_off") == 0
 
 
 def test_a_replayed_message_has_its_attempts_and_then_counts_as_failed(stream, receiver):

@@ -135,7 +135,7 @@ def test_by_default_a_relay_outlasts_an_outage(stream, new_receiver):
     ids=["seconds", "date", "huge", "far", "shorter", "past", "nonsense"],
 )
 def test_retry_after_lengthens_the_wait_up_to_an_hour(stream, new_receiver, header, least, most):
-    receiver = new_receiver(lambda delivery: (429, {"Retry-After": header()}))
+    receiver = new_receiver(lambda delivery: (500, {"Retry-After": header()}))
     stream.relay(receiver, retryBackoffMs=40_000)
     assert least < next_wait(stream, stream.send(b"1")) < most
 

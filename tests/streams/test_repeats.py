@@ -123,3 +123,14 @@ def test_a_stream_from_before_these_fields_remembers_for_a_day(serve):
 def test_the_command_sets_the_streams_window(server, stream, children):
     children.stowq("configure", server.path, "--stream", stream.id, "--dedup-window", "2h").finish()
     assert stream.get()["dedupWindowSeconds"] == 7200
+
+
+def test_repeats_are_counted_over_all_servers(serve):
+    first = serve().create("s")
+    second = Stream(serve(), "s")
+    for stream, key in [(first, "a"), (second, "a"), (second, "b"), (second, "b"), (first, "")]:
+        stream.send(b"1", {"Idempotency-Key": key})
+    for _ in range(2):
+        first.send_lines([b"1", b"2"], {"Idempotency-Key": "batch"})
+    eventually(lambda: first.get("/stats")["repeats"] == 3)
+    assert 'stowq_stream_repeats_total{stream="s"} 3.0' in first.server.admin.get("/metrics").text

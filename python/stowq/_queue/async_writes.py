@@ -29,6 +29,7 @@ class Batcher:
     """Commits one loop's writes to one queue, a batch at a time. Each write has its own outcome.
 
     Args:
+        before_commit: Called on the commit's thread, just before it.
         on_commit: Called after a commit with its seconds, and the outcomes of the writes it ended.
         on_idle: Called when no write is left.
     """
@@ -37,6 +38,7 @@ class Batcher:
         self,
         queue: Queue[Any],
         *,
+        before_commit: Callable[[], object] | None = None,
         on_commit: Callable[[float, list[Outcome]], object] | None = None,
         on_idle: Callable[[], object] | None = None,
     ) -> None:
@@ -45,7 +47,7 @@ class Batcher:
         self.linger = 0.0
         """Under load, the longest that a write waits for others to join it."""
         self._inner = Internals(queue)
-        self._on_commit, self._on_idle = on_commit, on_idle
+        self._before_commit, self._on_commit, self._on_idle = before_commit, on_commit, on_idle
         self._loop = asyncio.get_running_loop()
         self._pending: list[_Write] = []
         self._pending_since = 0.0
@@ -104,6 +106,8 @@ class Batcher:
         retried: tuple[type[Exception], ...] = (Stalled,)
         started = time.perf_counter()
         try:
+            if self._before_commit is not None:
+                self._before_commit()
             outcomes = self._inner.store_each([write[0] for write in writes])
             if Full in map(type, outcomes) and blocks_when_full(self._inner):
                 retried = (Full, Stalled)

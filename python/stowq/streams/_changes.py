@@ -10,7 +10,7 @@ retention wins over theirs, and a relay's group that they do not know waits for 
 import errno
 import secrets
 import shutil
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -234,10 +234,8 @@ def restart_relay(catalog: Catalog, stream_id: str, config_id: int) -> RelaySett
     return relay
 
 
-def add_replay(
-    catalog: Catalog, stream_id: str, config_id: int, choose: Callable[[Queue[Any]], list[Span]]
-) -> int:
-    """Returns how many messages are kept in the spans that `choose` gives."""
+def add_replay(catalog: Catalog, stream_id: str, config_id: int, chosen: list[Span]) -> int:
+    """Returns how many messages are kept in the spans that are `chosen`."""
     with catalog.editing() as contents, _open(catalog, contents.stream(stream_id)) as queue:
         stream = _reconcile(catalog, contents, contents.stream(stream_id), queue)
         relay = stream.relay(config_id)
@@ -247,7 +245,7 @@ def add_replay(
                 "them, or cancel them with DELETE"
             )
         first, latest = first_kept(queue, stream.retention), queue._inner.locate("latest")
-        kept = [(max(start, first), min(end, latest)) for start, end in choose(queue)]
+        kept = [(max(start, first), min(end, latest)) for start, end in chosen]
         counts = {span: queue._inner.count(*span) for span in kept if span[0] < span[1]}
         if not (spans := tuple(span for span, count in counts.items() if count)):
             return 0

@@ -25,7 +25,7 @@ from stowq._os import loops
 from stowq._os.files import share
 from stowq._os.fork import load
 from stowq._os.locks import NamedLock
-from stowq._os.waiting import Backoff
+from stowq._os.waiting import Backoff, stall_timeout
 from stowq._queue.async_writes import Batcher, Outcome
 from stowq._queue.queue import Internals, Queue
 from stowq.streams import _changes
@@ -47,17 +47,18 @@ _COMMIT_TIMEOUT = 5
 _FULL_SECONDS = 2.0
 # Enough that a slow call, such as retention, does not keep the relays waiting.
 _THREADS = 4
-_TIMINGS = struct.Struct("<QdQd")
+_TIMINGS = struct.Struct("<QdQdQ")
 
 
 @dataclass(slots=True)
 class Timings:
-    """Latencies, as sums to which every process can add its own."""
+    """Latencies and the count of repeats, as sums to which every process can add its own."""
 
     requests: int = 0
     ingest_seconds: float = 0
     attempts: int = 0
     relay_seconds: float = 0
+    repeats: int = 0
 
     def __add__(self, other: Timings) -> Timings:
         return Timings(*map(add, astuple(self), astuple(other)))
@@ -94,6 +95,9 @@ class Stream:
         self._open_lock: NamedLock | None = None
         self._recovering: asyncio.Task[Exception | None] | None = None
         self._found_full = -math.inf
+        self._waiting_with_id = 0
+        self._first_new = 0
+        """A write of the commit under way that gets a lower position is a repeat."""
         self._sharing_timings = asyncio.Lock()
         self._log = ThrottledLog(f"stream {self.id}")
 
@@ -120,7 +124,9 @@ class Stream:
         elif self.bulkhead.stall:
             raise Stalled(str(self.bulkhead.stall))
 
-    async def store(self, prepare: Callable[[Internals[Any]], Prepared], size: int) -> int:
+    async def store(
+        self, prepare: Callable[[Internals[Any]], Prepared], size: int, *, may_repeat: bool
+    ) -> int:
         """Store all of a request's messages or none, and return the position of the first.
 
         `size` is about how much memory they take until then.
@@ -134,18 +140,31 @@ class Stream:
             self._found_full = time.monotonic()
             raise DiskFull("the disk is full, and nothing was stored; try again later")
         self.waiting += 1
+        self._waiting_with_id += may_repeat
         self.held_bytes += size
         try:
             _, inner, batcher = self._open or await self._opened()
             positions = await batcher.submit(prepare(inner), _COMMIT_TIMEOUT)
         finally:
             self.waiting -= 1
+            self._waiting_with_id -= may_repeat
             self.held_bytes -= size
         self.timings.requests += 1
         self.timings.ingest_seconds += time.perf_counter() - arrived
         return positions[0]
 
+    def _before_commit(self, inner: Internals[Any]) -> None:
+        """Off the loop. The queue answers a repeat as it does a new message, so note its end."""
+        self._first_new = 0
+        if self._waiting_with_id:
+            with suppress(Error), stall_timeout(0):  # The commit meets the error too.
+                self._first_new = inner.locate("latest")
+
     def _after_commit(self, seconds: float, outcomes: list[Outcome]) -> None:
+        for each in outcomes if self._waiting_with_id else ():
+            if each and not isinstance(each, BaseException):
+                self.timings.repeats += each[0] < self._first_new
+                self._first_new = max(self._first_new, each[-1] + 1)
         errors = [each for each in outcomes if isinstance(each, BaseException)]
         if error := next((each for each in errors if not isinstance(each, TooLarge)), None):
             self._log.exception(error)
@@ -208,7 +227,9 @@ class Stream:
             self.problem = str(error)
             self._log.exception(error)
             return error
-        self._open = queue, queue._inner, Batcher(queue, on_commit=self._after_commit)
+        before = partial(self._before_commit, queue._inner)
+        batcher = Batcher(queue, before_commit=before, on_commit=self._after_commit)
+        self._open = queue, queue._inner, batcher
         self.problem = None
         self._limit_batches()
         self.is_open.set()

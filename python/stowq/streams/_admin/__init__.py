@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
@@ -34,6 +34,7 @@ def admin_api(registry: Registry) -> FastAPI:
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
+        dependencies=[Depends(_refuse_query)],
         generate_unique_id_function=lambda route: route.name,
     )
     api.state.registry = registry
@@ -48,6 +49,12 @@ def admin_api(registry: Registry) -> FastAPI:
     for kind in (Refusal, Error, OSError, RequestValidationError, HTTPException):
         api.add_exception_handler(kind, _refuse)
     return api
+
+
+async def _refuse_query(request: Request) -> None:
+    """Only reads take one. Any other route would ignore it, and act on its defaults."""
+    if request.method != "GET" and request.scope["query_string"]:
+        raise Refusal(400, "this route takes no query string: send its fields as a JSON body")
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
@@ -70,4 +77,6 @@ def _problem(error: dict[str, Any]) -> str:
         return f"{field}: no such field can be set here"
     if error["type"] == "string_pattern_mismatch" and field in ("streamId", "name"):
         return f"{field}: 1 to 100 letters, digits, '.', '_' and '-', the first a letter or digit"
+    if error["type"] == "string_pattern_mismatch" and field in ("ingestKey", "consumeKey"):
+        return f"{field}: printable ASCII, not empty, with no line break and no space at either end"
     return f"{field or 'the body'}: {error['msg'].removeprefix('Value error, ')}"

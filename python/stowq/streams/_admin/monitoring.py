@@ -5,6 +5,7 @@ import math
 import os
 import shutil
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
@@ -19,6 +20,7 @@ from prometheus_client import generate_latest
 from pydantic import Field
 from pydantic.alias_generators import to_camel
 
+from stowq._backend.bus import PRIVATE
 from stowq._errors import DiskFull, Error, NotFound
 from stowq._native import __version__
 from stowq._os import loops
@@ -31,6 +33,7 @@ from stowq.streams._admin.responses import ResponseBody
 from stowq.streams._admin.routes import TheRegistry, TheStream
 from stowq.streams._refusals import Refusal
 from stowq.streams._registry import Registry
+from stowq.streams._settings import is_replay_group
 from stowq.streams._stream import Stream
 
 router = APIRouter()
@@ -62,7 +65,7 @@ class StreamMetrics(ResponseBody):
     disk_usage_bytes: int
 
 
-class GroupStats(ResponseBody):
+class GroupCounts(ResponseBody):
     name: str
     ready: int
     delayed: int
@@ -72,6 +75,9 @@ class GroupStats(ResponseBody):
     dropped: int
     oldest_age_seconds: float | None
     paused: bool
+
+
+class GroupStats(GroupCounts):
     waiting_polls: int = Field(description="In the process that answers.")
 
 
@@ -79,9 +85,11 @@ class StreamStats(ResponseBody):
     stream_id: str
     received: int
     stored: int
+    repeats: int = Field(description="Ingest requests that were repeats, and stored nothing.")
     refused: dict[str, int] = Field(description="Refused ingest requests, by reason.")
     relays: list[RelayStats]
     groups: list[GroupStats]
+    other_groups: list[GroupCounts] = Field(description="Those of programs and commands.")
 
 
 class Readiness:
@@ -149,10 +157,12 @@ def _counts(stream: Stream, queue: Queue[Any]) -> dict[str, Any]:
     for number, relay in settings.relays.items():
         with suppress(NotFound):  # Deleted just now.
             relays[number] = relay_stats.figures(stream, relay, queue)
-    groups = {}
-    for name in settings.groups:
-        with suppress(NotFound):
-            groups[name] = asdict(queue.stats(name))
+    known = {*settings.groups, *(relay.group for relay in settings.relays.values())}
+    others = [
+        name
+        for name in queue.groups
+        if not (name in known or name.startswith(PRIVATE) or is_replay_group(name))
+    ]
     whole = next(iter(relays.values()), None) or asdict(queue.stats())
     return {
         "received": whole["enqueued"],
@@ -161,8 +171,18 @@ def _counts(stream: Stream, queue: Queue[Any]) -> dict[str, Any]:
         "stored": queue._inner.count(0, queue._inner.locate("latest")),
         "disk_bytes": whole["disk_bytes"],
         "relays": relays,
-        "groups": groups,
+        "groups": _group_counts(settings.groups, queue),
+        "other_groups": _group_counts(others, queue),
     }
+
+
+def _group_counts(names: Iterable[str], queue: Queue[Any]) -> dict[str, dict[str, Any]]:
+    groups = {}
+    for name in names:
+        with suppress(NotFound):
+            stats = queue.stats(name)
+            groups[name] = asdict(stats) | {"lag": stats.ready + stats.delayed + stats.in_flight}
+    return groups
 
 
 async def _figures(stream: Stream) -> dict[str, Any]:
@@ -207,6 +227,11 @@ async def show_stream_stats(stream: TheStream) -> StreamStats:
         )
         for name, it in counts["groups"].items()
     ]
+    counts["other_groups"] = [
+        GroupCounts(name=name, oldest_age_seconds=it["oldest_age"], **it)
+        for name, it in counts["other_groups"].items()
+    ]
+    counts["repeats"] = (await stream.share_timings()).repeats
     return StreamStats(stream_id=stream.id, refused=refused, relays=relays, **counts)
 
 
@@ -229,11 +254,15 @@ async def show_prometheus_metrics(registry: TheRegistry) -> Response:
     counted = await registry.refusals.share()
     others: Readings = {(reason,): {"count": n} for reason, n in counted.items()}
     metrics += [*families("stream refusals", refusals), *families("server refusals", others)]
-    groups = {
-        (*stream_id, name): stats
-        for stream_id, figures in streams.items()
-        for name, stats in figures.get("groups", {}).items()
-    }
-    metrics += families("pull", groups)
+
+    def groups(kind: str) -> Readings:
+        return {
+            (*stream_id, name): stats
+            for stream_id, figures in streams.items()
+            for name, stats in figures.get(kind, {}).items()
+        }
+
+    metrics += families("pull", groups("groups"))
+    metrics += families("stream group", groups("other_groups"))
     collector: Any = SimpleNamespace(collect=lambda: metrics)
     return Response(generate_latest(collector), media_type=_PROMETHEUS_TEXT)

@@ -16,6 +16,7 @@ from stowq.streams._admin.relay_stats import RelayStats
 from stowq.streams._admin.responses import Count, SigningSecret
 from stowq.streams._admin.routes import TheRegistry, TheRelay, TheStream
 from stowq.streams._changes import Conflict, first_kept
+from stowq.streams._refusals import Refusal
 from stowq.streams._relay import health
 from stowq.streams._settings import RelaySettings, Span
 from stowq.streams._signatures import new_secret
@@ -25,6 +26,10 @@ router = APIRouter(prefix="/admin/streams/{streamId}/relays/{configId}", tags=["
 
 # The finest step of a message's time.
 _TICK = timedelta(microseconds=1)
+# They are stored in the settings.
+_MAX_SPANS = 1000
+# From 2017 to 2096.
+_UNIX_SECONDS = range(1_500_000_000, 4_000_000_000)
 
 
 @router.put("/pause", operation_id="pause_relay_by_put")
@@ -78,11 +83,11 @@ async def replay_messages(
     """Send kept messages again through this relay: from a time on, a range, or `positions`."""
     if isinstance(body.start, datetime) and body.end is None:
         return Count(count=await stream.call(partial(_rewind, stream, relay, body.start)))
-    await stream.check_lock()
-    choose = partial(_spans, body)
-    return Count(
-        count=await registry.change(_changes.add_replay, stream.id, relay.config_id, choose)
+    spans, waiting = await stream.call(
+        lambda queue: _without_waiting(_spans(body, queue), relay, queue)
     )
+    added = await registry.change(_changes.add_replay, stream.id, relay.config_id, spans)
+    return Count(count=added + waiting)
 
 
 @router.delete("/replay")
@@ -112,6 +117,13 @@ def _spans(choice: requests.ReplayChoice, queue: Queue[Any]) -> list[Span]:
     if choice.positions is None:
         start, end = choice.start or 0, choice.end
         assert end is not None
+        for name, bound in (("from", start), ("to", end)):
+            if isinstance(bound, int) and _is_unix_time(bound, queue):
+                raise Refusal(
+                    400,
+                    f"{name}: a number is a position, and this looks like a Unix time; give a time "
+                    "such as 2030-01-31T09:00:00Z",
+                )
         if isinstance(start, datetime):
             start = queue._inner.locate(start)
         return [(start, queue._inner.locate(end + _TICK) if isinstance(end, datetime) else end + 1)]
@@ -120,3 +132,44 @@ def _spans(choice: requests.ReplayChoice, queue: Queue[Any]) -> list[Span]:
         first = spans.pop()[0] if spans and spans[-1][1] == position else position
         spans.append((first, position + 1))
     return spans
+
+
+def _is_unix_time(number: int, queue: Queue[Any]) -> bool:
+    """In seconds or milliseconds, and past every position."""
+    is_like = number in _UNIX_SECONDS or number // 1000 in _UNIX_SECONDS
+    return is_like and number > queue._inner.locate("latest")
+
+
+def _without_waiting(
+    chosen: list[Span], relay: RelaySettings, queue: Queue[Any]
+) -> tuple[list[Span], int]:
+    """`chosen` less the messages that the relay has yet to deliver, and how many those are.
+
+    This cannot be left until the replay gets to them: by then they look like all the delivered.
+    """
+    inner = queue._inner
+    latest, (floor, _) = inner.locate("latest"), inner.backlog(relay.group)
+    spans: list[Span] = []
+    waiting = 0
+
+    def keep(start: int, end: int) -> None:
+        if start < end and inner.count(start, end):
+            spans.append((start, end))
+        if len(spans) > _MAX_SPANS:
+            raise Conflict(
+                f"messages that {relay.label} has yet to deliver cut the range into more than "
+                f"{_MAX_SPANS:,} parts, which is the limit; replay a smaller range"
+            )
+
+    for start, chosen_end in chosen:
+        position, end = max(start, floor), min(chosen_end, latest)
+        while position < end:
+            progress = inner.progress(position, relay.group)
+            if progress is None or progress.state in ("settled", "dead"):
+                position = inner.locate(position + 1)
+            else:
+                keep(start, position)
+                waiting += 1
+                start = position = position + 1
+        keep(start, end)
+    return spans, waiting

@@ -48,14 +48,16 @@ def figures(stream: Stream, relay: RelaySettings, queue: Queue[Any]) -> dict[str
             # Its group also has the messages that were not chosen, so its own `ready` is too high.
             for name, count in (*begun.items(), ("ready", replay.count - sum(begun.values()))):
                 counts[name] += max(count, 0)
-    state = "paused" if counts["paused"] else "backingOff" if known.is_backing_off else "running"
+    # After a Retry-After, the leader waits for a success, which an idle relay never has.
+    is_backing_off = known.is_open or known.wait_left() > 0
+    state = "paused" if counts["paused"] else "backingOff" if is_backing_off else "running"
     is_due = state == "backingOff"
     return counts | {
         "config_id": relay.config_id,
         "relayed": counts["acked"],
         "oldest_age_seconds": counts["oldest_age"],
         "state": state,
-        "backing_off": known.is_backing_off,
+        "backing_off": is_backing_off,
         "consecutive_failures": known.failures,
         "last_error": known.last_error,
         "next_attempt_at": datetime.fromtimestamp(known.held_until, UTC) if is_due else None,

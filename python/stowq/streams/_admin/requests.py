@@ -31,6 +31,7 @@ from stowq.streams._settings import (
     MAX_RETENTION_HOURS,
     STREAM_ID,
     Backoff,
+    Hmac,
     OnDead,
     Scheme,
     Start,
@@ -49,6 +50,7 @@ _DAY = 24 * 3600
 
 _TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]{1,100}")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _OF_THE_CONNECTION = {"connection", "content-length", "te", "transfer-encoding", "upgrade"}
 _OF_THE_RELAY = {"expect", "webhook-id", "webhook-signature", "webhook-timestamp"}
 _SHARED_BY_REQUESTS = re.compile(
@@ -106,8 +108,15 @@ def _object_or_its_text(value: object) -> object:
 
 def _not_hidden(value: str) -> str:
     if value == HIDDEN:
-        raise ValueError(f"{HIDDEN} only stands for a secret: send the secret, or omit the field")
+        raise ValueError(
+            f"{HIDDEN} only stands for a secret: send the secret or, to keep one, omit the field"
+        )
     return value
+
+
+def _whole_characters(value: object) -> object:
+    """JavaScript cuts text by UTF-16 units, which can leave half a character."""
+    return _SURROGATE.sub("\N{REPLACEMENT CHARACTER}", value) if isinstance(value, str) else value
 
 
 def _no_login(url: str) -> str:
@@ -192,6 +201,23 @@ class SenderSignature(_RequestBody):
         return self
 
 
+class SignatureChange(_RequestBody):
+    """A field that is left out stays as it is, but a new `scheme` brings its usual `header`."""
+
+    secret: _Secret = Field(default_factory=str)
+    scheme: Scheme = "hex"
+    header: Annotated[str, AfterValidator(_header_name)] | None = None
+
+    def applied_to(self, before: Hmac | None) -> dict[str, Any]:
+        """Raises `ValidationError` if the result is not a whole signature."""
+        fields = self.given()
+        if before is not None:
+            fields = {"secret": before.secret, "scheme": before.scheme} | fields
+            if fields["scheme"] == before.scheme:
+                fields.setdefault("header", before.header)
+        return SenderSignature.model_validate(fields).model_dump()
+
+
 class _StreamOptions(_RequestBody):
     display_name: Annotated[str, Field(max_length=200)] | None = None
     ordering_required: bool = False
@@ -203,7 +229,6 @@ class _StreamOptions(_RequestBody):
     otel_endpoint: Annotated[_Collector | None, _BLANK_AS_NONE] = None
     enabled: bool = True
     ingest_key: _Key | None = None
-    hmac: SenderSignature | None = None
     keep_headers: list[Annotated[str, AfterValidator(_keepable)]] = Field([], max_length=20)
     dedup_header: _DedupHeader = DEDUP_HEADER
     dedup_window_seconds: int = Field(DEDUP_WINDOW_SECONDS, ge=0, le=MAX_DEDUP_WINDOW_SECONDS)
@@ -212,6 +237,7 @@ class _StreamOptions(_RequestBody):
 class StreamChange(_StreamOptions):
     """A field that is left out stays as it is, and null clears an optional one."""
 
+    hmac: SignatureChange | None = None
     overlap_seconds: _Overlap = Field(
         0,
         description="How long the `ingestKey` or `hmac` that this request replaces stays good. "
@@ -223,6 +249,7 @@ class NewStream(_StreamOptions):
     """A stream to create."""
 
     stream_id: str = Field(pattern=STREAM_ID)
+    hmac: SenderSignature | None = None
 
 
 class _RetryOptions(_RequestBody):
@@ -313,7 +340,9 @@ class Release(Receipts):
 class Nack(Receipts):
     """Without `delaySeconds`, the group's retry fields say how long they wait."""
 
-    error: Annotated[str, Field(max_length=65_536)] | None = None
+    error: Annotated[str, Field(max_length=65_536), BeforeValidator(_whole_characters)] | None = (
+        None
+    )
     delay_seconds: _Delay | None = None
 
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Path, Query, Request
+from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
 from yarl import URL
 
 from stowq._errors import Corrupt
@@ -90,7 +92,14 @@ async def show_stream(stream: TheStream) -> StreamDetails:
 async def change_stream(
     registry: TheRegistry, stream: TheStream, body: requests.StreamChange
 ) -> StreamDetails:
-    return await _change(registry, stream, body.given())
+    fields = body.given()
+    if body.hmac is not None:
+        try:
+            fields["hmac"] = body.hmac.applied_to(stream.settings.hmac)
+        except ValidationError as error:
+            problems = [each | {"loc": ("body", "hmac", *each["loc"])} for each in error.errors()]
+            raise RequestValidationError(problems) from None
+    return await _change(registry, stream, fields)
 
 
 @streams.put("/{streamId}/enable")

@@ -74,7 +74,8 @@ class Ingest:
             else:
                 body = await self._signed_body(stream, headers, receive)
             prepare, count, size = _messages(stream.settings, headers, body, is_batch)
-            position = await stream.store(prepare, size)
+            may_repeat = stream.settings.dedup_header.lower().encode() in headers
+            position = await stream.store(prepare, size, may_repeat=may_repeat)
         except (Refusal, Error, OSError) as error:
             refusal = refusal_for(error, to_admin=True)
             counts = self._registry.refusals if stream is None else stream.refusals

@@ -44,6 +44,7 @@ _PASSED_SECONDS = 3
 # A larger body is filtered off the loop.
 _SMALL_BODY = 16 * 1024
 _DEAD = "it is now a dead letter"
+_REPLAY_FAILED = "its replay has failed"
 _CODEC_TYPES = {"json": "application/json", "msgpack": "application/msgpack"}
 
 
@@ -267,7 +268,7 @@ class Relay:
         except Undecidable as error:
             reason = f"the filter cannot be applied: {error}"
             await self._off_loop(partial(message.reject, reason))
-            self._log.log(logging.ERROR, f"message {message.position}: {reason}; {_DEAD}")
+            self._log.log(logging.ERROR, f"message {message.position}: {reason}; {_fate(source)}")
             return False
         await source.skip(message)
         self._health.filtered += 1
@@ -327,6 +328,8 @@ class Relay:
         self._health_changed.set()
         self._vacancy.set()
         level = logging.WARNING
+        # A wait for the whole relay is in its health alone, where a resume or a change can end it.
+        asked = 0 if failure.slows_relay else failure.retry_after
         if failure.cause is Cause.GONE and self._stopping:  # It may have another endpoint by now.
             outcome, settle = "it will be tried again", partial(message.release)
         elif failure.cause is Cause.GONE:
@@ -335,15 +338,13 @@ class Relay:
             settle = partial(message.release)
         elif verdict is Verdict.SPARE:
             outcome = "the relay backs off, and no attempt is spent"
-            settle = partial(
-                message.release, delay=0 if failure.slows_relay else failure.retry_after
-            )
+            settle = partial(message.release, delay=asked)
         elif wait is None or verdict is Verdict.GIVE_UP:
-            level, outcome = logging.ERROR, _DEAD
+            level, outcome = logging.ERROR, _fate(source)
             settle = partial(message.reject, reason)
         else:
             outcome = "it will be tried again"
-            settle = partial(message.nack, reason, delay=max(wait, failure.retry_after))
+            settle = partial(message.nack, reason, delay=max(wait, asked))
         with suppress(LeaseLost):
             await self._off_loop(settle)
         attempt = f"message {message.position}, attempt {message.attempt}"
@@ -366,6 +367,11 @@ class Relay:
             for worker in workers:
                 worker.cancel()
         await asyncio.gather(*workers, return_exceptions=True)
+
+
+def _fate(source: Source) -> str:
+    """What becomes of a message that is given up. A replay's dead letters go with its group."""
+    return _REPLAY_FAILED if isinstance(source, ReplaySource) else _DEAD
 
 
 def _release_all(messages: Iterable[Message[Any]], delay: float) -> None:
