@@ -319,6 +319,26 @@ def test_a_bad_option_is_refused_by_name(path, option):
         connect(path, **option).connect()
 
 
+@pytest.mark.parametrize(("name", "cure"), [("a#b", "%23"), ("a?b", "%3F"), ("50%ab", "%25")])
+def test_a_character_that_needs_an_escape_is_refused_with_it(tmp_path, name, cure):
+    with pytest.raises(ValueError, match=cure):
+        connect(tmp_path / name).connect()
+
+
+def connect_again_as_another_user(path):
+    with connect(path) as first:
+        send(first, 1)
+        os.seteuid(12345)
+        connect(path).connect()
+
+
+def test_a_process_that_changes_its_user_is_told_who_owns_the_directory(children):
+    with users.folder(mode=0o755) as folder:
+        child = children.python(connect_again_as_another_user, folder)
+        assert child.wait() == 1
+        assert f"{folder} belongs to user 0" in child.stderr
+
+
 def test_a_url_may_escape_its_path(tmp_path):
     with kombu.Connection(f"stowq://{tmp_path}/my%20shop") as connection:
         send(connection, 1)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from celery import chord, group
-from celery.exceptions import TaskRevokedError
+from celery.exceptions import ChordError, TaskRevokedError, WorkerLostError
 
 import stowq
 from rig import celery_app, disks
@@ -160,7 +160,9 @@ def test_what_fails_for_good_is_a_dead_letter(app, path, children, queue, pool):
     eventually(lambda: is_drained(queue))
     [fail, reject, unknown] = errors(queue)
     assert fail == ("fail", "KeyError: 'no such order'")
-    assert (reject[0], "not now" in reject[1], unknown[0]) == ("reject", True, "unknown")
+    assert (reject[0], "not now" in reject[1]) == ("reject", True)
+    assert (unknown[0], "NotRegistered" in unknown[1]) == ("unknown", True)
+    assert failed.id in sh("dead", "list", path).out.split()
     letter = next(each for each in queue.dead_letters() if each.headers["id"] == failed.id)
     assert "in fail" in letter.failures[-1].traceback
 
@@ -211,10 +213,59 @@ def test_a_task_that_kills_its_process_ends_dead(app, path, children, queue, set
     start_worker(
         children, path, worker_lost_wait=0.01, broker_transport_options=options, **settings
     )
-    app.tasks["die"].delay()
+    result = app.tasks["die"].delay()
     [letter] = eventually(lambda: list(queue.dead_letters()))
     assert (letter.attempts, "WorkerLostError" in letter.failures[-1].error) == (attempts, True)
+    assert isinstance(result.get(DEADLINE, propagate=False), WorkerLostError)
     assert app.tasks["echo"].delay(1).get(DEADLINE) == 1
+
+
+def test_a_task_that_kills_whole_workers_fails_with_its_chord(app, path, children, queue, tmp_path):
+    settings = LATE | {"broker_transport_options": {"attempts": 2}}
+    die = app.tasks["die"].s().on_error(app.tasks["note"].si(str(tmp_path / "log"), "errback"))
+    body = chord([die, app.tasks["echo"].s(1)], app.tasks["total"].s()).delay()
+    for _ in range(2):
+        start_worker(children, path, "--pool=solo", **settings).wait()
+    start_worker(children, path, "--pool=solo", **settings)
+    with pytest.raises(ChordError, match="WorkerLostError"):
+        app.AsyncResult(body.id).get(DEADLINE)
+    assert "died" in str(body.parent.results[0].result)
+    assert eventually(lambda: lines(tmp_path / "log")) == ["errback"]
+    assert [task for task, _ in errors(queue)] == ["die"]
+
+
+@pytest.mark.parametrize(
+    ("pool", "settings"),
+    [
+        ("prefork", {}),
+        ("prefork", LATE),
+        ("solo", LATE | {"worker_deduplicate_successful_tasks": True}),
+    ],
+)
+def test_a_part_counts_if_its_process_dies_after_its_success(app, path, children, pool, settings):
+    parts = [app.tasks["succeed_and_die"].s(1), app.tasks["echo"].s(2)]
+    body = chord(parts, app.tasks["total"].s()).delay()
+    if pool == "solo":
+        start_worker(children, path, "--pool=solo", **settings).wait()
+    start_worker(children, path, f"--pool={pool}", worker_lost_wait=0.01, **settings)
+    assert body.get(DEADLINE) == 3
+
+
+@pytest.mark.parametrize("pool", ["solo", "threads"])
+def test_an_early_ack_comes_before_the_task_runs(app, path, children, queue, pool):
+    app.tasks["die"].delay()
+    children.python(celery_app.work, path, {}, f"--pool={pool}", "--without-mingle").wait()
+    assert queue.stats().acked == 1
+
+
+def test_a_short_wait_goes_to_disk_once_its_worker_has_died(app, path, children, queue):
+    first = start_worker(children, path, "--pool=solo")
+    app.tasks["echo"].apply_async([1], countdown=59)
+    eventually(lambda: queue.stats().in_flight)
+    first.kill()
+    start_worker(children, path, "--pool=solo")
+    assert app.tasks["echo"].delay(2).get(DEADLINE) == 2
+    eventually(lambda: (queue.stats().delayed, queue.stats().in_flight) == (1, 0))
 
 
 def test_revoke_reaches_a_stored_delay_while_no_worker_runs(app, path, children, queue, tmp_path):

@@ -1,3 +1,4 @@
+import json
 import os
 import random
 import resource
@@ -173,6 +174,50 @@ def test_a_result_that_can_never_be_stored_makes_a_dead_letter(broker, queue):
         sent.get_result()
 
 
+@pytest.mark.parametrize("follower", ["result", "pipeline", "priority"])
+def test_a_message_fails_if_what_follows_it_cannot_be_encoded(broker, queue, follower):
+    work = actor(
+        lambda: 1 if follower == "priority" else {1, 2}, store_results=follower == "result"
+    )
+    then = actor(lambda _: None, name="then").message_with_options(broker_priority=0)
+    if follower == "priority":
+        then.options["broker_priority"] = "3"
+    sent = work.send() if follower == "result" else (work.message() | then).run()
+    drain(broker)
+    [letter] = queue.dead_letters()
+    assert ("priority" if follower == "priority" else "serializable") in letter.failures[-1].error
+    if follower == "result":
+        with pytest.raises(ResultFailure, match="serializable"):
+            sent.get_result()
+
+
+def test_a_message_with_a_field_of_the_wrong_type_is_dead(broker, queue):
+    work = actor(lambda: "done")
+    faults = [{"options": 5}, {"actor_name": []}, {"kwargs": 1}, {"options": {"retries": "2"}}]
+    queue.enqueue_many([json.dumps(work.message().asdict() | each).encode() for each in faults])
+    sent = work.send()
+    drain(broker)
+    named = [each.failures[-1].error.split("'")[1] for each in queue.dead_letters()]
+    assert (named, sent.get_result()) == (["options", "actor_name", "kwargs", "retries"], "done")
+
+
+def test_an_error_in_throws_is_a_dead_letter_with_no_retry(broker, queue):
+    actor(lambda: {}["missing"], throws=KeyError).send()
+    drain(broker)
+    assert (queue.stats().enqueued, queue.stats().dead) == (1, 1)
+
+
+def test_a_priority_that_is_no_integer_is_refused_by_name(broker):
+    with pytest.raises(TypeError, match="broker_priority must be an integer"):
+        actor(lambda: None).send_with_options(broker_priority="3")
+
+
+def test_join_refuses_a_queue_that_nobody_has_declared_or_used(broker):
+    with pytest.raises(dramatiq.QueueNotFound, match="defalt"):
+        broker.join("defalt")
+    assert not Path(broker.path, "queues/defalt").exists()
+
+
 def test_a_worker_holds_only_its_prefetch_and_gives_it_back_at_no_cost(broker, queue):
     may_end = threading.Event()
     work = actor(lambda: may_end.wait(DEADLINE))
@@ -297,6 +342,7 @@ def test_a_wrong_place_is_refused_at_the_start(tmp_path):
     (tmp_path / "file").touch()
     for path, kind, text in [
         ("redis://127.0.0.1:1", ValueError, "must name a directory"),
+        ("stowq:///srv/data", ValueError, "not a URL"),
         ("", ValueError, "must name a directory"),
         (tmp_path / "queue", ValueError, "holds a queue"),
         (tmp_path / "file/below", stowq.StorageError, "cannot keep a broker in"),
@@ -313,6 +359,7 @@ def test_a_directory_that_may_not_be_written_is_refused_at_the_start(children):
         child = users.User(12345).children(children).python(code, folder)
         assert child.wait() == 1
         assert f"StorageError: user 12345 cannot keep a broker in {folder}" in child.stderr
+        assert f"{folder} belongs to user {os.geteuid()}" in child.stderr
 
 
 APP = """
@@ -394,7 +441,7 @@ def test_nothing_is_lost_through_fifty_kills(broker, queue, tmp_path, children):
 def test_a_message_that_kills_its_workers_ends_dead_and_the_others_run(
     broker, queue, tmp_path, children
 ):
-    actor(lambda: None, name="crash").send()
+    crash = actor(lambda: None, name="crash").send()
     double = actor(lambda n: None, name="double")
     sent = [double.send(number) for number in range(1, 5)]
     worker = Supervised(children, tmp_path)
@@ -408,3 +455,5 @@ def test_a_message_that_kills_its_workers_ends_dead_and_the_others_run(
     assert [each.get_result(block=True, timeout=PATIENCE) for each in sent] == [2, 4, 6, 8]
     broker.join("default", timeout=PATIENCE)
     assert [each.headers["task"] for each in queue.dead_letters()] == ["crash"]
+    with pytest.raises(ResultFailure, match="died"):
+        crash.get_result(block=True, timeout=PATIENCE)

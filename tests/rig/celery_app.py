@@ -61,6 +61,12 @@ def make_app(path, **settings):
     def die(self):
         os.kill(os.getpid(), signal.SIGKILL)
 
+    @task
+    def succeed_and_die(self, value):
+        """As a kill does between the two writes that end a chord's part."""
+        self.backend.store_result(self.request.id, value, "SUCCESS")
+        die()
+
     return app
 
 

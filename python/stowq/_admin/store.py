@@ -335,6 +335,10 @@ class Store(Closing):
         """The task that a job or a broker's message is for, or None for any other message."""
         return record.headers.get("task") if self.owner in ("tasks", "broker") else None
 
+    def task_id(self, record: Record[Any]) -> str | None:
+        """The id that Celery has given a broker's message, or None for any other message."""
+        return record.headers.get("id") if self.owner == "broker" else None
+
     @property
     def jobs(self) -> "JobStore":
         """The job store, if it `has_jobs`. It closes with this."""

@@ -126,6 +126,7 @@ def _row(each: Letter, *, show_group: bool) -> dict[str, object]:
         each.group.store.noun: each.group.queue_name,
         "group": each.group.name if show_group else None,
         "position": each.letter.position,
+        "id": each.group.store.task_id(each.letter),
         "cause": each.cause,
         "attempts": each.letter.attempts,
         "died": each.time,

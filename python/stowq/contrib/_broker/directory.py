@@ -6,6 +6,7 @@ values.sqlite3    results, counters and whatever else the framework keeps by key
 run/              what matters only to live processes, and is in no backup
 """
 
+import errno
 import json
 import logging
 import os
@@ -44,7 +45,8 @@ class BrokerDirectory:
         if not isinstance(text := os.fspath(path), str):
             raise TypeError("path must be text or a Path, not bytes")
         if not text or "\0" in text or "://" in text:
-            raise ValueError(f"path must name a directory, such as 'data/{framework}'")
+            hint = ", and is not a URL: leave out the scheme" if "://" in text else ""
+            raise ValueError(f"path must name a directory, such as 'data/{framework}'{hint}")
         if durability not in ("disk", "process"):
             raise ValueError(f"durability must be 'disk' or 'process', not {durability!r}")
         self.root = Path(text).absolute()
@@ -57,7 +59,7 @@ class BrokerDirectory:
         except Error:
             raise
         except OSError as error:
-            raise self._unusable(error.strerror) from error
+            raise self._unusable(error) from error
 
     def folder(self, name: str) -> Path:
         """Where the queue `name` is, or would be. Any text is a name, and no two share a folder."""
@@ -115,7 +117,7 @@ class BrokerDirectory:
             # A relative path that is run from elsewhere makes a second broker.
             logging.getLogger("stowq").info("made a new directory for a broker at %s", self.root)
         if not os.access(self.root, os.R_OK | os.W_OK | os.X_OK, effective_ids=True):
-            raise self._unusable("Permission denied")
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
         if (owner := marker.read(lambda stored: stored["framework"])) != framework:
             raise ValueError(f"{self.root} is {owner}'s: give {framework} a directory of its own")
         share(marker.path)
@@ -124,8 +126,15 @@ class BrokerDirectory:
         make_subfolder(self.root / "queues")  # It also syncs the marker's name.
         make_subfolder(self.root / "run", durable=False)
 
-    def _unusable(self, reason: str | None) -> StorageError:
+    def _unusable(self, error: OSError) -> StorageError:
+        cure = "name a directory that this user may write"
+        if isinstance(error, PermissionError):
+            nearest = next(filter(os.path.exists, [self.root, *self.root.parents]))
+            if (owner := nearest.stat().st_uid) != os.geteuid():
+                cure = (
+                    f"{nearest} belongs to user {owner}, so {cure}, or share one through a group "
+                    "of both users, as with `install -d -m 770 -g GROUP DIRECTORY`"
+                )
         return StorageError(
-            f"user {os.geteuid()} cannot keep a broker in {self.root} ({reason}): "
-            "name a directory that this user may write"
+            f"user {os.geteuid()} cannot keep a broker in {self.root} ({error.strerror}): {cure}"
         )

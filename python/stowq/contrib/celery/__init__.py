@@ -22,8 +22,8 @@ if Celery.control_cls == "celery.app.control:Control":
     Celery.control_cls = f"{__name__}._control:Control"
 
 
-def _prepare_worker(**_: object) -> None:
-    load(f"{__name__}._worker").prepare()
+def _prepare_worker(sender: object, **_: object) -> None:
+    load(f"{__name__}._worker").prepare(sender)
 
 
 signals.worker_init.connect(_prepare_worker)

@@ -1,6 +1,7 @@
 """A process's one view of a Celery directory, which its connections and back ends share."""
 
 import json
+import os
 import time
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -24,12 +25,13 @@ _REVOCABLE_AFTER_DUE = 7 * 86_400
 # As long as a worker remembers a revocation, by default.
 _REVOKED_SECONDS = 3 * 3600
 
-_open: WeakValueDictionary[tuple[str, str], "Broker"] = WeakValueDictionary()
+_open: WeakValueDictionary[tuple[str, str, int], "Broker"] = WeakValueDictionary()
 
 
 def open_broker(url: str | None, options: Mapping[str, Any]) -> "Broker":
-    key = directory_of(url), options.get("durability", "disk")
-    return _open.get(key) or _open.setdefault(key, Broker(*key))
+    path, durability = directory_of(url), options.get("durability", "disk")
+    key = path, durability, os.geteuid()  # A process that changes its user is checked again.
+    return _open.get(key) or _open.setdefault(key, Broker(path, durability))
 
 
 class Broker:

@@ -4,6 +4,7 @@ import logging
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import timedelta
 from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
@@ -15,11 +16,12 @@ from kombu.transport.base import to_rabbitmq_queue_arguments
 from kombu.utils.uuid import uuid
 
 import stowq
-from stowq import Closed, Corrupt, LeaseLost, Reader, Stalled
+from stowq import Closed, Corrupt, DeadLetter, LeaseLost, Reader, Stalled
 from stowq._os.fork import load
+from stowq.contrib._broker.last_attempts import LastAttempts, cause_of
 from stowq.contrib.celery._bindings import Address, Binding
 from stowq.contrib.celery._broker import REVOKED, Broker
-from stowq.contrib.celery._envelope import Payload, pack, unpack
+from stowq.contrib.celery._envelope import Payload, eta_beyond, pack, unpack
 
 _log = logging.getLogger("stowq")
 _TRANSIENT = 1  # AMQP's delivery mode
@@ -29,6 +31,7 @@ _MAILBOX = ".pidbox"  # how the name of a worker's queue for commands ends
 class Message(virtual.Message):
     held: stowq.Message[Any]
     source: tuple[Broker, Address]
+    last_attempts: LastAttempts | None = None
     failure: BaseException | None = None
     """Why its task has failed. With one, an ack makes a dead letter of it."""
     crash: Exception | None = None
@@ -70,6 +73,7 @@ class Channel(virtual.Channel):
         self._turns: deque[_Consumer] = deque()
         # A reader outlasts its consumer, since a worker that is stopping still runs what it holds.
         self._readers: dict[str, Reader[Any]] = {}
+        self._last_attempts: dict[str, LastAttempts] = {}
 
     # Declaring
 
@@ -222,6 +226,15 @@ class Channel(virtual.Channel):
                 return True
         return False
 
+    def report_spent(self, tell: Callable[[Message, str], object]) -> None:
+        """Call `tell` with each message of its queues that has run out of attempts, and why."""
+
+        def tell_of(letter: DeadLetter[Any]) -> None:
+            tell(Message(self._payload(letter), channel=self), cause_of(letter))
+
+        for each in list(self._last_attempts.values()):
+            each.report(tell_of)
+
     def stop_reading(self, queue: str) -> None:
         """Cancel the queue's consumers, and give back what they hold."""
         self._turns = deque(each for each in self._turns if each.queue != queue)
@@ -233,6 +246,9 @@ class Channel(virtual.Channel):
         if name not in self._readers:
             if self._address(name).temporary_id:
                 self.connection.own(name, alone=False, max_age=None)
+            else:
+                directory, retry = self._broker.directory, self.connection.retry
+                self._last_attempts[name] = LastAttempts(directory, name, retry)
             queue = self._broker.queue(self._address(name))
             assert queue is not None  # This connection keeps it alive.
             self._readers[name] = queue.reader(retry=self.connection.retry)
@@ -259,16 +275,28 @@ class Channel(virtual.Channel):
                 _log.error("message %d is not kombu's, and is now a dead letter", held.position)
                 held.reject(f"it is not a message of kombu's: {error!r}")
                 continue
+            # Each further death would spend an attempt of a task that has not even begun.
+            may_wait = held.attempt > 1 and REVOKED not in held.headers
+            if may_wait and (eta := eta_beyond(message.headers, timedelta(0))):
+                held.release(delay=eta)
+                continue
             message.source = self._broker, self.connection.owned(queue) or Address(queue)
             if no_ack:
                 held.ack()
             else:
                 self._unsettled[message.delivery_tag] = message
+                if last_attempts := self._last_attempts.get(queue):
+                    message.last_attempts = last_attempts
+                    last_attempts.note(held)
             return message
 
-    def _to_message(self, held: stowq.Message[Any]) -> Message:
-        payload = unpack(held)
+    def _payload(self, record: stowq.Record[Any]) -> Payload:
+        payload = unpack(record)
         payload["properties"]["delivery_tag"] = next(self._tags)
+        return payload
+
+    def _to_message(self, held: stowq.Message[Any]) -> Message:
+        payload = self._payload(held)
         if held.attempt > 1:
             payload["properties"]["delivery_info"]["redelivered"] = True
         message = Message(payload, channel=self)
@@ -295,6 +323,8 @@ class Channel(virtual.Channel):
 
     def _settle(self, tag: int, step: Callable[[Message], None]) -> None:
         if (message := self._unsettled.pop(tag, None)) is not None:
+            if message.last_attempts and step is not _requeue:
+                message.last_attempts.forget(message.held)
             with suppress(Closed, LeaseLost):  # Its reader has closed, and given it back.
                 step(message)
             if connection := self.connection:

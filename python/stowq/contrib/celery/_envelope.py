@@ -26,7 +26,8 @@ def pack(payload: Payload, direction: int) -> Item[bytes]:
     if "task" in headers and "id" in headers:
         # A task's expiry is left to the worker, which marks it revoked and tells its chord.
         names = {"task": str(headers["task"]), "id": str(headers["id"])}
-        return Item(value, headers=names, priority=priority, delay=_far_eta(headers.get("eta")))
+        delay = eta_beyond(headers, _LONGEST_IN_MEMORY)
+        return Item(value, headers=names, priority=priority, delay=delay)
     if (milliseconds := properties.get("expiration")) is None:
         return Item(value, priority=priority)
     return Item(value, priority=priority, expires=max(float(milliseconds), 0) / 1000)
@@ -39,12 +40,13 @@ def unpack(record: Record[Any]) -> Payload:
     return payload
 
 
-def _far_eta(text: object) -> datetime | None:
-    if not isinstance(text, str):
+def eta_beyond(headers: dict[str, Any], wait: timedelta) -> datetime | None:
+    """When a task is due, if that is more than `wait` from now."""
+    if "task" not in headers or not isinstance(text := headers.get("eta"), str):
         return None
     try:
         eta = datetime.fromisoformat(text)
     except ValueError:  # The worker reports it.
         return None
     eta = eta.replace(tzinfo=eta.tzinfo or UTC)  # As a worker reads it, whatever its own zone.
-    return eta if eta - datetime.now(UTC) > _LONGEST_IN_MEMORY else None
+    return eta if eta - datetime.now(UTC) > wait else None

@@ -12,10 +12,15 @@ def directory_of(url: str | None) -> str:
         fault = "names no directory"
     elif host not in ("", "localhost"):
         fault = "names a host or a relative path"
-    elif "?" in path or "#" in path:
-        fault = "has a query, where options go in Celery's transport options"
+    elif "?" in path:
+        fault = "has a query (options go in Celery's transport options, and a path's ? is %3F)"
+    elif "#" in path:
+        fault = "has a # (in a path that is %23)"
     else:
-        return unquote(f"/{path.lstrip('/')}", errors="surrogateescape")
+        try:
+            return unquote(f"/{path.lstrip('/')}", errors="strict")
+        except UnicodeDecodeError:
+            fault = "has an escape that is not UTF-8 (a path's % is %25)"
     raise ValueError(
         f"the URL {shown(url or '')!r} {fault}: write three slashes and an absolute path, "
         "as in stowq:///srv/data/celery"

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 
 from stowq import Error
 
-failed_writes: ContextVar[list[Error] | None] = ContextVar("stowq_failed_writes", default=None)
+failed_writes: ContextVar[list[Exception] | None] = ContextVar("stowq_failed_writes", default=None)
 """Those of the message that has just run, while the middleware is told of that."""
 
 
@@ -21,5 +21,10 @@ class noting_failure:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, Error) and (noted := failed_writes.get()) is not None:
-            noted.append(type(error)(*error.args))  # Its traceback would keep the message alive.
+        if not isinstance(error, Exception) or (noted := failed_writes.get()) is None:
+            return
+        # A new error, since this one's traceback would keep the message alive.
+        if isinstance(error, Error):
+            noted.append(type(error)(*error.args))
+        else:
+            noted.append(ValueError(f"its result, or what it sends, cannot be stored: {error!r}"))

@@ -71,7 +71,6 @@ class Broker(dramatiq.Broker):
             message = message.copy()
             if isinstance(eta := message.options.pop("eta", None), int | float) and delay is None:
                 delay = int(eta) - current_millis()
-        priority = max(-_MOST_PRIORITY, min(options.get("broker_priority") or 0, _MOST_PRIORITY))
         eta = None if delay is None else current_millis() + delay
         # What follows a run must not wait for room, which only the workers can make.
         timeout = None if failed_writes.get() is None else 0
@@ -82,7 +81,7 @@ class Broker(dramatiq.Broker):
                     message.encode(),
                     headers={"task": message.actor_name},
                     delay=delay / 1000 if delay is not None and delay > 0 else None,
-                    priority=priority,
+                    priority=_priority(options),
                     timeout=timeout,
                 )
             except Poisoned:
@@ -95,14 +94,14 @@ class Broker(dramatiq.Broker):
 
     def consume(self, queue_name: str, prefetch: int = 1, timeout: int = 5000) -> dramatiq.Consumer:
         """A consumer that holds up to `prefetch` messages, and waits `timeout` ms for each."""
-        return Consumer(self._directory.queue(queue_name), queue_name, prefetch, timeout / 1000)
+        return Consumer(self, self._directory, queue_name, prefetch, timeout / 1000)
 
     def emit_after(self, signal: str, *args: Any, **kwargs: Any) -> None:
         """Tell the middleware of an event."""
         if signal not in _AFTER_A_RUN or not isinstance(args[0], HeldMessage):
             return super().emit_after(signal, *args, **kwargs)
         message = args[0]
-        errors: list[Error] = []
+        errors: list[Exception] = []
         token = failed_writes.set(errors)
         try:
             super().emit_after(signal, *args, **kwargs)
@@ -110,7 +109,8 @@ class Broker(dramatiq.Broker):
             failed_writes.reset(token)
         for error in errors:
             message.failed_write = error
-            if isinstance(error, TooLarge):  # Another run would do no better.
+            if isinstance(error, TooLarge) or not isinstance(error, Error):
+                # Another run would do no better.
                 message.stuff_exception(error)
                 message.fail()
 
@@ -130,8 +130,12 @@ class Broker(dramatiq.Broker):
 
         Raises:
             QueueJoinTimeout: `timeout` milliseconds have passed.
+            QueueNotFound: This process has not declared the queue, and none has used it.
         """
-        queue = self._directory.queue(q_name(queue_name))
+        name = q_name(queue_name)
+        if name not in self.queues and not self._directory.folder(name).is_dir():
+            raise dramatiq.QueueNotFound(queue_name)  # type: ignore[no-untyped-call]
+        queue = self._directory.queue(name)
         deadline = Deadline(None if timeout is None else max(timeout, 0) / 1000)
         backoff = Backoff(0.001, 0.05)
         while (stats := queue.stats()).ready or stats.delayed or stats.in_flight:
@@ -142,3 +146,9 @@ class Broker(dramatiq.Broker):
     def close(self) -> None:
         """Close the queues, and give back what this process holds. A later call opens them."""
         self._directory.close()
+
+
+def _priority(options: dict[str, Any]) -> int:
+    if not isinstance(priority := options.get("broker_priority") or 0, int):
+        raise TypeError(f"broker_priority must be an integer, not {priority!r}")
+    return max(-_MOST_PRIORITY, min(priority, _MOST_PRIORITY))

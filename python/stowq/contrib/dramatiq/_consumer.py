@@ -8,10 +8,33 @@ from typing import Any, cast
 
 import dramatiq
 
-from stowq import Closed, Corrupt, DiskFull, Error, LeaseLost, Message, Queue, StorageError
+from stowq import (
+    Closed,
+    Corrupt,
+    DeadLetter,
+    DiskFull,
+    Error,
+    LeaseLost,
+    Message,
+    Retry,
+    StorageError,
+)
 from stowq._os.waiting import Deadline, WaitList
+from stowq.contrib._broker.directory import BrokerDirectory
+from stowq.contrib._broker.last_attempts import LastAttempts, cause_of
 
 _log = logging.getLogger("stowq.dramatiq")
+# How often a consumer looks for messages that have run out of attempts.
+_REPORT_SECONDS = 1
+# With another type, Dramatiq's worker would never settle the message, or ack it when it fails.
+_FIELDS = {"actor_name": str, "kwargs": dict, "options": dict}
+_OPTIONS: dict[str, Any] = {
+    "retries": int | float,
+    "max_retries": int | float | None,
+    "min_backoff": int | float | None,
+    "max_backoff": int | float | None,
+    "throws": type | tuple | None,
+}
 
 
 class HeldMessage(dramatiq.MessageProxy):
@@ -22,7 +45,7 @@ class HeldMessage(dramatiq.MessageProxy):
     ) -> None:
         super().__init__(message)
         self._claim, self._consumer = claim, consumer
-        self.failed_write: Error | None = None
+        self.failed_write: Exception | None = None
 
 
 class Consumer(dramatiq.Consumer):
@@ -31,9 +54,20 @@ class Consumer(dramatiq.Consumer):
     A worker that is paused closes its consumer, and settles what that took through the next one.
     """
 
-    def __init__(self, queue: Queue[bytes], name: str, prefetch: int, timeout: float) -> None:
-        self._queue = queue  # So that the broker still knows it, and closes it with the rest.
-        self._reader = queue.reader()
+    def __init__(
+        self,
+        broker: dramatiq.Broker,
+        directory: BrokerDirectory,
+        name: str,
+        prefetch: int,
+        timeout: float,
+    ) -> None:
+        self._broker = broker
+        # Kept so that the broker still knows it, and closes it with the rest.
+        self._queue = directory.queue(name)
+        self._reader = self._queue.reader()
+        self._last_attempts = LastAttempts(directory, name, Retry())
+        self._next_report = 0.0
         self._name, self._prefetch, self._timeout = name, prefetch, timeout
         self._fetched: deque[Message[bytes]] = deque()
         self._held: set[Message[bytes]] = set()
@@ -43,18 +77,19 @@ class Consumer(dramatiq.Consumer):
     def __next__(self) -> HeldMessage | None:
         if not self._fetched:
             self._fetch()
+            if time.monotonic() >= self._next_report:
+                self._next_report = time.monotonic() + _REPORT_SECONDS
+                self._last_attempts.report(self._store_failure)
         while self._fetched:
             claim = self._fetched.popleft()
             try:
-                message = dramatiq.Message.decode(claim.raw)
-            except dramatiq.DecodeError as error:
-                reason = f"Dramatiq cannot decode it: {error.error!r:.200}"
+                message = self._decode(claim.raw)
+            except ValueError as error:
+                reason = f"Dramatiq cannot decode it: {error}"
                 _log.error("message %d of %s is dead: %s", claim.position, self._name, reason)
                 self._settle(claim, claim.reject, reason)
                 continue
-            # The worker finds the consumer by this name, and an import may have moved the message.
-            if message.queue_name != self._name:
-                message = message.copy(queue_name=self._name)
+            self._last_attempts.note(claim)
             return HeldMessage(message, claim, self)
         return None
 
@@ -62,6 +97,7 @@ class Consumer(dramatiq.Consumer):
         held = cast(HeldMessage, message)
         claim, settle = held._claim, held._consumer._settle
         if held.failed_write is None:
+            self._last_attempts.forget(claim)
             settle(claim, claim.ack)
         else:
             settle(claim, claim.nack, held.failed_write)
@@ -69,6 +105,7 @@ class Consumer(dramatiq.Consumer):
     def nack(self, message: dramatiq.MessageProxy) -> None:
         held = cast(HeldMessage, message)
         error = held._exception or "a middleware failed the message"
+        self._last_attempts.forget(held._claim)
         held._consumer._settle(held._claim, held._claim.reject, error)
 
     def requeue(self, messages: Iterable[dramatiq.MessageProxy]) -> None:
@@ -83,6 +120,22 @@ class Consumer(dramatiq.Consumer):
             self._settle(claim, claim.release)
         if not self._held:
             self._reader.close()
+
+    def _decode(self, raw: bytes) -> dramatiq.Message[Any]:
+        try:
+            message = dramatiq.Message.decode(raw)
+        except dramatiq.DecodeError as error:
+            raise ValueError(f"{error.error!r:.200}") from None
+        _check_types(vars(message), _FIELDS)
+        _check_types(message.options, _OPTIONS)
+        # The worker finds the consumer by this name, and an import may have moved the message.
+        return message if message.queue_name == self._name else message.copy(queue_name=self._name)
+
+    def _store_failure(self, letter: DeadLetter[Any]) -> None:
+        message = dramatiq.MessageProxy(self._decode(letter.raw))
+        message.stuff_exception(RuntimeError(cause_of(letter)))
+        message.fail()
+        self._broker.emit_after("nack", message)
 
     def _fetch(self) -> None:
         deadline = Deadline(self._timeout)
@@ -118,3 +171,9 @@ class Consumer(dramatiq.Consumer):
             self._settled.wake()
         if self._is_closing and not self._held:
             self._reader.close()
+
+
+def _check_types(fields: dict[str, Any], types: dict[str, Any]) -> None:
+    for name, value in fields.items():
+        if name in types and not isinstance(value, types[name]):
+            raise ValueError(f"its {name!r} has the wrong type, {type(value).__name__}")
