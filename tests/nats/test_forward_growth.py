@@ -96,6 +96,7 @@ def test_a_tombstone_is_one_on_nats(topic, path, url, burst):
 def test_keys_of_a_partitioner_of_ones_own_are_not_placed_by_guess(path, url, burst):
     with stowq.Bus(path) as bus:
         grow_through(topic := bus.topic("t", partitioner=lambda key, count: count - 1), [2])
+        topic.add_group("forward")
         status, _, said = burst(path, url)
         assert (status, topic.stats().lag) == (1, {"forward": 2 * len(KEYS)})
     assert "partitioner of your own" in said
