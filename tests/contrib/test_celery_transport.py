@@ -289,7 +289,10 @@ def test_descriptors_do_not_grow_with_the_queues_that_were_sent_to(path):
     with connect(path, durability="process") as connection:
         send(connection, "held")
         held = take(connection)
-        assert descriptors_after(range(110)) >= descriptors_after(range(110, 130))
+        before = descriptors_after(range(110))
+        descriptors_after(range(110, 130))
+        # A queue's upkeep runs on another thread, and has a file open for a moment.
+        eventually(lambda: descriptors_after([]) <= before)
         assert take_all(connection, "customer-0") == [0]
         held.ack()
         with connection.Consumer([Queue("mail")], on_message=lambda message: message.ack()):
