@@ -119,7 +119,7 @@ def test_settings_that_are_newer_damaged_or_missing_are_named(kind, path, tmp_pa
 
 def test_a_lost_partition_fails_the_checks_until_it_is_made_anew(path):
     shutil.rmtree(path / make_bus(path))
-    sh("stats", path, "--check", status=1)
+    sh("stats", path, "--check", status=3)
     assert next(Collector(path).collect()).samples[0].value == 0
     assert "whole queue is missing" in sh("verify", path, status=3).out
     assert "orders/0: made anew" in sh("repair", path).out
