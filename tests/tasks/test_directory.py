@@ -242,3 +242,19 @@ def test_making_a_directory_logs_where_it_is(tmp_path, monkeypatch, caplog):
         with stowq.Tasks("here") as app:
             app.task(one).enqueue()
     assert caplog.messages == [f"made a new directory for tasks at {tmp_path / 'here'}"]
+
+
+def test_a_worker_starts_though_a_file_appears_while_it_checks_its_rights(app, monkeypatch):
+    access, late = os.access, []
+
+    def look_just_before_another_process_makes_it(path, rights, **options):
+        is_allowed = access(path, rights, **options)
+        if Path(path).name == "results.sqlite3" and not is_allowed:
+            sqlite3.connect(path).close()
+            late.append(path)
+        return is_allowed
+
+    job = app.task(name="one")(lambda: 1).enqueue()
+    monkeypatch.setattr(os, "access", look_just_before_another_process_makes_it)
+    app.worker(processes=0, burst=True).run()
+    assert (job.result(0), len(late)) == (1, 1)

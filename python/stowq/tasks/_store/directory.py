@@ -109,7 +109,9 @@ class DirectoryStore:
         for path in folders + self._written_files():
             # A lock needs only to be read.
             rights = os.R_OK if path.suffix == ".lock" else os.R_OK | os.W_OK
-            if not os.access(path, rights, effective_ids=True) and path.exists():
+            is_allowed = partial(os.access, path, rights, effective_ids=True)
+            # A missing file is refused too, and another process may make it right after that.
+            if not is_allowed() and path.exists() and not is_allowed():
                 raise StorageError(
                     f"user {os.geteuid()} may not write {path}: run the worker as a user who may "
                     f"write {self._root}, and give the files in it that directory's owner and "
