@@ -11,7 +11,7 @@ import stowq
 from faults.crew import Crew
 from faults.member import body, number_in
 from rig import directories, needs
-from rig.queues import counts
+from rig.queues import counts, drain
 from rig.waiting import eventually
 
 
@@ -47,7 +47,9 @@ def test_four_producers_and_four_workers_lose_nothing_to_kills(crew, path, scale
     print(f"\nkill storm: {tally}")
     tally.assert_whole()
     with stowq.Queue(path) as queue:
-        queue.sync()
+        # A cold open finds a write that its producer was killed too soon to announce.
+        found = drain(queue.reader())
+        assert set(found).isdisjoint(map(body, tally.done["default"]))
         assert counts(queue) == {}
     assert len(directories.sections(path)) <= 2
 
