@@ -379,7 +379,7 @@ class StreamsLayer(Layer):
         try:
             self._handle(delivery.body)
         except ConnectionError:
-            return 500
+            return 422  # It blames the message. At a 500 the relay would wait out an outage.
         return 200
 
     def _hang_up(self):
