@@ -86,7 +86,10 @@ def salvage(path: Path, aside: Path) -> dict[str, int]:
     fresh.unlink(missing_ok=True)
     _make_empty(fresh)
     try:
-        with closing(sqlite3.connect(path, 0)) as old, closing(sqlite3.connect(fresh)) as new:
+        with (
+            closing(sqlite3.connect(path, timeout=0)) as old,
+            closing(sqlite3.connect(fresh)) as new,
+        ):
             # Fails at the first read if any other process has the file open.
             old.execute("PRAGMA locking_mode = EXCLUSIVE")
             saved = _copy_readable(old, new)
