@@ -46,8 +46,8 @@ def test_a_queues_directory_is_refused(path):
 
 
 def test_a_newer_format_is_refused_naming_both_versions(filled):
-    (filled / "bus.json").write_text('{"format": 2}')
-    with pytest.raises(stowq.Unsupported, match=r"version 2.*up to 1"):
+    (filled / "bus.json").write_text('{"format": 3}')
+    with pytest.raises(stowq.Unsupported, match=r"version 3.*up to 2"):
         stowq.Bus(filled)
 
 

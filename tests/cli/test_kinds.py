@@ -107,8 +107,8 @@ def test_damage_in_one_queue_is_found_and_repaired(kind, path):
 def test_settings_that_are_newer_damaged_or_missing_are_named(kind, path, tmp_path):
     MAKERS[kind](path)
     marker = path / f"{kind}.json"
-    marker.write_text(json.dumps(json.loads(marker.read_text()) | {"format": 2}))
-    assert "format version 2" in sh("stats", path, status=1).err
+    marker.write_text(json.dumps(json.loads(marker.read_text()) | {"format": 3}))
+    assert "format version 3" in sh("stats", path, status=1).err
     marker.write_text("{")
     (path / f"{kind}.json.copy").unlink(missing_ok=True)
     assert f"{marker.name} " in sh("repair", path, status=3).lines[1]

@@ -13,7 +13,7 @@ from streams.receivers import Receiver
 
 RELEASE = "63d3c2f"
 UPGRADE_STEP = "stop all its processes, and start them on one version"
-NEWER_FORMAT = "has format version 2, and this stowq reads version 1: upgrade stowq"
+NEWER_FORMAT = "has format version 2, and this stowq reads"
 
 # Each takes what only one process may have, says so, and keeps it until its input ends.
 PROGRAMS = {
@@ -78,7 +78,7 @@ def end(child):
 
 
 def reason_of(second):
-    """0.1 gets no further than the manifest, which this release has upgraded."""
+    """0.1 gets no further than a marker or a manifest that this release has written."""
     return NEWER_FORMAT if second else UPGRADE_STEP
 
 

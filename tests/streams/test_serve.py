@@ -56,7 +56,7 @@ def test_a_missing_extra_is_named(children, tmp_path):
 @pytest.mark.parametrize(
     ("file", "content", "error", "text"),
     [
-        ("streams.json", '{"format": 2}', stowq.Unsupported, "version 2.*up to 1"),
+        ("streams.json", '{"format": 3}', stowq.Unsupported, "version 3.*up to 2"),
         ("streams.json", '{"format": 1, "str', stowq.Corrupt, "streams.json is damaged"),
         ("streams.json", '{"format": 1, "deleted": {"..": "0"}}', stowq.Corrupt, "no stream id"),
         ("streams/s/manifest", "", stowq.Corrupt, "no streams.json"),

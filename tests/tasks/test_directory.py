@@ -34,8 +34,8 @@ def rows(path, table):
 def test_a_newer_format_is_refused_with_both_versions(app, make_app, location):
     app.task(one).enqueue()
     marker = Path(location, "tasks.json")
-    marker.write_text(json.dumps(json.loads(marker.read_text()) | {"format": 2}))
-    with pytest.raises(stowq.Unsupported, match=r"version 2.*up to 1"):
+    marker.write_text(json.dumps(json.loads(marker.read_text()) | {"format": 3}))
+    with pytest.raises(stowq.Unsupported, match=r"version 3.*up to 2"):
         make_app().task(one).enqueue()
 
 

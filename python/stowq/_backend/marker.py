@@ -14,7 +14,8 @@ T = TypeVar("T")
 Marked: TypeAlias = Literal["bus", "tasks", "streams", "broker"]
 Kind: TypeAlias = Literal["queue", Marked]
 
-FORMAT = 1
+FORMAT = 2
+"""It only adds fields to version 1, so both are read alike. Every write is in this one."""
 MARKERS: dict[Kind, str] = {
     "bus": "bus.json",
     "tasks": "tasks.json",

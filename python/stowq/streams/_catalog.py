@@ -53,7 +53,8 @@ def no_such_stream(stream_id: str) -> NotFound:
 
 
 def encoded(contents: Contents) -> bytes:
-    return msgspec.json.format(msgspec.json.encode(contents)) + b"\n"
+    current = msgspec.structs.replace(contents, format=FORMAT)
+    return msgspec.json.format(msgspec.json.encode(current)) + b"\n"
 
 
 def read(root: Path) -> Contents:
