@@ -98,6 +98,10 @@ impl Control {
         match file.truncate(Self::bytes_for(slots)) {
             // A full btrfs can refuse even a truncation that changes nothing.
             Err(Error::DiskFull(_)) if file.length()? == Self::bytes_for(slots) => {}
+            // On Windows a process that has ended may not yet have lost its mapping.
+            Err(Error::Storage { errno: Some(libc::EBUSY), .. }) => {
+                file.zero(Self::bytes_for(slots)..file.length()?)?;
+            }
             result => result?,
         }
         let memory = Self::map(dir)?;
@@ -112,14 +116,19 @@ impl Control {
 
     /// Joins the processes that have the queue open.
     pub fn attach(dir: &Dir) -> Result<Self> {
-        let header = dir.open(CONTROL, Access::Read)?.map(|file| file.read(0..PAGE)).transpose()?;
-        match header.filter(|bytes| bytes.len() as u64 == PAGE) {
-            Some(bytes) if bytes.starts_with(MAGIC) => Self::take_seat(dir, Self::map(dir)?),
-            Some(bytes) if bytes.starts_with(ANY_LAYOUT) => Err(Error::Unsupported(format!(
-                "another version of stowq has the queue {} open, and the two cannot share it: \
+        let length = dir.open(CONTROL, Access::Read)?.map(|file| file.length()).transpose()?;
+        // Through the mapping, since Windows does not promise that a read sees what is stored there.
+        let memory = (length >= Some(PAGE)).then(|| Self::map(dir)).transpose()?;
+        let magic = |memory: &Memory| memory.word(Word::Magic as usize).load(SeqCst).to_ne_bytes();
+        match memory {
+            Some(memory) if magic(&memory) == *MAGIC => Self::take_seat(dir, memory),
+            Some(memory) if magic(&memory).starts_with(ANY_LAYOUT) => {
+                Err(Error::Unsupported(format!(
+                    "another version of stowq has the queue {} open, and the two cannot share it: \
                  stop all its processes, and start them on one version",
-                dir.shown()
-            ))),
+                    dir.shown()
+                )))
+            }
             _ => Err(Damage::to_file(dir.path(CONTROL), "it was changed while in use").into()),
         }
     }

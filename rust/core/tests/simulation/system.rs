@@ -297,7 +297,7 @@ impl Sys for System {
         world(|world| world.thread().sleeps_on.take()).map_or(Slept::Woken, |_| Slept::TimedOut)
     }
 
-    fn notify(&self, word: &AtomicU32) {
+    fn notify(&self, word: &AtomicU32, _previous: u32) {
         light_step();
         if is_alive() {
             world(|world| {

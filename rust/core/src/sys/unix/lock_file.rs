@@ -11,11 +11,11 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{self, FlockOperation, Mode, OFlags};
 use rustix::io::Errno;
 
-use super::dir::failure;
 use super::fork::Descriptor;
 use super::real::{LOCKED, UNLOCKED, range_lock};
 use super::rights::make_shared;
 use crate::error::Result;
+use crate::sys::dir::failure;
 
 #[allow(clippy::unnecessary_cast)] // It is a short on macOS.
 const READ_LOCKED: i32 = libc::F_RDLCK as i32;
