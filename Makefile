@@ -32,6 +32,7 @@ lint: dev ## Only the linters and the type checker
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/windows --package stowq._os
 	$(BIN)/python -m mypy.stubtest stowq._native
 	$(BIN)/lint-imports
 	cargo fmt --all --check

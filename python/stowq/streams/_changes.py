@@ -19,7 +19,7 @@ import msgspec
 from msgspec.structs import replace
 
 from stowq._errors import Error
-from stowq._os.files import make_subfolder, sync_path
+from stowq._os.files import is_busy, make_subfolder, remove, sync_path
 from stowq._queue.queue import Queue
 from stowq.streams._catalog import Catalog, Contents
 from stowq.streams._settings import (
@@ -155,7 +155,7 @@ def _purge(catalog: Catalog, contents: Contents) -> None:
             del contents.deleted[stream_id]
             catalog.save(contents)
             for transient in catalog.run.glob(f"{uid}.*"):
-                transient.unlink()
+                remove(transient)
         finally:
             open_lock.release()
 
@@ -165,7 +165,7 @@ def _removed(path: Path) -> bool:
     try:
         shutil.rmtree(path)
     except OSError as error:
-        if error.errno not in (errno.ENOENT, errno.ENOTEMPTY):
+        if error.errno not in (errno.ENOENT, errno.ENOTEMPTY) and not is_busy(error):
             raise
     return not path.exists()
 

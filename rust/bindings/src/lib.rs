@@ -27,6 +27,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     // them.
     calls::is_under_gevent(module.py())?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add("PORTABLE", cfg!(feature = "portable"))?;
     module.add("DEBUG_BUILD", cfg!(debug_assertions))?;
     module.add_class::<events::SharedEvent>()?;
     module.add_class::<internals::Internals>()?;

@@ -20,7 +20,16 @@ from weakref import WeakValueDictionary
 
 from stowq import DiskFull, Durability, Error, Queue, StorageError
 from stowq._backend.marker import FORMAT, Marker
-from stowq._os.files import check_file_system, make_folders, make_if_missing, make_subfolder, share
+from stowq._os.files import (
+    check_file_system,
+    make_folders,
+    make_if_missing,
+    make_subfolder,
+    may,
+    owner,
+    share,
+    user,
+)
 from stowq._os.fork import cached_property, load
 
 if TYPE_CHECKING:
@@ -116,10 +125,10 @@ class BrokerDirectory:
             make_if_missing(marker.path, f"{content}\n".encode())
             # A relative path that is run from elsewhere makes a second broker.
             logging.getLogger("stowq").info("made a new directory for a broker at %s", self.root)
-        if not os.access(self.root, os.R_OK | os.W_OK | os.X_OK, effective_ids=True):
+        if not may(self.root, os.R_OK | os.W_OK | os.X_OK):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
-        if (owner := marker.read(lambda stored: stored["framework"])) != framework:
-            raise ValueError(f"{self.root} is {owner}'s: give {framework} a directory of its own")
+        if (found := marker.read(lambda stored: stored["framework"])) != framework:
+            raise ValueError(f"{self.root} is {found}'s: give {framework} a directory of its own")
         share(marker.path)
         with suppress(DiskFull):
             make_if_missing(marker.copy, marker.path.read_bytes())
@@ -130,11 +139,11 @@ class BrokerDirectory:
         cure = "name a directory that this user may write"
         if isinstance(error, PermissionError):
             nearest = next(filter(os.path.exists, [self.root, *self.root.parents]))
-            if (owner := nearest.stat().st_uid) != os.geteuid():
+            if (its_owner := owner(nearest)) != user():
                 cure = (
-                    f"{nearest} belongs to user {owner}, so {cure}, or share one through a group "
-                    "of both users, as with `install -d -m 770 -g GROUP DIRECTORY`"
+                    f"{nearest} belongs to user {its_owner}, so {cure}, or share one through a "
+                    "group of both users, as with `install -d -m 770 -g GROUP DIRECTORY`"
                 )
         return StorageError(
-            f"user {os.geteuid()} cannot keep a broker in {self.root} ({error.strerror}): {cure}"
+            f"user {user()} cannot keep a broker in {self.root} ({error.strerror}): {cure}"
         )

@@ -16,7 +16,15 @@ from stowq._backend import queue as seam
 from stowq._backend.marker import FORMAT, Marker
 from stowq._backend.tasks import NOWHERE, Worker
 from stowq._errors import DiskFull, NotFound, StorageError
-from stowq._os.files import check_file_system, make_folders, make_if_missing, make_subfolder, share
+from stowq._os.files import (
+    check_file_system,
+    make_folders,
+    make_if_missing,
+    make_subfolder,
+    may,
+    share,
+    user,
+)
 from stowq._queue.options import Durability
 from stowq._queue.queue import Queue
 from stowq._queue.reader import Reader
@@ -109,11 +117,10 @@ class DirectoryStore:
         for path in folders + self._written_files():
             # A lock needs only to be read.
             rights = os.R_OK if path.suffix == ".lock" else os.R_OK | os.W_OK
-            is_allowed = partial(os.access, path, rights, effective_ids=True)
             # A missing file is refused too, and another process may make it right after that.
-            if not is_allowed() and path.exists() and not is_allowed():
+            if not may(path, rights) and path.exists() and not may(path, rights):
                 raise StorageError(
-                    f"user {os.geteuid()} may not write {path}: run the worker as a user who may "
+                    f"user {user()} may not write {path}: run the worker as a user who may "
                     f"write {self._root}, and give the files in it that directory's owner and "
                     "rights, as `sudo stowq job show` does"
                 )

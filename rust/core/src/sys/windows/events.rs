@@ -5,20 +5,15 @@
 //! sees the change, or the notifier finds the event. It is never reset: it ends with its last waiter.
 
 use std::os::windows::io::{AsRawHandle, HandleOrNull, OwnedHandle};
-use std::ptr::null_mut;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
 use windows_sys::Win32::Foundation::{FALSE, HANDLE, WAIT_TIMEOUT};
-use windows_sys::Win32::Security::Authorization::{
-    ConvertStringSecurityDescriptorToSecurityDescriptorW, SDDL_REVISION_1,
-};
-use windows_sys::Win32::Security::SECURITY_ATTRIBUTES;
 use windows_sys::Win32::System::Threading::*;
-use windows_sys::core::w;
 
 use super::mapping::place_of;
+use super::rights::Rights;
 use crate::sys::{MILLISECOND, Micros, Slept};
 
 /// `MAXIMUM_WAIT_OBJECTS`.
@@ -29,14 +24,8 @@ const TICK: Micros = 16 * MILLISECOND;
 const NAP: Micros = MILLISECOND;
 
 /// Any user who has logged on may wait for and set the events, since any may share a queue. All
-/// that a stranger gains is to wake a waiter needlessly. The descriptor is never freed.
-static OPEN_TO_USERS: LazyLock<usize> = LazyLock::new(|| {
-    let (rules, mut descriptor) = (w!("D:(A;;0x100002;;;AU)"), null_mut());
-    let convert = ConvertStringSecurityDescriptorToSecurityDescriptorW;
-    // SAFETY: the text ends with a zero. After a failure the null stands for the default rights.
-    unsafe { convert(rules, SDDL_REVISION_1, &raw mut descriptor, null_mut()) };
-    descriptor.expose_provenance()
-});
+/// that a stranger gains is to wake a waiter needlessly.
+static OPEN_TO_USERS: LazyLock<Rights> = LazyLock::new(|| Rights::new("D:(A;;0x100002;;;AU)"));
 
 /// `Global` reaches across sessions, as from a service to a desktop.
 fn name(word: &AtomicU32, value: u32) -> Vec<u16> {
@@ -56,11 +45,7 @@ unsafe fn owned(handle: HANDLE) -> Option<OwnedHandle> {
 }
 
 fn open_event(word: &AtomicU32, value: u32) -> Option<OwnedHandle> {
-    let security = SECURITY_ATTRIBUTES {
-        nLength: size_of::<SECURITY_ATTRIBUTES>() as u32,
-        lpSecurityDescriptor: std::ptr::with_exposed_provenance_mut(*OPEN_TO_USERS),
-        bInheritHandle: FALSE,
-    };
+    let security = OPEN_TO_USERS.attributes();
     let (name, rights) = (name(word, value), SYNCHRONIZATION_SYNCHRONIZE);
     // SAFETY: the name ends with a zero, and the call gives a new handle or null.
     unsafe { owned(CreateEventExW(&security, name.as_ptr(), CREATE_EVENT_MANUAL_RESET, rights)) }

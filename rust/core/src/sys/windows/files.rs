@@ -1,4 +1,4 @@
-//! Files and directories. Each is opened so that others may read, write, rename and delete it.
+//! Files and directories. As a rule each is opened so that others may read, write, rename and delete it.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -8,12 +8,14 @@ use std::os::windows::fs::{FileExt, OpenOptionsExt};
 use std::os::windows::io::AsRawHandle;
 use std::path::{Component, Path, Prefix};
 use std::ptr::null_mut;
+use std::sync::LazyLock;
 
 use windows_sys::Win32::Foundation::*;
 use windows_sys::Win32::Storage::FileSystem::*;
 use windows_sys::Win32::System::WindowsProgramming::DRIVE_REMOTE;
 
 use super::checked;
+use super::rights::Rights;
 use crate::sys::{self, Access};
 
 /// Starts the name of a file that is on its way out.
@@ -59,6 +61,32 @@ pub fn open(path: &Path, access: Access) -> io::Result<File> {
         .custom_flags(FILE_FLAG_OPEN_REPARSE_POINT)
         .open(path);
     file.map_err(busy)
+}
+
+/// Opens or makes a file that nobody can rename or delete meanwhile, nor any folder above it.
+pub fn open_pinned(path: &Path) -> io::Result<File> {
+    let mut options = File::options();
+    options.read(true).write(true).create(true).share_mode(FILE_SHARE_READ | FILE_SHARE_WRITE);
+    options.custom_flags(FILE_FLAG_OPEN_REPARSE_POINT).open(path).map_err(busy)
+}
+
+/// Makes a directory and its missing parents, for their owner, the administrators and the system.
+pub fn make_directories(path: &Path) -> io::Result<()> {
+    static PRIVATE: LazyLock<Rights> =
+        LazyLock::new(|| Rights::new("D:P(A;OICI;FA;;;OW)(A;OICI;FA;;;BA)(A;OICI;FA;;;SY)"));
+    let path = std::path::absolute(path)?;
+    let missing: Vec<_> = path.ancestors().take_while(|each| !each.is_dir()).collect();
+    for folder in missing.into_iter().rev() {
+        let (parent, name) = folder.parent().zip(folder.file_name()).ok_or(ErrorKind::NotFound)?;
+        // Only a canonical path may be longer than 248 characters.
+        let name = wide(&parent.canonicalize()?.join(name));
+        // SAFETY: the name ends with a zero.
+        match checked(unsafe { CreateDirectoryW(name.as_ptr(), &PRIVATE.attributes()) }) {
+            Err(_) if folder.is_dir() => {}
+            made => made?,
+        }
+    }
+    Ok(())
 }
 
 fn open_directory(path: &Path, rights: u32) -> io::Result<File> {
@@ -113,7 +141,7 @@ pub fn list(directory: &Path) -> io::Result<Vec<String>> {
 }
 
 fn wide(path: &Path) -> Vec<u16> {
-    path.join("").as_os_str().encode_wide().chain([0]).collect()
+    path.as_os_str().encode_wide().chain([0]).collect()
 }
 
 /// `directory` is canonical, which turns a drive letter for a share into the share's own name.
@@ -131,7 +159,7 @@ pub fn is_remote(directory: &Path) -> bool {
 }
 
 pub fn free_space(directory: &Path) -> io::Result<u64> {
-    let (name, mut free) = (wide(directory), 0);
+    let (name, mut free) = (wide(&directory.join("")), 0);
     // SAFETY: the name ends with a zero, and the two other figures may be left out.
     checked(unsafe { GetDiskFreeSpaceExW(name.as_ptr(), &raw mut free, null_mut(), null_mut()) })?;
     Ok(free)

@@ -10,6 +10,7 @@ mod files;
 mod lock_file;
 mod mapping;
 mod real;
+mod rights;
 mod waker;
 
 use std::io;

@@ -1,7 +1,7 @@
 //! `Sys` on Windows.
 //!
-//! Files are reached by the directory's canonical path, which cannot change while one of them is
-//! open. The locks are bytes of the file `lock`:
+//! Files are reached by the directory's canonical path. That cannot come to mean another directory,
+//! since the file `lock` is kept from being deleted or moved. The locks are bytes of that file:
 //!
 //! | Byte | Is locked by |
 //! |---|---|
@@ -49,7 +49,7 @@ impl Real {
                 return Err(ErrorKind::NotADirectory.into());
             }
             if create {
-                std::fs::create_dir_all(path)?;
+                files::make_directories(path)?;
             }
             Ok((path.canonicalize()?, files::directory_identity(path)?))
         };
@@ -74,9 +74,7 @@ impl Real {
     fn with_locks<T>(&self, call: impl FnOnce(&mut ByteLocks) -> io::Result<T>) -> io::Result<T> {
         call(match &mut *unpoisoned(&self.locks) {
             Some(locks) => locks,
-            none => {
-                none.insert(ByteLocks::new(files::open(&self.dir()?.join(LOCK), Access::Create)?))
-            }
+            none => none.insert(ByteLocks::new(files::open_pinned(&self.dir()?.join(LOCK))?)),
         })
     }
 
