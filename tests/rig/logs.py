@@ -1,9 +1,8 @@
 """Files to which several processes append."""
 
 import os
+import sys
 import tempfile
-
-from rig.systems import WINDOWS
 
 _APPEND_DATA, _SYNCHRONIZE, _READ_ATTRIBUTES = 0x4, 0x100000, 0x80
 _SHARE_ALL, _OPEN_ALWAYS = 7, 4
@@ -11,7 +10,7 @@ _SHARE_ALL, _OPEN_ALWAYS = 7, 4
 
 def open_to_append(path):
     """A descriptor whose writes each go to the end in one step. `O_APPEND` on Windows takes two."""
-    if not WINDOWS:
+    if sys.platform != "win32":
         return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     import _winapi
     import msvcrt

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from rig import signals
 from rig.logs import SharedLog
-from rig.systems import STOWQ, WINDOWS
+from rig.systems import STOWQ_COMMAND, WINDOWS
 from rig.waiting import DEADLINE, eventually
 
 if WINDOWS:
@@ -167,7 +167,7 @@ class Children(contextlib.ExitStack):
 
     def stowq(self, *args, cwd=None, env=None):
         """Start the `stowq` command of this Python's environment."""
-        return self.start(*STOWQ, *args, cwd=cwd, env=env)
+        return self.start(*STOWQ_COMMAND, *args, cwd=cwd, env=env)
 
 
 def free_port():
