@@ -78,6 +78,32 @@ docs: .venv/dev-installed ## Build the documentation into site/
 faults-full: dev ## The tests with real kills, power cuts and full disks, at full size; needs root
 	STOWQ_FULL=1 $(BIN)/pytest -s tests/faults $(ARGS)
 
+# Windows, under Wine. It needs patchelf, MinGW's gcc for x86-64 and micromamba.
+
+WINE := target/platforms/wine
+WINDOWS := x86_64-pc-windows-gnu
+ON_WINDOWS := .ci/platforms/on-windows
+WINDOWS_INSTALL := $(UV) pip install --python $(BIN)/python --constraints requirements.lock \
+	--target $(WINE)/python/Lib/site-packages --python-platform windows --python-version 3.13
+
+.PHONY: test-windows windows-installed
+test-windows: dev windows-installed ## The contract suites, kill storms, commands and demo under Wine
+	$(ON_WINDOWS) -m pytest --numprocesses 4 --dist worksteal -p no:cacheprovider $(ARGS)
+	$(ON_WINDOWS) docs/examples/hash_files.py python
+	$(BIN)/pytest tests/systems/wine
+
+windows-installed: has-rust $(WINE)/installed
+	CARGO_TARGET_X86_64_PC_WINDOWS_GNU_RUSTFLAGS="--sysroot $$(.ci/platforms/rust-std $(WINDOWS))" \
+		$(BIN)/maturin build --locked --profile quick --target $(WINDOWS) --out $(WINE)/dist
+	$(WINDOWS_INSTALL) --no-deps --reinstall $(WINE)/dist/*.whl
+
+$(WINE)/installed: pyproject.toml requirements.lock $(WINE)/wine | $(BIN)/uv
+	$(WINDOWS_INSTALL) --requirements pyproject.toml --all-extras --group portable
+	touch $@
+
+$(WINE)/wine:
+	.ci/platforms/install-wine $(WINE)
+
 # Benchmarks
 
 bench: bench-env ## Race stowq against its peers. ARGS="1 5" picks rows, ARGS=--list lists them

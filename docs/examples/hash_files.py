@@ -51,7 +51,7 @@ def work(report: Connection, directory: str, doomed_at: int | None = None) -> No
             with message:  # Acks at the end of the block.
                 if count == doomed_at:
                     report.send(("holding", message.value.path, None))
-                    time.sleep(PATIENCE)  # Waits to be killed with a job in hand.
+                    time.sleep(3600)  # Waits to be killed with a job in hand.
                 digest = sha256(message.value.path)
                 report.send(("hashed", message.value.path, (digest, message.attempt)))
 
@@ -166,7 +166,8 @@ def main(root: Path) -> None:
     click.echo(f"{len(paths):,} files in {root}; {PRODUCERS} producers and {WORKERS} workers")
     crew, start = Crew(), time.monotonic()
     # Under /var/tmp, since /tmp is often in memory.
-    with tempfile.TemporaryDirectory(prefix="stowq-demo-", dir="/var/tmp") as directory:
+    home = None if sys.platform == "win32" else "/var/tmp"
+    with tempfile.TemporaryDirectory(prefix="stowq-demo-", dir=home) as directory:
         try:
             tally = run(directory, paths, crew)
         finally:

@@ -23,6 +23,7 @@ _CHUNK = 2**16
 # How long an interrupted command gets before it is killed.
 _GRACE_SECONDS = 5
 
+IS_POSIX_SHELL = sys.platform != "win32"
 quote, syntax_error = _system.quote, _system.syntax_error
 
 
