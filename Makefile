@@ -95,6 +95,7 @@ test-windows: dev windows-installed ## The contract suites, kill storms, command
 windows-installed: has-rust $(WINE)/installed
 	CARGO_TARGET_X86_64_PC_WINDOWS_GNU_RUSTFLAGS="--sysroot $$(.ci/platforms/rust-std $(WINDOWS))" \
 		$(BIN)/maturin build --locked --profile quick --target $(WINDOWS) --out $(WINE)/dist
+	cp tests/systems/wine/sitecustomize.py $(WINE)/python/Lib/site-packages
 	$(WINDOWS_INSTALL) --no-deps --reinstall $(WINE)/dist/*.whl
 
 $(WINE)/installed: pyproject.toml requirements.lock $(WINE)/wine | $(BIN)/uv

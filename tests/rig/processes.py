@@ -29,7 +29,7 @@ runpy.run_path({file!r}, run_name="child")[{name!r}](*{args!r})
 
 
 class Child:
-    """A process in a process group of its own, with its output read line by line."""
+    """A process with a session or a console of its own, and with its output read line by line."""
 
     def __init__(self, command, *, cwd=None, env=None):
         self._errors = SharedLog()
@@ -44,7 +44,7 @@ class Child:
             errors="replace",
             encoding="utf-8",
             start_new_session=True,
-            creationflags=subprocess.CREATE_NEW_PROCESS_GROUP if WINDOWS else 0,
+            creationflags=subprocess.CREATE_NO_WINDOW if WINDOWS else 0,
         )
         self.pid = self.process.pid
         self._job = None

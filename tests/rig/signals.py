@@ -3,6 +3,8 @@
 import ctypes
 import os
 import signal
+import subprocess
+import sys
 
 from rig.systems import WINDOWS
 
@@ -13,10 +15,18 @@ KILLED = KILL if WINDOWS else -KILL
 STOP, CONTINUE = ("stop", "continue") if WINDOWS else (signal.SIGSTOP, signal.SIGCONT)
 
 _SUSPEND_RESUME = 0x800
+_TYPE_CTRL_C = """
+import ctypes, sys
+kernel = ctypes.windll.kernel32
+kernel.FreeConsole()
+if kernel.AttachConsole(int(sys.argv[1])):
+    kernel.SetConsoleCtrlHandler(None, True)
+    kernel.GenerateConsoleCtrlEvent(0, 0)
+"""
 
 
 def send(pid, number):
-    """On Windows SIGTERM and SIGINT are Ctrl-Break, for a process that leads a group."""
+    """On Windows SIGTERM and SIGINT are Ctrl-C, typed at the process's console."""
     if WINDOWS and number in (STOP, CONTINUE):
         import _winapi
 
@@ -25,6 +35,6 @@ def send(pid, number):
         call(ctypes.c_void_p(process))
         _winapi.CloseHandle(process)
     elif WINDOWS and number in (signal.SIGTERM, signal.SIGINT):
-        os.kill(pid, signal.CTRL_BREAK_EVENT)
+        subprocess.run([sys.executable, "-S", "-c", _TYPE_CTRL_C, str(pid)], check=True)
     else:
         os.kill(pid, number)

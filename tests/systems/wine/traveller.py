@@ -21,7 +21,8 @@ def values(stop):
 
 if stop:
     reader = queue.reader()
-    assert (urgent := reader.try_recv()).priority == 1
+    urgent = reader.try_recv()
+    assert urgent.priority == 1
     urgent.ack()
     (batch := reader.recv_many(500, timeout=0)).ack()
     assert batch.values == values(stop - 1)

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::os::windows::ffi::OsStrExt;
 use std::os::windows::fs::{FileExt, OpenOptionsExt};
-use std::os::windows::io::AsRawHandle;
+use std::os::windows::io::{AsRawHandle, HandleOrInvalid, OwnedHandle};
 use std::path::{Component, Path, Prefix};
 use std::ptr::null_mut;
 use std::sync::LazyLock;
@@ -188,6 +188,24 @@ impl sys::File for File {
     }
 
     fn sync(&self) -> io::Result<()> {
-        self.sync_all()
+        match self.sync_all() {
+            Err(error) if code(&error) == ERROR_ACCESS_DENIED => to_write(self)?.sync_all(),
+            synced => synced,
+        }
     }
+}
+
+/// Another handle of a file that was opened to be read, through which it cannot be flushed.
+fn to_write(file: &File) -> io::Result<File> {
+    let sharing = FILE_SHARE_READ | FILE_SHARE_WRITE | FILE_SHARE_DELETE;
+    // SAFETY: the file is open, and the call gives a new handle or an invalid one.
+    let handle = unsafe {
+        HandleOrInvalid::from_raw_handle(ReOpenFile(
+            file.as_raw_handle(),
+            GENERIC_WRITE,
+            sharing,
+            0,
+        ))
+    };
+    OwnedHandle::try_from(handle).map(File::from).map_err(|_| io::Error::last_os_error())
 }
