@@ -67,6 +67,8 @@ pub(crate) enum Word {
     ReserveIsWhole = 26,
     /// The lowest cursor, as garbage collection last saw it. It spares indexing what is gone.
     Passed = 27,
+    /// Raised while there may be files that nothing refers to, and that could not be deleted yet.
+    Leftovers = 28,
 }
 
 const MAIN_LOCK: usize = 8;
@@ -95,14 +97,16 @@ impl Control {
         // out. Without copy-on-write, a full disk cannot refuse that write.
         file.overwrite_in_place();
         file.zero(0..Self::bytes_for(slots))?;
-        match file.truncate(Self::bytes_for(slots)) {
-            // A full btrfs can refuse even a truncation that changes nothing.
-            Err(Error::DiskFull(_)) if file.length()? == Self::bytes_for(slots) => {}
-            // On Windows a process that has ended may not yet have lost its mapping.
-            Err(Error::Storage { errno: Some(libc::EBUSY), .. }) => {
-                file.zero(Self::bytes_for(slots)..file.length()?)?;
+        if dir.sys.maps_lengthen() {
+            // A process that has ended may still have it mapped. And on a full disk the space that
+            // a cut gave up could be gone before the mapping takes it back.
+            file.zero_in_steps(Self::bytes_for(slots)..file.length()?, 16 * PAGE)?;
+        } else {
+            match file.truncate(Self::bytes_for(slots)) {
+                // A full btrfs can refuse even a truncation that changes nothing.
+                Err(Error::DiskFull(_)) if file.length()? == Self::bytes_for(slots) => {}
+                result => result?,
             }
-            result => result?,
         }
         let memory = Self::map(dir)?;
         memory.word(Word::NextSeat as usize).store(Seat::first_number(dir.sys.random()), SeqCst);
@@ -134,7 +138,7 @@ impl Control {
     }
 
     fn map(dir: &Dir) -> Result<Memory> {
-        dir.checked("map", dir.sys.map(CONTROL, (MAX_SLOTS as usize + 1) * SLOT_WORDS))
+        dir.map(CONTROL, (MAX_SLOTS as usize + 1) * SLOT_WORDS)
     }
 
     fn take_seat(dir: &Dir, memory: Memory) -> Result<Self> {
@@ -170,6 +174,22 @@ impl Control {
     /// Whether the reserve's file may be shorter than its word says, since the last call.
     pub fn has_cut_reserve(&self) -> bool {
         self.memory.has_cut_reserve()
+    }
+
+    pub fn has_leftovers(&self) -> bool {
+        self.word(Word::Leftovers).load(SeqCst) != 0
+    }
+
+    pub fn set_leftovers(&self, has_any: bool) {
+        self.word(Word::Leftovers).store(has_any.into(), SeqCst);
+    }
+
+    /// Tells every process if this one has found a file too busy to discard. It comes before the
+    /// end of a change or of a collection, since a death within one leads to a sweep anyway.
+    pub fn note_leftovers(&self) {
+        if self.dir.has_spared_a_file() {
+            self.set_leftovers(true);
+        }
     }
 
     pub fn slot(&self, index: u32) -> Slot<'_> {

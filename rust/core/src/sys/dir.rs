@@ -3,10 +3,11 @@
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 
 use super::os::errno;
-use super::{Access, File, MILLISECOND, Micros, SECOND, Sys};
+use super::{Access, File, MILLISECOND, Memory, Micros, SECOND, Sys};
 use crate::error::{Error, Result};
 
 static ZEROS: [u8; 64 << 10] = [0; 64 << 10];
@@ -58,9 +59,14 @@ pub(super) fn failure_to_open(path: &Path, create: bool, error: &io::Error) -> E
 #[derive(Clone)]
 pub struct Dir {
     pub sys: Arc<dyn Sys>,
+    has_spared_a_file: Arc<AtomicBool>,
 }
 
 impl Dir {
+    pub fn new(sys: Arc<dyn Sys>) -> Self {
+        Self { sys, has_spared_a_file: Arc::default() }
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.sys.path().join(name)
     }
@@ -88,7 +94,7 @@ impl Dir {
     }
 
     /// Repeats a call while its file is busy, as Windows says of one that a virus scanner has open.
-    fn when_free<T>(&self, call: impl Fn() -> io::Result<T>) -> io::Result<T> {
+    pub fn when_free<T>(&self, call: impl Fn() -> io::Result<T>) -> io::Result<T> {
         let mut waited = 0;
         loop {
             match call() {
@@ -127,6 +133,11 @@ impl Dir {
         }
     }
 
+    pub fn map(&self, name: &str, words: usize) -> Result<Memory> {
+        let mapped = self.when_free(|| self.sys.map(name, words));
+        mapped.map_err(|error| failure("map", &self.path(name), &error))
+    }
+
     pub fn rename(&self, from: &str, to: &str) -> Result<()> {
         let renamed = self.when_free(|| self.sys.rename(from, to));
         renamed.map_err(|error| failure("replace", &self.path(to), &error))
@@ -142,7 +153,14 @@ impl Dir {
 
     /// Deletes a file that nothing refers to. A failure is ignored: a later sweep deletes it.
     pub fn discard(&self, name: &str) {
-        let _ = self.sys.remove(name);
+        if self.sys.remove(name).is_err_and(|error| error.kind() == ErrorKind::ResourceBusy) {
+            self.has_spared_a_file.store(true, SeqCst);
+        }
+    }
+
+    /// Whether `discard` has found a file busy since the last call.
+    pub fn has_spared_a_file(&self) -> bool {
+        self.has_spared_a_file.swap(false, SeqCst)
     }
 
     pub fn list(&self) -> Result<Vec<String>> {

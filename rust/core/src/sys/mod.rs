@@ -93,9 +93,12 @@ pub trait Sys: Send + Sync {
     fn sync_dir(&self) -> io::Result<()>;
     /// Puts the directory's own name on disk, and those of the directories above it.
     fn sync_ancestors(&self) -> io::Result<()>;
-    /// Maps `words` words of a file. Only those within the file's length may be touched. Windows
-    /// lengthens the file to hold them all, and refuses to shorten it while it is mapped.
+    /// Maps `words` words of a file. Only those within the file's length may be touched.
     fn map(&self, name: &str, words: usize) -> io::Result<Memory>;
+    /// Whether `map` lengthens the file to hold all the words, and keeps it from being shortened.
+    fn maps_lengthen(&self) -> bool {
+        cfg!(windows)
+    }
 
     // No lock below makes its caller wait. The system frees each when its process dies, and a
     // child process inherits none.
