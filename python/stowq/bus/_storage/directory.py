@@ -28,7 +28,7 @@ from stowq._backend.bus import BACKSTOP, ID, Deleted, Membership, Settings, uniq
 from stowq._backend.marker import FORMAT, Marker
 from stowq._errors import DiskFull, Error, NotFound, Unsupported
 from stowq._native import Retry
-from stowq._os import files
+from stowq._os import files, names
 from stowq._os.events import SharedEvent
 from stowq._os.fork import after_fork
 from stowq._os.locks import Mutex, NamedLock
@@ -89,7 +89,8 @@ class Directory:
         files.check_file_system(root)
         if not self._marker.path.exists():
             self._create(create)
-        self.topics()
+        topics, deleted = self.read()
+        names.check_stored("topic", root / "topics", [*topics, *deleted])
         if create:
             self._prepare()
 
@@ -222,6 +223,8 @@ class Directory:
                     f"the deleted topic {topic!r} is still open in some process, and this system "
                     "keeps its name until then: close the bus there, or use another name"
                 )
+            if topic not in topics:
+                names.check("topic", self._root / "topics" / topic, beside=[*topics, *in_use])
             settings = change(topics.get(topic) or self._unlisted(topic))
             if settings != topics.get(topic):
                 self._with_reserve(partial(self._write, topics | {topic: settings}, in_use))
@@ -262,7 +265,7 @@ class Directory:
                 self._shared_event().notify([_SETTINGS_KEY])
 
     def join(self, topic: str, group: str, member: str, changed: Callable[[], None]) -> Membership:
-        folder = self._root / "run" / "groups" / topic / group
+        folder = self._root / "run" / "groups" / topic / names.distinct(group)
         files.share(folder.parent)
         event = self._with_reserve(partial(self._prepare_group, folder))
         return _Membership(folder, member, changed, event, self._prober, self._with_reserve)

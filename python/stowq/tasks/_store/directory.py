@@ -16,6 +16,7 @@ from stowq._backend import queue as seam
 from stowq._backend.marker import FORMAT, Marker
 from stowq._backend.tasks import NOWHERE, Worker
 from stowq._errors import DiskFull, NotFound, StorageError
+from stowq._os import names
 from stowq._os.files import (
     check_file_system,
     make_folders,
@@ -68,6 +69,7 @@ class DirectoryStore:
         check_file_system(self._root)
         if not self._marker.path.exists():
             self._make(create)
+        names.check_folders("queue", self._root / "queues")
         self.secret = read_secret(self._root)
         self._reserves.run(partial(self._prepare, durable=create and self._is_durable))
         self.results = Results(self._root, self._reserves, synced=self._is_durable)
@@ -84,7 +86,12 @@ class DirectoryStore:
         if (queue := self._queues.get(name)) is None:
             folder = self._root / "queues" / name
             if create:
-                make_subfolder(folder, durable=self._is_durable)
+                names.make_folder("queue", folder, durable=self._is_durable)
+            else:
+                try:
+                    names.check("queue", folder)
+                except ValueError as error:
+                    raise NotFound(str(error)) from None
             groups, durability = ["default"] if create else [], self._durability
             opened: Queue[Any] = Queue(folder, create=create, durability=durability, groups=groups)
             if create:
