@@ -21,7 +21,7 @@ mod values;
 
 use pyo3::prelude::*;
 
-#[pymodule(gil_used = true)]
+#[pymodule(gil_used = false)]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     // PyO3 sets its caches up at first use, without the GIL. A child forked just then would hang on
     // them.

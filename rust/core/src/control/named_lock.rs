@@ -72,7 +72,7 @@ impl NamedLock {
     }
 
     fn stall(&self) -> String {
-        // macOS reports a lock of the whole file, which starts at zero.
+        // macOS cannot name a shared holder.
         let holder = self.file.holder().ok().flatten().filter(|&pid| pid != 0);
         format!(
             "{} holds the lock {} and is not letting go. If it is stopped, continue it or kill it",

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use rustix::fs;
+use rustix::io::Errno;
 
 use crate::sys::{Micros, Slept};
 
@@ -17,9 +18,12 @@ pub fn network_file_system(dir: BorrowedFd<'_>) -> io::Result<Option<String>> {
     Ok((!local).then(|| "a remote volume".to_owned()))
 }
 
-/// Plain `fsync` stops at the drive's cache here.
+/// Plain `fsync` stops at the drive's cache here. It is all that some file systems have.
 pub fn sync(file: BorrowedFd<'_>) -> io::Result<()> {
-    Ok(fs::fcntl_fullfsync(file)?)
+    match fs::fcntl_fullfsync(file) {
+        Err(Errno::NOTSUP | Errno::NOTTY | Errno::INVAL) => Ok(fs::fsync(file)?),
+        synced => Ok(synced?),
+    }
 }
 
 pub fn sync_dir(dir: BorrowedFd<'_>) -> io::Result<()> {
