@@ -25,7 +25,6 @@ nav:
       - pull.md
       - scaling.md
   - Running it:
-      - platforms.md
       - cli.md
       - operations.md
       - monitoring.md

@@ -1,7 +1,8 @@
 """A process that is stopped while it holds a queue's lock."""
 
+import signal
+
 import stowq
-from rig import signals
 
 _BUSY = """
 import sys, stowq
@@ -18,9 +19,9 @@ def stall(children, path):
     holder.expect("open")
     with stowq.Queue(path, create=False) as probe:
         while True:
-            holder.signal(signals.STOP)
+            holder.signal(signal.SIGSTOP)
             try:
                 probe.sync(timeout=0)
             except stowq.Stalled:
                 return holder
-            holder.signal(signals.CONTINUE)
+            holder.signal(signal.SIGCONT)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stowq._errors import Corrupt, DiskFull, StorageError
-from stowq._os.files import copy_file, make_subfolder, open_file, replace, share, sync_path
+from stowq._os.files import copy_file, make_subfolder, open_file, share, sync_everything
 
 SUFFIX = ".sqlite3"
 SIDE_FILES = ("-wal", "-shm", "-journal")
@@ -98,12 +98,11 @@ def salvage(path: Path, aside: Path) -> dict[str, int]:
             fresh.unlink()
             raise problem from None
         saved = {}
-    for each in (fresh, *(aside / it.name for it in originals), aside):
-        sync_path(each)
+    sync_everything()
     for end in SIDE_FILES:
         Path(f"{path}{end}").unlink(missing_ok=True)
     if saved:
-        replace(fresh, path)
+        fresh.replace(path)
     else:
         fresh.unlink()
         path.unlink()

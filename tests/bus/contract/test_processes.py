@@ -11,7 +11,6 @@ from collections import defaultdict
 import pytest
 
 import stowq
-from rig import signals
 from rig.topics import assert_nothing_comes, publish, receive, receive_values
 from rig.waiting import DEADLINE, eventually
 
@@ -150,7 +149,7 @@ def test_a_stopped_process_is_not_a_dead_member(reopen, location, children):
     owner.expect("a")
     # Joining takes the partition's lock, which the owner may be stopped with.
     spare = topic.consumer("g")
-    owner.signal(signals.STOP)
+    owner.signal(signal.SIGSTOP)
     assert spare.recv(1.2) is None
 
 

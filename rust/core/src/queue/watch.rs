@@ -195,7 +195,8 @@ fn watchers() -> MutexGuard<'static, Vec<Arc<Watcher>>> {
 
 impl Watcher {
     fn interrupt(&self, store: &Store) {
-        store.control().sys().notify(&self.interrupts, self.interrupts.fetch_add(1, SeqCst));
+        self.interrupts.fetch_add(1, SeqCst);
+        store.control().sys().notify(&self.interrupts);
         if self.capacity == 1 {
             // This system waits on only one word, which may be the queue's event count.
             store.control().ready().notify();

@@ -16,7 +16,6 @@ use fastrand::Rng;
 use stowq_core::sys::{DirLock, MILLISECOND, Micros, SECOND};
 
 use crate::disk::Disk;
-use crate::windows::Windows;
 
 /// Far more than a seed takes, unless something goes round in circles.
 const MAX_STEPS: u64 = 2_000_000;
@@ -42,8 +41,6 @@ pub struct Odds {
     pub failed_call: u32,
     pub failed_sync: u32,
     pub short_call: u32,
-    /// A virus scanner takes a file, as one in so many uses of its name.
-    pub scan: u32,
     /// The kernel writes pages back, and evicts.
     pub stir: u32,
     /// Whether pages that a failed sync has missed may leave the cache.
@@ -61,7 +58,6 @@ impl Odds {
         failed_call: 0,
         failed_sync: 0,
         short_call: 0,
-        scan: 0,
         stir: 64,
         evicts: false,
     };
@@ -84,8 +80,8 @@ pub struct Thread {
     process: usize,
     pub has_ended: bool,
     pub wakes_at: Micros,
-    /// The address of the word that it sleeps on, and the value that it saw there.
-    pub sleeps_on: Option<(usize, u32)>,
+    /// The address of the word that it sleeps on.
+    pub sleeps_on: Option<usize>,
     /// Keeps its turn from its last use of the disk until its call returns.
     pub returns_at_once: bool,
     /// The earliest and the latest that it has read on the wall clock, since this was cleared.
@@ -100,8 +96,6 @@ pub struct World {
     pub rng: Rng,
     pub odds: Odds,
     pub disk: Disk,
-    /// None is Linux.
-    pub windows: Option<Windows>,
     pub processes: Vec<Process>,
     pub threads: Vec<Thread>,
     /// The process and the thread whose turn it is.
@@ -265,17 +259,13 @@ impl World {
         if self.process().threads == 0 {
             self.process().is_alive = false;
             self.unlock_all(self.running);
-            if self.windows.is_some() {
-                let time = self.now + self.choose_hold();
-                self.windows.iter_mut().for_each(|windows| windows.unmap(self.running, time));
-            }
         }
     }
 
     pub fn check_max_bytes(&mut self, leeway: u64) {
         let Some(cap) = self.max_bytes else { return };
         let excused: usize = self.undeleted.iter().map(|name| self.disk.used_by(name)).sum();
-        let used = self.disk.used() - excused - self.spared_bytes();
+        let used = self.disk.used() - excused;
         if used as u64 > cap + leeway {
             self.fail(format!("max_bytes is {cap}, and the queue takes {used}"));
         }
@@ -535,7 +525,6 @@ pub fn cut_power() {
         let back = world.disk.names.keys().filter(|name| !before.contains_key(*name));
         world.undeleted.extend(back.cloned());
         world.is_power_cut = false;
-        world.windows.iter_mut().for_each(Windows::reboot);
         // The monotonic clock starts again.
         world.wall_offset += world.now;
         world.now = SECOND;

@@ -4,9 +4,8 @@ from contextlib import contextmanager
 from functools import partial
 
 import stowq
-from rig.systems import LOOPS
 
-CALLS = ("sync", *LOOPS)
+CALLS = ("sync", "asyncio", "uvloop")
 UNSUPPORTED = {}
 EXEMPT = {}
 

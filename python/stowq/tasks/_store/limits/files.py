@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from hashlib import blake2b
 
-from stowq._os.files import NO_FOLLOW, open_file, read_at
+from stowq._os.files import open_file
 
 DIGEST_BYTES = 12
-_FLAGS = os.O_RDWR | NO_FOLLOW
+_FLAGS = os.O_RDWR | os.O_NOFOLLOW
 
 
 def digest(task: str, *tenant: str | None) -> bytes:
@@ -21,7 +21,7 @@ def digest(task: str, *tenant: str | None) -> bytes:
 def opened(path: str) -> Iterator[int]:
     """A descriptor of the file, which is made if it is missing."""
     try:
-        file = open_file(path, _FLAGS)
+        file = os.open(path, _FLAGS)
     except FileNotFoundError:
         file = open_file(path, _FLAGS | os.O_CREAT)
     try:
@@ -31,4 +31,4 @@ def opened(path: str) -> Iterator[int]:
 
 
 def read_all(file: int) -> bytes:
-    return read_at(file, os.fstat(file).st_size, 0)
+    return os.pread(file, os.fstat(file).st_size, 0)
