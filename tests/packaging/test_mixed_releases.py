@@ -1,5 +1,6 @@
 """A process of this release and one of 0.1, built from its commit, on one directory."""
 
+import re
 import subprocess
 import sys
 import zipfile
@@ -13,7 +14,7 @@ from streams.receivers import Receiver
 
 RELEASE = "63d3c2f"
 UPGRADE_STEP = "stop all its processes, and start them on one version"
-NEWER_FORMAT = "has format version 2, and this stowq reads"
+NEWER_FORMAT = "has format version 2, and this stowq reads (version|up to) 1: upgrade stowq"
 
 # Each takes what only one process may have, says so, and keeps it until its input ends.
 PROGRAMS = {
@@ -83,7 +84,7 @@ def reason_of(second):
 
 
 def refuses(child, reason):
-    eventually(lambda: reason in child.stderr, what="the refusal")
+    eventually(lambda: re.search(reason, child.stderr), what="the refusal")
     assert child.wait() != 0
     assert child.rest() == []
 
@@ -129,7 +130,7 @@ def test_a_relay_never_has_a_second_owner(children, tmp_path, releases):
         client.post("/admin/streams/s/relays", json=relay).raise_for_status()
         client.post("/streams/s/ingest", content=b"first").raise_for_status()
         second = serve(releases[1])
-        eventually(lambda: reason_of(releases[1]) in second.stderr, what="the refusal")
+        eventually(lambda: re.search(reason_of(releases[1]), second.stderr), what="the refusal")
         for number in range(20):
             client.post("/streams/s/ingest", content=b"%d" % number).raise_for_status()
         eventually(lambda: len(receiver.deliveries) >= 21, what="the deliveries")
