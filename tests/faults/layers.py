@@ -84,8 +84,9 @@ class Layer(Children):
         self._notes = notes
         self._next = 0
         self._outcomes = {"done": Counter(), "failed": Counter(), "wrong": Counter()}
-        (notes / "log").touch()
-        (notes / "log").chmod(0o666)
+        for name in ("log", "stumbled"):
+            (notes / name).touch()
+            (notes / name).chmod(0o666)
         self._log = self.enter_context((notes / "log").open())
         self.callback(self.kill)
 
@@ -278,7 +279,8 @@ class Layer(Children):
         """With no help, the workers handle all that can succeed, and keep the rest as dead."""
         self.wait_until_settled()
         left = self.confirmed.keys() - self.done.keys()
-        assert {workload.kind(number) for number in left} <= {"doomed"}
+        failures = {n: self.failed[n] for n in left if workload.kind(n) != "doomed"}
+        assert not failures, f"these are dead, after so many failures each: {failures}"
 
     # The runbook
 

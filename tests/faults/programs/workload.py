@@ -3,7 +3,7 @@
 A message is a number. Some have a key, and each is of one of these kinds:
 
 plain    succeeds
-flaky    fails the first time that a process sees it
+flaky    fails once, so that it has an attempt left after a kill too
 delayed  is sent with a delay, in the layers that have delays
 doomed   fails until the file `mended` is in the folder of notes, so it becomes a dead letter
 
@@ -41,9 +41,9 @@ def body(number, size):
 class Handler:
     def __init__(self, notes):
         self._notes = Path(notes)
-        self._seen = set()
         # Opened now, so that handling needs no descriptor.
         self._log = os.open(self._notes / "log", os.O_WRONLY | os.O_APPEND)
+        self._stumbled = os.open(self._notes / "stumbled", os.O_RDWR)  # A byte for each number.
 
     def __call__(self, received):
         """Return the message's number, or raise `ConnectionError`."""
@@ -52,7 +52,6 @@ class Handler:
             outcome = "wrong"
         else:
             outcome = "failed" if self._fails(number) else "done"
-        self._seen.add(number)
         os.write(self._log, f"{outcome} {number}".ljust(31).encode() + b"\n")
         if outcome == "failed":
             raise ConnectionError(f"the database is down, so message {number} was not handled")
@@ -61,12 +60,18 @@ class Handler:
     def _fails(self, number):
         return (
             (self._notes / "outage").exists()
-            or (kind(number) == "flaky" and number not in self._seen)
+            or (kind(number) == "flaky" and self._stumbles(number))
             or (kind(number) == "doomed" and not (self._notes / "mended").exists())
         )
 
+    def _stumbles(self, number):
+        is_first = os.pread(self._stumbled, 1, number) != b"x"
+        os.pwrite(self._stumbled, b"x", number)
+        return is_first
+
     def close(self):
         os.close(self._log)
+        os.close(self._stumbled)
 
 
 def serve_requests(send):
