@@ -32,6 +32,7 @@ lint: dev ## Only the linters and the type checker
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/windows --package stowq._os
 	$(BIN)/python -m mypy.stubtest stowq._native
 	$(BIN)/lint-imports
 	cargo fmt --all --check
@@ -77,6 +78,33 @@ docs: .venv/dev-installed ## Build the documentation into site/
 faults-full: dev ## The tests with real kills, power cuts and full disks, at full size; needs root
 	STOWQ_FULL=1 $(BIN)/pytest -s tests/faults $(ARGS)
 
+# Windows, under Wine. It needs patchelf, MinGW's gcc for x86-64 and micromamba.
+
+WINE := target/platforms/wine
+WINDOWS := x86_64-pc-windows-gnu
+ON_WINDOWS := .ci/platforms/on-windows
+WINDOWS_INSTALL := $(UV) pip install --python $(BIN)/python --constraints requirements.lock \
+	--target $(WINE)/python/Lib/site-packages --python-platform windows --python-version 3.13
+
+.PHONY: test-windows windows-installed
+test-windows: dev windows-installed ## The contract suites, kill storms, commands and demo under Wine
+	$(ON_WINDOWS) -m pytest --numprocesses 4 --dist worksteal -p no:cacheprovider $(ARGS)
+	$(ON_WINDOWS) docs/examples/hash_files.py python
+	$(BIN)/pytest tests/systems/wine
+
+windows-installed: has-rust $(WINE)/installed
+	CARGO_TARGET_X86_64_PC_WINDOWS_GNU_RUSTFLAGS="--sysroot $$(.ci/platforms/rust-std $(WINDOWS))" \
+		$(BIN)/maturin build --locked --profile quick --target $(WINDOWS) --out $(WINE)/dist
+	cp tests/systems/wine/sitecustomize.py $(WINE)/python/Lib/site-packages
+	$(WINDOWS_INSTALL) --no-deps --reinstall $(WINE)/dist/*.whl
+
+$(WINE)/installed: pyproject.toml requirements.lock $(WINE)/wine | $(BIN)/uv
+	$(WINDOWS_INSTALL) --requirements pyproject.toml --all-extras --group portable
+	touch $@
+
+$(WINE)/wine:
+	.ci/platforms/install-wine $(WINE)
+
 # Benchmarks
 
 bench: bench-env ## Race stowq against its peers. ARGS="1 5" picks rows, ARGS=--list lists them
@@ -105,7 +133,7 @@ wheel: has-rust $(BIN)/uv ## Build a release wheel into dist/
 # Which honker installs depends on the system's C library, so it is left unpinned.
 lock: $(BIN)/uv ## Update requirements.lock after a change to pyproject.toml. ARGS=--upgrade
 	$(UV) pip compile pyproject.toml --all-extras --group dev --group docs --group bench --group outside \
-		--universal --python-version 3.11 --no-annotate --custom-compile-command "make lock" \
+		--group cross --universal --python-version 3.11 --no-annotate --custom-compile-command "make lock" \
 		--no-emit-package honker --output-file requirements.lock $(ARGS)
 
 clean: ## Delete all that these targets have made
@@ -176,6 +204,64 @@ test-celery: outside ## Run kombu's and Celery's own tests on Redis and on stowq
 
 test-dramatiq: outside ## Run Dramatiq's own tests on Redis and on stowq, and compare
 	$(BIN)/python tests/outside/run.py dramatiq $(ARGS)
+
+# The other wheels. docs/testing.md says what each target needs.
+
+.PHONY: test-free-threaded test-portable test-arm test-musl
+
+WHEELS := target/platforms
+WHEEL_TEST_TOOLS := attrs hypothesis nats-py pydantic pytest pytest-timeout pytest-xdist uvloop
+WHEEL_PYTEST := -m pytest --numprocesses 4 --dist worksteal
+# The musl Python has no sqlite3, which the fixtures of the tasks and of streams need.
+FORMAT_TESTS := $(wildcard tests/format/test_*.py) tests/format/release_0_1/test_bus.py
+
+# $(call install-wheel,FOLDER,MATURIN'S OPTIONS,EXTRAS) builds a wheel for the Python in FOLDER.
+# Optimising it would take longer than it saves the tests.
+define install-wheel
+	rm -rf $(1)/dist
+	CARGO_PROFILE_QUICK_OPT_LEVEL=0 $(BIN)/maturin build --profile quick --locked --out $(1)/dist $(2)
+	$(UV) pip install --python $(1)/bin/python --constraints requirements.lock \
+		--reinstall-package stowq "$$(echo $(1)/dist/*.whl)$(3)" $(WHEEL_TEST_TOOLS)
+endef
+
+test-free-threaded: has-rust $(BIN)/uv $(WHEELS)/free-threaded/bin/python ## The tests with many threads, with no GIL
+	$(call install-wheel,$(WHEELS)/free-threaded,--interpreter $(WHEELS)/free-threaded/bin/python)
+	$(WHEELS)/free-threaded/bin/python $(WHEEL_PYTEST) -W "error:The global interpreter lock" \
+		-k "not nats" tests/threads tests/queue/contract tests/queue/test_asyncio.py \
+		tests/bus/test_channel.py tests/bus/test_memory.py tests/tasks/contract/test_worker.py \
+		$(patsubst %,tests/bus/contract/test_%.py,consumers groups limits publish sharing subscribers) \
+		$(ARGS)
+
+test-portable: has-rust $(WHEELS)/portable/bin/python ## A queue and a worker, with only what macOS has too
+	$(call install-wheel,$(WHEELS)/portable,--features portable)
+	$(WHEELS)/portable/bin/python -c 'import stowq; assert stowq._native.PORTABLE'
+	$(WHEELS)/portable/bin/python $(WHEEL_PYTEST) -k "not nats and not uvloop" \
+		tests/queue/contract tests/queue/test_asyncio.py tests/bus/contract/test_processes.py \
+		tests/tasks/contract/test_worker.py tests/tasks/contract/test_timeouts.py $(ARGS)
+
+test-arm: TARGET := aarch64-unknown-linux-gnu
+test-arm: TAG := manylinux_2_28
+test-musl: TARGET := x86_64-unknown-linux-musl
+test-musl: TAG := musllinux_1_2
+test-arm test-musl: export CARGO_ZIGBUILD_PYTHON_PATH := $(PYO3_PYTHON)
+test-arm: ## The queue's contract and the format's fixtures on ARM64, under qemu
+test-musl: ## The same on musl
+test-arm test-musl: test-%: has-rust $(BIN)/uv $(WHEELS)/%/bin/python
+	$(UV) pip install --python $(BIN)/python --constraints requirements.lock --group cross
+	$(call install-wheel,$(WHEELS)/$*,--zig --target $(TARGET) --compatibility $(TAG) --config \
+		"target.$(TARGET).rustflags=['--sysroot=$$(.ci/platforms/rust-std $(TARGET))']",[pure])
+	$(WHEELS)/$*/bin/python $(WHEEL_PYTEST) -k "not nats and not uvloop" \
+		tests/queue/contract $(FORMAT_TESTS) $(ARGS)
+
+$(WHEELS)/arm/bin/python $(WHEELS)/musl/bin/python: $(WHEELS)/%/bin/python:
+	.ci/platforms/install-$*-python $(WHEELS)/$*
+
+$(WHEELS)/free-threaded/bin/python:
+	micromamba create --yes --quiet --channel conda-forge --no-pyc \
+		--prefix $(CURDIR)/$(WHEELS)/free-threaded python-freethreading=3.14
+
+$(WHEELS)/portable/bin/python: | $(BIN)/uv
+	$(UV) venv --python $(BIN)/python $(WHEELS)/portable
 
 # The core's proofs. docs/testing.md says what each of them shows.
 

@@ -25,6 +25,7 @@ nav:
       - pull.md
       - scaling.md
   - Running it:
+      - platforms.md
       - cli.md
       - operations.md
       - monitoring.md

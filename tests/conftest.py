@@ -7,6 +7,18 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from rig.processes import Children
+from rig.systems import LINUX, WINDOWS
+
+# All that runs on systems other than Linux. The rest mounts disks, traces calls or needs a server.
+_PORTABLE = (
+    "queue/contract",
+    "bus/contract",
+    "tasks/contract",
+    "faults/test_storms.py",
+    "format/test_version_1.py",
+    "format/test_version_2.py",
+    "systems",
+)
 
 # The same examples on every run, and no verdict that depends on how busy the machine is.
 settings.register_profile(
@@ -20,6 +32,30 @@ settings.load_profile("stowq")
 
 # A shell's background job ignores Ctrl-C, and would hand that down to the children under test.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_ignore_collect(collection_path):
+    portable = (Path(__file__).parent / each for each in _PORTABLE)
+    if LINUX or any(
+        collection_path.is_relative_to(each) or each.is_relative_to(collection_path)
+        for each in portable
+    ):
+        return None
+    return True
+
+
+def pytest_collection_modifyitems(config, items):
+    def can_run(item):
+        marks = {mark.name for mark in item.iter_markers()}
+        is_on_nats = hasattr(item, "callspec") and item.callspec.params.get("backend") == "nats"
+        return not (
+            ("windows" in marks and not WINDOWS)
+            or ("posix" in marks and WINDOWS)
+            or (("linux" in marks or is_on_nats) and not LINUX)
+        )
+
+    config.hook.pytest_deselected(items=[item for item in items if not can_run(item)])
+    items[:] = filter(can_run, items)
 
 
 @pytest.fixture

@@ -9,7 +9,6 @@ checks what they reported against hashes of its own. It exits with 1 if anything
 import hashlib
 import multiprocessing
 import os
-import signal
 import sys
 import sysconfig
 import tempfile
@@ -52,7 +51,7 @@ def work(report: Connection, directory: str, doomed_at: int | None = None) -> No
             with message:  # Acks at the end of the block.
                 if count == doomed_at:
                     report.send(("holding", message.value.path, None))
-                    signal.pause()  # Waits to be killed with a job in hand.
+                    time.sleep(3600)  # Waits to be killed with a job in hand.
                 digest = sha256(message.value.path)
                 report.send(("hashed", message.value.path, (digest, message.attempt)))
 
@@ -121,12 +120,12 @@ def run(directory: str, paths: list[bytes], crew: Crew) -> Tally:
             if event == "confirmed":
                 tally.confirmed.add(path)
                 if member is doomed_producer and path == shares[0][len(shares[0]) // 3]:
-                    say(f"SIGKILL to producer {crew.kill(member)}; another takes over its files")
+                    say(f"Killed producer {crew.kill(member)}; another takes over its files")
                     crew.start(
                         produce, directory, [p for p in shares[0] if p not in tally.confirmed]
                     )
             elif event == "holding":
-                say(f"SIGKILL to worker {crew.kill(member)}, which holds {shown(path)}")
+                say(f"Killed worker {crew.kill(member)}, which holds {shown(path)}")
                 for _ in range(WORKERS):
                     crew.start(work, directory)
             else:
@@ -167,7 +166,8 @@ def main(root: Path) -> None:
     click.echo(f"{len(paths):,} files in {root}; {PRODUCERS} producers and {WORKERS} workers")
     crew, start = Crew(), time.monotonic()
     # Under /var/tmp, since /tmp is often in memory.
-    with tempfile.TemporaryDirectory(prefix="stowq-demo-", dir="/var/tmp") as directory:
+    home = None if sys.platform == "win32" else "/var/tmp"
+    with tempfile.TemporaryDirectory(prefix="stowq-demo-", dir=home) as directory:
         try:
             tally = run(directory, paths, crew)
         finally:

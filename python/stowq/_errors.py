@@ -73,6 +73,7 @@ def missing_extra(extra: str, feature: str) -> ImportError:
     It names those, since no index has stowq, and its name could fetch a stranger's package.
     """
     import shlex
+    import sys
     from importlib import metadata
 
     try:
@@ -82,5 +83,6 @@ def missing_extra(extra: str, feature: str) -> ImportError:
     clause = f"extra == '{extra}'"
     wanted = [each.removesuffix(clause) for each in declared if each.endswith(clause)]
     requirements = [each.removesuffix(" and ").removesuffix(" ; ") for each in wanted]
-    arguments = shlex.join(requirements) or f"'.[{extra}]' in a clone of stowq"
+    quote = '"{}"'.format if sys.platform == "win32" else shlex.quote
+    arguments = " ".join(map(quote, requirements)) or f"{quote(f'.[{extra}]')} in a clone of stowq"
     return ImportError(f"{feature} needs the '{extra}' extra: pip install {arguments}")

@@ -12,6 +12,7 @@ from stowq._units import Delay, Duration, Place, Size
 
 __all__ = [
     "DEBUG_BUILD",
+    "PORTABLE",
     "Batch",
     "DeadLetter",
     "Internals",
@@ -47,6 +48,8 @@ _Kinds: TypeAlias = tuple[str] | tuple[str, str | None]
 
 __version__: str
 DEBUG_BUILD: bool
+PORTABLE: bool
+"""Whether this build does without what only Linux has, to test the paths that macOS takes."""
 
 def seconds(name: str, value: Duration) -> float:
     """A duration in seconds. A wrong one raises an error that names `name`."""

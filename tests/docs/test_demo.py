@@ -24,7 +24,7 @@ def tally(lines):
 
 def test_it_kills_a_producer_and_a_worker_and_loses_nothing(children, files):
     lines = children.start(sys.executable, DEMO, files).finish()
-    killed = [line.split()[2] for line in lines if line.startswith("SIGKILL")]
+    killed = [line.split()[1] for line in lines if line.startswith("Killed")]
     assert sorted(killed) == ["producer", "worker"]
     assert tally(lines) == {
         "confirmed": 300,

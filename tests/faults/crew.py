@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import stowq
 from faults import member
 from faults.tally import Tally
+from rig.logs import open_to_append
 from rig.processes import Child
 from rig.queues import counts
 from rig.waiting import eventually
@@ -35,7 +36,7 @@ class Crew:
         self._names = itertools.count(1)
         self._tally = Tally()
         self._log_path = log
-        self._log = os.open(log, os.O_RDWR | os.O_APPEND | os.O_CREAT)
+        self._log = open_to_append(log)
         self._allowed = os.open(f"{log}.allowed", os.O_WRONLY | os.O_CREAT)
         self._read = 0
 
@@ -71,7 +72,9 @@ class Crew:
         """The tally of all that has happened so far."""
         self._assert_all_alive()
         unread = os.fstat(self._log).st_size - self._read
-        text = os.pread(self._log, unread - unread % member.ENTRY_BYTES, self._read)
+        with open(self._log_path, "rb") as log:
+            log.seek(self._read)
+            text = log.read(unread - unread % member.ENTRY_BYTES)
         self._read += len(text)
         for line in text.decode().splitlines():
             self._tally.add(line)

@@ -7,12 +7,14 @@ rest while the log is longer than the file LOG.allowed, so that they cannot outr
 import json
 import os
 import random
+import runpy
 import sys
 import threading
 import time
 
 import stowq
 
+_LOGS = os.path.join(os.path.dirname(__file__), "..", "rig", "logs.py")
 # Leaves room for each producer to number its own messages.
 _NUMBERS_PER_PRODUCER = 10**7
 # A kill can cut a write only between pages, and so never cuts an entry of this size.
@@ -81,7 +83,7 @@ def end_with_the_test():
 if __name__ == "__main__":
     role, name, path, log, settings = sys.argv[1:]
     threading.Thread(target=end_with_the_test, daemon=True).start()
-    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
+    descriptor = runpy.run_path(_LOGS)["open_to_append"](log)
     if role == "produce":
         produce(int(name), path, descriptor, f"{log}.allowed", **json.loads(settings))
     else:

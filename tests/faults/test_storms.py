@@ -1,6 +1,5 @@
 """Real processes, killed and stopped at random."""
 
-import signal
 import sys
 import time
 from collections import defaultdict
@@ -10,7 +9,7 @@ import pytest
 import stowq
 from faults.crew import Crew
 from faults.member import body, number_in
-from rig import directories, needs
+from rig import directories, needs, signals
 from rig.queues import counts, drain
 from rig.waiting import eventually
 
@@ -62,10 +61,10 @@ def test_a_stopped_process_is_never_taken_for_dead(crew, path, scaled):
     for _ in range(scaled(10, 200)):
         victim = choose_victim(crew)
         crew.wait_for_confirmed(100)
-        victim.child.signal(signal.SIGSTOP)
+        victim.child.signal(signals.STOP)
         # The length of the fault: some last past the quarter second in which a death is noticed.
         time.sleep(crew.chance.choice([0.001, 0.02, 0.3]))
-        victim.child.signal(signal.SIGCONT)
+        victim.child.signal(signals.CONTINUE)
     tally = crew.finish()
     print(f"\nstop storm: {tally}")
     tally.assert_whole()
@@ -96,6 +95,7 @@ def test_each_keys_effects_stay_in_order_through_failures_and_kills(crew, path, 
     assert 0 < len(dead) == stats.dead == messages - stats.acked
 
 
+@pytest.mark.linux
 def test_two_containers_that_both_run_as_pid_1_are_told_apart(path, children):
     needs.root()
     contained = [needs.program("unshare"), "--pid", "--fork", "--kill-child", "--mount-proc"]

@@ -10,6 +10,7 @@ import pytest
 
 import stowq
 from rig import needs
+from rig.systems import LOOPS
 from rig.waiting import DEADLINE
 
 
@@ -81,7 +82,7 @@ def new_loop(calls):
 def pytest_generate_tests(metafunc):
     # The contract suite crosses the loops with its back ends by itself.
     if inspect.iscoroutinefunction(metafunc.function) and "backend" not in metafunc.fixturenames:
-        metafunc.parametrize("calls", ["asyncio", "uvloop"])
+        metafunc.parametrize("calls", LOOPS)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -5,16 +5,20 @@ import contextlib
 import inspect
 import os
 import queue
-import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import textwrap
 import threading
 from pathlib import Path
 
+from rig import signals
+from rig.logs import SharedLog
+from rig.systems import STOWQ_COMMAND, WINDOWS
 from rig.waiting import DEADLINE, eventually
+
+if WINDOWS:
+    from stowq._os.processes.jobs import Job
 
 _TESTS = str(Path(__file__).parent.parent)
 _CALL = """
@@ -25,22 +29,28 @@ runpy.run_path({file!r}, run_name="child")[{name!r}](*{args!r})
 
 
 class Child:
-    """A process in a process group of its own, with its output read line by line."""
+    """A process with a session or a console of its own, and with its output read line by line."""
 
     def __init__(self, command, *, cwd=None, env=None):
-        self._errors = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed by `close`
+        self._errors = SharedLog()
         self.process = subprocess.Popen(
             [os.fspath(part) if isinstance(part, os.PathLike) else str(part) for part in command],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=self._errors,
+            stderr=self._errors.descriptor,
             cwd=cwd,
             env={**os.environ, "PYTHONUNBUFFERED": "1", **(env or {})},
             text=True,
             errors="replace",
+            encoding="utf-8",
             start_new_session=True,
+            creationflags=subprocess.CREATE_NO_WINDOW if WINDOWS else 0,
         )
         self.pid = self.process.pid
+        self._job = None
+        if WINDOWS:
+            with contextlib.suppress(OSError):  # It has ended already.
+                self._job = Job(self.pid, dies_with_us=True)
         self._lines = queue.SimpleQueue()
         threading.Thread(target=self._collect, daemon=True).start()
 
@@ -84,8 +94,7 @@ class Child:
     @property
     def stderr(self):
         """All that it has written to standard error so far."""
-        descriptor = self._errors.fileno()
-        return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
+        return self._errors.read().decode(errors="replace")
 
     @property
     def alive(self):
@@ -93,18 +102,19 @@ class Child:
 
     def signal(self, number):
         """Signal this process alone, not its children. After SIGSTOP all its threads stand."""
-        self.process.send_signal(number)
-        if number == signal.SIGSTOP and self.alive:
+        if self.alive:
+            signals.send(self.pid, number)
+        if number == signals.STOP and not WINDOWS and self.alive:
             # The signal is only queued, and other threads run on until one has taken it.
             os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
 
     def kill(self):
         """SIGKILL this process alone, and wait until it is dead."""
-        self.process.kill()
+        self.signal(signals.KILL)
         self.wait()
 
     def wait(self, timeout=DEADLINE):
-        """Its exit status, negative for a signal."""
+        """Its exit status. That of a kill is `signals.KILLED`."""
         try:
             return self.process.wait(timeout)
         except subprocess.TimeoutExpired:
@@ -119,10 +129,13 @@ class Child:
 
     def close(self):
         """Kill it and whatever it has started."""
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, signal.SIGKILL)
+        if self._job:
+            self._job.close()
+        elif not WINDOWS:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signals.KILL)
         self.process.wait()
-        with contextlib.suppress(BrokenPipeError):
+        with contextlib.suppress(OSError):
             self.process.stdin.close()
         self._errors.close()
 
@@ -154,7 +167,7 @@ class Children(contextlib.ExitStack):
 
     def stowq(self, *args, cwd=None, env=None):
         """Start the `stowq` command of this Python's environment."""
-        return self.start(Path(sys.executable).with_name("stowq"), *args, cwd=cwd, env=env)
+        return self.start(*STOWQ_COMMAND, *args, cwd=cwd, env=env)
 
 
 def free_port():

@@ -2,13 +2,13 @@
 
 import json
 import os
-import pty
 import subprocess
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from rig.systems import STOWQ_COMMAND
 from rig.waiting import DEADLINE
 
 STOWQ = Path(sys.executable).with_name("stowq")
@@ -39,7 +39,7 @@ class Outcome:
 def sh(*args, input=b"", status=0, env=None):
     """Run `stowq *args`, and assert its exit status. `input` is text, bytes or a file's path."""
     __tracebackhide__ = True
-    command = [STOWQ, *map(str, args)]
+    command = [*STOWQ_COMMAND, *map(str, args)]
     options = {"capture_output": True, "timeout": DEADLINE, "env": os.environ | (env or {})}
     if isinstance(input, Path):
         with input.open("rb") as file:
@@ -55,7 +55,7 @@ def sh(*args, input=b"", status=0, env=None):
 
 def on_terminal(*args, typed=b""):
     """All that `stowq *args` writes to a terminal at which `typed` is typed."""
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
     with subprocess.Popen([STOWQ, *map(str, args)], **streams), open(ours, "r+b", 0) as terminal:
         os.close(theirs)

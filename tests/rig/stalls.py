@@ -1,8 +1,7 @@
 """A process that is stopped while it holds a queue's lock."""
 
-import signal
-
 import stowq
+from rig import signals
 
 _BUSY = """
 import sys, stowq
@@ -19,9 +18,9 @@ def stall(children, path):
     holder.expect("open")
     with stowq.Queue(path, create=False) as probe:
         while True:
-            holder.signal(signal.SIGSTOP)
+            holder.signal(signals.STOP)
             try:
                 probe.sync(timeout=0)
             except stowq.Stalled:
                 return holder
-            holder.signal(signal.SIGCONT)
+            holder.signal(signals.CONTINUE)

@@ -163,9 +163,9 @@ def test_processes_end_normally(project, trail, children, how):
 
 def test_a_thread_that_a_job_left_does_not_keep_exit_hooks_from_running(project, trail):
     module = project.write("""
-        import atexit, threading, stowq._os.processes
+        import atexit, threading, stowq._os.processes.children
 
-        stowq._os.processes._JOIN_SECONDS = 0.1
+        stowq._os.processes.children._JOIN_SECONDS = 0.1
         app.on_startup(lambda: atexit.register(note, "atexit"))
 
         @app.task

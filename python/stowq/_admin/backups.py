@@ -33,7 +33,6 @@ from stowq.bus._groups.member import member_name
 from stowq.bus._latest import COPYING
 from stowq.bus._layout import GROWTHS, Layout
 from stowq.bus._options import TopicOptions
-from stowq.bus._storage import trash
 from stowq.bus._storage.directory import Directory, encoded
 from stowq.streams import _catalog
 from stowq.tasks._store.jobs import JobStore
@@ -73,7 +72,7 @@ def backup(location: str, destination: Path, on_progress: OnProgress) -> tuple[i
         raise
     # The marker is moved last, since it is what makes the destination a stowq directory.
     for entry in sorted(stage.iterdir(), key=lambda each: each.name == MARKERS[kind]):
-        entry.rename(destination / entry.name)
+        files.replace(entry, destination / entry.name)
     stage.rmdir()
     files.sync_path(destination)
     files.sync_path(destination.parent)
@@ -154,7 +153,7 @@ def _copy_topics(root: Path, stage: Path, on_progress: OnProgress) -> None:
                 old, new = before.get(name), after.get(name)
                 has_moved = passed.get(name) != passed_after.get(name)
                 if name in gone or has_moved or _layout(old) != _layout(new):
-                    trash.remove_tree(stage / "topics" / name)
+                    files.remove_tree(stage / "topics" / name)
                     if old and new and old.get(ID) == new.get(ID):
                         changed.add(name)
                 elif old is not None:

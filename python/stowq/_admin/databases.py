@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stowq._errors import Corrupt, DiskFull, StorageError
-from stowq._os.files import copy_file, make_subfolder, open_file, share, sync_everything
+from stowq._os.files import copy_file, make_subfolder, open_file, replace, share, sync_path
 
 SUFFIX = ".sqlite3"
 SIDE_FILES = ("-wal", "-shm", "-journal")
@@ -98,11 +98,12 @@ def salvage(path: Path, aside: Path) -> dict[str, int]:
             fresh.unlink()
             raise problem from None
         saved = {}
-    sync_everything()
+    for each in (fresh, *(aside / it.name for it in originals), aside):
+        sync_path(each)
     for end in SIDE_FILES:
         Path(f"{path}{end}").unlink(missing_ok=True)
     if saved:
-        fresh.replace(path)
+        replace(fresh, path)
     else:
         fresh.unlink()
         path.unlink()

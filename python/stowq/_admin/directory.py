@@ -13,6 +13,7 @@ from stowq._backend.marker import MARKERS, Kind, Marked, Marker
 from stowq._errors import NotFound, Unsupported
 from stowq._os.files import RESERVE
 from stowq._os.fork import no_fork
+from stowq._os.names import check_folders
 
 ASIDE = "damaged"
 """The folder in which `repair` keeps the originals."""
@@ -185,6 +186,8 @@ def _read(root: Path, kind: Kind) -> tuple[dict[Path, str], set[Path]]:
         return {root: ""}, set()
     if not (marker := marker_of(root, kind)).path.exists():
         raise marker.damage("is missing")
+    if kind == "broker" or kind == "tasks":
+        check_folders("queue", root / "queues")
     if kind == "broker":
         marker.read(lambda stored: stored["framework"])
         return {}, set()

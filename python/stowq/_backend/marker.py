@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from stowq._errors import Corrupt, DiskFull, Unsupported
-from stowq._os.files import replace_durably, sync_path
+from stowq._os.files import read_bytes, remove, replace_durably, sync_path, when_free
 
 T = TypeVar("T")
 
@@ -47,7 +47,7 @@ class Marker:
     def read(self, parse: Callable[[dict[str, Any]], T]) -> T:
         """`parse` of the contents. Whatever it finds wrong with them is raised as `Corrupt`."""
         try:
-            stored = json.loads(self.path.read_bytes())
+            stored = json.loads(read_bytes(self.path))
             if stored["format"] > FORMAT:
                 raise Unsupported(
                     f"{self.path} has format version {stored['format']}, and this stowq reads up "
@@ -67,16 +67,16 @@ class Marker:
     def replace(self, content: bytes, *, draft: Path) -> None:
         """Store `content` durably, and leave no copy. The caller's lock keeps other writers out."""
         with suppress(FileNotFoundError):
-            self.copy.unlink()
+            when_free(self.copy.unlink)
             sync_path(self.path.parent)
         replace_durably(self.path, content, draft=draft)
 
     def has_copy(self) -> bool:
-        return self.copy.exists() and self.copy.read_bytes() == self.path.read_bytes()
+        return self.copy.exists() and read_bytes(self.copy) == read_bytes(self.path)
 
     def write_copy(self, *, draft: Path) -> None:
         """Bring the copy up to date, if there is room. The caller holds the writers' lock."""
         if not self.has_copy():
-            self.copy.unlink(missing_ok=True)
+            remove(self.copy)
             with suppress(DiskFull):
-                replace_durably(self.copy, self.path.read_bytes(), draft=draft)
+                replace_durably(self.copy, read_bytes(self.path), draft=draft)

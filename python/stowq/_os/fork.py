@@ -148,17 +148,18 @@ def _start_child(turn: int) -> None:
 def follow_threading() -> None:
     """Run a child's hooks after that of `threading`, which forgets any thread that they start."""
     global _last_turn
-    if not _had_threading:
+    if sys.platform != "win32" and not _had_threading:
         os.register_at_fork(after_in_child=functools.partial(_start_child, 1))
         _last_turn = 1
 
 
 _last_turn, _had_threading = 0, "threading" in sys.modules
-os.register_at_fork(
-    before=_stop_other_threads,
-    after_in_parent=_resume_other_threads,
-    after_in_child=functools.partial(_start_child, 0),
-)
+if sys.platform != "win32":
+    os.register_at_fork(
+        before=_stop_other_threads,
+        after_in_parent=_resume_other_threads,
+        after_in_child=functools.partial(_start_child, 0),
+    )
 
 
 def at_exit(hook: Callable[[], None]) -> Callable[[], None]:

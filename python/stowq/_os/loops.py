@@ -4,9 +4,10 @@ import asyncio
 import os
 import selectors
 import socket
-from collections.abc import Awaitable, Callable, Coroutine
+import sys
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from functools import cache, partial
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ from stowq._errors import Stalled
 from stowq._native import is_under_gevent, timeout_seconds
 from stowq._os.fork import after_fork, load, no_fork
 from stowq._os.locks import Mutex
+from stowq._os.signals import STOP_SIGNALS, on_stop_signals
 from stowq._os.threads import Thread, is_in_gevent_hub, once, start_thread
 from stowq._os.waiting import Gate, stall_timeout
 from stowq._units import Duration
@@ -128,6 +130,27 @@ async def run_unstalled(function: Callable[..., T], timeout: Duration | None) ->
         except Stalled:
             if deadline is not None and asyncio.get_running_loop().time() >= deadline:
                 raise
+
+
+def run_server(main: Coroutine[Any, Any, None]) -> None:
+    """`asyncio.run` on the fastest loop that this system has."""
+    if sys.platform == "win32":
+        asyncio.run(main)
+    else:
+        load("uvloop").run(main)
+
+
+@contextmanager
+def stopped_by_signals(stop: Callable[[], object]) -> Iterator[None]:
+    """Call `stop` on the running loop at each stop signal, during the block or for longer."""
+    loop = asyncio.get_running_loop()
+    if sys.platform == "win32":
+        with on_stop_signals(lambda _: loop.call_soon_threadsafe(stop)):
+            yield
+    else:
+        for number in STOP_SIGNALS:
+            loop.add_signal_handler(number, stop)
+        yield
 
 
 def wait_on(loop: asyncio.AbstractEventLoop, awaitable: Awaitable[T]) -> T:
@@ -281,11 +304,12 @@ class _SocketLoop(asyncio.SelectorEventLoop):
         return await asyncio.wrap_future(found)
 
     async def sock_connect(self, sock: socket.socket, address: Any) -> None:
-        # A fork since `sock` was made has copied it, so a new socket takes its place.
-        with no_fork(), socket.socket(sock.family, sock.type, sock.proto) as fresh:
-            fresh.setblocking(False)
-            os.dup2(fresh.fileno(), sock.fileno(), inheritable=False)
-            self._sockets.add(sock)
+        if sys.platform != "win32":
+            # A fork since `sock` was made has copied it, so a new socket takes its place.
+            with no_fork(), socket.socket(sock.family, sock.type, sock.proto) as fresh:
+                fresh.setblocking(False)
+                os.dup2(fresh.fileno(), sock.fileno(), inheritable=False)
+                self._sockets.add(sock)
         await super().sock_connect(sock, address)
 
     def _disconnect(self) -> None:

@@ -1,17 +1,23 @@
 """Standard input and output, which may each be a file, a pipe or a terminal."""
 
-import fcntl
+import errno
+import io
 import os
 import select
 import stat
 import sys
-import termios
 from array import array
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from stowq._os.descriptors import wait_readable
+from stowq._native import PORTABLE
+from stowq._os import descriptors
+from stowq._os.files import sync_file
 from stowq._os.waiting import LONGEST_SLEEP
+
+if sys.platform != "win32":
+    import fcntl
+    import termios
 
 _CHUNK = 2**16
 _DRAIN_POLL_SECONDS = 0.001
@@ -23,14 +29,30 @@ def is_file(descriptor: int) -> bool:
 
 def read_chunks(descriptor: int) -> Iterator[bytes | None]:
     """All of the input as it comes, and None each time that its writer pauses for 0.25 s."""
-    while True:
-        if not wait_readable([descriptor], LONGEST_SLEEP):
-            yield None
-            while not wait_readable([descriptor], None):
-                pass
-        if not (data := os.read(descriptor, _CHUNK)):
-            return
-        yield data
+    with descriptors.pollable(descriptor) as source:
+        while True:
+            if not descriptors.wait_readable([source], LONGEST_SLEEP):
+                yield None
+                while not descriptors.wait_readable([source], None):
+                    pass
+            if not (data := descriptors.read(source, _CHUNK)):
+                return
+            yield data
+
+
+def use_utf8() -> None:
+    """Make output the same on every system. Windows has its own for what is not a console."""
+    if sys.platform == "win32":
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper) and not stream.isatty():
+                stream.reconfigure(encoding="utf-8", errors=stream.errors, newline="\n")
+
+
+def is_broken_pipe(error: BaseException) -> bool:
+    """Windows may report a pipe that has lost its reader as an invalid argument."""
+    if sys.platform == "win32" and isinstance(error, OSError) and error.errno == errno.EINVAL:
+        return error.filename is None and error.winerror is None
+    return isinstance(error, BrokenPipeError)
 
 
 def discard_stdout() -> None:
@@ -51,14 +73,15 @@ class ConfirmedOutput:
         """Raises `BrokenPipeError` if the reader leaves before it has taken all of `data`."""
         rest = memoryview(data)
         while rest:
-            with suppress(BlockingIOError):
+            try:
                 rest = rest[os.write(self._descriptor, rest) :]
-            while not (events := self._poll(select.POLLOUT, LONGEST_SLEEP)):
+            except BlockingIOError:
                 pass
-            if not events & (select.POLLOUT | select.POLLNVAL):
-                raise BrokenPipeError
+            except OSError as error:
+                raise BrokenPipeError if is_broken_pipe(error) else error from None
+            self._wait_until_writable()
         if self.is_file:
-            os.fsync(self._descriptor)
+            sync_file(self._descriptor)
         # A pipe that could not be made small is writable while it still holds the bytes.
         while self._is_pipe and self._unread():
             if self._poll(0, _DRAIN_POLL_SECONDS) and self._unread():
@@ -69,15 +92,25 @@ class ConfirmedOutput:
         if self._poll(0, 0):
             raise BrokenPipeError
 
+    def _wait_until_writable(self) -> None:
+        if sys.platform != "win32":  # There the write itself has waited.
+            while not (events := self._poll(select.POLLOUT, LONGEST_SLEEP)):
+                pass
+            if not events & (select.POLLOUT | select.POLLNVAL):
+                raise BrokenPipeError
+
     def _poll(self, wanted: int, seconds: float) -> int:
         """The `wanted` events that have happened. An error or a hang-up is always among them."""
+        if sys.platform == "win32":
+            return 0
         poll = select.poll()
         poll.register(self._descriptor, wanted)
         return dict(poll.poll(seconds * 1000)).get(self._descriptor, 0)
 
     def _unread(self) -> int:
         count = array("i", [0])
-        fcntl.ioctl(self._descriptor, termios.FIONREAD, count)
+        if sys.platform != "win32":
+            fcntl.ioctl(self._descriptor, termios.FIONREAD, count)
         return count[0]
 
 
@@ -86,7 +119,7 @@ def confirmed_stdout() -> Iterator[ConfirmedOutput]:
     """Only Linux tells a writer what a pipe's reader has taken. Elsewhere a write is enough."""
     descriptor, is_pipe = sys.stdout.fileno(), False
     with ExitStack() as stack:
-        if sys.platform == "linux" and stat.S_ISFIFO(os.fstat(descriptor).st_mode):
+        if sys.platform == "linux" and not PORTABLE and stat.S_ISFIFO(os.fstat(descriptor).st_mode):
             is_pipe, size = True, fcntl.fcntl(descriptor, fcntl.F_GETPIPE_SZ)
             # A pipe of one page is writable only while it is empty, so a writer can sleep until
             # then. Shrinking is refused while it holds more of another program's output.

@@ -1,10 +1,15 @@
 """Waiting on the loop until a reader's or a replay's descriptor is readable."""
 
 import asyncio
-import os
+from contextlib import suppress
 from typing import Protocol
 
+from stowq._os import descriptors
 from stowq._os.waiting import open_gate
+from stowq._os.watcher import Watcher
+
+# For loops that cannot watch a descriptor themselves, as the default one on Windows cannot.
+_watcher = Watcher()
 
 
 class Source(Protocol):
@@ -20,8 +25,25 @@ class _Watch:
         self.loop = loop
         self.waiters: dict[asyncio.Future[bool], None] = {}
         # A duplicate, because the source may close its own at any time, from any thread.
-        self.descriptor = os.dup(descriptor)
-        loop.add_reader(self.descriptor, self._wake_one)
+        self.descriptor = descriptors.duplicate(descriptor)
+        self._is_on_thread = False
+        try:
+            loop.add_reader(self.descriptor, self._wake_one)
+        except NotImplementedError:
+            self._is_on_thread = True
+            self._watch_on_thread()
+
+    def _watch_on_thread(self) -> None:
+        if self.descriptor >= 0:
+            _watcher.watch(self.descriptor, self._tell_loop)
+
+    def _tell_loop(self) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            self.loop.call_soon_threadsafe(self._wake_one_and_watch)
+
+    def _wake_one_and_watch(self) -> None:
+        self._wake_one()
+        self.loop.call_soon(self._watch_on_thread)  # After the waiter has had its turn.
 
     def _wake_one(self) -> None:
         for waiter in self.waiters:
@@ -30,8 +52,12 @@ class _Watch:
                 return
 
     def close(self) -> None:
-        self.loop.remove_reader(self.descriptor)
-        os.close(self.descriptor)
+        descriptor, self.descriptor = self.descriptor, -1
+        if self._is_on_thread:
+            _watcher.forget(descriptor)
+        else:
+            self.loop.remove_reader(descriptor)
+        descriptors.close(descriptor)
 
 
 _watches: dict[tuple[asyncio.AbstractEventLoop, Source], _Watch] = {}

@@ -182,7 +182,8 @@ def track_scopes() -> None:
 
     before_fork(_note_spawn)
     for owner, name in [(BaseProcess, "start"), (os, "posix_spawn"), (os, "posix_spawnp")]:
-        setattr(owner, name, _noting_spawns(getattr(owner, name)))
+        if hasattr(owner, name):
+            setattr(owner, name, _noting_spawns(getattr(owner, name)))
     subprocess.Popen.__init__ = tracked_popen  # type: ignore[assignment,method-assign]
     threading.Thread.start = tracked_start  # type: ignore[assignment,method-assign]
     ThreadPoolExecutor.submit = tracked_submit  # type: ignore[assignment,method-assign]

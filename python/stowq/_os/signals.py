@@ -2,11 +2,16 @@
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+if sys.platform == "win32":
+    # Ctrl-Break is the only one that a program can send to just one other.
+    STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGBREAK)
+else:
+    STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 @contextmanager
@@ -25,6 +30,10 @@ def on_stop_signals(handler: Callable[[int], object]) -> Iterator[None]:
 
 def keep_stop_signals(handler: Callable[[], object]) -> None:
     """Call `handler` at each stop signal for the life of this process, but not in its forks."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: handler())
+    if sys.platform == "win32":
+        return
     owner, forking = os.getpid(), threading.local()
 
     # Blocked across the fork, or one that came before the child had its handlers would be lost.
@@ -40,6 +49,4 @@ def keep_stop_signals(handler: Callable[[], object]) -> None:
             signal.signal(signal.SIGINT, signal.default_int_handler)
         unblock()
 
-    for number in STOP_SIGNALS:
-        signal.signal(number, lambda *_: handler())
     os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore)

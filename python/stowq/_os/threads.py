@@ -5,6 +5,7 @@ import itertools
 import logging
 import threading
 from collections.abc import Callable
+from contextvars import Context
 from functools import partial
 from threading import Thread as Thread
 from time import monotonic
@@ -31,14 +32,14 @@ def start_thread(name: str, work: Work, *, daemon: bool = True) -> Thread:
         work()
 
     thread = threading.Thread(target=run, name=name, daemon=daemon)
-    thread.start()
+    Context().run(thread.start)  # A free-threaded Python hands the caller's context on.
     return thread
 
 
 def once(work: Work) -> Work:
     """`work`, for a second try at starting a thread: the failed try may still run it."""
-    left = [work]
-    return lambda: left and left.pop()()
+    left = {None: work}
+    return lambda: (taken := left.pop(None, None)) and taken()
 
 
 def attempt(work: Work) -> None:

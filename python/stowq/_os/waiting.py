@@ -27,6 +27,12 @@ R = TypeVar("R")
 
 EVERYONE = sys.maxsize
 LONGEST_SLEEP = 0.25
+FREE_THREADED = "free-threading" in sys.version
+"""One call on a list, a dict or a deque is still atomic there, but one on an iterator is not."""
+
+# Its `OrderedDict` crashes when threads share one, as they do in `WaitList`.
+if FREE_THREADED and sys.version_info < (3, 14, 1):
+    raise ImportError("stowq needs Python 3.14.1 or later, or else a build that has the GIL")
 
 
 class Deadline:

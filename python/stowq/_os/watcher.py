@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 
 from stowq._native import is_under_gevent
-from stowq._os.descriptors import Waker
+from stowq._os.descriptors import HEEDS_CHANGES, Waker, new_selector
 from stowq._os.fork import after_fork, no_fork
 from stowq._os.locks import Mutex
 from stowq._os.threads import attempt, once, start_thread
@@ -35,7 +35,8 @@ class Watcher:
             with suppress(KeyError):  # An interrupted call has registered it.
                 selector.register(descriptor, selectors.EVENT_READ)
             self._callbacks[descriptor] = callback
-            if is_under_gevent():  # Only the kernel's selectors heed a change while they sleep.
+            # Only the kernel's selectors heed a change while they sleep.
+            if is_under_gevent() or not HEEDS_CHANGES:
                 waker.wake()
 
     def forget(self, descriptor: int) -> Callable[[], None] | None:
@@ -55,7 +56,7 @@ class Watcher:
 
     def _open(self) -> tuple[selectors.BaseSelector, Waker]:
         with no_fork():
-            selector, waker = selectors.DefaultSelector(), Waker()
+            selector, waker = new_selector(), Waker()
             selector.register(waker, selectors.EVENT_READ)
             self._unstarted = once(partial(self._run, selector, waker))
             self._running = selector, waker

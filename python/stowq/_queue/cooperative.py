@@ -4,7 +4,6 @@ The extension sends its callers here. Each call is the form that does not wait, 
 a sleep that gevent has patched.
 """
 
-import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,7 +11,7 @@ from typing import Any, TypeVar
 
 from stowq._errors import Closed, Full, Stalled
 from stowq._native import Batch, Internals, Message, Prepared, Queue, Reader, Record, Replay
-from stowq._os.descriptors import wait_readable
+from stowq._os import descriptors
 from stowq._os.waiting import Deadline
 from stowq._queue.options import blocks_when_full
 from stowq._queue.polling import LINGER_STEP, room_backoff
@@ -23,11 +22,11 @@ T = TypeVar("T")
 
 def _wait_for(source: Reader[Any] | Replay[Any], timeout: float | None) -> None:
     # A duplicate, because another greenlet may close the source's own.
-    descriptor = os.dup(source.fileno())
+    descriptor = descriptors.duplicate(source.fileno())
     try:
-        wait_readable([descriptor], timeout)
+        descriptors.wait_readable([descriptor], timeout)
     finally:
-        os.close(descriptor)
+        descriptors.close(descriptor)
 
 
 def receive(

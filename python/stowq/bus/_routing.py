@@ -1,14 +1,15 @@
 """Which partition an event goes to. Keys are hashed as UTF-8, so every process agrees."""
 
+import itertools
 import struct
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
-from itertools import cycle, islice
 from typing import Any, NamedTuple, TypeAlias
 
 from stowq._native import Item
+from stowq._os.waiting import FREE_THREADED
 
 Partitioner: TypeAlias = Callable[[str, int], int]
 
@@ -102,8 +103,7 @@ class Routes:
         self.needs_keys = needs_keys
         self.of_key = router(name, custom, self.partitions)
         self._routers = [router(name, custom, count) for count in self.earlier]
-        order = [(turn + step) % self.partitions for step in range(self.partitions)]
-        self.turns: Iterator[int] = _KeyNeeded() if needs_keys else cycle(order)
+        self.turns: Iterator[int] = _KeyNeeded() if needs_keys else _turns(turn, self.partitions)
 
     def split(self, batch: list[Any], has_items: bool, turns: Sequence[int] | None) -> list[Part]:
         """Place each value by its key, or else its dedup id, or else its own or the next turn."""
@@ -130,6 +130,13 @@ class Routes:
         return {of_key(key) for of_key in self._routers}
 
 
+def _turns(first: int, partitions: int) -> Iterator[int]:
+    """Every partition in turn, without end, for any number of threads."""
+    turns = map(partitions.__rmod__, itertools.count(first))
+    # `cycle` is faster, but without the GIL threads that share one miss turns, or crash.
+    return turns if FREE_THREADED else itertools.cycle(itertools.islice(turns, partitions))
+
+
 def _of_id(dedup_id: str, count: int) -> int:
     return zlib.crc32(dedup_id.encode()) % count
 
@@ -139,7 +146,7 @@ def _round_robin(batch: list[Any], partitions: int, turns: Iterator[int]) -> lis
     if count < partitions:
         return [Part(next(turns), [index], [value]) for index, value in enumerate(batch)]
     # `turns` must end where one step per value would leave it, and whole rounds do not move it.
-    first, *_ = islice(turns, partitions + count % partitions)
+    first, *_ = itertools.islice(turns, partitions + count % partitions)
     return [
         Part((first + n) % partitions, range(n, count, partitions), batch[n::partitions])
         for n in range(partitions)

@@ -10,7 +10,7 @@ from click.shell_completion import CompletionItem
 import stowq
 from stowq._admin.text import LAYOUT, visible
 from stowq._os.fork import load
-from stowq._os.pipes import discard_stdout
+from stowq._os.pipes import discard_stdout, is_broken_pipe, use_utf8
 from stowq.cli._terminal import INTERRUPTED
 
 __all__ = ["main"]
@@ -62,6 +62,11 @@ _COMMANDS = {name: entry for section in _SECTIONS.values() for name, entry in se
 
 
 class _Commands(click.Group):
+    def main(self, *args: Any, **options: Any) -> Any:
+        use_utf8()
+        # On Windows click would expand `*`, `~` and `%NAME%` in every argument, a message too.
+        return super().main(*args, **{**options, "windows_expand_args": False})
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 
@@ -91,9 +96,6 @@ class _Commands(click.Group):
             result = super().invoke(ctx)
             sys.stdout.flush()
             return result
-        except BrokenPipeError:
-            discard_stdout()
-            ctx.exit()
         except KeyboardInterrupt:
             ctx.exit(INTERRUPTED)
         except click.ClickException as error:
@@ -101,6 +103,9 @@ class _Commands(click.Group):
                 vars(error)["message"] = visible(error.message, keep=LAYOUT)
             raise
         except (stowq.Error, OSError, ImportError, TypeError, ValueError) as error:
+            if is_broken_pipe(error):
+                discard_stdout()
+                ctx.exit()
             if os.environ.get("STOWQ_TRACEBACK"):
                 raise
             raise click.ClickException(visible(_explain(error))) from None

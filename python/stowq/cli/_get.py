@@ -219,16 +219,15 @@ def _executing(command: str, rendered: _Render) -> Iterator[_Outlet]:
         raise click.exceptions.Exit(PROBLEM_FOUND)
 
 
-def _variables(name: str, message: Message[Any]) -> dict[bytes, bytes]:
-    values = {
-        b"STOWQ_QUEUE": name,
-        b"STOWQ_POSITION": str(message.position),
-        b"STOWQ_ATTEMPT": str(message.attempt),
+def _variables(name: str, message: Message[Any]) -> dict[str, str]:
+    return {
+        "STOWQ_QUEUE": name,
+        "STOWQ_POSITION": str(message.position),
+        "STOWQ_ATTEMPT": str(message.attempt),
         # No variable can hold a zero byte.
-        b"STOWQ_KEY": (message.key or "").replace("\0", "\N{REPLACEMENT CHARACTER}"),
-        b"STOWQ_DELETED": "1" if message.codec == TOMBSTONE else "",
+        "STOWQ_KEY": (message.key or "").replace("\0", "\N{REPLACEMENT CHARACTER}"),
+        "STOWQ_DELETED": "1" if message.codec == TOMBSTONE else "",
     }
-    return {variable: value.encode() for variable, value in values.items()}
 
 
 class _QueueSource:

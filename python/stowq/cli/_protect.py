@@ -1,6 +1,5 @@
 """`stowq verify`, `repair` and `backup`."""
 
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from stowq import DiskFull
 from stowq._admin import backups, integrity
 from stowq._admin.integrity import Damage, RepairReport
 from stowq._admin.text import counted, size_text, visible
+from stowq._os.commands import quote
 from stowq.cli import _parameters as params
 from stowq.cli._terminal import PROBLEM_FOUND, print_json, print_rows, progress_bar, report, say
 
@@ -40,7 +40,7 @@ def verify(location: str, as_json: bool) -> None:
 
 
 def _command(name: str, location: str) -> str:
-    return f"stowq {name} {visible(shlex.quote(location))}"
+    return f"stowq {name} {visible(quote(location))}"
 
 
 def _print_damage(damage: Sequence[Damage]) -> None:

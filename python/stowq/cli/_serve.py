@@ -2,7 +2,6 @@
 
 import logging
 import os
-import shlex
 import ssl
 from functools import partial
 from ipaddress import ip_address
@@ -11,6 +10,7 @@ from pathlib import Path
 import click
 
 from stowq._errors import missing_extra
+from stowq._os.commands import IS_POSIX_SHELL, quote
 from stowq._os.fork import no_fork
 from stowq.cli import _parameters as params
 from stowq.cli._terminal import note, say
@@ -84,13 +84,15 @@ def _greet(location: str, address: tuple[str, int], *, secure: bool) -> None:
     ip, port = ip_address(address[0]), address[1]
     host = f"[{ip}]" if ip.version == 6 else str(ip)
     url = f"{'https' if secure else 'http'}://{host}:{port}"
-    if os.environ.get(_catalog.KEY_VARIABLE):
-        key = f"${_catalog.KEY_VARIABLE}"
+    key_file = os.path.abspath(Path(location, _catalog.KEY_FILE))
+    variable = _catalog.KEY_VARIABLE if os.environ.get(_catalog.KEY_VARIABLE) else None
+    body = '{"streamId": "events"}'
+    if IS_POSIX_SHELL:
+        key = f"${variable}" if variable else f"$(cat {quote(key_file)})"
+        request = f"""curl {url}/admin/streams -H "X-API-Key: {key}" -d '{body}'"""
     else:
-        key = f"$(cat {shlex.quote(os.path.abspath(Path(location, _catalog.KEY_FILE)))})"
-    say(
-        f"Serving {location} at {url}\nCreate a stream with:\n"
-        f"""  curl {url}/admin/streams -H "X-API-Key: {key}" -d '{{"streamId": "events"}}'"""
-    )
+        key = f"the key in {variable or key_file}"
+        request = f"a POST of {body} to {url}/admin/streams, whose header X-API-Key is {key}"
+    say(f"Serving {location} at {url}\nCreate a stream with:\n  {request}")
     if not (secure or ip.is_loopback):
         note("Keys cross the network in the clear: use --tls-cert, or a proxy that does TLS.")

@@ -1,17 +1,25 @@
 """The queue's directory: its lock, its manifest file, its marks, and the system's errors."""
 
 import errno
-import fcntl
 import logging
 import os
 import re
 import struct
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from stowq._errors import Corrupt, DiskFull, Error, NotFound, Poisoned, StorageError, Unsupported
-from stowq._os.files import check_file_system, make_folders, open_file
+from stowq._os.files import (
+    check_file_system,
+    make_folders,
+    open_file,
+    read_at,
+    replace,
+    sync_file,
+    sync_path,
+)
 from stowq._os.fork import after_fork, no_fork
 from stowq.pure._frames import SECTION_HEADER, next_frame
 from stowq.pure._manifest import (
@@ -30,6 +38,28 @@ _MARK = struct.Struct("<QQ")
 _MARK_BYTES = 32
 
 log = logging.getLogger("stowq")
+
+if sys.platform == "win32":
+    import msvcrt
+
+    _DIRECTORY_BYTE = 2**40 + 1
+
+    def _open_lock(directory: Path) -> int:
+        fd = os.open(directory / "lock", os.O_RDWR | os.O_CREAT)
+        os.lseek(fd, _DIRECTORY_BYTE, os.SEEK_SET)
+        return fd
+
+    def _set_lock(fd: int, *, taken: bool) -> None:
+        msvcrt.locking(fd, msvcrt.LK_NBLCK if taken else msvcrt.LK_UNLCK, 1)
+
+else:
+    import fcntl
+
+    def _open_lock(directory: Path) -> int:
+        return os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+
+    def _set_lock(fd: int, *, taken: bool) -> None:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB if taken else fcntl.LOCK_UN)
 
 
 def corrupt(
@@ -51,10 +81,10 @@ class Directory:
             elif not path.is_dir():
                 raise NotFound(f"there is no queue at {path}")
             with no_fork():  # A child with a copy of this descriptor would keep the lock alive.
-                self._fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+                self._fd = _open_lock(path)
                 after_fork(self._close_descriptor)
         try:
-            fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _set_lock(self._fd, taken=True)
         except OSError as error:
             self._close_descriptor()
             raise Unsupported(
@@ -65,7 +95,7 @@ class Directory:
     def close(self) -> None:
         if self._fd >= 0:
             # Closing would not free the lock while a child that was just forked has its copy.
-            fcntl.flock(self._fd, fcntl.LOCK_UN)
+            _set_lock(self._fd, taken=False)
             self._close_descriptor()
 
     def _close_descriptor(self) -> None:
@@ -98,7 +128,10 @@ class Directory:
         if self.poisoned:
             raise self.poison()
         try:
-            os.fsync(self._fd) if fd is None else os.fdatasync(fd)
+            if sys.platform == "linux":
+                os.fsync(self._fd) if fd is None else os.fdatasync(fd)
+            else:
+                sync_path(self.path) if fd is None else sync_file(fd)
         except OSError as error:
             raise self.poison() from error
 
@@ -153,7 +186,7 @@ class Directory:
         self.write_file("tmp-manifest", pack_manifest(manifest))
         try:
             with self.translating():
-                os.replace(self.path / "tmp-manifest", self.path / "manifest")
+                replace(self.path / "tmp-manifest", self.path / "manifest")
             self.sync()
         except BaseException:
             self.poison()
@@ -182,7 +215,7 @@ class Directory:
 
     def read_mark(self, listing: Listing) -> int:
         with suppress(FileNotFoundError), open(self.path / "marks", "rb") as file:
-            mark = os.pread(file.fileno(), _MARK.size + 4, listing.slot * _MARK_BYTES)
+            mark = read_at(file.fileno(), _MARK.size + 4, listing.slot * _MARK_BYTES)
             if with_crc(mark[: _MARK.size]) == mark:
                 salt, position = _MARK.unpack_from(mark)
                 return position if salt == listing.sections[-1].salt else 0

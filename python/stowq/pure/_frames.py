@@ -1,6 +1,5 @@
 """Section headers and frames: making them, and finding them in a file."""
 
-import os
 import struct
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from typing import NamedTuple
 import zstandard
 from crc32c import crc32c
 
+from stowq._os.files import read_at
 from stowq._queue.codec import TOMBSTONE
 from stowq.pure._encoding import TEXT, U64, varint
 from stowq.pure._manifest import VERSION, Section, with_crc
@@ -116,9 +116,9 @@ def _parse(header: bytes, salt: int, offset: int) -> Frame | None:
 
 def next_frame(fd: int, salt: int, offset: int, limit: int) -> Frame | None:
     """The first good header that starts from `offset` to just before `limit`."""
-    if offset < limit and (frame := _parse(os.pread(fd, _HEADER_BYTES, offset), salt, offset)):
+    if offset < limit and (frame := _parse(read_at(fd, _HEADER_BYTES, offset), salt, offset)):
         return frame
-    while offset < limit and (block := os.pread(fd, _SEARCH_BYTES + _HEADER_BYTES, offset)):
+    while offset < limit and (block := read_at(fd, _SEARCH_BYTES + _HEADER_BYTES, offset)):
         at, stop = -1, min(_SEARCH_BYTES, limit - offset) + _MARKER_OFFSET
         while (at := block.find(_MARKER, max(at + 1, _MARKER_OFFSET), stop)) >= 0:
             start = at - _MARKER_OFFSET
@@ -153,7 +153,7 @@ def read_records(fd: int, frame: Frame, longest: int) -> list[bytes] | None:
     length = frame.limit - frame.offset - _HEADER_BYTES
     if length > longest:
         return None
-    body = os.pread(fd, length, frame.offset + _HEADER_BYTES)
+    body = read_at(fd, length, frame.offset + _HEADER_BYTES)
     if len(body) != length or crc32c(body) != frame.body_crc:
         return None
     try:

@@ -13,6 +13,7 @@ import zstandard
 
 from stowq._backend.front.arguments import now
 from stowq._errors import Corrupt
+from stowq._os.files import open_file, read_at, write_at
 from stowq.pure import _frames
 from stowq.pure._directory import Directory, corrupt
 from stowq.pure._frames import LAST, SECTION_HEADER, TAGS
@@ -75,7 +76,7 @@ class Journal:
         try:
             if sync and length > self._file_size and len(data) < _BLOCK:
                 self._prepare_space(section.length)
-            if os.pwrite(self._fd, data, section.length) != len(data):
+            if write_at(self._fd, data, section.length) != len(data):
                 self._write_all(data, section.length)
         except BaseException as error:
             self._cut(section.length)
@@ -95,14 +96,14 @@ class Journal:
     def _write_all(self, data: bytes, offset: int) -> None:
         done = 0
         while done < len(data):
-            done += os.pwrite(self._fd, memoryview(data)[done:], offset + done)
+            done += write_at(self._fd, memoryview(data)[done:], offset + done)
 
     def _prepare_space(self, start: int) -> None:
         """A sync is cheapest in blocks that were written before, one at a time."""
         self._file_size = start + min(max(start, _BLOCK), _PREPARED_BYTES)
         try:
             for offset in range(start, self._file_size, _BLOCK):
-                os.pwrite(self._fd, bytes(_BLOCK), offset)
+                write_at(self._fd, bytes(_BLOCK), offset)
         except OSError:
             self._cut(start)  # The append itself may still fit.
 
@@ -140,7 +141,7 @@ class Journal:
         self._directory.write_file(self.listing.file_name(section), data)
         self._directory.sync()
         with self._directory.translating():
-            fd = os.open(self.file(section), os.O_RDWR)
+            fd = open_file(self.file(section), os.O_RDWR)
         state = self._durable, self._file_size
         try:
             self.sections[:] = [*(each for each in before if each.count), section]
@@ -220,7 +221,7 @@ class Journal:
             return self._fd
         if not self._sealed or self._sealed[0] is not section:
             self.close_sealed()
-            self._sealed = section, os.open(self.file(section), os.O_RDONLY)
+            self._sealed = section, open_file(self.file(section), os.O_RDONLY)
         return self._sealed[1]
 
     def _damage(self, section: Section, first: int, end: int, offset: int, limit: int) -> Page:
@@ -237,7 +238,7 @@ class Journal:
         mark = max(section.end, self._directory.read_mark(self.listing))
         size = 0
         with suppress(FileNotFoundError):
-            self._fd = os.open(self.file(section), os.O_RDWR)
+            self._fd = open_file(self.file(section), os.O_RDWR)
             size = os.fstat(self._fd).st_size
         if size < SECTION_HEADER:
             if self.listing.id == 0 and self._manifest.ceiling > section.end:
@@ -276,7 +277,7 @@ class Journal:
 
     def _blocks(self, start: int, end: int) -> Iterator[tuple[int, bytes]]:
         for offset in range(start, end, _COPY_BYTES):
-            yield offset, os.pread(self._fd, min(_COPY_BYTES, end - offset), offset)
+            yield offset, read_at(self._fd, min(_COPY_BYTES, end - offset), offset)
 
     def _end_in_damage(self, end: int, length: int) -> bool:
         section = self.sections[-1]

@@ -17,7 +17,7 @@ import msgspec
 
 from stowq._backend.marker import FORMAT, Marker
 from stowq._errors import Corrupt, DiskFull, NotFound, Unsupported
-from stowq._os import files
+from stowq._os import files, names
 from stowq._os.events import SharedEvent
 from stowq._os.locks import NamedLock
 from stowq.streams._settings import KEY, STREAM_ID, StreamSettings
@@ -59,7 +59,9 @@ def encoded(contents: Contents) -> bytes:
 
 def read(root: Path) -> Contents:
     """The settings in the streams directory `root`."""
-    return _marker(root).read(_parse)
+    contents = _marker(root).read(_parse)
+    names.check_stored("stream", root / "streams", {*contents.streams, *contents.deleted})
+    return contents
 
 
 def _marker(root: Path) -> Marker:

@@ -19,7 +19,8 @@ import msgspec
 from msgspec.structs import replace
 
 from stowq._errors import Error
-from stowq._os.files import make_subfolder, sync_path
+from stowq._os import names
+from stowq._os.files import is_busy, make_subfolder, remove, sync_path
 from stowq._queue.queue import Queue
 from stowq.streams._catalog import Catalog, Contents
 from stowq.streams._settings import (
@@ -67,7 +68,11 @@ def create_stream(catalog: Catalog, fields: Fields, *, retention_given: bool) ->
             if name.lower() == stream.stream_id.lower():
                 state = "is still being deleted" if name in contents.deleted else "exists already"
                 raise Conflict(f"the stream {name!r} {state}")
-        make_subfolder(path := catalog.queue_path(stream.stream_id))
+        try:
+            names.check("stream", path := catalog.queue_path(stream.stream_id))
+        except ValueError as error:
+            raise Conflict(str(error)) from None
+        make_subfolder(path)
         with Queue(path) as queue:
             if not retention_given and _kept_hours(queue) > stream.retention_hours:
                 hours = min(_kept_hours(queue), MAX_RETENTION_HOURS)
@@ -155,7 +160,7 @@ def _purge(catalog: Catalog, contents: Contents) -> None:
             del contents.deleted[stream_id]
             catalog.save(contents)
             for transient in catalog.run.glob(f"{uid}.*"):
-                transient.unlink()
+                remove(transient)
         finally:
             open_lock.release()
 
@@ -165,7 +170,7 @@ def _removed(path: Path) -> bool:
     try:
         shutil.rmtree(path)
     except OSError as error:
-        if error.errno not in (errno.ENOENT, errno.ENOTEMPTY):
+        if error.errno not in (errno.ENOENT, errno.ENOTEMPTY) and not is_busy(error):
             raise
     return not path.exists()
 

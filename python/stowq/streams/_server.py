@@ -8,7 +8,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-import uvloop
 from granian.constants import HTTPModes, Interfaces, SSLProtocols
 from granian.errors import FatalError
 from granian.http import HTTP1Settings
@@ -17,8 +16,7 @@ from granian.server.embed import Server
 from starlette.types import ASGIApp
 
 from stowq._errors import Error
-from stowq._os import descriptors
-from stowq._os.signals import STOP_SIGNALS
+from stowq._os import descriptors, loops
 
 _BACKLOG = 4096
 _MAX_CONNECTIONS = 16_384
@@ -78,18 +76,17 @@ def run(
             on_stop()
             server.stop()  # type: ignore[no-untyped-call]
 
-        for number in STOP_SIGNALS:
-            asyncio.get_running_loop().add_signal_handler(number, stop)
         announcing = asyncio.create_task(_announce(address, on_listening))
         try:
-            with suppress(FatalError):  # The start has failed, and granian has logged why.
+            # After `FatalError` the start has failed, and granian has logged why.
+            with loops.stopped_by_signals(stop), suppress(FatalError):
                 await server.serve()
         finally:
             announcing.cancel()
         if server.interrupt_children:
             raise Error("the server could not go on; the lines above say why")
 
-    uvloop.run(serve())
+    loops.run_server(serve())
 
 
 async def _announce(address: tuple[str, int], on_listening: Callable[[], None]) -> None:

@@ -18,7 +18,8 @@ impl Closes for Replay {}
 
 impl Closes for Arc<Claim> {
     fn may_close_on_drop(&self) -> bool {
-        Self::strong_count(self) == 1 && self.is_last_of_its_reader()
+        // Its own count would not tell: without the GIL, two threads can drop the last two at once.
+        self.is_last_of_its_reader()
     }
 }
 

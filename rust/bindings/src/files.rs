@@ -1,13 +1,11 @@
 //! The core's rules for files, for those that Python keeps beside a queue.
 
-use std::fs::File;
 use std::io;
-use std::os::fd::AsFd;
 use std::path::PathBuf;
 
 use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
-use stowq_core::sys::{self, Inode};
+use stowq_core::sys;
 use stowq_core::tools;
 
 use crate::calls::call;
@@ -19,10 +17,7 @@ pub fn check_file_system(py: Python<'_>, path: PathBuf) -> PyResult<()> {
 
 #[pyfunction]
 pub fn share(py: Python<'_>, path: PathBuf, directory: PathBuf) -> PyResult<()> {
-    // The dot makes it the directory itself, should `directory` be a link to it.
-    let directory = directory.join(".");
-    let shared = py.detach(|| sys::share(Inode::Named(&path), Inode::Named(&directory)));
-    shared.map_err(|error| os_error(&error, path))
+    py.detach(|| sys::share(&path, &directory)).map_err(|error| os_error(&error, path))
 }
 
 #[pyfunction]
@@ -32,11 +27,11 @@ pub fn make_shared(
     name: PathBuf,
     is_folder: bool,
 ) -> PyResult<bool> {
-    let make = || sys::make_shared(File::open(&directory)?.as_fd(), &name, is_folder);
+    let make = || sys::make_shared(&directory, &name, is_folder);
     py.detach(make).map_err(|error| os_error(&error, directory.join(&name)))
 }
 
 /// As Python's own calls raise it, with `errno` and `filename`.
 fn os_error(error: &io::Error, path: PathBuf) -> PyErr {
-    PyOSError::new_err((error.raw_os_error(), error.kind().to_string(), path.into_os_string()))
+    PyOSError::new_err((sys::errno(error), error.kind().to_string(), path.into_os_string()))
 }

@@ -21,12 +21,13 @@ mod values;
 
 use pyo3::prelude::*;
 
-#[pymodule(gil_used = true)]
+#[pymodule(gil_used = false)]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     // PyO3 sets its caches up at first use, without the GIL. A child forked just then would hang on
     // them.
     calls::is_under_gevent(module.py())?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add("PORTABLE", cfg!(feature = "portable"))?;
     module.add("DEBUG_BUILD", cfg!(debug_assertions))?;
     module.add_class::<events::SharedEvent>()?;
     module.add_class::<internals::Internals>()?;

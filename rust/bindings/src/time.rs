@@ -1,7 +1,8 @@
 //! Durations and datetimes, to and from the core's microseconds.
 
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::Duration;
 
 use pyo3::prelude::*;
@@ -21,15 +22,14 @@ const DAYS: (Micros, Micros) = (-719_162, 2_932_896);
 /// PyO3 caches its types without the GIL, and a child forked just then would hang on the cache.
 fn load_datetime(py: Python<'_>) -> PyResult<()> {
     static IS_LOADED: AtomicBool = AtomicBool::new(false);
-    // The GIL orders it.
-    if IS_LOADED.load(Relaxed) {
+    if IS_LOADED.load(Acquire) {
         return Ok(());
     }
     let no_fork = py.import("stowq._os.fork")?.call_method0("no_fork")?;
     no_fork.call_method0("__enter__")?;
     let loaded = PyTzInfo::utc(py).and_then(|_| PyDelta::new(py, 0, 0, 0, false));
     no_fork.call_method1("__exit__", (py.None(), py.None(), py.None()))?;
-    loaded.map(|_| IS_LOADED.store(true, Relaxed))
+    loaded.map(|_| IS_LOADED.store(true, Release))
 }
 
 fn unbounded_seconds(name: &str, value: &Object<'_>) -> PyResult<f64> {

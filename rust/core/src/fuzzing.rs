@@ -76,8 +76,8 @@ pub fn ledger(mut bytes: &[u8]) {
 }
 
 fn scratch_file() -> DirFile {
-    static DIR: LazyLock<Dir> = LazyLock::new(|| Dir {
-        sys: Arc::new(Real::open(&std::env::temp_dir(), false).expect("it exists")),
+    static DIR: LazyLock<Dir> = LazyLock::new(|| {
+        Dir::new(Arc::new(Real::open(&std::env::temp_dir(), false).expect("it exists")))
     });
     let name = format!("stowq-fuzz-{}", std::process::id());
     let file = DIR.create(&name, Access::Replace).expect("it is writable");

@@ -275,6 +275,7 @@ def test_publishes_through_several_buses_are_counted_together(topic, invoices, r
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.posix
 def test_a_forked_child_cannot_publish_for_its_parents_event(topic, invoices):
     topic.publish("order")
 

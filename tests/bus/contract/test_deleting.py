@@ -162,6 +162,7 @@ def test_no_publish_that_begins_after_the_deletion_is_confirmed(bus, deleter, th
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.posix
 def test_a_handle_that_goes_to_a_child_does_not_reach_a_new_topic(topic, reopen):
     pickled, other = pickle.dumps(topic), reopen()
     other.delete_topic("orders")

@@ -1,13 +1,13 @@
 """Events that were held at two deaths are tried alone, which must not stall the rest."""
 
 import os
-import signal
 import threading
 import time
 
 import pytest
 
 import stowq
+from rig import signals
 from rig.waiting import DEADLINE
 
 # The promise is five seconds. The rest is for a busy machine, and is less than a second wait.
@@ -70,7 +70,7 @@ def die_of_one(location, patience):
         except threading.BrokenBarrierError:
             if event.value == "innocent":
                 return
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid(), signals.KILL)
 
     with bus.running():
         assert bus.wait_idle(DEADLINE)
@@ -110,7 +110,7 @@ def die_after_a_quick_one(location):
             met.set()
             time.sleep(1)
             return
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid(), signals.KILL)
 
     with bus.running():
         assert bus.wait_idle(DEADLINE)
@@ -138,7 +138,7 @@ def need_each_other(bus, then):
 
 
 def be_killed_together(location):
-    need_each_other(stowq.Bus(location), lambda: os.kill(os.getpid(), signal.SIGKILL))
+    need_each_other(stowq.Bus(location), lambda: os.kill(os.getpid(), signals.KILL))
 
 
 def test_poison_events_that_need_each_other_go_on_at_their_last_attempt(

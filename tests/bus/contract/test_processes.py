@@ -11,6 +11,7 @@ from collections import defaultdict
 import pytest
 
 import stowq
+from rig import signals
 from rig.topics import assert_nothing_comes, publish, receive, receive_values
 from rig.waiting import DEADLINE, eventually
 
@@ -149,7 +150,7 @@ def test_a_stopped_process_is_not_a_dead_member(reopen, location, children):
     owner.expect("a")
     # Joining takes the partition's lock, which the owner may be stopped with.
     spare = topic.consumer("g")
-    owner.signal(signal.SIGSTOP)
+    owner.signal(signals.STOP)
     assert spare.recv(1.2) is None
 
 

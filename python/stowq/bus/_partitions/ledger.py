@@ -69,7 +69,8 @@ class Ledger(Generic[T]):
         """Take back the events that are left, and account for those that were taken."""
         if self.prefetching is not None:
             (events, remaining), self.prefetching = self.prefetching, None
-            # `list` empties the iterator in one step, so each event is either taken or left.
+            # `list` empties the iterator in one step, so each event is either taken or left. That
+            # needs the GIL, so a free-threaded Python has no prefetch.
             if taken := len(events) - len(list(remaining)):
                 self.cursor += taken
                 self.committed = self.cursor - 1

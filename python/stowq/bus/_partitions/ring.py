@@ -28,7 +28,7 @@ from stowq._native import Item, Retry
 from stowq._os.fork import after_fork
 from stowq._os.locks import Mutex, refuse_nested_call
 from stowq._os.threads import Scheduler, weakly
-from stowq._os.waiting import EVERYONE, Deadline, WaitList
+from stowq._os.waiting import EVERYONE, FREE_THREADED, Deadline, WaitList
 from stowq._reports import Failure, describe
 from stowq._units import Place
 from stowq.bus._arguments import copied_headers
@@ -769,7 +769,7 @@ class _RingReader(_RingCursor[T], ReadCursor[T]):
                     # Taking a prefetched event wakes nobody, so a publisher that is about to
                     # sleep ends the prefetch, and none begins while it sleeps.
                     is_awaited = ring.senders.sleepers or ring.batch_senders.sleepers
-                    if prefetch and not (ring.overwrites or is_awaited):
+                    if prefetch and not (ring.overwrites or is_awaited or FREE_THREADED):
                         left = ring.tail - offset - 1
                         end = slot + 1 + (prefetch if prefetch < left else left)
                         if events := ring.slots[slot + 1 : end]:

@@ -26,9 +26,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from stowq._backend.bus import BACKSTOP, ID, Deleted, Membership, Settings, unique_name
 from stowq._backend.marker import FORMAT, Marker
-from stowq._errors import DiskFull, Error, NotFound
+from stowq._errors import DiskFull, Error, NotFound, Unsupported
 from stowq._native import Retry
-from stowq._os import files
+from stowq._os import files, names
 from stowq._os.events import SharedEvent
 from stowq._os.fork import after_fork
 from stowq._os.locks import Mutex, NamedLock
@@ -89,7 +89,8 @@ class Directory:
         files.check_file_system(root)
         if not self._marker.path.exists():
             self._create(create)
-        self.topics()
+        topics, deleted = self.read()
+        names.check_stored("topic", root / "topics", [*topics, *deleted])
         if create:
             self._prepare()
 
@@ -155,30 +156,37 @@ class Directory:
         deleted = [checked_name("topic", name) for name in stored.get("deleted", ())]
         return _Stored(topics.copy(), [name for name in deleted if name not in topics])
 
-    def _settled_topics(self) -> dict[str, Settings]:
-        """Under the lock: the topics, once the folders of deleted ones are in the trash."""
+    def _settled(self, wanted: str | None = None) -> _Stored:
+        """Under the lock: move the folders of deleted topics to the trash, unless they are in use.
+
+        It waits a moment for that of the name `wanted`.
+        """
         topics, deleted = self.read()
+        in_use = []
         if deleted:
             files.sync_path(self.path)  # Whoever wrote that may have died before its sync.
-            for topic in deleted:
-                self._with_reserve(partial(trash.put, self._root / "topics" / topic))
+        for topic in deleted:
+            put = partial(trash.put, self._root / "topics" / topic, wait=topic == wanted)
+            if not self._with_reserve(put):
+                in_use.append(topic)
+        if in_use != deleted:
             with suppress(DiskFull):  # The next writer drops the note.
-                self._with_reserve(partial(self._write, topics))
-        return topics
+                self._with_reserve(partial(self._write, topics, in_use))
+        return _Stored(topics, in_use)
 
     def delete_topic(self, topic: str) -> bool:
         home = self._root / "topics"
         with self._with_reserve(self._settings_lock):
-            topics = self._settled_topics()
-            if topic not in topics and topic not in trash.names_in(home):
+            topics, in_use = self._settled()
+            if topic in in_use or (topic not in topics and topic not in trash.names_in(home)):
                 return False
             others = {name: settings for name, settings in topics.items() if name != topic}
-            self._with_reserve(partial(self._write, others, [topic]))
+            self._with_reserve(partial(self._write, others, [*in_use, topic]))
             try:
-                self._settled_topics()
+                self._settled()
             except OSError:
                 if (home / topic).exists():  # It cannot be moved, as a mount point cannot.
-                    self._with_reserve(partial(self._write, topics))
+                    self._with_reserve(partial(self._write, topics, in_use))
                 raise
         return True
 
@@ -191,7 +199,7 @@ class Directory:
     def _sweep(self, wait: bool) -> None:
         if self.read().deleted:
             with self._with_reserve(self._settings_lock):
-                self._settled_topics()
+                self._settled()
         if not ((folders := trash.contents(self._root / "topics")) or wait):
             return
         for folder in folders:
@@ -200,15 +208,26 @@ class Directory:
         found = trash.names_in(groups := self._root / "run" / "groups")
         in_use = {unique_name(name, each.get(ID)) for name, each in self.topics().items()}
         for name in set(found) - in_use:
-            trash.remove_tree(groups / name)
+            try:
+                files.remove_tree(groups / name)
+            except OSError as error:
+                if not files.is_busy(error):  # A member has yet to leave.
+                    raise
         self._with_reserve(lambda: None)
 
     def update_topic(self, topic: str, change: Callable[[Settings | None], Settings]) -> Settings:
         with self._with_reserve(self._settings_lock):
-            topics = self._settled_topics()
+            topics, in_use = self._settled(topic)
+            if topic in in_use:
+                raise Unsupported(
+                    f"the deleted topic {topic!r} is still open in some process, and this system "
+                    "keeps its name until then: close the bus there, or use another name"
+                )
+            if topic not in topics:
+                names.check("topic", self._root / "topics" / topic, beside=[*topics, *in_use])
             settings = change(topics.get(topic) or self._unlisted(topic))
             if settings != topics.get(topic):
-                self._with_reserve(partial(self._write, topics | {topic: settings}))
+                self._with_reserve(partial(self._write, topics | {topic: settings}, in_use))
             else:
                 files.sync_path(self.path)  # Whoever wrote them may have died before its sync.
             return settings
@@ -246,7 +265,7 @@ class Directory:
                 self._shared_event().notify([_SETTINGS_KEY])
 
     def join(self, topic: str, group: str, member: str, changed: Callable[[], None]) -> Membership:
-        folder = self._root / "run" / "groups" / topic / group
+        folder = self._root / "run" / "groups" / topic / names.distinct(group)
         files.share(folder.parent)
         event = self._with_reserve(partial(self._prepare_group, folder))
         return _Membership(folder, member, changed, event, self._prober, self._with_reserve)
@@ -368,7 +387,7 @@ class _Membership:
             self._alive.release()
             try:
                 if self._alive.try_acquire():
-                    self._path.with_suffix(".new").rename(self._path)
+                    files.replace(self._path.with_suffix(".new"), self._path)
             except OSError as error:
                 if error.errno != errno.ENOENT or not self._folder.is_dir():
                     raise
@@ -382,7 +401,7 @@ class _Membership:
             # Any other suffix is that of a FIFO which 0.1 has left.
             if path.suffix not in (".alive", ".new") or NamedLock(path).holder() is None:
                 with suppress(FileNotFoundError, PermissionError):
-                    path.unlink()
+                    files.remove(path)
             elif path.suffix == ".alive":
                 others.append(path)
         self._others = others
@@ -422,5 +441,5 @@ class _Membership:
             lock.release()
         self._owned.clear()
         with suppress(OSError, Error):  # The others' probes find the lock free too.
-            self._path.unlink(missing_ok=True)
+            files.remove(self._path)
             self._notify()

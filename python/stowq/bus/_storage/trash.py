@@ -4,12 +4,14 @@ A folder is renamed to `topics/.deleting-X`. A queue finds its files by descript
 open follows it there, and cannot reach a new topic of that name. Each partition is then completed,
 which makes every process's writes fail, and the folder becomes `.deleted-X` and is removed.
 Whoever holds the folder's lock does that, and anyone takes over after a death.
+
+Windows moves no folder in which a file is open. There the partitions are completed first, and the
+folder keeps its name until every process has let go.
 """
 
-import errno
 import os
-import shutil
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +30,25 @@ def names_in(folder: Path) -> list[str]:
         return []
 
 
-def put(folder: Path) -> None:
-    """Take the name from a topic's folder, if it has one. The caller holds the settings' lock."""
-    with suppress(FileNotFoundError), files.disk_errors(folder):
-        folder.rename(folder.with_name(_WRITABLE + os.urandom(8).hex()))
+def put(folder: Path, *, wait: bool) -> bool:
+    """Take the name from a topic's folder, if it has one. The caller holds the settings' lock.
+
+    False if the folder is in use. With `wait`, its users get a moment to let go.
+    """
+    if not files.CAN_MOVE_OPEN_FOLDERS:
+        _fence(folder)
+    prefix = _WRITABLE if files.CAN_MOVE_OPEN_FOLDERS else _FENCED
+    rename = partial(folder.rename, folder.with_name(prefix + os.urandom(8).hex()))
+    try:
+        with suppress(FileNotFoundError), files.disk_errors(folder):
+            files.when_free(rename) if wait else rename()
+    except OSError as error:
+        if files.is_busy(error):
+            return False
+        raise
     with suppress(FileNotFoundError):
         files.sync_path(folder.parent)
+    return True
 
 
 def contents(home: Path) -> list[Path]:
@@ -46,6 +61,9 @@ def remove(folder: Path, *, wait: bool) -> None:
     if folder.is_symlink():  # What it points to is outside the bus, and stays.
         _fence(folder)
         folder.unlink(missing_ok=True)
+    elif not files.CAN_MOVE_OPEN_FOLDERS:
+        with suppress(PermissionError):  # Another process is at work on it.
+            files.remove_tree(folder)
     elif wait:
         with NamedLock(folder):
             _fence_and_remove(folder, fenced)
@@ -61,8 +79,8 @@ def _fence_and_remove(folder: Path, fenced: Path) -> None:
         _fence(folder)
         with suppress(DiskFull), files.disk_errors(folder):
             folder.rename(fenced)
-    remove_tree(folder)
-    remove_tree(fenced)
+    files.remove_tree(folder)
+    files.remove_tree(fenced)
     with suppress(DiskFull):
         files.sync_path(folder.parent)  # A file system may not reuse the blocks before this.
 
@@ -78,13 +96,3 @@ def _fence(folder: Path) -> None:
             for group in queue.groups:  # Or their members could read on until they have word.
                 with suppress(NotFound, ValueError):
                     queue.remove_group(group)
-
-
-def remove_tree(path: Path) -> None:
-    """A process that has a queue in it open may make or delete a file meanwhile."""
-    while os.path.lexists(path):
-        try:
-            shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
-        except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.ENOTEMPTY):
-                raise

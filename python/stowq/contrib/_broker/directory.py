@@ -12,22 +12,28 @@ import logging
 import os
 from collections import deque
 from contextlib import suppress
-from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
-from urllib.parse import quote
 from weakref import WeakValueDictionary
 
 from stowq import DiskFull, Durability, Error, Queue, StorageError
 from stowq._backend.marker import FORMAT, Marker
-from stowq._os.files import check_file_system, make_folders, make_if_missing, make_subfolder, share
+from stowq._os import names
+from stowq._os.files import (
+    check_file_system,
+    make_folders,
+    make_if_missing,
+    make_subfolder,
+    may,
+    owner,
+    share,
+    user,
+)
 from stowq._os.fork import cached_property, load
 
 if TYPE_CHECKING:
     from stowq.contrib._broker.values import Values
 
-# File systems take 255 bytes.
-_LONGEST_FOLDER = 200
 # Each takes four descriptors, and a process often may have only 1,024.
 _MOST_IDLE_QUEUES = 100
 
@@ -62,22 +68,17 @@ class BrokerDirectory:
             raise self._unusable(error) from error
 
     def folder(self, name: str) -> Path:
-        """Where the queue `name` is, or would be. Any text is a name, and no two share a folder."""
+        """Where the queue `name` is, or would be. Any text is a name."""
         if not name:
             raise ValueError("a queue's name must not be empty")
-        text = quote(name, safe="@:+=,", errors="surrogatepass")
-        if text.startswith("."):
-            text = f"%2E{text[1:]}"
-        if len(text) > _LONGEST_FOLDER:
-            text = f"{text[:_LONGEST_FOLDER]}~{sha256(text.encode()).hexdigest()[:32]}"
-        return self.root / "queues" / text
+        return self.root / "queues" / names.escaped(name)
 
     def queue(self, name: str) -> Queue[Any]:
         """The shared handle on a queue. A missing one is made."""
         queue = self._queues.get(name)
         if queue is None or queue.closed:
             self._queues.pop(name, None)
-            make_subfolder(folder := self.folder(name))
+            names.make_folder("queue", folder := self.folder(name))
             opened: Queue[Any] = Queue(folder, durability=self._durability, groups=["default"])
             if (queue := self._queues.setdefault(name, opened)) is opened:
                 self._latest.append(opened)
@@ -116,10 +117,11 @@ class BrokerDirectory:
             make_if_missing(marker.path, f"{content}\n".encode())
             # A relative path that is run from elsewhere makes a second broker.
             logging.getLogger("stowq").info("made a new directory for a broker at %s", self.root)
-        if not os.access(self.root, os.R_OK | os.W_OK | os.X_OK, effective_ids=True):
+        if not may(self.root, os.R_OK | os.W_OK | os.X_OK):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
-        if (owner := marker.read(lambda stored: stored["framework"])) != framework:
-            raise ValueError(f"{self.root} is {owner}'s: give {framework} a directory of its own")
+        if (found := marker.read(lambda stored: stored["framework"])) != framework:
+            raise ValueError(f"{self.root} is {found}'s: give {framework} a directory of its own")
+        names.check_folders("queue", self.root / "queues")
         share(marker.path)
         with suppress(DiskFull):
             make_if_missing(marker.copy, marker.path.read_bytes())
@@ -130,11 +132,11 @@ class BrokerDirectory:
         cure = "name a directory that this user may write"
         if isinstance(error, PermissionError):
             nearest = next(filter(os.path.exists, [self.root, *self.root.parents]))
-            if (owner := nearest.stat().st_uid) != os.geteuid():
+            if (its_owner := owner(nearest)) != user():
                 cure = (
-                    f"{nearest} belongs to user {owner}, so {cure}, or share one through a group "
-                    "of both users, as with `install -d -m 770 -g GROUP DIRECTORY`"
+                    f"{nearest} belongs to user {its_owner}, so {cure}, or share one through a "
+                    "group of both users, as with `install -d -m 770 -g GROUP DIRECTORY`"
                 )
         return StorageError(
-            f"user {os.geteuid()} cannot keep a broker in {self.root} ({error.strerror}): {cure}"
+            f"user {user()} cannot keep a broker in {self.root} ({error.strerror}): {cure}"
         )

@@ -1,7 +1,6 @@
 """A process's one view of a Celery directory, which its connections and back ends share."""
 
 import json
-import os
 import time
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -10,6 +9,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from stowq import Durability, Item, Poisoned, Queue
+from stowq._os.files import user
 from stowq._os.threads import attempt
 from stowq.contrib._broker.directory import BrokerDirectory
 from stowq.contrib._broker.values import Transaction
@@ -25,12 +25,12 @@ _REVOCABLE_AFTER_DUE = 7 * 86_400
 # As long as a worker remembers a revocation, by default.
 _REVOKED_SECONDS = 3 * 3600
 
-_open: WeakValueDictionary[tuple[str, str, int], "Broker"] = WeakValueDictionary()
+_open: WeakValueDictionary[tuple[str, str, int | str], "Broker"] = WeakValueDictionary()
 
 
 def open_broker(url: str | None, options: Mapping[str, Any]) -> "Broker":
     path, durability = directory_of(url), options.get("durability", "disk")
-    key = path, durability, os.geteuid()  # A process that changes its user is checked again.
+    key = path, durability, user()  # A process that changes its user is checked again.
     return _open.get(key) or _open.setdefault(key, Broker(path, durability))
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from stowq._errors import Error
-from stowq._os.files import open_file
+from stowq._os.files import open_file, replace
 from stowq.streams._settings import RelaySettings
 from stowq.streams._stream import Stream
 
@@ -81,6 +81,6 @@ def store(stream: Stream, relay: RelaySettings, encoded: bytes) -> bool:
     with suppress(Error, OSError):
         with open(open_file(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), "wb") as file:
             file.write(encoded)
-        draft.replace(path)
+        replace(draft, path)
         return True
     return False

@@ -16,7 +16,16 @@ from stowq._backend import queue as seam
 from stowq._backend.marker import FORMAT, Marker
 from stowq._backend.tasks import NOWHERE, Worker
 from stowq._errors import DiskFull, NotFound, StorageError
-from stowq._os.files import check_file_system, make_folders, make_if_missing, make_subfolder, share
+from stowq._os import names
+from stowq._os.files import (
+    check_file_system,
+    make_folders,
+    make_if_missing,
+    make_subfolder,
+    may,
+    share,
+    user,
+)
 from stowq._queue.options import Durability
 from stowq._queue.queue import Queue
 from stowq._queue.reader import Reader
@@ -60,6 +69,7 @@ class DirectoryStore:
         check_file_system(self._root)
         if not self._marker.path.exists():
             self._make(create)
+        names.check_folders("queue", self._root / "queues")
         self.secret = read_secret(self._root)
         self._reserves.run(partial(self._prepare, durable=create and self._is_durable))
         self.results = Results(self._root, self._reserves, synced=self._is_durable)
@@ -76,7 +86,12 @@ class DirectoryStore:
         if (queue := self._queues.get(name)) is None:
             folder = self._root / "queues" / name
             if create:
-                make_subfolder(folder, durable=self._is_durable)
+                names.make_folder("queue", folder, durable=self._is_durable)
+            else:
+                try:
+                    names.check("queue", folder)
+                except ValueError as error:
+                    raise NotFound(str(error)) from None
             groups, durability = ["default"] if create else [], self._durability
             opened: Queue[Any] = Queue(folder, create=create, durability=durability, groups=groups)
             if create:
@@ -109,11 +124,10 @@ class DirectoryStore:
         for path in folders + self._written_files():
             # A lock needs only to be read.
             rights = os.R_OK if path.suffix == ".lock" else os.R_OK | os.W_OK
-            is_allowed = partial(os.access, path, rights, effective_ids=True)
             # A missing file is refused too, and another process may make it right after that.
-            if not is_allowed() and path.exists() and not is_allowed():
+            if not may(path, rights) and path.exists() and not may(path, rights):
                 raise StorageError(
-                    f"user {os.geteuid()} may not write {path}: run the worker as a user who may "
+                    f"user {user()} may not write {path}: run the worker as a user who may "
                     f"write {self._root}, and give the files in it that directory's owner and "
                     "rights, as `sudo stowq job show` does"
                 )

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from stowq._os.files import make_if_missing, make_subfolder
+from stowq._os.files import make_if_missing, make_subfolder, read_bytes, remove
 from stowq._os.locks import NamedLock
 
 # A file is made before it is locked, so a new one that nobody holds may be about to be.
@@ -24,7 +24,7 @@ class Presence:
 
         def leave() -> None:
             with suppress(OSError):
-                path.unlink()
+                remove(path)
             lock.release()
 
         return leave
@@ -34,7 +34,7 @@ class Presence:
         for path in self._files():
             with suppress(FileNotFoundError):
                 if NamedLock(path).holder() is not None:
-                    bodies.append(path.read_bytes())
+                    bodies.append(read_bytes(path))
         return bodies
 
     def prune(self) -> None:
@@ -43,7 +43,7 @@ class Presence:
             with suppress(OSError):
                 is_old = path.stat().st_mtime < time.time() - _STALE_SECONDS
                 if is_old and NamedLock(path).holder() is None:
-                    path.unlink()
+                    remove(path)
 
     def _files(self) -> Iterator[Path]:
         return self._folder.glob("[!.]*")

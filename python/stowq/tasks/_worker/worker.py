@@ -349,7 +349,9 @@ def run_with_reload(source: Source, options: Options, folders: Iterable[str]) ->
     is_python = watchfiles.PythonFilter()
     changes = watchfiles.watch(
         *set(folders),
-        watch_filter=lambda change, path: is_python(change, path) and "/site-packages/" not in path,
+        watch_filter=lambda change, path: (
+            is_python(change, path) and f"{os.sep}site-packages{os.sep}" not in path
+        ),
         rust_timeout=int(LONGEST_SLEEP * 1000),
         yield_on_timeout=True,
         ignore_permission_denied=True,

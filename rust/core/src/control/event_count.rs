@@ -48,7 +48,7 @@ impl<'a> EventCount<'a> {
         if seen & 1 == 1
             && self.word.compare_exchange(seen, seen.wrapping_add(1), SeqCst, SeqCst).is_ok()
         {
-            self.sys.notify(self.word);
+            self.sys.notify(self.word, seen);
         }
     }
 }

@@ -67,6 +67,8 @@ pub(crate) enum Word {
     ReserveIsWhole = 26,
     /// The lowest cursor, as garbage collection last saw it. It spares indexing what is gone.
     Passed = 27,
+    /// Raised while there may be files that nothing refers to, and that could not be deleted yet.
+    Leftovers = 28,
 }
 
 const MAIN_LOCK: usize = 8;
@@ -95,10 +97,16 @@ impl Control {
         // out. Without copy-on-write, a full disk cannot refuse that write.
         file.overwrite_in_place();
         file.zero(0..Self::bytes_for(slots))?;
-        match file.truncate(Self::bytes_for(slots)) {
-            // A full btrfs can refuse even a truncation that changes nothing.
-            Err(Error::DiskFull(_)) if file.length()? == Self::bytes_for(slots) => {}
-            result => result?,
+        if dir.sys.maps_lengthen() {
+            // A process that has ended may still have it mapped. And on a full disk the space that
+            // a cut gave up could be gone before the mapping takes it back.
+            file.zero_in_steps(Self::bytes_for(slots)..file.length()?, 16 * PAGE)?;
+        } else {
+            match file.truncate(Self::bytes_for(slots)) {
+                // A full btrfs can refuse even a truncation that changes nothing.
+                Err(Error::DiskFull(_)) if file.length()? == Self::bytes_for(slots) => {}
+                result => result?,
+            }
         }
         let memory = Self::map(dir)?;
         memory.word(Word::NextSeat as usize).store(Seat::first_number(dir.sys.random()), SeqCst);
@@ -112,20 +120,25 @@ impl Control {
 
     /// Joins the processes that have the queue open.
     pub fn attach(dir: &Dir) -> Result<Self> {
-        let header = dir.open(CONTROL, Access::Read)?.map(|file| file.read(0..PAGE)).transpose()?;
-        match header.filter(|bytes| bytes.len() as u64 == PAGE) {
-            Some(bytes) if bytes.starts_with(MAGIC) => Self::take_seat(dir, Self::map(dir)?),
-            Some(bytes) if bytes.starts_with(ANY_LAYOUT) => Err(Error::Unsupported(format!(
-                "another version of stowq has the queue {} open, and the two cannot share it: \
+        let length = dir.open(CONTROL, Access::Read)?.map(|file| file.length()).transpose()?;
+        // Through the mapping, since Windows does not promise that a read sees what is stored there.
+        let memory = (length >= Some(PAGE)).then(|| Self::map(dir)).transpose()?;
+        let magic = |memory: &Memory| memory.word(Word::Magic as usize).load(SeqCst).to_ne_bytes();
+        match memory {
+            Some(memory) if magic(&memory) == *MAGIC => Self::take_seat(dir, memory),
+            Some(memory) if magic(&memory).starts_with(ANY_LAYOUT) => {
+                Err(Error::Unsupported(format!(
+                    "another version of stowq has the queue {} open, and the two cannot share it: \
                  stop all its processes, and start them on one version",
-                dir.shown()
-            ))),
+                    dir.shown()
+                )))
+            }
             _ => Err(Damage::to_file(dir.path(CONTROL), "it was changed while in use").into()),
         }
     }
 
     fn map(dir: &Dir) -> Result<Memory> {
-        dir.checked("map", dir.sys.map(CONTROL, (MAX_SLOTS as usize + 1) * SLOT_WORDS))
+        dir.map(CONTROL, (MAX_SLOTS as usize + 1) * SLOT_WORDS)
     }
 
     fn take_seat(dir: &Dir, memory: Memory) -> Result<Self> {
@@ -161,6 +174,22 @@ impl Control {
     /// Whether the reserve's file may be shorter than its word says, since the last call.
     pub fn has_cut_reserve(&self) -> bool {
         self.memory.has_cut_reserve()
+    }
+
+    pub fn has_leftovers(&self) -> bool {
+        self.word(Word::Leftovers).load(SeqCst) != 0
+    }
+
+    pub fn set_leftovers(&self, has_any: bool) {
+        self.word(Word::Leftovers).store(has_any.into(), SeqCst);
+    }
+
+    /// Tells every process if this one has found a file too busy to discard. It comes before the
+    /// end of a change or of a collection, since a death within one leads to a sweep anyway.
+    pub fn note_leftovers(&self) {
+        if self.dir.has_spared_a_file() {
+            self.set_leftovers(true);
+        }
     }
 
     pub fn slot(&self, index: u32) -> Slot<'_> {

@@ -72,7 +72,8 @@ impl NamedLock {
     }
 
     fn stall(&self) -> String {
-        let holder = self.file.holder().ok().flatten();
+        // macOS cannot name a shared holder.
+        let holder = self.file.holder().ok().flatten().filter(|&pid| pid != 0);
         format!(
             "{} holds the lock {} and is not letting go. If it is stopped, continue it or kill it",
             holder.map_or("a process".into(), |pid| format!("process {pid}")),

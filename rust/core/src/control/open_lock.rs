@@ -27,7 +27,7 @@ impl<'a> OpenLock<'a> {
     pub fn acquire(dir: &'a Dir, wait: &Wait<'_>) -> Result<Self> {
         let mut pause = MILLISECOND / 4;
         let (started, mut has_logged) = (dir.sys.monotonic(), false);
-        while !dir.checked("lock", dir.sys.try_open_lock())? {
+        while !dir.checked("lock", dir.when_free(|| dir.sys.try_open_lock()))? {
             if wait.is_strict() && wait.is_over() {
                 return Err(Error::Busy(0));
             }

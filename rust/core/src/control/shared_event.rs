@@ -34,11 +34,11 @@ impl Mapping {
         else {
             return Err(Error::Invalid(format!("{} names no file", path.display())));
         };
-        let dir = Dir { sys: Arc::new(Real::open(folder, false)?) };
+        let dir = Dir::new(Arc::new(Real::open(folder, false)?));
         // A touch beyond the file's end would be SIGBUS.
         let file = dir.create(name, Access::Write)?;
         file.zero(file.length()?..SharedEvent::BYTES)?;
-        let memory = dir.checked("map a file of", dir.sys.map(name, WORDS))?;
+        let memory = dir.map(name, WORDS)?;
         let seen = Self::counters(&memory).iter().map(|counter| counter.load(SeqCst)).collect();
         Ok(Self { memory, dir, seen: Mutex::new(seen) })
     }

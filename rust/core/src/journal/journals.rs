@@ -584,6 +584,7 @@ impl Journals {
             .and_then(|()| manifest.stage(&dir));
         if let Err(error) = staged {
             manifest.file_names().filter(|name| !old.contains(name)).for_each(|n| dir.discard(&n));
+            self.control.note_leftovers();
             changing.store(0, SeqCst);
             return Err(error);
         }
@@ -595,6 +596,7 @@ impl Journals {
         let unlisted: Vec<_> = self.manifest.file_names().filter(|n| !new.contains(n)).collect();
         self.adopt(manifest);
         unlisted.iter().for_each(|name| dir.discard(name));
+        self.control.note_leftovers();
         self.control.word(Word::Changing).store(0, SeqCst);
         Ok(())
     }
@@ -641,6 +643,16 @@ impl Journals {
 
     /// Deletes the files that dead processes have left: unlisted sections, and temporary files.
     pub fn sweep(&self) -> Result<()> {
+        self.sweep_unless(|seat| self.control.is_alive(seat))
+    }
+
+    /// With both locks held no copy is under way, so those of live processes go too.
+    pub fn sweep_with_gc_lock(&self) -> Result<()> {
+        self.control.set_leftovers(false);
+        self.sweep_unless(|_| Ok(false)).inspect_err(|_| self.control.set_leftovers(true))
+    }
+
+    fn sweep_unless(&self, may_be_copying: impl Fn(Seat) -> Result<bool>) -> Result<()> {
         let dir = &self.control.dir;
         let names = dir.list()?;
         let listed: HashSet<String> = self.manifest.file_names().collect();
@@ -652,7 +664,7 @@ impl Journals {
             let is_abandoned = match name.strip_prefix("tmp-").and_then(|rest| rest.split_once('-'))
             {
                 Some((seat, _)) => match u64::from_str_radix(seat, 16) {
-                    Ok(seat) => !self.control.is_alive(Seat(seat))?,
+                    Ok(seat) => !may_be_copying(Seat(seat))?,
                     Err(_) => false,
                 },
                 None => name == NEXT_MANIFEST,
@@ -661,6 +673,7 @@ impl Journals {
                 || is_whole && section::parse_name(name).is_some() && !listed.contains(name)
             {
                 dir.discard(name);
+                self.control.note_leftovers();
             }
         }
         Ok(())

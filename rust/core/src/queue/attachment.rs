@@ -54,7 +54,7 @@ impl Attachment {
         wait_options: WaitOptions<'_>,
     ) -> Result<Arc<Self>> {
         let (identity, registry) = (real.identity(), ATTACHMENTS.get_or_default());
-        let dir = Dir { sys: Arc::new(real) };
+        let dir = Dir::new(Arc::new(real));
         let known = Self::add_user(unpoisoned(registry).get(&identity));
         if let Some(attachment) = known {
             // Something else may have damaged or replaced the files, which an open has to report.

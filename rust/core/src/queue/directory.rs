@@ -79,7 +79,7 @@ fn open_cold(dir: &Dir, create: Option<&Options>) -> Result<Journals> {
     [MANIFEST, MARKS, RESERVE, OPTIONS, CONTROL, LOCK].iter().for_each(|name| dir.sys.share(name));
     let control = match Control::rebuild(dir, manifest.slots()) {
         Err(Error::DiskFull(_)) => {
-            dir.discard(RESERVE);
+            let _ = dir.remove(RESERVE);
             dir.sync()?;
             Control::rebuild(dir, manifest.slots())?
         }

@@ -89,7 +89,7 @@ impl Handle {
         wait_options: WaitOptions<'_>,
     ) -> Result<Self> {
         settings.check()?;
-        let dir = Dir { sys };
+        let dir = Dir::new(sys);
         let attachment = Attachment::open(&dir, settings.to_create(), wait_options)?;
         Self::new(dir.sys.path(), attachment, settings, wait_options)
     }

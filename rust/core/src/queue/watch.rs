@@ -195,8 +195,7 @@ fn watchers() -> MutexGuard<'static, Vec<Arc<Watcher>>> {
 
 impl Watcher {
     fn interrupt(&self, store: &Store) {
-        self.interrupts.fetch_add(1, SeqCst);
-        store.control().sys().notify(&self.interrupts);
+        store.control().sys().notify(&self.interrupts, self.interrupts.fetch_add(1, SeqCst));
         if self.capacity == 1 {
             // This system waits on only one word, which may be the queue's event count.
             store.control().ready().notify();

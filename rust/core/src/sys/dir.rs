@@ -3,19 +3,28 @@
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 
-use super::real::TRUST_SWITCH;
-use super::{Access, File, Sys};
+use super::os::errno;
+use super::{Access, File, MILLISECOND, Memory, Micros, SECOND, Sys};
 use crate::error::{Error, Result};
 
 static ZEROS: [u8; 64 << 10] = [0; 64 << 10];
 /// The unit in which the system's cache reads, and so fails to.
 const PAGE: u64 = 4096;
+/// The environment variable with which a user vouches for a file system that would be refused.
+const TRUST_SWITCH: &str = "STOWQ_TRUST_FILESYSTEM";
+/// How long a file that another program keeps busy is waited for. It is less than a stall.
+const BUSY_FOR: Micros = 2 * SECOND;
+
+pub(super) fn is_file_system_trusted() -> bool {
+    std::env::var_os(TRUST_SWITCH).is_some_and(|value| value == "1")
+}
 
 /// A bad sector, or a wrong checksum on a file system that keeps them.
 fn is_unreadable(error: &io::Error) -> bool {
-    error.raw_os_error() == Some(libc::EIO)
+    errno(error) == Some(libc::EIO)
 }
 
 pub(super) fn failure(action: &str, path: &Path, error: &io::Error) -> Error {
@@ -26,9 +35,23 @@ pub(super) fn failure(action: &str, path: &Path, error: &io::Error) -> Error {
         }
         _ if action == "read" && is_unreadable(error) => Error::Storage {
             message: format!("{message}. If that lasts, `stowq verify` says what is lost"),
-            errno: error.raw_os_error(),
+            errno: errno(error),
         },
-        _ => Error::Storage { message, errno: error.raw_os_error() },
+        _ => Error::Storage { message, errno: errno(error) },
+    }
+}
+
+/// Why the directory `path` could not be opened, or with `create`, made.
+pub(super) fn failure_to_open(path: &Path, create: bool, error: &io::Error) -> Error {
+    let shown = path.display();
+    match error.kind() {
+        ErrorKind::NotFound if !create => {
+            Error::NotFound(format!("there is no queue at {shown}: check the path"))
+        }
+        ErrorKind::NotADirectory => Error::Invalid(format!(
+            "{shown} is a file or lies under one, and a queue needs a directory of its own"
+        )),
+        _ => failure("open the queue", path, error),
     }
 }
 
@@ -36,9 +59,14 @@ pub(super) fn failure(action: &str, path: &Path, error: &io::Error) -> Error {
 #[derive(Clone)]
 pub struct Dir {
     pub sys: Arc<dyn Sys>,
+    has_spared_a_file: Arc<AtomicBool>,
 }
 
 impl Dir {
+    pub fn new(sys: Arc<dyn Sys>) -> Self {
+        Self { sys, has_spared_a_file: Arc::default() }
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.sys.path().join(name)
     }
@@ -65,6 +93,20 @@ impl Dir {
         }
     }
 
+    /// Repeats a call while its file is busy, as Windows says of one that a virus scanner has open.
+    pub fn when_free<T>(&self, call: impl Fn() -> io::Result<T>) -> io::Result<T> {
+        let mut waited = 0;
+        loop {
+            match call() {
+                Err(error) if error.kind() == ErrorKind::ResourceBusy && waited < BUSY_FOR => {}
+                result => return result,
+            }
+            let pause = (waited / 4).max(MILLISECOND);
+            self.sys.wait(&0.into(), 0, pause);
+            waited += pause;
+        }
+    }
+
     /// None if the file is missing.
     pub fn open(&self, name: &str, access: Access) -> Result<Option<DirFile>> {
         match self.create(name, access) {
@@ -82,7 +124,7 @@ impl Dir {
 
     pub fn create(&self, name: &str, access: Access) -> Result<DirFile> {
         let path = self.path(name);
-        match self.sys.open(name, access) {
+        match self.when_free(|| self.sys.open(name, access)) {
             Ok(file) => {
                 let opened = Arc::new(Opened { file, path, bad_page: OnceLock::new() });
                 Ok(DirFile { opened, salvages: false })
@@ -91,13 +133,19 @@ impl Dir {
         }
     }
 
+    pub fn map(&self, name: &str, words: usize) -> Result<Memory> {
+        let mapped = self.when_free(|| self.sys.map(name, words));
+        mapped.map_err(|error| failure("map", &self.path(name), &error))
+    }
+
     pub fn rename(&self, from: &str, to: &str) -> Result<()> {
-        self.sys.rename(from, to).map_err(|error| failure("replace", &self.path(to), &error))
+        let renamed = self.when_free(|| self.sys.rename(from, to));
+        renamed.map_err(|error| failure("replace", &self.path(to), &error))
     }
 
     /// Deletes a file, if it is there.
     pub fn remove(&self, name: &str) -> Result<()> {
-        match self.sys.remove(name) {
+        match self.when_free(|| self.sys.remove(name)) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
             result => result.map_err(|error| failure("delete", &self.path(name), &error)),
         }
@@ -105,7 +153,14 @@ impl Dir {
 
     /// Deletes a file that nothing refers to. A failure is ignored: a later sweep deletes it.
     pub fn discard(&self, name: &str) {
-        let _ = self.sys.remove(name);
+        if self.sys.remove(name).is_err_and(|error| error.kind() == ErrorKind::ResourceBusy) {
+            self.has_spared_a_file.store(true, SeqCst);
+        }
+    }
+
+    /// Whether `discard` has found a file busy since the last call.
+    pub fn has_spared_a_file(&self) -> bool {
+        self.has_spared_a_file.swap(false, SeqCst)
     }
 
     pub fn list(&self) -> Result<Vec<String>> {

@@ -1,24 +1,17 @@
 //! Atomic words in a file that several processes map.
 
-use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use rustix::mm::{self, MapFlags, ProtFlags};
-
-use super::bus_error::Guard;
-use super::platform;
-
-const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+use super::os::Mapping;
 
 pub struct Memory {
     base: NonNull<AtomicU64>,
     words: usize,
-    /// Keeps `base` alive when it is not a mapping.
-    heap: Option<Arc<[AtomicU64]>>,
-    guard: Option<&'static Guard>,
+    /// One of these two keeps `base` alive.
+    mapping: Option<Mapping>,
+    _heap: Option<Arc<[AtomicU64]>>,
 }
 
 // SAFETY: it is only ever reached through atomics.
@@ -30,29 +23,17 @@ impl Memory {
     /// Words shared within one process, as a simulator's are.
     pub fn on_heap(words: Arc<[AtomicU64]>) -> Self {
         let base = NonNull::from(&*words).cast();
-        Self { base, words: words.len(), heap: Some(words), guard: None }
+        Self { base, words: words.len(), mapping: None, _heap: Some(words) }
     }
 
-    /// `dir` holds the file, and stays open until the words are detached.
-    pub(super) fn map(
-        file: impl AsFd,
-        dir: BorrowedFd<'_>,
-        name: &str,
-        words: usize,
-    ) -> io::Result<Self> {
-        let name = std::ffi::CString::new(name)?;
-        // SAFETY: the kernel picks a free address.
-        let base =
-            unsafe { mm::mmap(ptr::null_mut(), words * 8, READ_WRITE, MapFlags::SHARED, file, 0) }?;
-        let guard =
-            platform::is_btrfs(dir).then(|| Guard::take(base as usize, words * 8, dir, name));
-        let base = NonNull::new(base.cast()).expect("mmap gave null");
-        Ok(Self { base, words, heap: None, guard })
+    pub(super) fn mapped(mapping: Mapping) -> Self {
+        let (base, words) = (mapping.base.cast(), mapping.bytes / 8);
+        Self { base, words, mapping: Some(mapping), _heap: None }
     }
 
     /// Whether the SIGBUS handler has shortened the reserve for this mapping since the last call.
     pub(crate) fn has_cut_reserve(&self) -> bool {
-        self.guard.is_some_and(Guard::has_cut_reserve)
+        self.mapping.as_ref().is_some_and(Mapping::has_cut_reserve)
     }
 
     pub fn words<const N: usize>(&self, first: usize) -> &[AtomicU64; N] {
@@ -74,22 +55,6 @@ impl Memory {
 
     /// Replaces the mapping with zeros, so that a thread that still reads the words cannot fault.
     pub(crate) fn detach(&self) {
-        if self.heap.is_none() {
-            let flags = MapFlags::PRIVATE | MapFlags::FIXED;
-            // SAFETY: this replaces our own mapping in one step, so its addresses stay valid.
-            let _ = unsafe {
-                mm::mmap_anonymous(self.base.as_ptr().cast(), self.words * 8, READ_WRITE, flags)
-            };
-        }
-    }
-}
-
-impl Drop for Memory {
-    fn drop(&mut self) {
-        self.guard.inspect(|guard| guard.release());
-        if self.heap.is_none() {
-            // SAFETY: it is our own mapping, and nothing borrows it any more.
-            let _ = unsafe { mm::munmap(self.base.as_ptr().cast(), self.words * 8) };
-        }
+        self.mapping.as_ref().inspect(|mapping| mapping.detach());
     }
 }

@@ -1,34 +1,28 @@
 //! The one seam between the core and the operating system.
 //!
 //! `Sys` and `File` say what the core needs, not how a system provides it. `Real` implements them
-//! for Linux and macOS, and the simulator for its model of a machine. What the simulator does not
+//! in `unix` and in `windows`, and the simulator for its model of a machine. What that does not
 //! model (fork, wakers, file rights and named locks) is offered as plain types and functions.
 
-mod bus_error;
 mod dir;
-mod fork;
-mod lock_file;
 mod memory;
-mod platform;
-mod real;
-mod rights;
-mod waker;
+#[cfg_attr(unix, path = "unix/mod.rs")]
+#[cfg_attr(windows, path = "windows/mod.rs")]
+mod os;
+mod per_process;
 
 use std::io;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{LockResult, Mutex, MutexGuard, PoisonError, TryLockError};
+use std::time::SystemTime;
 
 pub(crate) use dir::{Dir, DirFile};
-pub use fork::{PerProcess, fork_count};
-pub(crate) use lock_file::LockFile;
 pub use memory::Memory;
-pub use real::{Real, random, wall_clock};
-pub(crate) use real::{link, max_wait_words, wait_on_any};
-pub use rights::{Inode, make_shared, share};
-pub use waker::Pollable;
-pub(crate) use waker::Waker;
+pub(crate) use os::{LockFile, Waker, max_wait_words, wait_on_any};
+pub use os::{Pollable, Real, errno, fork_count, make_shared, share};
+pub use per_process::PerProcess;
 
 /// The file that a queue's processes map.
 pub(crate) const CONTROL: &str = "control";
@@ -101,6 +95,10 @@ pub trait Sys: Send + Sync {
     fn sync_ancestors(&self) -> io::Result<()>;
     /// Maps `words` words of a file. Only those within the file's length may be touched.
     fn map(&self, name: &str, words: usize) -> io::Result<Memory>;
+    /// Whether `map` lengthens the file to hold all the words, and keeps it from being shortened.
+    fn maps_lengthen(&self) -> bool {
+        cfg!(windows)
+    }
 
     // No lock below makes its caller wait. The system frees each when its process dies, and a
     // child process inherits none.
@@ -137,8 +135,8 @@ pub trait Sys: Send + Sync {
     }
     /// Sleeps while `word` holds `expected`, for `duration` at most.
     fn wait(&self, word: &AtomicU32, expected: u32, duration: Micros) -> Slept;
-    /// Wakes every thread, of any process, that waits on `word`.
-    fn notify(&self, word: &AtomicU32);
+    /// Wakes every thread, of any process, that waits on `word`, which has just left `previous`.
+    fn notify(&self, word: &AtomicU32, previous: u32);
     /// Marks a point between two changes to shared words, where a simulator may switch or kill.
     fn preempt(&self) {}
     /// Lets a simulator run the thread that holds a mutex. False if the caller may block on it.
@@ -162,6 +160,20 @@ pub trait File: Send + Sync {
     }
     /// Asks a copy-on-write file system not to copy this file's blocks. That may empty the file.
     fn overwrite_in_place(&self) {}
+}
+
+pub fn wall_clock() -> Micros {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_micros() as Micros)
+}
+
+/// From the kernel, because a generator's state would be the same on both sides of a fork.
+pub fn random() -> u64 {
+    getrandom::u64().expect("the system gives no random numbers")
+}
+
+/// Gives a file a second name.
+pub(crate) fn link(file: &Path, name: &Path) -> io::Result<()> {
+    std::fs::hard_link(file, name)
 }
 
 /// Locks a mutex that is held across calls on `sys`.

@@ -61,7 +61,7 @@ pub fn backup(
     let queue = Queue::open(path, Settings { create: false, ..Settings::default() }, wait_options)?;
     let (store, wait) = queue.enter(wait_options)?;
     let (source, meter) = (&store.control().dir, ProgressMeter::new(progress));
-    let target = Dir { sys: Arc::new(Real::open(destination, true)?) };
+    let target = Dir::new(Arc::new(Real::open(destination, true)?));
     let missing = |name: &str| Damage::to_file(source.path(name), "it is missing").into();
     let (mut copied, mut gone) = (HashSet::new(), HashSet::new());
     let (mut manifest, last_files) = loop {

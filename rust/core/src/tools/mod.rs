@@ -52,11 +52,11 @@ impl<'a> ProgressMeter<'a> {
 
 /// Refuses a directory whose file system a queue would refuse.
 pub fn check_file_system(path: &Path) -> Result<()> {
-    Dir { sys: Arc::new(Real::open(path, false)?) }.check_file_system()
+    Dir::new(Arc::new(Real::open(path, false)?)).check_file_system()
 }
 
 fn existing_queue(path: &Path) -> Result<Dir> {
-    let dir = Dir { sys: Arc::new(Real::open(path, false)?) };
+    let dir = Dir::new(Arc::new(Real::open(path, false)?));
     check_directory(&dir, false).map(|()| dir)
 }
 

@@ -55,7 +55,7 @@ fn keep_aside(
         let Some(file) = dir.open_to_salvage(&name)? else { continue };
         let target = match &target {
             Some(target) => target,
-            None => target.insert(Dir { sys: Arc::new(Real::open(aside, true)?) }),
+            None => target.insert(Dir::new(Arc::new(Real::open(aside, true)?))),
         };
         copy_file(&file, file.length()?, target, &name, meter)
             .inspect_err(|_| target.discard(&name))?;

@@ -3,7 +3,6 @@
 use std::fs::{self, File};
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -98,9 +97,9 @@ pub fn resize(path: &Path, length: u64) {
 }
 
 pub fn flip(path: &Path, offset: u64) {
-    let (file, mut byte) = (edit(path), [0]);
-    file.read_exact_at(&mut byte, offset).unwrap();
-    file.write_all_at(&[byte[0] ^ 1], offset).unwrap();
+    let mut bytes = fs::read(path).unwrap();
+    bytes[offset as usize] ^= 1;
+    io::Write::write_all(&mut edit(path), &bytes).unwrap();
 }
 
 /// Each frame's bytes and positions, by the format's description.

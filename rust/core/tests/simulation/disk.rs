@@ -22,6 +22,8 @@ pub struct Inode {
     /// What processes read.
     pub cache: Vec<u8>,
     platter: Vec<u8>,
+    /// The zeros with which a mapping on Windows has lengthened it. They are only counted.
+    pub padding: usize,
     pages: Vec<Page>,
     page_bytes: usize,
     /// The blocks that were allocated, and have not been written.
@@ -37,7 +39,11 @@ pub struct Inode {
 
 impl Inode {
     fn used(&self) -> usize {
-        self.cache.len().next_multiple_of(BLOCK)
+        (self.cache.len() + self.padding).next_multiple_of(BLOCK)
+    }
+
+    pub fn pad_to(&mut self, length: usize) {
+        self.padding = length.next_multiple_of(BLOCK) - self.cache.len();
     }
 
     fn soil(&mut self, bytes: Range<usize>) {
@@ -68,6 +74,9 @@ impl Inode {
     }
 
     pub fn write(&mut self, bytes: &[u8], offset: usize) {
+        if self.padding > 0 && offset >= self.cache.len() {
+            return;
+        }
         self.take_in_mapping();
         let end = offset + bytes.len();
         self.cache.resize(self.cache.len().max(end), 0);
@@ -86,6 +95,7 @@ impl Inode {
             self.unwritten.split_off(&length.div_ceil(BLOCK));
         }
         self.cache.resize(length, 0);
+        self.padding = 0;
     }
 
     pub fn allocate(&mut self, length: usize) {
@@ -167,6 +177,9 @@ impl Inode {
         });
         let length = [old, new, new, rng.usize(old.min(new)..=old.max(new))][rng.usize(..4)];
         self.platter.resize(length, 0);
+        if length < new {
+            self.padding = 0;
+        }
         self.unwritten.split_off(&length.div_ceil(BLOCK));
         self.cache.clone_from(&self.platter);
         (self.pages, self.words) = Default::default();
@@ -224,19 +237,21 @@ impl Disk {
         self.unsynced.drain(..).for_each(|relink| relink.apply(&mut self.synced_names));
     }
 
+    /// Without the padding of `control`, which `max_bytes` does not cover.
     pub fn used(&self) -> usize {
-        self.names.values().map(|&at| self.inodes[at].used()).sum()
+        self.names.values().map(|&at| self.inodes[at].used() - self.inodes[at].padding).sum()
     }
 
     pub fn used_by(&self, name: &str) -> usize {
-        self.names.get(name).map_or(0, |&at| self.inodes[at].used())
+        self.names.get(name).map_or(0, |&at| self.inodes[at].used() - self.inodes[at].padding)
     }
 
     /// What is not free. A file that was deleted keeps its space for as long as it is open.
     pub fn taken(&self) -> usize {
         let open = self.inodes.iter().enumerate().filter(|(_, inode)| inode.descriptors > 0);
         let deleted = open.filter(|(at, _)| !self.names.values().any(|named| named == at));
-        self.used() + deleted.map(|(_, inode)| inode.used()).sum::<usize>()
+        let named = self.names.values().map(|&at| &self.inodes[at]);
+        named.chain(deleted.map(|(_, inode)| inode)).map(Inode::used).sum()
     }
 
     pub fn free(&self) -> usize {

@@ -9,6 +9,7 @@ use stowq_core::{BatchLimit, Durability, Item, Policy, Queue, Result, WaitOption
 
 use crate::require;
 use crate::setup::{BRIEFLY, GROUPS, Setup};
+use crate::windows;
 use crate::world::{Scheduler, below, fail, is_alive, now, pause, pick};
 
 fn spawn(scheduler: &mut Scheduler, body: impl FnOnce(Queue) -> Result<()> + 'static) -> usize {
@@ -57,6 +58,7 @@ fn spawn_waiter(scheduler: &mut Scheduler) -> (usize, Rc<Cell<Option<Micros>>>) 
 }
 
 pub fn simulate() {
+    windows::in_some_seeds();
     let mut scheduler = Scheduler::default();
     let (holder, came_at) = spawn_waiter(&mut scheduler);
     let stored_at = Rc::new(Cell::new(0));
@@ -87,6 +89,7 @@ pub fn simulate() {
 
 /// A writer dies at any step of its write. If that left a message, a reader gets it unaided.
 pub fn a_dead_writer() {
+    windows::in_some_seeds();
     let mut scheduler = Scheduler::default();
     spawn(&mut scheduler, |queue| {
         let reader = queue.reader(GROUPS[0], Policy::default(), BRIEFLY)?;

@@ -29,6 +29,7 @@ mod setup;
 mod system;
 mod threads;
 mod topics;
+mod windows;
 mod worker;
 mod world;
 
@@ -121,9 +122,16 @@ fn the_promises_hold_through_every_fault() {
         "damage to the index",
         "pruned ahead of a cursor",
     ];
-    for what in faults.into_iter().chain(work) {
+    let on_windows = [
+        "refusals for the scanner",
+        "files that stayed busy",
+        "renames over an open file",
+        "refused deletions",
+    ];
+    for what in faults.into_iter().chain(work).chain(on_windows) {
         assert!(tally.get(what) > Some(&100), "the seeds have too few {what} to prove much");
     }
+    assert_reached(&tally, &["sweeps after the scanner"]);
 }
 
 #[test]

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use crate::audit::{damage, run_solo};
 use crate::model::Model;
 use crate::setup::{Setup, choose_odds, choose_odds_of_a_dying_disk};
+use crate::windows;
 use crate::worker::{SharedModel, Worker};
 use crate::world::{Odds, Scheduler, below, count, cut_power, one_in, trace, world};
 
@@ -31,6 +32,7 @@ fn phase(shared: &SharedModel, odds: Odds) {
         shared.borrow_mut().lose_the_unsynced();
     }
     world(|world| {
+        world.stop_scanning();
         (world.odds, world.disk.capacity, world.has_failed_a_call) = (Odds::CALM, None, false);
         world.has_failed_a_cut_with_no_reserve = false;
     });
@@ -53,6 +55,7 @@ fn simulate_with(choose_odds: fn() -> Odds) {
         world.may_complete = setup.choices.completes;
         world.has_limit = world.max_bytes.or(setup.option("max_items")).is_some();
     });
+    windows::in_some_seeds();
     let shared = Rc::new(RefCell::new(Model::new(setup.clone())));
     for _ in 0..1 + below(3) {
         phase(&shared, choose_odds());

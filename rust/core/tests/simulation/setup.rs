@@ -8,6 +8,7 @@ use stowq_core::{Durability, Options, Policy, Queue, Result, Retry, Settings, Wa
 
 use crate::message::{KINDS, Message, TENANTS};
 use crate::system::System;
+use crate::windows::choose_scans;
 use crate::world::{Odds, World, below, one_in, pick, world};
 
 /// The first one or two are made with the queue. The rest may come and go.
@@ -150,6 +151,7 @@ pub fn choose_odds() -> Odds {
         failed_sync: on_bad_disk(&[0, 10, 50]),
         short_call: pick(&[0, 10]),
         evicts: one_in(3),
+        scan: choose_scans(),
         ..Odds::CALM
     }
 }
@@ -166,6 +168,7 @@ pub fn choose_odds_of_a_dying_disk() -> Odds {
         failed_sync: pick(&[0, 4, 8, 16, 32]),
         stir: pick(&[4, 16, 64]),
         evicts: !one_in(4),
+        scan: choose_scans(),
         ..Odds::CALM
     }
 }

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use libc::{EBADF, EINTR, EIO, ENOENT, ENOSPC};
 use stowq_core::sys::{Access, DirLock, File, Memory, Micros, SEATS, SECOND, Slept, Sys};
 
+use crate::windows::LOCK;
 use crate::world::{World, below, block, count, give_up_turn, is_alive, pause, step, world};
 
 /// The sections that the core keeps open, and what one call has open beside them.
@@ -31,6 +32,9 @@ fn call<T>(
     }
     world(|world| {
         let outcome = effect(world).map_err(io::Error::from_raw_os_error);
+        if outcome.is_ok() {
+            world.end_refusal();
+        }
         match &outcome {
             Ok(_) => world.trace(what),
             Err(error) => world.trace(format_args!("{what}: {error}")),
@@ -47,7 +51,7 @@ fn light_step() {
 }
 
 impl World {
-    fn refuse<T>(&mut self, errno: i32) -> Outcome<T> {
+    pub fn refuse<T>(&mut self, errno: i32) -> Outcome<T> {
         self.count(if errno == ENOSPC { "ENOSPC" } else { "EIO" });
         self.has_failed_a_call = true;
         Err(errno)
@@ -67,6 +71,9 @@ impl World {
             return Ok(count);
         }
         self.count("short reads and writes");
+        if self.windows.is_some() {
+            return Ok(self.rng.usize(1..=count));
+        }
         Some(self.rng.usize(..count)).filter(|&count| count > 0).ok_or(EINTR)
     }
 
@@ -90,6 +97,9 @@ impl System {
 
     fn lock_byte(&self, byte: u64, locked: bool) -> io::Result<bool> {
         call(format_args!("lock {byte:x} {locked}"), 1, |world| {
+            if locked {
+                world.open_the_lock_file()?;
+            }
             let is_ours = *world.byte_locks.entry(byte).or_insert(world.running) == world.running;
             if is_ours && !locked {
                 world.byte_locks.remove(&byte);
@@ -123,9 +133,10 @@ impl Sys for System {
                     world.may_fail(&[ENOSPC])?;
                     world.disk.create(name)
                 }
-                (found, _) => found?,
+                (found, _) => found.and_then(|it| world.unless_scanned(it).map(|()| it))?,
             };
             if access == Access::Replace {
+                world.unless_mapped(inode)?;
                 world.disk.inodes[inode].resize(0);
             }
             world.disk.inodes[inode].descriptors += 1;
@@ -142,6 +153,7 @@ impl Sys for System {
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {
         call(format_args!("rename {from} {to}"), RISKY, |world| {
             world.may_fail(&[EIO, ENOSPC])?;
+            world.may_rename(world.inode(from)?, to)?;
             world.disk.relink(world.inode(from)?, Some(from), Some(to));
             if to.starts_with("items") {
                 world.count("compactions");
@@ -153,6 +165,7 @@ impl Sys for System {
     fn remove(&self, name: &str) -> io::Result<()> {
         call(format_args!("remove {name}"), RISKY, |world| {
             world.may_fail(&[EIO]).inspect_err(|_| _ = world.undeleted.insert(name.into()))?;
+            world.may_remove(world.inode(name)?, name)?;
             world.disk.relink(world.inode(name)?, Some(name), None);
             if name.starts_with("items") {
                 world.count("item sections deleted");
@@ -191,11 +204,16 @@ impl Sys for System {
         })
     }
 
-    fn map(&self, name: &str, _: usize) -> io::Result<Memory> {
+    fn map(&self, name: &str, words: usize) -> io::Result<Memory> {
         call(format_args!("map {name}"), 1, |world| {
             let inode = world.inode(name)?;
+            world.note_mapping(inode, words * 8)?;
             Ok(Memory::on_heap(world.disk.inodes[inode].map()))
         })
+    }
+
+    fn maps_lengthen(&self) -> bool {
+        world(|world| world.windows.is_some())
     }
 
     fn lock_dir(&self, lock: DirLock) -> io::Result<bool> {
@@ -241,6 +259,7 @@ impl Sys for System {
         let _ = self.lock_dir(DirLock::Unlocked);
         let _ = call(format_args!("release"), 1, |world| {
             world.unlock_all(world.running);
+            world.windows.iter_mut().for_each(|windows| windows.unmap(world.running, 0));
             Ok(())
         });
     }
@@ -290,19 +309,22 @@ impl Sys for System {
             return Slept::Woken;
         }
         world(|world| {
-            world.thread().sleeps_on = Some(word.as_ptr().addr());
+            world.thread().sleeps_on = Some((word.as_ptr().addr(), expected));
             world.thread().wakes_at = world.now + duration;
         });
         give_up_turn();
         world(|world| world.thread().sleeps_on.take()).map_or(Slept::Woken, |_| Slept::TimedOut)
     }
 
-    fn notify(&self, word: &AtomicU32) {
+    fn notify(&self, word: &AtomicU32, previous: u32) {
         light_step();
         if is_alive() {
             world(|world| {
+                let wakes = |&mut (at, seen): &mut (usize, u32)| {
+                    at == word.as_ptr().addr() && (seen == previous || world.windows.is_none())
+                };
                 for thread in &mut world.threads {
-                    if thread.sleeps_on.take_if(|at| *at == word.as_ptr().addr()).is_some() {
+                    if thread.sleeps_on.take_if(wakes).is_some() {
                         thread.wakes_at = 0;
                     }
                 }
@@ -326,10 +348,19 @@ struct Descriptor {
     failed_syncs: AtomicU32,
 }
 
+impl Descriptor {
+    fn check_for_locks(&self, world: &mut World) {
+        if self.name == LOCK {
+            world.fail("`lock` is read or written, which a byte lock on Windows would refuse");
+        }
+    }
+}
+
 impl File for Descriptor {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
         let wanted = buffer.len();
         call(format_args!("read {} {offset}+{wanted}", self.name), 1, |world| {
+            self.check_for_locks(world);
             world.may_fail(&[EIO])?;
             let count = world.may_fall_short(wanted)?;
             let count = world.disk.inodes[self.inode].read(&mut buffer[..count], offset as usize);
@@ -344,6 +375,7 @@ impl File for Descriptor {
     fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<usize> {
         let written =
             call(format_args!("write {} {offset}+{}", self.name, bytes.len()), 1, |world| {
+                self.check_for_locks(world);
                 world.may_fail(&[EIO, ENOSPC])?;
                 if let Some(errno) = world.next_write_fails.take() {
                     return world.refuse(errno);
@@ -373,13 +405,15 @@ impl File for Descriptor {
 
     fn length(&self) -> io::Result<u64> {
         call(format_args!("measure {}", self.name), 1, |world| {
-            Ok(world.disk.inodes[self.inode].cache.len() as u64)
+            let inode = &world.disk.inodes[self.inode];
+            Ok((inode.cache.len() + inode.padding) as u64)
         })
     }
 
     fn truncate(&self, length: u64) -> io::Result<()> {
         call(format_args!("truncate {} {length}", self.name), 1, |world| {
             world.may_fail(&[EIO])?;
+            world.unless_mapped(self.inode)?;
             if !world.disk.has_room_to_cut(self.inode, length as usize) {
                 world.has_failed_a_cut_with_no_reserve |= world.disk.used_by("reserve") == 0;
                 return world.refuse(ENOSPC);
@@ -426,6 +460,9 @@ impl File for Descriptor {
 
     fn evict(&self) -> io::Result<()> {
         call(format_args!("evict {}", self.name), 1, |world| {
+            if world.windows.is_some() {
+                return Err(libc::ENOSYS);
+            }
             world.count("evictions that the core asked for");
             world.disk.has_forgotten |= world.disk.inodes[self.inode].evict();
             Ok(())

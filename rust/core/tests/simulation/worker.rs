@@ -48,7 +48,7 @@ pub fn outcome<T>(what: impl Debug, result: Result<T>) -> Result<T> {
             Error::LeaseLost(_) | Error::Busy(_) => true,
             Error::Complete(_) => world(|world| world.may_complete),
             Error::NotFound(text) => text.contains("group"),
-            Error::Stalled(_) => world(|world| world.odds.stop > 0),
+            Error::Stalled(_) => world(|world| world.odds.stop + world.odds.scan > 0),
             Error::DiskFull(_) | Error::Storage { .. } => world(|world| world.has_failed_a_call),
             // A full disk poisons only if undoing a write takes a block, and the reserve is gone.
             Error::Poisoned(_) => world(|world| {
@@ -126,6 +126,7 @@ impl Worker {
                 _ => {}
             }
         }
+        self.check_leftovers();
         if one_in(4 * threads) {
             die();
         }

@@ -16,6 +16,7 @@ use fastrand::Rng;
 use stowq_core::sys::{DirLock, MILLISECOND, Micros, SECOND};
 
 use crate::disk::Disk;
+use crate::windows::Windows;
 
 /// Far more than a seed takes, unless something goes round in circles.
 const MAX_STEPS: u64 = 2_000_000;
@@ -41,6 +42,8 @@ pub struct Odds {
     pub failed_call: u32,
     pub failed_sync: u32,
     pub short_call: u32,
+    /// A virus scanner takes a file, as one in so many uses of its name.
+    pub scan: u32,
     /// The kernel writes pages back, and evicts.
     pub stir: u32,
     /// Whether pages that a failed sync has missed may leave the cache.
@@ -58,6 +61,7 @@ impl Odds {
         failed_call: 0,
         failed_sync: 0,
         short_call: 0,
+        scan: 0,
         stir: 64,
         evicts: false,
     };
@@ -80,8 +84,8 @@ pub struct Thread {
     process: usize,
     pub has_ended: bool,
     pub wakes_at: Micros,
-    /// The address of the word that it sleeps on.
-    pub sleeps_on: Option<usize>,
+    /// The address of the word that it sleeps on, and the value that it saw there.
+    pub sleeps_on: Option<(usize, u32)>,
     /// Keeps its turn from its last use of the disk until its call returns.
     pub returns_at_once: bool,
     /// The earliest and the latest that it has read on the wall clock, since this was cleared.
@@ -96,6 +100,8 @@ pub struct World {
     pub rng: Rng,
     pub odds: Odds,
     pub disk: Disk,
+    /// None is Linux.
+    pub windows: Option<Windows>,
     pub processes: Vec<Process>,
     pub threads: Vec<Thread>,
     /// The process and the thread whose turn it is.
@@ -259,13 +265,17 @@ impl World {
         if self.process().threads == 0 {
             self.process().is_alive = false;
             self.unlock_all(self.running);
+            if self.windows.is_some() {
+                let time = self.now + self.choose_hold();
+                self.windows.iter_mut().for_each(|windows| windows.unmap(self.running, time));
+            }
         }
     }
 
     pub fn check_max_bytes(&mut self, leeway: u64) {
         let Some(cap) = self.max_bytes else { return };
         let excused: usize = self.undeleted.iter().map(|name| self.disk.used_by(name)).sum();
-        let used = self.disk.used() - excused;
+        let used = self.disk.used() - excused - self.spared_bytes();
         if used as u64 > cap + leeway {
             self.fail(format!("max_bytes is {cap}, and the queue takes {used}"));
         }
@@ -525,6 +535,7 @@ pub fn cut_power() {
         let back = world.disk.names.keys().filter(|name| !before.contains_key(*name));
         world.undeleted.extend(back.cloned());
         world.is_power_cut = false;
+        world.windows.iter_mut().for_each(Windows::reboot);
         // The monotonic clock starts again.
         world.wall_offset += world.now;
         world.now = SECOND;

@@ -4,8 +4,9 @@ from contextlib import contextmanager
 from functools import partial
 
 import stowq
+from rig.systems import LOOPS
 
-CALLS = ("sync", "asyncio", "uvloop")
+CALLS = ("sync", *LOOPS)
 UNSUPPORTED = {}
 EXEMPT = {}
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from hashlib import blake2b
 
-from stowq._os.files import open_file
+from stowq._os.files import NO_FOLLOW, open_file, read_at
 
 DIGEST_BYTES = 12
-_FLAGS = os.O_RDWR | os.O_NOFOLLOW
+_FLAGS = os.O_RDWR | NO_FOLLOW
 
 
 def digest(task: str, *tenant: str | None) -> bytes:
@@ -21,7 +21,7 @@ def digest(task: str, *tenant: str | None) -> bytes:
 def opened(path: str) -> Iterator[int]:
     """A descriptor of the file, which is made if it is missing."""
     try:
-        file = os.open(path, _FLAGS)
+        file = open_file(path, _FLAGS)
     except FileNotFoundError:
         file = open_file(path, _FLAGS | os.O_CREAT)
     try:
@@ -31,4 +31,4 @@ def opened(path: str) -> Iterator[int]:
 
 
 def read_all(file: int) -> bytes:
-    return os.pread(file, os.fstat(file).st_size, 0)
+    return read_at(file, os.fstat(file).st_size, 0)

@@ -4,11 +4,11 @@ Within a queue the core picks the job, and among its own queues a worker does. T
 workers that serve different queues, and cannot see each other's jobs.
 """
 
-import os
 from collections.abc import Container
 
 import msgspec
 
+from stowq._os.files import write_at
 from stowq.tasks._store.limits.files import opened, read_all
 
 # How long a start is kept for a queue that is ahead. Its workers may be busy, stopped or gone.
@@ -82,5 +82,5 @@ class Line:
         # Padded, so that one write replaces it all.
         if (content := msgspec.json.encode(self._places).ljust(len(self._stored))) != self._stored:
             with opened(self._path) as file:
-                os.pwrite(file, content, 0)
+                write_at(file, content, 0)
             self._stored = content

@@ -1,8 +1,8 @@
 """`Rate`: a task's last starts, in a file."""
 
-import os
 import struct
 
+from stowq._os.files import read_at, write_at
 from stowq.tasks._store.limits.files import opened, read_all
 
 _NUMBER = struct.Struct("<d")
@@ -65,14 +65,14 @@ def _cap_starts(file: int, latest: float) -> None:
     capped = bytearray()
     for (start,) in starts:
         capped += _NUMBER.pack(min(start, latest))
-    os.pwrite(file, capped, _NUMBER.size)
+    write_at(file, capped, _NUMBER.size)
 
 
 def _read(file: int, place: int) -> float:
-    data = os.pread(file, _NUMBER.size, place * _NUMBER.size)
+    data = read_at(file, _NUMBER.size, place * _NUMBER.size)
     number: float = _NUMBER.unpack(data.ljust(_NUMBER.size, b"\0"))[0]
     return number
 
 
 def _write(file: int, place: int, number: float) -> None:
-    os.pwrite(file, _NUMBER.pack(number), place * _NUMBER.size)
+    write_at(file, _NUMBER.pack(number), place * _NUMBER.size)

@@ -8,6 +8,7 @@ import os
 import struct
 from contextlib import suppress
 
+from stowq._os.files import write_at
 from stowq.tasks._store.limits.files import DIGEST_BYTES, digest, opened, read_all
 
 # The file is read at every start. Beyond so many tenants, the queue's turns alone decide.
@@ -39,10 +40,10 @@ class Round:
     def add(self, tenant: str | None) -> None:
         """The caller holds the task's lock."""
         with suppress(OSError), opened(self.path) as file:
-            os.pwrite(file, digest("", tenant), os.fstat(file).st_size)
+            write_at(file, digest("", tenant), os.fstat(file).st_size)
 
     def begin_next(self, tip: int, tenant: str | None) -> None:
         """With a start for `tenant`. The caller holds the task's lock."""
         content = _HEADER.pack((self.number + 1) % 2**64, tip) + digest("", tenant)
         with suppress(OSError), opened(self.path) as file:
-            os.ftruncate(file, os.pwrite(file, content, 0))
+            os.ftruncate(file, write_at(file, content, 0))

@@ -1,6 +1,5 @@
 """`Slots`: what limits running jobs, and word to other processes when one has ended."""
 
-import os
 import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -10,7 +9,7 @@ from typing import NamedTuple
 
 from stowq._errors import Error
 from stowq._os.events import SharedEvent
-from stowq._os.files import make_subfolder
+from stowq._os.files import make_subfolder, write_at
 from stowq._os.locks import NamedLock
 from stowq._os.threads import Scheduler
 from stowq.tasks._store.limits.files import DIGEST_BYTES, opened, read_all
@@ -65,7 +64,7 @@ class Slots:
             # A kill, or a lost table, may have left locked slots past its end.
             numbers = chain(self._search_order(pool, size), range(size, 2**63))
             if slot := _first_free(tenant, pool, numbers):
-                os.pwrite(file, tenant, slot.number * DIGEST_BYTES)
+                write_at(file, tenant, slot.number * DIGEST_BYTES)
             return slot
 
     def hand_out(self, slots: list[Slot]) -> Callable[[], None]:

@@ -10,7 +10,7 @@ const SALT: u64 = 7;
 /// A file of `filler` up to `offset`, and then one frame with a body of `length` bytes.
 fn file_with_frame(filler: u8, offset: u64, length: u32) -> DirFile {
     let place = tempfile::tempdir().unwrap();
-    let dir = Dir { sys: Arc::new(Real::open(place.path(), false).unwrap()) };
+    let dir = Dir::new(Arc::new(Real::open(place.path(), false).unwrap()));
     let mut bytes = vec![filler; offset as usize + HEADER_BYTES + length as usize];
     let header = Header { count: 1, length, ..Header::default() };
     header.stamp(&mut bytes[offset as usize..], SALT, offset);

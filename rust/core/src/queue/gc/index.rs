@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::compact::nested;
+use super::leftovers::lock_and_sweep;
 use crate::control::{Wait, Word};
 use crate::error::{Error, Result};
 use crate::journal::append::append;
@@ -67,11 +68,8 @@ fn unindexed(state: &mut State) -> Result<Option<Range<u64>>> {
 
 /// False if no chunk was stored. The GC lock keeps other processes from making the same.
 fn add_chunk(store: &Store, wait: &Wait<'_>) -> Result<bool> {
-    let held = store.control().gc_lock().acquire(wait)?;
+    let _held = lock_and_sweep(store, wait)?;
     let begun = store.locked(&nested(wait), |state| {
-        if held.holder_died {
-            state.journals().sweep()?;
-        }
         let positions = unindexed(state)?;
         Ok(positions.map(|it| (Chunk::new(state.journals(), it.start, Wanted::Both), it.end)))
     })?;

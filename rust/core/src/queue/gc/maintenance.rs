@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::index::extend_index;
+use super::leftovers::lock_and_sweep;
 use super::plan::Effort;
 use super::run::collect;
 use crate::control::{Wait, Word};
@@ -137,6 +138,9 @@ impl Maintenance {
         }
         if is_idle {
             targets.into_iter().try_for_each(|target| store.await_durable(target, &wait()))?;
+        }
+        if control.has_leftovers() {
+            drop(lock_and_sweep(store, &wait())?);
         }
         let is_collected =
             !collects || history.is_at_rest || self.collect_if_due(history, is_idle, &wait())?;

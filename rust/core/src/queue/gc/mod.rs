@@ -6,6 +6,7 @@
 //! | `maintenance` | one queue's periodic work: syncs, marks, and a collection when one is due |
 //! | `run` | one collection, in the order that makes it safe against a crash |
 //! | `index` | stores chunks of the index for a backlog, and says which can go |
+//! | `leftovers` | deletes the files that a death has left, or that were busy before |
 //! | `compact` | copies what has to outlive a section |
 //! | `by_key` | in a compacted queue, finds the records that later ones have replaced |
 //! | `plan` | decides which sections to delete or compact |
@@ -15,6 +16,7 @@
 mod by_key;
 mod compact;
 mod index;
+mod leftovers;
 mod maintenance;
 mod plan;
 mod run;

@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use super::by_key::{advance_survey, begin, seal};
 use super::compact::{copy_live, nested};
+use super::leftovers::lock_and_sweep;
 use super::plan::{Effort, Plan, plan};
 use crate::control::{Wait, Word};
 use crate::error::{Error, Result};
@@ -95,10 +96,7 @@ pub fn discard(store: &Store, positions: &[u64], wait: &Wait<'_>) -> Result<()> 
 
 /// One pass. False if there was nothing to do.
 fn pass(store: &Store, effort: Effort, collected: &mut Collected, wait: &Wait<'_>) -> Result<bool> {
-    let held = store.control().gc_lock().acquire(wait)?;
-    if held.holder_died {
-        store.locked(&nested(wait), |state| state.journals().sweep())?;
-    }
+    let _held = lock_and_sweep(store, wait)?;
     let decision = match store.locked(&nested(wait), |state| decide(state, effort, collected))? {
         Next::Act(decision) => decision,
         Next::Done => return Ok(false),
@@ -111,6 +109,7 @@ fn pass(store: &Store, effort: Effort, collected: &mut Collected, wait: &Wait<'_
     {
         outcome = act_on(store, &decision, wait);
     }
+    store.control().note_leftovers();
     store.control().word(Word::Copying).store(0, SeqCst);
     store.locked(&nested(wait), |state| {
         state.journals().space().refit_reserve();

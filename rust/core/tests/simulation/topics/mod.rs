@@ -19,6 +19,7 @@ use stowq_core::{
 
 use crate::setup::{BRIEFLY, choose_odds, choose_odds_of_a_dying_disk};
 use crate::system::System;
+use crate::windows;
 use crate::worker::outcome;
 use crate::world::{
     Odds, Scheduler, below, cut_power, die, fail, is_alive, one_in, pause, pick, start_thread,
@@ -70,6 +71,7 @@ fn create(options: Options, has_group: bool) {
         world.disk.copies_on_write = world.one_in(4);
         world.has_limit = options.contains_key("max_bytes");
     });
+    windows::in_some_seeds();
     alone(move |queue| {
         queue.configure(&options, BRIEFLY)?;
         if has_group { queue.add_group(GROUP, Start::Earliest, false, BRIEFLY) } else { Ok(()) }
@@ -130,6 +132,7 @@ fn run_phases(subject: &Rc<impl Subject>) {
             subject.note_power_cut();
         }
         world(|world| {
+            world.stop_scanning();
             (world.odds, world.disk.capacity, world.has_failed_a_call) = (Odds::CALM, None, false);
             world.has_failed_a_cut_with_no_reserve = false;
         });

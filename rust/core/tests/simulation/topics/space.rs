@@ -33,7 +33,10 @@ pub fn endless_updates() {
     count(if has_cap { "under max_bytes" } else { "on a small disk" });
     world(|world| match has_cap {
         true => world.max_bytes = Some(SPACE as u64),
-        false => world.disk.capacity = Some(SPACE + 100_000),
+        false => {
+            let padding = world.disk.taken() - world.disk.used();
+            world.disk.capacity = Some(SPACE + 100_000 + padding);
+        }
     });
     let (keys, rests) = (SPACE / PADDING / pick(&[2, 2, 10]), pick(&[0, 3]));
     alone(move |queue| {

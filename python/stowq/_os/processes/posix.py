@@ -1,14 +1,7 @@
-"""Child processes: start one, talk to it, and end it with all that it has started.
-
-A child has no terminal, so Ctrl-C reaches only its parent, and its standard input is empty. On
-POSIX it leads a session. "Its programs" are the other processes of that session, so a program
-detaches itself by starting a session of its own.
-"""
+"""A child leads a session. "Its programs" are the other processes of that session."""
 
 import atexit
 import fcntl
-import json
-import logging
 import mmap
 import os
 import resource
@@ -20,80 +13,31 @@ import tempfile
 import time
 import traceback
 import warnings
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from pkgutil import resolve_name
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from typing import Any
 
-from stowq._os.descriptors import wait_readable
-from stowq._os.fork import after_fork, no_fork
-from stowq._os.locks import Mutex
+from stowq._native import PORTABLE
+from stowq._os.fork import no_fork
+from stowq._os.processes.children import (
+    Channel,
+    Main,
+    Program,
+    exit_normally,
+    flush_streams,
+    fresh_start,
+    log_handlers,
+    run_fresh,
+)
 from stowq._os.signals import STOP_SIGNALS
-from stowq._os.threads import start_thread
-from stowq._os.waiting import Deadline, Flag
 
-CAN_FORK = sys.platform == "linux"
-"""Windows has no fork, and the system libraries of macOS do not survive one."""
-DESCRIPTORS_PER_CHILD = 3
+assert sys.platform != "win32"
 
-SharedMemory: TypeAlias = mmap.mmap
-Main: TypeAlias = Callable[["Parent", Any], object]
+CAN_FORK = sys.platform == "linux" and not PORTABLE
+"""The system libraries of macOS do not survive a fork."""
 
 # Not an argument, so that `ps` shows a short command.
 _SETTINGS = "STOWQ_CHILD"
-_BOOT = (
-    f"import json, os, sys; settings = json.loads(os.environ.pop({_SETTINGS!r})); "
-    "sys.path[:] = settings['path']; from stowq._os.processes import _boot; _boot(settings)"
-)
-# Python waits for threads before it runs `atexit` hooks, and a job may have left one for good.
-_JOIN_SECONDS = 5
-
-
-class Channel:
-    """Words with a detail, as lines of JSON. Any thread may send, and one receives."""
-
-    def __init__(self, descriptor: int) -> None:
-        os.set_inheritable(descriptor, False)
-        self._descriptor = descriptor
-        self._sending = Mutex()
-        self._received = b""
-        self.ended = False
-        """Whether the other side has gone, and all that it sent has been received."""
-        after_fork(self.close)  # A forked copy would keep it open after its owner's death.
-
-    def send(self, word: str, detail: Any = None) -> None:
-        line = json.dumps([word, detail]).encode() + b"\n"
-        with self._sending, suppress(OSError):  # `receive` notices the other side's death.
-            while line:
-                line = line[os.write(self._descriptor, line) :]
-
-    def receive(self, timeout: float | None) -> tuple[str, Any] | None:
-        """None after `timeout`, or once the other side has gone."""
-        deadline = Deadline(timeout)
-        while b"\n" not in self._received:
-            if self.ended:
-                return None
-            if wait_readable([self._descriptor], deadline.left()):
-                more = b""
-                with suppress(OSError):
-                    more = os.read(self._descriptor, 65536)
-                self._received += more
-                self.ended = not more
-            elif deadline.left() == 0:
-                return None
-        line, _, self._received = self._received.partition(b"\n")
-        word, detail = json.loads(line)
-        return word, detail
-
-    def fileno(self) -> int:
-        return self._descriptor
-
-    def close(self) -> None:
-        with self._sending:
-            descriptor, self._descriptor, self.ended = self._descriptor, -1, True
-            if descriptor >= 0:
-                os.close(descriptor)
 
 
 class Parent:
@@ -101,8 +45,8 @@ class Parent:
 
     def __init__(self, pid: int, channel: int, lifeline: int, memory: int) -> None:
         self._pid = pid
-        self.channel = Channel(channel)
-        self._lifeline = Channel(lifeline)
+        self.channel = _channel(channel)
+        self._lifeline = _channel(lifeline)
         self.memory = mmap.mmap(memory, 0)
         os.close(memory)
 
@@ -199,11 +143,16 @@ def _connect() -> tuple[Channel, int]:
         ours, theirs = (end.detach() for end in socket.socketpair())
         for end in (ours, theirs):
             os.set_blocking(end, True)  # gevent's sockets are not.
-        return Channel(ours), theirs
+        return _channel(ours), theirs
+
+
+def _channel(end: int) -> Channel:
+    os.set_inheritable(end, False)
+    return Channel(end)
 
 
 def memory_file(size: int) -> int:
-    if hasattr(os, "memfd_create"):
+    if sys.platform == "linux" and not PORTABLE:
         descriptor = os.memfd_create("stowq")
     else:
         with tempfile.TemporaryFile() as file:
@@ -219,7 +168,7 @@ def kill_group_on_hangup(group: int, *ends: int) -> None:
     after `kill -9`, and while a job holds the GIL. Only Linux can choose the signal. Elsewhere a
     child must notice its parent's death, and call `end_self`.
     """
-    if sys.platform == "linux":
+    if sys.platform == "linux" and not PORTABLE:
         for end in ends:
             fcntl.fcntl(end, fcntl.F_SETOWN, -group)
             fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
@@ -229,22 +178,13 @@ def kill_group_on_hangup(group: int, *ends: int) -> None:
 def _spawn(
     main: Main, argument: Any, descriptors: tuple[int, int, int], directory: str
 ) -> subprocess.Popen[bytes]:
-    settings = {
-        "main": f"{main.__module__}:{main.__qualname__}",
-        "argument": argument,
-        "parent": [os.getpid(), *descriptors],
-        "path": [each for each in sys.path if isinstance(each, str)],
-        "argv": sys.argv,
-    }
-    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    if getattr(sys.__stdout__, "write_through", False):
-        flags.append("-u")
+    source, parent = f"os.environ.pop({_SETTINGS!r})", [os.getpid(), *descriptors]
+    arguments, settings = fresh_start(_boot, source, main, argument, parent)
     return subprocess.Popen(
-        # With -P, no json.py in the directory is taken for the standard one.
-        [sys.executable, *flags, "-P", "-c", _BOOT, *sys.argv],
+        [sys.executable, *arguments],
         stdin=subprocess.DEVNULL,
         cwd=directory,
-        env={**os.environ, _SETTINGS: json.dumps(settings)},
+        env={**os.environ, _SETTINGS: settings},
         pass_fds=descriptors,
         start_new_session=True,
     )
@@ -252,19 +192,12 @@ def _spawn(
 
 def _boot(settings: dict[str, Any]) -> None:
     """The whole life of a fresh child."""
-    sys.argv = settings["argv"]
     _reset_signals()
-    parent = Parent(*settings["parent"])
-    try:
-        resolve_name(settings["main"])(parent, settings["argument"])
-    finally:
-        threads_ended = Flag()
-        atexit.register(threads_ended.set)  # The last hook to be registered runs first.
-        start_thread("stowq-exit", lambda: threads_ended.wait(_JOIN_SECONDS) or _exit_normally(0))
+    run_fresh(settings, Parent(*settings["parent"]))
 
 
 def _fork(main: Main, argument: Any, descriptors: tuple[int, int, int]) -> int:
-    _flush_streams()
+    flush_streams()
     parent = os.getpid()
     # Blocked until the child has dropped our handlers.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
@@ -282,7 +215,7 @@ def _fork(main: Main, argument: Any, descriptors: tuple[int, int, int]) -> int:
         except BaseException:
             traceback.print_exc()
         finally:
-            _exit_normally(status)  # The parent's `finally` blocks are not ours to run.
+            exit_normally(status)  # The parent's `finally` blocks are not ours to run.
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
@@ -295,7 +228,7 @@ def _leave_parent() -> None:
         os.dup2(nothing, 0)
         os.close(nothing)
     atexit._clear()
-    for handler in _log_handlers():
+    for handler in log_handlers():
         if isinstance(buffer := getattr(handler, "buffer", None), list):
             buffer.clear()
 
@@ -308,39 +241,6 @@ def _reset_signals() -> None:
 
 
 # Ending
-
-
-def exit_now(status: int) -> NoReturn:
-    """Flush logs and output, and exit with no `atexit` hook, whatever other threads are doing."""
-    try:
-        flush_output()
-    finally:
-        os._exit(status)
-
-
-def _exit_normally(status: int) -> NoReturn:
-    try:
-        atexit._run_exitfuncs()
-    finally:
-        exit_now(status)
-
-
-def flush_output() -> None:
-    for handler in _log_handlers():
-        with suppress(Exception):
-            handler.flush()
-    _flush_streams()
-
-
-def _flush_streams() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(AttributeError, OSError, RuntimeError, ValueError):
-            stream.flush()
-
-
-def _log_handlers() -> list[logging.Handler]:
-    loggers = [logging.root, *logging.root.manager.loggerDict.copy().values()]
-    return [handler for logger in loggers for handler in getattr(logger, "handlers", ())]
 
 
 def end_self() -> None:
@@ -383,34 +283,23 @@ def reap_orphans(children: list[Child]) -> None:
 
 def memory_in_use() -> int:
     """The bytes of this process's resident memory, or where that is unknown, of its peak."""
-    with suppress(OSError):
-        return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+    if not PORTABLE:
+        with suppress(OSError):
+            return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak if sys.platform == "darwin" else peak * 1024
 
 
-class Program(NamedTuple):
-    pid: int
-    parent: int
-    started: float
-    """On the monotonic clock, rounded up."""
-
-
-def programs() -> dict[Program, list[int]]:
-    """Those that we started or that have lost their parent, each with its tree of processes."""
-    table = _session(os.getsid(0))
-    table.pop(os.getpid(), None)
-    trees: dict[Program, list[int]] = {}
-    for pid, root in table.items():
-        while root.parent in table:
-            root = table[root.parent]
-        trees.setdefault(root, []).append(pid)
-    return trees
+def relatives() -> dict[int, Program]:
+    """This process, those that it has started and theirs, and any that have lost their parent."""
+    return _session(os.getsid(0))
 
 
 def _session(leader: int) -> dict[int, Program]:
     """The live processes of a session. Only Linux tells, in /proc."""
-    table = {}
+    table: dict[int, Program] = {}
+    if PORTABLE:
+        return table
     with suppress(OSError):
         # The /proc of another PID namespace gives processes other numbers.
         if sys.platform == "linux" and os.readlink("/proc/self") == str(os.getpid()):

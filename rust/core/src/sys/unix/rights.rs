@@ -11,7 +11,8 @@ use std::path::Path;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RawMode, RenameFlags, Stat};
 use rustix::io::Errno;
 
-use super::{platform, random};
+use super::extras;
+use crate::sys::random;
 
 const WRITE: u16 = 0o2;
 const READ_WRITE: u16 = 0o6;
@@ -23,7 +24,7 @@ pub fn make_directories(path: &Path) -> io::Result<()> {
 }
 
 #[derive(Clone, Copy)]
-pub enum Inode<'a> {
+pub(super) enum Inode<'a> {
     Open(BorrowedFd<'a>),
     /// For a file that must not be opened: any `close` drops the process's locks on a database.
     Named(&'a Path),
@@ -67,7 +68,7 @@ impl Inode<'_> {
 
     fn acl(self, stat: &Stat) -> Acl {
         let class = |shift: u32| (stat.st_mode >> shift) as u16 & ALL;
-        platform::read_acl(self).unwrap_or_else(|| {
+        extras::read_acl(self).unwrap_or_else(|| {
             [(Who::Owner, class(6)), (Who::OwningGroup, class(3)), (Who::Others, class(0))].into()
         })
     }
@@ -131,7 +132,7 @@ pub fn share(file: Inode<'_>, directory: Inode<'_>) -> io::Result<()> {
         stat = file.stat()?;
     }
     let wanted = derived(&directory.acl(&home), &home, &stat);
-    if file.acl(&stat) != wanted && platform::write_acl(file, &wanted).is_err() {
+    if file.acl(&stat) != wanted && extras::write_acl(file, &wanted).is_err() {
         let class = |who: Who| RawMode::from(wanted[&who]);
         let mode = class(Who::Owner) << 6 | class(Who::OwningGroup) << 3 | class(Who::Others);
         // A file system with no owners refuses, and has the rights that it was mounted with.

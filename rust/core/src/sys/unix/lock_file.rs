@@ -2,6 +2,9 @@
 //!
 //! `flock` excludes other holders, and needs only the right to read. It cannot say who they are, so
 //! a holder also read-locks the byte at the offset of its PID, which anyone can ask about.
+//!
+//! macOS keeps both kinds in one list, where `flock` covers every byte. There the read lock cuts an
+//! exclusive `flock` in two, and the first part, which still excludes everyone, ends at the PID.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -11,11 +14,11 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{self, FlockOperation, Mode, OFlags};
 use rustix::io::Errno;
 
-use super::dir::failure;
 use super::fork::Descriptor;
 use super::real::{LOCKED, UNLOCKED, range_lock};
 use super::rights::make_shared;
 use crate::error::Result;
+use crate::sys::dir::failure;
 
 #[allow(clippy::unnecessary_cast)] // It is a short on macOS.
 const READ_LOCKED: i32 = libc::F_RDLCK as i32;
@@ -76,10 +79,11 @@ impl LockFile {
         Ok(true)
     }
 
-    /// The PID of another holder, as that process sees itself.
+    /// The PID of another holder, as that process sees itself. On macOS a shared holder's is zero.
     pub fn holder(&self) -> Result<Option<u32>> {
         let found = self.checked(range_lock(self.file.as_fd(), libc::F_OFD_GETLK, LOCKED, 0..0))?;
-        Ok((i32::from(found.l_type) != UNLOCKED).then_some(found.l_start as u32))
+        let pid = if found.l_start == 0 { found.l_len } else { found.l_start };
+        Ok((i32::from(found.l_type) != UNLOCKED).then_some(pid as u32))
     }
 }
 

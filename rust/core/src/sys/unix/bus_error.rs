@@ -15,7 +15,7 @@ use std::{mem, ptr};
 
 use rustix::fs::{self, AtFlags, Mode, OFlags, StatVfsMountFlags};
 
-use super::{RESERVE, RESERVE_PIECE};
+use crate::sys::{RESERVE, RESERVE_PIECE};
 
 const PAUSE: Duration = Duration::from_millis(100);
 const WAITING: &[u8] = b"stowq: a queue's btrfs disk is full, and its reserve frees nothing. \

@@ -17,51 +17,35 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex};
-use std::time::SystemTime;
 
 use rustix::fs::{self, AtFlags, FlockOperation, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
 
-use super::dir::failure;
-use super::fork::{Descriptor, PerProcess};
+use super::fork::Descriptor;
 use super::rights::{self, Inode};
-use super::{
-    Access, DirLock, File, LOCK, Memory, Micros, PID_BITS, SECOND, Slept, Sys, platform, unpoisoned,
+use super::{Mapping, extras, platform};
+use crate::error::Result;
+use crate::sys::dir::{failure, failure_to_open, is_file_system_trusted};
+use crate::sys::{
+    Access, DirLock, File, LOCK, Memory, Micros, PID_BITS, PerProcess, SECOND, Slept, Sys, random,
+    unpoisoned, wall_clock,
 };
-use crate::error::{Error, Result};
 
 const OPEN_LOCK_BYTE: u64 = 0;
 const PID_BYTES: Range<u64> = 1..1 << PID_BITS;
 const DIRECTORY: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
 
-/// The environment variable with which a user vouches for a file system that would be refused.
-pub(super) const TRUST_SWITCH: &str = "STOWQ_TRUST_FILESYSTEM";
-
 static MONOTONIC_OFFSET: PerProcess<Micros> = PerProcess::new();
-
-pub fn wall_clock() -> Micros {
-    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_micros() as Micros)
-}
-
-/// From the kernel, because a generator's state would be the same on both sides of a fork.
-pub fn random() -> u64 {
-    getrandom::u64().expect("the system gives no random numbers")
-}
-
-/// Gives a file a second name.
-pub fn link(file: &Path, name: &Path) -> io::Result<()> {
-    std::fs::hard_link(file, name)
-}
 
 /// How many words one `wait_on_any` can watch.
 pub fn max_wait_words() -> usize {
-    if platform::wait_on_many(&[(&AtomicU32::new(0), 1)], 0) { 128 } else { 1 }
+    if extras::wait_on_many(&[(&AtomicU32::new(0), 1)], 0) { 128 } else { 1 }
 }
 
 /// Sleeps until any word leaves its value. A system that can watch only one watches the last.
 pub fn wait_on_any(words: &[(&AtomicU32, u32)], duration: Micros) {
-    if !platform::wait_on_many(words, duration.max(0))
+    if !extras::wait_on_many(words, duration.max(0))
         && let Some(&(word, expected)) = words.last()
     {
         platform::wait(word, expected, duration.max(0));
@@ -86,22 +70,13 @@ impl Real {
             }
             other => other,
         };
-        let shown = path.display();
-        let dir = dir.map_err(|error| match error.kind() {
-            ErrorKind::NotFound if !create => {
-                Error::NotFound(format!("there is no queue at {shown}: check the path"))
-            }
-            ErrorKind::NotADirectory => Error::Invalid(format!(
-                "{shown} is a file or lies under one, and a queue needs a directory of its own"
-            )),
-            _ => failure("open the queue", path, &error),
-        })?;
+        let dir = dir.map_err(|error| failure_to_open(path, create, &error))?;
         let stat = fs::fstat(&dir).map_err(|error| failure("inspect", path, &error.into()))?;
         #[allow(clippy::unnecessary_cast)] // Their types differ between systems.
         let identity = (stat.st_dev as u64, stat.st_ino as u64);
         let dir = Mutex::new(Some(Arc::new(dir)));
         let Ok(&monotonic_offset) =
-            MONOTONIC_OFFSET.get_or_try(|| Ok::<_, Infallible>(platform::monotonic_offset()));
+            MONOTONIC_OFFSET.get_or_try(|| Ok::<_, Infallible>(extras::monotonic_offset()));
         Ok(Self { path: path.to_owned(), identity, monotonic_offset, dir, locks: Mutex::default() })
     }
 
@@ -209,7 +184,7 @@ impl Sys for Real {
     }
 
     fn network_file_system(&self) -> io::Result<Option<String>> {
-        if std::env::var_os(TRUST_SWITCH).is_some_and(|value| value == "1") {
+        if is_file_system_trusted() {
             return Ok(None);
         }
         platform::network_file_system(self.dir()?.as_fd())
@@ -223,7 +198,7 @@ impl Sys for Real {
 
     fn open(&self, name: &str, access: Access) -> io::Result<Box<dyn File>> {
         let file = self.descriptor(name, access)?;
-        platform::skip_access_time(file.as_fd());
+        extras::skip_access_time(file.as_fd());
         Ok(Box::new(file))
     }
 
@@ -267,7 +242,8 @@ impl Sys for Real {
     }
 
     fn map(&self, name: &str, words: usize) -> io::Result<Memory> {
-        Memory::map(self.descriptor(name, Access::Write)?, self.dir()?.as_fd(), name, words)
+        let file = self.descriptor(name, Access::Write)?;
+        Mapping::new(file, self.dir()?.as_fd(), name, words * 8).map(Memory::mapped)
     }
 
     fn lock_dir(&self, lock: DirLock) -> io::Result<bool> {
@@ -337,7 +313,7 @@ impl Sys for Real {
         platform::wait(word, expected, duration.max(0))
     }
 
-    fn notify(&self, word: &AtomicU32) {
+    fn notify(&self, word: &AtomicU32, _previous: u32) {
         platform::notify(word);
     }
 }
@@ -360,7 +336,7 @@ impl File for Descriptor {
     }
 
     fn allocate(&self, range: Range<u64>) -> io::Result<()> {
-        platform::allocate(self.as_fd(), range)
+        extras::allocate(self.as_fd(), range)
     }
 
     fn sync(&self) -> io::Result<()> {
@@ -368,10 +344,10 @@ impl File for Descriptor {
     }
 
     fn evict(&self) -> io::Result<()> {
-        platform::evict(self.as_fd())
+        extras::evict(self.as_fd())
     }
 
     fn overwrite_in_place(&self) {
-        platform::overwrite_in_place(self.as_fd());
+        extras::overwrite_in_place(self.as_fd());
     }
 }

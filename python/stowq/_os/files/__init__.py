@@ -1,7 +1,6 @@
 """The files and folders beside a queue: whose they are, putting them on disk, and a full disk."""
 
 import errno
-import fcntl
 import os
 import shutil
 import signal
@@ -10,13 +9,21 @@ import struct
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeAlias, TypeVar
 
 from stowq._errors import DiskFull, StorageError
+from stowq._native import PORTABLE, make_shared
 from stowq._native import check_file_system as _check_file_system
-from stowq._native import make_shared
 from stowq._native import share as _share
+
+if sys.platform == "win32":
+    from stowq._os.files import windows as _system
+else:
+    import fcntl
+
+    from stowq._os.files import posix as _system
 
 T = TypeVar("T")
 AnyPath: TypeAlias = str | os.PathLike[str]
@@ -29,6 +36,12 @@ _GET_FLAGS, _SET_FLAGS, _NO_COPY_ON_WRITE = 0x80086601, 0x40086602, 0x00800000
 # BTRFS_IOC_FS_INFO in linux/btrfs.h, and the size of its answer.
 _BTRFS_INFO, _BTRFS_INFO_BYTES = 0x8400941F, 1024
 _FLAGS = struct.Struct("i")
+
+CAN_MOVE_OPEN_FOLDERS = _system.CAN_MOVE_OPEN_FOLDERS
+NO_FOLLOW = _system.NO_FOLLOW
+is_busy, when_free, remove = _system.is_busy, _system.when_free, _system.remove
+read_at, write_at, sync_file = _system.read_at, _system.write_at, _system.sync_file
+may, owner, user = _system.may, _system.owner, _system.user
 
 
 @contextmanager
@@ -66,19 +79,34 @@ def on_any_file_system() -> Iterator[None]:
             os.environ[_TRUST] = given
 
 
-def sync_everything() -> None:
-    """Put all that has been written on disk. It is slow, and is for a repair."""
-    os.sync()
-
-
 def sync_path(path: AnyPath) -> None:
     """Sync a file's contents, or the names in a directory."""
-    descriptor = os.open(path, os.O_RDONLY)
+    descriptor = _system.open_to_sync(path)
     try:
         with disk_errors(path):
-            os.fsync(descriptor)
+            sync_file(descriptor)
     finally:
         os.close(descriptor)
+
+
+def read_bytes(path: Path) -> bytes:
+    """For a file that another process may be replacing."""
+    return when_free(path.read_bytes)
+
+
+def replace(source: AnyPath, destination: AnyPath) -> None:
+    when_free(partial(os.replace, source, destination))
+
+
+def remove_tree(path: Path) -> None:
+    """A process that has a queue in it open may make or delete a file meanwhile."""
+    while os.path.lexists(path):
+        try:
+            is_folder = path.is_dir() and not path.is_symlink()
+            when_free(partial(shutil.rmtree, path) if is_folder else path.unlink)
+        except OSError as error:
+            if is_busy(error) or error.errno not in (errno.ENOENT, errno.ENOTEMPTY):
+                raise
 
 
 def share(path: AnyPath) -> None:
@@ -94,11 +122,11 @@ def open_file(path: AnyPath, flags: int) -> int:
     """`os.open`, for a file that `O_CREAT` makes open to those who may write its folder."""
     with disk_errors(path):
         if not flags & os.O_CREAT:
-            return os.open(path, flags)
+            return _system.open_file(path, flags)
         is_new = not os.path.lexists(path) and _make(Path(path), is_folder=False)
         if not is_new:
             share(path)
-        return os.open(path, flags & ~os.O_EXCL if is_new else flags, 0o600)
+        return _system.open_file(path, flags & ~os.O_EXCL if is_new else flags)
 
 
 def _make(path: Path, *, is_folder: bool) -> bool:
@@ -111,11 +139,11 @@ def make_folders(path: AnyPath) -> None:
     check_file_system(folder)
     with disk_errors(folder):
         for each in _missing(folder):
-            each.mkdir(0o770, exist_ok=True)
+            each.mkdir(_system.FOLDER_MODE, exist_ok=True)
     # Also those that were there: whoever made them may have died before the sync.
     device = folder.stat().st_dev
     for parent in folder.resolve().parents:
-        if parent.stat().st_dev != device or not os.access(parent, os.R_OK):
+        if parent.stat().st_dev != device or not _system.may_sync(parent):
             break
         sync_path(parent)
 
@@ -136,6 +164,8 @@ def make_folder_like(folder: Path, model: Path) -> None:
     with disk_errors(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
         folder.mkdir(0o700, exist_ok=True)
+    if sys.platform == "win32":
+        return
     wanted = model.stat()
     # Only root can give a folder away, and some file systems have no owners.
     for owner in (wanted.st_uid, -1):
@@ -170,8 +200,8 @@ def replace_durably(path: Path, content: bytes, *, draft: Path) -> None:
         with open(open_file(draft, os.O_WRONLY | os.O_CREAT), "wb") as file:
             file.write(content)
             file.truncate()
-            os.fsync(file.fileno())
-        draft.replace(path)
+            sync_file(file.fileno())
+        replace(draft, path)
     sync_path(path.parent)
 
 
@@ -191,11 +221,11 @@ def make_if_missing(path: Path, content: bytes = b"", *, in_place: bool = False)
                 if content:
                     file.write(content)
                     file.flush()
-                    os.fsync(file.fileno())
+                    sync_file(file.fileno())
             with suppress(FileExistsError):
-                os.link(draft, path)
+                _system.name_if_free(draft, path)
     finally:
-        draft.unlink(missing_ok=True)
+        remove(draft)
 
 
 def is_open_for_writing(path: Path) -> bool:
@@ -203,7 +233,7 @@ def is_open_for_writing(path: Path) -> bool:
 
     Linux refuses a read lease on such a file, but tells only the file's owner and root.
     """
-    if sys.platform == "linux":
+    if sys.platform == "linux" and not PORTABLE:
         with suppress(OSError), open(path, "rb") as file:
             # A writer that came during the lease would send SIGIO, which ends a process.
             fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
@@ -220,6 +250,8 @@ def record_lock_holder(paths: Iterable[Path]) -> int | None:
 
     No file is opened, since closing it would drop this process's own locks on it.
     """
+    if sys.platform != "linux" or PORTABLE:
+        return None
     files = set()
     for path in paths:
         with suppress(OSError):
@@ -234,7 +266,7 @@ def record_lock_holder(paths: Iterable[Path]) -> int | None:
 
 
 def is_on_btrfs(folder: Path) -> bool:
-    if sys.platform == "linux":
+    if sys.platform == "linux" and not PORTABLE:
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             with suppress(OSError):
@@ -246,7 +278,7 @@ def is_on_btrfs(folder: Path) -> bool:
 
 
 def _write_in_place(file: int) -> None:
-    if sys.platform == "linux":
+    if sys.platform == "linux" and not PORTABLE:
         with suppress(OSError):  # only btrfs has the flag
             [flags] = _FLAGS.unpack(fcntl.ioctl(file, _GET_FLAGS, bytes(_FLAGS.size)))
             fcntl.ioctl(file, _SET_FLAGS, _FLAGS.pack(flags | _NO_COPY_ON_WRITE))
@@ -292,7 +324,7 @@ class Reserve:
         """Give the space back to the disk. Returns whether there was any."""
         try:
             held = self._path.stat().st_size
-            self._path.unlink()
+            when_free(self._path.unlink)
         except FileNotFoundError:
             return False
         with suppress(DiskFull):
@@ -315,7 +347,7 @@ class Reserve:
 
 
 def _allocate(descriptor: int, offset: int, length: int) -> None:
-    if sys.platform == "linux":
+    if sys.platform == "linux" and not PORTABLE:
         os.posix_fallocate(descriptor, offset, length)
     else:
         with open(descriptor, "wb", closefd=False) as file:

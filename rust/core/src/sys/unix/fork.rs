@@ -6,16 +6,12 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
-use std::convert::Infallible;
 use std::io;
-use std::marker::PhantomData;
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
-use std::ptr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use std::sync::atomic::{AtomicPtr, AtomicU64};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, Once};
 
-use super::unpoisoned;
+use crate::sys::unpoisoned;
 
 /// Changes only in a new child, before it has a second thread.
 static GENERATION: AtomicU64 = AtomicU64::new(0);
@@ -54,6 +50,12 @@ pub fn fork_count() -> u64 {
             unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
         assert_eq!(status, 0, "pthread_atfork failed");
     });
+    GENERATION.load(Relaxed)
+}
+
+/// `fork_count`, for a caller that has called that before.
+#[inline]
+pub fn generation() -> u64 {
     GENERATION.load(Relaxed)
 }
 
@@ -103,65 +105,6 @@ impl Drop for Descriptor {
             descriptors.remove(&self.raw);
             // SAFETY: it is open, and this is its only owner.
             drop(unsafe { OwnedFd::from_raw_fd(self.raw) });
-        }
-    }
-}
-
-/// A value that each process makes for itself. A forked child leaks its parent's.
-pub struct PerProcess<T> {
-    current: AtomicPtr<(u64, T)>,
-    owned: PhantomData<T>,
-}
-
-impl<T: Send + Sync> PerProcess<T> {
-    pub const fn new() -> Self {
-        Self { current: AtomicPtr::new(ptr::null_mut()), owned: PhantomData }
-    }
-
-    /// The value, if this process has made it.
-    pub fn get(&self) -> Option<&T> {
-        // SAFETY: what is published is freed only by `drop`. Acquire pairs with the exchange.
-        let (generation, value) = unsafe { self.current.load(Acquire).as_ref() }?;
-        (*generation == GENERATION.load(Relaxed)).then_some(value)
-    }
-
-    /// Threads may race to `make` it; the losers' values are dropped.
-    pub fn get_or_try<E>(&self, make: impl FnOnce() -> Result<T, E>) -> Result<&T, E> {
-        let inherited = self.current.load(Acquire);
-        if let Some(value) = self.get() {
-            return Ok(value);
-        }
-        let made = Box::into_raw(Box::new((fork_count(), make()?)));
-        if self.current.compare_exchange(inherited, made, AcqRel, Acquire).is_err() {
-            // SAFETY: it was never published.
-            drop(unsafe { Box::from_raw(made) });
-        }
-        Ok(self.get().expect("a value of this generation was just published"))
-    }
-
-    pub fn get_or_default(&self) -> &T
-    where
-        T: Default,
-    {
-        let Ok(value) = self.get_or_try(|| Ok::<_, Infallible>(T::default()));
-        value
-    }
-}
-
-impl<T: Send + Sync> Default for PerProcess<T> {
-    fn default() -> Self {
-        Self::new()
-    }
-}
-
-impl<T> Drop for PerProcess<T> {
-    fn drop(&mut self) {
-        let current = *self.current.get_mut();
-        // SAFETY: it came from `Box::into_raw`, and `&mut self` rules out any borrower.
-        unsafe {
-            if !current.is_null() && (*current).0 == GENERATION.load(Relaxed) {
-                drop(Box::from_raw(current));
-            }
         }
     }
 }
