@@ -14,6 +14,7 @@ _PORTABLE = (
     "queue/contract",
     "bus/contract",
     "tasks/contract",
+    "tasks/test_fresh_processes.py",
     "faults/test_storms.py",
     "format/test_version_1.py",
     "format/test_version_2.py",

@@ -4,11 +4,11 @@ import json
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import stowq
+from rig.processes import is_running
 from rig.queues import counts, take
 from rig.shell import STOWQ, sh
 from rig.waiting import DEADLINE, eventually
@@ -19,12 +19,6 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 
 
 def running(pids):
-    def is_running(pid):
-        try:
-            return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-        except OSError:
-            return False
-
     return [pid for pid in pids if is_running(pid)]
 
 

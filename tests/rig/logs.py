@@ -11,13 +11,18 @@ _SHARE_ALL, _OPEN_ALWAYS = 7, 4
 def open_to_append(path):
     """A descriptor whose writes each go to the end in one step. `O_APPEND` on Windows takes two."""
     if sys.platform != "win32":
-        return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
     import _winapi
     import msvcrt
 
     rights = _APPEND_DATA | _SYNCHRONIZE | _READ_ATTRIBUTES
     handle = _winapi.CreateFile(os.fspath(path), rights, _SHARE_ALL, 0, _OPEN_ALWAYS, 0, 0)
     return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
+
+
+def append(path, line):
+    with open(open_to_append(path), "wb") as file:
+        file.write(f"{line}\n".encode())
 
 
 class SharedLog:

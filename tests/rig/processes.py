@@ -18,7 +18,7 @@ from rig.systems import STOWQ_COMMAND, WINDOWS
 from rig.waiting import DEADLINE, eventually
 
 if WINDOWS:
-    from stowq._os.processes.jobs import Job
+    from stowq._os.processes.jobs import Job, parents
 
 _TESTS = str(Path(__file__).parent.parent)
 _CALL = """
@@ -168,6 +168,14 @@ class Children(contextlib.ExitStack):
     def stowq(self, *args, cwd=None, env=None):
         """Start the `stowq` command of this Python's environment."""
         return self.start(*STOWQ_COMMAND, *args, cwd=cwd, env=env)
+
+
+def is_running(pid):
+    """Whether a process lives, which need not be our child."""
+    if WINDOWS:
+        return pid in parents()
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True).stdout
+    return state.strip()[:1] not in (b"", b"Z")
 
 
 def free_port():

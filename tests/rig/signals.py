@@ -12,6 +12,8 @@ KILL = 9
 """On Windows `os.kill` takes it for the exit status."""
 KILLED = KILL if WINDOWS else -KILL
 """The exit status of a process that was killed."""
+WAS_KILLED = f"exited with status {KILL}" if WINDOWS else "was killed by SIGKILL"
+"""What a worker logs of such a process."""
 STOP, CONTINUE = ("stop", "continue") if WINDOWS else (signal.SIGSTOP, signal.SIGCONT)
 
 _SUSPEND_RESUME = 0x800

@@ -10,19 +10,21 @@ from contextlib import ExitStack
 import pytest
 
 import stowq
+from rig import logs
 from rig.waiting import DEADLINE, eventually
 
 _PRELUDE = """\
-import asyncio, json, os, pathlib, signal, subprocess, sys, time
+import asyncio, json, os, pathlib, runpy, signal, subprocess, sys, time
 import stowq
 from stowq.tasks import current_job
 from stowq.tasks._worker import supervisor
 
 supervisor._LEAVE_SECONDS = {deadline}
 
+_append = runpy.run_path({logs!r})["append"]
+
 def note(value):
-    with open({notes!r}, "a") as file:
-        file.write(json.dumps(value) + "\\n")
+    _append({notes!r}, json.dumps(value))
 
 def wait_at_gate():
     while not os.path.exists({gate!r}):
@@ -41,8 +43,7 @@ class Trail:
         self.path.touch()
 
     def note(self, value):
-        with self.path.open("a") as file:
-            file.write(json.dumps(value) + "\n")
+        logs.append(self.path, json.dumps(value))
 
     @property
     def notes(self):
@@ -67,9 +68,8 @@ class Project:
     def __init__(self, folder, location, trail, children):
         self.folder = folder
         self._children = children
-        self._prelude = _PRELUDE.format(
-            notes=str(trail.path), gate=str(trail.gate), location=location, deadline=DEADLINE
-        )
+        paths = {"notes": str(trail.path), "gate": str(trail.gate), "logs": logs.__file__}
+        self._prelude = _PRELUDE.format(**paths, location=location, deadline=DEADLINE)
         self.apps = []
 
     def source(self, text):

@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import stowq
+from rig.processes import is_running
 from rig.waiting import DEADLINE, eventually
 from stowq.tasks import JobFailed, current_job
 
@@ -25,14 +26,6 @@ SLEEP = ["sleep", str(4 * DEADLINE)]
 def little_patience(monkeypatch):
     monkeypatch.setattr("stowq.tasks._worker.executor._CANCEL_SECONDS", 1)
     monkeypatch.setattr("stowq.tasks._worker.executor._LINGER_SECONDS", 1)
-
-
-def is_running(pid):
-    try:
-        with open(f"/proc/{pid}/stat") as file:
-            return file.read().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False
 
 
 class Lock:

@@ -132,12 +132,9 @@ async def run_unstalled(function: Callable[..., T], timeout: Duration | None) ->
                 raise
 
 
-def run_server(main: Coroutine[Any, Any, None]) -> None:
+def fastest_run() -> Callable[[Coroutine[Any, Any, None]], None]:
     """`asyncio.run` on the fastest loop that this system has."""
-    if sys.platform == "win32":
-        asyncio.run(main)
-    else:
-        load("uvloop").run(main)
+    return asyncio.run if sys.platform == "win32" else load("uvloop").run
 
 
 @contextmanager

@@ -18,6 +18,8 @@ from starlette.types import ASGIApp
 from stowq._errors import Error
 from stowq._os import descriptors, loops
 
+_run = loops.fastest_run()  # At import, where a missing extra is reported.
+
 _BACKLOG = 4096
 _MAX_CONNECTIONS = 16_384
 _LISTEN_POLL = 0.005
@@ -86,7 +88,7 @@ def run(
         if server.interrupt_children:
             raise Error("the server could not go on; the lines above say why")
 
-    loops.run_server(serve())
+    _run(serve())
 
 
 async def _announce(address: tuple[str, int], on_listening: Callable[[], None]) -> None:

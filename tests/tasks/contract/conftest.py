@@ -17,6 +17,7 @@ from pathlib import Path
 import pytest
 
 import stowq
+from rig.systems import LINUX
 
 _BACKENDS = {
     path.stem: runpy.run_path(str(path)) for path in Path(__file__).parent.glob("backends/*.py")
@@ -46,3 +47,15 @@ def pytest_runtest_call(item):
 def location(request, backend):
     with _BACKENDS[backend]["fresh"](request) as text:
         yield text
+
+
+@pytest.fixture(autouse=True)
+def threads_in_place_of_forks(monkeypatch):
+    """Only a fork has a test's own functions. Elsewhere `project` has the real processes."""
+    worker = stowq.Tasks.worker
+
+    def in_threads(app, *, processes=1, concurrency=1, **options):
+        return worker(app, processes=0, concurrency=max(processes, 1) * concurrency, **options)
+
+    if not LINUX:
+        monkeypatch.setattr(stowq.Tasks, "worker", in_threads)

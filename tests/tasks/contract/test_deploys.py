@@ -1,11 +1,11 @@
 """`stowq worker` under the signals of a deploy."""
 
-import os
 import signal
-import subprocess
 
 import pytest
 
+from rig import signals
+from rig.processes import is_running
 from rig.waiting import DEADLINE, eventually
 
 SLOW = """
@@ -29,20 +29,15 @@ Channel.send = lambda self, word, detail=None: word == "stop" or send(self, word
 """
 
 
-def is_running(pid):
-    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True).stdout
-    return state.strip()[:1] not in (b"", b"Z")
-
-
-@pytest.mark.parametrize("whom", ["supervisor", "every process"])
+@pytest.mark.parametrize("whom", ["supervisor", pytest.param("all", marks=pytest.mark.posix)])
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_lets_the_running_job_end_and_takes_no_other(project, trail, number, whom):
     running, waiting = project.write(SLOW).slow.enqueue_many([(), ()])
     worker = project.worker()
     [pid] = trail.wait_for(1)
     worker.signal(number)
-    if whom == "every process":
-        os.kill(pid, number)
+    if whom == "all":
+        signals.send(pid, number)
     eventually(lambda: "stopping" in worker.stderr)
     trail.open_gate()
     assert worker.wait() == 0
@@ -82,10 +77,10 @@ def test_jobs_that_do_not_end_go_back_at_no_cost(project, trail, grace):
 def test_a_killed_process_is_replaced_and_its_job_runs_again(project, trail):
     job = project.write(SLOW).slow.enqueue()
     worker = project.worker()
-    os.kill(trail.wait_for(1)[0], signal.SIGKILL)
+    signals.send(trail.wait_for(1)[0], signals.KILL)
     trail.open_gate()
     assert job.result(DEADLINE) == 2
-    assert f"was killed by SIGKILL while running {job.id}" in worker.stderr
+    assert f"{signals.WAS_KILLED} while running {job.id}" in worker.stderr
 
 
 def test_processes_die_with_their_supervisor(project, trail):

@@ -109,6 +109,7 @@ def test_exiting_or_cancelling_in_a_task_fails_only_that_job(app):
     assert errors == ["SystemExit: 3", "SystemExit: 3", "CancelledError", "TimeoutError: mine"]
 
 
+@pytest.mark.linux
 def test_a_job_that_kills_its_worker_dies_alone(app, trail):
     @app.task(retry=quick(2))
     def poison():
@@ -178,6 +179,7 @@ def test_an_exception_that_is_falsy_still_fails_the_job(app):
         assert "Problems" in str(wait_until_dead(validate.enqueue()))
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("kind", ["sync", "async"])
 def test_a_crash_never_takes_the_last_attempt_of_a_job_that_had_ended(app, kind):
     def work(fatal):

@@ -59,6 +59,7 @@ def test_a_concurrency_limit_holds_over_all_workers(app, trail):
     assert {job.attempts for job in jobs} == {1}
 
 
+@pytest.mark.linux
 def test_a_dead_process_frees_its_slot(app):
     @app.task(concurrency=1, retry=stowq.Retry(attempts=2))
     def dies_once() -> int:

@@ -131,6 +131,7 @@ def test_all_the_jobs_of_a_task_are_cancelled_without_setting_any_off(app, act, 
     assert spared.result(0) == 1
 
 
+@pytest.mark.linux
 def test_live_workers_are_listed_with_their_jobs(app, act, trail):
     app.cron("@daily", name="daily")(lambda: None)
     assert app.workers() == []

@@ -48,6 +48,7 @@ def test_ticks_add_no_job_while_one_waits_and_go_on_once_it_has_run(on_day):
     assert jobs_stored(app) == 2
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("writes", range(1, 5))
 def test_a_kill_after_any_write_neither_doubles_a_job_nor_ends_the_schedule(on_day, writes):
     keep_schedule(on_day(0), processes=1)

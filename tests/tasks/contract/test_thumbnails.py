@@ -1,18 +1,20 @@
 """The example in docs/examples/thumbnails, under a rain of signals."""
 
 import io
+import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 from PIL import Image
 
+from rig import signals
 from rig.pages import ROOT
 from rig.processes import free_port, wait_for_port
 from rig.waiting import DEADLINE, eventually
 
 UPLOADS = 504
-ENDINGS = [("kill", "25"), ("terminate", "25"), ("terminate", "0")] * 2
+ENDINGS = [(signals.KILL, "25"), (signal.SIGTERM, "25"), (signal.SIGTERM, "0")] * 2
 
 
 def picture(number):
@@ -57,8 +59,8 @@ def test_every_upload_gets_its_thumbnail_while_workers_are_stopped_and_killed(
             uploads += [client.submit(web.post, "/thumbnails", content=body) for body in fresh]
             worker = start_worker(grace)
             eventually(lambda worker=worker: "succeeded" in worker.stderr)
-            getattr(worker.process, ending)()
-            assert worker.wait() == (0 if ending == "terminate" else -9)
+            worker.signal(ending)
+            assert worker.wait() == (signals.KILLED if ending == signals.KILL else 0)
         assert {upload.result().status_code for upload in uploads} == {202}
         links = [upload.result().headers["location"] for upload in uploads]
 

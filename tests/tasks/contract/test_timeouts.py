@@ -1,19 +1,27 @@
 import asyncio
 import contextlib
-import fcntl
 import os
 import re
-import subprocess
-import sys
 import time
 
 import pytest
 
 import stowq
+from rig.processes import is_running
 from rig.waiting import DEADLINE, eventually
 from stowq.tasks import JobFailed, current_job
 
 ONCE = stowq.Retry(attempts=1)
+CONVERT = """
+# An attempt may time out before its program has started.
+@app.task(timeout=0.5, retry=stowq.Retry(attempts=None, delay=0))
+def convert():
+    if not os.path.exists("started"):
+        program = subprocess.Popen([sys.executable, "-SI", "-c", "import time; time.sleep(120)"])
+        note(program.pid)
+        pathlib.Path("started").touch()
+        program.wait()
+"""
 
 
 def test_a_sync_task_that_loops_for_ever_is_stopped_each_time(app, trail):
@@ -32,6 +40,7 @@ def test_a_sync_task_that_loops_for_ever_is_stopped_each_time(app, trail):
     assert ["in spin" in each.traceback for each in job.failures] == [True, True]
 
 
+@pytest.mark.linux
 def test_a_task_that_holds_the_gil_is_stopped(app, monkeypatch):
     monkeypatch.setattr("stowq.tasks._worker.supervisor._LEAVE_SECONDS", 0.1)
 
@@ -43,6 +52,7 @@ def test_a_task_that_holds_the_gil_is_stopped(app, monkeypatch):
         backtrack.enqueue().result(DEADLINE)
 
 
+@pytest.mark.linux
 def test_a_healthy_job_starts_once_though_its_neighbour_is_stuck(app, trail, forever):
     @app.task(retry=ONCE)
     def neighbour() -> int:
@@ -65,6 +75,7 @@ def test_a_healthy_job_starts_once_though_its_neighbour_is_stuck(app, trail, for
     assert (trail.notes, job.failures) == ([first], [])
 
 
+@pytest.mark.linux
 def test_a_neighbour_with_no_timeout_gets_the_grace_and_spends_no_attempt(app, trail, forever):
     @app.task(retry=ONCE, timeout=None)
     def neighbour() -> int:
@@ -103,6 +114,7 @@ def test_a_job_that_can_be_interrupted_ends_alone_and_cleans_up(app, trail, monk
     assert first == second
 
 
+@pytest.mark.linux
 def test_hooks_hear_of_a_job_whose_process_was_killed(app, trail, forever):
     stuck = app.task(name="stuck", timeout=0.05, retry=stowq.Retry(delays=[0]))(forever)
     app.on_failure(lambda job, error: trail.note([job.id, job.attempt, job.key, repr(error)]))
@@ -115,29 +127,12 @@ def test_hooks_hear_of_a_job_whose_process_was_killed(app, trail, forever):
     assert "in <lambda>" in job.failures[0].traceback
 
 
-def test_a_timeout_also_stops_the_programs_that_the_job_started(app, trail, tmp_path):
-    program = (
-        "import fcntl, sys, time; file = open(sys.argv[1], 'w'); fcntl.flock(file, fcntl.LOCK_EX);"
-        "print(1, file=open(sys.argv[2], 'a'), flush=True); time.sleep(120)"
-    )
-
-    # An attempt may time out before its program has the lock.
-    @app.task(timeout=0.5, retry=stowq.Retry(attempts=None, delay=0))
-    def convert():
-        if not trail.notes:
-            subprocess.run([sys.executable, "-SI", "-c", program, tmp_path / "lock", trail.path])
-
-    def lock_is_free():
-        with open(tmp_path / "lock") as file:
-            try:
-                return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB) is None
-            except BlockingIOError:
-                return False
-
-    with app.worker():
-        convert.enqueue()
-        trail.wait_for(1)
-        eventually(lock_is_free)
+def test_a_timeout_also_stops_the_programs_that_the_job_started(project, trail):
+    job = project.write(CONVERT).convert.enqueue()
+    project.worker()
+    job.result(DEADLINE)
+    eventually(lambda: not any(map(is_running, trail.wait_for(1))))
+    assert "JobTimeout" in job.failures[-1].error
 
 
 def test_an_async_task_is_cancelled_and_its_process_stays(app, trail):
@@ -156,6 +151,7 @@ def test_an_async_task_is_cancelled_and_its_process_stays(app, trail):
     assert "in sleepy" in job.failures[0].traceback
 
 
+@pytest.mark.linux
 def test_an_async_task_that_blocks_its_loop_is_stopped_too(app, forever, monkeypatch):
     monkeypatch.setattr("stowq.tasks._worker.executor._CANCEL_SECONDS", 0.1)
 

@@ -29,6 +29,7 @@ def test_quick_results_are_not_held_back_by_a_slow_job_of_the_same_task(app, tra
         trail.open_gate()
 
 
+@pytest.mark.linux
 def test_concurrency_counts_threads_and_coroutines_together(app, trail):
     @app.task
     def blocking():
@@ -79,6 +80,7 @@ def test_a_burst_leaves_what_is_not_due(app):
     assert [job.state for job in jobs] == ["succeeded", "scheduled", "scheduled"]
 
 
+@pytest.mark.linux
 def test_leaving_the_block_gives_back_what_outlasts_the_grace(app, trail):
     @app.task
     def work():
@@ -159,6 +161,7 @@ def test_a_failed_start_is_raised_and_takes_no_job(app):
     assert (job.state, job.attempts) == ("queued", 0)
 
 
+@pytest.mark.linux
 def test_a_queue_that_is_made_after_the_start_is_served_and_keeps_time(make_app, forever):
     app, newer = make_app(), make_app(queues=["new"])
     app.task(name="stuck", timeout=0.05, retry=stowq.Retry(attempts=1))(forever)
@@ -174,11 +177,13 @@ def test_an_idle_process_runs_its_shutdown_hooks_even_with_no_grace(app, trail):
     assert trail.notes == ["shutdown"]
 
 
+@pytest.mark.linux
 def test_a_program_learns_that_its_worker_was_killed(app):
     with pytest.raises(WorkerFailed, match="SIGKILL"), app.worker() as worker:
         os.kill(worker.pid, signal.SIGKILL)
 
 
+@pytest.mark.linux
 def test_a_process_that_keeps_dying_with_no_job_is_not_restarted_in_a_tight_loop(app, trail):
     @app.on_startup
     def doomed():
@@ -193,6 +198,7 @@ def test_a_process_that_keeps_dying_with_no_job_is_not_restarted_in_a_tight_loop
         assert trail.wait_for(2)[1] >= begun + 1
 
 
+@pytest.mark.linux
 def test_a_burst_ends_though_a_job_left_a_thread_behind(app, forever, monkeypatch):
     monkeypatch.setattr("stowq.tasks._worker.executor._CANCEL_SECONDS", 0.05)
 

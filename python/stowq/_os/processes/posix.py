@@ -14,6 +14,7 @@ import time
 import traceback
 import warnings
 from contextlib import suppress
+from operator import mul
 from pathlib import Path
 from typing import Any
 
@@ -254,7 +255,6 @@ def kill(pid: int, number: int = signal.SIGKILL) -> None:
 
 
 def kill_session(leader: int) -> None:
-    """Kill a session's processes. Outside Linux, only those in its leader's group."""
     for pid in (-leader, *_session(leader)):
         kill(pid)
 
@@ -296,10 +296,30 @@ def relatives() -> dict[int, Program]:
 
 
 def _session(leader: int) -> dict[int, Program]:
-    """The live processes of a session. Only Linux tells, in /proc."""
+    """The live processes of a session."""
+    if sys.platform == "linux" and not PORTABLE:
+        return _session_in_proc(leader)
+    return _session_by_ps(leader)
+
+
+def _session_by_ps(leader: int) -> dict[int, Program]:
     table: dict[int, Program] = {}
-    if PORTABLE:
-        return table
+    with suppress(OSError):
+        # Apple's `ps` takes all that follows the first "=" for a heading.
+        command = ["/bin/ps", "-A", "-o", "pid=", "-o", "ppid=", "-o", "stat=", "-o", "etime="]
+        listing = subprocess.run(command, capture_output=True, start_new_session=True).stdout
+        now = time.monotonic()
+        for pid, parent, state, age in map(bytes.split, listing.splitlines()):
+            with suppress(OSError):  # It has just ended.
+                if not state.startswith(b"Z") and os.getsid(int(pid)) == leader:
+                    parts = map(int, reversed(age.replace(b"-", b":").split(b":")))
+                    seconds = sum(map(mul, parts, (1, 60, 3600, 86400)))
+                    table[int(pid)] = Program(int(pid), int(parent), now - seconds)
+    return table
+
+
+def _session_in_proc(leader: int) -> dict[int, Program]:
+    table: dict[int, Program] = {}
     with suppress(OSError):
         # The /proc of another PID namespace gives processes other numbers.
         if sys.platform == "linux" and os.readlink("/proc/self") == str(os.getpid()):
