@@ -19,6 +19,7 @@ _PORTABLE = (
     "format/test_version_1.py",
     "format/test_version_2.py",
     "systems",
+    "threads",
 )
 
 # The same examples on every run, and no verdict that depends on how busy the machine is.

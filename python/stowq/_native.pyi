@@ -33,6 +33,7 @@ __all__ = [
     "check_file_system",
     "holds_a_lock",
     "is_under_gevent",
+    "make_directories",
     "make_shared",
     "repair",
     "seconds",
@@ -59,6 +60,9 @@ def timeout_seconds(value: Duration | None) -> float | None:
 
 def check_file_system(path: str) -> None:
     """Raise `Unsupported` if a queue in the existing directory `path` would be refused."""
+
+def make_directories(path: str) -> None:
+    """Make a folder and its missing parents, closed to outsiders."""
 
 def make_shared(directory: str, name: str, is_folder: bool) -> bool:
     """Make an empty file or folder that has `share`'s rights from the start. False if it exists."""

@@ -14,7 +14,7 @@ import time
 
 import stowq
 
-_LOGS = os.path.join(os.path.dirname(__file__), "..", "rig", "logs.py")
+_LOGS = runpy.run_path(os.path.join(os.path.dirname(__file__), "..", "rig", "logs.py"))
 # Leaves room for each producer to number its own messages.
 _NUMBERS_PER_PRODUCER = 10**7
 # A kill can cut a write only between pages, and so never cuts an entry of this size.
@@ -23,7 +23,7 @@ ENTRY_BYTES = 64
 
 def note(log, *entries):
     lines = (" ".join(map(str, entry)).ljust(ENTRY_BYTES - 1) + "\n" for entry in entries)
-    os.write(log, "".join(lines).encode())
+    _LOGS["write"](log, "".join(lines))
 
 
 def body(number):
@@ -83,7 +83,7 @@ def end_with_the_test():
 if __name__ == "__main__":
     role, name, path, log, settings = sys.argv[1:]
     threading.Thread(target=end_with_the_test, daemon=True).start()
-    descriptor = runpy.run_path(_LOGS)["open_to_append"](log)
+    descriptor = _LOGS["open_to_append"](log)
     if role == "produce":
         produce(int(name), path, descriptor, f"{log}.allowed", **json.loads(settings))
     else:

@@ -43,6 +43,7 @@ async def test_a_timeout_that_races_the_message_loses_and_charges_nothing(open_q
     assert all(outcomes.values())
 
 
+@pytest.mark.linux
 async def test_waiting_calls_take_no_thread_each_and_leave_none_when_cancelled(open_queue):
     queue = open_queue(max_items=1, groups=["default", "idle"])
     queue.pause("idle")
@@ -111,6 +112,7 @@ def program(children, path):
     return start
 
 
+@pytest.mark.linux
 def test_a_thousand_concurrent_enqueues_share_their_syncs(program, children):
     child = program("await asyncio.gather(*map(queue.enqueue_async, range(1000)))")
     tracer = tracing.Tracer(children, child, tracing.SYNCS)
@@ -119,6 +121,7 @@ def test_a_thousand_concurrent_enqueues_share_their_syncs(program, children):
     assert 1 <= tracer.detach().total() <= 50
 
 
+@pytest.mark.linux
 def test_the_loops_thread_never_syncs(program, children):
     child = program(
         "for n in range(200):",

@@ -1,44 +1,71 @@
-"""Files to which several processes append."""
+"""Logs to which several processes append, each write in one piece.
+
+`O_APPEND` takes two steps on Windows, and under Wine so does every other way to append.
+"""
 
 import os
 import sys
 import tempfile
 
-_APPEND_DATA, _SYNCHRONIZE, _READ_ATTRIBUTES = 0x4, 0x100000, 0x80
-_SHARE_ALL, _OPEN_ALWAYS = 7, 4
+if sys.platform == "win32":
+    import _winapi
+    import ctypes
+    import msvcrt
+
+    _kernel = ctypes.WinDLL("kernel32")
+    _APPENDING = _kernel.CreateMutexW(None, False, "stowq-test-logs")
+
+_PIPE_BYTES = 64 << 20
 
 
 def open_to_append(path):
-    """A descriptor whose writes each go to the end in one step. `O_APPEND` on Windows takes two."""
-    if sys.platform != "win32":
-        return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
-    import _winapi
-    import msvcrt
+    return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o666)
 
-    rights = _APPEND_DATA | _SYNCHRONIZE | _READ_ATTRIBUTES
-    handle = _winapi.CreateFile(os.fspath(path), rights, _SHARE_ALL, 0, _OPEN_ALWAYS, 0, 0)
-    return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
+
+def write(descriptor, text):
+    if sys.platform != "win32":
+        os.write(descriptor, text.encode())
+        return
+    _winapi.WaitForSingleObject(_APPENDING, _winapi.INFINITE)
+    try:
+        os.write(descriptor, text.encode())
+    finally:
+        _kernel.ReleaseMutex(_APPENDING)
 
 
 def append(path, line):
-    with open(open_to_append(path), "wb") as file:
-        file.write(f"{line}\n".encode())
+    descriptor = open_to_append(path)
+    try:
+        write(descriptor, f"{line}\n")
+    finally:
+        os.close(descriptor)
 
 
-class SharedLog:
-    """A temporary file that children write through `descriptor`."""
-
+class _FileLog:
     def __init__(self):
-        made, self._path = tempfile.mkstemp()
-        os.close(made)
-        self.descriptor = open_to_append(self._path)
+        self._file = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed by `close`
+        self.descriptor, self.close = self._file.fileno(), self._file.close
 
     def read(self):
-        with open(self._path, "rb") as file:
-            return file.read()
+        return os.pread(self.descriptor, os.fstat(self.descriptor).st_size, 0)
+
+
+class _PipeLog:
+    def __init__(self):
+        self._reading, writing = _winapi.CreatePipe(None, _PIPE_BYTES)
+        self.descriptor, self._text = msvcrt.open_osfhandle(writing, os.O_NOINHERIT), b""
+
+    def read(self):
+        while waiting := _winapi.PeekNamedPipe(self._reading)[0]:
+            self._text += _winapi.ReadFile(self._reading, waiting)[0]
+        return self._text
 
     def close(self):
         descriptor, self.descriptor = self.descriptor, None
         if descriptor is not None:
             os.close(descriptor)
-            os.unlink(self._path)
+            _winapi.CloseHandle(self._reading)
+
+
+SharedLog = _PipeLog if sys.platform == "win32" else _FileLog
+"""Children write to its `descriptor`, and `read` gives all of that so far."""

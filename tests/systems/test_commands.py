@@ -2,15 +2,19 @@
 
 import json
 import re
+import subprocess
 import sys
 
 import httpx
 import pytest
+from celery import Celery
 
 import stowq
+import stowq.contrib.celery
 from rig import signals
 from rig.queues import counts
 from rig.shell import sh
+from rig.systems import STOWQ_COMMAND
 from rig.waiting import DEADLINE, eventually
 from streams.receivers import Receiver
 from streams.servers import Server
@@ -78,7 +82,6 @@ def test_a_key_is_never_put_into_the_text_of_a_command(path):
     )
 
 
-@pytest.mark.windows
 def test_a_command_dies_with_get(path, tmp_path, children):
     source = f"import stowq, time\nheld = stowq.Queue({str(tmp_path / 'held')!r}).reader().recv()\n"
     with stowq.Queue(path) as queue, stowq.Queue(tmp_path / "held") as sign_of_life:
@@ -88,6 +91,39 @@ def test_a_command_dies_with_get(path, tmp_path, children):
         eventually(lambda: counts(sign_of_life) == {"in_flight": 1})
         get.kill()
         assert sign_of_life.reader().recv(DEADLINE).attempt == 2
+
+
+def test_an_idle_get_ends_with_its_reader(path):
+    stowq.Queue(path).close()
+    command = [*STOWQ_COMMAND, "get", path, "--follow"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as get:
+        get.stdout.close()
+        try:
+            eventually(lambda: get.poll() is not None)
+        finally:
+            get.kill()
+
+
+def test_a_folder_may_have_any_letters(tmp_path):
+    with stowq.Bus(tmp_path / "José ☃") as bus, bus.topic("t").consumer("g") as consumer:
+        bus.topic("t").publish("hello")
+        assert consumer.recv(DEADLINE).value == "hello"
+
+
+@pytest.mark.windows
+def test_a_path_that_is_too_long_for_windows_works_or_is_refused_with_the_way_out(tmp_path):
+    with stowq.Bus(tmp_path / ("b" * (100 - len(str(tmp_path))))) as bus:
+        try:
+            bus.topic("t" * 50).consumer("g" * 50).close()
+        except OSError as error:
+            assert "LongPathsEnabled" in str(error)
+
+
+def test_a_url_for_celery_is_three_slashes_and_a_path(tmp_path):
+    app = Celery(broker=f"stowq:///{(tmp_path / 'broker').as_posix().lstrip('/')}")
+    with app.connection() as connection, connection.SimpleQueue("work") as queue:
+        queue.put("hello")
+    assert (tmp_path / "broker").is_dir()
 
 
 def test_a_live_queue_is_backed_up_and_a_damaged_one_repaired(path, tmp_path):

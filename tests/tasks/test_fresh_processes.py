@@ -34,7 +34,16 @@ def hoard():
 @app.task
 def leave_a_program():
     note(subprocess.Popen([sys.executable, "-SI", "-c", "import time; time.sleep(120)"]).pid)
-    wait_at_gate()
+    re.match("(a+)+b", "a" * 100)  # Its process can run no code of its own any more.
+
+@app.task
+def spin():
+    try:
+        note("started")
+        while True:
+            time.sleep(0.01)
+    finally:
+        note("finally")
 
 @app.on_dead
 def tell(job, error):
@@ -55,6 +64,15 @@ def test_a_job_that_holds_the_gil_past_its_timeout_costs_only_its_process(projec
     assert jobs.pid.enqueue().result(DEADLINE) != first
     assert trail.wait_for(1) == [["JobTimeout", 1]]
     eventually(lambda: not is_running(first))
+
+
+def test_a_running_job_is_interrupted_by_its_cancellation(project, jobs, trail):
+    job = jobs.spin.enqueue()
+    project.worker()
+    trail.wait_for(1)
+    assert job.cancel(running=True)
+    assert trail.wait_for(2) == ["started", "finally"]
+    eventually(lambda: job.state == "cancelled")
 
 
 def test_a_job_that_ends_its_process_frees_its_slot_and_dies_alone(project, jobs, trail):
@@ -87,6 +105,12 @@ def test_workers_are_listed_until_they_die(project, jobs):
     signals.send(first, signals.KILL)
     eventually(lambda: first not in [each.pid for each in jobs.app.workers()])
     assert second in [each.pid for each in jobs.app.workers()]
+
+
+def test_a_worker_takes_the_whole_path_of_a_file(project, jobs, children):
+    job = jobs.pid.enqueue()
+    children.stowq("worker", f"{project.folder / 'jobs.py'}:app", "--burst").finish()
+    assert job.state == "succeeded"
 
 
 def test_a_worker_reloads_changed_code(project, jobs):

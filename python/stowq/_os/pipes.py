@@ -15,7 +15,9 @@ from stowq._os import descriptors
 from stowq._os.files import sync_file
 from stowq._os.waiting import LONGEST_SLEEP
 
-if sys.platform != "win32":
+if sys.platform == "win32":
+    from stowq._os.descriptors.windows import has_lost_its_reader
+else:
     import fcntl
     import termios
 
@@ -66,6 +68,8 @@ class ConfirmedOutput:
 
     def __init__(self, descriptor: int, *, is_pipe: bool) -> None:
         self._descriptor = descriptor
+        # Not `os.write`, whose bytes a console of Windows would read in its code page.
+        self._file = open(descriptor, "wb", buffering=0, closefd=False)  # noqa: SIM115
         self._is_pipe = is_pipe
         self.is_file = is_file(descriptor)
 
@@ -74,9 +78,7 @@ class ConfirmedOutput:
         rest = memoryview(data)
         while rest:
             try:
-                rest = rest[os.write(self._descriptor, rest) :]
-            except BlockingIOError:
-                pass
+                rest = rest[self._file.write(rest) or 0 :]
             except OSError as error:
                 raise BrokenPipeError if is_broken_pipe(error) else error from None
             self._wait_until_writable()
@@ -89,7 +91,11 @@ class ConfirmedOutput:
 
     def check_has_reader(self) -> None:
         """Raise `BrokenPipeError` if nobody reads the output any more. It does not wait."""
-        if self._poll(0, 0):
+        if sys.platform == "win32":
+            is_broken = has_lost_its_reader(self._descriptor)
+        else:  # macOS reports a hang-up only to those who ask for some event.
+            is_broken = self._poll(select.POLLOUT, 0) & (select.POLLHUP | select.POLLERR)
+        if is_broken:
             raise BrokenPipeError
 
     def _wait_until_writable(self) -> None:

@@ -88,9 +88,10 @@ def worker(
 
 def _locate(application: str) -> tuple[str, str, str]:
     """The folder to put on Python's path, the module's name, and the attribute's."""
-    name, _, attribute = application.partition(":")
-    folder = os.getcwd()
-    if name.endswith(".py") or os.sep in name:
+    drive = os.path.splitdrive(application)[0] if os.path.isabs(application) else ""
+    name, _, attribute = application.removeprefix(drive).partition(":")
+    name, folder = drive + name, os.getcwd()
+    if name.endswith(".py") or os.path.dirname(name):
         path = Path(name.removesuffix(".py")).absolute()
         if path.is_relative_to(folder):
             name = ".".join(path.relative_to(folder).parts)

@@ -92,10 +92,12 @@ def run(
 
 
 async def _announce(address: tuple[str, int], on_listening: Callable[[], None]) -> None:
+    host, port = address
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)  # Windows connects to neither.
     while True:
         await asyncio.sleep(_LISTEN_POLL)
         with suppress(OSError):
-            _, connection = await asyncio.open_connection(*address)
+            _, connection = await asyncio.open_connection(host, port)
             connection.close()
             break
     on_listening()

@@ -6,20 +6,26 @@ use std::sync::Arc;
 use pyo3::Python;
 use stowq_core::{Claim, Queue, Reader, Replay};
 
-pub trait Closes: Send {
-    fn may_close_on_drop(&self) -> bool {
-        true
-    }
+pub trait Closes: Sized {
+    /// Drops it, but for what may close something.
+    fn drop_harmless(self) -> Option<impl Send>;
 }
 
-impl Closes for Queue {}
-impl Closes for Reader {}
-impl Closes for Replay {}
+macro_rules! always_closes {
+    ($($name:ty),*) => {$(
+        impl Closes for $name {
+            fn drop_harmless(self) -> Option<impl Send> {
+                Some(self)
+            }
+        }
+    )*};
+}
+
+always_closes!(Queue, Reader, Replay);
 
 impl Closes for Arc<Claim> {
-    fn may_close_on_drop(&self) -> bool {
-        // Its own count would not tell: without the GIL, two threads can drop the last two at once.
-        self.is_last_of_its_reader()
+    fn drop_harmless(self) -> Option<impl Send> {
+        Self::into_inner(self).filter(Claim::is_last_of_its_reader)
     }
 }
 
@@ -42,7 +48,7 @@ impl<T: Closes> Deref for Detached<T> {
 
 impl<T: Closes> Drop for Detached<T> {
     fn drop(&mut self) {
-        if let Some(value) = self.0.take_if(|value| value.may_close_on_drop()) {
+        if let Some(value) = self.0.take().and_then(T::drop_harmless) {
             Python::try_attach(|py| py.detach(|| drop(value)));
         }
     }

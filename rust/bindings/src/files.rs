@@ -21,6 +21,11 @@ pub fn share(py: Python<'_>, path: PathBuf, directory: PathBuf) -> PyResult<()> 
 }
 
 #[pyfunction]
+pub fn make_directories(py: Python<'_>, path: PathBuf) -> PyResult<()> {
+    py.detach(|| sys::make_directories(&path)).map_err(|error| os_error(&error, path))
+}
+
+#[pyfunction]
 pub fn make_shared(
     py: Python<'_>,
     directory: PathBuf,
@@ -33,5 +38,7 @@ pub fn make_shared(
 
 /// As Python's own calls raise it, with `errno` and `filename`.
 fn os_error(error: &io::Error, path: PathBuf) -> PyErr {
-    PyOSError::new_err((sys::errno(error), error.kind().to_string(), path.into_os_string()))
+    let text = error.to_string();
+    let cause = text.split_once(" (os error").map_or(&*text, |(cause, _)| cause).to_owned();
+    PyOSError::new_err((sys::errno(error), cause, path.into_os_string()))
 }

@@ -47,6 +47,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(calls::is_under_gevent, module)?)?;
     module.add_function(wrap_pyfunction!(locks::holds_a_lock, module)?)?;
     module.add_function(wrap_pyfunction!(files::check_file_system, module)?)?;
+    module.add_function(wrap_pyfunction!(files::make_directories, module)?)?;
     module.add_function(wrap_pyfunction!(files::make_shared, module)?)?;
     module.add_function(wrap_pyfunction!(files::share, module)?)?;
     module.add_function(wrap_pyfunction!(time::seconds, module)?)?;

@@ -56,6 +56,7 @@ _CALLS = {
 }
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("first", _CALLS)
 def test_an_old_handle_says_so_and_never_reaches_a_new_topic(topic, deleter, first):
     topic.publish("old")

@@ -88,7 +88,7 @@ def test_an_event_that_kills_its_subscriber_becomes_a_dead_letter_alone(
     topic.publish("poison", partition=0)
     topic.publish("innocent", partition=partition)
     ends = [children.python(die_of_one, location, patience).wait() for _ in range(4)]
-    assert ends == [-9] * 3 + [0]
+    assert ends == [signals.KILLED] * 3 + [0]
     assert [dead.value for dead in topic.dead_letters("g")] == ["poison"]
 
 
@@ -121,7 +121,7 @@ def test_an_event_that_ends_beside_poison_does_not_end_its_quarantine(location, 
     topic.publish("poison", partition=0)
     topic.publish("innocent", partition=1)
     ends = [children.python(die_after_a_quick_one, location).wait() for _ in range(4)]
-    assert ends == [-9] * 3 + [0]
+    assert ends == [signals.KILLED] * 3 + [0]
     assert [dead.value for dead in topic.dead_letters("g")] == ["poison"]
 
 
@@ -148,7 +148,8 @@ def test_poison_events_that_need_each_other_go_on_at_their_last_attempt(
     topic, done = (bus := reopen()).topic("t", partitions=2), []
     for partition in range(2):
         topic.publish("half", partition=partition)
-    assert [children.python(be_killed_together, location).wait() for _ in range(2)] == [-9, -9]
+    ends = [children.python(be_killed_together, location).wait() for _ in range(2)]
+    assert ends == [signals.KILLED] * 2
     need_each_other(bus, lambda: done.append(True))
     assert done == [True, True]
     assert "a minute at most" in caplog.text

@@ -11,7 +11,7 @@ from collections import defaultdict
 import pytest
 
 import stowq
-from rig import signals
+from rig import logs, signals
 from rig.topics import assert_nothing_comes, publish, receive, receive_values
 from rig.waiting import DEADLINE, eventually
 
@@ -207,12 +207,12 @@ def test_a_second_signal_ends_run_at_once_and_loses_nothing(reopen, location, ch
 
 def write_down(location, log, style):
     # One appended write for each delivery, so the file's order is the order of delivery.
-    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    descriptor = logs.open_to_append(log)
     bus = stowq.Bus(location)
     topic = bus.topic("t")
 
     def handle(event):
-        os.write(descriptor, f"{event.key} {event.value}\n".encode())
+        logs.write(descriptor, f"{event.key} {event.value}\n")
         time.sleep(0.001)
 
     print("starting")

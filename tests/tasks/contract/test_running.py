@@ -120,7 +120,9 @@ def test_the_last_progress_is_seen_while_the_job_runs_and_afterwards(app, trail)
     assert app.jobs()[0].progress == JobProgress(10_000)
 
 
-@pytest.mark.parametrize("kind", ["sync", "async", "stuck"])
+@pytest.mark.parametrize(
+    "kind", ["async", *(pytest.param(kind, marks=pytest.mark.linux) for kind in ("sync", "stuck"))]
+)
 def test_a_running_job_is_stopped_and_not_retried_and_its_waiter_hears(app, trail, kind):
     def sync():
         try:

@@ -24,6 +24,7 @@ def convert():
 """
 
 
+@pytest.mark.linux
 def test_a_sync_task_that_loops_for_ever_is_stopped_each_time(app, trail):
     @app.task(timeout=0.2, retry=stowq.Retry(delays=[0]))
     def spin():
@@ -96,6 +97,7 @@ def test_a_neighbour_with_no_timeout_gets_the_grace_and_spends_no_attempt(app, t
     assert job.failures == []
 
 
+@pytest.mark.linux
 def test_a_job_that_can_be_interrupted_ends_alone_and_cleans_up(app, trail, monkeypatch):
     monkeypatch.setattr("stowq.tasks._worker.executor._INTERRUPT_SECONDS", DEADLINE)
 

@@ -56,6 +56,7 @@ def started(
             preexec_fn=lambda: processes.kill_group_on_hangup(os.getpid(), *lifeline),
         )
         stack.enter_context(child)
+        stack.enter_context(processes.guarded(child.pid))
         stack.callback(processes.kill_session, child.pid)
         yield child
 

@@ -5,6 +5,7 @@
 
 import _socket
 import ctypes
+import msvcrt
 import os
 import select
 import selectors
@@ -30,6 +31,9 @@ _WSAENOTSOCK = 10038
 # `WSAPOLLFD`: a socket, the events that are wanted, and those that have happened.
 _ENTRY = struct.Struct("Nhh0N")
 _RESET_AT_CLOSE = struct.pack("HH", 1, 0)
+# `FILE_PIPE_LOCAL_INFORMATION`: its class, its length in words, and the place of the pipe's state.
+_PIPE_INFORMATION, _PIPE_WORDS, _PIPE_STATE = 24, 10, 8
+_DISCONNECTED, _CLOSING = 1, 4
 _winsock = ctypes.WinDLL("ws2_32", use_last_error=True)
 
 close, duplicate = _socket.close, _socket.dup
@@ -96,6 +100,14 @@ def pump(file: int) -> int:
 
     start_thread("stowq-pump", copy)
     return reader.detach()
+
+
+def has_lost_its_reader(file: int) -> bool:
+    """False for what is not a pipe."""
+    status, found = (ctypes.c_size_t * 2)(), (ctypes.c_uint32 * _PIPE_WORDS)()
+    handle, size = ctypes.c_void_p(msvcrt.get_osfhandle(file)), ctypes.sizeof(found)
+    ctypes.windll.ntdll.NtQueryInformationFile(handle, status, found, size, _PIPE_INFORMATION)
+    return found[_PIPE_STATE] in (_DISCONNECTED, _CLOSING)
 
 
 @contextmanager

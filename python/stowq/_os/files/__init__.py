@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TypeAlias, TypeVar
 
 from stowq._errors import DiskFull, StorageError
-from stowq._native import PORTABLE, make_shared
+from stowq._native import PORTABLE, make_directories, make_shared
 from stowq._native import check_file_system as _check_file_system
 from stowq._native import share as _share
 
@@ -89,12 +89,19 @@ def sync_path(path: AnyPath) -> None:
         os.close(descriptor)
 
 
+def flush_drive(folder: Path) -> None:
+    """After a sync by SQLite. Apple's build of it leaves the data in the drive's cache."""
+    if sys.platform == "darwin":
+        sync_path(folder)
+
+
 def read_bytes(path: Path) -> bytes:
     """For a file that another process may be replacing."""
     return when_free(path.read_bytes)
 
 
 def replace(source: AnyPath, destination: AnyPath) -> None:
+    _system.check_length(destination)
     when_free(partial(os.replace, source, destination))
 
 
@@ -130,6 +137,7 @@ def open_file(path: AnyPath, flags: int) -> int:
 
 
 def _make(path: Path, *, is_folder: bool) -> bool:
+    _system.check_length(path)
     return make_shared(os.fspath(path.parent), path.name, is_folder)
 
 
@@ -138,8 +146,8 @@ def make_folders(path: AnyPath) -> None:
     folder = Path(path).absolute()
     check_file_system(folder)
     with disk_errors(folder):
-        for each in _missing(folder):
-            each.mkdir(_system.FOLDER_MODE, exist_ok=True)
+        _system.check_length(folder)
+        make_directories(os.fspath(folder))
     # Also those that were there: whoever made them may have died before the sync.
     device = folder.stat().st_dev
     for parent in folder.resolve().parents:
@@ -163,9 +171,10 @@ def make_folder_like(folder: Path, model: Path) -> None:
     """Make `folder`, or take an empty one, open to the same users as the folder `model`."""
     with disk_errors(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
+        if sys.platform == "win32":
+            make_directories(os.fspath(folder))
+            return
         folder.mkdir(0o700, exist_ok=True)
-    if sys.platform == "win32":
-        return
     wanted = model.stat()
     # Only root can give a folder away, and some file systems have no owners.
     for owner in (wanted.st_uid, -1):

@@ -12,10 +12,13 @@ assert sys.platform != "win32"
 T = TypeVar("T")
 
 CAN_MOVE_OPEN_FOLDERS = True
-FOLDER_MODE = 0o770
 NO_FOLLOW = os.O_NOFOLLOW
 
 read_at, write_at = os.pread, os.pwrite
+
+
+def check_length(path: str | os.PathLike[str]) -> None:
+    """Raise `OSError` for a path that the core could make, and Python could not then reach."""
 
 
 def open_file(path: str | os.PathLike[str], flags: int) -> int:
@@ -66,4 +69,5 @@ def may(path: Path, rights: int) -> bool:
 
 
 def may_sync(folder: Path) -> bool:
-    return os.access(folder, os.R_OK)
+    # The sealed root of macOS passes for the same file system as the users' folders.
+    return os.access(folder, os.R_OK) and not os.statvfs(folder).f_flag & os.ST_RDONLY

@@ -5,12 +5,16 @@ or opened. That seldom lasts.
 """
 
 import _winapi
+import ctypes
+import errno
 import msvcrt
 import os
 import sys
 import time
+import winreg
 from collections.abc import Callable
 from contextlib import suppress
+from ctypes.wintypes import DWORD, HANDLE
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -22,8 +26,6 @@ assert sys.platform == "win32"
 T = TypeVar("T")
 
 CAN_MOVE_OPEN_FOLDERS = False
-FOLDER_MODE = 0o700
-"""Python heeds no other: it stands for the owner, the administrators and the system."""
 NO_FOLLOW = 0
 
 _BUSY_SECONDS = 2
@@ -33,15 +35,32 @@ _OPEN_EXISTING, _OPEN_ALWAYS, _CREATE_NEW = 3, 4, 1
 _BACKUP_SEMANTICS = 0x02000000
 # A flush needs some right to write. On a folder this one is to add a folder, which most users have.
 _APPEND_OR_ADD_FOLDER, _READ_ATTRIBUTES = 0x4, 0x80
+# `MAX_PATH`, less the zero at the end and what a listing adds to a folder's.
+_LONGEST_PATH = 255
+_FILE_SETTINGS = r"SYSTEM\CurrentControlSet\Control\FileSystem"
+
+# Before 3.11.8 and 3.12.2, `_winapi.CreateFile` garbles a name that is not ASCII.
+_create_file = ctypes.WinDLL("kernel32", use_last_error=True).CreateFileW
+_create_file.restype = ctypes.c_ssize_t
+
+
+def check_length(path: str | os.PathLike[str]) -> None:
+    whole = os.path.abspath(path)
+    if len(whole) <= _LONGEST_PATH or whole.startswith("\\\\?\\"):
+        return
+    with suppress(OSError), winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, _FILE_SETTINGS) as settings:
+        if winreg.QueryValueEx(settings, "LongPathsEnabled")[0]:
+            return
+    advice = "use a shorter directory or shorter names, or turn on LongPathsEnabled"
+    raise OSError(errno.ENAMETOOLONG, f"the path is too long for Windows: {advice}", whole)
 
 
 def _open(path: str | os.PathLike[str], rights: int, how: int, flags: int) -> int:
     """Unlike `os.open`, it lets others rename and delete the file."""
-    try:
-        handle = _winapi.CreateFile(os.fspath(path), rights, _SHARE_ALL, 0, how, flags, 0)
-    except OSError as error:
-        error.filename = os.fspath(path)
-        raise
+    handle = _create_file(os.fspath(path), DWORD(rights), _SHARE_ALL, None, how, flags, HANDLE())
+    if handle == -1:
+        code = ctypes.get_last_error()
+        raise OSError(0, ctypes.FormatError(code), os.fspath(path), code)
     return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
 
 
@@ -128,6 +147,8 @@ def may(path: Path, rights: int) -> bool:
 
 
 def may_sync(folder: Path) -> bool:
+    if folder == folder.parent:  # That would flush every open file of the drive.
+        return False
     try:
         os.close(_open_to_sync(folder))
     except PermissionError:

@@ -13,7 +13,8 @@ import tempfile
 import time
 import traceback
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from operator import mul
 from pathlib import Path
 from typing import Any
@@ -74,6 +75,7 @@ class Child:
     ) -> None:
         self._popen: subprocess.Popen[bytes] | None = None
         self._status: int | None = None
+        self._guard = ExitStack()
         self.channel, channel = _connect()
         self._lifeline, lifeline = _connect()
         theirs = channel, lifeline, memory_file(shared_bytes)
@@ -86,6 +88,7 @@ class Child:
                 self.pid = self._popen.pid
             if dies_with_us:
                 kill_group_on_hangup(self.pid, self._lifeline.fileno(), lifeline)
+                self._guard.enter_context(guarded(self.pid))
         except BaseException:
             self.channel.close()
             self._lifeline.close()
@@ -114,10 +117,13 @@ class Child:
 
     def end(self) -> None:
         """Kill it and its programs, if they still run, and let go of it."""
-        # Listed first, since what the child holds is free for others as soon as it is dead.
-        members = [*_session(self.pid), self.pid] if self.is_alive() else _session(self.pid)
-        for pid in (-self.pid, *members):
-            kill(pid)
+        if self.is_alive():
+            # Listed first, since what the child holds is free for others as soon as it is dead.
+            for pid in (-self.pid, *_session(self.pid), self.pid):
+                kill(pid)
+        else:
+            kill_session(self.pid)
+        self._guard.close()
         self.wait()
         self.channel.close()
         self._lifeline.close()
@@ -166,14 +172,31 @@ def kill_group_on_hangup(group: int, *ends: int) -> None:
     """Have the kernel kill `group` when either end of a silent connection is closed.
 
     Signal-driven I/O with SIGKILL as its signal needs no code of ours to run, so it also works
-    after `kill -9`, and while a job holds the GIL. Only Linux can choose the signal. Elsewhere a
-    child must notice its parent's death, and call `end_self`.
+    after `kill -9`, and while a job holds the GIL. Only Linux can choose the signal. Other
+    systems have `guarded`.
     """
     if sys.platform == "linux" and not PORTABLE:
         for end in ends:
             fcntl.fcntl(end, fcntl.F_SETOWN, -group)
             fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
             fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+
+
+@contextmanager
+def guarded(group: int) -> Iterator[None]:
+    """Outside Linux, have a shell kill `group` if we die during the block."""
+    if sys.platform == "linux" and not PORTABLE:
+        yield
+        return
+    command = ["/bin/sh", "-c", f"read _; kill -s KILL -- -{group}"]
+    silent = subprocess.DEVNULL
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=silent, stderr=silent, start_new_session=True
+    ) as guard:
+        try:
+            yield
+        finally:
+            guard.kill()
 
 
 def _spawn(
@@ -255,7 +278,8 @@ def kill(pid: int, number: int = signal.SIGKILL) -> None:
 
 
 def kill_session(leader: int) -> None:
-    for pid in (-leader, *_session(leader)):
+    kill(-leader)
+    for pid in _session(leader):
         kill(pid)
 
 
@@ -308,7 +332,7 @@ def _session_by_ps(leader: int) -> dict[int, Program]:
         # Apple's `ps` takes all that follows the first "=" for a heading.
         command = ["/bin/ps", "-A", "-o", "pid=", "-o", "ppid=", "-o", "stat=", "-o", "etime="]
         listing = subprocess.run(command, capture_output=True, start_new_session=True).stdout
-        now = time.monotonic()
+        now = time.monotonic() + (sys.platform == "darwin")  # Its ages can be a second too high.
         for pid, parent, state, age in map(bytes.split, listing.splitlines()):
             with suppress(OSError):  # It has just ended.
                 if not state.startswith(b"Z") and os.getsid(int(pid)) == leader:

@@ -14,7 +14,7 @@ from shutil import disk_usage
 from typing import Any, TypeAlias, TypeVar
 
 from stowq._errors import Corrupt, DiskFull, Error, Stalled, StorageError
-from stowq._os.files import disk_errors, make_if_missing, record_lock_holder, share
+from stowq._os.files import disk_errors, flush_drive, make_if_missing, record_lock_holder, share
 from stowq._os.fork import before_fork, no_fork
 from stowq._os.locks import Mutex, NamedLock
 from stowq._os.waiting import Backoff, is_overdue
@@ -81,6 +81,7 @@ class Database:
         # Writers wait for a lock of our own, which is handed on sooner than SQLite's.
         self._lock_path = os.fspath(lock or path.parent / "run" / f"{path.stem}.lock")
         syncs = ("NORMAL" if lazy else "FULL") if synced else "OFF"
+        self._syncs_each_write = syncs == "FULL"
         self._reading = Connection(path, schema, syncs, version)
         self._writing = Connection(path, schema, syncs, version)
 
@@ -120,7 +121,10 @@ class Database:
                 connection.execute("BEGIN IMMEDIATE")
                 return change(connection)
 
-        return self._run_as_writer(commit, result_bytes, use_reserve)
+        outcome = self._run_as_writer(commit, result_bytes, use_reserve)
+        if self._syncs_each_write:
+            flush_drive(self.path.parent)
+        return outcome
 
     def shrink(self) -> None:
         """Give free pages back to the file system."""

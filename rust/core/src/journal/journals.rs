@@ -667,7 +667,7 @@ impl Journals {
                     Ok(seat) => !may_be_copying(Seat(seat))?,
                     Err(_) => false,
                 },
-                None => name == NEXT_MANIFEST,
+                None => name == NEXT_MANIFEST || name.starts_with(crate::sys::DELETED),
             };
             if is_abandoned
                 || is_whole && section::parse_name(name).is_some() && !listed.contains(name)

@@ -12,7 +12,7 @@ use crate::control::{MAX_SLOTS, Seat};
 use crate::error::{Damage, Error, Result};
 use crate::sys::{Access, Dir};
 
-pub const MANIFEST: &str = "manifest";
+pub use crate::sys::MANIFEST;
 pub const NEXT_MANIFEST: &str = "tmp-manifest";
 const MAGIC: &[u8; 8] = b"stowqman";
 /// Room for a million sections.

@@ -77,7 +77,7 @@ impl Store {
     /// date.
     pub fn free_item_bytes(&self) -> Option<u64> {
         let generation = self.control.word(Word::Generation).load(SeqCst);
-        let is_current = self.hints.generation.load(Relaxed) == generation + 1;
+        let is_current = self.hints.generation.load(SeqCst) == generation + 1;
         is_current.then(|| self.hints.free_item_bytes.load(Relaxed))
     }
 
@@ -93,7 +93,7 @@ impl Store {
             let free = if is_checked { 0 } else { limits.max_item_bytes };
             self.hints.free_item_bytes.store(free, Relaxed);
             self.hints.compression.store(limits.compression.unwrap_or(0), Relaxed);
-            self.hints.generation.store(generation, Relaxed);
+            self.hints.generation.store(generation, SeqCst);
         }
     }
 

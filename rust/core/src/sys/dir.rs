@@ -16,7 +16,7 @@ const PAGE: u64 = 4096;
 /// The environment variable with which a user vouches for a file system that would be refused.
 const TRUST_SWITCH: &str = "STOWQ_TRUST_FILESYSTEM";
 /// How long a file that another program keeps busy is waited for. It is less than a stall.
-const BUSY_FOR: Micros = 2 * SECOND;
+pub(super) const BUSY_FOR: Micros = 2 * SECOND;
 
 pub(super) fn is_file_system_trusted() -> bool {
     std::env::var_os(TRUST_SWITCH).is_some_and(|value| value == "1")
@@ -168,7 +168,7 @@ impl Dir {
     }
 
     pub fn sync(&self) -> Result<()> {
-        self.checked("sync", self.sys.sync_dir())
+        self.checked("sync", self.when_free(|| self.sys.sync_dir()))
     }
 }
 

@@ -21,13 +21,17 @@ use std::time::SystemTime;
 pub(crate) use dir::{Dir, DirFile};
 pub use memory::Memory;
 pub(crate) use os::{LockFile, Waker, max_wait_words, wait_on_any};
-pub use os::{Pollable, Real, errno, fork_count, make_shared, share};
+pub use os::{Pollable, Real, errno, fork_count, make_directories, make_shared, share};
 pub use per_process::PerProcess;
 
 /// The file that a queue's processes map.
 pub(crate) const CONTROL: &str = "control";
+/// Starts the name of a file that is on its way out, on a system that renames before it deletes.
+pub(crate) const DELETED: &str = ".deleted-";
 /// The file whose locks are the seats and the open lock.
 pub(crate) const LOCK: &str = "lock";
+/// The file that lists the others, and the only one that is replaced while others may open it.
+pub const MANIFEST: &str = "manifest";
 /// The file that sets disk space aside, so that a queue can drain when the disk is full.
 pub(crate) const RESERVE: &str = "reserve";
 /// btrfs frees what one call has allocated only as a whole, so the reserve is made in pieces.

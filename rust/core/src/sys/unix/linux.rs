@@ -72,6 +72,8 @@ pub fn wait(word: &AtomicU32, expected: u32, duration: Micros) -> Slept {
     }
 }
 
+pub use wait as wait_privately;
+
 pub fn notify(word: &AtomicU32) {
     let _ = futex::wake(word, Flags::empty(), i32::MAX as u32);
 }

@@ -49,8 +49,18 @@ static FUTEX: LazyLock<Option<(WaitOnAddress, WakeByAddress)>> = LazyLock::new(|
 });
 
 pub fn wait(word: &AtomicU32, expected: u32, duration: Micros) -> Slept {
+    wait_with(libc::OS_SYNC_WAIT_ON_ADDRESS_SHARED, word, expected, duration)
+}
+
+/// For a word in this process's own memory. A shared wait is known by its page, and would miss its
+/// wake-up once a fork has made the page be copied.
+pub fn wait_privately(word: &AtomicU32, expected: u32, duration: Micros) -> Slept {
+    wait_with(libc::OS_SYNC_WAIT_ON_ADDRESS_NONE, word, expected, duration)
+}
+
+fn wait_with(flags: u32, word: &AtomicU32, expected: u32, duration: Micros) -> Slept {
     let Some((wait, _)) = *FUTEX else { return poll(word, expected, duration) };
-    let (flags, clock) = (libc::OS_SYNC_WAIT_ON_ADDRESS_SHARED, libc::OS_CLOCK_MACH_ABSOLUTE_TIME);
+    let clock = libc::OS_CLOCK_MACH_ABSOLUTE_TIME;
     // A timeout of zero is refused.
     let nanoseconds = (duration as u64).saturating_mul(1000).max(1);
     // SAFETY: the word is aligned, and outlives the call.
@@ -66,8 +76,10 @@ pub fn wait(word: &AtomicU32, expected: u32, duration: Micros) -> Slept {
 
 pub fn notify(word: &AtomicU32) {
     if let Some((_, wake)) = *FUTEX {
-        // SAFETY: as in `wait`.
-        unsafe { wake(word.as_ptr().cast(), 4, libc::OS_SYNC_WAKE_BY_ADDRESS_SHARED) };
+        for flags in [libc::OS_SYNC_WAKE_BY_ADDRESS_SHARED, libc::OS_SYNC_WAKE_BY_ADDRESS_NONE] {
+            // SAFETY: as in `wait_with`.
+            unsafe { wake(word.as_ptr().cast(), 4, flags) };
+        }
     }
 }
 

@@ -23,6 +23,7 @@ pub use lock_file::LockFile;
 pub use mapping::Mapping;
 pub use real::{Real, max_wait_words, wait_on_any};
 use rights::Inode;
+pub use rights::make_directories;
 pub use waker::{Pollable, Waker};
 
 /// The error's number in `errno.h`.

@@ -43,12 +43,14 @@ pub fn max_wait_words() -> usize {
     if extras::wait_on_many(&[(&AtomicU32::new(0), 1)], 0) { 128 } else { 1 }
 }
 
-/// Sleeps until any word leaves its value. A system that can watch only one watches the last.
+/// Sleeps until any word leaves its value. The first is in this process's own memory, and the others
+/// are mapped. A system that can watch only one watches the last.
 pub fn wait_on_any(words: &[(&AtomicU32, u32)], duration: Micros) {
     if !extras::wait_on_many(words, duration.max(0))
         && let Some(&(word, expected)) = words.last()
     {
-        platform::wait(word, expected, duration.max(0));
+        let wait = if words.len() == 1 { platform::wait_privately } else { platform::wait };
+        wait(word, expected, duration.max(0));
     }
 }
 
@@ -236,7 +238,11 @@ impl Sys for Real {
             if dir.metadata()?.dev() != self.identity.0 {
                 break;
             }
-            platform::sync_dir(dir.as_fd())?;
+            match platform::sync_dir(dir.as_fd()) {
+                // The sealed root of macOS passes for the same file system as the users' folders.
+                Err(error) if error.kind() == ErrorKind::ReadOnlyFilesystem => break,
+                synced => synced?,
+            }
         }
         Ok(())
     }

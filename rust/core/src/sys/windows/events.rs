@@ -20,7 +20,7 @@ use crate::sys::{MILLISECOND, Micros, Slept};
 const MAX_EVENTS: usize = 64;
 /// A wait for an event ends at a tick of the system's clock, which has 64 in a second. A shorter
 /// one sleeps on a fine timer instead, and so does one whose event cannot be had.
-const TICK: Micros = 16 * MILLISECOND;
+const TICK: Micros = 15 * MILLISECOND;
 const NAP: Micros = MILLISECOND;
 
 /// Any user who has logged on may wait for and set the events, since any may share a queue. All

@@ -8,18 +8,17 @@ use std::os::windows::fs::{FileExt, OpenOptionsExt};
 use std::os::windows::io::{AsRawHandle, HandleOrInvalid, OwnedHandle};
 use std::path::{Component, Path, Prefix};
 use std::ptr::null_mut;
-use std::sync::LazyLock;
+use std::thread::sleep;
+use std::time::Duration;
 
 use windows_sys::Win32::Foundation::*;
 use windows_sys::Win32::Storage::FileSystem::*;
 use windows_sys::Win32::System::WindowsProgramming::DRIVE_REMOTE;
 
 use super::checked;
-use super::rights::Rights;
-use crate::sys::{self, Access};
-
-/// Starts the name of a file that is on its way out.
-const DELETED: &str = ".deleted-";
+use super::rights;
+use crate::sys::dir::BUSY_FOR;
+use crate::sys::{self, Access, DELETED};
 
 /// The error's number in `errno.h`, as far as it has one.
 pub fn errno(error: &io::Error) -> Option<i32> {
@@ -70,10 +69,9 @@ pub fn open_pinned(path: &Path) -> io::Result<File> {
     options.custom_flags(FILE_FLAG_OPEN_REPARSE_POINT).open(path).map_err(busy)
 }
 
-/// Makes a directory and its missing parents, for their owner, the administrators and the system.
+/// Makes a directory and its missing parents, for this user, the administrators and the system.
 pub fn make_directories(path: &Path) -> io::Result<()> {
-    static PRIVATE: LazyLock<Rights> =
-        LazyLock::new(|| Rights::new("D:P(A;OICI;FA;;;OW)(A;OICI;FA;;;BA)(A;OICI;FA;;;SY)"));
+    let private = rights::private()?.attributes();
     let path = std::path::absolute(path)?;
     let missing: Vec<_> = path.ancestors().take_while(|each| !each.is_dir()).collect();
     for folder in missing.into_iter().rev() {
@@ -81,7 +79,7 @@ pub fn make_directories(path: &Path) -> io::Result<()> {
         // Only a canonical path may be longer than 248 characters.
         let name = wide(&parent.canonicalize()?.join(name));
         // SAFETY: the name ends with a zero.
-        match checked(unsafe { CreateDirectoryW(name.as_ptr(), &PRIVATE.attributes()) }) {
+        match checked(unsafe { CreateDirectoryW(name.as_ptr(), &raw const private) }) {
             Err(_) if folder.is_dir() => {}
             made => made?,
         }
@@ -95,9 +93,17 @@ fn open_directory(path: &Path, rights: u32) -> io::Result<File> {
 
 /// The same for every path to the file, on this machine.
 pub fn identity(file: &File) -> io::Result<(u64, u64)> {
+    // Only this longer form is unique on ReFS, and some file systems lack it.
+    let (mut long, size) = (FILE_ID_INFO::default(), size_of::<FILE_ID_INFO>() as u32);
+    let (handle, place) = (file.as_raw_handle(), (&raw mut long).cast());
+    // SAFETY: the handle is open, and `long` is of the type that the call fills in.
+    if unsafe { GetFileInformationByHandleEx(handle, FileIdInfo, place, size) } != 0 {
+        let id = u128::from_le_bytes(long.FileId.Identifier);
+        return Ok((long.VolumeSerialNumber ^ (id >> 64) as u64, id as u64));
+    }
     let mut found = BY_HANDLE_FILE_INFORMATION::default();
     // SAFETY: the handle is open, and `found` is of the type that the call fills in.
-    checked(unsafe { GetFileInformationByHandle(file.as_raw_handle(), &raw mut found) })?;
+    checked(unsafe { GetFileInformationByHandle(handle, &raw mut found) })?;
     let index = u64::from(found.nFileIndexHigh) << 32 | u64::from(found.nFileIndexLow);
     Ok((found.dwVolumeSerialNumber.into(), index))
 }
@@ -108,7 +114,7 @@ pub fn directory_identity(path: &Path) -> io::Result<(u64, u64)> {
 
 /// A flush needs some right to write, and that to add a folder is the one most widely given.
 pub fn sync_directory(path: &Path) -> io::Result<()> {
-    open_directory(path, FILE_ADD_SUBDIRECTORY)?.sync_all()
+    open_directory(path, FILE_ADD_SUBDIRECTORY).map_err(busy)?.sync_all()
 }
 
 pub fn rename(from: &Path, to: &Path) -> io::Result<()> {
@@ -122,19 +128,23 @@ pub fn rename(from: &Path, to: &Path) -> io::Result<()> {
 /// A deleted file may keep its name for as long as it is open, so it first gets another.
 pub fn remove(path: &Path) -> io::Result<()> {
     let deleted = path.with_file_name(format!("{DELETED}{:016x}", sys::random()));
-    fs::rename(path, &deleted).map_err(busy)?;
-    let _ = fs::remove_file(deleted);
-    Ok(())
+    match fs::rename(path, &deleted) {
+        Ok(()) => fs::remove_file(deleted),
+        Err(error) if error.kind() == ErrorKind::StorageFull => fs::remove_file(path),
+        failed => failed,
+    }
+    .map_err(busy)
 }
 
-/// Leaves out the files that `remove` could not finish with, and tries them again.
+/// It finishes what `remove` began, and leaves those files out unless they are still busy.
 pub fn list(directory: &Path) -> io::Result<Vec<String>> {
+    let is_busy = |error| busy(error).kind() == ErrorKind::ResourceBusy;
     let mut names = Vec::new();
     for entry in fs::read_dir(directory)? {
         let entry = entry?;
-        match entry.file_name().to_string_lossy() {
-            name if name.starts_with(DELETED) => drop(fs::remove_file(entry.path())),
-            name => names.push(name.into_owned()),
+        let name = entry.file_name().to_string_lossy().into_owned();
+        if !name.starts_with(DELETED) || fs::remove_file(entry.path()).is_err_and(is_busy) {
+            names.push(name);
         }
     }
     Ok(names)
@@ -178,7 +188,15 @@ impl sys::File for File {
         Ok(self.metadata()?.len())
     }
 
+    /// A virus scanner may have it mapped for a moment.
     fn truncate(&self, length: u64) -> io::Result<()> {
+        const PAUSE: Duration = Duration::from_millis(10);
+        for _ in 0..BUSY_FOR as u128 / PAUSE.as_micros() {
+            match self.set_len(length) {
+                Err(error) if code(&error) == ERROR_USER_MAPPED_FILE => sleep(PAUSE),
+                result => return result,
+            }
+        }
         self.set_len(length).map_err(busy)
     }
 

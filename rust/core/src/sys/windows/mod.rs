@@ -17,7 +17,7 @@ use std::io;
 use std::path::Path;
 
 pub use events::{max_wait_words, wait_on_any};
-pub use files::errno;
+pub use files::{errno, make_directories};
 pub use lock_file::LockFile;
 pub use mapping::Mapping;
 pub use real::Real;

@@ -12,11 +12,13 @@
 //!
 //! A seat is taken under the open lock, as all probes of untaken seats are, so the two never meet.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
+use std::time::Duration;
 
 use windows_sys::Win32::Foundation::ERROR_INVALID_HANDLE;
 use windows_sys::Win32::System::Performance::{QueryPerformanceCounter, QueryPerformanceFrequency};
@@ -26,8 +28,8 @@ use super::{Mapping, events, files};
 use crate::error::Result;
 use crate::sys::dir::{failure_to_open, is_file_system_trusted};
 use crate::sys::{
-    Access, DirLock, File, LOCK, Memory, Micros, PID_BITS, SECOND, Slept, Sys, random, unpoisoned,
-    wall_clock,
+    Access, CONTROL, DirLock, File, LOCK, MANIFEST, Memory, Micros, PID_BITS, SECOND, Slept, Sys,
+    random, unpoisoned, wall_clock,
 };
 
 const OPEN_LOCK_BYTE: u64 = 0;
@@ -61,7 +63,9 @@ impl Real {
 
     /// The same for every path to the directory.
     pub fn identity(&self) -> (u64, u64) {
-        self.identity
+        // A cloned volume has the numbers of its original, but not its paths.
+        let place = BuildHasherDefault::<DefaultHasher>::default().hash_one(&self.canonical);
+        (self.identity.0 ^ place, self.identity.1)
     }
 
     fn dir(&self) -> io::Result<&Path> {
@@ -101,7 +105,20 @@ impl Sys for Real {
     }
 
     fn open(&self, name: &str, access: Access) -> io::Result<Box<dyn File>> {
-        Ok(Box::new(files::open(&self.dir()?.join(name), access)?))
+        let path = self.dir()?.join(name);
+        // While a new manifest is renamed over the old, the name can be denied, or even missing.
+        let is_being_replaced = |error: &io::Error| {
+            matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::NotFound)
+                && name == MANIFEST
+                && path.with_file_name(CONTROL).exists()
+        };
+        for pause in [1, 4, 16].map(Duration::from_millis) {
+            match files::open(&path, access) {
+                Err(error) if is_being_replaced(&error) => std::thread::sleep(pause),
+                opened => return Ok(Box::new(opened?)),
+            }
+        }
+        Ok(Box::new(files::open(&path, access)?))
     }
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {
@@ -124,15 +141,9 @@ impl Sys for Real {
         files::sync_directory(self.dir()?)
     }
 
+    /// NTFS flushes a directory's ancestors with it. A flush of the root would take every open file.
     fn sync_ancestors(&self) -> io::Result<()> {
-        for ancestor in self.dir()?.ancestors().skip(1) {
-            match files::sync_directory(ancestor) {
-                // This process cannot have made a folder where it may not.
-                Err(error) if error.kind() == ErrorKind::PermissionDenied => break,
-                synced => synced?,
-            }
-        }
-        Ok(())
+        self.sync_dir()
     }
 
     fn map(&self, name: &str, words: usize) -> io::Result<Memory> {
