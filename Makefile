@@ -48,8 +48,11 @@ test-python: dev ## Only the Python tests
 # A clone without the history cannot build the last release, and skips the tests against it.
 RELEASE_WHEEL := $(shell git cat-file -e 63d3c2f 2>/dev/null && echo target/commits/63d3c2f/dist)
 
-test-packaging: dev $(RELEASE_WHEEL) ## Install the wheel, the sdist and the git URL; meet release 0.1
-	$(BIN)/pytest tests/packaging --ignore tests/packaging/test_floors.py $(ARGS)
+.PHONY: last-release
+last-release: $(RELEASE_WHEEL)
+
+test-packaging: dev last-release ## Install the wheel, the sdist and the git URL; meet release 0.1
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup tests/packaging --ignore tests/packaging/test_floors.py $(ARGS)
 
 test-floors: dev ## Test each extra at the lowest versions that pyproject.toml allows
 	$(BIN)/pytest --numprocesses 3 --dist worksteal tests/packaging/test_floors.py $(ARGS)
@@ -77,33 +80,6 @@ docs: .venv/dev-installed ## Build the documentation into site/
 
 faults-full: dev ## The tests with real kills, power cuts and full disks, at full size; needs root
 	STOWQ_FULL=1 $(BIN)/pytest -s tests/faults $(ARGS)
-
-# Windows, under Wine. It needs patchelf, MinGW's gcc for x86-64 and micromamba.
-
-WINE := target/platforms/wine
-WINDOWS := x86_64-pc-windows-gnu
-ON_WINDOWS := .ci/platforms/on-windows
-WINDOWS_INSTALL := $(UV) pip install --python $(BIN)/python --constraints requirements.lock \
-	--target $(WINE)/python/Lib/site-packages --python-platform windows --python-version 3.13
-
-.PHONY: test-windows windows-installed
-test-windows: dev windows-installed ## The contract suites, kill storms, commands and demo under Wine
-	$(ON_WINDOWS) -m pytest --numprocesses 4 --dist worksteal -p no:cacheprovider $(ARGS)
-	$(ON_WINDOWS) docs/examples/hash_files.py python
-	$(BIN)/pytest tests/systems/wine
-
-windows-installed: has-rust $(WINE)/installed
-	CARGO_TARGET_X86_64_PC_WINDOWS_GNU_RUSTFLAGS="--sysroot $$(.ci/platforms/rust-std $(WINDOWS))" \
-		$(BIN)/maturin build --locked --profile quick --target $(WINDOWS) --out $(WINE)/dist
-	cp tests/systems/wine/sitecustomize.py $(WINE)/python/Lib/site-packages
-	$(WINDOWS_INSTALL) --no-deps --reinstall $(WINE)/dist/*.whl
-
-$(WINE)/installed: pyproject.toml requirements.lock $(WINE)/wine | $(BIN)/uv
-	$(WINDOWS_INSTALL) --requirements pyproject.toml --all-extras --group portable
-	touch $@
-
-$(WINE)/wine:
-	.ci/platforms/install-wine $(WINE)
 
 # Benchmarks
 
@@ -205,63 +181,94 @@ test-celery: outside ## Run kombu's and Celery's own tests on Redis and on stowq
 test-dramatiq: outside ## Run Dramatiq's own tests on Redis and on stowq, and compare
 	$(BIN)/python tests/outside/run.py dramatiq $(ARGS)
 
-# The other wheels. docs/testing.md says what each target needs.
+# Other platforms. docs/testing.md says what each target needs.
 
-.PHONY: test-free-threaded test-portable test-arm test-musl
+.PHONY: test-windows test-free-threaded test-portable test-arm test-musl \
+	installed-windows installed-free-threaded installed-portable installed-arm installed-musl
 
-WHEELS := target/platforms
-WHEEL_TEST_TOOLS := attrs hypothesis nats-py pydantic pytest pytest-timeout pytest-xdist uvloop
-WHEEL_PYTEST := -m pytest --numprocesses 4 --dist worksteal
-# The musl Python has no sqlite3, which the fixtures of the tasks and of streams need.
-FORMAT_TESTS := $(wildcard tests/format/test_*.py) tests/format/release_0_1/test_bus.py
+PLATFORMS := target/platforms
+PYTEST := -m pytest --numprocesses 4 --dist worksteal
 
-# $(call install-wheel,FOLDER,MATURIN'S OPTIONS,EXTRAS) builds a wheel for the Python in FOLDER.
-# Optimising it would take longer than it saves the tests.
-define install-wheel
-	rm -rf $(1)/dist
-	CARGO_PROFILE_QUICK_OPT_LEVEL=0 $(BIN)/maturin build --profile quick --locked --out $(1)/dist $(2)
-	$(UV) pip install --python $(1)/bin/python --constraints requirements.lock \
-		--reinstall-package stowq "$$(echo $(1)/dist/*.whl)$(3)" $(WHEEL_TEST_TOOLS)
-endef
+WINE := $(PLATFORMS)/wine
+WINDOWS := x86_64-pc-windows-gnu
+ON_WINDOWS := .ci/platforms/on-windows
+WINDOWS_INSTALL := $(UV) pip install --python $(BIN)/python --constraints requirements.lock \
+	--target $(WINE)/python/Lib/site-packages --python-platform windows --python-version 3.13
 
-test-free-threaded: has-rust $(BIN)/uv $(WHEELS)/free-threaded/bin/python ## The tests with many threads, with no GIL
-	$(call install-wheel,$(WHEELS)/free-threaded,--interpreter $(WHEELS)/free-threaded/bin/python)
-	$(WHEELS)/free-threaded/bin/python $(WHEEL_PYTEST) -W "error:The global interpreter lock" \
+test-windows: dev installed-windows ## The contract suites, kill storms, a worker, commands and the demo under Wine
+	$(ON_WINDOWS) $(PYTEST) -p no:cacheprovider $(ARGS)
+	$(ON_WINDOWS) docs/examples/hash_files.py python
+	$(BIN)/python $(PYTEST) tests/systems/wine
+
+installed-windows: has-rust $(WINE)/installed
+	CARGO_TARGET_X86_64_PC_WINDOWS_GNU_RUSTFLAGS="--sysroot $$(.ci/platforms/rust-std $(WINDOWS))" \
+		$(BIN)/maturin build --locked --profile quick --target $(WINDOWS) --out $(WINE)/dist
+	cp tests/systems/wine/sitecustomize.py $(WINE)/python/Lib/site-packages
+	$(WINDOWS_INSTALL) --no-deps --reinstall $(WINE)/dist/*.whl
+
+$(WINE)/installed: pyproject.toml requirements.lock $(WINE)/wine | $(BIN)/uv
+	$(WINDOWS_INSTALL) --requirements pyproject.toml --all-extras --group portable
+	touch $@
+
+$(WINE)/wine:
+	.ci/platforms/install-wine $(WINE)
+
+test-free-threaded: installed-free-threaded ## The tests with many threads, with no GIL
+	$(PLATFORMS)/free-threaded/bin/python $(PYTEST) -W "error:The global interpreter lock" \
 		-k "not nats" tests/threads tests/queue/contract tests/queue/test_asyncio.py \
 		tests/bus/test_channel.py tests/bus/test_memory.py tests/tasks/contract/test_worker.py \
 		$(patsubst %,tests/bus/contract/test_%.py,consumers groups limits publish sharing subscribers) \
 		$(ARGS)
 
-test-portable: has-rust $(WHEELS)/portable/bin/python ## A queue and a worker, with only what macOS has too
-	$(call install-wheel,$(WHEELS)/portable,--features portable)
-	$(WHEELS)/portable/bin/python -c 'import stowq; assert stowq._native.PORTABLE'
-	$(WHEELS)/portable/bin/python $(WHEEL_PYTEST) -k "not nats and not uvloop" \
+test-portable: installed-portable ## A queue and a worker, with only what macOS has too
+	$(PLATFORMS)/portable/bin/python -c 'import stowq; assert stowq._native.PORTABLE'
+	$(PLATFORMS)/portable/bin/python $(PYTEST) -k "not nats and not uvloop" \
 		tests/queue/contract tests/queue/test_asyncio.py tests/bus/contract/test_processes.py \
-		tests/tasks/contract/test_worker.py tests/tasks/contract/test_timeouts.py $(ARGS)
+		tests/tasks/test_fresh_processes.py tests/systems/test_commands.py \
+		$(patsubst %,tests/tasks/contract/test_%.py,deploys timeouts worker) $(ARGS)
 
-test-arm: TARGET := aarch64-unknown-linux-gnu
-test-arm: TAG := manylinux_2_28
-test-musl: TARGET := x86_64-unknown-linux-musl
-test-musl: TAG := musllinux_1_2
-test-arm test-musl: export CARGO_ZIGBUILD_PYTHON_PATH := $(PYO3_PYTHON)
 test-arm: ## The queue's contract and the format's fixtures on ARM64, under qemu
 test-musl: ## The same on musl
-test-arm test-musl: test-%: has-rust $(BIN)/uv $(WHEELS)/%/bin/python
+# The musl Python has no sqlite3, which the fixtures of the tasks and of streams need.
+test-arm test-musl: test-%: installed-%
+	$(PLATFORMS)/$*/bin/python $(PYTEST) -k "not nats and not uvloop" tests/queue/contract \
+		$(wildcard tests/format/test_*.py) tests/format/release_0_1/test_bus.py $(ARGS)
+
+# $(call install-wheel,FOLDER,MATURIN'S OPTIONS,EXTRAS) builds a wheel for the Python in FOLDER.
+define install-wheel
+	rm -rf $(1)/dist
+	$(BIN)/maturin build --profile quick --locked --out $(1)/dist $(2)
+	$(UV) pip install --python $(1)/bin/python --constraints requirements.lock \
+		--reinstall-package stowq "$$(echo $(1)/dist/*.whl)$(3)" \
+		attrs hypothesis nats-py pydantic pytest pytest-timeout pytest-xdist uvloop
+endef
+
+installed-free-threaded: has-rust $(BIN)/uv $(PLATFORMS)/free-threaded/bin/python
+	$(call install-wheel,$(PLATFORMS)/free-threaded,--interpreter $(PLATFORMS)/free-threaded/bin/python)
+
+installed-portable: has-rust $(PLATFORMS)/portable/bin/python
+	$(call install-wheel,$(PLATFORMS)/portable,--features portable)
+	$(INSTALL) --python $(PLATFORMS)/portable/bin/python --requirements pyproject.toml --all-extras
+
+installed-arm: TARGET := aarch64-unknown-linux-gnu
+installed-arm: TAG := manylinux_2_28
+installed-musl: TARGET := x86_64-unknown-linux-musl
+installed-musl: TAG := musllinux_1_2
+installed-arm installed-musl: export CARGO_ZIGBUILD_PYTHON_PATH := $(PYO3_PYTHON)
+installed-arm installed-musl: installed-%: has-rust $(BIN)/uv $(PLATFORMS)/%/bin/python
 	$(UV) pip install --python $(BIN)/python --constraints requirements.lock --group cross
-	$(call install-wheel,$(WHEELS)/$*,--zig --target $(TARGET) --compatibility $(TAG) --config \
+	$(call install-wheel,$(PLATFORMS)/$*,--zig --target $(TARGET) --compatibility $(TAG) --config \
 		"target.$(TARGET).rustflags=['--sysroot=$$(.ci/platforms/rust-std $(TARGET))']",[pure])
-	$(WHEELS)/$*/bin/python $(WHEEL_PYTEST) -k "not nats and not uvloop" \
-		tests/queue/contract $(FORMAT_TESTS) $(ARGS)
 
-$(WHEELS)/arm/bin/python $(WHEELS)/musl/bin/python: $(WHEELS)/%/bin/python:
-	.ci/platforms/install-$*-python $(WHEELS)/$*
+$(PLATFORMS)/arm/bin/python $(PLATFORMS)/musl/bin/python: $(PLATFORMS)/%/bin/python:
+	.ci/platforms/install-$*-python $(PLATFORMS)/$*
 
-$(WHEELS)/free-threaded/bin/python:
+$(PLATFORMS)/free-threaded/bin/python:
 	micromamba create --yes --quiet --channel conda-forge --no-pyc \
-		--prefix $(CURDIR)/$(WHEELS)/free-threaded python-freethreading=3.14
+		--prefix $(CURDIR)/$(PLATFORMS)/free-threaded python-freethreading=3.14
 
-$(WHEELS)/portable/bin/python: | $(BIN)/uv
-	$(UV) venv --python $(BIN)/python $(WHEELS)/portable
+$(PLATFORMS)/portable/bin/python: | $(BIN)/uv
+	$(UV) venv --python $(BIN)/python $(PLATFORMS)/portable
 
 # The core's proofs. docs/testing.md says what each of them shows.
 

@@ -8,6 +8,14 @@ import pytest
 from rig import needs
 from rig.pages import ROOT
 
+# The builds share their compiled dependencies, and are not optimised.
+_QUICK_BUILDS = {
+    "CARGO_TARGET_DIR": str(ROOT / "target" / "packaging"),
+    "CARGO_PROFILE_RELEASE_CODEGEN_UNITS": "16",
+    "CARGO_PROFILE_RELEASE_LTO": "off",
+    "CARGO_PROFILE_RELEASE_OPT_LEVEL": "0",
+}
+
 
 class Environment:
     """An empty virtual environment outside the checkout."""
@@ -19,8 +27,7 @@ class Environment:
 
     def run(self, *command, status=0):
         __tracebackhide__ = True
-        # The builds share their compiled dependencies.
-        variables = os.environ | {"CARGO_TARGET_DIR": str(ROOT / "target" / "packaging")}
+        variables = os.environ | _QUICK_BUILDS
         for name in ("PYTHONPATH", "PYO3_PYTHON", "VIRTUAL_ENV"):
             variables.pop(name, None)
         done = subprocess.run(

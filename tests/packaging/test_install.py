@@ -13,6 +13,7 @@ from rig import pages
 from rig.pages import ROOT
 
 pytestmark = pytest.mark.timeout(1200)
+builds = pytest.mark.xdist_group("builds")  # One at a time, since they share a folder.
 
 # A reloading worker, which its application stops as soon as it has started.
 RELOAD = """
@@ -57,6 +58,7 @@ def test_the_wheel_runs_the_readme_and_the_demo(each_environment, wheel):
     each_environment.run(each_environment.python, ROOT / "docs/examples/hash_files.py")
 
 
+@builds
 def test_the_sdist_builds_with_the_lowest_maturin_and_runs_the_readme(environment):
     maturin, manifest = Path(sys.executable).with_name("maturin"), ROOT / "rust/bindings/Cargo.toml"
     environment.run(
@@ -70,6 +72,7 @@ def test_the_sdist_builds_with_the_lowest_maturin_and_runs_the_readme(environmen
     assert_works(environment)
 
 
+@builds
 def test_the_git_url_runs_the_readme_and_takes_every_extra(newest_environment):
     newest_environment.install(f"git+{ROOT.as_uri()}")
     assert_works(newest_environment)

@@ -133,17 +133,15 @@ def test_syncs_come_when_the_durability_says(path, monkeypatch):
 
 
 def test_a_write_that_fails_half_way_never_appears(path, monkeypatch):
-    pwrite = os.pwrite
-
     def fill_the_disk(fd, data, offset):
-        pwrite(fd, data[:-1], offset)
+        os.pwrite(fd, data[:-1], offset)
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with Queue(path) as queue:
         queue.enqueue(b"before")
         reader = queue.reader()
         with monkeypatch.context() as patch:
-            patch.setattr(os, "pwrite", fill_the_disk)
+            patch.setattr("stowq.pure._journal.write_at", fill_the_disk)
             for call in (lambda: queue.enqueue(bytes(5000)), reader.recv):
                 with pytest.raises(stowq.DiskFull):
                     call()

@@ -11,13 +11,13 @@ from rig.queues import values_of
 INTERRUPTED = """
     import os, signal, sys, stowq, stowq.pure
     queue = stowq.pure.Queue(sys.argv[1])
-    reader, pwrite = queue.reader(), os.pwrite
+    reader, journal = queue.reader(), stowq.pure._journal
     def interrupted(*arguments):
-        os.pwrite = pwrite
+        journal.write_at = os.pwrite
         signal.raise_signal(signal.SIGTERM)
-        return pwrite(*arguments)
+        return os.pwrite(*arguments)
     signal.signal(signal.SIGTERM, lambda *_: handler())
-    os.pwrite = interrupted"""
+    journal.write_at = interrupted"""
 
 
 @pytest.mark.parametrize("handle", ["queue", "reader"])

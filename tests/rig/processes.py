@@ -187,8 +187,12 @@ def free_port():
     keeper = socket.socket()
     keeper.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     keeper.bind(("127.0.0.1", 0))
-    atexit.register(keeper.close)
-    return keeper.getsockname()[1]
+    port = keeper.getsockname()[1]
+    if sys.platform == "linux":
+        atexit.register(keeper.close)
+    else:  # Other systems would keep the server out too.
+        keeper.close()
+    return port
 
 
 def wait_for_port(child, port):

@@ -1,10 +1,11 @@
 """Waiting for a condition with a deadline, never for a fixed time."""
 
 import asyncio
+import sys
 import time
 
 # Generous, because it is only ever spent by a failing test and the machine may be busy.
-DEADLINE = 30
+DEADLINE = 60 if sys.platform == "win32" else 30
 _POLL = 0.005
 
 

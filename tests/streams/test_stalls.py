@@ -16,16 +16,16 @@ from streams.servers import KEY, Stream, answer, refusal
 PILE = 70
 # `stowq configure`, which stops itself when it has replaced the settings, before it tells anyone.
 STOPS_IN_A_CHANGE = """
-import os, pathlib, signal
+import os, signal
 from stowq.cli import main
 
-def replace(source, target, real=pathlib.Path.replace):
+def replace(source, target, real=os.replace):
     real(source, target)
     if target.name == "streams.json":
         print("stopping")
         os.kill(os.getpid(), signal.SIGSTOP)
 
-pathlib.Path.replace = replace
+os.replace = replace
 main()
 """
 

@@ -14,6 +14,7 @@ def test_a_name_that_is_no_safe_file_name_is_refused(bus, name):
         bus.topic("t").consumer(name)
 
 
+@pytest.mark.posix
 def test_the_longest_names_with_every_allowed_character_work(bus):
     name = "Orders.eu-west_1".ljust(100, "x")
     topic = bus.topic(name)
