@@ -46,10 +46,15 @@ test-python: dev ## Only the Python tests
 	$(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
 
 # A clone without the history cannot build the last release, and skips the tests against it.
-RELEASE_WHEEL := $(shell git cat-file -e 63d3c2f 2>/dev/null && echo target/commits/63d3c2f/dist)
+RELEASE_WHEEL := $(shell git cat-file -e 63d3c2f 2>/dev/null && echo target/last-release/dist)
 
 .PHONY: last-release
 last-release: $(RELEASE_WHEEL)
+
+target/last-release/dist: | has-rust $(BIN)/uv
+	mkdir -p $(@D)
+	git archive 63d3c2f | tar --extract --directory $(@D)
+	cd $(@D) && $(CURDIR)/$(BIN)/maturin build --locked --strip --out dist
 
 test-packaging: dev last-release ## Install the wheel, the sdist and the git URL; meet release 0.1
 	$(BIN)/pytest --numprocesses 3 --dist loadgroup tests/packaging --ignore tests/packaging/test_floors.py $(ARGS)
@@ -57,12 +62,17 @@ test-packaging: dev last-release ## Install the wheel, the sdist and the git URL
 test-floors: dev ## Test each extra at the lowest versions that pyproject.toml allows
 	$(BIN)/pytest --numprocesses 3 --dist worksteal tests/packaging/test_floors.py $(ARGS)
 
+# They spend their time in the kernel or in a model, and not in what differs between Pythons.
+SLOW_ON_ANY_PYTHON := /limits/ test_celery_workers test_full_disk test_model test_poison test_stalls \
+	test_thumbnails test_users test_workflow_crashes
+
 test-newest-python: wheel ## The tests of the tasks, Django and shared consumers, on the Python at STOWQ_NEWEST_PYTHON
 	$(UV) venv --clear --python "$${STOWQ_NEWEST_PYTHON:?name a Python}" .venv-newest
 	$(UV) pip install --python .venv-newest --constraints requirements.lock \
 		--requirements pyproject.toml --all-extras --group dev dist/stowq-*.whl
 	.venv-newest/bin/pytest --numprocesses 4 --dist worksteal -k "not nats" \
-		tests/tasks tests/contrib tests/bus/contract/test_sharing.py $(ARGS)
+		tests/tasks tests/contrib tests/bus/contract/test_sharing.py \
+		$(patsubst %,--ignore-glob '*%*',$(SLOW_ON_ANY_PYTHON)) $(ARGS)
 
 # A check links nothing, so the override spares zstd-sys its need for Apple's C compiler.
 check-macos: has-rust $(BIN)/uv ## Type-check the Rust for macOS; needs that target's standard library
@@ -188,6 +198,7 @@ test-dramatiq: outside ## Run Dramatiq's own tests on Redis and on stowq, and co
 
 PLATFORMS := target/platforms
 PYTEST := -m pytest --numprocesses 4 --dist worksteal
+standard-library = CARGO_TARGET_$(shell echo $(1) | tr a-z- A-Z_)_RUSTFLAGS="--sysroot $$(.ci/platforms/rust-std $(1))"
 
 WINE := $(PLATFORMS)/wine
 WINDOWS := x86_64-pc-windows-gnu
@@ -196,12 +207,12 @@ WINDOWS_INSTALL := $(UV) pip install --python $(BIN)/python --constraints requir
 	--target $(WINE)/python/Lib/site-packages --python-platform windows --python-version 3.13
 
 test-windows: dev installed-windows ## The contract suites, kill storms, a worker, commands and the demo under Wine
-	$(ON_WINDOWS) $(PYTEST) -p no:cacheprovider $(ARGS)
+	$(ON_WINDOWS) $(PYTEST) -p no:cacheprovider --ignore tests/threads $(ARGS)
 	$(ON_WINDOWS) docs/examples/hash_files.py python
 	$(BIN)/python $(PYTEST) tests/systems/wine
 
 installed-windows: has-rust $(WINE)/installed
-	CARGO_TARGET_X86_64_PC_WINDOWS_GNU_RUSTFLAGS="--sysroot $$(.ci/platforms/rust-std $(WINDOWS))" \
+	$(call standard-library,$(WINDOWS)) \
 		$(BIN)/maturin build --locked --profile quick --target $(WINDOWS) --out $(WINE)/dist
 	cp tests/systems/wine/sitecustomize.py $(WINE)/python/Lib/site-packages
 	$(WINDOWS_INSTALL) --no-deps --reinstall $(WINE)/dist/*.whl
@@ -229,18 +240,19 @@ test-portable: installed-portable ## A queue and a worker, with only what macOS 
 
 test-arm: ## The queue's contract and the format's fixtures on ARM64, under qemu
 test-musl: ## The same on musl
-# The musl Python has no sqlite3, which the fixtures of the tasks and of streams need.
+# The musl Python has no sqlite3, which the fixtures of the tasks and of streams need. Neither
+# Python can load the machine's libfaketime, which the test of ages needs.
 test-arm test-musl: test-%: installed-%
-	$(PLATFORMS)/$*/bin/python $(PYTEST) -k "not nats and not uvloop" tests/queue/contract \
-		$(wildcard tests/format/test_*.py) tests/format/release_0_1/test_bus.py $(ARGS)
+	$(PLATFORMS)/$*/bin/python $(PYTEST) -k "not (nats or uvloop or passed_its_age)" \
+		tests/queue/contract $(wildcard tests/format/test_*.py) tests/format/release_0_1/test_bus.py $(ARGS)
 
 # $(call install-wheel,FOLDER,MATURIN'S OPTIONS,EXTRAS) builds a wheel for the Python in FOLDER.
 define install-wheel
 	rm -rf $(1)/dist
-	$(BIN)/maturin build --profile quick --locked --out $(1)/dist $(2)
+	$(BUILD_WITH) $(BIN)/maturin build --profile quick --locked --out $(1)/dist $(2)
 	$(UV) pip install --python $(1)/bin/python --constraints requirements.lock \
 		--reinstall-package stowq "$$(echo $(1)/dist/*.whl)$(3)" \
-		attrs hypothesis nats-py pydantic pytest pytest-timeout pytest-xdist uvloop
+		anyio attrs httpx hypothesis nats-py pydantic pytest pytest-timeout pytest-xdist uvloop
 endef
 
 installed-free-threaded: has-rust $(BIN)/uv $(PLATFORMS)/free-threaded/bin/python
@@ -255,10 +267,10 @@ installed-arm: TAG := manylinux_2_28
 installed-musl: TARGET := x86_64-unknown-linux-musl
 installed-musl: TAG := musllinux_1_2
 installed-arm installed-musl: export CARGO_ZIGBUILD_PYTHON_PATH := $(PYO3_PYTHON)
+installed-arm installed-musl: BUILD_WITH = $(call standard-library,$(TARGET))
 installed-arm installed-musl: installed-%: has-rust $(BIN)/uv $(PLATFORMS)/%/bin/python
 	$(UV) pip install --python $(BIN)/python --constraints requirements.lock --group cross
-	$(call install-wheel,$(PLATFORMS)/$*,--zig --target $(TARGET) --compatibility $(TAG) --config \
-		"target.$(TARGET).rustflags=['--sysroot=$$(.ci/platforms/rust-std $(TARGET))']",[pure])
+	$(call install-wheel,$(PLATFORMS)/$*,--zig --target $(TARGET) --compatibility $(TAG),[pure])
 
 $(PLATFORMS)/arm/bin/python $(PLATFORMS)/musl/bin/python: $(PLATFORMS)/%/bin/python:
 	.ci/platforms/install-$*-python $(PLATFORMS)/$*

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import stowq
 from rig.topics import kept, publish, receive, receive_values
 from rig.waiting import DEADLINE, eventually
+from stowq._os.waiting import FREE_THREADED
 
 
 class Thing:
@@ -83,7 +84,8 @@ def test_partitions_take_turns_and_a_successor_starts_at_the_event_in_hand():
     publish(topic, range(120))
     with topic.consumer("g") as consumer:
         events = [receive(consumer) for _ in range(40)]
-    assert [event.partition for event in events] == [0] * 16 + [1] * 16 + [2] * 8
+    turn = 1 if FREE_THREADED else 16  # Only the GIL lets a consumer take events ahead.
+    assert [event.partition for event in events] == [n // turn % 3 for n in range(40)]
     rest = receive_values(topic.consumer("g"), 81)
     assert sorted([event.value for event in events[:-1]] + rest) == list(range(120))
 

@@ -54,7 +54,7 @@ def old_release(tmp_path_factory):
     """The environment in which Python imports 0.1."""
     if subprocess.run(["git", "-C", ROOT, "cat-file", "-e", RELEASE]).returncode:
         pytest.skip("needs a clone with the history")
-    wheels = list(ROOT.glob(f"target/commits/{RELEASE}/dist/*.whl"))
+    wheels = list(ROOT.glob("target/last-release/dist/*.whl"))
     assert wheels, "run these tests with `make test-packaging`, which builds that wheel"
     folder = tmp_path_factory.mktemp("release")
     with zipfile.ZipFile(wheels[0]) as wheel:

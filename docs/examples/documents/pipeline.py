@@ -106,8 +106,9 @@ def save(name: str, text: str) -> None:
         file.flush()
         os.fsync(file.fileno())
     draft.replace(DATA / name)
-    folder = os.open(DATA, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+    if os.name == "posix":  # On Windows Python cannot open a folder.
+        folder = os.open(DATA, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)

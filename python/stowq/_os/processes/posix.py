@@ -159,7 +159,8 @@ def _channel(end: int) -> Channel:
 
 
 def memory_file(size: int) -> int:
-    if sys.platform == "linux" and not PORTABLE:
+    # A Python that was built for an old C library lacks it, as conda's and uv's can.
+    if hasattr(os, "memfd_create") and not PORTABLE:
         descriptor = os.memfd_create("stowq")
     else:
         with tempfile.TemporaryFile() as file:
