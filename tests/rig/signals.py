@@ -1,6 +1,5 @@
 """Killing, stopping and interrupting a process, by signals or by what Windows has instead."""
 
-import ctypes
 import os
 import signal
 import subprocess
@@ -31,6 +30,7 @@ def send(pid, number):
     """On Windows SIGTERM and SIGINT are Ctrl-C, typed at the process's console."""
     if WINDOWS and number in (STOP, CONTINUE):
         import _winapi
+        import ctypes
 
         process, native = _winapi.OpenProcess(_SUSPEND_RESUME, False, pid), ctypes.windll.ntdll
         call = native.NtSuspendProcess if number == STOP else native.NtResumeProcess
