@@ -95,9 +95,8 @@ class Crew:
             self.kill(member)
 
     def reports(self) -> Iterator[tuple[Connection, tuple[str, bytes, Any]]]:
-        while members := wait([each for each in self._processes if not each.closed], PATIENCE):
-            for member in members:
-                assert isinstance(member, Connection)
+        while ready := wait([each for each in self._processes if not each.closed], PATIENCE):
+            for member in [each for each in self._processes if each in ready]:
                 try:
                     yield member, member.recv()
                 except EOFError:

@@ -45,6 +45,10 @@ def spin():
     finally:
         note("finally")
 
+@app.task(retry=stowq.Retry(attempts=1))
+def tick():
+    print("\\u2713")
+
 @app.on_dead
 def tell(job, error):
     note([type(error).__name__, job.attempt])
@@ -111,6 +115,11 @@ def test_a_worker_takes_the_whole_path_of_a_file(project, jobs, children):
     job = jobs.pid.enqueue()
     children.stowq("worker", f"{project.folder / 'jobs.py'}:app", "--burst").finish()
     assert job.state == "succeeded"
+
+
+def test_a_job_may_print_any_text(project, jobs):
+    jobs.tick.enqueue()
+    assert project.stowq("worker", "jobs:app", "--burst").finish() == ["✓"]
 
 
 def test_a_worker_reloads_changed_code(project, jobs):

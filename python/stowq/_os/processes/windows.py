@@ -12,6 +12,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from stowq._os.descriptors import windows as sockets
+from stowq._os.pipes import use_utf8
 from stowq._os.processes import jobs
 from stowq._os.processes.children import Channel, Main, Program, fresh_start, run_fresh
 
@@ -117,6 +118,7 @@ def _spawn(arguments: list[str], handles: list[int], folder: str | None) -> subp
 def _boot(settings: dict[str, Any]) -> None:
     global _is_child
     _is_child = True
+    use_utf8()
     run_fresh(settings, Parent(*settings["parent"]))
 
 

@@ -8,7 +8,7 @@ from stowq._backend.location import shown
 
 def directory_of(url: str | None) -> str:
     scheme, _, rest = (url or "").partition("://")
-    host, _, path = ("", "", rest) if _starts_with_a_drive(rest) else rest.partition("/")
+    host, _, path = rest.partition("/")
     if scheme.lower() != "stowq" or not path.strip("/"):
         fault = "names no directory"
     elif host not in ("", "localhost"):
@@ -20,15 +20,10 @@ def directory_of(url: str | None) -> str:
     else:
         try:
             path = unquote(path.lstrip("/"), errors="strict")
-            return path if _starts_with_a_drive(path) else f"/{path}"
+            return path if os.path.splitdrive(path)[0] else f"/{path}"
         except UnicodeDecodeError:
             fault = "has an escape that is not UTF-8 (a path's % is %25)"
     raise ValueError(
         f"the URL {shown(url or '')!r} {fault}: write three slashes and an absolute path, "
-        "as in stowq:///srv/data/celery"
+        "as in stowq:///srv/data/celery or stowq:///C:/data/celery"
     )
-
-
-def _starts_with_a_drive(path: str) -> bool:
-    """Only on Windows."""
-    return os.path.splitdrive(path)[0].endswith(":") and os.path.isabs(path)
