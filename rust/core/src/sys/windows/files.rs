@@ -154,7 +154,7 @@ fn wide(path: &Path) -> Vec<u16> {
     path.as_os_str().encode_wide().chain([0]).collect()
 }
 
-/// `directory` is canonical, which turns a drive letter for a share into the share's own name.
+/// `directory` is absolute. Only its canonical form tells of a link to a share.
 pub fn is_remote(directory: &Path) -> bool {
     let Some(Component::Prefix(prefix)) = directory.components().next() else { return false };
     match prefix.kind() {

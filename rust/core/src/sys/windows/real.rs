@@ -100,7 +100,8 @@ impl Sys for Real {
     }
 
     fn network_file_system(&self) -> io::Result<Option<String>> {
-        let is_refused = !is_file_system_trusted() && files::is_remote(self.dir()?);
+        let paths = [self.dir()?, &std::path::absolute(&self.path)?];
+        let is_refused = !is_file_system_trusted() && paths.into_iter().any(files::is_remote);
         Ok(is_refused.then(|| "a network drive".to_owned()))
     }
 
