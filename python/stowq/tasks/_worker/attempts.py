@@ -186,7 +186,8 @@ async def _within_timeout(job: RunningJob, work: Awaitable[Any]) -> Any:
             return await work
     except TimeoutError as error:
         if limit.expired():
-            raise timeout_of(job) from error.__cause__
+            # The cancellation says where the job was. Before 3.11.3 it is not the `__cause__`.
+            raise timeout_of(job) from error.__context__
         raise
 
 
