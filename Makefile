@@ -206,8 +206,10 @@ ON_WINDOWS := .ci/platforms/on-windows
 WINDOWS_INSTALL := $(UV) pip install --python $(BIN)/python --constraints requirements.lock \
 	--target $(WINE)/python/Lib/site-packages --python-platform windows --python-version 3.13
 
+# Wine can make two folders whose names differ only in case, if they race. Windows cannot.
 test-windows: dev installed-windows ## The contract suites, kill storms, a worker, commands and the demo under Wine
-	$(ON_WINDOWS) $(PYTEST) -p no:cacheprovider --ignore tests/threads $(ARGS)
+	$(ON_WINDOWS) $(PYTEST) -p no:cacheprovider --ignore tests/threads \
+		-k "not two_spellings_wins_a_race" $(ARGS)
 	$(ON_WINDOWS) docs/examples/hash_files.py python
 	$(BIN)/python $(PYTEST) tests/systems/wine
 
