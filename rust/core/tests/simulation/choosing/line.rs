@@ -160,8 +160,10 @@ impl Model {
 
     pub fn may_expire(&self, group: usize, position: u64) -> bool {
         let expires = self.message_at(position).expires;
+        // The record of a failure may have gone with the pages of a failed sync.
+        let has_failed = self.stored[&position].statuses[group].standing.has_failed;
         expires.is_some_and(|expires| expires <= world(|world| world.latest_wall))
-            && !self.stored[&position].statuses[group].standing.has_failed
+            && (!has_failed || crate::model::is_cache_lost())
     }
 
     /// Whether it is sure to be neither settled nor dead, unless it was dropped or damaged.
