@@ -12,27 +12,9 @@ from typing import TypeAlias
 from stowq._os.processes.children import Channel, Program, exit_now, flush_output
 
 if sys.platform == "win32":
-    from stowq._os.processes.windows import (
-        CAN_FORK,
-        Child,
-        Parent,
-        end_self,
-        kill,
-        memory_in_use,
-        reap_orphans,
-        relatives,
-    )
+    from stowq._os.processes import windows as _system
 else:
-    from stowq._os.processes.posix import (
-        CAN_FORK,
-        Child,
-        Parent,
-        end_self,
-        kill,
-        memory_in_use,
-        reap_orphans,
-        relatives,
-    )
+    from stowq._os.processes import posix as _system
 
 __all__ = [
     "CAN_FORK",
@@ -53,11 +35,17 @@ __all__ = [
 DESCRIPTORS_PER_CHILD = 3
 
 SharedMemory: TypeAlias = mmap.mmap
+Child: TypeAlias = _system.Child
+Parent: TypeAlias = _system.Parent
+
+CAN_FORK = _system.CAN_FORK
+end_self, kill, reap_orphans = _system.end_self, _system.kill, _system.reap_orphans
+memory_in_use = _system.memory_in_use
 
 
 def programs() -> dict[Program, list[int]]:
     """Those that we started or that have lost their parent, each with its tree of processes."""
-    table = relatives()
+    table = _system.relatives()
     table.pop(os.getpid(), None)
     trees: dict[Program, list[int]] = {}
     for pid, root in table.items():
