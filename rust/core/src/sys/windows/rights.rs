@@ -44,6 +44,9 @@ impl Rights {
 /// The user is named, since "the owner" of a file that an elevated process makes is somebody else.
 pub fn private() -> io::Result<&'static Rights> {
     static PRIVATE: OnceLock<Rights> = OnceLock::new();
+    if let Some(known) = PRIVATE.get() {
+        return Ok(known);
+    }
     let rules = format!("D:P(A;OICI;FA;;;{})(A;OICI;FA;;;BA)(A;OICI;FA;;;SY)", user()?);
     Ok(PRIVATE.get_or_init(|| Rights::new(&rules)))
 }
