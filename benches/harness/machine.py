@@ -30,6 +30,9 @@ _PACKAGES = (
     "persist-queue",
     "redis",
     "rocksq",
+    "rq",
+    "taskiq",
+    "taskiq-redis",
 )
 _SERVERS = ("nats-server", "redis-server")
 

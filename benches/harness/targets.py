@@ -29,11 +29,15 @@ class Ratio:
 
     goal: float | None
     of: str
+    ours: str | None = None
+    """The contender to judge, if it is not the row's first."""
 
     def judge(self, row: Row, medians: Medians) -> Verdict:
-        ours, other = row.contenders[0].name, self._opponent(row, medians)
+        ours, other = self.ours or row.contenders[0].name, self._opponent(row, medians)
         named = self.of if other in (self.of, None) else f"{self.of} ({other})"
         label = f"speed against {'the limit' if named == 'limit' else named}"
+        if self.ours:
+            label = f"{self.ours}: {label}"
         goal = "" if self.goal is None else f"at least {self.goal:g}"
         if ours not in medians or other is None or other not in medians:
             return Verdict(label, goal)

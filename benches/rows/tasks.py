@@ -1,121 +1,175 @@
-"""Row 11: tasks, against huey."""
+"""Rows 11, 17 and 18: stowq's tasks against other task runners."""
 
-import logging
+import gc
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from benches.harness import Ratio, Row, Trial
+from benches import runners
+from benches.harness import BEST_ACKING_PEER, BEST_PEER, Ratio, Row, Trial
+from benches.runners.runner import PROCESSES, App, Runner, async_job, job
 
-_PROCESSES = 2
-_IDLE_SECONDS = 1
-_STARTS = 3
-_UNSYNCED = "huey, not syncing"
-
-backlog = Row(
-    "11a",
-    "Tasks: draining a backlog of empty jobs with results",
-    unit="jobs/s",
-    targets=[Ratio(10, "huey"), Ratio(None, _UNSYNCED)],
-    method=f"{_PROCESSES} worker processes, timed from the worker's start until the last result is "
-    "stored. Each logs to a file what its command logs by default. huey keeps its jobs in SQLite. "
-    "stowq syncs each result before its job is acked, as huey does by default. The start-up is "
-    "spread over 20,000 jobs for stowq and 1,500 for huey, whose last result is looked for "
-    "every 2 ms.",
+# The middles of the thirds of a second, so that a runner that polls each second is met evenly.
+_IDLE_SECONDS = (7 / 6, 9 / 6, 11 / 6)
+_IN_BATCHES = "stowq, `enqueue_many`"
+_SYNCS = (
+    "stowq syncs each job, and each result before its job is acked. Redis has its defaults, so it "
+    "syncs no write. DBOS and huey use SQLite and sync, unless the name says otherwise."
 )
-start = Row(
-    "11b",
-    "Tasks: time to start a job after a second idle",
-    unit="ms",
-    targets=[Ratio(20, "huey")],
-    method="From just before `enqueue` to the first line of the task, with the sync in between.",
+_DRAIN = (
+    f"{PROCESSES} worker processes start on a backlog. It is timed from the first job's start "
+    "until every job has started and the last one's result is stored, so no runner pays for its "
+    f"start-up. Each logs to a file what its command logs by default. {_SYNCS}"
 )
 
 
-def _log_to_file(trial: Trial) -> None:
-    logging.basicConfig(
-        filename=trial.path / "log",
-        level=logging.INFO,
-        format="%(asctime)s %(levelname)s [%(process)d] %(message)s",
-    )
+def _send(trial: Trial, app: App, numbers: Sequence[int]) -> list[Any]:
+    with trial.timed(len(numbers)):
+        sent = app.send(numbers)
+    sent = list(map(app.handle, sent))
+    gc.collect()
+    return sent
 
 
-def _echo(number: int) -> int:
-    return number
+def _finish(trial: Trial, app: App, numbers: Sequence[int], sent: list[Any]) -> list[float]:
+    """Read every job's stored result, and return when each job started."""
+    returned, starts = zip(*map(app.result, sent), strict=True)
+    trial.check(numbers, returned)
+    app.stop_workers()
+    return list(starts)
 
 
-def _now() -> float:
-    return time.monotonic()
+def drain(runner: Runner, trial: Trial, function: Callable[[int], Any] = job) -> float:
+    app, numbers = runner.make(trial, function), range(trial.scaled(runner.jobs))
+    sent = _send(trial, app, numbers)
+    app.start_workers()
+    app.result(sent[-1])
+    stored = time.monotonic()
+    starts = _finish(trial, app, numbers, sent)
+    return len(numbers) / (max(stored, *starts) - min(starts))
 
 
-def _median_start(trial: Trial, run: Callable[[], float]) -> float:
-    run()
+def enqueue(runner: Runner, trial: Trial) -> None:
+    app, numbers = runner.make(trial, job), range(trial.scaled(runner.jobs))
+    first = app.handle(*app.send([-1]))  # It connects, or makes the files.
+    sent = _send(trial, app, numbers)
+    app.start_workers()
+    _finish(trial, app, [-1, *numbers], [first, *sent])
+
+
+def start_when_idle(runner: Runner, trial: Trial) -> float:
+    app = runner.make(trial, job)
+    app.start_workers()
     waits = []
-    for _ in range(_STARTS):
-        time.sleep(_IDLE_SECONDS)
+    for number, idle in enumerate([0, *_IDLE_SECONDS]):
+        time.sleep(idle)
         sent = time.monotonic()
-        waits.append(run() - sent)
-    trial.check([True] * _STARTS, [wait > 0 for wait in waits])
-    return statistics.median(waits) * 1000
+        returned, started = app.result(app.handle(*app.send([number])))
+        trial.check([number], [returned])
+        waits.append(started - sent)
+    app.stop_workers()
+    return 1000 * statistics.median(waits[1:])  # The first waited for the workers to come up.
 
 
-@backlog.contender("stowq")
-def stowq_backlog(trial: Trial) -> None:
-    import stowq
-
-    _log_to_file(trial)
-    app = stowq.Tasks(trial.path / "tasks")
-    numbers = range(trial.scaled(20_000))
-    jobs = app.task(_echo).enqueue_many((number,) for number in numbers)
-    worker = app.worker(processes=_PROCESSES, burst=True)
-    with trial.timed(len(jobs)):
-        worker.run()
-    trial.check(numbers, [job.result(0) for job in jobs])
+def race(row: Row, measure: Callable[[Runner, Trial], float | None], *among: Runner) -> None:
+    for runner in among:
+        runner.enter(row, measure)
 
 
-@start.contender("stowq")
-def stowq_start(trial: Trial) -> float:
-    import stowq
+_PEERS = (
+    runners.CELERY,
+    runners.DRAMATIQ,
+    runners.RQ,
+    runners.TASKIQ,
+    runners.DBOS,
+    runners.TUNED_DBOS,
+    runners.HUEY,
+    runners.HUEY_ON_REDIS,
+)
 
-    _log_to_file(trial)
-    app = stowq.Tasks(trial.path / "tasks")
-    task = app.task(_now)
-    with app.worker(processes=_PROCESSES):
-        return _median_start(trial, lambda: task.enqueue().result())
+race(
+    Row(
+        "11b",
+        "Tasks: time to start a job when idle",
+        unit="ms",
+        targets=[Ratio(20, "huey"), Ratio(None, BEST_PEER)],
+        method="From just before the enqueue to the first line of the task. The median of "
+        f"{len(_IDLE_SECONDS)} jobs, each after one to two idle seconds. {_SYNCS}",
+        max_rounds=3,
+    ),
+    start_when_idle,
+    runners.STOWQ,
+    *_PEERS,
+)
 
+race(
+    Row(
+        "17",
+        "Tasks: draining empty jobs with results",
+        unit="jobs/s",
+        targets=[Ratio(25, BEST_PEER), Ratio(None, BEST_ACKING_PEER), Ratio(None, "Celery")],
+        method=_DRAIN,
+        aliases=["11", "11a"],
+    ),
+    drain,
+    runners.STOWQ_IN_BATCHES,
+    *_PEERS,
+    runners.PREFETCHING_CELERY,
+    runners.TASKIQ_ON_A_LIST,
+    runners.UNSYNCED_HUEY,
+)
 
-def _huey(trial: Trial, **options: Any) -> Any:
-    from huey import SqliteHuey
+race(
+    Row(
+        "17-async",
+        "Tasks: draining empty `async def` jobs with results",
+        unit="jobs/s",
+        targets=[Ratio(25, BEST_PEER), Ratio(None, BEST_ACKING_PEER)],
+        method="As row 17. Celery and huey have no `async def` tasks.",
+    ),
+    partial(drain, function=async_job),
+    runners.STOWQ_IN_BATCHES,
+    runners.DRAMATIQ,
+    runners.RQ,
+    runners.TASKIQ,
+    runners.TASKIQ_ON_A_LIST,
+    runners.DBOS,
+    runners.TUNED_DBOS,
+)
 
-    _log_to_file(trial)
-    return SqliteHuey(filename=str(trial.path / "huey.db"), **options)
+race(
+    Row(
+        "18",
+        "Tasks: enqueueing jobs one at a time",
+        unit="jobs/s",
+        targets=[
+            Ratio(1.3, BEST_PEER),
+            Ratio(30, BEST_PEER, ours=_IN_BATCHES),
+            Ratio(None, BEST_ACKING_PEER),
+        ],
+        method="The workers start afterwards, and every result is checked. `enqueue_many` takes "
+        f"1,000 at a time; row 18-batch has the peers' own batches. {_SYNCS}",
+    ),
+    enqueue,
+    runners.STOWQ,
+    replace(runners.STOWQ_IN_BATCHES, name=_IN_BATCHES),
+    *(replace(peer, jobs=peer.jobs // 2) for peer in (*_PEERS, runners.UNSYNCED_HUEY)),
+)
 
-
-def _start_consumer(trial: Trial, huey: Any) -> None:
-    huey.storage.close()  # a SQLite connection must not cross a fork
-    trial.fork(lambda: huey.create_consumer(workers=_PROCESSES, worker_type="process").run())
-
-
-def huey_backlog(trial: Trial, **options: Any) -> None:
-    huey = _huey(trial, **options)
-    task = huey.task()(_echo)
-    numbers = range(trial.scaled(1500))
-    results = [task(number) for number in numbers]
-    with trial.timed(len(results)):
-        _start_consumer(trial, huey)
-        trial.wait_until(lambda: huey.storage.has_data_for_key(results[-1].id))
-    trial.check(numbers, [result.get(blocking=True, preserve=True) for result in results])
-
-
-backlog.contender("huey", modules=["huey"], acks=False)(huey_backlog)
-backlog.contender(_UNSYNCED, modules=["huey"], acks=False)(partial(huey_backlog, fsync=False))
-
-
-@start.contender("huey", modules=["huey"], acks=False)
-def huey_start(trial: Trial) -> float:
-    huey = _huey(trial)
-    task = huey.task()(_now)
-    _start_consumer(trial, huey)
-    return _median_start(trial, lambda: float(task().get(blocking=True, max_delay=0.01)))
+race(
+    Row(
+        "18-batch",
+        "Tasks: enqueueing jobs in batches",
+        unit="jobs/s",
+        targets=[Ratio(None, BEST_PEER)],
+        method="As row 18, with up to 1,000 jobs in a call: RQ's `enqueue_many`, and one "
+        "transaction for DBOS. The other peers send each job by itself.",
+    ),
+    enqueue,
+    runners.STOWQ_IN_BATCHES,
+    runners.variant(runners.RQ, "RQ", batched=True),
+    runners.variant(runners.TUNED_DBOS, "DBOS, tuned", batched=True),
+)

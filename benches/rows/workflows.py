@@ -1,17 +1,13 @@
 """Rows 23 and 24: a fan-out and its join against Celery, and a job of steps against DBOS."""
 
-import logging
-import os
-import sqlite3
 from collections.abc import Callable
-from contextlib import closing
 from functools import partial
 from typing import Any
 
 from benches.harness import Ratio, Row, Trial
-from benches.rows.frameworks import celery_app, run_celery_worker, start_redis
+from benches.runners.libraries import dbos_config, new_celery, run_celery_worker
+from benches.runners.runner import PROCESSES, log_to_file
 
-_PROCESSES = 2
 _FAN_OUT = 1000
 _STEPS = 10
 _PREFETCHING = "Celery, prefetching 64"
@@ -22,7 +18,7 @@ fan = Row(
     f"Tasks: fanning out to {_FAN_OUT:,} jobs and joining them",
     unit="jobs/s",
     targets=[Ratio(20, "Celery"), Ratio(None, _PREFETCHING)],
-    method=f"{_PROCESSES} worker processes that have already run a small one. It is timed from "
+    method=f"{PROCESSES} worker processes that have already run a small one. It is timed from "
     "before the first enqueue until the caller has the result of the join, which reads every job's "
     "result. stowq uses `enqueue_many` and `after`, and syncs. Celery uses a chord, with a local "
     "Redis as its broker and result back end, which with its defaults syncs no write. Celery's "
@@ -41,20 +37,12 @@ steps = Row(
 )
 
 
-def _log_to_file(trial: Trial) -> None:
-    logging.basicConfig(
-        filename=trial.path / "log",
-        level=logging.INFO,
-        format="%(asctime)s %(levelname)s [%(process)d] %(message)s",
-    )
-
-
 def _echo(number: int) -> int:
     return number
 
 
 def _time_fans(trial: Trial, run: Callable[[range], list[int]], times: int) -> None:
-    run(range(2 * _PROCESSES))
+    run(range(2 * PROCESSES))
     numbers = range(trial.scaled(_FAN_OUT))
     for _ in range(times):
         with trial.timed(len(numbers)):
@@ -66,7 +54,7 @@ def _time_fans(trial: Trial, run: Callable[[range], list[int]], times: int) -> N
 def stowq_fan(trial: Trial) -> None:
     import stowq
 
-    _log_to_file(trial)
+    log_to_file(trial)
     app = stowq.Tasks(trial.path / "tasks")
     echo = app.task(_echo)
 
@@ -80,16 +68,14 @@ def stowq_fan(trial: Trial) -> None:
         jobs = echo.enqueue_many((number,) for number in numbers)
         return join.using(after=jobs).enqueue().result(60)
 
-    with app.worker(processes=_PROCESSES):
+    with app.worker(processes=PROCESSES):
         _time_fans(trial, run, times=5)
 
 
 def celery_fan(trial: Trial, **settings: Any) -> None:
     from celery import chord
 
-    url = start_redis(trial)
-    app = celery_app(f"{url}/0", f"{url}/1")
-    app.conf.update(settings)
+    app = new_celery(trial, **settings)
     echo = app.task(name="echo")(_echo)
 
     @app.task(name="join")
@@ -123,7 +109,7 @@ def _increment(number: int) -> int:
 def stowq_steps(trial: Trial) -> None:
     import stowq
 
-    _log_to_file(trial)
+    log_to_file(trial)
     app = stowq.Tasks(trial.path / "tasks")
 
     @app.task(name="count")
@@ -138,20 +124,11 @@ def stowq_steps(trial: Trial) -> None:
         _time_jobs(trial, lambda number: count.enqueue(number).result(60), 300)
 
 
-def dbos_steps(trial: Trial, *, journal: str) -> None:
+def dbos_steps(trial: Trial, *, wal: bool) -> None:
     from dbos import DBOS
 
-    # It reads these at its import, and with them could report to its cloud.
-    if found := [name for name in os.environ if name.startswith("DBOS_")]:
-        raise RuntimeError(f"unset {', '.join(found)} to measure DBOS")
-    _log_to_file(trial)
-    with closing(sqlite3.connect(path := trial.path / "dbos.sqlite")) as database:
-        database.execute(f"PRAGMA journal_mode={journal}")
-        # DBOS leaves this as SQLite was built. 2 is FULL.
-        assert database.execute("PRAGMA synchronous").fetchone() == (2,), "it would not sync"
-    # It has no key for Conductor, and so connects to nothing.
-    config = {"name": "bench", "system_database_url": f"sqlite:///{path}", "enable_otlp": False}
-    DBOS(config=config | {"run_admin_server": False, "console_log_level": "WARNING"})
+    log_to_file(trial)
+    DBOS(config=dbos_config(trial, wal=wal))
     increment = DBOS.step()(_increment)
 
     @DBOS.workflow()
@@ -164,5 +141,5 @@ def dbos_steps(trial: Trial, *, journal: str) -> None:
     _time_jobs(trial, count, 60)
 
 
-steps.contender("DBOS", modules=["dbos"])(partial(dbos_steps, journal="DELETE"))
-steps.contender(_DBOS_WITH_WAL, modules=["dbos"])(partial(dbos_steps, journal="WAL"))
+steps.contender("DBOS", modules=["dbos"])(partial(dbos_steps, wal=False))
+steps.contender(_DBOS_WITH_WAL, modules=["dbos"])(partial(dbos_steps, wal=True))
