@@ -18,6 +18,8 @@ from benches.harness.row import ROWS, Row
 from benches.harness.runner import Settings, run_row
 
 FLOOR = 0.95
+# These need only meet their targets: the promised time for a rebalance, and a share of nats-py's.
+EXEMPT = ("10-rebalance", "14a")
 _TURN = "import sys, benches.against; benches.against.print_turn(*sys.argv[1:])"
 
 
@@ -72,12 +74,13 @@ def main(wheel: Path, names: tuple[str, ...], rounds: int, directory: Path) -> N
 def summary(row: Row, ours: Sequence[float], theirs: Sequence[float]) -> list[str]:
     """A line of the table. Ratios are taken within a round, which cancels the machine's drift."""
     ratios = [a / b if row.higher_is_better else b / a for a, b in zip(ours, theirs, strict=True)]
+    shortfall = "slower, but exempt" if row.id in EXEMPT else "**slower**"
     return [
         row.id,
         row.unit,
         *(tables.number(statistics.median(each)) for each in (ours, theirs, ratios)),
         f"{tables.number(min(ratios))} to {tables.number(max(ratios))}",
-        "kept" if statistics.median(ratios) >= FLOOR else "**slower**",
+        "kept" if statistics.median(ratios) >= FLOOR else shortfall,
     ]
 
 

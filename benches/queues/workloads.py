@@ -119,6 +119,20 @@ def take(kind: type[Adapter], load: Load, trial: Trial, *, batched: bool) -> Non
             trial.check(expected, received)
 
 
+def take_in_processes(kind: type[Adapter], processes: int, trial: Trial) -> None:
+    values = trial.messages(trial.scaled(160_000, multiple_of=processes))
+    with kind(trial.path, sync=False) as queue:
+        queue.put_many(values)
+
+    def work(ready: Callable[[], None]) -> list[bytes]:
+        queue = kind(trial.path, sync=False)
+        ready()
+        return queue.take(len(values) // processes)
+
+    shares = trial.together(len(values), [work] * processes)
+    trial.check(values, sorted(value for share in shares for value in share))
+
+
 def _check_stored(kind: type[Adapter], load: Load, trial: Trial, values: list[Any]) -> None:
     _, decode = load.codec(kind)
     with kind(trial.path, sync=False) as queue:

@@ -3,12 +3,15 @@
 import asyncio
 import os
 import queue
+import random
 import signal
 import statistics
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import stowq
@@ -19,6 +22,7 @@ _CAPACITY = 1024
 _BOUNDED = f"Each holds at most {_CAPACITY:,} objects."
 _PARTITIONS = 4
 _DURABLE_EVENTS = 1_200_000
+_FEW_PARTITIONS = f"stowq, {_PARTITIONS} partitions"
 
 
 @contextmanager
@@ -117,7 +121,7 @@ memory.contender("queue.Queue")(standard_queue)
 spread = Row(
     "10-memory-partitions",
     f"`Bus` in memory, one at a time, on {_PARTITIONS} partitions",
-    targets=[Ratio(None, "queue.Queue")],
+    targets=[Ratio(1, "queue.Queue")],
     method=f"Each partition, and the queue, holds at most {_CAPACITY:,} objects.",
 )
 spread.contender("stowq")(lambda trial: bus_in_memory(trial, _PARTITIONS))
@@ -168,11 +172,45 @@ def queue_on_disk(trial: Trial) -> None:
     trial.check(sent, received)
 
 
+def spread_over_partitions(partitions: int, trial: Trial, keyed: bool = False) -> None:
+    values = trial.messages(trial.scaled(20_000))
+    dice = random.Random(1)
+    keys = {value: str(dice.randrange(1000)) if keyed else None for value in values}
+    with stowq.Bus(trial.path, durability="process") as bus:
+        topic = bus.topic("events", partitions=partitions)
+        with topic.consumer("readers") as consumer:
+            started = time.perf_counter()
+            for partition in range(partitions):
+                topic.publish(b"", partition=partition)
+                next(consumer)
+            trial.note("ms for a first event", 1000 * (time.perf_counter() - started) / partitions)
+            received = []
+            with trial.timed(len(values)):
+                for batch in batches(values, 100):
+                    for value in batch:
+                        topic.publish(value, key=keys[value])
+                    received += [event.value for event in islice(consumer, len(batch))]
+    trial.check(values, received)
+
+
+by_key = Row(
+    "10-keyed",
+    "`Bus` in a directory, by key, one at a time, on 120 partitions",
+    targets=[Ratio(0.7, _FEW_PARTITIONS)],
+    method='With `durability="process"`, 100 events with keys out of 1,000 are published and then '
+    "received, so partitions keep running dry. A partition's first event makes its files, and is "
+    "timed apart.",
+)
+by_key.contender("stowq")(partial(spread_over_partitions, 120, keyed=True))
+by_key.contender(_FEW_PARTITIONS, role="baseline")(
+    partial(spread_over_partitions, _PARTITIONS, keyed=True)
+)
+
 takeover = Row(
     "10-rebalance",
     "From the SIGKILL of a member until another has the event that it held",
     unit="ms",
-    targets=[AtMost(1000, "the longest, in ms", lambda medians: medians["stowq: longest"])],
+    targets=[AtMost(250, "the longest, in ms", lambda medians: medians["stowq: longest"])],
     method="The topic has 12 partitions.",
 )
 

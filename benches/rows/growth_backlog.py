@@ -32,7 +32,8 @@ backlog = Row(
     "Open and first `recv` with a backlog",
     unit="ms",
     targets=[
-        AtMost(2, "time, 10 million against 1 million", lambda m: m[_TEN_MILLION] / m[_MILLION]),
+        # An empty queue has no section to open and no message to claim.
+        AtMost(3, "time, 10 million against none", lambda m: m[_TEN_MILLION] / m["empty"]),
         AtMost(
             20,
             "MB of memory above an empty queue's",
@@ -125,7 +126,7 @@ for state, park in {"delayed": delay, "dead": kill, "key-blocked": block}.items(
         f"Enqueue, receive and ack past {state} messages",
         unit="µs a message",
         targets=[
-            AtMost(1.5, "cost, 1,000,000 against 100,000", lambda m: m["1,000,000"] / m["100,000"]),
+            AtMost(1.5, "cost, 1,000,000 against none", lambda m: m["1,000,000"] / m["0"]),
             AtMost(
                 1.5,
                 "cost of parking one, 1,000,000 against 100,000",

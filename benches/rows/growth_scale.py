@@ -1,18 +1,18 @@
 """Growth with the number of processes, the size of a message, and groups, keys and partitions."""
 
-import random
-import time
 from collections.abc import Callable
 from functools import partial
-from itertools import islice, pairwise
 
 import stowq
 from benches.harness import AtLeast, Row, Trial
 from benches.queues import Stowq, workloads
 from benches.queues.stowq_queues import take_singly
 from benches.queues.workloads import BATCH, batches
+from benches.rows.bus import spread_over_partitions
 
 _PROCESSES = (1, 2, 4, 8, 16)
+# The work for each message is the same at every step, and only the caches hold less of it.
+_LEVEL = 0.7
 _SIZES = {
     "16 B": 16,
     "256 B": 256,
@@ -23,36 +23,26 @@ _SIZES = {
 }
 
 
-def no_cliff(row: Row, work: Callable[[int, Trial], float | None], steps: dict[str, int]) -> None:
-    """Run `work` at each step. A cliff is a step that is less than half as fast as the last."""
+def over_range(
+    row: Row,
+    work: Callable[[int, Trial], float | None],
+    steps: dict[str, int],
+    goal: float,
+    *,
+    first: str | None = None,
+) -> None:
+    """Run `work` at each step, and judge the last against the first.
+
+    Judged step by step, a fall to a tenth would pass if it were spread over enough steps.
+    """
     for name, step in steps.items():
         row.contender(name, role="ours")(partial(work, step))
-    pairs = list(pairwise(steps))
-    row.targets = [
-        AtLeast(
-            0.5,
-            "the worst step's speed against the step before",
-            lambda medians: min(medians[after] / medians[before] for before, after in pairs),
-        )
-    ]
+    base, last = first or next(iter(steps)), next(reversed(steps))
+    row.targets = [AtLeast(goal, f"speed, {last} against {base}", lambda m: m[last] / m[base])]
 
 
 def counted(noun: str, *counts: int) -> dict[str, int]:
     return {f"{count:,} {noun}{'s' * (count > 1)}": count for count in counts}
-
-
-def share_among_workers(workers: int, trial: Trial) -> None:
-    values = trial.messages(trial.scaled(160_000, multiple_of=workers))
-    with Stowq(trial.path, sync=False) as queue:
-        queue.put_many(values)
-
-    def work(ready: Callable[[], None]) -> list[bytes]:
-        queue = Stowq(trial.path, sync=False)
-        ready()
-        return queue.take(len(values) // workers)
-
-    shares = trial.together(len(values), [work] * workers)
-    trial.check(values, sorted(value for share in shares for value in share))
 
 
 def move_bytes(size: int, trial: Trial) -> float:
@@ -89,38 +79,19 @@ def order_by_key(keys: int, trial: Trial) -> None:
     trial.check(values, received)
 
 
-def spread_over_partitions(partitions: int, trial: Trial, keyed: bool = False) -> None:
-    values = trial.messages(trial.scaled(20_000))
-    dice = random.Random(1)
-    keys = {value: str(dice.randrange(1000)) if keyed else None for value in values}
-    with stowq.Bus(trial.path, durability="process") as bus:
-        topic = bus.topic("events", partitions=partitions)
-        with topic.consumer("readers") as consumer:
-            started = time.perf_counter()
-            for partition in range(partitions):
-                topic.publish(b"", partition=partition)
-                next(consumer)
-            trial.note("ms for a first event", 1000 * (time.perf_counter() - started) / partitions)
-            received = []
-            with trial.timed(len(values)):
-                for batch in batches(values, 100):
-                    for value in batch:
-                        topic.publish(value, key=keys[value])
-                    received += [event.value for event in islice(consumer, len(batch))]
-    trial.check(values, received)
-
-
-no_cliff(
+over_range(
     Row("growth-producers", "`enqueue` from more processes, on disk", suite="growth"),
     partial(workloads.put_from_processes, Stowq),
     counted("producer", *_PROCESSES),
+    goal=2,  # Producers that did not share their syncs would stay at 1.
 )
-no_cliff(
+over_range(
     Row("growth-workers", "`recv` and `ack` shared among more processes", suite="growth"),
-    share_among_workers,
+    partial(workloads.take_in_processes, Stowq),
     counted("worker", *_PROCESSES),
+    goal=0.6,  # As in row 5-shared.
 )
-no_cliff(
+over_range(
     Row(
         "growth-size",
         "Larger messages, enqueued on disk, received and acked",
@@ -130,8 +101,10 @@ no_cliff(
     ),
     move_bytes,
     _SIZES,
+    goal=_LEVEL,
+    first="4 KiB",  # Below it the cost is for each message, and MB/s could hardly fail to rise.
 )
-no_cliff(
+over_range(
     Row(
         "growth-groups",
         "More groups, each receiving every message",
@@ -140,13 +113,15 @@ no_cliff(
     ),
     fan_out,
     counted("group", 1, 10, 100),
+    goal=_LEVEL,
 )
-no_cliff(
+over_range(
     Row("growth-keys", "`recv` and `ack` with more keys", suite="growth"),
     order_by_key,
     counted("key", 1, 100, 10_000, 100_000),
+    goal=_LEVEL,
 )
-no_cliff(
+over_range(
     Row(
         "growth-partitions",
         "Publish and consume on more partitions of a topic",
@@ -156,8 +131,9 @@ no_cliff(
     ),
     spread_over_partitions,
     counted("partition", 4, 12, 40, 120),
+    goal=_LEVEL,
 )
-no_cliff(
+over_range(
     Row(
         "growth-partitions-keyed",
         "Publish by key and consume on more partitions of a topic",
@@ -166,4 +142,5 @@ no_cliff(
     ),
     partial(spread_over_partitions, keyed=True),
     counted("partition", 4, 12, 40, 120),
+    goal=_LEVEL,
 )

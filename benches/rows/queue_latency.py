@@ -20,7 +20,7 @@ latency = Row(
     "7",
     "From `enqueue` to a waiting reader in another process",
     unit="ms",
-    targets=[Ratio(4, "Redis"), Ratio(None, "limit")],
+    targets=[Ratio(0.65, "limit"), Ratio(None, "Redis")],
     method='The median of messages sent 3 ms apart, with `durability="process"`. '
     "Queues with no waiting call of their own are left out.",
 )

@@ -1,12 +1,14 @@
 """Rows 1 to 6: enqueueing and receiving. `stowq.pure` runs in them too, which is row 15."""
 
+import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from benches import limit
-from benches.harness import BEST_ACKING_PEER, BEST_PEER, AtLeast, Ratio, Row, Trial
+from benches.harness import BEST_ACKING_PEER, BEST_PEER, Ratio, Row, Trial
 from benches.harness.trial import MESSAGE_BYTES
-from benches.queues import ADAPTERS, Adapter, workloads
+from benches.queues import ADAPTERS, Adapter, Stowq, workloads
 from benches.queues.workloads import BATCH, Load
 
 _PURE = "stowq.pure"
@@ -14,12 +16,8 @@ _PLAIN_PYTHON = ["15"]
 _PROCESSES = 8
 _LARGE = 4096
 _LEDGER_EVENT_BYTES = 32
-
-_FAR_AHEAD_OF_PURE = AtLeast(
-    1,
-    "speed against 3 times stowq.pure or 0.7 of the limit, whichever is lower",
-    lambda medians: medians["stowq"] / min(3 * medians[_PURE], 0.7 * medians["limit"]),
-)
+_TAKEN = 500_000
+_ALONE = "stowq, one process"
 
 
 def race(
@@ -44,11 +42,15 @@ def bare_batches(count: int, size: int, trial: Trial) -> float:
     return BATCH * limit.writes_per_second(trial, count, BATCH * size, sync=True)
 
 
+def bare_claims_and_acks(trial: Trial) -> float:
+    return limit.writes_per_second(trial, 300_000, _LEDGER_EVENT_BYTES, sync=False) / 2
+
+
 race(
     Row(
         "1",
         "`enqueue`, one at a time, on disk",
-        targets=[Ratio(0.9, "limit"), Ratio(1.5, BEST_PEER), Ratio(None, _PURE)],
+        targets=[Ratio(0.9, "limit"), Ratio(None, BEST_PEER), Ratio(None, _PURE)],
         aliases=_PLAIN_PYTHON,
     ),
     partial(workloads.put_singly, sync=True),
@@ -60,7 +62,7 @@ race(
 contended = Row(
     "2",
     "`enqueue` from 8 processes, on disk",
-    targets=[Ratio(3, BEST_PEER), Ratio(None, "limit")],
+    targets=[Ratio(0.9, "limit"), Ratio(None, BEST_PEER)],
     method="What they have stored after half a second.",
 )
 for kind in ADAPTERS:
@@ -77,7 +79,7 @@ race(
     Row(
         "3",
         "`enqueue_many` of 1,000, on disk",
-        targets=[Ratio(0.5, "limit"), Ratio(7, BEST_PEER), Ratio(None, _PURE)],
+        targets=[Ratio(0.6, "limit"), Ratio(None, BEST_PEER), Ratio(None, _PURE)],
         aliases=_PLAIN_PYTHON,
     ),
     workloads.put_in_batches,
@@ -109,7 +111,7 @@ race(
     Row(
         "4",
         '`enqueue`, one at a time, `durability="process"`',
-        targets=[Ratio(5, BEST_PEER), Ratio(None, "limit"), _FAR_AHEAD_OF_PURE],
+        targets=[Ratio(0.5, "limit"), Ratio(None, BEST_PEER), Ratio(None, _PURE)],
         aliases=_PLAIN_PYTHON,
     ),
     partial(workloads.put_singly, sync=False),
@@ -122,18 +124,62 @@ race(
         "5",
         "`recv`, `.value` and `ack`, one at a time",
         targets=[
-            Ratio(15, BEST_ACKING_PEER),
-            Ratio(2, BEST_PEER),
-            Ratio(None, "limit"),
-            _FAR_AHEAD_OF_PURE,
+            Ratio(0.5, "limit"),
+            Ratio(None, BEST_ACKING_PEER),
+            Ratio(None, BEST_PEER),
+            Ratio(None, _PURE),
         ],
         method="The limit is two small writes: one for the claim, and one for the ack.",
         aliases=_PLAIN_PYTHON,
     ),
     partial(workloads.take, batched=False),
-    Load(ours=500_000, peers=1500),
-    bare=lambda trial: limit.writes_per_second(trial, 300_000, _LEDGER_EVENT_BYTES, sync=False) / 2,
+    Load(ours=_TAKEN, peers=1500),
+    bare=bare_claims_and_acks,
 )
+
+consumed = Row(
+    "5-consume",
+    "`consume`, with a handler that reads `.value`",
+    targets=[Ratio(0.7, "limit")],
+    method="The limit is that of row 5.",
+)
+
+
+@consumed.contender("stowq")
+def consume(trial: Trial) -> float:
+    values, received, end = trial.messages(trial.scaled(_TAKEN)), [], 0.0
+    with Stowq.warmed_up(trial, sync=False) as queue:
+        for batch in workloads.batches(values):
+            queue.put_many(batch)
+        queue.put(b"")
+
+    def handle(message: Any) -> None:
+        nonlocal end
+        if value := message.value:
+            received.append(value)
+        else:
+            end = time.perf_counter()
+            message.ack()
+            reader.close()
+
+    with Stowq(trial.path, sync=False) as queue:
+        reader, start = queue.reader, time.perf_counter()
+        reader.consume(handle)
+        trial.check(values, received)
+        trial.check([None], [queue.queue.reader().try_recv()])  # Each was acked.
+    return len(values) / (end - start)
+
+
+consumed.contender("limit", programs=limit.PROGRAMS)(bare_claims_and_acks)
+
+shared = Row(
+    "5-shared",
+    "`recv`, `.value` and `ack`, shared by 16 processes",
+    targets=[Ratio(0.6, _ALONE)],
+    method="Each process takes an equal share of one group's backlog. The rate is of all together.",
+)
+shared.contender("stowq")(partial(workloads.take_in_processes, Stowq, 16))
+shared.contender(_ALONE, role="baseline")(partial(workloads.take_in_processes, Stowq, 1))
 
 for variant, what, load in [
     ("dict", "a dict", Load(ours=60_000, peers=800, size=None)),

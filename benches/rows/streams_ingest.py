@@ -60,7 +60,7 @@ ingest = Row(
     "12",
     "HTTP ingest, 128 connections, 202 after the sync",
     unit="requests/s",
-    targets=[Ratio(0.7, "limit"), Ratio(None, _READING)],
+    targets=[Ratio(0.85, _READING), Ratio(None, "limit")],
     method="wrk shares the cores with one server process. The limit is an ASGI handler on the "
     "same server that answers 202 without reading the body.",
 )
