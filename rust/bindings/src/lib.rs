@@ -19,13 +19,23 @@ mod time;
 mod tools;
 mod values;
 
+use pyo3::panic::PanicException;
 use pyo3::prelude::*;
+use pyo3::types::{PyMapping, PyTuple};
+
+/// The core and PyO3 set their caches up at first use, without the GIL. A child forked just then
+/// would hang on them, so the import makes that first use.
+fn prepare_for_forks(py: Python<'_>) -> PyResult<()> {
+    stowq_core::prepare_for_forks();
+    py.get_type::<PanicException>();
+    py.get_type::<PyMapping>();
+    let _ = PyTuple::empty(py).try_iter()?.size_hint();
+    calls::is_under_gevent(py).map(drop)
+}
 
 #[pymodule(gil_used = false)]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    // PyO3 sets its caches up at first use, without the GIL. A child forked just then would hang on
-    // them.
-    calls::is_under_gevent(module.py())?;
+    prepare_for_forks(module.py())?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add("PORTABLE", cfg!(feature = "portable"))?;
     module.add("DEBUG_BUILD", cfg!(debug_assertions))?;

@@ -31,3 +31,11 @@ pub use error::{Damage, Error, Result};
 pub use journal::options::Options;
 pub use ledger::TenantLimits;
 pub use queue::*;
+
+/// Makes the set-ups that happen once in a process, and that other threads wait for. A child forked
+/// in the middle of one would wait for ever, so a program that forks calls this first.
+pub fn prepare_for_forks() {
+    sys::fork_count();
+    // The first checksum picks the processor's instructions.
+    std::hint::black_box(journal::frame::crc(b"stowq"));
+}

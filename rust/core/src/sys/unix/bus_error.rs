@@ -15,6 +15,7 @@ use std::{mem, ptr};
 
 use rustix::fs::{self, AtFlags, Mode, OFlags, StatVfsMountFlags};
 
+use super::fork::without_fork;
 use crate::sys::{RESERVE, RESERVE_PIECE};
 
 const PAUSE: Duration = Duration::from_millis(100);
@@ -50,7 +51,7 @@ impl Guard {
     /// `dir` must stay open for as long as the mapping is touched.
     pub fn take(start: usize, length: usize, dir: BorrowedFd<'_>, name: CString) -> &'static Self {
         static INSTALL: Once = Once::new();
-        INSTALL.call_once(install);
+        without_fork(|| INSTALL.call_once(install));
         let guard =
             guards().find(|guard| !guard.is_taken.swap(true, SeqCst)).unwrap_or_else(|| {
                 let guard = Box::leak(Box::new(Self { is_taken: true.into(), ..Self::default() }));

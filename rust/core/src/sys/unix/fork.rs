@@ -59,6 +59,13 @@ pub fn generation() -> u64 {
     GENERATION.load(Relaxed)
 }
 
+/// Runs `work` while no fork can begin. It must not open or close a `Descriptor`.
+pub(super) fn without_fork(work: impl FnOnce()) {
+    fork_count();
+    let _forks_wait = unpoisoned(&DESCRIPTORS);
+    work();
+}
+
 /// A descriptor that a forked child does not keep.
 pub(super) struct Descriptor {
     raw: RawFd,

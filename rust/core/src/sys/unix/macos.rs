@@ -1,17 +1,17 @@
 //! The calls that every Unix needs and spells in its own way, on macOS.
 
+use std::convert::Infallible;
 use std::ffi::{CStr, c_int, c_void};
 use std::io;
 use std::mem::transmute;
 use std::os::fd::BorrowedFd;
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use rustix::fs;
 use rustix::io::Errno;
 
-use crate::sys::{Micros, Slept};
+use crate::sys::{Micros, PerProcess, Slept};
 
 pub fn network_file_system(dir: BorrowedFd<'_>) -> io::Result<Option<String>> {
     let local = fs::fstatfs(dir)?.f_flags & libc::MNT_LOCAL as u32 != 0;
@@ -35,8 +35,16 @@ type WaitOnAddress = unsafe extern "C" fn(*mut c_void, u64, usize, u32, u32, u64
 /// The address, the value's size, and flags.
 type WakeByAddress = unsafe extern "C" fn(*mut c_void, usize, u32) -> c_int;
 
+type Futex = Option<(WaitOnAddress, WakeByAddress)>;
+
+fn futex() -> Futex {
+    static FUTEX: PerProcess<Futex> = PerProcess::new();
+    let Ok(futex) = FUTEX.get_or_try(|| Ok::<_, Infallible>(find_futex()));
+    *futex
+}
+
 /// They came with macOS 14.4, so they are looked up and not linked.
-static FUTEX: LazyLock<Option<(WaitOnAddress, WakeByAddress)>> = LazyLock::new(|| {
+fn find_futex() -> Futex {
     // SAFETY: the name ends with a zero.
     let find = |name: &CStr| unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) };
     let wait = find(c"os_sync_wait_on_address_with_timeout");
@@ -46,7 +54,7 @@ static FUTEX: LazyLock<Option<(WaitOnAddress, WakeByAddress)>> = LazyLock::new(|
         let wait = transmute::<*mut c_void, Option<WaitOnAddress>>(wait);
         wait.zip(transmute::<*mut c_void, Option<WakeByAddress>>(wake))
     }
-});
+}
 
 pub fn wait(word: &AtomicU32, expected: u32, duration: Micros) -> Slept {
     wait_with(libc::OS_SYNC_WAIT_ON_ADDRESS_SHARED, word, expected, duration)
@@ -59,7 +67,7 @@ pub fn wait_privately(word: &AtomicU32, expected: u32, duration: Micros) -> Slep
 }
 
 fn wait_with(flags: u32, word: &AtomicU32, expected: u32, duration: Micros) -> Slept {
-    let Some((wait, _)) = *FUTEX else { return poll(word, expected, duration) };
+    let Some((wait, _)) = futex() else { return poll(word, expected, duration) };
     let clock = libc::OS_CLOCK_MACH_ABSOLUTE_TIME;
     // A timeout of zero is refused.
     let nanoseconds = (duration as u64).saturating_mul(1000).max(1);
@@ -75,7 +83,7 @@ fn wait_with(flags: u32, word: &AtomicU32, expected: u32, duration: Micros) -> S
 }
 
 pub fn notify(word: &AtomicU32) {
-    if let Some((_, wake)) = *FUTEX {
+    if let Some((_, wake)) = futex() {
         for flags in [libc::OS_SYNC_WAKE_BY_ADDRESS_SHARED, libc::OS_SYNC_WAKE_BY_ADDRESS_NONE] {
             // SAFETY: as in `wait_with`.
             unsafe { wake(word.as_ptr().cast(), 4, flags) };
