@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import select
 import signal
 import subprocess
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ import pytest
 import stowq
 from rig import disks
 from rig.queues import counts, drain, take
+from rig.shell import STOWQ
 from rig.waiting import DEADLINE, eventually
 
 SIZE = 8 << 20
@@ -157,6 +159,23 @@ def assert_space_comes_back(queue, point):
     assert disks.free_space(point) > 4 << 20
     queue.enqueue("new")
     assert drain(queue.reader()) == ["new"]
+
+
+def test_a_reader_that_was_asleep_when_the_disk_stopped_it_says_so(point, path, caplog, children):
+    with stowq.Queue(path, groups=["default"]) as queue:
+        fill_the_disk(queue, point, bytes(500))
+        fail_all_that_comes(queue.reader(), stowq.Message.reject)
+        queue.pause()
+    disks.fill_up(point)
+    caplog.clear()
+    with stowq.Queue(path) as queue:
+        reader = queue.reader()
+        descriptor = reader.fileno()
+        assert reader.try_recv() is None
+        children.start(STOWQ, "resume", path).finish()
+        assert select.select([descriptor], [], [], DEADLINE)[0]
+        assert reader.try_recv() is None
+    assert "too full" in caplog.text
 
 
 @pytest.mark.parametrize("remedy", ["ack", "seek", "drop"])

@@ -55,11 +55,10 @@ impl Watch {
     pub fn check(&self, may_sync: bool) -> Micros {
         let store = &self.set.store;
         match (self.check)(store, &Wait::strict(store.control().sys(), CHECK_LIMIT), may_sync) {
-            Ok(Some(retry_in)) => retry_in,
+            Ok(Some(retry_in)) if !notices::any() => retry_in,
             Err(Error::Busy(_)) if !notices::any() => MILLISECOND,
-            // The owner is woken for an error too, or for a stall, so that its next call reports
-            // it.
-            Ok(None) | Err(_) => {
+            // The owner is woken for an error or a notice too, so that its next call reports it.
+            Ok(_) | Err(_) => {
                 unpoisoned(&self.waker).as_mut().map(Waker::raise);
                 Micros::MAX
             }
