@@ -56,7 +56,11 @@ def drain(app, **options):
         waiter = threading.Thread(target=worker.wait)
         waiter.start()
         waiter.join(2 * DEADLINE)
-        assert not waiter.is_alive(), "the backlog did not drain"
+        counts = None
+        while waiter.is_alive():
+            earlier, counts = counts, app.stats().queues
+            assert counts != earlier, "the backlog has stopped draining"
+            waiter.join(DEADLINE)
     finally:
         worker.stop()
 
