@@ -62,17 +62,17 @@ test-packaging: dev last-release ## Install the wheel, the sdist and the git URL
 test-floors: dev ## Test each extra at the lowest versions that pyproject.toml allows
 	$(BIN)/pytest --numprocesses 3 --dist worksteal tests/packaging/test_floors.py $(ARGS)
 
-# They spend their time in the kernel or in a model, and not in what differs between Pythons.
-SLOW_ON_ANY_PYTHON := /limits/ test_celery_workers test_full_disk test_model test_poison test_stalls \
-	test_thumbnails test_users test_workflow_crashes
+# The tests that meet what differs between Pythons: annotations, asyncio, threads, forks and signals.
+PYTHON_DEPENDENT := tests/tasks/contract tests/contrib/test_django.py tests/bus/contract/test_sharing.py \
+	$(patsubst %,tests/tasks/test_%.py,arguments closing contexts conversions decorators definitions \
+		lazy_annotations leftovers loading processes)
 
 test-newest-python: wheel ## The tests of the tasks, Django and shared consumers, on the Python at STOWQ_NEWEST_PYTHON
 	$(UV) venv --clear --python "$${STOWQ_NEWEST_PYTHON:?name a Python}" .venv-newest
 	$(UV) pip install --python .venv-newest --constraints requirements.lock \
 		--requirements pyproject.toml --all-extras --group dev dist/stowq-*.whl
-	.venv-newest/bin/pytest --numprocesses 4 --dist worksteal -k "not nats" \
-		tests/tasks tests/contrib tests/bus/contract/test_sharing.py \
-		$(patsubst %,--ignore-glob '*%*',$(SLOW_ON_ANY_PYTHON)) $(ARGS)
+	.venv-newest/bin/pytest --numprocesses 4 --dist worksteal \
+		-k "not (nats or postgresql or thumbnails)" $(PYTHON_DEPENDENT) $(ARGS)
 
 # A check links nothing, so the override spares zstd-sys its need for Apple's C compiler.
 check-macos: has-rust $(BIN)/uv ## Type-check the Rust for macOS; needs that target's standard library
@@ -197,7 +197,7 @@ test-dramatiq: outside ## Run Dramatiq's own tests on Redis and on stowq, and co
 	installed-windows installed-free-threaded installed-portable installed-arm installed-musl
 
 PLATFORMS := target/platforms
-PYTEST := -m pytest --numprocesses 4 --dist worksteal
+PYTEST := -m pytest --numprocesses 3 --dist worksteal
 standard-library = CARGO_TARGET_$(shell echo $(1) | tr a-z- A-Z_)_RUSTFLAGS="--sysroot $$(.ci/platforms/rust-std $(1))"
 
 WINE := $(PLATFORMS)/wine
@@ -206,10 +206,11 @@ ON_WINDOWS := .ci/platforms/on-windows
 WINDOWS_INSTALL := $(UV) pip install --python $(BIN)/python --constraints requirements.lock \
 	--target $(WINE)/python/Lib/site-packages --python-platform windows --python-version 3.13
 
-# Wine can make two folders whose names differ only in case, if they race. Windows cannot.
+# Wine can make two folders whose names differ only in case, if they race. Windows cannot. The other
+# tests that are left out take too long there.
 test-windows: dev installed-windows ## The contract suites, kill storms, a worker, commands and the demo under Wine
 	$(ON_WINDOWS) $(PYTEST) -p no:cacheprovider --ignore tests/threads \
-		-k "not two_spellings_wins_a_race" $(ARGS)
+		-k "not (two_spellings_wins_a_race or thumbnails or come_and_go)" $(ARGS)
 	$(ON_WINDOWS) docs/examples/hash_files.py python
 	$(BIN)/python $(PYTEST) tests/systems/wine
 

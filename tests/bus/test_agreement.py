@@ -1,13 +1,13 @@
 """The same random calls give the same results in memory and in a directory."""
 
-import os
 import random
 
 import pytest
 
 import stowq
+from rig.sizes import FULL
 
-SEEDS = range(100 if os.environ.get("STOWQ_FULL") == "1" else 4)
+SEEDS = range(100 if FULL else 4)
 
 
 def play(bus, seed):

@@ -9,6 +9,7 @@ import pytest
 import stowq
 from rig import directories, disks
 from rig.shell import sh
+from rig.sizes import FULL
 from rig.stalls import stall
 from rig.topics import kept, publish
 from rig.tracing import Tracer
@@ -55,7 +56,7 @@ def kill_at(children, path, calls, step):
 
 
 def steps():
-    return count(1) if os.environ.get("STOWQ_FULL") else (2**n for n in count())
+    return count(1) if FULL else (2**n for n in count())
 
 
 @pytest.mark.parametrize("calls", ["fsync", "/^rename", "/^unlink"])

@@ -1,4 +1,3 @@
-import os
 from contextlib import ExitStack
 
 import pytest
@@ -6,20 +5,19 @@ import pytest
 from faults.layers import LAYERS
 from rig import users
 from rig.disks import Ext4
-
-_FULL = os.environ.get("STOWQ_FULL") == "1"
+from rig.sizes import FULL
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if _FULL and "scaled" in item.fixturenames:
+        if FULL and "scaled" in item.fixturenames:
             item.add_marker(pytest.mark.timeout(3600))
 
 
 @pytest.fixture
 def scaled():
     """Chooses between a quick size and the one for STOWQ_FULL=1."""
-    return lambda quick, full: full if _FULL else quick
+    return lambda quick, full: full if FULL else quick
 
 
 @pytest.fixture

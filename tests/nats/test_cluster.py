@@ -9,10 +9,11 @@ import pytest
 import stowq
 from rig import jetstream, pages
 from rig.queues import counts, drain, fill
+from rig.sizes import FULL
 from rig.waiting import eventually
 from stowq import Item
 
-KILLS = 6 if jetstream.FULL else 1
+KILLS = 6 if FULL else 1
 RECOVERY = 90
 
 

@@ -12,14 +12,15 @@ from unittest.mock import Mock
 import pytest
 
 import stowq
-from rig import directories, jetstream, needs
+from rig import directories, needs
 from rig.kafka_mock import read_kafka
 from rig.processes import free_port
 from rig.queues import counts, drain, fill, take
+from rig.sizes import FULL
 from rig.waiting import DEADLINE, eventually
 from stowq import Item
 
-KILLS, OUTAGE = (40, 45) if jetstream.FULL else (4, 0)
+KILLS, OUTAGE = (40, 45) if FULL else (4, 0)
 ROUND = 1500
 
 

@@ -45,6 +45,11 @@ class Environment:
     def install(self, *arguments):
         self.run(self.python, "-m", "pip", "install", "--no-compile", *arguments)
 
+    def uv(self, *arguments):
+        """`uv pip`, which is far quicker than `install`, where pip itself is not the subject."""
+        uv = Path(sys.executable).with_name("uv")
+        return self.run(uv, "--quiet", "pip", *arguments, "--python", self.python)
+
     def stowq(self, *args, status=0):
         return self.run(self.python.with_name("stowq"), *args, status=status)
 

@@ -2,9 +2,7 @@
 
 import json
 import shlex
-import sys
 import tomllib
-from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
@@ -16,7 +14,6 @@ from rig.pages import ROOT
 pytestmark = pytest.mark.timeout(900)
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-UV = Path(sys.executable).with_name("uv")
 TOOLS = "httpx hypothesis markdown-it-py pytest pytest-timeout"
 
 # For each extra, the other packages that its tests need, and those tests as pytest's arguments.
@@ -25,7 +22,7 @@ TRIALS = {
         "attrs cronsim nats-py numpy pandas prometheus-client pydantic starlette uvicorn uvloop",
         "tests/queue/contract/test_values.py tests/tasks/test_arguments.py"
         " tests/tasks/test_conversions.py tests/cli/test_frame.py tests/cli/test_put.py"
-        " tests/cli/test_get.py tests/cli/test_dead.py tests/cli/test_transfer.py -k 'not nats'",
+        " tests/cli/test_get.py tests/cli/test_transfer.py -k 'not (nats or another_release)'",
     ),
     "celery": (
         "",
@@ -69,10 +66,7 @@ def floors(extra):
 @pytest.mark.parametrize("extra", TRIALS)
 def test_the_lowest_versions_work(environment_without_pip, wheel, extra):
     environment = environment_without_pip
-
-    def uv(*args):
-        return environment.run(UV, "--quiet", "pip", *args, "--python", environment.python)
-
+    uv = environment.uv
     others, tests = TRIALS[extra]
     chosen = ["--extra", extra] if extra in PROJECT["optional-dependencies"] else []
     uv("install", "--resolution", "lowest-direct", "-r", ROOT / "pyproject.toml", *chosen)

@@ -83,14 +83,15 @@ def test_the_git_url_runs_the_readme_and_takes_every_extra(newest_environment):
 
 
 @pytest.mark.parametrize("extra", USES)
-def test_a_missing_extra_names_a_command_that_is_enough(each_environment, wheel, extra):
-    use = (each_environment.python, "-c", USES[extra])
-    each_environment.install(wheel)
-    error = each_environment.run(*use, status=1).splitlines()[-1]
+def test_a_missing_extra_names_a_command_that_is_enough(environment_without_pip, wheel, extra):
+    environment = environment_without_pip
+    use = (environment.python, "-c", USES[extra])
+    environment.uv("install", wheel)
+    error = environment.run(*use, status=1).splitlines()[-1]
     _, named, arguments = error.partition(f"the '{extra}' extra: pip install ")
     assert named and "stowq" not in arguments, error
-    each_environment.install(*shlex.split(arguments))
-    each_environment.run(*use)
+    environment.uv("install", *shlex.split(arguments))
+    environment.run(*use)
 
 
 def test_every_extra_is_tried_and_in_the_readme():

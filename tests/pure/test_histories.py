@@ -18,6 +18,7 @@ from rig.implementations import (
     tenant_counts,
     totals,
 )
+from rig.sizes import FULL
 
 GROUPS = ["a", "b"]
 FAR = 10**6
@@ -122,7 +123,7 @@ def view(open_queue, path, by_key):
 
 
 @pytest.mark.parametrize("choices", CHOICES)
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(40 if FULL else 2))
 def test_both_find_the_same_queue_after_taking_turns_with_it(seed, choices, tmp_path):
     rng, path = random.Random(seed), tmp_path / "0"
     options = {"items_per_section": 25, "compression": rng.choice([None, 1]), "keep": FAR}

@@ -16,7 +16,6 @@ from rig import needs
 from rig.processes import Children, free_port, wait_for_port
 from rig.waiting import DEADLINE, eventually
 
-FULL = bool(os.environ.get("STOWQ_FULL"))
 # Tests of a death wait this long, and a live holder loses nothing to a pause of 3.5 seconds.
 ACK_WAIT = 5
 _IN_MEMORY = Path("/dev/shm")

@@ -10,8 +10,9 @@ from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis.stateful import run_state_machine_as_test
 
 from rig import needs
+from rig.sizes import FULL
 
-SEEDS = range(40 if os.environ.get("STOWQ_FULL") == "1" else 1)
+SEEDS = range(40 if FULL else 1)
 
 
 def environment(folder):

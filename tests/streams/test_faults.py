@@ -1,7 +1,6 @@
 """202 means on disk: through kills, power cuts and a full disk. STOWQ_FULL=1 runs them longer."""
 
 import itertools
-import os
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,10 +12,10 @@ import pytest
 import stowq
 from rig.disks import Ext4, fill_up, tmpfs
 from rig.processes import Children
+from rig.sizes import FULL
 from rig.waiting import DEADLINE, eventually
 from streams.servers import Server, Stream, answer, refusal
 
-FULL = os.environ.get("STOWQ_FULL") == "1"
 CLIENTS = 3
 
 

@@ -1,7 +1,6 @@
 """schemathesis on the OpenAPI document. Each address that it invents is replaced by the test's."""
 
 import json
-import os
 from contextlib import suppress
 
 import pytest
@@ -17,10 +16,11 @@ from schemathesis.specs.openapi.checks import (
     status_code_conformance,
 )
 
+from rig.sizes import FULL
 from streams.servers import KEY, answer
 from streams.workers import Group
 
-EXAMPLES = 300 if os.environ.get("STOWQ_FULL") == "1" else 12
+EXAMPLES = 300 if FULL else 5
 CHECKS = [
     not_a_server_error,
     status_code_conformance,

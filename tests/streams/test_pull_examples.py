@@ -1,7 +1,6 @@
 """The commands in docs/pull.md, and the worker in Node."""
 
 import json
-import os
 import random
 import re
 import signal
@@ -10,10 +9,11 @@ import pytest
 
 from rig import needs, pages
 from rig.processes import free_port
+from rig.sizes import FULL
 from streams.servers import answer
 from streams.workers import CONSUME_KEY, LONG, Group
 
-ORDERS, KILLS = (5000, 200) if os.environ.get("STOWQ_FULL") == "1" else (240, 12)
+ORDERS, KILLS = (5000, 200) if FULL else (240, 12)
 
 
 def test_the_curl_commands_receive_and_ack(children, serve, tmp_path):

@@ -1,6 +1,5 @@
 """What a durable bus adds: it outlives its processes, and is shared by them."""
 
-import os
 import pickle
 import random
 import signal
@@ -12,10 +11,9 @@ import pytest
 
 import stowq
 from rig import logs, signals
+from rig.sizes import FULL
 from rig.topics import assert_nothing_comes, publish, receive, receive_values
 from rig.waiting import DEADLINE, eventually
-
-FULL = os.environ.get("STOWQ_FULL") == "1"
 
 
 def test_events_options_and_committed_offsets_outlive_a_restart(reopen):

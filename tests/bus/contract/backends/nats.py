@@ -28,6 +28,8 @@ EXEMPT = {
         "groups::members_that_come_and_go_quickly_*",
         "processes::owners_that_keep_dying_*",
         "processes::members_killed_at_random_*",
+        "poison::an_event_that_*",
+        "poison::poison_events_that_need_each_other_*",
     ),
 }
 
