@@ -36,6 +36,11 @@ ROUNDS = 5
     help="Write results.json, results.md and results.svg here.",
 )
 @click.option("--publish", is_flag=True, help="Put the figures into the docs and the README.")
+@click.option(
+    "--publish-from",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Run nothing, and publish this results.json.",
+)
 def main(
     names: tuple[str, ...],
     list_rows: bool,
@@ -45,15 +50,21 @@ def main(
     directory: Path,
     out: Path | None,
     publish: bool,
+    publish_from: Path | None,
 ) -> None:
     """Run the rows NAMES, or the suites "main" (the default), "growth" or "endurance".
 
     `3` is row 3 with its variants, and `3.` is row 3 alone. The exit status is 1 if a contender
     fails or loses a message. A missed target is only reported.
     """
-    if publish and (quick or only or (rounds or ROUNDS) < ROUNDS):
-        raise click.UsageError(f"--publish needs every contender and at least {ROUNDS} full rounds")
     failed = not rows.load()
+    if failed and (publish or publish_from):
+        raise click.ClickException("a module of rows is broken, so its figures would be dropped")
+    if publish_from:
+        saved = json.loads(publish_from.read_text())
+        _require_full(saved)
+        publishing.publish(saved)
+        return
     if list_rows:
         lines = [[row.id, row.suite, row.title] for row in rows.select(names or get_args(Suite))]
         click.echo(tables.table(["Row", "Suite", "Work"], lines))
@@ -66,11 +77,15 @@ def main(
         "date": datetime.now(UTC).date().isoformat(),
         "rounds": settings.rounds,
         "quick": quick,
+        "only": only,
         "machine": machine.describe(directory),
         "rows": results,
     }
+    if publish:
+        _require_full(run)
+    code = machine.describe_code()
     for row in rows.select(names or ("main",)):
-        result = run_row(row, settings)
+        result = run_row(row, settings) | {"code": code}
         if not result["contenders"]:
             continue
         results.append(result)
@@ -90,13 +105,13 @@ def main(
         (out / "results.md").write_text("\n\n".join(sections) + "\n")
         charts.draw(results, out / "results.svg")
     if publish:
-        # A row in which someone failed is never published, and the rest are not held up by it.
-        publishing.publish(run | {"rows": list(filter(_is_whole, results))})
+        publishing.publish(run)
     sys.exit(failed)
 
 
-def _is_whole(result: tables.Result) -> bool:
-    return not any(contender["error"] for contender in result["contenders"])
+def _require_full(run: tables.Result) -> None:
+    if run["quick"] or run.get("only") or run["rounds"] < ROUNDS:
+        raise click.UsageError(f"publishing needs every contender and {ROUNDS} full rounds or more")
 
 
 if __name__ == "__main__":

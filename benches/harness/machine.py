@@ -35,6 +35,7 @@ _PACKAGES = (
     "taskiq-redis",
 )
 _SERVERS = ("nats-server", "redis-server")
+_PRODUCT = ("python", "rust", "Cargo.toml", "Cargo.lock")
 
 
 def describe(directory: Path) -> dict[str, object]:
@@ -58,6 +59,23 @@ def describe(directory: Path) -> dict[str, object]:
         else mount.device,
         "versions": versions,
     }
+
+
+def describe_code() -> str:
+    """Which stowq is measured. Its version alone does not tell a release from later work."""
+    version = f"version number {metadata.version('stowq')}"
+    try:
+        commit = _git("log", "-1", "--format=%h")
+        edited = " with changes that were not committed" if _git("status", "--porcelain") else ""
+    except (OSError, subprocess.CalledProcessError):
+        return f"a copy of stowq with {version}"
+    return f"stowq at commit {commit}{edited} ({version})"
+
+
+def _git(*arguments: str) -> str:
+    command = ["git", "--no-optional-locks", *arguments, "--", *_PRODUCT]
+    root = Path(__file__).parents[2]
+    return subprocess.check_output(command, cwd=root, text=True, stderr=subprocess.DEVNULL).strip()
 
 
 def _processor() -> str:

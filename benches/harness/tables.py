@@ -63,31 +63,6 @@ def targets(rows: Iterable[Result]) -> str:
     return table(header, lines, right=(2,)) if lines else ""
 
 
-def headline(rows: Iterable[Result]) -> str:
-    """stowq beside the best peer that makes the same promises."""
-    lines = []
-    for row in rows:
-        ours, *others = row["contenders"]
-        peers = [c for c in others if c["role"] == "peer" and c["acks"] and c["median"]]
-        if ours["median"] and peers:
-            best = min(peers, key=lambda peer: _lead(row, ours, peer))
-            figures = [_figure(row, ours), f"{best['name']}, {_figure(row, best)}"]
-            lines.append([row["title"], *figures, number(_lead(row, ours, best))])
-    return table(["Work", "stowq", "Best peer that acks", "Times as fast"], lines, right=(1, 2, 3))
-
-
-def against(rows: Iterable[Result], name: str) -> str:
-    """stowq beside one other contender, in every row that has both."""
-    lines = []
-    for row in rows:
-        ours, *others = row["contenders"]
-        for other in others:
-            if other["name"] == name and ours["median"] and other["median"]:
-                figures = [_figure(row, ours), _figure(row, other)]
-                lines.append([_name(row), *figures, number(_lead(row, ours, other))])
-    return table(["Row", "stowq", name, "Times as fast"], lines, right=(1, 2, 3))
-
-
 def machine(run: Result) -> str:
     facts = run["machine"]
     versions = ", ".join(f"{name} {version}" for name, version in facts["versions"].items())
@@ -104,17 +79,6 @@ def _name(row: Result) -> str:
         if row["id"][0].isdigit()
         else f"{row['title']} (`{row['id']}`)"
     )
-
-
-def _figure(row: Result, contender: Result) -> str:
-    return number(contender["median"]) + (
-        "/s" if row["unit"] == "messages/s" else f" {row['unit']}"
-    )
-
-
-def _lead(row: Result, ours: Result, other: Result) -> float:
-    ratio: float = ours["median"] / other["median"]
-    return ratio if row["higher_is_better"] else 1 / ratio
 
 
 def _contender_line(contender: Result) -> list[str]:
