@@ -15,6 +15,7 @@ from benches.runners.runner import PROCESSES, App, Runner, async_job, job
 # The middles of the thirds of a second, so that a runner that polls each second is met evenly.
 _IDLE_SECONDS = (7 / 6, 9 / 6, 11 / 6)
 _IN_BATCHES = "stowq, `enqueue_many`"
+_CONCURRENT = "stowq, `concurrency=100`"
 _SYNCS = (
     "stowq syncs each job, and each result before its job is acked. Redis has its defaults, so it "
     "syncs no write. DBOS and huey use SQLite and sync, unless the name says otherwise."
@@ -79,6 +80,7 @@ def race(row: Row, measure: Callable[[Runner, Trial], float | None], *among: Run
         runner.enter(row, measure)
 
 
+_ASYNC_STOWQ = replace(runners.STOWQ_IN_BATCHES, jobs=15_000)
 _PEERS = (
     runners.CELERY,
     runners.DRAMATIQ,
@@ -127,11 +129,13 @@ race(
         "17-async",
         "Tasks: draining empty `async def` jobs with results",
         unit="jobs/s",
-        targets=[Ratio(25, BEST_PEER), Ratio(None, BEST_ACKING_PEER)],
-        method="As row 17. Celery and huey have no `async def` tasks.",
+        targets=[Ratio(25, BEST_PEER), Ratio(None, BEST_PEER, ours=_CONCURRENT)],
+        method="As row 17. Celery and huey have no `async def` tasks. By default a process of "
+        "stowq runs one job at a time, and one of taskiq 100.",
     ),
     partial(drain, function=async_job),
-    runners.STOWQ_IN_BATCHES,
+    _ASYNC_STOWQ,
+    runners.variant(_ASYNC_STOWQ, _CONCURRENT, concurrency=100),
     runners.DRAMATIQ,
     runners.RQ,
     runners.TASKIQ,

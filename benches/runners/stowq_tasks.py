@@ -9,7 +9,9 @@ from benches.queues.workloads import batches
 from benches.runners.runner import PATIENCE, PROCESSES, App, log_to_file, one_by_one
 
 
-def stowq_app(trial: Trial, function: Callable[[int], Any], *, batched: bool = False) -> App:
+def stowq_app(
+    trial: Trial, function: Callable[[int], Any], *, batched: bool = False, **worker: int
+) -> App:
     import stowq
 
     log_to_file(trial)
@@ -22,6 +24,6 @@ def stowq_app(trial: Trial, function: Callable[[int], Any], *, batched: bool = F
     return App(
         send_batches if batched else one_by_one(task.enqueue),
         lambda job: job.result(PATIENCE),
-        lambda: running.enter_context(app.worker(processes=PROCESSES)),
+        lambda: running.enter_context(app.worker(processes=PROCESSES, **worker)),
         stop_workers=running.close,
     )
