@@ -4,6 +4,9 @@ docs_dir: target/docs # Made by docs/site/gather.py.
 
 nav:
   - Home: index.md
+  - Learning:
+      - tutorial.md
+      - recipes.md
   - Guide:
       - queue.md
       - delivery.md
