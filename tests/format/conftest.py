@@ -1,4 +1,4 @@
-"""What stowq 0.1 stored and documented. Every later release must pass these tests."""
+"""Opening what a release stored. Every later release must pass the tests in its folder."""
 
 import glob
 import json
@@ -12,14 +12,14 @@ from rig import jetstream, needs
 
 
 @pytest.fixture
-def unpack(tmp_path, monkeypatch):
-    """Unpacks one of make.py's archives into the working directory, and returns its facts."""
+def unpack(request, tmp_path, monkeypatch):
+    """Unpacks an archive beside the test into the working directory, and returns its facts."""
     folder = tmp_path / "stored"
     folder.mkdir()
     monkeypatch.chdir(folder)
 
     def unpack(name):
-        archive = Path(__file__).with_name(f"{name}.tar.gz")
+        archive = request.path.with_name(f"{name}.tar.gz")
         subprocess.run(["tar", "--warning=no-timestamp", "-xpf", archive], check=True)
         return json.loads((folder / "facts.json").read_text())
 
@@ -48,18 +48,19 @@ def stored(request, unpack):
 
 
 @pytest.fixture
-def a_moment_later(children):
-    """Runs code whose clock is a second past the moment at which 0.1 stopped."""
+def clock_at():
+    """Gives the variables that set a child's clock a second past the moment of some facts."""
     libraries = glob.glob("/usr/lib/*/faketime/libfaketimeMT.so.1")
     if not libraries:
         needs.lacking("needs libfaketime")
+    return lambda facts: {
+        "LD_PRELOAD": libraries[0],
+        "FAKETIME": f"{facts['time'] + 1 - time.time():+.0f}",
+        "FAKETIME_DONT_FAKE_MONOTONIC": "1",
+    }
 
-    def run(function, facts):
-        clock = {
-            "LD_PRELOAD": libraries[0],
-            "FAKETIME": f"{facts['time'] + 1 - time.time():+.0f}",
-            "FAKETIME_DONT_FAKE_MONOTONIC": "1",
-        }
-        children.python(function, facts, env=clock).finish()
 
-    return run
+@pytest.fixture
+def a_moment_later(children, clock_at):
+    """Runs code whose clock is a second past the moment at which the release stopped."""
+    return lambda function, facts: children.python(function, facts, env=clock_at(facts)).finish()
