@@ -1,13 +1,14 @@
 //! How processes share a queue: seats, locks, the journals' tails and wake-ups.
 //!
 //! The only shared memory is the file `control`, which is plain atomic words. `Control` maps it,
-//! and `Lock`, `Slot` and `EventCount` are views of some of its words.
+//! and `Lock`, `Slot`, `EventCount` and `Checkpoint` are views of some of its words.
 //!
 //! - Nothing in the file is durable: a cold open rebuilds it from the journals.
 //! - A process may die between any two stores. So a change of several steps raises a flag first,
 //!   and the next process to see the flag finishes or undoes the change.
 //! - Every access is `SeqCst` unless a comment says otherwise.
 
+mod checkpoint;
 mod event_count;
 mod lock;
 mod named_lock;
@@ -22,6 +23,7 @@ use std::ops::Range;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
 
+pub(crate) use checkpoint::{Checkpoint, Stamp};
 pub(crate) use event_count::{EventCount, WaitKey};
 pub(crate) use lock::{Lock, LockGuard};
 pub use named_lock::NamedLock;
@@ -75,6 +77,8 @@ const MAIN_LOCK: usize = 8;
 const READY_EVENT: usize = 16;
 const ROOM_EVENT: usize = 17;
 const GC_LOCK: usize = 24;
+const CHECKPOINT: usize = 32;
+const FIRST_SLOT: usize = CHECKPOINT + checkpoint::WORDS;
 
 /// One process's mapping of `control`, with its seat.
 pub(crate) struct Control {
@@ -138,7 +142,7 @@ impl Control {
     }
 
     fn map(dir: &Dir) -> Result<Memory> {
-        dir.map(CONTROL, (MAX_SLOTS as usize + 1) * SLOT_WORDS)
+        dir.map(CONTROL, FIRST_SLOT + MAX_SLOTS as usize * SLOT_WORDS)
     }
 
     fn take_seat(dir: &Dir, memory: Memory) -> Result<Self> {
@@ -154,7 +158,7 @@ impl Control {
     }
 
     pub fn bytes_for(slots: u32) -> u64 {
-        ((u64::from(slots) + 1) * SLOT_WORDS as u64 * 8).next_multiple_of(PAGE)
+        ((FIRST_SLOT + slots as usize * SLOT_WORDS) as u64 * 8).next_multiple_of(PAGE)
     }
 
     /// Lengthens the file to hold `slots`. The caller holds the main lock.
@@ -193,7 +197,11 @@ impl Control {
     }
 
     pub fn slot(&self, index: u32) -> Slot<'_> {
-        Slot::new(self, (index as usize + 1) * SLOT_WORDS)
+        Slot::new(self, FIRST_SLOT + index as usize * SLOT_WORDS)
+    }
+
+    pub fn checkpoint(&self) -> Checkpoint<'_> {
+        Checkpoint::new(self, CHECKPOINT)
     }
 
     /// Guards every journal's tail, the manifest and each process's own state.

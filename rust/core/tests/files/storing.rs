@@ -157,7 +157,7 @@ fn of_many_messages_with_one_time_the_first_is_found() {
 #[test]
 fn control_has_room_for_every_group() {
     let place = Place::new();
-    let groups: Vec<_> = (0..31).map(|number| number.to_string()).collect();
+    let groups: Vec<_> = (0..23).map(|number| number.to_string()).collect();
     // With the items and its own words that is one slot of 256 bytes more than two pages hold.
     drop(place.try_open(Settings { groups: groups.clone(), ..Settings::default() }).unwrap());
     assert_eq!(place.lengths("control"), [3 * 4096]);

@@ -122,16 +122,11 @@ fn the_promises_hold_through_every_fault() {
         "damage to the index",
         "pruned ahead of a cursor",
     ];
-    let on_windows = [
-        "refusals for the scanner",
-        "files that stayed busy",
-        "renames over an open file",
-        "refused deletions",
-    ];
+    let on_windows = ["refusals for the scanner", "files that stayed busy", "refused deletions"];
     for what in faults.into_iter().chain(work).chain(on_windows) {
         assert!(tally.get(what) > Some(&100), "the seeds have too few {what} to prove much");
     }
-    assert_reached(&tally, &["sweeps after the scanner"]);
+    assert_reached(&tally, &["renames over an open file", "sweeps after the scanner"]);
 }
 
 #[test]

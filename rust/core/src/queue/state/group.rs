@@ -17,11 +17,11 @@ use super::expiry_index::ExpiryIndex;
 use super::key_index::KeyIndex;
 use super::lanes::Lanes;
 use super::lookup::Sources;
-use crate::control::Word;
+use crate::control::{Checkpoint, Stamp, Word};
 use crate::error::{Damage, Error, Result};
 use crate::journal::append::append;
 use crate::journal::{
-    BLOCK, Found, JournalId, Journals, Place, RESERVE_PER_ENTRY, Records, commit, roll,
+    BLOCK, Found, JournalId, Journals, Place, RESERVE_PER_ENTRY, Records, commit, frame, roll,
 };
 use crate::ledger::{Event, FAILED_ENTRY_WEIGHT, Ledger, Outcome};
 use crate::notices;
@@ -32,6 +32,8 @@ use crate::sys::{Micros, SECOND};
 const MAX_EVENT_BYTES: u64 = 16 << 20;
 /// The same for a queue at rest, or on a full disk, where the ledger spends the reserve.
 pub const FEW_EVENT_BYTES: u64 = 16 * 1024;
+/// The bytes of events between two checkpoints, at most.
+const CHECKPOINT_EVERY: u64 = 4096;
 /// A state this light fits a block, so it may grow even with no reserve at all.
 const TRIVIAL_WEIGHT: u64 = BLOCK / 2;
 const BRIEF_ERROR_BYTES: usize = 80;
@@ -145,7 +147,8 @@ impl Group {
     /// Applies the events that other processes have appended.
     pub(super) fn catch_up(&mut self, journals: &mut Journals) -> Result<()> {
         let (tail, failures) = (journals.tail(self.id), journals.failures(self.id));
-        let rewinds = journals.control().word(Word::Rewinds).load(SeqCst);
+        let (is_new, rewinds) =
+            (self.salt == 0, journals.control().word(Word::Rewinds).load(SeqCst));
         if (rewinds, failures) != (self.rewinds, self.failures) {
             (self.lookahead, self.rewinds) = (Lookahead::default(), rewinds);
         }
@@ -153,6 +156,10 @@ impl Group {
             self.applied_to = journals.manifest().journal(self.id).newest().start();
             (self.salt, self.failures, self.snapshot_not_before) = (tail.salt, failures, 0);
             self.shared_note = None;
+        }
+        // A newcomer reads every event, so that it reports any damage.
+        if self.applied_to.position < tail.next && !is_new {
+            self.skip_to_checkpoint(journals, tail.next);
         }
         while self.applied_to.position < tail.next {
             let (section, from) = (journals.newest(self.id), self.applied_to);
@@ -214,14 +221,60 @@ impl Group {
         })?;
         assert_eq!(events.start, self.applied_to.position);
         let offset = self.applied_to.offset + self.pending.byte_length();
+        let every = (journals.limits().section_bytes / 16).clamp(256, CHECKPOINT_EVERY);
+        let is_checkpoint_due = offset % every < self.pending.byte_length();
         self.applied_to = Place { position: events.end, offset };
         self.pending.clear();
+        if is_checkpoint_due {
+            self.store_checkpoint(journals);
+        }
         let may_be_the_end = journals.limits().is_complete && self.ledger.in_flight() == 0;
         if self.ledger.wakes_readers() || may_be_the_end {
             journals.control().ready().notify();
         }
         journals.control().room().notify();
         Ok(())
+    }
+
+    // Checkpoints. Without them each of many busy processes would apply the events of all others.
+
+    fn store_checkpoint(&mut self, journals: &Journals) {
+        if self.ledger.weight() > Checkpoint::MAX_BYTES as u64 {
+            return;
+        }
+        let (mut state, scratch) = (Vec::with_capacity(Checkpoint::MAX_BYTES), &mut self.scratch);
+        self.ledger.snapshot("", |event| {
+            event.encode(scratch);
+            frame::put_varint(&mut state, scratch.len() as u64);
+            state.extend_from_slice(scratch);
+        });
+        let Self { salt, failures, applied_to: Place { position, offset }, .. } = *self;
+        journals.control().checkpoint().store(Stamp { salt, failures, position, offset }, &state);
+    }
+
+    /// Takes the state from the checkpoint, if that is less work than the events up to it.
+    fn skip_to_checkpoint(&mut self, journals: &Journals, end: u64) {
+        let checkpoint = journals.control().checkpoint();
+        let is_of_use = |stamp: &Stamp| {
+            (stamp.salt, stamp.failures) == (self.salt, self.failures)
+                && stamp.position <= end
+                && stamp.offset > self.applied_to.offset + 2 * checkpoint.length() as u64
+                && !self.lookahead.lanes.values().any(Lanes::follows_changes)
+        };
+        let Some(Stamp { position, offset, .. }) = checkpoint.stamp().filter(is_of_use) else {
+            return;
+        };
+        let state = checkpoint.state();
+        let mut rest = &state[..];
+        while let Some((record, after)) = frame::split_record(rest)
+            && Event::decode(record).and_then(|event| self.ledger.apply(&event, position)).is_some()
+        {
+            rest = after;
+        }
+        self.applied_to = match rest.is_empty() {
+            true => Place { position, offset },
+            false => journals.manifest().journal(self.id).newest().start(),
+        };
     }
 
     // Snapshots.

@@ -51,6 +51,11 @@ impl Lanes {
         *self = Self { allowed: std::mem::take(&mut self.allowed), ..Self::default() };
     }
 
+    /// Whether it would have to learn the ready entries again, if it missed some of the ledger's events.
+    pub fn follows_changes(&self) -> bool {
+        self.next_change.is_some()
+    }
+
     /// Whether it knows of messages, and all of them are gone.
     pub fn is_spent(&self, ledger: &Ledger) -> bool {
         (1..=ledger.cursor()).contains(&self.known_to) && ledger.first_ready().is_none()
