@@ -40,6 +40,18 @@ def count(request, bus):
     return 20_000 if request.node.callspec.params["bus"] == "memory" else 2_000
 
 
+def test_of_many_waiting_threads_each_gets_a_message_or_its_timeout_or_the_close(memory_path):
+    with ThreadPoolExecutor(40) as pool, stowq.Queue(memory_path) as queue:
+        waiting = [pool.submit(queue.reader().recv) for _ in range(40)]
+        # It comes last, and so finds the others in its way.
+        assert queue.reader().recv(0.3) is None
+        queue.enqueue_many(range(20))
+        eventually(lambda: sum(each.done() for each in waiting) == 20)
+        assert sorted(each.result().value for each in waiting if each.done()) == [*range(20)]
+        left = [each for each in waiting if not each.done()]
+    assert [type(each.exception()) for each in left] == [stowq.Closed] * 20
+
+
 @pytest.mark.parametrize("write", ["enqueue", "append"])
 def test_writers_and_readers_of_one_queue_pass_each_message_once(memory_path, write):
     count, seen = 4_000, []

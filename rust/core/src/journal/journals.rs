@@ -576,14 +576,13 @@ impl Journals {
         let dir = self.control.dir.clone();
         let changing = self.control.word(Word::Changing);
         assert_eq!(changing.swap(1, SeqCst), 0, "a failed change was passed over");
-        let old: HashSet<String> = self.manifest.file_names().collect();
         let added = add_files(&mut manifest);
-        let new: HashSet<String> = manifest.file_names().collect();
+        let new = manifest.files_beyond(&self.manifest);
         let staged = added
-            .and_then(|()| if new.is_subset(&old) { Ok(()) } else { dir.sync() })
+            .and_then(|()| if new.is_empty() { Ok(()) } else { dir.sync() })
             .and_then(|()| manifest.stage(&dir));
         if let Err(error) = staged {
-            manifest.file_names().filter(|name| !old.contains(name)).for_each(|n| dir.discard(&n));
+            new.iter().for_each(|name| dir.discard(name));
             self.control.note_leftovers();
             changing.store(0, SeqCst);
             return Err(error);
@@ -593,7 +592,7 @@ impl Journals {
             Error::DiskFull(message) => Error::Storage { message, errno: Some(libc::ENOSPC) },
             other => other,
         })?;
-        let unlisted: Vec<_> = self.manifest.file_names().filter(|n| !new.contains(n)).collect();
+        let unlisted = self.manifest.files_beyond(&manifest);
         self.adopt(manifest);
         unlisted.iter().for_each(|name| dir.discard(name));
         self.control.note_leftovers();

@@ -3,6 +3,7 @@
 //! A file that is not listed is not part of the queue, and a listed file that is missing is damage.
 //! The manifest is never changed in place: `stage` writes the next, and `install` renames it.
 
+use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
 use super::frame::{self, MAX_POSITION};
@@ -180,6 +181,15 @@ impl Manifest {
 
     pub fn file_names(&self) -> impl Iterator<Item = String> {
         self.journals.iter().flat_map(|j| j.sections.iter().map(|section| j.file_name(section)))
+    }
+
+    /// The names of the files that it lists, and `other` does not.
+    pub fn files_beyond(&self, other: &Self) -> Vec<String> {
+        let theirs = other.journals.iter().flat_map(|journal| &journal.sections);
+        let salts: FxHashSet<u64> = theirs.map(|section| section.salt).collect();
+        let ours = self.journals.iter().flat_map(|j| j.sections.iter().map(move |it| (j, it)));
+        let beyond = ours.filter(|(_, section)| !salts.contains(&section.salt));
+        beyond.map(|(journal, section)| journal.file_name(section)).collect()
     }
 
     pub fn slots(&self) -> u32 {

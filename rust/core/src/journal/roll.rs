@@ -2,8 +2,9 @@
 //!
 //! Each is one change of the manifest, so a crash leaves the queue as it was before or after.
 
-use std::collections::HashSet;
 use std::sync::atomic::Ordering::SeqCst;
+
+use rustc_hash::FxHashSet;
 
 use super::commit::{clear_dirty_tail, cut_at_tail, sync};
 use super::journals::Journals;
@@ -89,7 +90,7 @@ pub fn add_journal(
     role: Role,
     opening: Option<&mut Records>,
 ) -> Result<JournalId> {
-    let taken: HashSet<u32> = journals.manifest().journals.iter().map(|j| j.slot).collect();
+    let taken: FxHashSet<u32> = journals.manifest().journals.iter().map(|j| j.slot).collect();
     let is_allowed = matches!(role, Role::Ids | Role::Causes | Role::Index)
         || manifest.ledgers().count() < MAX_GROUPS;
     let Some(slot) = (0..MAX_SLOTS).find(|slot| is_allowed && !taken.contains(slot)) else {

@@ -878,8 +878,14 @@ impl Ledger {
 
     /// The messages of the claims that are `wanted`, by position.
     pub fn held_where(&self, wanted: impl Fn(&Hold) -> bool) -> Vec<(Range<u64>, Token)> {
-        let runs = self.runs.iter().map(|(&first, run)| (first..run.end, run.token));
-        let singles = self.held.iter().filter_map(|&at| Some((at..at + 1, self.open[at].token()?)));
+        self.held_below(u64::MAX, wanted)
+    }
+
+    /// The same, up to `end`. It takes no time for those beyond.
+    pub fn held_below(&self, end: u64, wanted: impl Fn(&Hold) -> bool) -> Vec<(Range<u64>, Token)> {
+        let runs = self.runs.range(..end).map(|(&first, run)| (first..run.end.min(end), run.token));
+        let singles = self.held.range(..end);
+        let singles = singles.filter_map(|&at| Some((at..at + 1, self.open[at].token()?)));
         let mut held: Vec<_> =
             runs.chain(singles).filter(|(_, token)| wanted(&self.holds[token].0)).collect();
         held.sort_by_key(|(range, _)| range.start);

@@ -7,14 +7,18 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicI64, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use rustc_hash::FxHashMap;
+
 use super::state::State;
 use crate::control::{Control, Wait, WaitOptions, Word};
 use crate::error::{Error, Result};
 use crate::journal::{ITEMS, JournalId, Journals, Receipt, Synced, commit};
-use crate::sys::{MILLISECOND, Micros, lock_in_turn, unpoisoned};
+use crate::sys::{MILLISECOND, Micros, Semaphore, lock_in_turn, unpoisoned};
 
 /// The pause between two steps of a long job: long enough for a waiter to wake and take the lock.
 const BETWEEN_STEPS: Micros = 50;
+/// How many of a process's threads wait on `ready` for one group. A notification wakes them all.
+const MOST_WAITERS: usize = 8;
 const NO_FIXED_CLOCK: Micros = Micros::MIN;
 
 /// Copies of the stored options that a producer reads before it has the lock. Each is used by
@@ -38,6 +42,7 @@ pub struct Store {
     /// The items' `Slot::durable` and `Slot::failures` at the close, for a writer that is still
     /// waiting for its sync when `control` is unmapped.
     last_seen: Mutex<Option<(u64, u64)>>,
+    waiters: Mutex<FxHashMap<JournalId, Arc<Semaphore>>>,
 }
 
 impl Store {
@@ -49,6 +54,7 @@ impl Store {
             fixed_clock: NO_FIXED_CLOCK.into(),
             stopping: false.into(),
             last_seen: Mutex::default(),
+            waiters: Mutex::default(),
         }
     }
 
@@ -58,6 +64,15 @@ impl Store {
 
     pub fn stopping(&self) -> &AtomicBool {
         &self.stopping
+    }
+
+    /// Whose permit a thread takes before it waits for a message of the group `id`.
+    pub fn waiters(&self, id: JournalId) -> Arc<Semaphore> {
+        let mut waiters = unpoisoned(&self.waiters);
+        if !waiters.contains_key(&id) {
+            waiters.retain(|_, semaphore| Arc::strong_count(semaphore) > 1);
+        }
+        Arc::clone(waiters.entry(id).or_insert_with(|| Semaphore::new(MOST_WAITERS)))
     }
 
     /// The wall clock, unless a test has fixed it.

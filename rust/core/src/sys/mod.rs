@@ -10,6 +10,7 @@ mod memory;
 #[cfg_attr(windows, path = "windows/mod.rs")]
 mod os;
 mod per_process;
+mod semaphore;
 
 use std::io;
 use std::ops::Range;
@@ -23,6 +24,7 @@ pub use memory::Memory;
 pub(crate) use os::{LockFile, Waker, max_wait_words, wait_on_any};
 pub use os::{Pollable, Real, errno, fork_count, make_directories, make_shared, share};
 pub use per_process::PerProcess;
+pub(crate) use semaphore::{Permit, Semaphore};
 
 /// The file that a queue's processes map.
 pub(crate) const CONTROL: &str = "control";

@@ -7,6 +7,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use super::claim::{Claim, Holder, LocalHolder};
 use super::delivery::{Delivery, Offer, Taken};
@@ -21,7 +22,7 @@ use crate::queue::state::lanes::Lanes;
 use crate::queue::state::leases;
 use crate::queue::store::Store;
 use crate::queue::watch::Check;
-use crate::sys::{Micros, Pollable};
+use crate::sys::{Micros, Permit, Pollable};
 
 /// What a reader that asks gets.
 pub enum Answer {
@@ -87,6 +88,7 @@ impl Reader {
         self.check_receive(limit)?;
         let (handle, local, wait) = self.holder.enter(wait_options)?;
         let store = handle.store();
+        let (may_wait, mut permit) = (wait_options.timeout != Some(Duration::ZERO), None);
         let taken = wait.retry_on(store.control().ready(), || {
             if linger > 0 {
                 // Nothing is claimed while it lingers, so an interrupt takes nothing.
@@ -100,9 +102,37 @@ impl Reader {
                     Ok(if is_full { Ok(()) } else { Err(Micros::MAX) })
                 })?;
             }
-            poll(store, self.request(local, limit), &wait)
+            match poll(store, self.request(local, limit), &wait)? {
+                // One that lingers passes over messages that the others would take.
+                Err(retry_in) if may_wait && linger == 0 && permit.is_none() => {
+                    let had_to_wait = self.stand_in_line(store, &mut permit, &wait)?;
+                    Ok(Err(if had_to_wait { 0 } else { retry_in }))
+                }
+                polled => Ok(polled),
+            }
         })?;
         Ok(taken.map(|taken| self.claim(store, local, taken)))
+    }
+
+    /// Keeps a message from waking every one of many waiting threads. A few have a permit and wait
+    /// for messages, and each that leaves lets the next one poll. False if a permit was free.
+    ///
+    /// The others still poll at `Wait::BACKSTOP`, in case their terms let them take more.
+    fn stand_in_line(
+        &self,
+        store: &Store,
+        permit: &mut Option<Permit>,
+        wait: &Wait<'_>,
+    ) -> Result<bool> {
+        let waiters = store.waiters(self.terms().id);
+        *permit = waiters.acquire(0);
+        if permit.is_some() {
+            return Ok(false);
+        }
+        wait.check(false)?;
+        *permit = waiters.acquire(wait.left().min(Wait::BACKSTOP));
+        // A signal does not end that wait, so one may have come.
+        wait.check(true).map(|()| true)
     }
 
     /// For a reader that asks: claims the next message if its kind is allowed or it is among
@@ -234,9 +264,7 @@ impl Reader {
     /// Acks all that this reader holds below `end`.
     pub fn ack_up_to(&self, end: u64, wait_options: WaitOptions<'_>) -> Result<()> {
         self.ack_chosen(wait_options, |ledger, seat| {
-            let held = ledger.held_where(|hold| self.terms().owns(hold, seat)).into_iter();
-            let below = held.map(|(run, token)| (run.start..run.end.min(end), token));
-            Ok(below.filter(|(run, _)| !run.is_empty()).collect())
+            Ok(ledger.held_below(end, |hold| self.terms().owns(hold, seat)))
         })
     }
 
