@@ -74,6 +74,24 @@ async def echo(queue, reader, value):
         return message.value
 
 
+async def test_a_write_that_fits_passes_many_that_wait_for_room(open_queue):
+    queue = open_queue(max_items=3, durability="process")
+    queue.enqueue_many(["a", "b"])
+    pairs = asyncio.gather(*(queue.enqueue_many_async([n, n]) for n in range(200)))
+    await asyncio.sleep(0)
+    await asyncio.wait_for(queue.commit_async(), DEADLINE)  # It ends once they have all been tried.
+    await asyncio.wait_for(queue.enqueue_async("c"), DEADLINE)
+    with pytest.raises(stowq.Full):
+        await queue.enqueue_async("hasty", timeout=0.01)
+    reader = queue.reader()
+    received = []
+    for _ in range(403):
+        with await reader.recv_async(DEADLINE) as message:
+            received.append(message.value)
+    await pairs
+    assert (received[:3], sorted(received[3:])) == (["a", "b", "c"], sorted([*range(200)] * 2))
+
+
 @pytest.mark.parametrize("calls", ["asyncio", "uvloop"])
 def test_one_queue_serves_loops_in_turn(queue, reader, new_loop):
     for n in range(3):

@@ -45,6 +45,33 @@ def test_a_lower_rank_goes_first_and_equals_take_turns(ranks, order, queues, rea
     assert drain(readers) == order
 
 
+def test_among_many_idle_readers_busy_ones_take_turns_and_nothing_is_missed(queues, readers):
+    for number in range(100):
+        readers.add(f"idle-{number}", queues["c"].reader())
+    for name in "ab":
+        queues[name].enqueue_many([1, 2, 3])
+        readers.add(name, queues[name].reader())
+    assert drain(readers) == "ababab"
+    queues["a"].enqueue_many([4, 5])
+    assert [readers.take(receive)[0], readers.take(receive)[0]] == ["a", "a"]
+    queues["b"].enqueue(4)
+    assert drain(readers) == "b"
+    assert len(readers.by_name()) == 102
+
+
+def test_a_reader_that_is_always_ready_does_not_starve_many_that_were_idle(queues, readers):
+    for name in ["busy", *map(str, range(100))]:
+        readers.add(name, queues["a"].reader())
+    ready = {"busy"}
+
+    def take():
+        return readers.take(lambda name, _: name in ready)[0]
+
+    assert [take(), take()] == ["busy", "busy"]
+    ready.add("50")
+    eventually(lambda: take() == "50")
+
+
 def test_a_closed_reader_is_forgotten(queues, readers):
     for name, queue in queues.items():
         queue.enqueue(1)

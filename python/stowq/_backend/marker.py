@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar, cast
 
 from stowq._errors import Corrupt, DiskFull, Unsupported
 from stowq._os.files import read_bytes, remove, replace_durably, sync_path, when_free
@@ -35,6 +35,7 @@ class Marker:
         self.copy = root / f"{MARKERS[kind]}.copy"
         """For `stowq repair`. It may be missing, but is never out of date."""
         self._remedy = remedy
+        self._last: tuple[bytes, Any] | None = None
 
     def refuse_other_kinds(self) -> None:
         """Raise `ValueError` if the directory is marked as something else."""
@@ -44,16 +45,25 @@ class Marker:
                 found, wanted = _NOUNS.get(kind, kind), self.path.stem
                 raise ValueError(f"{root} holds {found}: give the {wanted} a directory of its own")
 
-    def read(self, parse: Callable[[dict[str, Any]], T]) -> T:
-        """`parse` of the contents. Whatever it finds wrong with them is raised as `Corrupt`."""
+    def read(self, parse: Callable[[dict[str, Any]], T], *, reuse: bool = False) -> T:
+        """`parse` of the contents. Whatever it finds wrong with them is raised as `Corrupt`.
+
+        With `reuse`, the same bytes give the last result again, so nobody may change that.
+        """
         try:
-            stored = json.loads(read_bytes(self.path))
+            content = read_bytes(self.path)
+            if reuse and (last := self._last) and last[0] == content:
+                return cast("T", last[1])
+            stored = json.loads(content)
             if stored["format"] > FORMAT:
                 raise Unsupported(
                     f"{self.path} has format version {stored['format']}, and this stowq reads up "
                     f"to {FORMAT}: upgrade stowq"
                 )
-            return parse(stored)
+            parsed = parse(stored)
+            if reuse:
+                self._last = content, parsed
+            return parsed
         except FileNotFoundError:
             raise self.damage("is missing") from None
         except (ValueError, KeyError, TypeError, AttributeError) as error:

@@ -113,6 +113,8 @@ def _fault_on_windows(name: str) -> str | None:
 
 def _twins(names: Collection[str]) -> list[str]:
     counts = Counter(map(str.lower, names))
+    if len(counts) == len(names):
+        return []
     return sorted(name for name in names if counts[name.lower()] > 1)
 
 

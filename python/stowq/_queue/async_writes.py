@@ -24,6 +24,12 @@ Outcome: TypeAlias = Sequence[int] | BaseException
 # The items, the future of their positions, and the deadline on the loop's clock.
 _Write: TypeAlias = tuple[Prepared, "asyncio.Future[Sequence[int]]", float]
 
+# Of many writes that wait for room, most tries are for the first few.
+_FEW = 32
+# One further back may fit where those do not, so all are tried after this long for each of them.
+# That is ten times what trying it costs.
+_PAUSE_PER_WRITE = 5e-5
+
 
 class Batcher:
     """Commits one loop's writes to one queue, a batch at a time. Each write has its own outcome.
@@ -53,6 +59,7 @@ class Batcher:
         self._pending_since = 0.0
         self._first_deadline = inf
         """No pending write has an earlier one."""
+        self._few, self._try_all_at = _FEW, 0.0
         self.is_busy = False
         self._backoff = room_backoff()
         # Set while only blocked writes would be tried, so that a new one need not wait it out.
@@ -89,18 +96,21 @@ class Batcher:
             self._retry.cancel()
             self._retry = None
         pending, writes = self._pending, list[_Write]()
+        most = self.max_writes
+        if self._loop.time() < min(self._try_all_at, self._first_deadline):
+            most = min(most, self._few)
         while pending and not writes:
-            taken = pending[: self.max_writes]
-            del pending[: self.max_writes]
+            taken = pending[:most]
+            del pending[:most]
             writes = [write for write in taken if not write[1].done()]
         if writes:
-            hand_over(partial(self._store, writes))
+            hand_over(partial(self._store, writes, most))
             return
         self.is_busy = False
         if self._on_idle is not None:
             self._on_idle()
 
-    def _store(self, writes: list[_Write]) -> None:
+    def _store(self, writes: list[_Write], most: int) -> None:
         """On a thread. It waits neither for room nor for long, since `_conclude` tries again."""
         outcomes: Sequence[Outcome]
         retried: tuple[type[Exception], ...] = (Stalled,)
@@ -114,11 +124,14 @@ class Batcher:
         except BaseException as error:  # Even after a panic, the callers must not wait on.
             outcomes, retried = [error] * len(writes), ()
         with suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self._conclude, writes, outcomes, retried, started)
+            self._loop.call_soon_threadsafe(
+                self._conclude, writes, most, outcomes, retried, started
+            )
 
     def _conclude(
         self,
         writes: list[_Write],
+        most: int,
         outcomes: Sequence[Outcome],
         retried: tuple[type[Exception], ...],
         started: float,
@@ -140,10 +153,16 @@ class Batcher:
             self._fail_overdue(last, now, blocked)
         if len(blocked) < len(writes):
             self._backoff.reset()
-        has_new_writes = self._pending and len(blocked) < self.max_writes
+        has_new_writes = self._pending and len(blocked) < most
         self._pending[:0] = blocked
+        self._few = max(_FEW, 2 * len(ended))
+        if most == self.max_writes and len(blocked) > _FEW and Full in retried:
+            self._try_all_at = now + len(blocked) * _PAUSE_PER_WRITE
+            self._first_deadline = min(write[2] for write in self._pending)
         if blocked and not has_new_writes:
             first_deadline = min(write[2] for write in blocked)
+            if most < self.max_writes:
+                first_deadline = self._first_deadline
             due = min(now + self._backoff.next(), first_deadline)
             self._retry = self._loop.call_at(due, self._commit)
         else:

@@ -9,6 +9,7 @@
 A reader is anything with `closed` and `fileno`, from any back end.
 """
 
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Generic, Protocol, TypeAlias, TypeVar
@@ -24,6 +25,10 @@ _POLL_SECONDS = 0.05
 _SKIP_STALLED_SECONDS = 3
 # How often `wait` returns while some queue is complete, since it may be reopened.
 _REOPEN_SECONDS = 1
+# Up to this many readers of one rank are all asked at every turn.
+_MANY = 64
+# About ten times what it costs to ask a reader that has nothing.
+_REST_PER_READER = 5e-5
 
 
 class Source(Protocol):
@@ -45,6 +50,23 @@ def report_or_raise(damage: Corrupt, on_damage: OnDamage) -> None:
     on_damage(damage)
 
 
+class _Rank(Generic[S]):
+    """Among many readers, those that had nothing rest for a moment while the others have something.
+
+    Otherwise each message of one busy queue would cost a look at all the idle ones.
+    """
+
+    def __init__(self) -> None:
+        self.turns: deque[tuple[str, S]] = deque()
+        self.resting: list[tuple[str, S]] = []
+        self.rest_ends = 0.0
+
+    def end_rest(self) -> None:
+        self.rest_ends = time.monotonic() + len(self.resting) * _REST_PER_READER
+        self.turns.extendleft(reversed(self.resting))
+        self.resting.clear()
+
+
 class Readers(Closing, Generic[S]):
     """One thread calls `take` and `wait`, and any one thread `add`.
 
@@ -58,21 +80,23 @@ class Readers(Closing, Generic[S]):
         """The readers that may have messages behind a stalled lock, each until its next try."""
         self._ended: set[str] = set()
         self._on_damage = on_damage
-        self._by_rank: dict[int, deque[tuple[str, S]]] = {}
+        self._by_rank: dict[int, _Rank[S]] = {}
+        # For other threads, which could miss a reader that `take` is moving.
+        self._added: dict[tuple[str, int], S] = {}
         self._waker = Waker()
 
     def add(self, name: str, reader: S, *, rank: int = 0) -> None:
         """The lowest `rank` is served first, and the readers of one rank take turns."""
         if rank not in self._by_rank:
             # Replaced, not changed, since `take` may be iterating over it.
-            self._by_rank = dict(sorted({**self._by_rank, rank: deque()}.items()))
-        self._by_rank[rank].append((name, reader))
+            self._by_rank = dict(sorted({**self._by_rank, rank: _Rank()}.items()))
+        self._added[name, id(reader)] = reader
+        self._by_rank[rank].turns.append((name, reader))
         self.wake()
 
     def by_name(self) -> dict[str, S]:
         """The readers that are open."""
-        ranks = self._by_rank.values()
-        return {name: reader for rank in ranks for name, reader in rank.copy() if not reader.closed}
+        return {name: each for (name, _), each in self._added.copy().items() if not each.closed}
 
     @property
     def have_ended(self) -> bool:
@@ -86,15 +110,22 @@ class Readers(Closing, Generic[S]):
         passed over for a while, so that the others go on; its queue has logged the stall. One whose
         complete queue has nothing left only has no result: see `have_ended`.
         """
-        for turns in self._by_rank.values():
-            for _ in range(len(turns)):
-                name, reader = turns[0]
+        for rank in self._by_rank.values():
+            turns, resting = rank.turns, rank.resting
+            if resting and time.monotonic() >= rank.rest_ends:
+                rank.end_rest()
+            count = len(turns) + len(resting)
+            asked = resting if resting or count > _MANY else turns
+            for _ in range(count):
+                if not turns:
+                    rank.end_rest()
+                name, reader = turn = turns.popleft()
                 if reader.closed:
-                    turns.popleft()
+                    self._added.pop((name, id(reader)), None)
                     self.stalled.pop(name, None)
                     self._ended.discard(name)
                     continue
-                turns.rotate(-1)
+                asked.append(turn)
                 if name in self.stalled:
                     if self.stalled[name].left():
                         continue
@@ -104,6 +135,8 @@ class Readers(Closing, Generic[S]):
                 while True:
                     try:
                         if found := receive(name, reader):
+                            if asked is resting:
+                                turns.append(resting.pop())
                             return name, found
                     except Corrupt as damage:
                         report_or_raise(damage, self._on_damage)

@@ -28,6 +28,7 @@ KEY_VARIABLE = "STOWQ_API_KEY"
 KEY_FILE = "api-key"
 _SETTINGS_CHANGED = 0  # The shared event's only key.
 _SPARE_BYTES = 4096
+_STREAM_ID = re.compile(STREAM_ID)
 # The reserve has this much, and room for the settings several times over.
 _RESERVE_BYTES = 256 * 1024
 
@@ -59,23 +60,22 @@ def encoded(contents: Contents) -> bytes:
 
 def read(root: Path) -> Contents:
     """The settings in the streams directory `root`."""
-    contents = _marker(root).read(_parse)
-    names.check_stored("stream", root / "streams", {*contents.streams, *contents.deleted})
-    return contents
+    return _marker(root).read(partial(_parse, root))
 
 
 def _marker(root: Path) -> Marker:
     return Marker(root, "streams", "mend it, or run `stowq repair`")
 
 
-def _parse(stored: dict[str, Any]) -> Contents:
+def _parse(root: Path, stored: dict[str, Any]) -> Contents:
     try:
         contents = msgspec.convert(stored, Contents, str_keys=True)
     except msgspec.ValidationError as error:
         raise ValueError(error) from None
     for name in (*contents.streams, *contents.deleted):
-        if not re.fullmatch(STREAM_ID, name):
+        if not _STREAM_ID.fullmatch(name):
             raise ValueError(f"{name!r} is no stream id")
+    names.check_stored("stream", root / "streams", {*contents.streams, *contents.deleted})
     return contents
 
 
@@ -105,7 +105,7 @@ class Catalog:
             if not self._marker.path.exists():
                 self._create()
             event = self._with_room(partial(SharedEvent, self.run / "changes"))
-            read(self.root)
+            self.read()
             self._marker.write_copy(draft=self.run / "copy-draft")
             for each in (self._marker.path, self._marker.copy, self.root / "streams"):
                 files.share(each)
@@ -152,11 +152,16 @@ class Catalog:
     def lock(self) -> NamedLock:
         return NamedLock(self.run / "lock")
 
+    def read(self) -> Contents:
+        """The present settings, which may not be on disk yet. The caller may change its copy."""
+        shared = self._marker.read(partial(_parse, self.root), reuse=True)
+        return Contents(shared.format, shared.streams.copy(), shared.deleted.copy())
+
     @contextmanager
     def editing(self) -> Iterator[Contents]:
         """The present settings, which nobody else can change meanwhile."""
         with self.lock():
-            yield read(self.root)
+            yield self.read()
 
     def file_version(self) -> tuple[int, int]:
         """Differs once the file is replaced, even if its writer died before raising `revision`."""
@@ -165,7 +170,7 @@ class Catalog:
 
     def snapshot(self) -> Contents:
         """The present settings, without the lock."""
-        contents = read(self.root)
+        contents = self.read()
         # Their writer may not have synced its rename yet, and a power cut must not undo them.
         with suppress(DiskFull):
             files.sync_path(self.root)

@@ -29,7 +29,7 @@ from stowq._os.waiting import Backoff, stall_timeout
 from stowq._queue.async_writes import Batcher, Outcome
 from stowq._queue.queue import Internals, Queue
 from stowq.streams import _changes
-from stowq.streams._catalog import Catalog, read
+from stowq.streams._catalog import Catalog
 from stowq.streams._counts import RefusalCounts, add_to_file
 from stowq.streams._log import ThrottledLog
 from stowq.streams._settings import StreamSettings
@@ -238,7 +238,7 @@ class Stream:
     def _open_queue(self) -> Queue[Any]:
         self._open_lock = self._open_lock or self.try_lock("open", shared=True)
         # Only now, when the files cannot go: until then another stream could take their place.
-        if self._open_lock is None or not read(self._catalog.root).has(self.settings):
+        if self._open_lock is None or not self._catalog.read().has(self.settings):
             raise Closed("it was deleted")
         share(path := self._catalog.queue_path(self.id))
         return Queue(path, create=False)

@@ -52,6 +52,8 @@ _EVENT_RESERVE_BYTES = 128 * 1024
 # A death notifies nobody. This leaves over half of the quarter second that a rebalance may take.
 _PROBE_EVERY = 0.1
 _SETTINGS_KEY = 1
+# Each change writes every topic, and `json` takes five times as long when it indents.
+_MOST_INDENTED = 200
 _REMEDY = (
     "it holds the topics' settings, so run `stowq repair`, or restore it from a backup. The events "
     "are kept apart from it, under topics/"
@@ -61,7 +63,8 @@ _REMEDY = (
 def encoded(topics: dict[str, Settings], deleted: Sequence[str] = ()) -> bytes:
     """The contents of `bus.json`."""
     stored = {"format": FORMAT, "topics": topics} | ({"deleted": deleted} if deleted else {})
-    return f"{json.dumps(stored, indent=2, sort_keys=True)}\n".encode()
+    indent = 2 if len(topics) <= _MOST_INDENTED else None
+    return f"{json.dumps(stored, indent=indent, sort_keys=True)}\n".encode()
 
 
 class _Stored(NamedTuple):
@@ -145,7 +148,8 @@ class Directory:
         return self.read().topics
 
     def read(self) -> _Stored:
-        return self._marker.read(self._parse)
+        topics, deleted = self._marker.read(self._parse, reuse=True)
+        return _Stored(topics.copy(), deleted.copy())
 
     def _parse(self, stored: dict[str, Any]) -> _Stored:
         topics = dict(stored["topics"])
@@ -154,7 +158,7 @@ class Directory:
                 whole_number("partitions", from_stored(settings).partitions)
         self._checked = topics
         deleted = [checked_name("topic", name) for name in stored.get("deleted", ())]
-        return _Stored(topics.copy(), [name for name in deleted if name not in topics])
+        return _Stored(topics, [name for name in deleted if name not in topics])
 
     def _settled(self, wanted: str | None = None) -> _Stored:
         """Under the lock: move the folders of deleted topics to the trash, unless they are in use.
