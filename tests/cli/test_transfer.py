@@ -164,6 +164,43 @@ def test_in_parts_it_goes_through_a_queue_that_is_smaller(path, tmp_path, childr
         assert child.finish() == ["Imported 10 messages."]
 
 
+def long_lines(count):
+    """An import in parts holds eight of them in memory."""
+    return [{"text": f"{n} zwö\u2028".ljust(2**20), "key": str(n)} for n in range(count)]
+
+
+def as_file(lines, file):
+    file.write_text("\n\n".join(json.dumps(line, ensure_ascii=False) for line in lines), "utf-8")
+    return file
+
+
+def test_in_parts_a_long_file_arrives_whole_and_in_order(path, tmp_path):
+    lines = long_lines(20)
+    lines[0]["dedup_id"] = lines[-1]["dedup_id"] = "twice"
+    result = sh("import", path, as_file(lines, tmp_path / "long"), "--in-parts", "--json")
+    assert result.json == {"imported": 19, "duplicates": 1}
+    stored = [(raw.decode(), key) for _, raw, key, *_ in everything(path)]
+    assert stored == [(line["text"], line["key"]) for line in lines[:-1]]
+
+
+@pytest.mark.parametrize(
+    ("last", "error"),
+    [
+        ({"text": 1}, "line 21:"),
+        ({"text": "x" * 2**21}, "line 21: larger than"),
+        ({"text": "", "queue": "other"}, "several queues"),
+    ],
+)
+def test_in_parts_the_end_of_a_long_file_is_checked_before_any_is_stored(
+    path, tmp_path, last, error
+):
+    stowq.Queue(path, max_item_bytes=2**21 - 1).close()
+    lines = [*(line | {"queue": "one"} for line in long_lines(10)), last]
+    file = as_file(lines, tmp_path / "long")
+    assert error in sh("import", path, file, "--in-parts", status=1).err
+    assert everything(path) == []
+
+
 def test_repeated_dedup_ids_are_counted_apart(path):
     lines = '{"value": 1, "dedup_id": "a"}\n' * 2 + '{"value": 2}'
     assert sh("import", path, "--json", input=lines).json == {"imported": 2, "duplicates": 1}

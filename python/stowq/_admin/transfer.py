@@ -3,12 +3,13 @@
 import codecs
 import io
 import re
+import tempfile
 from base64 import b64decode
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from heapq import merge
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import msgspec
 
@@ -37,6 +38,8 @@ _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 _BODIES = ("value", "text", "base64")
 _PART_ITEMS = 1000
 _PART_BYTES = 2**20
+# An import in parts has about so much of its input in memory. A parsed line takes some room itself.
+_BATCH_BYTES, _BYTES_PER_LINE = 8 * 2**20, 500
 
 
 class Line(NamedTuple):
@@ -264,6 +267,53 @@ def parse_import_line(line: Line) -> ImportLine:
         raise BadLine(line.number, error) from None
     is_of_grown_topic = fields.generation is not None
     return ImportLine(line.number, fields.queue, codec, item, fields.workflow, is_of_grown_topic)
+
+
+class Input:
+    """The lines of an import. If it `is_bounded`, all but the first batch wait in a temporary file.
+
+    That is a copy, since a pipe cannot be read again, and a file may change once it is checked.
+    """
+
+    def __init__(self, *, is_bounded: bool) -> None:
+        self.first: list[ImportLine] = []
+        self.count = 0
+        self.sources: set[str] = set()
+        """The queues that the lines name."""
+        self._is_bounded = is_bounded
+        self._first_size = 0
+        self._file: IO[bytes] | None = None
+
+    def add(self, line: Line) -> None:
+        entry = parse_import_line(line)
+        self.count += 1
+        if entry.queue:
+            self.sources.add(entry.queue)
+        if self._is_bounded and self._first_size >= _BATCH_BYTES:
+            self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+            self._file.write(f"{line.number} {line.text}\n".encode())
+        else:
+            self.first.append(entry)
+            self._first_size += len(line.text) + _BYTES_PER_LINE
+
+    def rest(self) -> Iterator[list[ImportLine]]:
+        """The batches after `first`."""
+        if self._file is None:
+            return
+        self._file.seek(0)
+        batch, size = [], 0
+        for kept in self._file:
+            number, _, text = kept[:-1].decode().partition(" ")
+            batch.append(parse_import_line(Line(int(number), text)))
+            if (size := size + len(text) + _BYTES_PER_LINE) >= _BATCH_BYTES:
+                yield batch
+                batch, size = [], 0
+        if batch:
+            yield batch
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
 
 
 def _body(form: str, fields: _Fields) -> tuple[str, bytes]:

@@ -3,10 +3,10 @@
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
-from typing import Any, BinaryIO, NamedTuple, get_args
+from typing import Any, BinaryIO, NamedTuple, TypeAlias, get_args
 
 import click
 
@@ -33,6 +33,9 @@ class _Target(NamedTuple):
     """Asked for when it is needed, since there may be more than can be open at once."""
     partitions: int | None = None
     """How many its topic had when the lines were placed."""
+
+
+_Write: TypeAlias = tuple[_Target, Sequence[ImportLine], Any]
 
 
 @params.dir_command(
@@ -97,52 +100,81 @@ def import_(
 
     Every line is checked first, and then each queue gets all of its lines in one write.
     """
+    stored, flows = _Stored(), list[ImportLine]()
     try:
-        entries = _read(file, encoding)
-        if kind := kind_at(location):
-            with Store(location) as store:
-                entries = transfer.fitted(store, entries)
-        with ExitStack() as stack:
-            routes, linked = _routes(stack, location, queue_name, entries), []
-            if kind == "tasks":
-                for target, own in routes:
-                    transfer.prepare(target.queue(), [each for each in own if each.workflow])
-                linked = workflows.checked((each for each in entries if each.workflow), queue_name)
-                routes = [(to, [each for each in own if not each.workflow]) for to, own in routes]
-            else:
-                workflows.refuse_blocked(entries)
-            writes = [
-                (target, part, transfer.prepare(target.queue(), part))
-                for target, own in routes
-                for part in (transfer.parts(target.queue(), own) if in_parts else [own])
-            ]
-            new = _store(writes, timeout) + (workflows.load(location, linked) if linked else 0)
-    except BadLine as error:
-        raise click.ClickException(f"{error}. Nothing was imported.") from None
-    text, repeats = f"Imported {counted(new, 'message')}.", len(entries) - new
+        with closing(transfer.Input(is_bounded=in_parts)) as lines:
+            _read(file, encoding, lines)
+            planned = partial(_planned, location, queue_name, lines.sources, in_parts)
+            for entries in lines.rest():
+                with planned(entries) as (_, own):
+                    flows += own
+            with planned(lines.first) as (writes, own):
+                linked = workflows.checked(own + flows, queue_name)
+                stored.add(writes, timeout)
+            for entries in lines.rest():
+                with planned(entries) as (writes, _):
+                    stored.add(writes, timeout)
+    except (BadLine, Error, OSError) as error:
+        if not (isinstance(error, BadLine) or stored.new):
+            raise
+        raise click.ClickException(f"{error}. {stored.outcome()}") from None
+    new = stored.new + (workflows.load(location, linked) if linked else 0)
+    text, repeats = f"Imported {counted(new, 'message')}.", lines.count - new
     if repeats:
         names = ", or whose name a job has" if linked else ""
         text += f" Skipped {counted(repeats, 'line')} whose dedup_id the queue has seen{names}."
     report(as_json, text, imported=new, duplicates=repeats)
 
 
-def _read(file: BinaryIO, encoding: str) -> list[ImportLine]:
-    size, done, entries = os.fstat(file.fileno()).st_size, 0, []
+def _read(file: BinaryIO, encoding: str, lines: transfer.Input) -> None:
+    size, done = os.fstat(file.fileno()).st_size, 0
     with progress_bar("Reading", hidden=not size) as on_progress:
         for line in filter(None, read_lines(file.fileno(), encoding)):
-            entries.append(transfer.parse_import_line(line))
+            lines.add(line)
             done += len(line.text)
             on_progress(done, size)
-    return entries
+
+
+@contextmanager
+def _planned(
+    location: str,
+    queue_name: str | None,
+    sources: Set[str],
+    in_parts: bool,
+    entries: list[ImportLine],
+) -> Iterator[tuple[list[_Write], list[ImportLine]]]:
+    """Checks `entries`. Gives their writes, and apart from those the jobs that have a workflow."""
+    if kind := kind_at(location):
+        with Store(location) as store:
+            entries = transfer.fitted(store, entries)
+    with ExitStack() as stack:
+        routes, flows = _routes(stack, location, queue_name, sources, entries), []
+        if kind == "tasks":
+            for target, own in routes:
+                transfer.prepare(target.queue(), [each for each in own if each.workflow])
+            flows = [each for each in entries if each.workflow]
+            routes = [(to, [each for each in own if not each.workflow]) for to, own in routes]
+        else:
+            workflows.refuse_blocked(entries)
+        writes = [
+            (target, part, transfer.prepare(target.queue(), part))
+            for target, own in routes
+            for part in (transfer.parts(target.queue(), own) if in_parts else [own])
+        ]
+        yield writes, flows
 
 
 def _routes(
-    stack: ExitStack, location: str, queue_name: str | None, entries: list[ImportLine]
+    stack: ExitStack,
+    location: str,
+    queue_name: str | None,
+    sources: Set[str],
+    entries: list[ImportLine],
 ) -> list[tuple[_Target, list[ImportLine]]]:
     """Each queue that gets lines, with its lines."""
     kind = kind_at(location)
     if kind in (None, "queue") and not queue_name:
-        if len(sources := {entry.queue for entry in entries if entry.queue}) > 1:
+        if len(sources) > 1:
             raise ValueError(
                 f"these lines come from several queues ({listed(sorted(sources))}): import them "
                 "into a bus, tasks or streams directory that has those, or export one with --queue"
@@ -172,30 +204,35 @@ def _routes(
     return [(target(str(name)), own) for name, own in by_name.items()]
 
 
-def _store(
-    writes: Sequence[tuple[_Target, Sequence[ImportLine], Any]], timeout: float | None
-) -> int:
-    """Returns how many messages were new."""
-    new = 0
-    for index, (target, part, prepared) in enumerate(writes):
-        try:
-            queue = target.queue()
-            if target.partitions is not None:
-                prepared.route(target.partitions)
-            end = queue._inner.locate("latest")
-            positions = queue._inner.store(prepared, timeout)
-        except Error as error:
-            advice = " Try --in-parts." if isinstance(error, TooLarge | Unsupported) else ""
-            outcome = "Nothing was imported."
-            if index:
-                spans = listed(f"{p[0].number} to {p[-1].number}" for _, p, _ in writes[:index])
-                outcome = f"{counted(new, 'message')} went in before that, from lines {spans}."
-            raise click.ClickException(f"{error}. {outcome}{advice}") from None
-        if any(entry.item.dedup_id for entry in part):
-            new += len({position for position in positions if position >= end})
-        else:
-            new += len(part)
-    return new
+class _Stored:
+    def __init__(self) -> None:
+        self.new = 0
+        self._spans: list[str] = []
+
+    def add(self, writes: Iterable[_Write], timeout: float | None) -> None:
+        for target, part, prepared in writes:
+            try:
+                queue = target.queue()
+                if target.partitions is not None:
+                    prepared.route(target.partitions)
+                end = queue._inner.locate("latest")
+                positions = queue._inner.store(prepared, timeout)
+            except Error as error:
+                advice = " Try --in-parts." if isinstance(error, TooLarge | Unsupported) else ""
+                raise click.ClickException(f"{error}. {self.outcome()}{advice}") from None
+            if any(entry.item.dedup_id for entry in part):
+                self.new += len({position for position in positions if position >= end})
+            else:
+                self.new += len(part)
+            if part:
+                self._spans.append(f"{part[0].number} to {part[-1].number}")
+
+    def outcome(self) -> str:
+        """For an error's message."""
+        if not self._spans:
+            return "Nothing was imported."
+        went_in = counted(self.new, "message")
+        return f"{went_in} went in before that, from lines {listed(self._spans)}."
 
 
 @params.dir_command(
