@@ -84,6 +84,11 @@ def test_each_id_finds_its_job_as_it_was_left(shop):
         jobs["given_up"].result(0)
 
 
+def test_a_job_that_ended_under_a_name_is_listed_once(shop):
+    listed = Counter(job.task for job in shop.app.jobs(state="succeeded"))
+    assert (listed["leap-day"], listed["leap-second"]) == (1, 1)
+
+
 @pytest.mark.parametrize("stored", ["directory"], indirect=True)
 def test_a_result_that_has_passed_its_age_since_has_expired(shop):
     with pytest.raises(stowq.NotFound, match="expired"):

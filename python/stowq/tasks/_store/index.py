@@ -465,7 +465,10 @@ def _row_of_message(store: BaseStore, queue: str, record: Record[Any]) -> Row:
 
 def _row_of_result(store: BaseStore, number: int, result: Result) -> Row:
     outcome, position = decode_outcome(result.body), result.position
-    key = ids.key_of(result.queue, ids.ref_from(position, outcome.identity))
+    ref = ids.ref_from(position, outcome.identity)
+    # A result of 0.1 lacks its job's name, under which the journal may have given it a row.
+    message = store.message(result.queue, position) if outcome.identity is None else None
+    key = ids.key_of(result.queue, ids.ref_of(message) if message else ref)
     made = microseconds(outcome.enqueued) if outcome.enqueued else round(outcome.finished * 1e6)
     tenant = outcome.labels.tenant if outcome.labels else None
     tie = tie_of(store, result.queue, position)
