@@ -15,8 +15,8 @@ use crate::sys::{MILLISECOND, Micros, Slept, unpoisoned};
 /// Spinning lasts about as long as an append takes.
 const SPINS: u32 = 150;
 /// A release wakes every waiter. Those that lose the race back off, or with many workers the
-/// wake-ups would cost more than the work.
-const FIRST_BACKOFF: Micros = 100;
+/// wake-ups would cost more than the work. Meanwhile the winner has no events of others to read.
+const FIRST_BACKOFF: Micros = MILLISECOND;
 const MAX_BACKOFF: Micros = 2 * MILLISECOND;
 /// How long a waiter sleeps before it asks whether the holder is alive.
 const PROBE_AFTER: Micros = 15 * MILLISECOND;
