@@ -177,8 +177,6 @@ class LoopThread:
         self._starting = Mutex()
         self._running: tuple[asyncio.AbstractEventLoop, Thread | None] | None = None
         self._closing = False
-        # The loop itself keeps only weak references to its tasks.
-        self._pending: set[Future[Any]] = set()
         after_fork(self._disown)
 
     @property
@@ -188,12 +186,6 @@ class LoopThread:
                 if self._running is None:
                     self._running = self._start()
         return self._running[0]
-
-    def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
-        future = asyncio.run_coroutine_threadsafe(coroutine, self.loop)
-        self._pending.add(future)
-        future.add_done_callback(self._pending.discard)
-        return future
 
     def wait(self, awaitable: Awaitable[T]) -> T:
         return wait_on(self.loop, awaitable)
@@ -221,7 +213,7 @@ class LoopThread:
     def _disown(self) -> None:
         if self._running is not None:
             _inherited.append((self._running, asyncio.all_tasks(self._running[0])))
-        self._running, self._pending = None, set()
+        self._running = None
 
 
 class SocketLoopThread(LoopThread):

@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from contextvars import copy_context
+from contextvars import Context, copy_context
 from functools import partial
 from itertools import compress, count
 from math import inf
@@ -337,17 +337,21 @@ class Executor:
             job = taken
             if self._free_rows:
                 self._readers.wake()  # We may have used the wake-up that was the dispatcher's.
-        future = self._loop.submit(self._serve_async(running))
-        future.add_done_callback(lambda future: self._guarded(future.result))
+        self._loop.loop.call_soon_threadsafe(self._guarded, partial(self._start_async, running))
 
-    async def _serve_async(self, running: Running) -> None:
+    def _start_async(self, running: Running) -> None:
+        """Callbacks go around the job's task, since a job can cancel any task on its loop."""
         job, context = running.job, private_copy(self._context)
         running.thread = get_ident()
-        # In a task of its own, so that a job that cancels its task cannot cancel this one.
         attempt = self._attempts.call_async(job, running.scope)
         running.task = asyncio.create_task(attempt, name=job.task, context=context)
+        running.task.add_done_callback(
+            lambda task: self._guarded(partial(self._end_async, running, context, task))
+        )
+
+    def _end_async(self, running: Running, context: Context, task: asyncio.Task[Ending]) -> None:
         try:
-            ending = await running.task
+            ending = task.result()
         except asyncio.CancelledError as error:  # Before its first step, or after its last.
             ending = Ending(error=error)
 
@@ -357,7 +361,7 @@ class Executor:
             self._has_unflushed.set()
             self._free(running)
 
-        if running.timed_out or self._attempts.needs_waiting(job, ending):
+        if running.timed_out or self._attempts.needs_waiting(running.job, ending):
             self._in_thread(finish)
         else:
             finish()
