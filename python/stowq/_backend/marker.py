@@ -69,6 +69,10 @@ class Marker:
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise self.damage(f"is damaged ({error})") from None
 
+    def remember(self, content: bytes, parsed: object) -> None:
+        """Spare `read` with `reuse` the parsing of what the caller has just encoded."""
+        self._last = content, parsed
+
     def damage(self, fault: str) -> Corrupt:
         error = Corrupt(f"{self.path} {fault}: {self._remedy}")
         error.file = str(self.path)

@@ -179,6 +179,7 @@ class Catalog:
     def save(self, contents: Contents) -> None:
         """Store the settings, and wake every server. Only under the lock."""
         text, draft = encoded(contents), self.run / "draft"
+        self._marker.remember(text, Contents(FORMAT, {**contents.streams}, {**contents.deleted}))
         self._with_room(partial(self._marker.replace, text, draft=draft))
         # After the reserve is refilled, since on a full btrfs this takes space from it.
         self._notify()

@@ -97,6 +97,8 @@ class Registry:
                     self.streams[name] = Stream(self.catalog, self.bulkhead, settings)
                     if self._give_descriptors(self.streams[name]):
                         await asyncio.wait([self.streams[name].recover()], timeout=_OPEN_SECONDS)
+                elif self.streams[name].settings is settings:
+                    continue
                 await self.streams[name].update(settings)
             if self._file_version is None:
                 await self._refuse_other_releases()
