@@ -468,7 +468,9 @@ def _row_of_result(store: BaseStore, number: int, result: Result) -> Row:
     ref = ids.ref_from(position, outcome.identity)
     # A result of 0.1 lacks its job's name, under which the journal may have given it a row.
     message = store.message(result.queue, position) if outcome.identity is None else None
-    key = ids.key_of(result.queue, ids.ref_of(message) if message else ref)
+    if message and outcome.is_of(message):
+        ref = ids.ref_of(message)
+    key = ids.key_of(result.queue, ref)
     made = microseconds(outcome.enqueued) if outcome.enqueued else round(outcome.finished * 1e6)
     tenant = outcome.labels.tenant if outcome.labels else None
     tie = tie_of(store, result.queue, position)
