@@ -282,7 +282,9 @@ class Group:
         page = self._cursor_page = self._items.page(state.totals.cursor, self._cursor_page)
         if state.delays:
             horizon = min(claim.hold.since, page.time) if page else claim.hold.since
-            if woken := self._wake(state.delays, ev.DELAYED, horizon):
+            # One beyond the cursor seems due before the page only if the clock was set back.
+            end = state.totals.cursor if page else math.inf
+            if woken := self._wake(state.delays, ev.DELAYED, horizon, end):
                 for key in woken:
                     self._offer_next(claim, key)
                 return
@@ -313,10 +315,12 @@ class Group:
             claim.runs.append((position, page.time, 1, records))
             claim.items_left -= len(records)
 
-    def _wake(self, timers: list[tuple[int, int]], kind: int, horizon: int) -> set[int | None]:
+    def _wake(
+        self, timers: list[tuple[int, int]], kind: int, horizon: int, end: float = math.inf
+    ) -> set[int | None]:
         """Returns the keys of the woken."""
         keys = set()
-        while timers and timers[0][0] <= horizon:
+        while timers and timers[0][0] <= horizon and timers[0][1] < end:
             due, position = heappop(timers)
             entry = self.ledger.state.entries.get(position)
             if entry and entry.standing[0] == kind and entry.ready_at == due:

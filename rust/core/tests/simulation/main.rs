@@ -216,6 +216,11 @@ fn a_loan_has_one_holder_until_its_lease_ends() {
 }
 
 #[test]
+fn a_clock_that_was_set_back_lets_no_delayed_message_pass_an_older_one() {
+    run_usual(0..3, choosing::scripts::a_delay_ahead_of_the_cursor);
+}
+
+#[test]
 fn damage_is_not_taken_for_a_gap() {
     assert_reached(&run_usual(0..3, choosing::scripts::damage_behind_a_gap), &["compactions"]);
 }

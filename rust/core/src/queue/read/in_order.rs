@@ -92,13 +92,14 @@ pub fn due(timer: Option<(Micros, u64)>, now: Micros) -> Option<u64> {
 }
 
 /// The delayed message that goes before the untouched `record`: the ledger's `first_due`, if it was
-/// due by the time `record` was stored.
+/// due by the time `record` was stored. One that lies beyond `record` seems so only if the clock
+/// was set back.
 pub fn due_before(
     first_due: Option<(Micros, u64)>,
     record: &Stored<'_>,
     now: Micros,
 ) -> Option<u64> {
-    due(first_due, now.min(record.time))
+    due(first_due, now.min(record.time)).filter(|&position| position < record.position)
 }
 
 /// While a full disk stops the cursor: a due message that can go out of turn, as it has no key.

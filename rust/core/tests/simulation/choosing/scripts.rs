@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use stowq_core::sys::{MILLISECOND, Micros, SECOND};
 use stowq_core::{
-    BatchLimit, Durability, Error, Item, Policy, Queue, Result, Retry, Start, TenantLimits,
-    Verdict, WaitOptions, Which,
+    BatchLimit, Durability, Error, Headers, Item, Kinds, Policy, Queue, Result, Retry, Start,
+    TenantLimits, Verdict, WaitOptions, Which,
 };
 
 use crate::handover::{run_as, spawn_as};
@@ -188,6 +188,27 @@ pub fn a_lost_delay() {
         count(if queue.count(0..u64::MAX, BRIEFLY)? == 1 { "lost" } else { "kept" });
         let claim = reader(&queue)?.receive(BatchLimit::ONE, 0, BRIEFLY)?;
         require!(claim.is_some(), "promise 2: the message that was kept is not delivered");
+        Ok(())
+    });
+}
+
+/// A delayed message gets its entry ahead of the cursor. The clock was set back before it was
+/// stored, so it seems to have been due before an older message of its key.
+pub fn a_delay_ahead_of_the_cursor() {
+    run_as(Durability::Disk, |queue| {
+        queue.configure(&[("_kinds".into(), Some(1))].into(), BRIEFLY)?;
+        let of_kind = |headers| Item { key: Some("k"), headers: Headers(headers), ..Item::of(b"") };
+        queue.enqueue(&of_kind(b"\x04task\x01m"), BRIEFLY)?;
+        world(|world| world.step_clock(-5 * SECOND));
+        let due = Some(world(|world| world.wall()) + SECOND);
+        queue.enqueue(&Item { due, ..of_kind(b"\x04task\x01n") }, BRIEFLY)?;
+        let asker = queue.reader(GROUPS[0], Policy { asks: true, ..Policy::default() }, BRIEFLY)?;
+        asker.take(None, BRIEFLY)?;
+        asker.pass_over(Kinds { kind: "m", tenant: None }, Micros::MAX)?;
+        asker.take(None, BRIEFLY)?;
+        pause(2 * SECOND);
+        let first = reader(&queue)?.receive(BatchLimit::ONE, 0, BRIEFLY)?.map(|it| it.position(0));
+        require!(first == Some(0), "promise 9: {first:?} goes before 0, of the same key");
         Ok(())
     });
 }
