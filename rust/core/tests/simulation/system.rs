@@ -419,6 +419,9 @@ impl File for Descriptor {
                 return world.refuse(ENOSPC);
             }
             world.disk.inodes[self.inode].resize(length as usize);
+            if self.name == "reserve" && std::mem::take(&mut world.is_reserve_growing) {
+                world.reserve_was_small_at = world.steps;
+            }
             Ok(())
         })
     }
@@ -428,7 +431,7 @@ impl File for Descriptor {
         call(format_args!("allocate {} {range:?}", self.name), 1, |world| {
             world.may_fail(&[EIO, ENOSPC])?;
             if self.name == "reserve" && world.is_reserve_small() {
-                world.reserve_was_small_at = world.steps;
+                world.is_reserve_growing = true;
             }
             let (room, inode) =
                 (world.disk.room_for(self.inode), &mut world.disk.inodes[self.inode]);

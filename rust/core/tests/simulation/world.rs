@@ -116,6 +116,8 @@ pub struct World {
     pub clock_steps: u64,
     /// The last step at which a small reserve was made larger.
     pub reserve_was_small_at: u64,
+    /// A small reserve has grown, and the core may not count that before it has cut the file to size.
+    pub is_reserve_growing: bool,
     /// The next write fails with this error, whatever the odds.
     pub next_write_fails: Option<i32>,
     pub network_file_system: Option<&'static str>,

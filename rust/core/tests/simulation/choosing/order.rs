@@ -198,6 +198,7 @@ impl World {
     fn was_short_of_room_since(&self, steps: u64) -> bool {
         let has_refused =
             ["ENOSPC", "EIO", "failed syncs"].iter().any(|what| self.tally.contains_key(what));
-        has_refused && (self.is_reserve_small() || self.reserve_was_small_at >= steps)
+        let is_small = self.is_reserve_small() || self.is_reserve_growing;
+        has_refused && (is_small || self.reserve_was_small_at >= steps)
     }
 }
