@@ -153,7 +153,10 @@ impl Model {
 
     /// A dead letter that is queued again starts its attempts anew, and does not expire.
     pub fn may_have_been_revived(&self, group: usize, position: u64) -> bool {
-        self.stored[&position].statuses[group].standing.may_have_been_revived
+        let status = &self.stored[&position].statuses[group];
+        status.standing.may_have_been_revived
+            // A revival that is under way may have begun before the message's first delivery.
+            || self.groups[group].is_rewinding && status.claim != 0
             || self.lines[group].was_revived_unseen
             || self.may_be_damaged
     }
