@@ -253,7 +253,9 @@ impl Worker {
         for index in all().filter(|&index| !claim.is_held(index)) {
             let status = model.status(group, claim.position(index));
             status.holder.take_if(|_| status.claim == number);
-            if status.claim == number && std::mem::take(&mut status.standing.may_be_held) {
+            // A process that died in the call may think that it has let go.
+            let is_its = status.claim == number && is_alive();
+            if is_its && std::mem::take(&mut status.standing.may_be_held) {
                 status.standing.freed_at = tick;
             }
         }

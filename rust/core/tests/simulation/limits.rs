@@ -82,8 +82,10 @@ impl Worker {
     pub fn check_disk_bytes(&self) -> Result<()> {
         let counted = self.queue.stats(GROUPS[0], BRIEFLY)?.disk_bytes as usize;
         let used = world(|world| world.disk.used());
-        // A fault can undo the cut that takes the prepared space off a sealed section.
-        let may_have_zeros = self.model().has_lost_writes || world(|w| w.tally.contains_key("EIO"));
+        // A fault can prevent or undo the cut that takes the prepared space off a sealed section.
+        let has_met = |fault| world(|world| world.tally.contains_key(fault));
+        let may_have_zeros =
+            self.model().has_lost_writes || has_met("EIO") || has_met("refused cuts");
         // Blocks for `marks`, which may not exist, and for the manifest, which is estimated.
         let is_near = counted <= used + 3 * 4096 && (counted >= used || may_have_zeros);
         require!(is_near, "the queue takes {used} bytes, and counts {counted}");

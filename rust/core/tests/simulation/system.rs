@@ -415,6 +415,7 @@ impl File for Descriptor {
             world.may_fail(&[EIO])?;
             world.unless_mapped(self.inode)?;
             if !world.disk.has_room_to_cut(self.inode, length as usize) {
+                world.count("refused cuts");
                 world.has_failed_a_cut_with_no_reserve |= world.disk.used_by("reserve") == 0;
                 return world.refuse(ENOSPC);
             }
