@@ -43,6 +43,7 @@ pub fn restart(
 ) -> Result<()> {
     let (last, max_body) = (journals.newest(id), journals.manifest().max_body());
     let (dir, seat) = (journals.control().dir.clone(), journals.control().seat);
+    let poisoned = journals.slot(id).has_failed_sync().then(|| journals.control().sync_failed());
     // The copy is made within the change, so that after a death the next process to lock deletes
     // it.
     start_section(journals, id, Some(opening), |prefix| {
@@ -53,7 +54,12 @@ pub fn restart(
             return Ok(None);
         };
         let mut writer = SectionWriter::new(&dir, seat, None)?;
-        writer.copy(&mut SectionReader::new(file, max_body), &last, kept, u64::MAX, |_| 0)?;
+        let mut reader = SectionReader::new(file, max_body);
+        let is_whole = writer.copy(&mut reader, &last, kept, u64::MAX, |_| 0)?;
+        // A recovery cuts off what a failed sync has lost. The snapshot would keep referring to it.
+        if let Some(poisoned) = poisoned.filter(|_| !is_whole) {
+            return Err(poisoned);
+        }
         writer.finish()?;
         (writer.section.count > 0).then(|| writer.install(prefix)).transpose()
     })

@@ -324,6 +324,12 @@ fn an_ack_that_recovers_leaves_the_ledger_sound() {
 }
 
 #[test]
+fn a_snapshot_keeps_no_replacement_that_a_failed_sync_lost() {
+    let tally = run_usual(0..300, recovery::a_snapshot_of_a_lost_replacement);
+    assert_reached(&tally, &["cut"]);
+}
+
+#[test]
 fn a_batch_in_parts_fails_if_another_recovers_between_them() {
     run_usual(0..50, recovery::a_failure_between_parts);
 }

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use stowq_core::sys::{Micros, SECOND};
 use stowq_core::{
-    BatchLimit, Durability, Error, Item, Options, Policy, Queue, Result, Start, Verdict,
-    WaitOptions, Which, Write,
+    BatchLimit, Codec, Durability, Error, Item, Options, Policy, Queue, Reason, Result, Start,
+    Verdict, WaitOptions, Which, Write,
 };
 
 use crate::handover::{run_as, spawn_as};
@@ -304,4 +304,32 @@ pub fn a_failure_between_parts() {
     while !world(|world| world.threads[flusher].has_ended) && scheduler.turn() {}
     spawn_as(&mut scheduler, Durability::Disk, move |queue| queue.configure(&limit(None), BRIEFLY));
     while scheduler.turn() {}
+}
+
+/// The sync of a dead letter's new value fails, and its pages are evicted within a snapshot, which
+/// must not refer to a value that it could not copy.
+pub fn a_snapshot_of_a_lost_replacement() {
+    run_as(Durability::Disk, |queue| {
+        queue.configure(&[("max_bytes".into(), Some(400_000))].into(), BRIEFLY)?;
+        queue.enqueue(&Item::of(b"work"), BRIEFLY)?;
+        let reader = queue.reader(GROUPS[0], Policy::default(), BRIEFLY)?;
+        let claim = reader.receive(BatchLimit::ONE, 0, BRIEFLY)?.expect("1 waits");
+        let reason = Reason { error: "it failed", traceback: None };
+        claim.settle(Which::Rest, Verdict::Reject(reason), BRIEFLY)?;
+        queue.sync(BRIEFLY)?;
+        world(|world| world.odds.failed_sync = 1);
+        let in_doubt = queue.replace_dead(GROUPS[0], 0, (Codec::Bytes, &[1; 8000]), BRIEFLY);
+        require!(matches!(in_doubt, Err(Error::Poisoned(_))), "a failed sync gave {in_doubt:?}");
+        world(|world| world.odds = Odds { stir: 2, evicts: true, ..Odds::CALM });
+        // It reads the ledger again, and takes a snapshot unless the pages are gone by then.
+        let _ = queue.stats(GROUPS[0], BRIEFLY);
+        Ok(())
+    });
+    run_as(Durability::Disk, |queue| {
+        count(if queue.retry_dead(GROUPS[0], None, BRIEFLY)? == 1 { "cut" } else { "replaced" });
+        let reader = queue.reader(GROUPS[0], Policy::default(), BRIEFLY)?;
+        let received = reader.receive(BatchLimit::ONE, 0, BRIEFLY).map(|claim| claim.is_some());
+        require!(matches!(received, Ok(true)), "promise 2: the message gives {received:?}");
+        Ok(())
+    });
 }
