@@ -1,6 +1,5 @@
 """Opening what a release stored. Every later release must pass the tests in its folder."""
 
-import glob
 import json
 import subprocess
 import time
@@ -8,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from rig import jetstream, needs
+from rig import faketime, jetstream
 
 
 @pytest.fixture
@@ -50,14 +49,7 @@ def stored(request, unpack):
 @pytest.fixture
 def clock_at():
     """Gives the variables that set a child's clock a second past the moment of some facts."""
-    libraries = glob.glob("/usr/lib/*/faketime/libfaketimeMT.so.1")
-    if not libraries:
-        needs.lacking("needs libfaketime")
-    return lambda facts: {
-        "LD_PRELOAD": libraries[0],
-        "FAKETIME": f"{facts['time'] + 1 - time.time():+.0f}",
-        "FAKETIME_DONT_FAKE_MONOTONIC": "1",
-    }
+    return lambda facts: faketime.shifted_by(facts["time"] + 1 - time.time())
 
 
 @pytest.fixture

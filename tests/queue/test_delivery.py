@@ -1,13 +1,12 @@
 """Handlers that hang or kill their process, and clocks that jump."""
 
-import glob
 import inspect
 import signal
 
 import pytest
 
 import stowq
-from rig import needs
+from rig import faketime
 from rig.queues import counts, take, values_of
 
 DAY = 86_400
@@ -79,18 +78,7 @@ def test_after_two_deaths_a_message_is_its_processs_only_one(open_queue, childre
 @pytest.fixture
 def with_a_clock(children, path, tmp_path):
     """Runs code in a process where `step(seconds)` moves the wall clock, and no other."""
-    libraries = glob.glob("/usr/lib*/**/faketime/libfaketimeMT.so.1") + glob.glob(
-        "/usr/lib*/faketime/libfaketimeMT.so.1"
-    )
-    if not libraries:
-        needs.lacking("needs libfaketime")
-    (tmp_path / "clock").write_text("+0")
-    env = {
-        "LD_PRELOAD": libraries[0],
-        "FAKETIME_TIMESTAMP_FILE": str(tmp_path / "clock"),
-        "FAKETIME_NO_CACHE": "1",
-        "FAKETIME_DONT_FAKE_MONOTONIC": "1",
-    }
+    env = faketime.set_through(tmp_path / "clock")
     prelude = """
         import os, sys, time, stowq
         queue = stowq.Queue(sys.argv[1])

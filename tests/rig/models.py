@@ -1,6 +1,5 @@
 """Runs a hypothesis state machine in a child whose wall clock libfaketime moves."""
 
-import glob
 import os
 import select
 import time
@@ -9,7 +8,7 @@ from pathlib import Path
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis.stateful import run_state_machine_as_test
 
-from rig import needs
+from rig import faketime
 from rig.sizes import FULL
 
 SEEDS = range(40 if FULL else 1)
@@ -17,16 +16,7 @@ SEEDS = range(40 if FULL else 1)
 
 def environment(folder):
     """For the child. Its temporary folders go in `folder`."""
-    libraries = glob.glob("/usr/lib*/**/faketime/libfaketimeMT.so.1")
-    libraries += glob.glob("/usr/lib*/faketime/libfaketimeMT.so.1")
-    if not libraries:
-        needs.lacking("needs libfaketime")
-    (folder / "clock").write_text("+0")
-    return {
-        "LD_PRELOAD": libraries[0],
-        "FAKETIME_TIMESTAMP_FILE": str(folder / "clock"),
-        "FAKETIME_NO_CACHE": "1",
-        "FAKETIME_DONT_FAKE_MONOTONIC": "1",
+    return faketime.set_through(folder / "clock") | {
         "FAKETIME_FORCE_MONOTONIC_FIX": "0",  # With it, threads spin for the interpreter's lock.
         "TMPDIR": str(folder),
     }

@@ -1,4 +1,4 @@
-"""Make the archives that the tests beside this open: python make.py NEW_DIRECTORY
+"""Make the archives that the tests beside this open: PYTHONPATH=tests python make.py NEW_FOLDER
 
 It ran once, on the wheel of 0.1.0 with the extras cron, nats and server, and nats-server 2.9.10.
 The archives are never made again, since they stand for what users have. Unlike git, tar keeps
@@ -9,7 +9,6 @@ ended within a week of that or lasts 50 years or more. The NATS server's clock c
 its short waits ended minutes after this ran.
 """
 
-import glob
 import json
 import os
 import signal
@@ -29,6 +28,7 @@ from tempfile import TemporaryDirectory
 import httpx
 
 import stowq
+from rig import faketime
 
 THEN = datetime(2020, 3, 1, tzinfo=UTC).timestamp()
 HOUR, DAY = 3600, 86_400
@@ -325,16 +325,11 @@ def streams(path):
 
 
 def in_2020(folder, step, location, *, days=0):
-    [library] = glob.glob("/usr/lib/*/faketime/libfaketimeMT.so.1")
     folder.mkdir(exist_ok=True)
     with TemporaryDirectory() as modules:
         Path(modules, "sitecustomize.py").write_text(SLEEP)
-        variables = os.environ | {
-            "LD_PRELOAD": library,
-            "FAKETIME": f"{THEN + days * DAY - STARTED:+.0f}",
-            "FAKETIME_DONT_FAKE_MONOTONIC": "1",
-            "PYTHONPATH": f"{modules}:{Path(__file__).parent}",
-        }
+        variables = os.environ | faketime.shifted_by(THEN + days * DAY - STARTED)
+        variables["PYTHONPATH"] = f"{modules}:{Path(__file__).parent}:{Path(__file__).parents[2]}"
         command = [sys.executable, __file__, step.__name__, location]
         assert subprocess.run(command, cwd=folder, env=variables).returncode == -signal.SIGKILL
 

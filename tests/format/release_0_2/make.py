@@ -10,7 +10,6 @@ nothing there is held or has a short wait. Nor does uptime matter: a loan goes b
 clock, so its lease is short enough to wait for, should a machine's be within it.
 """
 
-import glob
 import json
 import os
 import signal
@@ -23,7 +22,7 @@ from tempfile import TemporaryDirectory
 
 import stowq
 from format.release_0_2.apps import CENTURY, DAY, HOUR, actors, shop
-from rig import celery_app, jetstream
+from rig import celery_app, faketime, jetstream
 from rig.processes import Children
 from rig.waiting import DEADLINE, eventually
 from streams.receivers import Receiver
@@ -185,15 +184,10 @@ def dramatiq(children, path):
 
 def make(root):
     os.umask(0o022)
-    [library] = glob.glob("/usr/lib/*/faketime/libfaketimeMT.so.1")
     with TemporaryDirectory() as scratch, Children() as children:
         Path(scratch, "sitecustomize.py").write_text(SITE)
-        variables = os.environ | {
-            "LD_PRELOAD": library,
-            "FAKETIME": f"{THEN - time.time():+.0f}",
-            "FAKETIME_DONT_FAKE_MONOTONIC": "1",
-            "PYTHONPATH": f"{scratch}:{Path(__file__).parents[2]}",
-        }
+        variables = os.environ | faketime.shifted_by(THEN - time.time())
+        variables["PYTHONPATH"] = f"{scratch}:{Path(__file__).parents[2]}"
         steps = {name: [name, name] for name in ("bus", "tasks", "streams", "celery", "dramatiq")}
         server = jetstream.Server(children, scratch)
         steps["nats"] = ["tasks", f"{server.url}/tasks"]
