@@ -6,7 +6,7 @@ use crate::model::is_cache_lost;
 use crate::require;
 use crate::setup::{BRIEFLY, GROUPS};
 use crate::worker::{Worker, outcome};
-use crate::world::{count, world};
+use crate::world::{count, has_happened, world};
 
 impl Worker {
     /// After a write that `began` then. Only an admin change may take a group past the limit.
@@ -83,9 +83,8 @@ impl Worker {
         let counted = self.queue.stats(GROUPS[0], BRIEFLY)?.disk_bytes as usize;
         let used = world(|world| world.disk.used());
         // A fault can prevent or undo the cut that takes the prepared space off a sealed section.
-        let has_met = |fault| world(|world| world.tally.contains_key(fault));
         let may_have_zeros =
-            self.model().has_lost_writes || has_met("EIO") || has_met("refused cuts");
+            self.model().has_lost_writes || has_happened("EIO") || has_happened("refused cuts");
         // Blocks for `marks`, which may not exist, and for the manifest, which is estimated.
         let is_near = counted <= used + 3 * 4096 && (counted >= used || may_have_zeros);
         require!(is_near, "the queue takes {used} bytes, and counts {counted}");

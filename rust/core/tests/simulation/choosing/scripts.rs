@@ -203,6 +203,7 @@ pub fn a_delay_ahead_of_the_cursor() {
         let due = Some(world(|world| world.wall()) + SECOND);
         queue.enqueue(&Item { due, ..of_kind(b"\x04task\x01n") }, BRIEFLY)?;
         let asker = queue.reader(GROUPS[0], Policy { asks: true, ..Policy::default() }, BRIEFLY)?;
+        // A reader forgets a `pass_over` that comes before its first `take`.
         asker.take(None, BRIEFLY)?;
         asker.pass_over(Kinds { kind: "m", tenant: None }, Micros::MAX)?;
         asker.take(None, BRIEFLY)?;
