@@ -81,10 +81,10 @@ impl Values {
 
     #[inline]
     pub fn decode<'py>(&self, py: Python<'py>, record: RecordView<'_>) -> PyResult<Object<'py>> {
-        let item = record.item();
-        let body = PyBytes::new(py, item.body).into_any();
-        let decoder = || self.source.bind(py).call_method1("decoder", (item.codec.name(),));
-        let decoded = match item.codec {
+        let (codec, body) = record.with_item(|item| (item.codec, item.body));
+        let body = PyBytes::new(py, body).into_any();
+        let decoder = || self.source.bind(py).call_method1("decoder", (codec.name(),));
+        let decoded = match codec {
             Codec::Bytes => return Ok(body),
             Codec::Msgpack => {
                 cached(py, &self.msgpack, decoder).and_then(|decode| decode.call1((body,)))

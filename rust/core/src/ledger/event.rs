@@ -355,6 +355,6 @@ impl<'a> Event<'a> {
 
     pub fn encode(&self, scratch: &mut Vec<u8>) {
         scratch.clear();
-        *scratch = postcard::to_extend(self, std::mem::take(scratch)).expect("a vector grows");
+        postcard::to_io(self, scratch).expect("a vector grows");
     }
 }

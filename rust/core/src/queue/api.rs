@@ -107,6 +107,7 @@ impl Queue {
     }
 
     /// Stores what was appended, and then `write`, all of it or none.
+    #[inline]
     pub fn store(&self, write: &mut Write, wait_options: WaitOptions<'_>) -> Result<Positions> {
         let (local, wait) = self.0.enter(wait_options)?;
         local.producer().store(write, &wait)

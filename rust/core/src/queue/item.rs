@@ -295,6 +295,13 @@ impl<'a> RecordView<'a> {
 
     #[inline]
     pub fn item(self) -> Item<'a> {
-        Item::parse(self.0.bytes).expect("a record is handed out only after it has been parsed")
+        self.with_item(|item| *item)
+    }
+
+    /// For the loop of a batch, where moving each item would cost more than parsing it.
+    #[inline(always)]
+    pub fn with_item<T>(self, read: impl FnOnce(&Item<'a>) -> T) -> T {
+        let item = &Item::parse(self.0.bytes);
+        read(item.as_ref().expect("a record is handed out only after it has been parsed"))
     }
 }

@@ -446,11 +446,12 @@ impl<'a> Delivery<'a> {
                 last = Some(Event::Wake { position });
                 break;
             }
-            let Some(item) = Item::parse(record.bytes) else {
+            // Borrowed, since moving an item would be a tenth of what a batch costs.
+            let Some(item) = &Item::parse(record.bytes) else {
                 self.record_run(&mut run);
                 return self.dead_letter_malformed(position);
             };
-            let (key, since) = self.key_and_since(record, &item);
+            let (key, since) = self.key_and_since(record, item);
             if since > record.time {
                 self.record_run(&mut run);
                 self.record(Event::Admit { position, key, since, delayed: true });
@@ -458,16 +459,16 @@ impl<'a> Delivery<'a> {
             } else if self.is_too_old(since) {
                 self.record_run(&mut run);
                 self.record(Event::Skip { to: position + 1, dropped: 1 });
-            } else if let Some(obstacle) = self.obstacle(record, &item) {
+            } else if let Some(obstacle) = self.obstacle(record, item) {
                 self.record_run(&mut run);
                 return self.meet(obstacle, record);
             } else if key.is_some() || self.lease_end.is_some() || self.is_limited {
                 self.record_run(&mut run);
                 self.record(Event::Admit { position, key, since, delayed: false });
-                if let Some(stop) = self.claim_admitted(page, index, &item) {
+                if let Some(stop) = self.claim_admitted(page, index, item) {
                     return Some(stop);
                 }
-            } else if self.fits(&item) {
+            } else if self.fits(item) {
                 match &mut run {
                     Some((range, first))
                         if range.end == position && (since - *first).abs() < RUN_SPAN =>

@@ -43,13 +43,14 @@ pub struct Request<'a> {
     pub watch: Option<&'a Watch>,
 }
 
-/// What one hold of the lock came to.
+/// What one hold of the lock came to. Every receive returns this through several calls, so what is
+/// rare is boxed.
 enum PollResult {
     Taken {
         taken: Taken,
-        poison: Option<HeldPoison>,
+        poison: Option<Box<HeldPoison>>,
     },
-    Damaged(Damage),
+    Damaged(Box<Damage>),
     /// The queue is complete, and the group has settled all of it.
     Ended,
     /// There is more to do: give up the lock, and poll again.
@@ -82,7 +83,7 @@ pub fn poll(
         })?;
         match result {
             PollResult::Taken { taken, .. } => return Ok(Ok(taken)),
-            PollResult::Damaged(damage) => return Err(damage.into()),
+            PollResult::Damaged(damage) => return Err(Error::Corrupt(damage)),
             PollResult::Ended => {
                 let shown = store.control().dir.shown();
                 return Err(Error::Complete(format!(
@@ -123,10 +124,10 @@ fn poll_once(state: &mut State, request: &Request<'_>) -> Result<PollResult> {
             result => Ok(result),
         }
     })?;
-    if let PollResult::Taken { poison: Some(poison), .. } = result
+    if let PollResult::Taken { poison: Some(poison), .. } = &result
         && quarantines
     {
-        state.hold_poison(poison);
+        state.hold_poison(**poison);
     }
     Ok(result)
 }
@@ -223,10 +224,10 @@ fn claim_poison(
 fn conclude(taken: Taken, stop: Option<Stop>, poison: Option<HeldPoison>) -> Option<PollResult> {
     let is_empty = taken.slices.is_empty();
     match stop {
-        Some(Stop::Damaged(damage)) => Some(PollResult::Damaged(damage)),
+        Some(Stop::Damaged(damage)) => Some(PollResult::Damaged(damage.into())),
         Some(Stop::Drained | Stop::NoRoom | Stop::Limited) if is_empty => None,
         Some(Stop::Yield) | None if is_empty => Some(PollResult::Again),
-        _ => Some(PollResult::Taken { taken, poison: poison.filter(|_| !is_empty) }),
+        _ => Some(PollResult::Taken { taken, poison: poison.filter(|_| !is_empty).map(Box::new) }),
     }
 }
 

@@ -12,12 +12,13 @@ use crate::journal::{self, ITEMS, Receipt};
 use crate::queue::item::{Item, check_size};
 use crate::queue::state::State;
 
+/// Every write returns this through several calls, so what is rare is boxed.
 pub enum Attempt {
     /// It is published. With a receipt, the caller has to wait for the disk.
     Stored(Positions, Option<Receipt>),
     /// An index is still catching up: give up the lock, and try again.
     Again,
-    Short(Shortage),
+    Short(Box<Shortage>),
 }
 
 /// Appends the items that are not repeats. A repeat gets the position of its original.
@@ -90,7 +91,7 @@ fn append_if_room(state: &mut State, write: &mut Write, gated: bool) -> Result<A
     if state.journals().limits().binds_producers() {
         write.pack(state.journals().limits().compression);
         if let Some(shortage) = make_room(state, write.len(), write.for_disk().byte_length())? {
-            return Ok(Attempt::Short(shortage));
+            return Ok(Attempt::Short(shortage.into()));
         }
     }
     Ok(Attempt::Stored(Positions::Run(append(state, write, gated)?), None))

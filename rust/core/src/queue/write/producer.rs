@@ -172,6 +172,7 @@ impl Producer {
     }
 
     /// Publishes `write` whole, or in parts if it allows that and could never fit at once.
+    #[inline(always)] // Its result is large, and a single write is mostly moves of that.
     fn publish_any(
         &self,
         write: &mut Write,
