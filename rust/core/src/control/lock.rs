@@ -12,8 +12,8 @@ use crate::error::{Error, Result};
 use crate::notices;
 use crate::sys::{MILLISECOND, Micros, Slept, unpoisoned};
 
-/// Spinning lasts about as long as an append takes.
-const SPINS: u32 = 150;
+/// Spinning outlasts an append that has first to read the events of other processes.
+const SPINS: u32 = 400;
 /// A release wakes every waiter. Those that lose the race back off, or with many workers the
 /// wake-ups would cost more than the work. Meanwhile the winner has no events of others to read.
 const FIRST_BACKOFF: Micros = MILLISECOND;
