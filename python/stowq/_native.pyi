@@ -83,6 +83,12 @@ def backup(
 ) -> dict[str, Any]:
     """Copy a live queue as it stands at one moment. Gives `files` and `bytes`."""
 
+def ack_together(messages: list[Any]) -> list[int]:
+    """Ack a directory's messages with a write for each reader. Gives the indexes of the unsettled.
+
+    Those are of another back end, or their own `ack` says what is wrong.
+    """
+
 def is_under_gevent() -> bool:
     """Whether gevent has patched this process, so that a real sleep stops every greenlet."""
 

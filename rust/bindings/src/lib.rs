@@ -60,6 +60,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(files::make_directories, module)?)?;
     module.add_function(wrap_pyfunction!(files::make_shared, module)?)?;
     module.add_function(wrap_pyfunction!(files::share, module)?)?;
+    module.add_function(wrap_pyfunction!(message::ack_together, module)?)?;
     module.add_function(wrap_pyfunction!(time::seconds, module)?)?;
     module.add_function(wrap_pyfunction!(time::timeout_seconds, module)?)?;
     module.add_function(wrap_pyfunction!(tools::backup, module)?)?;

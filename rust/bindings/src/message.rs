@@ -126,6 +126,22 @@ impl Message {
     }
 }
 
+/// Acks those of `messages` that it can with a write for each reader, and gives the others' indexes.
+#[pyfunction]
+pub fn ack_together(py: Python<'_>, messages: Vec<Object<'_>>) -> PyResult<Vec<usize>> {
+    fn place<'a>(message: &'a Object<'_>) -> Option<(&'a Claim, usize)> {
+        message.cast::<Message>().ok().map(|it| (&**it.get().claim, it.get().index))
+    }
+    let mut left: Vec<_> = messages.iter().filter_map(place).collect();
+    while let Some(&(first, _)) = left.first() {
+        let own: Vec<_> = left.extract_if(.., |(claim, _)| claim.has_reader_of(first)).collect();
+        // The caller meets the error, if it lasts, when it acks these one by one.
+        let _ = attempt(py, None, |wait| Claim::ack_held(&own, wait))?;
+    }
+    let is_settled = |it| place(it).is_some_and(|(claim, index)| claim.is_settled(index));
+    Ok((0..messages.len()).filter(|&at| !is_settled(&messages[at])).collect())
+}
+
 #[pymethods]
 impl Message {
     #[getter]

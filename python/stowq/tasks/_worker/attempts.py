@@ -16,6 +16,7 @@ from msgspec import Struct
 
 from stowq._backend.tasks import Result
 from stowq._errors import Error
+from stowq._native import ack_together
 from stowq._os.locks import outer_lock
 from stowq._os.scopes import Interrupted, Scope
 from stowq._queue.contexts import private_copy
@@ -130,9 +131,8 @@ class Attempts:
             retry("store results", lambda: store.put_results(results, replace=True))
             tell = partial(store.tell_waiters, lambda: {j.store_key: r.body for j, r, _ in batch})
             retry("tell the jobs that wait", tell)
-            positions = defaultdict(list)
-            for job, result, _ in batch:
-                positions[job.queue].append(result.position)
+            for index in ack_together([job.message for job, _, _ in batch]):
+                job = batch[index][0]
                 try:
                     job.message.ack()
                 except Error:
@@ -140,6 +140,9 @@ class Attempts:
             if store.most_results is not None:
                 # A waiter that has come since has found no result, and its job still running.
                 retry("tell the jobs that wait", tell)
+            positions = defaultdict(list)
+            for result in results:
+                positions[result.queue].append(result.position)
             for queue, ended in positions.items():
                 backend.results.announce(queue, ended)
             if log.isEnabledFor(logging.INFO):

@@ -78,6 +78,9 @@ impl Worker {
             if let Ok(Some(hand)) = outcome(("receive", group), received) {
                 self.hands.push(hand);
             }
+        } else if self.hands.len() > 1 && one_in(8) {
+            self.ack_together();
+            self.hands.retain(|hand| (0..hand.claim.len()).any(|index| hand.claim.is_held(index)));
         } else {
             let hand = self.hands.swap_remove(below(self.hands.len()));
             self.judge(&hand);
@@ -189,15 +192,31 @@ impl Worker {
         self.settle(hand, which, verdict);
     }
 
-    pub fn settle(
-        &self,
-        &Hand { group, number, ref claim, ref reader }: &Hand,
-        which: Which,
-        verdict: Verdict,
-    ) {
-        let all = || 0..claim.len();
+    /// One message from each of a reader's claims.
+    fn ack_together(&self) {
+        let Hand { group, claim: first, reader, .. } = &self.hands[0];
+        let hands = self.hands.iter().filter(|hand| hand.claim.has_reader_of(first));
+        let chosen: Vec<_> = hands.map(|hand| (hand, below(hand.claim.len()))).collect();
+        let meant: Vec<_> = chosen.iter().filter(|(hand, at)| hand.claim.is_held(*at)).collect();
+        let messages: Vec<_> = chosen.iter().map(|(hand, at)| (&*hand.claim, *at)).collect();
+        let positions: Vec<u64> = meant.iter().map(|(hand, at)| hand.claim.position(*at)).collect();
+        let began = now();
+        let result = returning_at_once(|| Claim::ack_held(&messages, BRIEFLY));
+        if matches!(result, Err(Error::Closed)) && reader.is_closed() {
+            return;
+        }
+        let result = outcome(("ack together", group, &positions), result);
+        for (&&(hand, at), position) in meant.iter().zip(positions) {
+            let own = hand.claim.is_settled(at).then_some(()).ok_or(Error::LeaseLost(position));
+            self.settled(hand, vec![at], (Verdict::Ack, began), result.clone().and(own));
+        }
+    }
+
+    pub fn settle(&self, hand: &Hand, which: Which, verdict: Verdict) {
+        let Hand { group, claim, reader, .. } = hand;
         let is_meant = |&index: &usize| !matches!(which, Which::One(one) if one != index);
-        let meant: Vec<usize> = all().filter(is_meant).filter(|&at| claim.is_held(at)).collect();
+        let meant: Vec<usize> =
+            (0..claim.len()).filter(is_meant).filter(|&at| claim.is_held(at)).collect();
         let positions: Vec<u64> = meant.iter().map(|&index| claim.position(index)).collect();
         let began = now();
         let result = returning_at_once(|| claim.settle(which, verdict, BRIEFLY));
@@ -205,7 +224,17 @@ impl Worker {
             return;
         }
         let result = outcome((name_of(verdict), group, &positions), result);
+        self.settled(hand, meant, (verdict, began), result);
+    }
 
+    /// Tells the model what came of a verdict on the indexes `meant`.
+    fn settled(
+        &self,
+        &Hand { group, number, ref claim, .. }: &Hand,
+        meant: Vec<usize>,
+        (verdict, began): (Verdict, Micros),
+        result: Result<()>,
+    ) {
         let mut model = self.model();
         let (tick, is_rewinding) = (model.tick(), model.groups[group].is_rewinding);
         if let Err(Error::LeaseLost(lost)) = result {
@@ -216,7 +245,8 @@ impl Worker {
                 "promise 3: {lost} was taken"
             );
         }
-        for (index, at) in meant.into_iter().zip(positions) {
+        for index in meant {
+            let at = claim.position(index);
             let status = model.status(group, at);
             status.changed_at = tick;
             status.may_be_settled |= matches!(verdict, Verdict::Ack);
@@ -250,7 +280,7 @@ impl Worker {
                 _ => {}
             }
         }
-        for index in all().filter(|&index| !claim.is_held(index)) {
+        for index in (0..claim.len()).filter(|&index| !claim.is_held(index)) {
             let status = model.status(group, claim.position(index));
             status.holder.take_if(|_| status.claim == number);
             // A process that died in the call may think that it has let go.

@@ -19,7 +19,7 @@ use super::settle::{Verdict, record_verdict};
 use super::terms::Terms;
 use crate::control::{Seat, Wait, WaitOptions};
 use crate::error::{Error, Result};
-use crate::ledger::Token;
+use crate::ledger::{Event, Ledger, Token};
 use crate::queue::handle::{Handle, LocalHandle};
 use crate::queue::item::{Record, RecordView};
 use crate::queue::state::leases;
@@ -248,12 +248,8 @@ impl Claim {
             let runs = self.runs(indexes.clone());
             let outcome = state.with_group(terms.id, |group, journals| {
                 leases::expire(group, journals, now);
-                let hold = group.ledger().hold(self.token);
-                let is_ours = seat == self.seat && hold.is_some_and(|hold| terms.owns(hold, seat));
-                let lost = runs.iter().find_map(|run| match is_ours {
-                    true => group.ledger().first_not_held(run.clone(), self.token),
-                    false => Some(run.start),
-                });
+                let lost =
+                    runs.iter().find_map(|run| self.first_lost(group.ledger(), seat, run.clone()));
                 // `LeaseLost` is an inner error, so that the leases that just expired are still
                 // appended.
                 Ok(match lost {
@@ -280,6 +276,44 @@ impl Claim {
             }
             Ok(())
         })
+    }
+
+    pub fn has_reader_of(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.holder, &other.holder)
+    }
+
+    /// Acks messages of one reader's claims, each given by its index, with one write. One that is
+    /// no longer held is left out, and `is_settled` tells afterwards.
+    pub fn ack_held(messages: &[(&Self, usize)], wait_options: WaitOptions<'_>) -> Result<()> {
+        let Some((first, _)) = messages.first() else { return Ok(()) };
+        assert!(messages.iter().all(|(claim, _)| claim.has_reader_of(first)));
+        let (handle, _, wait) = first.holder.enter(wait_options)?;
+        let (terms, seat) = (first.holder.terms(), handle.store().control().seat);
+        handle.store().locked(&wait, |state| {
+            let (now, mut acked) = (state.now(), Vec::with_capacity(messages.len()));
+            state.with_group(terms.id, |group, journals| {
+                leases::expire(group, journals, now);
+                for &(claim, index) in messages.iter().filter(|it| it.0.is_held(it.1)) {
+                    let position = claim.position(index);
+                    if claim.first_lost(group.ledger(), seat, position..position + 1).is_none() {
+                        group.record(Event::Ack { first: position, count: 1 });
+                        acked.push(&claim.states[index]);
+                    }
+                }
+                Ok(())
+            })?;
+            acked.iter().for_each(|known| known.store(ACKED, Relaxed));
+            Ok(())
+        })
+    }
+
+    /// The first position of `run` that `ledger` does not have as this claim's, in `seat`.
+    fn first_lost(&self, ledger: &Ledger, seat: Seat, run: Range<u64>) -> Option<u64> {
+        let is_ours = |hold| seat == self.seat && self.holder.terms().owns(hold, seat);
+        match ledger.hold(self.token).is_some_and(is_ours) {
+            true => ledger.first_not_held(run, self.token),
+            false => Some(run.start),
+        }
     }
 
     /// The indexes that `which` leaves to be settled. An ack may be repeated.
