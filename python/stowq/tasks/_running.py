@@ -267,7 +267,8 @@ def success_result(
     )
     if len(body := encode(outcome)) > max_bytes:
         raise ValueError(f"it has {len(body):,} bytes, over the {max_bytes:,} allowed")
-    return Result(job.queue, message.position, now + job.store.keep_results, body)
+    # Not its own constructor, which is written in Python.
+    return tuple.__new__(Result, (job.queue, message.position, now + job.store.keep_results, body))
 
 
 @dataclass(frozen=True, slots=True)

@@ -101,8 +101,10 @@ class Signature:
         kind = self._result_type
         if _is_plain(value, kind):
             return _values.encode(value)
-        with suppress(TypeError):
+        try:
             return _values.encode_exactly(value, self._decode_result, kind)
+        except TypeError:  # Not `suppress`, which costs as much as encoding a small result.
+            pass
         return _values.encode_loosely(value)
 
     def decode_result(self, body: bytes | msgspec.Raw) -> Any:

@@ -79,8 +79,10 @@ def can_hold(kind: Any) -> bool:
 
 def encode_exactly(sent: Any, decode: Callable[[bytes], Any], kind: Any) -> bytes:
     """Bytes that `decode` turns back into `sent`, or into its equal of the type `kind`."""
-    with suppress(TypeError):
+    try:
         return _first_faithful(sent, decode)
+    except TypeError:  # Not `suppress`, which costs as much as encoding a small value.
+        pass
     return _first_faithful(lossless.converted(sent, lossless.type_info(kind)), decode)
 
 

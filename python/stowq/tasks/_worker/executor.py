@@ -173,9 +173,10 @@ class Executor:
         self._schedules: dict[str, list[Schedule]] = {}
         for schedule in plan.registry.schedules.values():
             self._schedules.setdefault(schedule.task.name, []).append(schedule)
-        self._before_startup = copy_context()
         self._context = clean_context()
         """Each attempt, with its hooks, runs in a copy of this."""
+        # Second, or the decimal settings that the line above makes would count as a hook's.
+        self._before_startup = copy_context()
         self.running: dict[int, Running] = {}
         self.between_jobs: deque[Callable[[], object]] = deque()
         """Calls to make where a job could run, so that with `concurrency=1` none runs beside."""
