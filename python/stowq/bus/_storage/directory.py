@@ -140,7 +140,15 @@ class Directory:
         return NamedLock(path)
 
     def _write(self, topics: dict[str, Settings], deleted: Sequence[str] = ()) -> None:
-        self._marker.replace(encoded(topics, deleted), draft=self._draft)
+        content = encoded(topics, deleted)
+        self._marker.replace(content, draft=self._draft)
+        # Or each new topic would cost the parsing of all. Only what has changed is read back.
+        known = self._checked
+        stored = {
+            name: each if each is known.get(name) else json.loads(json.dumps(each, sort_keys=True))
+            for name, each in sorted(topics.items())
+        }
+        self._marker.remember(content, self._parse({"topics": stored, "deleted": deleted}))
         self._notify()
         self._marker.write_copy(draft=self._draft)
 
