@@ -155,8 +155,12 @@ class QueuePartition(Generic[T]):
         self, value: T, key: str | None, headers: Headers, timeout: float | None, partitions: int
     ) -> int:
         try:
-            with self._adding(1):
-                if isinstance(inner := self.inner, LocalInternals):
+            adding, inner = self._adding(1), self.inner
+            # Entering an empty context is a tenth of the cost of a publish.
+            if adding is _NOT_COUNTED and isinstance(inner, LocalInternals):
+                return inner.publish(value, key, headers, timeout, partitions)
+            with adding:
+                if isinstance(inner, LocalInternals):
                     return inner.publish(value, key, headers, timeout, partitions)
                 return self.queue.enqueue(value, key=key, headers=headers, timeout=timeout)
         except Error as error:

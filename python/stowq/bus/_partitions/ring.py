@@ -26,7 +26,7 @@ from stowq._backend.bus import PRIVATE
 from stowq._errors import Closed, Full, LeaseLost, NotFound, Repartitioned, TooLarge
 from stowq._native import Item, Retry
 from stowq._os.fork import after_fork
-from stowq._os.locks import Mutex, refuse_nested_call
+from stowq._os.locks import hot_mutex, refuse_nested_call
 from stowq._os.threads import Scheduler, weakly
 from stowq._os.waiting import EVERYONE, FREE_THREADED, Deadline, WaitList
 from stowq._reports import Failure, describe
@@ -114,7 +114,7 @@ class RingPartition(Generic[T]):
         self.index = index
         self.scheduler = scheduler
         self.limits = limits
-        self.lock = Mutex()
+        self.lock = hot_mutex()
         self.slots: list[Any] = []
         """Grows up to `size` as events come."""
         self.size = self._room = 1
