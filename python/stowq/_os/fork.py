@@ -8,12 +8,13 @@ import functools
 import os
 import sys
 import time
+from _weakref import ref  # `weakref` too is slow to import.
+from _weakrefset import WeakSet
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from importlib import import_module
 from types import MethodType
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
-from weakref import WeakSet, ref
 
 Hook: TypeAlias = Callable[[], object]
 H = TypeVar("H", bound=Hook)

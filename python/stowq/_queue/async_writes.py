@@ -14,11 +14,10 @@ from math import inf
 from typing import Any, TypeAlias
 
 from stowq._errors import Full, Stalled
-from stowq._native import Internals, Prepared, Queue, timeout_seconds
+from stowq._native import Internals, Prepared, Queue
 from stowq._os.loops import hand_over
 from stowq._queue.options import blocks_when_full
 from stowq._queue.polling import room_backoff
-from stowq._units import Duration
 
 Outcome: TypeAlias = Sequence[int] | BaseException
 # The items, the future of their positions, and the deadline on the loop's clock.
@@ -52,7 +51,7 @@ class Batcher:
         """The most writes in one commit."""
         self.linger = 0.0
         """Under load, the longest that a write waits for others to join it."""
-        self._inner = Internals(queue)
+        self.inner = Internals(queue)
         self._before_commit, self._on_commit, self._on_idle = before_commit, on_commit, on_idle
         self._loop = asyncio.get_running_loop()
         self._pending: list[_Write] = []
@@ -70,18 +69,23 @@ class Batcher:
         loop, pending = self._loop, self._pending
         if not pending:
             self._pending_since = loop.time()
-        future = loop.create_future()
+        # Not `create_future`, which is one more call of Python code.
+        future: asyncio.Future[Sequence[int]] = asyncio.Future(loop=loop)
         if timeout is None:
             pending.append((prepared, future, inf))
         else:
             pending.append((prepared, future, deadline := loop.time() + timeout))
             self._first_deadline = min(self._first_deadline, deadline)
         if not self.is_busy:
-            self.is_busy = True
-            self._loop.call_soon(self._commit)
+            self.start()
         elif self._retry is not None:
             self._commit()
         return future
+
+    def start(self) -> None:
+        """While it is not busy: commit soon what has been submitted by then."""
+        self.is_busy = True
+        self._loop.call_soon(self._commit)
 
     def _gather(self, gathered: int) -> None:
         """Go on gathering for as long as every turn of the loop brings more writes."""
@@ -118,8 +122,8 @@ class Batcher:
         try:
             if self._before_commit is not None:
                 self._before_commit()
-            outcomes = self._inner.store_each([write[0] for write in writes])
-            if Full in map(type, outcomes) and blocks_when_full(self._inner):
+            outcomes = self.inner.store_each([write[0] for write in writes])
+            if Full in map(type, outcomes) and blocks_when_full(self.inner):
                 retried = (Full, Stalled)
         except BaseException as error:  # Even after a panic, the callers must not wait on.
             outcomes, retried = [error] * len(writes), ()
@@ -141,7 +145,8 @@ class Batcher:
             _, future, deadline = write
             if future.done():
                 continue
-            if not isinstance(outcome, BaseException):
+            # An `isinstance` that fails is slow, and nearly every outcome is a list.
+            if type(outcome) is list or not isinstance(outcome, BaseException):
                 future.set_result(outcome)
             elif isinstance(outcome, retried) and now < deadline:
                 blocked.append(write)
@@ -186,15 +191,13 @@ class Batcher:
 _batchers: dict[tuple[asyncio.AbstractEventLoop, Queue[Any]], Batcher] = {}
 
 
-def submit(
-    queue: Queue[Any], prepared: Prepared, timeout: Duration | None
-) -> asyncio.Future[Sequence[int]]:
-    """`Batcher.submit`, on the batcher that the running loop's writers to `queue` share."""
+def batcher_of(queue: Queue[Any]) -> Batcher:
+    """The one that the running loop's writers to `queue` share. Submit to it before any await."""
     key = asyncio.get_running_loop(), queue
-    seconds = None if timeout is None else timeout_seconds(timeout)
     if (batcher := _batchers.get(key)) is None:
         for other in list(_batchers):
             if other[0].is_closed():
                 _batchers.pop(other, None)
-        batcher = _batchers[key] = Batcher(queue, on_idle=partial(_batchers.pop, key))
-    return batcher.submit(prepared, seconds)
+        batcher = _batchers[key] = Batcher(queue, on_idle=partial(_batchers.pop, key, None))
+        batcher.start()  # So that it goes even if it gets no write.
+    return batcher

@@ -5,13 +5,13 @@ from __future__ import annotations
 import builtins
 import os
 import sys
+from _weakrefset import WeakSet  # `weakref` is slow to import.
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self
-from weakref import WeakSet
 
-from stowq._native import DeadLetter, Item, Prepared, Retry
+from stowq._native import DeadLetter, Item, Prepared, Retry, timeout_seconds
 from stowq._native import Internals as NativeInternals
 from stowq._native import Queue as NativeQueue
 from stowq._os.fork import at_exit, load
@@ -24,8 +24,9 @@ from stowq._units import Delay, Duration, Place, Size, size_in_bytes
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
 
+    from stowq._queue.async_writes import Batcher
+
     T = TypeVar("T", default=Any)
-    _Submit = Callable[[Any, Prepared, Duration | None], Awaitable[Sequence[int]]]
 
 _handles: WeakSet[Queue[Any]] = WeakSet()
 
@@ -205,12 +206,13 @@ class Queue(NativeQueue["T"], Closing):
         timeout: Duration | None = None,
     ) -> int:
         """`enqueue` without blocking the loop. Concurrent calls share their syncs."""
+        batcher: Batcher = load("stowq._queue.async_writes").batcher_of(self)
         # Not through `_inner`, which would cost a tenth of the call.
-        prepared = NativeInternals(self).prepare(
+        prepared = batcher.inner.prepare(
             value, key, headers, delay, dedup_id, priority, tenant, expires
         )
-        submit: _Submit = load("stowq._queue.async_writes").submit
-        return (await submit(self, prepared, timeout))[0]
+        seconds = None if timeout is None else timeout_seconds(timeout)
+        return (await batcher.submit(prepared, seconds))[0]
 
     async def enqueue_many_async(
         self, values: Iterable[T | Item[T]], *, atomic: bool = True, timeout: Duration | None = None
@@ -281,8 +283,8 @@ class Internals(NativeInternals["T"]):
 
     def store_async(self, prepared: Prepared, timeout: Duration | None) -> Awaitable[Sequence[int]]:
         """`store` without blocking the loop. Concurrent calls share their syncs."""
-        submit: _Submit = load("stowq._queue.async_writes").submit
-        return submit(self.handle, prepared, timeout)
+        batcher: Batcher = load("stowq._queue.async_writes").batcher_of(self.handle)
+        return batcher.submit(prepared, timeout_seconds(timeout))
 
 
 def _directory(path: str | os.PathLike[str]) -> str:
