@@ -259,3 +259,18 @@ def test_the_cores_index_stays_true_while_pure_changes_the_queue(path):
     with stowq.Queue(path) as queue:
         assert list(queue.reader().recv_many(99).positions) == [100, *range(40, 100, 2)]
     assert damage(path) == []
+
+
+def test_a_clock_that_was_set_back_lets_no_delayed_message_pass_an_older_one(writing, path):
+    with stowq.Queue(path) as queue:
+        queue.configure(_kinds=1)
+        queue.enqueue("older", key="k", headers={"task": "passed"})
+        queue._inner.set_clock(LONG_AGO.timestamp())
+        queue.enqueue("delayed", key="k", headers={"task": "other"}, delay=1)
+        # Passing over the first gives the second an entry ahead of the cursor.
+        asker = queue._inner.reader("default", retry=stowq.Retry(), asks=True)
+        asker._take()
+        asker._pass_over(("passed",), None)
+        assert asker._take() is None
+    with writing(path) as queue:
+        assert drain(queue.reader()) == ["older", "delayed"]
