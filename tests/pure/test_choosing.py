@@ -261,16 +261,33 @@ def test_the_cores_index_stays_true_while_pure_changes_the_queue(path):
     assert damage(path) == []
 
 
+def delay_ahead_of_the_cursor(queue, key):
+    """Set the clock back, store a delayed message, and pass over the kind that is before it."""
+    queue._inner.set_clock(LONG_AGO.timestamp())
+    queue.enqueue("delayed", key=key, headers={"task": "other"}, delay=1)
+    asker = queue._inner.reader("default", retry=stowq.Retry(), asks=True)
+    asker._take()
+    asker._pass_over(("passed",), None)
+    assert asker._take() is None
+
+
 def test_a_clock_that_was_set_back_lets_no_delayed_message_pass_an_older_one(writing, path):
     with stowq.Queue(path) as queue:
         queue.configure(_kinds=1)
         queue.enqueue("older", key="k", headers={"task": "passed"})
-        queue._inner.set_clock(LONG_AGO.timestamp())
-        queue.enqueue("delayed", key="k", headers={"task": "other"}, delay=1)
-        # Passing over the first gives the second an entry ahead of the cursor.
-        asker = queue._inner.reader("default", retry=stowq.Retry(), asks=True)
-        asker._take()
-        asker._pass_over(("passed",), None)
-        assert asker._take() is None
+        delay_ahead_of_the_cursor(queue, key="k")
     with writing(path) as queue:
         assert drain(queue.reader()) == ["older", "delayed"]
+
+
+def test_a_delay_ahead_of_the_cursor_hides_no_other_that_is_due(writing, path):
+    with stowq.Queue(path) as queue:
+        queue.configure(_kinds=1)
+        queue._inner.set_clock(LONG_AGO.timestamp() + 100)
+        queue.enqueue("due first", key="k", headers={"task": "other"}, delay=1)
+        assert queue.reader().recv(0) is None
+        queue._inner.set_clock(LONG_AGO.timestamp() + 200)
+        queue.enqueue("stored later", key="k", headers={"task": "passed"})
+        delay_ahead_of_the_cursor(queue, key="another")
+    with writing(path) as queue:
+        assert drain(queue.reader()) == ["due first", "stored later", "delayed"]

@@ -318,14 +318,18 @@ class Group:
     def _wake(
         self, timers: list[tuple[int, int]], kind: int, horizon: int, end: float = math.inf
     ) -> set[int | None]:
-        """Returns the keys of the woken."""
-        keys = set()
-        while timers and timers[0][0] <= horizon and timers[0][1] < end:
-            due, position = heappop(timers)
+        """Wake those below the position `end`. Returns their keys."""
+        keys, beyond = set(), []
+        while timers and timers[0][0] <= horizon:
+            due, position = timer = heappop(timers)
             entry = self.ledger.state.entries.get(position)
-            if entry and entry.standing[0] == kind and entry.ready_at == due:
+            if position >= end:
+                beyond.append(timer)
+            elif entry and entry.standing[0] == kind and entry.ready_at == due:
                 self.ledger.record(ev.WAKE, position)
                 keys.add(entry.key)
+        for timer in beyond:
+            heappush(timers, timer)
         return keys
 
     # Messages that cannot be read

@@ -442,7 +442,9 @@ impl<'a> Delivery<'a> {
                 last = Some(Event::Skip { to: ahead + 1, dropped: 0 });
                 break;
             }
-            if let Some(position) = in_order::due_before(first_due, &record, now) {
+            if let Some(position) =
+                in_order::due_before((self.group.ledger(), first_due), &record, now)
+            {
                 last = Some(Event::Wake { position });
                 break;
             }

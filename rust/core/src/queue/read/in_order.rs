@@ -91,15 +91,18 @@ pub fn due(timer: Option<(Micros, u64)>, now: Micros) -> Option<u64> {
     timer.filter(|timer| timer.0 <= now).map(|timer| timer.1)
 }
 
-/// The delayed message that goes before the untouched `record`: the ledger's `first_due`, if it was
-/// due by the time `record` was stored. One that lies beyond `record` seems so only if the clock
-/// was set back.
+/// The delayed message that goes before the untouched `record`: the first that was due by the time
+/// `record` was stored. One that lies beyond `record` seems so only if the clock was set back.
+/// `first_due` is the ledger's, which spares most records the search.
+#[inline]
 pub fn due_before(
-    first_due: Option<(Micros, u64)>,
+    (ledger, first_due): (&Ledger, Option<(Micros, u64)>),
     record: &Stored<'_>,
     now: Micros,
 ) -> Option<u64> {
-    due(first_due, now.min(record.time)).filter(|&position| position < record.position)
+    let horizon = now.min(record.time);
+    due(first_due, horizon)?;
+    ledger.due_by(horizon).map(|(position, _)| position).find(|&it| it < record.position)
 }
 
 /// While a full disk stops the cursor: a due message that can go out of turn, as it has no key.
