@@ -4,6 +4,8 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
+use std::sync::Arc;
+
 use rustc_hash::FxHashSet;
 
 use super::commit::{clear_dirty_tail, cut_at_tail, sync};
@@ -42,8 +44,8 @@ pub fn restart(
     kept: &[u64],
 ) -> Result<()> {
     let (last, max_body) = (journals.newest(id), journals.manifest().max_body());
-    let (dir, seat) = (journals.control().dir.clone(), journals.control().seat);
-    let poisoned = journals.slot(id).has_failed_sync().then(|| journals.control().sync_failed());
+    let (control, slot) = (Arc::clone(journals.control()), journals.manifest().journal(id).slot);
+    let (dir, seat) = (&control.dir, control.seat);
     // The copy is made within the change, so that after a death the next process to lock deletes
     // it.
     start_section(journals, id, Some(opening), |prefix| {
@@ -53,12 +55,13 @@ pub fn restart(
         let Some(file) = dir.open(&section::name(prefix, &last), Access::Read)? else {
             return Ok(None);
         };
-        let mut writer = SectionWriter::new(&dir, seat, None)?;
+        let mut writer = SectionWriter::new(dir, seat, None)?;
         let mut reader = SectionReader::new(file, max_body);
         let is_whole = writer.copy(&mut reader, &last, kept, u64::MAX, |_| 0)?;
         // A recovery cuts off what a failed sync has lost. The snapshot would keep referring to it.
-        if let Some(poisoned) = poisoned.filter(|_| !is_whole) {
-            return Err(poisoned);
+        // It is asked after the copy, since a sync runs without the main lock.
+        if !is_whole && control.slot(slot).has_failed_sync() {
+            return Err(control.sync_failed());
         }
         writer.finish()?;
         (writer.section.count > 0).then(|| writer.install(prefix)).transpose()
