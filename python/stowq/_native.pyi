@@ -29,6 +29,7 @@ __all__ = [
     "Retry",
     "SharedEvent",
     "__version__",
+    "ack_together",
     "backup",
     "check_file_system",
     "holds_a_lock",

@@ -26,7 +26,10 @@ __all__ = [
 
 
 def hot_mutex() -> AbstractContextManager[None]:
-    """A `Mutex` for `with` alone, at two thirds of the cost, since its methods are bound once."""
+    """A `Mutex` at two thirds of the cost, since its methods are bound once.
+
+    It works only in a `with` statement, and not in an `ExitStack`.
+    """
     mutex = Mutex()
     bound = type("HotMutex", (), {"__enter__": mutex.__enter__, "__exit__": mutex.__exit__})
     return cast("AbstractContextManager[None]", bound())

@@ -19,7 +19,7 @@ from typing import Any, Generic, Literal, TypeAlias, TypeVar, get_args
 from stowq._backend.bus import PRIVATE, Catalog, Deleted, Membership
 from stowq._errors import Closed, Error, LeaseLost, NotFound, Stalled
 from stowq._os.fork import after_fork
-from stowq._os.locks import Mutex, hot_mutex, run_unlocked
+from stowq._os.locks import Mutex, run_unlocked
 from stowq._os.threads import Scheduler
 from stowq._os.waiting import EVERYONE, Backoff, WaitList, stall_timeout
 from stowq._units import Place, checked_place
@@ -124,7 +124,7 @@ class Inbox(Generic[C]):
     """Where a member says which partitions to look at. Those of one consumer share theirs."""
 
     def __init__(self) -> None:
-        self.lock = hot_mutex()
+        self.lock = Mutex()
         self._reset()
         after_fork(self._reset)
 
