@@ -144,8 +144,9 @@ def test_a_group_can_be_made_ahead_and_removed(bus):
     consumer = topic.consumer("now")
     topic.publish("a")
     consumer.commit(receive(consumer))
-    with pytest.raises(stowq.Full):
+    with pytest.raises(stowq.Full) as full:
         topic.publish("b")
+    assert "max_items" not in str(full.value)
     with pytest.raises(ValueError, match="in use"):
         topic.remove_group("now")
     topic.remove_group("later")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import Context
@@ -19,6 +20,7 @@ from stowq._errors import (
     NotFound,
     Repartitioned,
     Stalled,
+    TooLarge,
     Unsupported,
 )
 from stowq._native import Internals as LocalInternals
@@ -96,7 +98,9 @@ class QueuePartition(Generic[T]):
         self._is_inherited = False
 
     def explain(self, error: Error) -> None:
-        """Raise in place of `error`, if that is because the topic has been deleted."""
+        """Put `error` in a topic's terms, or raise in its place if the topic has been deleted."""
+        if isinstance(error, Full | TooLarge):
+            error.args = (re.sub(r"(?<=[ (])max_items\b", "capacity", str(error)),)
         if not isinstance(error, Full | Stalled):
             self._check_exists()
 
