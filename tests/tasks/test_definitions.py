@@ -50,6 +50,7 @@ def test_a_wrong_option_is_refused_where_it_is_written(app, options, error, word
         ({"queue": "typo"}, ValueError, r"Tasks\(queues="),
         ({"dedup_id": 17}, TypeError, "text"),
         ({"headers": {"task": "other"}}, ValueError, "stowq's own"),
+        ({"headers": [("a", "b")]}, TypeError, "mapping"),
         ({"outbox": object()}, ValueError, r"Tasks\(outbox="),
         ({"delay": datetime(2030, 1, 1)}, ValueError, "aware"),
         ({"key": 17}, TypeError, "key"),

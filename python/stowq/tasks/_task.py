@@ -236,6 +236,8 @@ class Task(TaskDefinition, Enqueuer[P, R]):
             raise ValueError(
                 f"no worker would know of the queue {queue!r}: add it to Tasks(queues=[...])"
             )
+        if not isinstance(headers, Mapping | None):
+            raise TypeError(f"headers must be a mapping of text, not {type(headers).__name__}")
         if headers and headers.keys() & ids.OWN_HEADERS:
             raise ValueError(f"the headers {sorted(ids.OWN_HEADERS)} are stowq's own")
         if outbox is not None and self._registry.outbox is None:
