@@ -31,6 +31,10 @@ impl Hand {
     pub fn first_position(&self) -> u64 {
         self.claim.position(0)
     }
+
+    fn holds_any(&self) -> bool {
+        (0..self.claim.len()).any(|index| self.claim.is_held(index))
+    }
 }
 
 pub fn returning_at_once<T>(call: impl FnOnce() -> T) -> T {
@@ -80,11 +84,11 @@ impl Worker {
             }
         } else if self.hands.len() > 1 && one_in(8) {
             self.ack_together();
-            self.hands.retain(|hand| (0..hand.claim.len()).any(|index| hand.claim.is_held(index)));
+            self.hands.retain(Hand::holds_any);
         } else {
             let hand = self.hands.swap_remove(below(self.hands.len()));
             self.judge(&hand);
-            if (0..hand.claim.len()).any(|index| hand.claim.is_held(index)) {
+            if hand.holds_any() {
                 self.hands.push(hand);
             }
         }
