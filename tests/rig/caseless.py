@@ -1,6 +1,10 @@
 """A file system that ignores case and keeps it, as those of macOS and Windows do.
 
 Few Linux kernels have one, so there this file serves one through FUSE, on top of a plain folder.
+
+An open that races a rename must find the old file or the new one. libfuse opens by path, so three
+things see to that: one thread, hidden files that stay, and libfuse 3, which has the kernel look the
+name up again. The kernel does so once, so one open outlasts one rename.
 """
 
 import os
@@ -25,7 +29,8 @@ def folder(directory, children):
     needs.root()
     needs.module("mfusepy")
     (behind := directory / "behind").mkdir()
-    server = children.python(_serve, behind, point)
+    (hidden := directory / "hidden").mkdir()
+    server = children.python(_serve, behind, hidden, point)
     eventually(lambda: point.is_mount() or not server.alive)
     assert point.is_mount(), server.stderr
     try:
@@ -34,10 +39,17 @@ def folder(directory, children):
         subprocess.run([needs.program("umount"), "--lazy", point], check=True)
 
 
-def _serve(behind, point):
+def _serve(behind, hidden, point):
+    os.environ["FUSE_LIBRARY_NAME"] = "fuse3"
     import mfusepy
 
+    def is_hidden(path):
+        """libfuse gives such a name to a file that is replaced or deleted while it is open."""
+        return Path(path).name.startswith(".fuse_hidden")
+
     def real(path):
+        if is_hidden(path):
+            return Path(hidden, Path(path).name)
         found = Path(behind)
         for part in Path(path).parts[1:]:
             found /= next((it for it in os.listdir(found) if it.lower() == part.lower()), part)
@@ -52,9 +64,13 @@ def _serve(behind, point):
     class Caseless(mfusepy.Operations):
         use_ns = True
         chmod, chown, mkdir, open = map(by_path, (os.chmod, os.chown, os.mkdir, os.open))
-        rmdir, unlink = map(by_path, (os.rmdir, os.unlink))
+        rmdir = by_path(os.rmdir)
         rename = by_paths(os.rename)
         link = by_paths(lambda new, old: os.link(old, new))
+
+        def unlink(self, path):
+            if not is_hidden(path):
+                os.unlink(real(path))
 
         def getattr(self, path, fh=None):
             status = os.lstat(real(path)) if fh is None else os.fstat(fh)
@@ -86,4 +102,4 @@ def _serve(behind, point):
             os.close(fh)
 
     uncached = {"entry_timeout": 0, "attr_timeout": 0, "negative_timeout": 0}
-    mfusepy.FUSE(Caseless(), point, foreground=True, **uncached)
+    mfusepy.FUSE(Caseless(), point, foreground=True, nothreads=True, **uncached)
