@@ -6,6 +6,11 @@
 use super::frame::{self, FRAME_BYTES, HEADER_BYTES, Header, LAST, TAGS, ZSTD};
 use crate::sys::Micros;
 
+/// The memory that an emptied batch may always keep.
+const KEPT_BYTES: usize = 16 * FRAME_BYTES;
+/// The largest batch whose memory `clear_for_another` keeps.
+const MOST_REUSED_BYTES: usize = 8 << 20;
+
 #[derive(Clone, Default)]
 pub struct Records {
     bytes: Vec<u8>,
@@ -27,10 +32,20 @@ impl Records {
         self.bytes.len() as u64
     }
 
+    /// One large batch must not pin its memory for good.
     pub fn clear(&mut self) {
+        self.clear_down_to(KEPT_BYTES);
+    }
+
+    /// Keeps room for another batch of this size, since new pages cost as much as writing them.
+    pub fn clear_for_another(&mut self) {
+        let length = Some(self.bytes.len()).filter(|&it| it <= MOST_REUSED_BYTES).unwrap_or(0);
+        self.clear_down_to(KEPT_BYTES.max(2 * length)); // The buffer grows by doubling.
+    }
+
+    fn clear_down_to(&mut self, capacity: usize) {
         self.bytes.clear();
-        // One large batch must not pin its memory for good.
-        self.bytes.shrink_to(16 * FRAME_BYTES);
+        self.bytes.shrink_to(capacity);
         self.count = 0;
         self.open = None;
     }

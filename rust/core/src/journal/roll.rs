@@ -2,9 +2,8 @@
 //!
 //! Each is one change of the manifest, so a crash leaves the queue as it was before or after.
 
-use std::sync::atomic::Ordering::SeqCst;
-
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use rustc_hash::FxHashSet;
 

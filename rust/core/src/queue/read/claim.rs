@@ -19,7 +19,7 @@ use super::settle::{Verdict, record_verdict};
 use super::terms::Terms;
 use crate::control::{Seat, Wait, WaitOptions};
 use crate::error::{Error, Result};
-use crate::ledger::{Event, Ledger, Token};
+use crate::ledger::{Ledger, Token};
 use crate::queue::handle::{Handle, LocalHandle};
 use crate::queue::item::{Record, RecordView};
 use crate::queue::state::leases;
@@ -294,9 +294,10 @@ impl Claim {
             state.with_group(terms.id, |group, journals| {
                 leases::expire(group, journals, now);
                 for &(claim, index) in messages.iter().filter(|it| it.0.is_held(it.1)) {
-                    let position = claim.position(index);
-                    if claim.first_lost(group.ledger(), seat, position..position + 1).is_none() {
-                        group.record(Event::Ack { first: position, count: 1 });
+                    let run = claim.position(index)..claim.position(index) + 1;
+                    if claim.first_lost(group.ledger(), seat, run.clone()).is_none() {
+                        let by = (&terms.policy, claim.token);
+                        record_verdict((group, journals, now), by, &[run], Verdict::Ack);
                         acked.push(&claim.states[index]);
                     }
                 }

@@ -117,7 +117,7 @@ impl Write {
 
     /// Empties it, and keeps some of its memory for the next use.
     pub fn clear(&mut self) {
-        self.records.clear();
+        self.records.clear_for_another();
         self.stored.clear();
         self.once = false;
         (self.in_parts, self.unconfirmed, self.partitions, self.source) = (false, None, None, None);
