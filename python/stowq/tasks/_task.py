@@ -236,8 +236,8 @@ class Task(TaskDefinition, Enqueuer[P, R]):
             raise ValueError(
                 f"no worker would know of the queue {queue!r}: add it to Tasks(queues=[...])"
             )
-        if not isinstance(headers, Mapping | None):
-            raise TypeError(f"headers must be a mapping of text, not {type(headers).__name__}")
+        if headers is not None or tenant is not None or expires is not None:
+            Item(None, headers=headers, tenant=tenant, expires=expires)  # It checks them.
         if headers and headers.keys() & ids.OWN_HEADERS:
             raise ValueError(f"the headers {sorted(ids.OWN_HEADERS)} are stowq's own")
         if outbox is not None and self._registry.outbox is None:
@@ -252,8 +252,6 @@ class Task(TaskDefinition, Enqueuer[P, R]):
                 raise ValueError("dedup_id must not be empty")
             # Two tasks that both use an order's number must not swallow each other's jobs.
             dedup_id = f"{blake2b(self.name.encode(), digest_size=6).hexdigest()}:{dedup_id}"
-        if tenant is not None or expires is not None:
-            Item(None, tenant=tenant, expires=expires)  # It checks them.
         if own := header_of(timeout, retry):
             headers = {**(headers or {}), ids.OPTIONS_HEADER: own}
         names = {"job_name": job_name, "unique": unique, "debounce": debounce}
