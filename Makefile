@@ -62,8 +62,9 @@ test-packaging: dev last-release ## Install the wheel, the sdist and the git URL
 test-floors: dev ## Test each extra at the lowest versions that pyproject.toml allows
 	$(BIN)/pytest --numprocesses 3 --dist worksteal tests/packaging/test_floors.py $(ARGS)
 
-# The tests that meet what differs between Pythons: annotations, asyncio, threads, forks and signals.
+# The tests that meet what differs between Pythons: annotations, asyncio, threads, forks, signals, files.
 PYTHON_DEPENDENT := tests/tasks/contract tests/contrib/test_django.py tests/bus/contract/test_sharing.py \
+	tests/faults/test_calls_short_of_descriptors.py \
 	$(patsubst %,tests/tasks/test_%.py,arguments closing contexts conversions decorators definitions \
 		lazy_annotations leftovers loading processes)
 

@@ -1,6 +1,7 @@
 """The errors that stowq raises. A wrong argument is a TypeError or a ValueError instead."""
 
 from collections.abc import Sequence
+from functools import cache
 
 
 class Error(Exception):
@@ -65,6 +66,26 @@ class Stalled(Error, TimeoutError):
 
 class StorageError(Error, OSError):
     """The operating system refused a file operation; `errno` says why."""
+
+
+def storage_error(error: OSError, path: str | None = None) -> StorageError:
+    """`error` as stowq's own. It keeps its class too, so `except PermissionError` still works."""
+    names = error.filename or path, getattr(error, "winerror", None), error.filename2
+    return _storage_error(type(error), error.errno, error.strerror, *names)
+
+
+def _storage_error(kind: type, *args: object) -> StorageError:
+    return _storage_class(kind)(*args)
+
+
+@cache
+def _storage_class(kind: type) -> type[StorageError]:
+    def reduce(error: OSError) -> tuple[object, ...]:
+        """A process pool passes an error on by its class's name, which finds the base class."""
+        return _storage_error, (kind, error.errno, error.strerror, error.filename)
+
+    members = {"__module__": __name__, "__reduce__": reduce}
+    return StorageError if kind is OSError else type("StorageError", (StorageError, kind), members)
 
 
 def missing_extra(extra: str, feature: str) -> ImportError:

@@ -61,7 +61,7 @@ def backup(location: str, destination: Path, on_progress: OnProgress) -> tuple[i
             files.make_subfolder(stage, durable=False)
             with _keeping_calls(root, kind):
                 _copy(root, kind, stage, on_progress)
-        for path in (paths := list(stage.rglob("*"))):
+        for path in (paths := list(files.paths_under(stage))):
             files.sync_path(path)
         sizes = [path.stat().st_size for path in paths if path.is_file()]
     except BaseException:

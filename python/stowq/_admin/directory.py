@@ -1,5 +1,6 @@
 """What a directory holds, told from its files alone. Nothing here opens a queue."""
 
+import fnmatch
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
@@ -11,7 +12,7 @@ from stowq._backend.bus import ID, Settings
 from stowq._backend.location import remote, shown
 from stowq._backend.marker import MARKERS, Kind, Marked, Marker
 from stowq._errors import NotFound, Unsupported
-from stowq._os.files import RESERVE
+from stowq._os.files import RESERVE, names_in, paths_under
 from stowq._os.fork import no_fork
 from stowq._os.names import check_folders
 
@@ -83,15 +84,12 @@ def queue_directories(path: str | os.PathLike[str], kind: Kind) -> list[Path]:
 
 
 def _folders(parent: Path) -> list[Path]:
-    # Not `glob`, which would pass over a folder that it may not read as if it were empty.
-    try:
-        return [each for each in parent.iterdir() if each.is_dir() and each.name[0] != "."]
-    except (FileNotFoundError, NotADirectoryError):
-        return []
+    shown = [parent / name for name in names_in(parent) if not name.startswith(".")]
+    return [path for path in shown if path.is_dir()]
 
 
 def _is_queue(folder: Path) -> bool:
-    return (folder / MARKERS["queue"]).exists() or any(folder.glob(_SECTIONS))
+    return (folder / MARKERS["queue"]).exists() or bool(fnmatch.filter(names_in(folder), _SECTIONS))
 
 
 def loose_files(root: Path, kind: Kind) -> Iterator[Path]:
@@ -120,7 +118,8 @@ def loose_files(root: Path, kind: Kind) -> Iterator[Path]:
 
 def disposable_databases(root: Path, kind: Kind) -> list[Path]:
     """The index of jobs and the counts of limits, which their users make anew if they are gone."""
-    return sorted((root / _TRANSIENT).rglob("*.sqlite3")) if kind == "tasks" else []
+    paths = paths_under(root / _TRANSIENT) if kind == "tasks" else ()
+    return sorted(path for path in paths if path.suffix == ".sqlite3")
 
 
 def marker_of(root: Path, kind: Marked) -> Marker:

@@ -15,7 +15,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from stowq._errors import DiskFull, Unsupported
-from stowq._os.files import make_if_missing, make_subfolder
+from stowq._os.files import make_if_missing, make_subfolder, names_in, read_bytes
 
 _DEVICE = re.compile(r"(CON|PRN|AUX|NUL|COM[0-9]|LPT[0-9])(\.|$)", re.IGNORECASE)
 _PLAIN = re.compile(r"[a-z0-9._-]+")
@@ -96,7 +96,7 @@ def check_folders(kind: str, home: Path) -> None:
     present, note, noted = _listed(home), home / _TWINS, []
     if _TWINS in present:
         with suppress(FileNotFoundError):
-            noted = note.read_text("ascii", errors="replace").split()
+            noted = read_bytes(note).decode("ascii", errors="replace").split()
     check_stored(kind, home, {*present, *noted})
     if (twins := _twins(present)) != noted:
         with suppress(OSError, DiskFull):  # The next open tries again.
@@ -130,8 +130,8 @@ def _ignores_case(folder: Path) -> bool:
 
 def _listed(folder: Path) -> set[str]:
     try:
-        return set(os.listdir(folder))
-    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return set(names_in(folder))
+    except PermissionError:
         return set()
 
 

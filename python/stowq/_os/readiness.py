@@ -4,6 +4,7 @@ import asyncio
 from contextlib import suppress
 from typing import Protocol
 
+from stowq._errors import storage_error
 from stowq._os import descriptors
 from stowq._os.waiting import open_gate
 from stowq._os.watcher import Watcher
@@ -25,7 +26,10 @@ class _Watch:
         self.loop = loop
         self.waiters: dict[asyncio.Future[bool], None] = {}
         # A duplicate, because the source may close its own at any time, from any thread.
-        self.descriptor = descriptors.duplicate(descriptor)
+        try:
+            self.descriptor = descriptors.duplicate(descriptor)
+        except OSError as error:
+            raise storage_error(error) from error
         self._is_on_thread = False
         try:
             loop.add_reader(self.descriptor, self._wake_one)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from stowq._errors import storage_error
 from stowq._native import is_under_gevent
 from stowq._os.descriptors import HEEDS_CHANGES, Waker, new_selector
 from stowq._os.fork import after_fork, no_fork
@@ -56,7 +57,10 @@ class Watcher:
 
     def _open(self) -> tuple[selectors.BaseSelector, Waker]:
         with no_fork():
-            selector, waker = new_selector(), Waker()
+            try:
+                selector, waker = new_selector(), Waker()
+            except OSError as error:
+                raise storage_error(error) from error
             selector.register(waker, selectors.EVENT_READ)
             self._unstarted = once(partial(self._run, selector, waker))
             self._running = selector, waker

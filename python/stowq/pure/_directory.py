@@ -10,7 +10,16 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from stowq._errors import Corrupt, DiskFull, Error, NotFound, Poisoned, StorageError, Unsupported
+from stowq._errors import (
+    Corrupt,
+    DiskFull,
+    Error,
+    NotFound,
+    Poisoned,
+    StorageError,
+    Unsupported,
+    storage_error,
+)
 from stowq._os.files import (
     check_file_system,
     make_folders,
@@ -107,7 +116,7 @@ class Directory:
     def translate(self, error: OSError) -> Error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             return DiskFull(f"the disk of the queue {self.path} is full; nothing was stored")
-        return StorageError(error.errno, error.strerror, error.filename or str(self.path))
+        return storage_error(error, str(self.path))
 
     @contextmanager
     def translating(self) -> Iterator[None]:

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeAlias, TypeVar
 
-from stowq._errors import DiskFull, StorageError
+from stowq._errors import DiskFull, Error, StorageError, storage_error
 from stowq._native import PORTABLE, make_directories, make_shared
 from stowq._native import check_file_system as _check_file_system
 from stowq._native import share as _share
@@ -46,15 +46,17 @@ may, owner, user = _system.may, _system.owner, _system.user
 
 @contextmanager
 def disk_errors(path: AnyPath) -> Iterator[None]:
-    """Raise `DiskFull` in place of the system's errors that mean the same."""
+    """Raise `DiskFull` or `StorageError` in place of the system's errors."""
     try:
         yield
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if isinstance(error, Error) or error.errno is None:
             raise
-        raise DiskFull(
-            f"the disk has no room for {os.fspath(path)}: free some space on it"
-        ) from error
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise DiskFull(
+                f"the disk has no room for {os.fspath(path)}: free some space on it"
+            ) from error
+        raise storage_error(error, os.fspath(path)) from error
 
 
 def check_file_system(path: AnyPath) -> None:
@@ -81,12 +83,12 @@ def on_any_file_system() -> Iterator[None]:
 
 def sync_path(path: AnyPath) -> None:
     """Sync a file's contents, or the names in a directory."""
-    descriptor = _system.open_to_sync(path)
-    try:
-        with disk_errors(path):
+    with disk_errors(path):
+        descriptor = _system.open_to_sync(path)
+        try:
             sync_file(descriptor)
-    finally:
-        os.close(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def flush_drive(folder: Path) -> None:
@@ -97,12 +99,29 @@ def flush_drive(folder: Path) -> None:
 
 def read_bytes(path: Path) -> bytes:
     """For a file that another process may be replacing."""
-    return when_free(path.read_bytes)
+    with disk_errors(path):
+        return when_free(path.read_bytes)
+
+
+def names_in(folder: Path) -> list[str]:
+    """Empty if the folder is missing. `glob` would say the same of one that it cannot open."""
+    with suppress(FileNotFoundError, NotADirectoryError), disk_errors(folder):
+        return os.listdir(folder)
+    return []
+
+
+def paths_under(folder: Path) -> Iterator[Path]:
+    """Every file and folder, at any depth. It follows no link."""
+    for name in names_in(folder):
+        yield (path := folder / name)
+        if not path.is_symlink():
+            yield from paths_under(path)
 
 
 def replace(source: AnyPath, destination: AnyPath) -> None:
-    _system.check_length(destination)
-    when_free(partial(os.replace, source, destination))
+    with disk_errors(destination):
+        _system.check_length(destination)
+        when_free(partial(os.replace, source, destination))
 
 
 def remove_tree(path: Path) -> None:
@@ -110,7 +129,8 @@ def remove_tree(path: Path) -> None:
     while os.path.lexists(path):
         try:
             is_folder = path.is_dir() and not path.is_symlink()
-            when_free(partial(shutil.rmtree, path) if is_folder else path.unlink)
+            with disk_errors(path):
+                when_free(partial(shutil.rmtree, path) if is_folder else path.unlink)
         except OSError as error:
             if is_busy(error) or error.errno not in (errno.ENOENT, errno.ENOTEMPTY):
                 raise
@@ -276,7 +296,7 @@ def record_lock_holder(paths: Iterable[Path]) -> int | None:
 
 def is_on_btrfs(folder: Path) -> bool:
     if sys.platform == "linux" and not PORTABLE:
-        descriptor = os.open(folder, os.O_RDONLY)
+        descriptor = open_file(folder, os.O_RDONLY)
         try:
             with suppress(OSError):
                 fcntl.ioctl(descriptor, _BTRFS_INFO, bytes(_BTRFS_INFO_BYTES))

@@ -190,7 +190,7 @@ class Directory:
         home = self._root / "topics"
         with self._with_reserve(self._settings_lock):
             topics, in_use = self._settled()
-            if topic in in_use or (topic not in topics and topic not in trash.names_in(home)):
+            if topic in in_use or (topic not in topics and topic not in files.names_in(home)):
                 return False
             others = {name: settings for name, settings in topics.items() if name != topic}
             self._with_reserve(partial(self._write, others, [*in_use, topic]))
@@ -217,7 +217,7 @@ class Directory:
         for folder in folders:
             trash.remove(folder, wait=wait)
         # Listed first, since a topic is in the settings before it has a group.
-        found = trash.names_in(groups := self._root / "run" / "groups")
+        found = files.names_in(groups := self._root / "run" / "groups")
         in_use = {unique_name(name, each.get(ID)) for name, each in self.topics().items()}
         for name in set(found) - in_use:
             try:
@@ -247,7 +247,7 @@ class Directory:
     def _unlisted(self, topic: str) -> Settings | None:
         """What its partitions tell of a topic that `bus.json` lacks, as one from a backup may."""
         folder = Path(self.path, "topics", topic)
-        numbers = [int(each.name) for each in folder.glob("*") if each.name.isdecimal()]
+        numbers = [int(name) for name in files.names_in(folder) if name.isdecimal()]
         if not numbers:
             return None
         with Queue[Any](folder / "0", create=False) as first:
@@ -406,7 +406,9 @@ class _Membership:
 
     def members(self) -> list[str]:
         others = []
-        for path in self._folder.iterdir():
+        with files.disk_errors(self._folder):
+            paths = list(self._folder.iterdir())
+        for path in paths:
             # A name with a leading dot is the draft of a lock that another member is making.
             if path.suffix == ".owner" or path == self._path or path.name.startswith("."):
                 continue

@@ -23,13 +23,6 @@ from stowq._queue.queue import Queue
 _WRITABLE, _FENCED = ".deleting-", ".deleted-"
 
 
-def names_in(folder: Path) -> list[str]:
-    try:
-        return os.listdir(folder)
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-
-
 def put(folder: Path, *, wait: bool) -> bool:
     """Take the name from a topic's folder, if it has one. The caller holds the settings' lock.
 
@@ -52,7 +45,7 @@ def put(folder: Path, *, wait: bool) -> bool:
 
 
 def contents(home: Path) -> list[Path]:
-    return [home / name for name in names_in(home) if name.startswith((_WRITABLE, _FENCED))]
+    return [home / name for name in files.names_in(home) if name.startswith((_WRITABLE, _FENCED))]
 
 
 def remove(folder: Path, *, wait: bool) -> None:
@@ -86,7 +79,7 @@ def _fence_and_remove(folder: Path, fenced: Path) -> None:
 
 
 def _fence(folder: Path) -> None:
-    for name in filter(str.isdecimal, names_in(folder)):
+    for name in filter(str.isdecimal, files.names_in(folder)):
         # A queue that takes no change of its options takes no event either.
         with (
             suppress(NotFound, Corrupt, Poisoned, DiskFull, ValueError),

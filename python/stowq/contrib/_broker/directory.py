@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 from weakref import WeakValueDictionary
 
-from stowq import DiskFull, Durability, Error, Queue, StorageError
+from stowq import DiskFull, Durability, Queue, StorageError
 from stowq._backend.marker import FORMAT, Marker
 from stowq._os import names
 from stowq._os.files import (
@@ -26,6 +26,7 @@ from stowq._os.files import (
     make_subfolder,
     may,
     owner,
+    read_bytes,
     share,
     user,
 )
@@ -62,9 +63,9 @@ class BrokerDirectory:
         self._latest: deque[Queue[Any]] = deque(maxlen=_MOST_IDLE_QUEUES)
         try:
             self._prepare(framework)
-        except Error:
-            raise
         except OSError as error:
+            if error.strerror is None:  # It is stowq's own, and has its advice.
+                raise
             raise self._unusable(error) from error
 
     def folder(self, name: str) -> Path:
@@ -124,7 +125,7 @@ class BrokerDirectory:
         names.check_folders("queue", self.root / "queues")
         share(marker.path)
         with suppress(DiskFull):
-            make_if_missing(marker.copy, marker.path.read_bytes())
+            make_if_missing(marker.copy, read_bytes(marker.path))
         make_subfolder(self.root / "queues")  # It also syncs the marker's name.
         make_subfolder(self.root / "run", durable=False)
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from stowq import Closed, Item, Queue
-from stowq._os.files import make_subfolder
+from stowq._os.files import make_subfolder, names_in
 from stowq._os.fork import after_fork
 from stowq._os.locks import NamedLock
 from stowq.contrib.celery._bindings import Address, Binding, Bindings
@@ -44,7 +44,8 @@ class TemporaryQueues:
         self.sweep()
         prefix = sha256(name.encode(errors="surrogatepass")).hexdigest()[:16]
         with NamedLock(self._lock_path):
-            namesakes = [] if alone else [each.name for each in self._folder.glob(f"{prefix}-*")]
+            present = [] if alone else names_in(self._folder)
+            namesakes = [name for name in present if name.startswith(f"{prefix}-")]
             live = next(filter(self._is_owned, namesakes), None)
             queue_id = live or f"{prefix}-{os.urandom(8).hex()}"
             make_subfolder(self._folder / queue_id, durable=False)
@@ -75,7 +76,7 @@ class TemporaryQueues:
         """Unbind and close the queues that have no owner, and delete those that nobody has open."""
         with NamedLock(self._lock_path):
             bound = [each for each in self._bindings.all() if each.queue.temporary_id]
-            present = {folder.name for folder in self._folder.glob("[!.]*")}
+            present = {name for name in names_in(self._folder) if not name.startswith(".")}
             live = set(filter(self._is_owned, present))
             for queue_id in self._handles.keys() - live:
                 queue, lock = self._handles.pop(queue_id)

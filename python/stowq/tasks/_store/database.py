@@ -278,7 +278,10 @@ class Connection:
             damage = Corrupt(f"{self._path} is damaged ({error}): run `stowq repair`")
             damage.file = str(self._path)
             return damage
-        return StorageError(f"{self._path} cannot be used: {error}")
+        # SQLite does not say why it cannot open a file.
+        advice = "; check its rights, and the limit on open files"
+        cannot_open = code == sqlite3.SQLITE_CANTOPEN
+        return StorageError(f"{self._path} cannot be used: {error}{advice if cannot_open else ''}")
 
 
 def _code(error: sqlite3.DatabaseError) -> int:

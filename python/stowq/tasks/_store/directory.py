@@ -23,6 +23,7 @@ from stowq._os.files import (
     make_if_missing,
     make_subfolder,
     may,
+    names_in,
     share,
     user,
 )
@@ -105,7 +106,9 @@ class DirectoryStore:
         return Gate(worker, self._limits, self.queue, self.with_room)
 
     def queue_names(self) -> list[str]:
-        return sorted(file.parent.name for file in self._root.glob("queues/[!.]*/manifest"))
+        home = self._root / "queues"
+        shown = (name for name in names_in(home) if not name.startswith("."))
+        return sorted(name for name in shown if os.path.exists(home / name / "manifest"))
 
     def make_room(self, queue: str, jobs: int, *, most: int | None) -> None:
         if self._is_durable:

@@ -2,11 +2,11 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from stowq._os.files import make_if_missing, make_subfolder, read_bytes, remove
+from stowq._os.files import make_if_missing, make_subfolder, names_in, read_bytes, remove
 from stowq._os.locks import NamedLock
 
 # A file is made before it is locked, so a new one that nobody holds may be about to be.
@@ -45,5 +45,5 @@ class Presence:
                 if is_old and NamedLock(path).holder() is None:
                     remove(path)
 
-    def _files(self) -> Iterator[Path]:
-        return self._folder.glob("[!.]*")
+    def _files(self) -> list[Path]:
+        return [self._folder / name for name in names_in(self._folder) if not name.startswith(".")]
