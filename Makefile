@@ -64,7 +64,7 @@ test-floors: dev ## Test each extra at the lowest versions that pyproject.toml a
 
 # The tests that meet what differs between Pythons: annotations, asyncio, threads, forks, signals, files.
 PYTHON_DEPENDENT := tests/tasks/contract tests/contrib/test_django.py tests/bus/contract/test_sharing.py \
-	tests/faults/test_calls_short_of_descriptors.py \
+	tests/faults/test_refused_files.py \
 	$(patsubst %,tests/tasks/test_%.py,arguments closing contexts conversions decorators definitions \
 		lazy_annotations leftovers loading processes)
 

@@ -70,7 +70,11 @@ class StorageError(Error, OSError):
 
 def storage_error(error: OSError, path: str | None = None) -> StorageError:
     """`error` as stowq's own. It keeps its class too, so `except PermissionError` still works."""
-    names = error.filename or path, getattr(error, "winerror", None), error.filename2
+    if isinstance(error, StorageError):
+        return error
+    names = [error.filename or path]
+    if (code := getattr(error, "winerror", None)) or error.filename2:
+        names += [code, error.filename2]
     return _storage_error(type(error), error.errno, error.strerror, *names)
 
 
@@ -82,7 +86,8 @@ def _storage_error(kind: type, *args: object) -> StorageError:
 def _storage_class(kind: type) -> type[StorageError]:
     def reduce(error: OSError) -> tuple[object, ...]:
         """A process pool passes an error on by its class's name, which finds the base class."""
-        return _storage_error, (kind, error.errno, error.strerror, error.filename)
+        _, args, *state = OSError.__reduce__(error)
+        return _storage_error, (kind, *args), *state
 
     members = {"__module__": __name__, "__reduce__": reduce}
     return StorageError if kind is OSError else type("StorageError", (StorageError, kind), members)

@@ -46,6 +46,11 @@ def backup(location: str, destination: Path, on_progress: OnProgress) -> tuple[i
     root, kind = directory.local_root(location, "backup")
     files.check_file_system(root)
     Listing(root, kind)  # It refuses settings that are damaged, or of a newer format.
+    if not files.may(root, os.W_OK):
+        raise StorageError(
+            f"user {files.user()} may not write {root}, which a backup has to lock: run it as a "
+            "user who may, or copy a directory that nothing uses with `cp -a`"
+        )
     destination = destination.resolve()
     if destination.is_relative_to(root):
         raise ValueError(f"{destination} is inside the directory that is to be copied")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stowq._errors import Corrupt, DiskFull, StorageError
-from stowq._os.files import copy_file, make_subfolder, open_file, replace, share, sync_path
+from stowq._os.files import copy_file, make_subfolder, may, open_file, replace, share, sync_path
 
 SUFFIX = ".sqlite3"
 SIDE_FILES = ("-wal", "-shm", "-journal")
@@ -20,13 +20,20 @@ _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 def _reading(path: Path) -> Iterator[sqlite3.Connection]:
     # Read-only leaves a log as it is, but would make one and leave it behind if there were none.
     mode = "ro" if Path(f"{path}-wal").exists() else "rw"
+    # SQLite locks through the side files, so where it cannot make them it reads with no lock.
+    if is_unlocked := mode == "rw" and not may(path.parent, os.W_OK):
+        mode, before = "ro&immutable=1", path.stat().st_mtime_ns
     uri = f"{path.absolute().as_uri()}?mode={mode}"
     with closing(sqlite3.connect(uri, uri=True, timeout=_BUSY_SECONDS)) as database:
         # The first read makes the side files, which a worker of another user may need meanwhile.
         database.execute("PRAGMA schema_version")
         for end in SIDE_FILES:
             share(f"{path}{end}")
-        yield database
+        try:
+            yield database
+        finally:
+            if is_unlocked and path.stat().st_mtime_ns != before:
+                raise StorageError(f"{path} changed meanwhile: run this as a user who may write it")
 
 
 def _translated(path: Path, error: sqlite3.Error) -> Corrupt | DiskFull | StorageError:

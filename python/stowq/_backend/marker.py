@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypeVar, cast
 
 from stowq._errors import Corrupt, DiskFull, Unsupported
-from stowq._os.files import read_bytes, remove, replace_durably, sync_path, when_free
+from stowq._os.files import is_there, read_bytes, remove, replace_durably, sync_path, when_free
 
 T = TypeVar("T")
 
@@ -41,7 +41,7 @@ class Marker:
         """Raise `ValueError` if the directory is marked as something else."""
         root = self.path.parent
         for kind, name in MARKERS.items():
-            if name != self.path.name and (root / name).exists():
+            if name != self.path.name and is_there(root / name):
                 found, wanted = _NOUNS.get(kind, kind), self.path.stem
                 raise ValueError(f"{root} holds {found}: give the {wanted} a directory of its own")
 
@@ -86,7 +86,7 @@ class Marker:
         replace_durably(self.path, content, draft=draft)
 
     def has_copy(self) -> bool:
-        return self.copy.exists() and read_bytes(self.copy) == read_bytes(self.path)
+        return is_there(self.copy) and read_bytes(self.copy) == read_bytes(self.path)
 
     def write_copy(self, *, draft: Path) -> None:
         """Bring the copy up to date, if there is room. The caller holds the writers' lock."""

@@ -16,6 +16,8 @@ from importlib import import_module
 from types import MethodType
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
+from stowq._errors import storage_error
+
 Hook: TypeAlias = Callable[[], object]
 H = TypeVar("H", bound=Hook)
 
@@ -86,7 +88,12 @@ def no_fork() -> AbstractContextManager[object]:
 def load(module: str) -> Any:
     """A module that is imported at first use, since it is slow to import or optional."""
     with no_fork():
-        import_module(module)
+        try:
+            import_module(module)
+        except OSError as error:
+            if error.errno is None:
+                raise
+            raise storage_error(error) from error
     if (loaded := imported(module)) is None:
         raise RuntimeError(
             "this call has interrupted the first stowq call of its kind, as one in a signal "

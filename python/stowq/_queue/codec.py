@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
-from stowq._errors import DecodeError
+from stowq._errors import DecodeError, StorageError
 from stowq._os.fork import imported, load, no_fork
 
 if TYPE_CHECKING:
@@ -115,6 +115,8 @@ class Values:
             return None
         try:
             return self.decoder(name)(body)
+        except StorageError:  # A decoder that cannot be imported for now says nothing of the value.
+            raise
         except Exception as error:
             raise DecodeError(f"the value cannot be decoded: {error}") from error
 

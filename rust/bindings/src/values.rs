@@ -94,7 +94,9 @@ impl Values {
             Codec::Named(_) => decoder().and_then(|decode| decode.call1((body,))),
         };
         decoded.or_else(|cause| {
-            if !cause.is_instance_of::<PyException>(py) {
+            // A decoder that cannot be imported for now says nothing of the message.
+            let refusal = py.import("stowq._errors")?.getattr("StorageError")?;
+            if !cause.is_instance_of::<PyException>(py) || cause.is_instance(py, &refusal) {
                 return Err(cause);
             }
             let (position, why) = (record.position(), cause.value(py));

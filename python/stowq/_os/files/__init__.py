@@ -62,7 +62,7 @@ def disk_errors(path: AnyPath) -> Iterator[None]:
 def check_file_system(path: AnyPath) -> None:
     """Raise `Unsupported` if the folder `path` is, or would be, where a queue is refused."""
     folder = Path(path).absolute()
-    nearest = next(each for each in (folder, *folder.parents) if each.is_dir())
+    nearest = next(filter(os.path.isdir, (folder, *folder.parents)))
     with suppress(StorageError):  # A folder that cannot be read is reported when it is used.
         _check_file_system(os.fspath(nearest))
 
@@ -103,6 +103,14 @@ def read_bytes(path: Path) -> bytes:
         return when_free(path.read_bytes)
 
 
+def is_there(path: Path) -> bool:
+    """`Path.exists`, which in newer Pythons says no of a path that it may not look at."""
+    with suppress(FileNotFoundError, NotADirectoryError), disk_errors(path):
+        when_free(path.stat)
+        return True
+    return False
+
+
 def names_in(folder: Path) -> list[str]:
     """Empty if the folder is missing. `glob` would say the same of one that it cannot open."""
     with suppress(FileNotFoundError, NotADirectoryError), disk_errors(folder):
@@ -111,8 +119,8 @@ def names_in(folder: Path) -> list[str]:
 
 
 def paths_under(folder: Path) -> Iterator[Path]:
-    """Every file and folder, at any depth. It follows no link."""
-    for name in names_in(folder):
+    """Every file and folder, at any depth. It follows no link, and skips root's `lost+found`."""
+    for name in set(names_in(folder)) - {"lost+found"}:
         yield (path := folder / name)
         if not path.is_symlink():
             yield from paths_under(path)
@@ -141,7 +149,7 @@ def share(path: AnyPath) -> None:
 
     The file is not opened, so this keeps the process's locks on a database.
     """
-    with suppress(FileNotFoundError):
+    with suppress(FileNotFoundError), disk_errors(path):
         _share(os.fspath(path), os.path.dirname(path) or ".")
 
 
@@ -165,6 +173,8 @@ def make_folders(path: AnyPath) -> None:
     """Make a store's directory and its parents, closed to outsiders, with their names on disk."""
     folder = Path(path).absolute()
     check_file_system(folder)
+    if any(map(os.path.isfile, (folder, *folder.parents))):
+        raise ValueError(f"{os.fspath(path)} is a file or lies under one: name a directory")
     with disk_errors(folder):
         _system.check_length(folder)
         make_directories(os.fspath(folder))
@@ -220,7 +230,7 @@ def copy_file(path: Path, destination: Path) -> None:
 
 def _missing(folder: Path) -> list[Path]:
     """`folder` and its parents, as far as they are not there, from the top down."""
-    return [] if folder.is_dir() else [*_missing(folder.parent), folder]
+    return [] if os.path.isdir(folder) else [*_missing(folder.parent), folder]
 
 
 def replace_durably(path: Path, content: bytes, *, draft: Path) -> None:
@@ -239,7 +249,7 @@ def make_if_missing(path: Path, content: bytes = b"", *, in_place: bool = False)
 
     The file is closed before it gets its name, since a close drops the process's locks on it.
     """
-    if path.exists():
+    if is_there(path):
         return
     draft = path.with_name(f".{os.urandom(8).hex()}")
     try:
@@ -254,7 +264,8 @@ def make_if_missing(path: Path, content: bytes = b"", *, in_place: bool = False)
             with suppress(FileExistsError):
                 _system.name_if_free(draft, path)
     finally:
-        remove(draft)
+        with disk_errors(draft):
+            remove(draft)
 
 
 def is_open_for_writing(path: Path) -> bool:
@@ -325,7 +336,7 @@ class Reserve:
 
     def fill(self, size: int) -> bool:
         """Set aside `size` bytes, or as many as fit. Returns whether it has them all."""
-        with suppress(FileNotFoundError):
+        with suppress(FileNotFoundError), disk_errors(self._path):
             if self._path.stat().st_size == size:
                 return True
         try:

@@ -90,7 +90,7 @@ class Directory:
         self._prober = Scheduler("stowq-members")
         self._is_prepared = False
         files.check_file_system(root)
-        if not self._marker.path.exists():
+        if not files.is_there(self._marker.path):
             self._create(create)
         topics, deleted = self.read()
         names.check_stored("topic", root / "topics", [*topics, *deleted])
@@ -103,9 +103,9 @@ class Directory:
             raise NotFound(f"there is no bus at {self.path!r}")
         files.make_folders(self._root)
         with self._settings_lock():
-            if self._marker.path.exists():
+            if files.is_there(self._marker.path):
                 return
-            if (self._root / "topics").exists():
+            if files.is_there(self._root / "topics"):
                 raise self._marker.damage("is missing")
             self._write({})
         # A relative path that is run from elsewhere makes a second bus.
@@ -197,7 +197,7 @@ class Directory:
             try:
                 self._settled()
             except OSError:
-                if (home / topic).exists():  # It cannot be moved, as a mount point cannot.
+                if files.is_there(home / topic):  # It cannot be moved, as a mount point cannot.
                     self._with_reserve(partial(self._write, topics, in_use))
                 raise
         return True
@@ -273,7 +273,7 @@ class Directory:
     def _notify(self) -> None:
         """Until somebody has watched or joined there is no event, and nobody to tell."""
         with suppress(OSError, Error):  # The change is stored, and the backstop will find it.
-            if self._event or (self._root / "run" / "control").exists():
+            if self._event or files.is_there(self._root / "run" / "control"):
                 self._shared_event().notify([_SETTINGS_KEY])
 
     def join(self, topic: str, group: str, member: str, changed: Callable[[], None]) -> Membership:
@@ -307,7 +307,8 @@ class Directory:
     ) -> Queue[Any]:
         self._prepare()
         open_queue = partial(self._open_queue, topic, partition, type, codec)
-        if create and not (self._root / "topics" / topic / str(partition) / "manifest").exists():
+        manifest = self._root / "topics" / topic / str(partition) / "manifest"
+        if create and not files.is_there(manifest):
             # Or it could make a folder for a topic that has just been deleted.
             with self._with_reserve(self._settings_lock):
                 self._require(topic, id)
@@ -395,7 +396,7 @@ class _Membership:
     def _announce(self) -> None:
         # A file that nobody holds is removed as a dead member's, so it is locked under another
         # name first. If it is removed before that, this starts again.
-        while not self._path.exists():
+        while not files.is_there(self._path):
             self._alive.release()
             try:
                 if self._alive.try_acquire():

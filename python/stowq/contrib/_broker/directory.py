@@ -18,6 +18,7 @@ from weakref import WeakValueDictionary
 
 from stowq import DiskFull, Durability, Queue, StorageError
 from stowq._backend.marker import FORMAT, Marker
+from stowq._errors import storage_error
 from stowq._os import names
 from stowq._os.files import (
     check_file_system,
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 
 # Each takes four descriptors, and a process often may have only 1,024.
 _MOST_IDLE_QUEUES = 100
+_WRONG_PLACE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT, errno.ENOTDIR, errno.EEXIST)
 
 
 class BrokerDirectory:
@@ -64,8 +66,8 @@ class BrokerDirectory:
         try:
             self._prepare(framework)
         except OSError as error:
-            if error.strerror is None:  # It is stowq's own, and has its advice.
-                raise
+            if error.errno not in _WRONG_PLACE:
+                raise storage_error(error) from error
             raise self._unusable(error) from error
 
     def folder(self, name: str) -> Path:
@@ -138,6 +140,8 @@ class BrokerDirectory:
                     f"{nearest} belongs to user {its_owner}, so {cure}, or share one through a "
                     "group of both users, as with `install -d -m 770 -g GROUP DIRECTORY`"
                 )
-        return StorageError(
+        unusable = StorageError(
             f"user {user()} cannot keep a broker in {self.root} ({error.strerror}): {cure}"
         )
+        unusable.errno = error.errno
+        return unusable

@@ -13,7 +13,7 @@ from zlib import crc32
 
 from stowq import DiskFull, Error, TooLarge
 from stowq._os.events import SharedEvent
-from stowq._os.files import make_subfolder
+from stowq._os.files import is_there, make_subfolder
 from stowq._os.fork import after_fork, cached_property
 from stowq._os.locks import Mutex, refuse_nested_call
 from stowq._os.waiting import EVERYONE, Deadline, Flag, WaitList
@@ -121,7 +121,7 @@ class Values:
 
     def prepare(self) -> None:
         """Make a new store's files and reserves, for which its first write would have to wait."""
-        if not self._database.path.exists():
+        if not is_there(self._database.path):
             with closing(self), suppress(DiskFull):  # A worker must start, to drain the disk.
                 self.change(lambda _: None)
 

@@ -295,6 +295,6 @@ def _is_full(folder: Path) -> bool:
     try:
         with disk_errors(folder), tempfile.TemporaryFile(dir=folder) as probe:
             probe.write(bytes(_PROBE_BYTES))
-    except OSError as error:
+    except (DiskFull, OSError) as error:
         return isinstance(error, DiskFull)
     return False

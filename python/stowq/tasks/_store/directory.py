@@ -19,6 +19,7 @@ from stowq._errors import DiskFull, NotFound, StorageError
 from stowq._os import names
 from stowq._os.files import (
     check_file_system,
+    is_there,
     make_folders,
     make_if_missing,
     make_subfolder,
@@ -68,7 +69,7 @@ class DirectoryStore:
         self._is_durable = durability == "disk"
         self._reserves = Reserves(self._root / "run" / "reserves")
         check_file_system(self._root)
-        if not self._marker.path.exists():
+        if not is_there(self._marker.path):
             self._make(create)
         names.check_folders("queue", self._root / "queues")
         self.secret = read_secret(self._root)
@@ -108,7 +109,7 @@ class DirectoryStore:
     def queue_names(self) -> list[str]:
         home = self._root / "queues"
         shown = (name for name in names_in(home) if not name.startswith("."))
-        return sorted(name for name in shown if os.path.exists(home / name / "manifest"))
+        return sorted(name for name in shown if is_there(home / name / "manifest"))
 
     def make_room(self, queue: str, jobs: int, *, most: int | None) -> None:
         if self._is_durable:

@@ -137,7 +137,7 @@ class Reserves:
                 if os.stat(file).st_size < wanted:
                     return False
             return not size or os.stat(f"{self.folder}/queue-{queue}/{RESERVE}").st_size >= size
-        except FileNotFoundError:
+        except OSError:
             return False
 
     def _folder_of(self, queue: str) -> Path:
@@ -158,10 +158,9 @@ def _bytes_for(jobs: int) -> int:
 
 
 def _held(folder: Path) -> int:
-    try:
+    with suppress(FileNotFoundError), disk_errors(folder):
         return (folder / RESERVE).stat().st_size
-    except FileNotFoundError:
-        return 0
+    return 0
 
 
 def _grow(folder: Path, size: int) -> bool:

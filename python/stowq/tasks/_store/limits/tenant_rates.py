@@ -3,6 +3,7 @@
 import sqlite3
 from pathlib import Path
 
+from stowq._os.files import is_there
 from stowq.tasks._store.database import Database
 from stowq.tasks._store.reserves import Reserves
 
@@ -69,7 +70,7 @@ class TenantRates:
 
     def prune(self, now: float) -> None:
         """Delete the starts whose period has passed, and give their space back."""
-        if not self._database.path.exists():
+        if not is_there(self._database.path):
             return
         delete = f"DELETE FROM starts WHERE (tenant, number) IN ({_EXPIRED})"
         while self._database.rows(_EXPIRED, [now, 1]):
