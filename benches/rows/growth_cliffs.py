@@ -31,13 +31,13 @@ print(peak / (1e6 if sys.platform == "darwin" else 1e3))
 
 
 def tenfold(
-    name: str, title: str, size: int, most: float, unit: str = "s of CPU"
+    name: str, title: str, size: int, most: float, unit: str = "s of CPU", rounds: int = 1
 ) -> Callable[[Work], Work]:
     """Make a row of work that returns its cost, or measures it with `cpu`."""
     few, many = f"{size:,}", f"{10 * size:,}"
     target = AtMost(most, f"cost, {many} against {few}", lambda costs: costs[many] / costs[few])
     name = f"growth-cliff-{name}"
-    row = Row(name, title, unit=unit, targets=[target], suite="growth", max_rounds=1)
+    row = Row(name, title, unit=unit, targets=[target], suite="growth", max_rounds=rounds)
 
     def cost(work: Work, count: int, trial: Trial) -> float:
         return work(trial.scaled(count), trial) or trial.seconds
@@ -135,7 +135,10 @@ def add_groups(count: int, trial: Trial) -> None:
         trial.check(names, queue.groups)
 
 
-@tenfold("threads", f"{_MESSAGES} messages, one at a time, to more waiting threads", 100, _FLAT)
+# A round takes a few hundredths of a second of CPU, so one alone is mostly noise.
+@tenfold(
+    "threads", f"{_MESSAGES} messages, one at a time, to more waiting threads", 100, _FLAT, rounds=5
+)
 def wake_threads(count: int, trial: Trial) -> None:
     values, received = trial.messages(_MESSAGES), list[bytes]()
 

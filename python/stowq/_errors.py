@@ -86,8 +86,7 @@ def _storage_error(kind: type, *args: object) -> StorageError:
 def _storage_class(kind: type) -> type[StorageError]:
     def reduce(error: OSError) -> tuple[object, ...]:
         """A process pool passes an error on by its class's name, which finds the base class."""
-        _, args, *state = OSError.__reduce__(error)
-        return _storage_error, (kind, *args), *state
+        return _storage_error, (kind, *OSError.__reduce__(error)[1]), error.__dict__
 
     members = {"__module__": __name__, "__reduce__": reduce}
     return StorageError if kind is OSError else type("StorageError", (StorageError, kind), members)
