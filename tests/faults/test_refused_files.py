@@ -1,6 +1,7 @@
 """Each call when the system refuses it a file: it works, or says why not and works later."""
 
 import asyncio
+import operator
 import os
 import pickle
 import re
@@ -8,7 +9,7 @@ import resource
 import subprocess
 import sys
 import traceback
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -104,7 +105,11 @@ def use_tasks(path, call):
     call(app.close)
 
 
-USES = {use.__name__: use for use in (use_queue, use_bus, use_tasks)}
+USES = {each.__name__: each for each in (use_queue, use_bus, use_tasks)}
+
+
+def use(name, path):
+    USES[name](path, operator.call)
 
 
 def use_despite(faults, name, path, cause):
@@ -124,13 +129,13 @@ def use_despite(faults, name, path, cause):
 
 
 def use_short_of_descriptors(name, folder):
-    use_despite(nullcontext, name, Path(folder, "imports"), "")
+    use(name, Path(folder, "imports"))
     for spare in range(MOST_SPARE + 1):
         use_despite(partial(spare_descriptors, spare), name, Path(folder, str(spare)), "open files")
 
 
 def use_with_closed_folders(name, folder):
-    use_despite(nullcontext, name, model := Path(folder, "model", "store"), "")
+    use(name, model := Path(folder, "model", "store"))
     inner = sorted(path.relative_to(model) for path in model.rglob("*") if path.is_dir())
     for number, each in enumerate(["..", ".", *inner]):
         path = Path(folder, str(number), "store")
@@ -203,7 +208,7 @@ def test_the_pure_queue_reads_on_after_it_could_not_open_a_section(path, childre
 
 def test_tasks_that_may_only_be_read_are_verified_and_a_backup_says_why_not(children):
     with users.folder(uid=OWNER.uid) as folder:
-        OWNER.children(children).python(use_short_of_descriptors, "use_tasks", folder).finish()
+        OWNER.children(children).python(use, "use_tasks", folder / "0").finish()
         (folder / "0/run/lost+found").mkdir(0o700)
         subprocess.run(["chmod", "-R", "a-w", folder / "0"], check=True)
         assert "No damage" in OWNER.sh("verify", folder / "0").out
