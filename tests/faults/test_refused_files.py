@@ -214,3 +214,10 @@ def test_tasks_that_may_only_be_read_are_verified_and_a_backup_says_why_not(chil
         assert "No damage" in OWNER.sh("verify", folder / "0").out
         refusal = OWNER.sh("backup", folder / "0", folder / "copy", status=1).err
         assert f"may not write {folder}/0" in refusal
+
+
+def test_the_queues_may_be_a_disk_of_their_own(children):
+    with users.folder(uid=OWNER.uid) as folder:
+        OWNER.children(children).python(use, "use_tasks", folder).finish()
+        (folder / "queues/lost+found").mkdir(0o700)
+        OWNER.children(children).python(use, "use_tasks", folder).finish()

@@ -114,13 +114,14 @@ def is_there(path: Path) -> bool:
 def names_in(folder: Path) -> list[str]:
     """Empty if the folder is missing. `glob` would say the same of one that it cannot open."""
     with suppress(FileNotFoundError, NotADirectoryError), disk_errors(folder):
-        return os.listdir(folder)
+        # Only root may enter that one, which is at the top of a disk.
+        return [name for name in os.listdir(folder) if name != "lost+found"]
     return []
 
 
 def paths_under(folder: Path) -> Iterator[Path]:
-    """Every file and folder, at any depth. It follows no link, and skips root's `lost+found`."""
-    for name in set(names_in(folder)) - {"lost+found"}:
+    """Every file and folder, at any depth. It follows no link."""
+    for name in names_in(folder):
         yield (path := folder / name)
         if not path.is_symlink():
             yield from paths_under(path)
