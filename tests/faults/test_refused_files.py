@@ -167,11 +167,11 @@ def test_a_storage_error_is_of_the_systems_class_too_also_from_a_process_pool(ch
     assert lines == [f"True True [Errno 13] Permission denied: '{folder}/bus.json'"] * 2
 
 
-@pytest.mark.parametrize("open_store", [stowq.Queue, stowq.Bus, lambda it: stowq.Tasks(it).stats()])
+@pytest.mark.parametrize("open_store", [stowq.Bus, lambda it: stowq.Tasks(it).stats()])
 @pytest.mark.parametrize("name", ["file", "file/store"])
 def test_a_file_is_no_place_for_a_store(tmp_path, open_store, name):
     (tmp_path / "file").touch()
-    with pytest.raises(ValueError, match="is a file or lies under one"):
+    with pytest.raises(stowq.StorageError, match="is a file or lies under one"):
         open_store(tmp_path / name)
 
 

@@ -174,9 +174,9 @@ def make_folders(path: AnyPath) -> None:
     """Make a store's directory and its parents, closed to outsiders, with their names on disk."""
     folder = Path(path).absolute()
     check_file_system(folder)
-    if any(map(os.path.isfile, (folder, *folder.parents))):
-        raise ValueError(f"{os.fspath(path)} is a file or lies under one: name a directory")
     with disk_errors(folder):
+        if any(map(os.path.isfile, (folder, *folder.parents))):
+            raise OSError(errno.ENOTDIR, "Name a directory, as this is a file or lies under one")
         _system.check_length(folder)
         make_directories(os.fspath(folder))
     # Also those that were there: whoever made them may have died before the sync.
